@@ -1,0 +1,1 @@
+"""What a project writes in tools.py, and the contracts derived from it."""

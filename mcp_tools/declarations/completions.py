@@ -1,0 +1,53 @@
+"""Suggestions for the arguments of prompts and resource templates."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from asgiref.sync import async_to_sync, iscoroutinefunction
+from django.db.models import QuerySet
+
+from mcp_tools.declarations.context import Context
+from mcp_tools.declarations.handlers import Function, blame
+from mcp_tools.declarations.tools import Declaration
+from mcp_tools.protocol import JSON
+from mcp_tools.protocol.schemas import branches, choices_of
+
+MAX_SUGGESTIONS = 100  # The specification's limit.
+
+# Values to filter by prefix, or a function of (ctx, text typed so far, other arguments).
+Completer = Iterable[Any] | Callable[[Context, str, JSON], Any]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Completable(Declaration):
+    handler: Function
+    complete: Mapping[str, Completer] = field(default_factory=dict)
+
+    def prepare(self) -> None:
+        arguments = self.arguments
+        with blame(self.handler.location):
+            if unknown := self.complete.keys() - arguments.keys():
+                raise ValueError(f"complete= names {min(unknown)!r}, which is not an argument.")
+
+    @property
+    def arguments(self) -> dict[str, JSON]:
+        return dict(self.handler.contract.input_schema["properties"])
+
+    def suggest(self, argument: str, typed: str, others: JSON, context: Context) -> JSON:
+        source = self.complete.get(argument)
+        if callable(source):
+            complete = async_to_sync(source) if iscoroutinefunction(source) else source
+            values: Any = complete(context, typed, others)
+            if isinstance(values, QuerySet):
+                values = values[: MAX_SUGGESTIONS + 1]
+        else:
+            if source is None:
+                options = branches(self.arguments[argument], self.handler.contract.input_schema)
+                source = [v for option in options for v in choices_of(option) if v is not None]
+            elif isinstance(source, QuerySet):
+                source = source.all()  # Or its first rows would be cached for good.
+            values = (v for v in source if str(v).casefold().startswith(typed.casefold()))
+        found = [str(value) for value in islice(values, MAX_SUGGESTIONS + 1)]
+        return {"values": found[:MAX_SUGGESTIONS], "hasMore": len(found) > MAX_SUGGESTIONS}

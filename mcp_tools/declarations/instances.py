@@ -1,0 +1,152 @@
+"""Django's values, made fit for pydantic: instances are read through a declared shape."""
+
+import copy
+import dataclasses
+import datetime
+import types
+from collections.abc import Iterator, Mapping, MappingView
+from functools import cache
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+
+from django.core.exceptions import ObjectDoesNotExist
+from django.db.models import Manager, Model, QuerySet
+from django.db.models.fields.files import FieldFile
+from django.db.models.query import RawQuerySet
+from django.utils.functional import LazyObject, Promise
+from pydantic import AliasPath, BaseModel, RootModel, TypeAdapter
+from typing_extensions import is_typeddict
+
+from mcp_tools.conf import get_settings
+from mcp_tools.exceptions import ToolError
+
+_SCALARS = frozenset({str, int, float, bool, type(None), datetime.date, datetime.datetime})
+
+
+def is_shape(annotation: Any) -> bool:
+    """Whether this is a type with named fields."""
+    return isinstance(annotation, type) and (
+        (issubclass(annotation, BaseModel) and not issubclass(annotation, RootModel))
+        or dataclasses.is_dataclass(annotation)
+        or is_typeddict(annotation)
+    )
+
+
+def mentions_shape(annotation: Any) -> bool:
+    return is_shape(annotation) or any(map(mentions_shape, get_args(annotation)))
+
+
+def rows_of(rows: Any) -> list[Any]:
+    """Every row of a queryset, unless there are too many. One extra row is all it fetches."""
+    limit = get_settings().MAX_ROWS
+    found = list(rows[: limit + 1])
+    if len(found) > limit:
+        raise ToolError(
+            f"The result has more than {limit:,} rows. "
+            "Narrow the request, with a filter or a limit."
+        )
+    return found
+
+
+def simpler(value: Any) -> Any:
+    """The fallback for a value that pydantic cannot encode."""
+    if isinstance(value, Promise):
+        return str(value)
+    if isinstance(value, QuerySet | RawQuerySet):
+        return rows_of(value)
+    if isinstance(value, FieldFile):
+        return value.url if value else None
+    if isinstance(value, Model):
+        raise TypeError(
+            f"A {value._meta.label} instance was returned with no declared shape. Annotate the "
+            "return type with a pydantic model that lists the fields to show, or use .values()."
+        )
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, MappingView | range):
+        return list(value)  # type: ignore[arg-type]
+    raise TypeError(f"A {type(value).__name__} cannot be encoded as JSON.")
+
+
+def read(value: Any, annotation: Any) -> Any:
+    """The value with each instance, queryset and manager in it read as the annotation says."""
+    if type(value) in _SCALARS or isinstance(value, BaseModel):
+        return value
+    if isinstance(value, Promise | FieldFile):
+        return simpler(value)
+    if isinstance(value, Manager):
+        value = value.all()
+    if isinstance(value, QuerySet | RawQuerySet):
+        value = rows_of(value)
+    shapes, item = _parts(annotation)
+    if isinstance(value, Model | LazyObject) and shapes:
+        return _read_instance(value, shapes[0])
+    if isinstance(value, dict):
+        hints = _hints(shapes[0]) if len(shapes) == 1 else {}
+        return {key: read(each, hints.get(key, item)) for key, each in value.items()}
+    if isinstance(value, list | Iterator) or (type(value) is tuple and item is not Any):
+        items = [read(each, item) for each in value]
+        return tuple(items) if isinstance(value, tuple) else items
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = copy.copy(value)
+        for name, hint in _hints(type(value)).items():
+            object.__setattr__(value, name, read(getattr(value, name), hint))
+    return value
+
+
+@cache
+def adapter_for(shape: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(shape)
+
+
+def _read_instance(instance: Any, shape: Any) -> Any:
+    data = {}
+    for name, hint in _hints(shape).items():
+        source = _sources(shape).get(name, name)
+        try:
+            value = getattr(instance, source)
+        except ObjectDoesNotExist:  # The reverse side of an unset one-to-one relation.
+            value = None
+        except AttributeError:  # Validation then uses the default, or names the field.
+            continue
+        data[source] = (
+            read(value, hint) if source == name or not isinstance(value, Model) else value
+        )
+    return adapter_for(shape).validate_python(data, from_attributes=True, by_name=True)
+
+
+@cache
+def _hints(shape: Any) -> dict[str, Any]:
+    if issubclass(shape, BaseModel):
+        return {name: field.annotation for name, field in shape.model_fields.items()}
+    hints = get_type_hints(shape, localns={shape.__name__: shape})
+    if dataclasses.is_dataclass(shape):
+        return {field.name: hints[field.name] for field in dataclasses.fields(shape)}
+    return hints
+
+
+@cache
+def _sources(shape: Any) -> dict[str, str]:
+    """The attribute behind each field that names one with validation_alias."""
+    sources = {}
+    for name, field in getattr(shape, "model_fields", {}).items():
+        alias = field.validation_alias
+        if alias is not None and alias != field.serialization_alias:
+            source = alias.path[0] if isinstance(alias, AliasPath) else alias
+            sources[name] = source if isinstance(source, str) else name
+    return sources
+
+
+def _parts(annotation: Any) -> tuple[list[Any], Any]:
+    """The shapes that an annotation allows, and the type of its items if it is a container."""
+    if is_shape(annotation):
+        return [annotation], Any
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return _parts(arguments[0])
+    if origin in (Union, types.UnionType):
+        parts = [_parts(argument) for argument in arguments]
+        items = [item for _, item in parts if item is not Any]
+        return [shape for shapes, _ in parts for shape in shapes], items[0] if items else Any
+    if origin is tuple:
+        return [], arguments[0] if arguments[1:] == (...,) else Any
+    return [], arguments[-1] if arguments else Any

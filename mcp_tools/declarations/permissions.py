@@ -1,0 +1,78 @@
+"""permission=: codenames, callables on the context and DRF permission classes, in any mix."""
+
+import copy
+import inspect
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from asgiref.sync import async_to_sync, iscoroutinefunction
+
+from mcp_tools.declarations.context import Context
+
+Rule = str | Callable[[Context], Any] | Any
+Rules = Rule | Sequence[Rule] | None
+
+
+class Permission:
+    """Every rule must allow the caller."""
+
+    def __init__(self, rules: Rules, *, read_only: bool = True) -> None:
+        """Raises ValueError for a rule that cannot work."""
+        listed = rules if isinstance(rules, list | tuple | set | frozenset) else [rules]
+        self.rules = [] if rules is None else list(listed)
+        self._method = "GET" if read_only else "POST"
+        for rule in self.rules:
+            if isinstance(rule, str) and "." not in rule:
+                raise ValueError(f"permission {rule!r} needs its app's label: 'shop.{rule}'.")
+            if not (isinstance(rule, str) or callable(rule) or _is_drf(rule)):
+                raise ValueError(
+                    f"permission {rule!r} is not a codename, a callable or a DRF permission class."
+                )
+
+    def __bool__(self) -> bool:
+        return bool(self.rules)
+
+    def allows(self, context: Context) -> bool:
+        return all(self._allows(rule, context) for rule in self.rules)
+
+    def describe(self) -> list[str]:
+        return [_describe(rule) for rule in self.rules]
+
+    def _allows(self, rule: Rule, context: Context) -> bool:
+        if isinstance(rule, str):
+            return bool(context.user.has_perm(rule))
+        if _is_drf(rule):
+            instance = rule() if callable(rule) else rule
+            request = drf_request(context, self._method)
+            view = SimpleNamespace(request=request, args=(), kwargs={}, action=None)
+            return bool(instance.has_permission(request, view))
+        verdict = async_to_sync(rule)(context) if iscoroutinefunction(rule) else rule(context)
+        if inspect.isawaitable(verdict):  # It would count as true, whatever it went on to say.
+            raise TypeError(f"{_describe(rule)} returned an awaitable. Declare it with async def.")
+        return bool(verdict)
+
+
+def drf_request(context: Context, method: str) -> Any:
+    """The caller as DRF would see them, were they to use this HTTP method."""
+    from rest_framework.request import Request  # Reads DRF's settings, so not at import time.
+
+    http: Any = copy.copy(context.request)
+    http.method, http._force_auth_user, http._force_auth_token = method, context.user, context.auth
+    return Request(http)
+
+
+def _is_drf(rule: Any) -> bool:
+    # The second kind is what `IsAdminUser | IsOwner` evaluates to.
+    return hasattr(rule, "has_permission") or hasattr(rule, "operator_class")
+
+
+def _describe(rule: Rule) -> str:
+    if hasattr(rule, "op2_class"):
+        operator = rule.operator_class.__name__.lower()
+        return f"({_describe(rule.op1_class)} {operator} {_describe(rule.op2_class)})"
+    if hasattr(rule, "op1_class"):
+        return f"not {_describe(rule.op1_class)}"
+    if isinstance(rule, str):
+        return rule
+    return f"{rule.__module__}.{rule.__qualname__}" if hasattr(rule, "__qualname__") else str(rule)

@@ -1,0 +1,36 @@
+from dataclasses import dataclass
+from typing import Any
+
+from mcp_types import GetPromptResult, PromptMessage
+
+from mcp_tools.declarations.completions import Completable
+from mcp_tools.declarations.results import content_block, wire
+from mcp_tools.protocol import JSON
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Prompt(Completable):
+    def definition(self) -> JSON:
+        required = self.handler.contract.input_schema.get("required", ())
+        arguments = [
+            {"name": name, "required": name in required}
+            | ({"description": schema["description"]} if "description" in schema else {})
+            for name, schema in self.arguments.items()
+        ]
+        return {**super().definition(), "arguments": arguments}
+
+    def result(self, value: Any) -> JSON:
+        if isinstance(value, GetPromptResult):
+            return wire(value)
+        items = value if isinstance(value, list | tuple) else [value]
+        return {"messages": [_message(item) for item in items]}
+
+
+def _message(item: Any) -> JSON:
+    if isinstance(item, dict) and item.keys() == {"role", "content"}:
+        content = item["content"]
+        block = content if isinstance(content, dict) else content_block(content)
+        item = PromptMessage.model_validate({**item, "content": block})
+    if isinstance(item, PromptMessage):
+        return {"role": item.role, "content": content_block(item.content)}
+    return {"role": "user", "content": content_block(item)}

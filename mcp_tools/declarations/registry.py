@@ -1,0 +1,176 @@
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeVar, Unpack, overload
+
+from django.dispatch import Signal
+
+from mcp_tools.conf import get_settings
+from mcp_tools.declarations import discovery
+from mcp_tools.declarations.completions import Completer
+from mcp_tools.declarations.handlers import Function
+from mcp_tools.declarations.prompts import Prompt
+from mcp_tools.declarations.resources import Resource
+from mcp_tools.declarations.tools import Declaration, Options, Text, Tool, ToolOptions
+from mcp_tools.exceptions import DeclarationError
+from mcp_tools.protocol import JSON
+
+F = TypeVar("F", bound=Callable[..., Any])
+D = TypeVar("D", bound=Declaration)
+
+DEFAULT_KEY = "default"
+MAX_KEY_LENGTH = 64
+
+# Clients should be told something. Arguments: method, params. The bus carries it to them.
+changed = Signal()
+
+# The registries that tools.py files create, whether or not anyone remembered to route them.
+discovered: list["Registry"] = []
+
+
+class FunctionToolOptions(ToolOptions, total=False):
+    input_schema: JSON
+
+
+class PromptOptions(Options, total=False):
+    complete: Mapping[str, Completer]
+
+
+class ResourceOptions(PromptOptions, total=False):
+    mime_type: str
+
+
+class Registry:
+    """One MCP server: its identity, tools, resources and prompts.
+
+    Each declaring method works bare, called or given the handler, and returns the handler as is.
+    """
+
+    def __init__(self, name: str, version: str = "1.0", *, instructions: Text = "") -> None:
+        if not 0 < len(name) <= MAX_KEY_LENGTH or (name == DEFAULT_KEY and type(self) is Registry):
+            raise DeclarationError(
+                f"A Registry needs a name of 1 to {MAX_KEY_LENGTH} characters, and "
+                f"{DEFAULT_KEY!r} is taken."
+            )
+        # Staff's settings, sessions and the audit log are stored under this key.
+        self.key = name
+        self._version, self._instructions = version, instructions
+        self.tools: dict[str, Tool] = {}
+        self.resources: dict[str, Resource] = {}
+        self.prompts: dict[str, Prompt] = {}
+        if discovery.in_progress():
+            discovered.append(self)
+
+    def __repr__(self) -> str:
+        return f"<Registry {self.key!r}>"
+
+    @property
+    def name(self) -> str:
+        return self.key
+
+    @property
+    def version(self) -> str:
+        return self._version
+
+    @property
+    def instructions(self) -> str:
+        return str(self._instructions or "")
+
+    @overload
+    def tool(self, handler: F, /, **options: Unpack[FunctionToolOptions]) -> F: ...
+    @overload
+    def tool(self, /, **options: Unpack[FunctionToolOptions]) -> Callable[[F], F]: ...
+    def tool(self, handler: Any = None, /, **options: Any) -> Any:
+        """Declare a function that the model may call."""
+        if handler is None:
+            return lambda handler: self.tool(handler, **options)
+        function = Function(handler, options.pop("input_schema", None))
+        tool = _build(Tool, function, options)
+        self._add(self.tools, tool.name, tool)
+        return handler
+
+    @overload
+    def resource(self, uri: str, handler: F, /, **options: Unpack[ResourceOptions]) -> F: ...
+    @overload
+    def resource(self, uri: str, /, **options: Unpack[ResourceOptions]) -> Callable[[F], F]: ...
+    @overload
+    def resource(self, handler: F, /, **options: Unpack[ResourceOptions]) -> F: ...
+    def resource(self, uri: Any, handler: Any = None, /, **options: Any) -> Any:
+        """Declare data at a URI or URI template. Used bare, the URI is resource://<name>."""
+        if callable(uri):
+            name = options.get("name") or Function(uri).name
+            return self.resource(f"resource://{name}", uri, **options)
+        if handler is None:
+            return lambda handler: self.resource(uri, handler, **options)
+        resource = _build(Resource, Function(handler), {**options, "uri": uri})
+        self._add(self.resources, uri, resource)
+        return handler
+
+    @overload
+    def prompt(self, handler: F, /, **options: Unpack[PromptOptions]) -> F: ...
+    @overload
+    def prompt(self, /, **options: Unpack[PromptOptions]) -> Callable[[F], F]: ...
+    def prompt(self, handler: Any = None, /, **options: Any) -> Any:
+        """Declare messages that a user can start a conversation from."""
+        if handler is None:
+            return lambda handler: self.prompt(handler, **options)
+        prompt = _build(Prompt, Function(handler), options)
+        self._add(self.prompts, prompt.name, prompt)
+        return handler
+
+    def find_resource(self, uri: str) -> tuple[Resource, JSON] | None:
+        """The resource whose URI has the most fixed text of those that match, and its values."""
+        matches = [
+            (resource, values)
+            for resource in self.resources.values()
+            if (values := resource.template.match(uri)) is not None
+        ]
+        return max(matches, key=lambda match: match[0].template.specificity, default=None)
+
+    def resource_updated(self, uri: str) -> None:
+        """Tell the resource's subscribers, after the current transaction commits."""
+        changed.send(self, method="notifications/resources/updated", params={"uri": str(uri)})
+
+    def list_changed(self, kind: Literal["tools", "resources", "prompts"]) -> None:
+        """Tell clients to fetch a list again, after the current transaction commits."""
+        if kind not in ("tools", "resources", "prompts"):
+            raise ValueError("list_changed() takes 'tools', 'resources' or 'prompts'.")
+        changed.send(self, method=f"notifications/{kind}/list_changed", params={})
+
+    def _add(self, declared: dict[str, D], key: str, declaration: D) -> None:
+        if key in declared:
+            raise DeclarationError(
+                f"{key!r} is declared twice: by {declared[key].handler.location} and by "
+                f"{declaration.handler.location}. Rename one of them."
+            )
+        if isinstance(declaration.handler, Function):  # A viewset is described on first use.
+            discovery.when_loaded(declaration.prepare)
+        declared[key] = declaration
+
+
+class _DefaultRegistry(Registry):
+    """Takes its identity from settings, so renaming the server keeps what is stored."""
+
+    @property
+    def name(self) -> str:
+        return get_settings().NAME
+
+    @property
+    def version(self) -> str:
+        return get_settings().VERSION
+
+    @property
+    def instructions(self) -> str:
+        return get_settings().INSTRUCTIONS
+
+
+def _build(kind: type[D], function: Function, options: dict[str, Any]) -> D:
+    valid = kind.__dataclass_fields__.keys() - {"handler"}
+    if unknown := options.keys() - valid:
+        raise DeclarationError(
+            f"{function.location}: there is no option {min(unknown)!r}. "
+            f"Choose from: {', '.join(sorted(valid))}."
+        )
+    given = {key: value for key, value in options.items() if value is not None or key == "timeout"}
+    return kind(handler=function, **{"name": function.name, **given})
+
+
+registry: Registry = _DefaultRegistry(DEFAULT_KEY)

@@ -1,0 +1,156 @@
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypedDict
+
+from django.utils.functional import Promise
+from mcp_types import Icon
+
+from mcp_tools.conf import RATE_PATTERN, get_settings
+from mcp_tools.declarations.handlers import Handler, blame
+from mcp_tools.declarations.permissions import Permission, Rules
+from mcp_tools.declarations.results import jsonable, wire
+from mcp_tools.protocol import JSON
+from mcp_tools.protocol.headers import Mirrors, find_mirrors
+from mcp_tools.protocol.revisions import OLDEST, REVISIONS, Revision
+
+MAX_NAME_LENGTH = 200
+
+Text = str | Promise
+
+
+class Options(TypedDict, total=False):
+    """What tools, resources and prompts all take."""
+
+    name: str
+    title: Text
+    description: Text
+    permission: Rules
+    icons: Sequence[Icon | JSON]
+    meta: Mapping[str, Any]
+
+
+class ToolOptions(Options, total=False):
+    annotations: Mapping[str, Any]
+    enabled: bool
+    atomic: bool
+    timeout: float | None
+    throttle: str
+    confirm: bool | Text
+    streaming: bool
+    min_revision: str
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Declaration:
+    handler: Handler
+    name: str
+    title: Text = ""
+    description: Text = ""
+    permission: Rules = None
+    icons: Sequence[Icon | JSON] = ()
+    meta: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        with blame(self.handler.location):
+            if not re.fullmatch(rf"[^\s<>]{{1,{MAX_NAME_LENGTH}}}", self.name):
+                raise ValueError(
+                    f"{self.name!r} cannot be a name. Pass name=..., with no spaces and at most "
+                    f"{MAX_NAME_LENGTH} characters."
+                )
+            _ = self.access, self._icons
+
+    def prepare(self) -> None:
+        """Build the contract now, so that a mistake in it stops start-up rather than a call."""
+        _ = self.handler.contract
+
+    @property
+    def read_only(self) -> bool:
+        return True
+
+    @property
+    def time_limit(self) -> float | None:
+        return get_settings().TIMEOUT
+
+    @cached_property
+    def access(self) -> Permission:
+        return Permission(self.permission, read_only=self.read_only)
+
+    def definition(self) -> JSON:
+        """What a client on the latest revision is told."""
+        fields = {
+            "name": self.name,
+            "title": str(self.title or ""),
+            "description": str(self.description or self.handler.contract.description),
+            "icons": self._icons,
+            "_meta": jsonable(self.meta),
+        }
+        return {key: value for key, value in fields.items() if value}
+
+    @cached_property
+    def _icons(self) -> list[JSON]:
+        return [wire(Icon.model_validate(icon)) for icon in self.icons or ()]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Tool(Declaration):
+    annotations: Mapping[str, Any] = field(default_factory=dict)
+    enabled: bool = True
+    atomic: bool | None = None
+    timeout: float | None = -1  # The TIMEOUT setting, since None means no limit.
+    throttle: str = ""
+    confirm: bool | Text = False
+    streaming: bool = False
+    min_revision: str = OLDEST.name
+
+    def __post_init__(self) -> None:
+        with blame(self.handler.location):
+            if not isinstance(self.annotations, Mapping):
+                raise ValueError("annotations must be Hint flags joined with |, or a mapping.")
+            if self.min_revision not in REVISIONS:
+                raise ValueError(f"min_revision must be one of: {', '.join(REVISIONS)}.")
+            if self.throttle and not re.match(RATE_PATTERN, self.throttle):
+                raise ValueError("throttle must be a rate such as '10/min' or '500/day'.")
+            if self.timeout not in (None, -1) and not (self.timeout or 0) > 0:
+                raise ValueError("timeout must be a number of seconds, or None for no limit.")
+            if self.atomic and self.handler.is_async:
+                raise ValueError("Django has no async transactions. Make it sync, or drop atomic.")
+        super().__post_init__()
+
+    def prepare(self) -> None:
+        _ = self.mirrors
+
+    @property
+    def read_only(self) -> bool:
+        return self.annotations.get("readOnlyHint") is True
+
+    @property
+    def is_atomic(self) -> bool:
+        if self.atomic is None:
+            return not (self.read_only or self.handler.is_async)
+        return self.atomic
+
+    @property
+    def time_limit(self) -> float | None:
+        return super().time_limit if self.timeout == -1 else self.timeout
+
+    @cached_property
+    def mirrors(self) -> Mirrors:
+        schema = self.handler.contract.input_schema
+        with blame(self.handler.location):
+            return find_mirrors(schema)
+
+    def is_offered_on(self, revision: Revision) -> bool:
+        return revision.is_at_least(REVISIONS[self.min_revision]) and (
+            revision.has_schema_references or not self.handler.contract.is_recursive
+        )
+
+    def definition(self) -> JSON:
+        contract = self.handler.contract
+        definition = {**super().definition(), "inputSchema": contract.input_schema}
+        if contract.output_schema:
+            definition["outputSchema"] = contract.output_schema
+        if self.annotations:
+            definition["annotations"] = jsonable(dict(self.annotations))
+        return definition
