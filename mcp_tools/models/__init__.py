@@ -1,0 +1,17 @@
+from mcp_tools.models.audit import ToolCall
+from mcp_tools.models.coordination import Cancellation, Event, PushedQuestion, SpentState
+from mcp_tools.models.sessions import Session, Subscription
+from mcp_tools.models.tokens import AccessToken
+from mcp_tools.models.tool_settings import ToolSetting
+
+__all__ = [
+    "AccessToken",
+    "Cancellation",
+    "Event",
+    "PushedQuestion",
+    "Session",
+    "SpentState",
+    "Subscription",
+    "ToolCall",
+    "ToolSetting",
+]

@@ -1,0 +1,75 @@
+import hashlib
+import time
+from contextlib import suppress
+from datetime import datetime, timedelta
+from typing import Any, ClassVar, Self
+
+from django.db import OperationalError, models, router
+from django.utils import timezone
+from django.utils.translation import gettext_lazy as _
+
+from mcp_tools.models.transactions import writing
+
+BATCH_SIZE = 500
+SWEEP_INTERVAL = 60
+TOUCH_INTERVAL = timedelta(minutes=1)
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def primary(model: type[models.Model]) -> Any:
+    """A queryset on the database that takes writes: a replica may not have the row yet."""
+    return model._default_manager.using(router.db_for_write(model))
+
+
+def delete_batch(rows: models.QuerySet[Any]) -> int:
+    """Delete a bounded number of rows, so that no lock is held for long."""
+    keys = list(rows.order_by().values_list("pk", flat=True)[:BATCH_SIZE])
+    if keys:
+        with writing(rows.model):
+            rows.filter(pk__in=keys).delete()
+    return len(keys)
+
+
+def touch(row: models.Model, field: str, **others: Any) -> None:
+    """Note that a row was used, at most once a minute: a write per call would halve throughput."""
+    last: datetime | None = getattr(row, field)
+    now = timezone.now()
+    if last is None or now - last > TOUCH_INTERVAL:
+        # Not worth waiting for. If the database is busy, the next request tries again.
+        with suppress(OperationalError), writing(type(row), patience=0):
+            primary(type(row)).filter(pk=row.pk).update(**{field: now}, **others)
+
+
+class Expiring(models.Model):
+    """Rows that clean up after themselves: adding one now and then deletes some expired ones."""
+
+    expires_at = models.DateTimeField(_("expires"), db_index=True)
+
+    _next_sweep: ClassVar[float] = 0
+
+    class Meta:
+        abstract = True
+        default_permissions: tuple[str, ...] = ()
+
+    @classmethod
+    def add(cls, lifetime: float, **fields: Any) -> Self:
+        if time.monotonic() > cls._next_sweep:
+            swept = delete_batch(cls.expired())
+            cls._next_sweep = time.monotonic() + (SWEEP_INTERVAL if swept < BATCH_SIZE else 0)
+        row = cls(expires_at=timezone.now() + timedelta(seconds=lifetime), **fields)
+        with writing(cls):
+            row.save(force_insert=True)
+        return row
+
+    @classmethod
+    def live(cls) -> models.QuerySet[Self]:
+        rows: models.QuerySet[Self] = primary(cls).filter(expires_at__gt=timezone.now())
+        return rows
+
+    @classmethod
+    def expired(cls) -> models.QuerySet[Self]:
+        rows: models.QuerySet[Self] = primary(cls).filter(expires_at__lte=timezone.now())
+        return rows

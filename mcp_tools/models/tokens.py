@@ -1,0 +1,62 @@
+import secrets
+from typing import Any
+
+from django.conf import settings
+from django.db import models
+from django.utils import timezone
+from django.utils.translation import gettext_lazy as _
+
+from mcp_tools.models.base import digest
+
+PREFIX = "mcp_"
+
+
+class AccessTokenManager(models.Manager["AccessToken"]):
+    def issue(self, user: Any, name: str = "", **limits: Any) -> tuple["AccessToken", str]:
+        """A saved token and its secret, which cannot be had again."""
+        token = self.model(user=user, name=name, **limits)
+        secret = token.generate_secret()
+        token.save(using=self._db)
+        return token, secret
+
+
+class AccessToken(models.Model):
+    """A bearer token that acts as its user, with at most that user's rights."""
+
+    user = models.ForeignKey(
+        settings.AUTH_USER_MODEL, models.CASCADE, related_name="mcp_tokens", verbose_name=_("user")
+    )
+    name = models.CharField(_("name"), max_length=100, help_text=_("Where it will be used."))
+    # The secret is random, so a fast hash protects it as well as a slow one would.
+    digest = models.CharField(max_length=64, unique=True, editable=False)
+    preview = models.CharField(_("starts with"), max_length=10, editable=False)
+    read_only = models.BooleanField(
+        _("read-only"), default=False, help_text=_("Allow only tools that change nothing.")
+    )
+    tools = models.JSONField(_("only these tools"), default=list, blank=True)
+    created_at = models.DateTimeField(_("created"), default=timezone.now, editable=False)
+    expires_at = models.DateTimeField(_("expires"), null=True, blank=True)
+    revoked_at = models.DateTimeField(_("revoked"), null=True, editable=False)
+    last_used_at = models.DateTimeField(_("last used"), null=True, editable=False)
+
+    objects = AccessTokenManager()
+
+    class Meta:
+        verbose_name = _("token")
+        verbose_name_plural = _("tokens")
+
+    def __str__(self) -> str:
+        return self.name or f"{self.preview}…"
+
+    @property
+    def is_expired(self) -> bool:
+        return self.expires_at is not None and self.expires_at <= timezone.now()
+
+    def generate_secret(self) -> str:
+        secret = PREFIX + secrets.token_urlsafe(32)
+        self.digest, self.preview = digest(secret), secret[:10]
+        return secret
+
+    def revoke(self) -> None:
+        self.revoked_at = self.revoked_at or timezone.now()
+        self.save(update_fields=["revoked_at"])
