@@ -1,0 +1,17 @@
+from importlib import import_module
+
+from django.apps import AppConfig
+from django.utils.translation import gettext_lazy as _
+
+from mcp_tools.declarations.discovery import discover
+
+
+class MCPToolsConfig(AppConfig):
+    name = "mcp_tools"
+    verbose_name = _("MCP")
+    default_auto_field = "django.db.models.BigAutoField"
+
+    def ready(self) -> None:
+        import_module("mcp_tools.server.changes")  # Connects signal receivers.
+        import_module("mcp_tools.checks")
+        discover()

@@ -1,0 +1,80 @@
+"""Checks on settings and routes."""
+
+import difflib
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from django.conf import settings
+from django.core.checks import CheckMessage, Error, Warning
+from django.utils.module_loading import import_string
+
+from mcp_tools.conf import Settings, get_settings
+from mcp_tools.declarations.registry import DEFAULT_KEY, discovered
+from mcp_tools.transport.routes import registries, routed
+
+
+def check_settings(**kwargs: Any) -> list[CheckMessage]:
+    return [*_unknown_settings(), *_authenticators()]
+
+
+def _unknown_settings() -> Iterator[CheckMessage]:
+    for name in getattr(settings, "MCP_TOOLS", {}).keys() - Settings.model_fields.keys():
+        close = difflib.get_close_matches(str(name).upper(), Settings.model_fields, n=1)
+        hint = f"Did you mean {close[0]!r}?" if close else "Remove it. See docs/settings.md."
+        yield Warning(f"MCP_TOOLS has the unknown setting {name!r}.", hint, id="mcp_tools.W001")
+
+
+def _authenticators() -> Iterator[CheckMessage]:
+    for path in get_settings().AUTHENTICATION_CLASSES:
+        try:
+            import_string(path)
+        except ImportError as error:
+            yield Error(
+                f"The authenticator {path!r} cannot be imported: {error}",
+                "Correct it in MCP_TOOLS['AUTHENTICATION_CLASSES'].",
+                id="mcp_tools.E001",
+            )
+
+
+def check_bus(**kwargs: Any) -> list[CheckMessage]:
+    if get_settings().BUS != "channels":
+        return []
+    backend = getattr(settings, "CHANNEL_LAYERS", {}).get("default", {}).get("BACKEND")
+    hint = "Set CHANNEL_LAYERS to channels_redis (the redis extra), or BUS to 'database'."
+    if backend is None:
+        return [Error("The bus needs a default channel layer.", hint, id="mcp_tools.E002")]
+    if backend.endswith("InMemoryChannelLayer"):
+        message = "InMemoryChannelLayer cannot carry the bus: it reaches no other worker."
+        return [Error(message, hint, id="mcp_tools.E003")]
+    return []
+
+
+def check_routes(**kwargs: Any) -> list[CheckMessage]:
+    served, problems = routed(), list[CheckMessage]()
+    for registry in registries().values():
+        is_default = registry.key == DEFAULT_KEY
+        # A project may route further registries only, and leave the default one empty.
+        if registry not in served and (registry.tools or not (is_default and served)):
+            pattern = (
+                "path('', include('mcp_tools.urls'))"
+                if is_default
+                else "*mcp_tools.urls.endpoint('route', registry=...)"
+            )
+            problems.append(
+                Warning(
+                    f"No endpoint serves the {registry.key!r} registry.",
+                    f"Add {pattern} to urlpatterns.",
+                    id="mcp_tools.W002",
+                )
+            )
+    problems += (
+        Error(
+            f"Two registries are named {key!r}, so they would share settings and sessions.",
+            "Rename one of them.",
+            id="mcp_tools.E004",
+        )
+        for key, count in Counter(each.key for each in {*discovered, *served}).items()
+        if count > 1
+    )
+    return problems

@@ -1,0 +1,60 @@
+"""Checks on tools that work, but would confuse a model or a client."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from django.core.checks import CheckMessage, Error, Warning
+
+from mcp_tools.declarations.tools import Tool
+from mcp_tools.exceptions import DeclarationError
+from mcp_tools.protocol.revisions import LATEST, REVISIONS
+from mcp_tools.transport.routes import registries
+
+MAX_NAME, MAX_DESCRIPTION = 64, 2_048
+
+
+def check_tools(**kwargs: Any) -> list[CheckMessage]:
+    known = registries().values()
+    if not any(each.tools or each.resources or each.prompts for each in known):
+        hint = "Write a function with @mcp_tools.tool in the tools.py of an installed app."
+        return [Warning("No MCP tools were found.", hint, id="mcp_tools.W003")]
+    return [problem for each in known for tool in each.tools.values() for problem in _check(tool)]
+
+
+def _check(tool: Tool) -> Iterator[CheckMessage]:
+    def warn(number: int, message: str, hint: str) -> Warning:
+        return Warning(message, hint, tool.handler.location, f"mcp_tools.W{number:03}")
+
+    try:
+        tool.prepare()
+    except DeclarationError as error:
+        message = f"The tool {tool.name!r} cannot be described."
+        yield Error(message, str(error), tool.handler.location, "mcp_tools.E005")
+        return
+    description = tool.definition().get("description", "")
+    if not description:
+        yield warn(
+            4,
+            f"The tool {tool.name!r} has no description.",
+            "Give it a docstring. The model chooses tools by name and description alone.",
+        )
+    if not re.fullmatch(rf"[A-Za-z0-9_-]{{1,{MAX_NAME}}}", tool.name):
+        yield warn(
+            5,
+            f"Some clients refuse or cut the tool name {tool.name!r}.",
+            f"Use at most {MAX_NAME} ASCII letters, digits, underscores and hyphens, and no dots.",
+        )
+    if len(description) > MAX_DESCRIPTION:
+        yield warn(
+            6,
+            f"The description of {tool.name!r} has {len(description):,} characters.",
+            f"Some clients cut it at {MAX_DESCRIPTION:,}. Move detail to the parameters.",
+        )
+    # With min_revision, hiding the tool is what its author asked for.
+    if not tool.is_offered_on(REVISIONS[tool.min_revision]):
+        yield warn(
+            7,
+            f"The tool {tool.name!r} has a recursive schema, so older revisions do not get it.",
+            f"Flatten the schema, or say that you mean it with min_revision={LATEST.name!r}.",
+        )

@@ -1,0 +1,40 @@
+"""Puts a tool's questions to the person who ran `manage.py mcp call`."""
+
+import json
+import sys
+from typing import Any
+
+from mcp_tools.protocol import JSON
+
+
+def ask_in_terminal(request: JSON) -> JSON:
+    fields = request["params"]["requestedSchema"]["properties"]
+    print(request["params"]["message"], file=sys.stderr)
+    try:
+        content = {name: _read_field(name, field) for name, field in fields.items()}
+        accepted = _read("Accept? [y/N]").lower() in ("y", "yes")
+    except EOFError:
+        return {"action": "cancel"}
+    if not accepted:
+        return {"action": "decline"}
+    return {"action": "accept", "content": {k: v for k, v in content.items() if v != ""}}
+
+
+def _read_field(name: str, field: JSON) -> Any:
+    choices = field.get("items", field).get("enum")
+    text = _read(f"{field.get('title', name)}{f' {choices}' if choices else ''}:")
+    if not text or field["type"] == "string":
+        return text
+    if field["type"] == "array":
+        return [part.strip() for part in text.split(",")]
+    if field["type"] == "boolean":
+        return text.lower() in ("y", "yes", "true")
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text  # The tool asks again, and says what was wrong.
+
+
+def _read(label: str) -> str:
+    print(label, end=" ", file=sys.stderr, flush=True)  # Standard output is for the result.
+    return input().strip()

@@ -1,0 +1,93 @@
+"""Who may use what. Listing and calling ask the same questions, so hidden means forbidden."""
+
+import logging
+
+from django.core.exceptions import PermissionDenied
+from django.db import Error as DatabaseError
+from django.utils.translation import get_language
+from rest_framework.exceptions import APIException
+
+from mcp_tools.declarations.context import Context
+from mcp_tools.declarations.prompts import Prompt
+from mcp_tools.declarations.resources import Resource
+from mcp_tools.declarations.tools import Declaration
+from mcp_tools.protocol import JSON
+from mcp_tools.protocol.errors import InvalidParams, MCPError, quoted
+from mcp_tools.server.callers import Caller
+from mcp_tools.server.catalog import Entry
+
+logger = logging.getLogger("mcp_tools")
+
+
+class Gate:
+    """One caller's access, for the length of one request."""
+
+    def __init__(self, caller: Caller) -> None:
+        self.caller = caller
+        token = caller.token
+        self._read_only = bool(token and token.read_only)
+        self._only = frozenset(token.tools if token else ())
+        self._context: Context | None = None
+
+    def refusal(self, entry: Entry) -> str:
+        """Why the caller may not use this tool, for the audit log, or "" if they may."""
+        if not entry.enabled:
+            return "The tool is disabled."
+        if self._read_only and not entry.read_only:
+            return "The token is read-only."
+        if self._only and entry.label not in self._only:
+            return "The token is limited to other tools."
+        if entry.tool.permission is not None and not self._permits(entry.tool):
+            return "The user lacks permission."
+        return ""
+
+    def tools(self) -> list[bytes]:
+        revision, language = self.caller.revision, get_language()
+        return [
+            encoded
+            for entry in self.caller.catalog.entries(self.caller.registry)
+            if not self.refusal(entry) and (encoded := entry.encoded(revision, language))
+        ]
+
+    def allows(self, declaration: Prompt | Resource) -> bool:
+        # A token that is limited to chosen tools reaches nothing else.
+        return not self._only and self._permits(declaration)
+
+    def prompt(self, name: str) -> Prompt:
+        prompt = self.caller.registry.prompts.get(name)
+        if prompt is None or not self.allows(prompt):
+            raise InvalidParams(f"Unknown prompt: {quoted(name)}.")
+        return prompt
+
+    def resource(self, uri: str) -> tuple[Resource, JSON]:
+        """The resource at a URI, and the values of its variables."""
+        # The best match decides. Trying the next would let a broad template bypass a permission.
+        found = self.caller.registry.find_resource(uri)
+        if found is None or not self.allows(found[0]):
+            raise self.no_resource(uri)
+        return found
+
+    def can_read(self, uri: str) -> bool:
+        try:
+            self.resource(uri)
+        except MCPError:
+            return False
+        return True
+
+    def no_resource(self, uri: str) -> MCPError:
+        code = self.caller.revision.resource_not_found
+        return MCPError(f"Resource not found: {quoted(uri)}.", code=code, data={"uri": uri})
+
+    def _permits(self, declaration: Declaration) -> bool:
+        if not declaration.access:
+            return True
+        self._context = self._context or self.caller.context()
+        try:
+            return declaration.access.allows(self._context)
+        except (PermissionDenied, APIException):
+            return False
+        except DatabaseError:
+            raise
+        except Exception:
+            logger.exception("The permission of %r crashed, so it denies.", declaration.name)
+            return False

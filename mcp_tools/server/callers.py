@@ -1,0 +1,77 @@
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from django.http import HttpRequest
+
+from mcp_tools.conf import READ_SCOPE, WRITE_SCOPE, get_settings
+from mcp_tools.declarations.context import Context, Link
+from mcp_tools.declarations.registry import Registry
+from mcp_tools.models import AccessToken, Session
+from mcp_tools.protocol.clients import Client
+from mcp_tools.protocol.errors import InsufficientScope
+from mcp_tools.protocol.headers import GetHeader
+from mcp_tools.protocol.revisions import Revision
+from mcp_tools.server.catalog import Catalog
+
+
+@dataclass(slots=True)
+class Caller:
+    """Who sent a request, to which server, and what their connection can do."""
+
+    registry: Registry
+    catalog: Catalog
+    request: HttpRequest  # With `user` and `auth` set.
+    revision: Revision
+    client: Client
+    session: Session | None = None
+    log_level: str | None = None
+    can_stream: bool = True
+    get_header: GetHeader | None = None  # Where arguments are mirrored in headers.
+
+    @property
+    def auth(self) -> Any:
+        return getattr(self.request, "auth", None)
+
+    @property
+    def token(self) -> AccessToken | None:
+        return auth if isinstance(auth := self.auth, AccessToken) else None
+
+    @property
+    def identity(self) -> str:
+        """Whom limits are counted against."""
+        user = self.request.user
+        return f"user-{user.pk}" if user.is_authenticated else address_of(self.request)
+
+    def context(self, link: Link | None = None) -> Context:
+        return Context(self.request, self.revision.name, self.client, link)
+
+    def has_scope(self, *, write: bool) -> bool:
+        scopes = _scopes_of(self.auth)
+        return scopes is None or WRITE_SCOPE in scopes or (READ_SCOPE in scopes and not write)
+
+    def require_scope(self, *, write: bool = False) -> None:
+        if not self.has_scope(write=write):
+            raise InsufficientScope(*((READ_SCOPE, WRITE_SCOPE) if write else (READ_SCOPE,)))
+
+
+def address_of(request: Any) -> str:
+    from rest_framework.settings import api_settings
+    from rest_framework.throttling import BaseThrottle
+
+    # Without NUM_PROXIES, DRF would believe whatever X-Forwarded-For the client made up.
+    if api_settings.NUM_PROXIES is None:
+        return str(request.META.get("REMOTE_ADDR"))
+    return str(BaseThrottle().get_ident(request))
+
+
+def _scopes_of(auth: Any) -> list[str] | None:
+    """The scopes of an OAuth token or a set of JWT claims. Other credentials have no such limit."""
+    if auth is None or not get_settings().uses_oauth:
+        return None
+    claims = getattr(auth, "payload", auth)  # Simple JWT wraps its claims.
+    if isinstance(claims, Mapping):
+        scope = claims.get("scope") or claims.get("scp") or ""
+    else:
+        scope = getattr(auth, "scope", None)
+    return scope.split() if isinstance(scope, str) else scope

@@ -1,0 +1,132 @@
+"""The tools as they stand now: what the code declares, with staff's overrides on top."""
+
+import logging
+import time
+from typing import Any
+
+from django.core.signals import setting_changed
+from django.db import connections, router
+from django.dispatch import receiver
+from pydantic_core import to_json
+
+from mcp_tools.conf import get_settings
+from mcp_tools.declarations.registry import Registry
+from mcp_tools.declarations.tools import Tool
+from mcp_tools.exceptions import DeclarationError
+from mcp_tools.models import ToolSetting
+from mcp_tools.models.base import primary
+from mcp_tools.models.tool_settings import HINTS, INHERITED, IS_INHERITED, qualified
+from mcp_tools.protocol import JSON, downgrades
+from mcp_tools.protocol.revisions import Revision
+from mcp_tools.protocol.schemas import portable
+
+MAX_AGE = 0.9  # So that a change reaches every worker within a second.
+
+logger = logging.getLogger("mcp_tools")
+
+
+class Entry:
+    """One tool with its overrides applied."""
+
+    def __init__(self, registry_key: str, tool: Tool, overrides: JSON) -> None:
+        self.tool, self.overrides = tool, overrides
+        self.label = qualified(registry_key, tool.name)
+        self.enabled: bool = tool.enabled if overrides["enabled"] is None else overrides["enabled"]
+        self.hints = {
+            **tool.annotations,
+            **{key: overrides[name] for name, key in HINTS.items() if overrides[name] is not None},
+        }
+        # Staff can tighten what is enforced. Their hint alone never loosens it.
+        self.read_only = tool.read_only and overrides["read_only"] is not False
+        self.confirm = tool.confirm or overrides["confirm"]
+        self.throttle: str = overrides["throttle"] or tool.throttle
+        self._encoded: dict[tuple[Revision, str | None], bytes | None] = {}
+
+    def definition(self, revision: Revision) -> JSON | None:
+        """Exactly what a client is sent, or None if this revision is not offered the tool."""
+        if not self.is_offered_on(revision):
+            return None
+        definition = self.tool.definition()
+        if self.hints:
+            definition["annotations"] = self.hints
+        if self.overrides["title"]:
+            definition["title"] = self.overrides["title"]
+        if guidance := self.overrides["guidance"].replace("\r\n", "\n").strip():
+            definition["description"] = f"{definition.get('description', '')}\n\n{guidance}".strip()
+        if get_settings().PORTABLE_SCHEMAS:
+            definition["inputSchema"] = portable(definition["inputSchema"])
+            # An output schema is a promise. Sooner make none than one a null would break.
+            if (output := definition.get("outputSchema")) and portable(output) != output:
+                del definition["outputSchema"]
+        return downgrades.tool_definition(definition, revision)
+
+    def encoded(self, revision: Revision, language: str | None) -> bytes | None:
+        try:
+            return self._encoded[revision, language]
+        except KeyError:
+            definition = self.definition(revision)
+            encoded = to_json(definition, fallback=str) if definition else None
+            return self._encoded.setdefault((revision, language), encoded)
+
+    def is_offered_on(self, revision: Revision) -> bool:
+        try:
+            self.tool.prepare()
+        except DeclarationError:  # Only a viewset gets this far, and must not hide the others.
+            logger.exception("The tool %r is hidden, as it cannot be described.", self.label)
+            return False
+        return self.tool.is_offered_on(revision)
+
+
+class Catalog:
+    """A snapshot of the overrides. It lives on for as long as they stay the same."""
+
+    def __init__(self, overrides: dict[tuple[str, str], JSON]) -> None:
+        self.overrides = overrides
+        self._entries: dict[Tool, Entry] = {}
+
+    def entry(self, registry: Registry, tool: Tool) -> Entry:
+        if tool not in self._entries:
+            overrides = self.overrides.get((registry.key, tool.name), INHERITED)
+            self._entries[tool] = Entry(registry.key, tool, overrides)
+        return self._entries[tool]
+
+    def entries(self, registry: Registry) -> list[Entry]:
+        return [self.entry(registry, registry.tools[name]) for name in sorted(registry.tools)]
+
+
+_snapshot = (Catalog({}), float("-inf"))  # And when the query for it began.
+_changed_at = 0.0
+
+
+def cached() -> Catalog | None:
+    """The catalog, if it can be had without a query."""
+    catalog, read_at = _snapshot
+    return catalog if read_at > max(_changed_at, time.monotonic() - MAX_AGE) else None
+
+
+def current() -> Catalog:
+    return cached() or load()
+
+
+def load() -> Catalog:
+    """Read the overrides. An error propagates: falling back could re-enable a disabled tool."""
+    global _snapshot
+    read_at = time.monotonic()
+    rows = primary(ToolSetting).exclude(IS_INHERITED).order_by()
+    overrides = {(r["registry"], r["name"]): r for r in rows.values("registry", "name", *INHERITED)}
+    catalog = _snapshot[0] if _snapshot[0].overrides == overrides else Catalog(overrides)
+    uncommitted = connections[router.db_for_write(ToolSetting)].in_atomic_block
+    _snapshot = (catalog, float("-inf") if uncommitted else read_at)
+    return catalog
+
+
+def invalidate() -> None:
+    global _changed_at
+    _changed_at = time.monotonic()
+
+
+@receiver(setting_changed)
+def _forget(*, setting: str, **kwargs: Any) -> None:
+    global _snapshot
+    if setting == "MCP_TOOLS":
+        _snapshot = (Catalog({}), float("-inf"))

@@ -1,0 +1,23 @@
+"""What `manage.py mcp cleanup` removes."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from mcp_tools.conf import get_settings
+from mcp_tools.models import Cancellation, Event, PushedQuestion, Session, SpentState, ToolCall
+from mcp_tools.models.base import primary
+
+
+def stale_rows() -> Iterator[tuple[str, QuerySet[Any]]]:
+    yield "expired sessions", Session.expired()
+    yield "bus messages", Event.expired()
+    yield "unanswered questions", PushedQuestion.expired()
+    yield "cancellations", Cancellation.expired()
+    yield "spent request states", SpentState.expired()
+    if days := get_settings().AUDIT_RETENTION_DAYS:
+        cutoff = timezone.now() - timedelta(days=days)
+        yield f"calls older than {days} days", primary(ToolCall).filter(started_at__lt=cutoff)

@@ -1,0 +1,98 @@
+"""What an exception means for the model and for the audit log."""
+
+import logging
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from django import db
+from django.core.exceptions import (
+    NON_FIELD_ERRORS,
+    ObjectDoesNotExist,
+    PermissionDenied,
+    ValidationError,
+)
+from django.http import Http404
+from rest_framework.exceptions import APIException
+
+from mcp_tools.conf import get_settings
+from mcp_tools.exceptions import InvalidArguments, ToolError
+from mcp_tools.models.audit import Outcome
+from mcp_tools.server.limits import Limited
+
+logger = logging.getLogger("mcp_tools")
+
+_OUTCOMES = {400: Outcome.INVALID, **dict.fromkeys([401, 403, 429], Outcome.DENIED)}
+_UNNAMED = {NON_FIELD_ERRORS, "non_field_errors", "detail"}
+
+
+class Declined(ToolError):
+    """The user did not confirm the call."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    outcome: Outcome
+    message: str
+    reference: str = ""
+    not_found: bool = False
+
+
+def explain(error: BaseException, subject: str) -> Failure:
+    """A deliberate error keeps its message. Any other is logged, and shows only a reference."""
+    match error:
+        case InvalidArguments():
+            return Failure(Outcome.INVALID, str(error))
+        case Declined():
+            return Failure(Outcome.CANCELLED, str(error))
+        case ToolError():
+            return Failure(Outcome.ERROR, str(error) or "The call failed.")
+        case Limited() | PermissionDenied():
+            return Failure(Outcome.DENIED, str(error) or "You do not have permission to do that.")
+        case ValidationError():
+            details = error.message_dict if hasattr(error, "error_dict") else error.messages
+            return Failure(Outcome.INVALID, "\n".join(_lines(details)))
+        case Http404() | ObjectDoesNotExist():
+            kind = type(error).__qualname__.removesuffix("DoesNotExist").rstrip(".")
+            fallback = "Not found." if isinstance(error, Http404) else f"{kind} not found."
+            return Failure(Outcome.ERROR, str(error) or fallback, not_found=True)
+        case APIException():
+            outcome = _OUTCOMES.get(error.status_code, Outcome.ERROR)
+            message = "\n".join(_lines(error.detail)) or f"Failed with status {error.status_code}."
+            return Failure(outcome, message, not_found=error.status_code == 404)
+        case db.DataError() | ValueError() if "NUL (0x00)" in str(error):
+            return Failure(Outcome.INVALID, "Text cannot contain the NUL character. Remove it.")
+    return crash(error, subject)
+
+
+def crash(error: BaseException, subject: str) -> Failure:
+    reference = secrets.token_hex(6)
+    logger.error("%r failed. Reference: %s", subject, reference, exc_info=error)
+    cause = "A database error" if is_outage(error) else "An internal error"
+    message = f"{cause} stopped the request. The site's logs have it under reference {reference}."
+    if get_settings().EXPOSE_ERRORS:
+        message += f"\n{type(error).__name__}: {error}".encode(errors="replace").decode()
+    return Failure(Outcome.ERROR, message, reference)
+
+
+def is_outage(error: BaseException) -> bool:
+    return isinstance(error, db.OperationalError | db.InterfaceError)
+
+
+def sole_cause(error: BaseException) -> BaseException:
+    """What a TaskGroup wrapped, if it wrapped just one thing."""
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return error
+
+
+def _lines(details: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
+    if isinstance(details, dict):
+        for key, value in details.items():
+            yield from _lines(value, path if key in _UNNAMED else (*path, str(key)))
+    elif isinstance(details, list | tuple):
+        for index, value in enumerate(details):
+            yield from _lines(value, (*path, str(index)) if isinstance(value, dict) else path)
+    elif details is not None:
+        yield f"{'.'.join(path)}: {details}" if path else str(details)

@@ -1,0 +1,95 @@
+"""A way in without HTTP, for the admin's console, the management command and the test client."""
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from asgiref.sync import async_to_sync, sync_to_async
+from django.conf import settings
+from django.core.handlers.wsgi import WSGIRequest
+from django.http import HttpRequest
+from pydantic_core import from_json, to_json
+
+from mcp_tools.declarations.registry import Registry
+from mcp_tools.protocol import JSON
+from mcp_tools.protocol.clients import Client
+from mcp_tools.protocol.errors import MCPError
+from mcp_tools.protocol.messages import Request
+from mcp_tools.protocol.revisions import LATEST, Revision
+from mcp_tools.server import catalog
+from mcp_tools.server.callers import Caller
+from mcp_tools.server.exchanges import Asker, Exchange
+from mcp_tools.server.hosts import Host
+from mcp_tools.server.links import Link
+from mcp_tools.server.outbox import Outbox
+
+
+@dataclass
+class LocalOrigin:
+    """Runs requests on the calling thread, so they see its transaction."""
+
+    registry: Registry
+    request: HttpRequest
+    client: Client
+    revision: Revision = LATEST
+    # Gives the client's result for a request of ours. Without it they come as input_required.
+    answer: Callable[[JSON], JSON | None] | None = None
+    notifications: list[JSON] = field(default_factory=list)
+    session_id: str | None = None
+    can_stream: bool = True
+
+    def send(self, method: str, params: JSON) -> JSON:
+        """The result, just as it would look on the wire. Raises MCPError."""
+        params = from_json(to_json({"_meta": {"progressToken": 1}, **params}))
+        response = async_to_sync(self._exchange)(Request(method, params, id=1))
+        if response is None:
+            raise MCPError("The call was cancelled.")
+        result: JSON = from_json(response)["result"]
+        return result
+
+    def sent(self, kind: str) -> list[JSON]:
+        """The parameters of each notification of one kind."""
+        method = f"notifications/{kind}"
+        return [each["params"] for each in self.notifications if each["method"] == method]
+
+    def identify(self, request: HttpRequest) -> Caller:
+        # Always read afresh: a test's rollback changes settings with no signal.
+        return Caller(
+            self.registry, catalog.load(), request, self.revision, self.client, log_level="debug"
+        )
+
+    def identify_at_once(self, request: HttpRequest) -> None:
+        return None
+
+    def asker(self, link: Link) -> Asker | None:
+        if (answer := self.answer) is None:
+            return None
+        return sync_to_async(lambda requests: {key: answer(each) for key, each in requests.items()})
+
+    async def _exchange(self, request: Request) -> bytes | None:
+        outbox = Outbox()
+        try:
+            return await Exchange(request, self, Host(self.request), outbox).run()
+        finally:
+            outbox.close()
+            self.notifications += map(from_json, outbox.take())
+
+
+def make_request(user: Any, auth: Any = None) -> HttpRequest:
+    """A request for a caller who did not come over HTTP, on a host that the site accepts."""
+    from django.contrib.auth.models import AnonymousUser
+
+    hosts = (host.lstrip(".") for host in settings.ALLOWED_HOSTS if host != "*")
+    request: Any = WSGIRequest(
+        {
+            "REQUEST_METHOD": "POST",
+            "PATH_INFO": "/",
+            "REMOTE_ADDR": "127.0.0.1",
+            "HTTP_HOST": next(hosts, "localhost"),
+            "wsgi.input": io.BytesIO(),
+            "wsgi.url_scheme": "https" if settings.SECURE_SSL_REDIRECT else "http",
+        }
+    )
+    request.user, request.auth = user or AnonymousUser(), auth
+    return cast(HttpRequest, request)

@@ -1,0 +1,62 @@
+import asyncio
+from contextlib import suppress
+
+# What one request may send ahead of its response. Counting what was sent, not what is unread,
+# bounds memory even on daphne, which buffers for a slow reader without ever pushing back.
+BUDGET = 4_000_000
+
+
+class Outbox:
+    """Messages on their way to the client. Any thread may add one."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._messages: list[bytes] = []
+        self._waiter: asyncio.Future[None] | None = None
+        self._sent = 0
+        self.is_open = False  # Whether the reply has to be a stream.
+        self.is_closed = False
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._messages
+
+    def has_room_for(self, message: bytes) -> bool:
+        return self._sent + len(message) <= BUDGET
+
+    def put(self, message: bytes) -> None:
+        if not self.is_closed:
+            self._sent += len(message)
+            self._messages.append(message)
+            self.open()
+
+    def open(self) -> None:
+        self.is_open = True
+        if self._waiter is not None:
+            with suppress(RuntimeError):  # A tool's thread can outlive the loop.
+                self._loop.call_soon_threadsafe(self._wake)
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._wake()
+
+    def take(self) -> list[bytes]:
+        # Not a swap for a new list: another thread may be about to append to this one.
+        taken = self._messages[:]
+        del self._messages[: len(taken)]
+        return taken
+
+    async def wait(self, timeout: float, *, until_open: bool = False) -> None:
+        """Until there is something to send, or the time is up."""
+        self._waiter = waiter = self._loop.create_future()
+        timer = self._loop.call_later(timeout, self._wake)
+        try:
+            if not (self._messages or self.is_closed or (until_open and self.is_open)):
+                await waiter
+        finally:
+            self._waiter = None
+            timer.cancel()
+
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)

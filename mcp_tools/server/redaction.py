@@ -1,0 +1,122 @@
+"""A client's values, made safe to store: no secrets, no NUL, and bounded with a visible mark."""
+
+import math
+import re
+from contextlib import suppress
+from typing import Any
+
+from django.views.debug import SafeExceptionReporterFilter, get_default_exception_reporter_filter
+from pydantic_core import from_json
+
+from mcp_tools.protocol import JSON
+from mcp_tools.protocol.schemas import branches
+
+MASK = "********"
+MAX_TEXT = 2_000
+MAX_TOTAL = 20_000
+MAX_DEPTH = 20
+
+
+def storable(text: str, limit: int = MAX_TEXT) -> str:
+    if len(text) > limit:
+        mark = f"… [cut: {len(text):,} characters]"
+        text = text[: limit - len(mark)] + mark
+    return text.replace("\0", "␀").encode(errors="replace").decode()
+
+
+def bounded(value: Any) -> Any:
+    """JSON data that any database can store, with a mark wherever something was left out."""
+    budget = MAX_TOTAL
+
+    def visit(value: Any, depth: int) -> Any:
+        nonlocal budget
+        if not isinstance(value, dict | list):
+            # MySQL has no room for such numbers, and JSON none for an infinity.
+            if isinstance(value, int | float) and not -(2**63) <= value < 2**63:
+                value = str(value)
+            value = storable(value) if isinstance(value, str) else value
+            budget -= len(str(value)) + 4
+            return value
+        if depth >= MAX_DEPTH:
+            return "[cut: nested too deeply]"
+        kept: JSON = {}
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if budget <= 0:
+                kept["…"] = f"[cut: {len(value) - len(kept):,} more]"
+                break
+            name = visit(str(key), depth)
+            kept[name] = visit(item, depth + 1)
+        return kept if isinstance(value, dict) else list(kept.values())
+
+    return visit(value, 0)
+
+
+class Redaction:
+    """Arguments with their secrets masked, and the means to mask those in a message too."""
+
+    def __init__(self, arguments: JSON, schema: JSON, *, by_name: bool = True) -> None:
+        self._root = schema
+        self._names = _secret_names() if by_name else None
+        self._secrets: set[str] = set()
+        self.arguments: JSON = self._visit(arguments, [schema], 0)
+
+    def scrub(self, message: str) -> str:
+        # Secrets are cut to a length beyond what is stored, so even part of a long one is caught.
+        message = message[: MAX_TEXT * 2]
+        for secret in sorted(self._secrets, key=len, reverse=True):
+            for form in (secret, repr(secret)[1:-1], secret.strip()):
+                if len(form) > 3:
+                    message = message.replace(form[:MAX_TEXT], MASK)
+                elif form:  # Or a secret "1" would blot out half of every number.
+                    message = re.sub(rf"(?<!\w){re.escape(form)}(?!\w)", MASK, message)
+        return message
+
+    def _visit(self, value: Any, schemas: list[Any], depth: int) -> Any:
+        options = [option for schema in schemas for option in self._options(schema)]
+        if any(option.get("format") == "password" for option in options):
+            return self._hide(value)
+        if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+            with suppress(ValueError):  # Objects also arrive as JSON text.
+                decoded = from_json(value, allow_inf_nan=False)
+                masked = self._visit(decoded, schemas, depth + 1)
+                return value if masked == decoded else masked
+            if self._names and self._names.search(value):  # Broken JSON, which may hold anything.
+                return self._hide(value)
+        if not isinstance(value, dict | list):
+            return value
+        if depth > 4 * MAX_DEPTH:
+            return self._hide(value)
+        if isinstance(value, list):
+            items = [s for o in options for s in (o.get("items"), *o.get("prefixItems", ())) if s]
+            return [self._visit(item, items, depth + 1) for item in value]
+        masked = {}
+        for key, item in value.items():
+            if self._names and self._names.search(key):
+                masked[key] = self._hide(item)
+                continue
+            fields = (
+                o.get("properties", {}).get(key, o.get("additionalProperties")) for o in options
+            )
+            masked[key] = self._visit(item, [field for field in fields if field], depth + 1)
+        return masked
+
+    def _options(self, schema: Any) -> list[JSON]:
+        options = list(branches(schema, self._root))
+        parts = [part for option in options for part in option.get("allOf", ())]
+        return options + [option for part in parts for option in branches(part, self._root)]
+
+    def _hide(self, value: Any) -> str:
+        waiting = [value]
+        while waiting and len(self._secrets) < 200:
+            item = waiting.pop()
+            if isinstance(item, dict | list):
+                waiting += item.values() if isinstance(item, dict) else item
+            elif isinstance(item, str) or (type(item) in (int, float) and abs(item) < math.inf):
+                self._secrets.add(str(item))
+        return MASK
+
+
+def _secret_names() -> re.Pattern[str]:
+    """The names that the project's error reports would hide."""
+    default = SafeExceptionReporterFilter.hidden_settings
+    return getattr(get_default_exception_reporter_filter(), "hidden_settings", default)

@@ -1,0 +1,1 @@
+"""MCP's Streamable HTTP transport, shared by the Django view and MCPRouter."""

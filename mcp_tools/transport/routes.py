@@ -1,0 +1,45 @@
+"""Where the endpoints are, according to the URLconf."""
+
+import inspect
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from django.conf import settings
+from django.http import HttpRequest
+from django.urls import URLResolver, get_resolver, get_script_prefix
+
+from mcp_tools.declarations.registry import Registry, discovered, registry
+from mcp_tools.transport.views import Endpoint
+
+
+def routed() -> dict[Registry, str]:
+    """Each registry that has an endpoint, with its first route."""
+    patterns = get_resolver().url_patterns if getattr(settings, "ROOT_URLCONF", None) else []
+    found: dict[Registry, str] = {}
+    for served, route in _walk(patterns, ""):
+        found.setdefault(served, route)
+    return found
+
+
+def registries() -> dict[str, Registry]:
+    """Every registry that the project has, by key."""
+    return {each.key: each for each in (registry, *discovered, *routed())}
+
+
+def endpoint_path(served: Registry) -> str | None:
+    route = routed().get(served)
+    return None if route is None else get_script_prefix() + route
+
+
+def canonical_url(request: HttpRequest, path_info: str) -> str:
+    """The URL that clients know a path by, whether or not a proxy strips the script prefix."""
+    return request.build_absolute_uri(get_script_prefix() + path_info.lstrip("/"))
+
+
+def _walk(patterns: Iterable[Any], prefix: str) -> Iterator[tuple[Registry, str]]:
+    for pattern in patterns:
+        route = prefix + str(pattern.pattern).removeprefix("^")
+        if isinstance(pattern, URLResolver):
+            yield from _walk(pattern.url_patterns, route)
+        elif isinstance(view := inspect.unwrap(pattern.callback), Endpoint):
+            yield view.registry, route

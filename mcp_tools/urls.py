@@ -1,0 +1,22 @@
+"""include() this to serve the default registry at mcp and mcp/."""
+
+from django.urls import URLPattern, path
+
+from mcp_tools.declarations.registry import Registry
+from mcp_tools.declarations.registry import registry as default_registry
+from mcp_tools.transport.views import Endpoint
+
+__all__ = ["endpoint", "urlpatterns"]
+
+
+def endpoint(
+    route: str, *, registry: Registry = default_registry, name: str | None = None
+) -> list[URLPattern]:
+    """Patterns for a route with and without its slash. Clients do not follow a POST's redirect."""
+    view, route = Endpoint(registry), route.strip("/")
+    if not route:
+        return [path("", view, name=name)]
+    return [path(route, view, name=name), path(f"{route}/", view)]
+
+
+urlpatterns = endpoint("mcp", name="mcp")
