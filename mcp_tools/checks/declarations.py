@@ -6,6 +6,7 @@ from typing import Any
 
 from django.core.checks import CheckMessage, Error, Warning
 
+from mcp_tools.declarations.handlers import Function
 from mcp_tools.declarations.tools import Tool
 from mcp_tools.exceptions import DeclarationError
 from mcp_tools.protocol.revisions import LATEST, REVISIONS
@@ -26,6 +27,14 @@ def _check(tool: Tool) -> Iterator[CheckMessage]:
     def warn(number: int, message: str, hint: str) -> Warning:
         return Warning(message, hint, tool.handler.location, f"mcp_tools.W{number:03}")
 
+    if not re.fullmatch(rf"[A-Za-z0-9_-]{{1,{MAX_NAME}}}", tool.name):
+        yield warn(
+            5,
+            f"Some clients refuse or cut the tool name {tool.name!r}.",
+            f"Use at most {MAX_NAME} ASCII letters, digits, underscores and hyphens, and no dots.",
+        )
+    if tool.handler.is_plainly_sound():  # Checks run before most commands, so they must be quick.
+        return
     try:
         tool.prepare()
     except DeclarationError as error:
@@ -39,11 +48,12 @@ def _check(tool: Tool) -> Iterator[CheckMessage]:
             f"The tool {tool.name!r} has no description.",
             "Give it a docstring. The model chooses tools by name and description alone.",
         )
-    if not re.fullmatch(rf"[A-Za-z0-9_-]{{1,{MAX_NAME}}}", tool.name):
+    schema = tool.handler.contract.input_schema
+    if schema.get("additionalProperties") is True and not isinstance(tool.handler, Function):
         yield warn(
-            5,
-            f"Some clients refuse or cut the tool name {tool.name!r}.",
-            f"Use at most {MAX_NAME} ASCII letters, digits, underscores and hyphens, and no dots.",
+            8,
+            f"The tool {tool.name!r} takes arguments that the model is told nothing about.",
+            "Give the action a serializer_class or @extend_schema(request=...).",
         )
     if len(description) > MAX_DESCRIPTION:
         yield warn(

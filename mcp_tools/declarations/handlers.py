@@ -47,6 +47,8 @@ class Handler(Protocol):
     def is_async(self) -> bool: ...
     @property
     def contract(self) -> Contract: ...
+    def is_plainly_sound(self) -> bool:
+        """Whether the system checks can spare themselves building the contract."""
 
 
 class Function:
@@ -65,6 +67,9 @@ class Function:
     def contract(self) -> "Signature":
         with blame(self.location):
             return Signature(self.func, self.source, self._input_schema)
+
+    def is_plainly_sound(self) -> bool:
+        return False  # It was built at start-up, so there is nothing to spare.
 
 
 @contextmanager

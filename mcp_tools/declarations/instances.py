@@ -40,11 +40,15 @@ def rows_of(rows: Any) -> list[Any]:
     limit = get_settings().MAX_ROWS
     found = list(rows[: limit + 1])
     if len(found) > limit:
-        raise ToolError(
-            f"The result has more than {limit:,} rows. "
-            "Narrow the request, with a filter or a limit."
-        )
+        raise too_many_rows()
     return found
+
+
+def too_many_rows() -> ToolError:
+    return ToolError(
+        f"The result has more than {get_settings().MAX_ROWS:,} rows. "
+        "Narrow the request, with a filter or a limit."
+    )
 
 
 def simpler(value: Any) -> Any:

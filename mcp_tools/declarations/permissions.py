@@ -75,4 +75,6 @@ def _describe(rule: Rule) -> str:
         return f"not {_describe(rule.op1_class)}"
     if isinstance(rule, str):
         return rule
+    if hasattr(rule, "description"):
+        return str(rule.description)
     return f"{rule.__module__}.{rule.__qualname__}" if hasattr(rule, "__qualname__") else str(rule)

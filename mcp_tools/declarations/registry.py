@@ -83,8 +83,7 @@ class Registry:
         if handler is None:
             return lambda handler: self.tool(handler, **options)
         function = Function(handler, options.pop("input_schema", None))
-        tool = _build(Tool, function, options)
-        self._add(self.tools, tool.name, tool)
+        self._add_tool(_build(Tool, function, options))
         return handler
 
     @overload
@@ -134,6 +133,9 @@ class Registry:
         if kind not in ("tools", "resources", "prompts"):
             raise ValueError("list_changed() takes 'tools', 'resources' or 'prompts'.")
         changed.send(self, method=f"notifications/{kind}/list_changed", params={})
+
+    def _add_tool(self, tool: Tool) -> None:
+        self._add(self.tools, tool.name, tool)
 
     def _add(self, declared: dict[str, D], key: str, declaration: D) -> None:
         if key in declared:

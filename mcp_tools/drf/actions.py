@@ -1,0 +1,259 @@
+"""One action of a viewset, and how to put a request through it as the MCP caller.
+
+The viewset's class is never touched. What differs for MCP lives in a subclass of our own.
+"""
+
+import copy
+import io
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+from urllib.parse import quote, unquote
+
+from django.core.exceptions import PermissionDenied
+from django.db import connections, transaction
+from django.db.models import QuerySet
+from django.http import QueryDict
+from django.urls import NoReverseMatch, ResolverMatch, get_script_prefix, reverse
+from django.utils.datastructures import MultiValueDict
+from pydantic_core import to_json
+from rest_framework import exceptions
+from rest_framework.parsers import JSONParser
+from rest_framework.versioning import URLPathVersioning
+
+from mcp_tools.conf import get_settings
+from mcp_tools.declarations.context import Context
+from mcp_tools.declarations.instances import too_many_rows
+from mcp_tools.drf.routes import Route, routes_of
+from mcp_tools.protocol.clients import Client
+from mcp_tools.protocol.revisions import LATEST
+from mcp_tools.server.local import make_request
+
+# Each one's HTTP method, and whether it takes one object.
+STANDARD_ACTIONS = {
+    "list": ("get", False),
+    "retrieve": ("get", True),
+    "create": ("post", False),
+    "update": ("put", True),
+    "partial_update": ("patch", True),
+    "destroy": ("delete", True),
+}
+
+
+@dataclass
+class Payload:
+    """A tool's arguments, sorted into the parts of a request."""
+
+    url: dict[str, Any] = field(default_factory=dict)
+    query: QueryDict = field(default_factory=lambda: QueryDict(mutable=True))
+    body: Any = None
+    has_files: bool = False
+
+
+@dataclass(eq=False)
+class Action:
+    viewset: Any
+    basename: str
+    name: str
+    method: str
+    detail: bool
+    own_initkwargs: dict[str, Any]
+    serializer: Any = None
+    url_kwargs: tuple[str, ...] | None = None
+    version: str | None = None
+
+    @property
+    def location(self) -> str:
+        return f"{self.viewset.__module__}.{self.viewset.__qualname__}.{self.name}"
+
+    @property
+    def lookup(self) -> tuple[str, str]:
+        """The field that finds one object, and the URL variable that holds its value."""
+        name = self.own_initkwargs.get("lookup_field", getattr(self.viewset, "lookup_field", "pk"))
+        return name, getattr(self.viewset, "lookup_url_kwarg", None) or name
+
+    @cached_property
+    def route(self) -> Route:
+        routes = routes_of(self.viewset, self.name, self.method)
+        # Under NamespaceVersioning, a route's namespace is its version.
+        routes.sort(key=lambda route: self.version not in route.namespaces)
+        if self.url_kwargs is None and routes:
+            return routes[0]
+        names = [*(self.url_kwargs or ()), *([self.lookup[1]] if self.detail else [])]
+        fitting = (route for route in routes if route.variables.keys() >= set(names))
+        return next(fitting, Route(dict.fromkeys(names, str)))
+
+    @cached_property
+    def fixed_kwargs(self) -> dict[str, Any]:
+        """The URL variables that are not the caller's to choose."""
+        scheme, fixed = self.viewset.versioning_class, dict(self.route.defaults)
+        if scheme and issubclass(scheme, URLPathVersioning):
+            version = self.version or scheme.default_version
+            if version and scheme.version_param in self.route.variables:
+                fixed[scheme.version_param] = version
+        return fixed
+
+    @cached_property
+    def view_function(self) -> Callable[..., Any]:
+        attributes = {"__module__": self.viewset.__module__, "__doc__": self.viewset.__doc__}
+        subclass: Any = type(self.viewset.__name__, (_ForMCP, self.viewset), attributes)
+        subclass.mcp_action = self
+        initkwargs = {"basename": self.basename, "detail": self.detail}
+        initkwargs |= self.own_initkwargs | self.route.initkwargs
+        view: Callable[..., Any] = subclass.as_view({self.method: self.name}, **initkwargs)
+        return view
+
+    def dispatch(self, context: Context, payload: Payload) -> Any:
+        request = self._request(context, payload)
+        with ExitStack() as stack:
+            for alias, database in connections.settings.items():
+                if database["ATOMIC_REQUESTS"]:  # DRF marks these for rollback on any error.
+                    stack.enter_context(transaction.atomic(alias))
+            response = self.view_function(request, **request.resolver_match.kwargs)
+            return response.render() if hasattr(response, "render") else response
+
+    def make_view(self, context: Context | None = None, payload: Payload | None = None) -> Any:
+        """An instance as it is when dispatch() begins. With no context, one for describing."""
+        function: Any = self.view_function
+        view = function.cls(**function.initkwargs)
+        if context is None:
+            context = Context(make_request(None), LATEST.name, Client())
+            view.swagger_fake_view = True  # How a viewset knows that it is only being described.
+        request = self._request(context, payload or Payload())
+        view.action_map, view.format_kwarg = {self.method: self.name}, None
+        view.args, view.kwargs = (), request.resolver_match.kwargs
+        view.request = view.initialize_request(request, **view.kwargs)
+        return view
+
+    def make_described_view(self) -> Any:
+        view = self.make_view()
+        request = view.request
+        request.accepted_renderer, request.accepted_media_type = view.perform_content_negotiation(
+            request, force=True
+        )
+        request.version, request.versioning_scheme = view.determine_version(request, **view.kwargs)
+        return view
+
+    def may_use(self, context: Context) -> bool:
+        """False if the view's permissions refuse this user whatever the arguments are."""
+        view = self.make_view(context)
+        request, known = view.request, dict(view.kwargs)
+        view.check_throttles = lambda request: None
+        request._full_data = request._request.GET = _Unknown()
+        if self.route.variables.keys() - known.keys():
+            view.kwargs = request.parser_context["kwargs"] = _Unknown(known)
+            request.resolver_match.kwargs = view.kwargs
+        try:
+            view.initial(request, **known)
+        except (PermissionDenied, exceptions.PermissionDenied, exceptions.NotAuthenticated):
+            return False
+        except Exception:  # It depends on the arguments. The real dispatch will decide.
+            return True
+        return True
+
+    may_use.description = "the viewset's permission classes"  # type: ignore[attr-defined]
+
+    def is_plainly_sound(self) -> bool:
+        """A quick look for the system checks. Only if it fails do they describe the action."""
+        try:
+            view = self.make_described_view()
+            if self.name in ("create", "update", "list") or self.serializer:
+                _ = view.get_serializer().fields
+            return self.name in STANDARD_ACTIONS and hasattr(view, "get_serializer")
+        except Exception:
+            return False
+
+    def _request(self, context: Context, payload: Payload) -> Any:
+        """A copy of the MCP request, so that it keeps whatever middleware put on it."""
+        request: Any = copy.copy(context.request)
+        for cached in (
+            "headers",
+            "accepted_types",
+            "accepted_types_by_precedence",
+            "_post",
+            "_files",
+        ):
+            vars(request).pop(cached, None)
+        body = b"" if payload.body is None else to_json(payload.body, fallback=str)
+        kwargs = {**self.fixed_kwargs, **payload.url}
+        request.method, request.path = self.method.upper(), self._path(kwargs)
+        request.path_info = "/" + request.path.removeprefix(get_script_prefix())
+        request.GET, request._body, request._stream = payload.query, body, io.BytesIO(body)
+        request.content_type, request.content_params = "application/json", {}
+        request.META = {
+            **{k: v for k, v in request.META.items() if not k.startswith("HTTP_IF_")},
+            "REQUEST_METHOD": request.method,
+            "PATH_INFO": request.path_info,
+            "QUERY_STRING": payload.query.urlencode(),
+            "CONTENT_TYPE": request.content_type,
+            "CONTENT_LENGTH": str(len(body)),
+            "HTTP_ACCEPT": "application/json, */*",
+            "HTTP_ACCEPT_ENCODING": "identity",
+        }
+        namespaces = list(self.route.namespaces)
+        request.resolver_match = ResolverMatch(
+            self.view_function, (), kwargs, self.route.name, namespaces, namespaces
+        )
+        request._force_auth_user, request._force_auth_token = context.user, context.auth
+        request.mcp_context, request.mcp_payload = context, payload
+        return request
+
+    def _path(self, kwargs: dict[str, Any]) -> str:
+        if self.route.name and kwargs.keys() >= self.route.variables.keys():
+            with suppress(NoReverseMatch):
+                name = ":".join((*self.route.namespaces, self.route.name))
+                return unquote(reverse(name, kwargs=kwargs))
+        # Distinct for each action and object, because cache_page() goes by the path.
+        parts = (self.location, *(quote(str(value), safe="") for value in kwargs.values()))
+        return f"{get_script_prefix()}{'/'.join(parts)}/"
+
+
+class _ForMCP:
+    """Goes in front of the project's viewset."""
+
+    mcp_action: Action
+
+    def initialize_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        wrapped = super().initialize_request(request, *args, **kwargs)  # type: ignore[misc]
+        payload = request.mcp_payload
+        takes_json = any(isinstance(parser, JSONParser) for parser in wrapped.parsers)
+        if payload.body is not None and (payload.has_files or not takes_json):
+            # JSON cannot carry a file, nor multipart a null, so the body arrives already parsed.
+            fields = payload.body.items() if isinstance(payload.body, dict) else ()
+            wrapped._data = wrapped._full_data = payload.body
+            wrapped._files = MultiValueDict({k: [v] for k, v in fields if hasattr(v, "read")})
+        return wrapped
+
+    def determine_version(self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.mcp_action.version and self.versioning_class:
+            return self.mcp_action.version, self.versioning_class()
+        return super().determine_version(request, *args, **kwargs)  # type: ignore[misc]
+
+    def get_serializer_class(self) -> Any:
+        return self.mcp_action.serializer or super().get_serializer_class()  # type: ignore[misc]
+
+    def paginate_queryset(self, queryset: Any) -> Any:
+        page, limit = super().paginate_queryset(queryset), get_settings().MAX_ROWS  # type: ignore[misc]
+        # Refused here, before the serializer loads every row.
+        if page is None and isinstance(queryset, QuerySet) and queryset[limit:].exists():
+            raise too_many_rows()
+        if page is not None and len(page) > limit:
+            raise too_many_rows()
+        self.mcp_paginator = None if page is None else self.paginator  # type: ignore[attr-defined]
+        return page
+
+
+class _Unknown(dict[str, Any]):
+    """Arguments that are yet to be given. A rule that looks for one cannot be decided now."""
+
+    def __missing__(self, key: str) -> Any:
+        raise LookupError(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        # DRF itself looks for these, and no tool takes them as arguments.
+        return super().get(key, default) if key in ("format", "version") else self[key]
+
+    def __contains__(self, key: Any) -> bool:
+        return self[key] is not None

@@ -1,0 +1,178 @@
+"""An action as a tool: flat arguments in, and the viewset's response out."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any
+
+from rest_framework.fields import HiddenField
+
+from mcp_tools.declarations.arguments import Tidier, refuse
+from mcp_tools.declarations.context import Context
+from mcp_tools.declarations.results import json_text
+from mcp_tools.declarations.schemas import raw_validator
+from mcp_tools.drf.actions import Action, Payload
+from mcp_tools.drf.descriptions import Description, Parameter
+from mcp_tools.drf.files import FILE_SCHEMA, with_uploads
+from mcp_tools.drf.openapi import inspecting
+from mcp_tools.drf.responses import result_of
+from mcp_tools.protocol import JSON
+from mcp_tools.protocol.schemas import subschemas
+
+WHOLE_BODY = "data"  # The argument for a body that is not an object, such as a list.
+
+
+class ActionContract:
+    def __init__(self, action: Action) -> None:
+        self._action = action
+        variables = [name for name in action.route.variables if name not in action.fixed_kwargs]
+        try:
+            view = action.make_described_view()
+            with inspecting(
+                view, action.method, "/".join(f"{{{v}}}" for v in variables)
+            ) as inspector:
+                described = Description(action, view, inspector)
+                self.description, self.output_schema = described.text, described.output
+                self._body, parameters = described.body, described.parameters
+        except ValueError:
+            raise
+        except Exception as error:
+            raise ValueError(
+                f"describing the action raised {error!r}. State its schema with @extend_schema, "
+                "pass version=... if the API is versioned, or leave it out of actions=[...]."
+            ) from error
+        # Each argument's name, and where it goes: a parameter, or a field of the body.
+        self._parameters: dict[str, Parameter] = {}
+        self._fields: dict[str, str] = {}
+        self.input_schema = self._flatten(parameters)
+        self.is_recursive = "$defs" in self.input_schema or "$defs" in (self.output_schema or {})
+        self._has_files = any(
+            node.get("properties") == FILE_SCHEMA["properties"]
+            for node in subschemas(self.input_schema)
+        )
+
+    def bind(self, arguments: JSON, context: Context) -> Callable[[], Any]:
+        schema = self.input_schema
+        if arguments.keys() - schema["properties"].keys():
+            schema = {**schema, "properties": {**self._own_fields(context), **schema["properties"]}}
+        tidier = Tidier(schema)
+        arguments = tidier.tidy(arguments)
+        payload = self._sort(arguments, tidier.problems)
+        if tidier.problems:
+            raise refuse(tidier.problems)
+        return partial(self._call, context, payload, arguments)
+
+    def tool_result(self, value: JSON) -> JSON:
+        return value
+
+    def _call(self, context: Context, payload: Payload, arguments: JSON) -> JSON:
+        response = self._action.dispatch(context, payload)
+        result = result_of(response, partial(self._arguments_for, arguments))
+        # A wrong @extend_schema must not let a write commit and then fail the client's check.
+        if self.output_schema and self._action.method != "get":
+            if problems := self._check_output(result.get("structuredContent")):
+                raise TypeError(f"The response does not fit the declared schema: {problems[0]}")
+        return result
+
+    @cached_property
+    def _check_output(self) -> Callable[[Any], list[str]]:
+        return raw_validator(self.output_schema or {})
+
+    def _flatten(self, parameters: list[Parameter]) -> JSON:
+        body, properties, required = self._body or {}, {}, []
+        field, variable = self._action.lookup
+        for parameter in sorted(parameters, key=lambda each: not each.in_url):
+            name = parameter.name
+            if parameter.in_url and name == variable:
+                name = (
+                    "id" if field == "pk" else field.partition("__")[0] if "__i" in field else field
+                )
+            name = f"query_{name}" if name in properties else name
+            self._parameters[name], properties[name] = parameter, parameter.schema
+            required += [name] * parameter.required
+        if body and body.get("type") != "object":
+            whole = {key: value for key, value in body.items() if key != "$defs"}
+            properties[WHOLE_BODY], required = whole, [*required, WHOLE_BODY]
+        else:
+            for field, schema in body.get("properties", {}).items():
+                # Such as a slug that both finds the object and can be changed.
+                name = f"new_{field}" if field in properties else field
+                self._fields[name], properties[name] = field, schema
+                required += [name] * (name == field and field in body.get("required", ()))
+        flat = {"type": "object", "properties": properties, "required": required}
+        flat |= {key: body[key] for key in ("$defs", "additionalProperties") if key in body}
+        return {key: value for key, value in flat.items() if key != "required" or value}
+
+    def _sort(self, arguments: JSON, problems: list[str]) -> Payload:
+        payload = Payload(has_files=self._has_files)
+        for name, parameter in self._parameters.items():
+            value = arguments.get(name)
+            if value is None or (value == "" and parameter.in_url):
+                problems += [f"{name}: Field required"] * parameter.required
+                continue
+            if not parameter.in_url:
+                texts = [_text(each) for each in (value if isinstance(value, list) else [value])]
+                texts = [",".join(texts)] if parameter.is_comma_separated else texts
+                payload.query.setlist(parameter.name, texts)
+                continue
+            try:
+                if isinstance(value, bool | list | dict):
+                    raise ValueError
+                payload.url[parameter.name] = self._action.route.variables[parameter.name](
+                    _text(value)
+                )
+            except ValueError:
+                problems.append(f"{name}: Input should be a valid {parameter.schema.get('type')}")
+        if self._body is None:
+            return payload
+        if self._has_files:
+            arguments = with_uploads(arguments, self.input_schema, self.input_schema)
+        if self._body.get("type") != "object":
+            payload.body = arguments.get(WHOLE_BODY)
+            return payload
+        kept = {
+            field: arguments[field]
+            for name, field in self._fields.items()
+            if name != field and field in arguments and field in self._body.get("required", ())
+        }
+        sent = {
+            self._fields.get(k, k): v for k, v in arguments.items() if k not in self._parameters
+        }
+        payload.body = kept | sent
+        return payload
+
+    def _own_fields(self, context: Context) -> JSON:
+        """Fields that this caller's serializer has, and the one that was described lacks."""
+        with suppress(Exception):
+            if self._fields and self._action.name in ("create", "update", "partial_update"):
+                fields = self._action.make_view(context).get_serializer().fields
+                return {n: {} for n, f in fields.items() if not f.read_only and not _is_hidden(f)}
+        return {}
+
+    def _arguments_for(self, arguments: JSON, query: dict[str, list[str]]) -> JSON:
+        """The arguments that would make the request which a page's link makes."""
+        linked = {}
+        for name, parameter in self._parameters.items():
+            values = query.get(parameter.name)
+            if parameter.in_url or (
+                values and name in arguments and _same(values, arguments[name])
+            ):
+                linked[name] = arguments[name]
+            elif values:
+                is_number = parameter.schema.get("type") == "integer" and values[0].isdecimal()
+                linked[name] = int(values[0]) if is_number else values[0]
+        return linked
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return value if isinstance(value, str) else json_text(value)
+
+
+def _same(values: list[str], argument: Any) -> bool:
+    return isinstance(argument, list) or values == [_text(argument)]
+
+
+def _is_hidden(field: Any) -> bool:
+    return isinstance(field, HiddenField)

@@ -1,0 +1,235 @@
+"""A model as tools, by way of a viewset built for it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from django.core.exceptions import FieldDoesNotExist
+from django.db import models
+from rest_framework import exceptions, filters, pagination, permissions, serializers, viewsets
+from rest_framework.parsers import JSONParser
+from rest_framework.renderers import JSONRenderer
+
+from mcp_tools.declarations.context import Context
+from mcp_tools.declarations.handlers import blame
+from mcp_tools.declarations.registry import Registry
+from mcp_tools.declarations.registry import registry as default_registry
+from mcp_tools.drf.viewsets import Actions, register_viewset
+
+Rows = Callable[[Context], models.QuerySet[Any]]
+
+
+def register_model(
+    model: type[models.Model],
+    fields: Sequence[str],
+    *,
+    actions: Actions = ("list", "retrieve"),
+    basename: str | None = None,
+    queryset: Rows | None = None,
+    related: Mapping[str, Rows] | None = None,
+    defaults: Callable[[Context], Mapping[str, Any]] | None = None,
+    search_fields: Sequence[str] | None = None,
+    filter_fields: Sequence[str] | None = None,
+    page_size: int = 25,
+    registry: Registry = default_registry,
+) -> None:
+    """Declare tools for the listed fields of a model, under Django's model permissions.
+
+    `queryset` gives the rows that a caller may reach, `related` the rows that each relation may be
+    set to, and `defaults` the values that a new row gets whatever the caller sent.
+    """
+    with blame(f"register_model({model._meta.label})"):
+        if isinstance(fields, str) or not fields:
+            raise ValueError("list the fields to expose, so that a new column is never one.")
+        names = list(dict.fromkeys([model._meta.pk.name, *fields]))
+        columns = [column for name in names if (column := _column(model, name))]
+        if "create" in actions and defaults is None:
+            _check_creatable(model, names)
+        if search_fields is None:
+            search_fields = [each.name for each in columns if _is_text(each)]
+        if filter_fields is None:
+            filter_fields = [each.name for each in columns if _is_category(each)]
+        if unlisted := {*filter_fields, *(related or ())} - {each.name for each in columns}:
+            raise ValueError(f"{min(unlisted)!r} must be one of the listed model fields.")
+    relations = [each for each in columns if each.is_relation]
+    ordering = [each.name for each in columns if each.concrete and not each.is_relation]
+    attributes = {
+        "__module__": model.__module__,
+        "__doc__": None,
+        "queryset": model._default_manager.all(),
+        "serializer_class": _serializer_for(model, names, relations, related or {}),
+        "pagination_class": type(
+            "Pages", (pagination.PageNumberPagination,), {"page_size": page_size}
+        ),
+        "filter_backends": [_Equals, *[filters.SearchFilter] * bool(search_fields), _Ordering],
+        "search_fields": search_fields,
+        "filter_fields": filter_fields,
+        "ordering_fields": ordering,
+        "prefetched": list(_prefetches(relations)),
+        "rows": staticmethod(queryset) if queryset else None,
+        "defaults": staticmethod(defaults) if defaults else None,
+    }
+    viewset = type(f"{model.__name__}Tools", (_ModelTools,), attributes)
+    register_viewset(viewset, basename, actions, registry=registry)
+
+
+class _ModelPermissions(permissions.DjangoModelPermissions):
+    perms_map = {
+        **permissions.DjangoModelPermissions.perms_map,
+        "GET": ["%(app_label)s.view_%(model_name)s"],
+    }
+
+
+class _ModelTools(viewsets.ModelViewSet[Any]):
+    permission_classes = [_ModelPermissions]
+    # Whatever the project's REST API uses, which may be nothing like this.
+    parser_classes, renderer_classes, versioning_class = [JSONParser], [JSONRenderer], None
+    prefetched: list[str]
+    rows: Any
+    defaults: Any
+
+    def get_queryset(self) -> models.QuerySet[Any]:
+        rows = self.rows(self.request.mcp_context).all() if self.rows else super().get_queryset()
+        return rows.prefetch_related(*self.prefetched)
+
+    def perform_create(self, serializer: Any) -> None:
+        defaults = self.defaults(self.request.mcp_context) if self.defaults else {}
+        self._keep_in_reach(serializer.save(**defaults))
+
+    def perform_update(self, serializer: Any) -> None:
+        self._keep_in_reach(serializer.save())
+
+    def perform_destroy(self, instance: Any) -> None:
+        try:
+            instance.delete()
+        except (models.ProtectedError, models.RestrictedError):
+            raise exceptions.ValidationError("Other rows depend on this one.") from None
+
+    def _keep_in_reach(self, instance: models.Model) -> None:
+        if self.rows and not self.get_queryset().filter(pk=instance.pk).exists():
+            raise exceptions.PermissionDenied("Those values would put the row out of your reach.")
+
+
+class _Equals(filters.BaseFilterBackend):
+    def filter_queryset(self, request: Any, queryset: Any, view: Any) -> Any:
+        for name in view.filter_fields:
+            if (text := request.query_params.get(name)) is not None:
+                column = queryset.model._meta.get_field(name)
+                try:
+                    queryset = queryset.filter(**{name: _value_field(column).run_validation(text)})
+                except exceptions.ValidationError as error:
+                    raise exceptions.ValidationError({name: error.detail}) from None
+        return queryset
+
+    def get_schema_operation_parameters(self, view: Any) -> list[Any]:
+        from mcp_tools.drf.openapi import inspecting  # Imports drf-spectacular.
+
+        with inspecting(view, "GET") as inspector:
+            columns = map(view.queryset.model._meta.get_field, view.filter_fields)
+            return [
+                {
+                    "name": column.name,
+                    "in": "query",
+                    "description": f"Only rows with this {column.name}{' id' * column.is_relation}.",
+                    "schema": inspector._map_serializer_field(_value_field(column), "request"),
+                }
+                for column in columns
+            ]
+
+
+class _Ordering(filters.OrderingFilter):
+    def get_ordering(self, request: Any, queryset: Any, view: Any) -> list[Any]:
+        given = request.query_params.get(self.ordering_param)
+        terms = [term.strip() for term in given.split(",")] if given else []
+        if any(term.removeprefix("-") not in view.ordering_fields for term in terms):
+            raise exceptions.ValidationError({self.ordering_param: self._help(view)})
+        # Ends with the primary key, or rows that tie could repeat or vanish between pages.
+        return [*(terms or queryset.query.order_by or queryset.model._meta.ordering), "pk"]
+
+    def get_schema_operation_parameters(self, view: Any) -> list[Any]:
+        (parameter,) = super().get_schema_operation_parameters(view)
+        return [{**parameter, "description": self._help(view)}]
+
+    def _help(self, view: Any) -> str:
+        return f"Sort by one of: {', '.join(view.ordering_fields)}. Start with - to reverse."
+
+
+def _value_field(column: Any) -> serializers.Field[Any, Any, Any, Any]:
+    """A serializer field for a column's values. A relation's are its ids, existing or not."""
+    while column.is_relation:
+        column = column.related_model._meta.pk
+    kind, options = serializers.ModelSerializer().build_standard_field(column.name, column)
+    kept = ("choices", "max_digits", "decimal_places", "model_field")
+    field: Any = kind(**{key: value for key, value in options.items() if key in kept})
+    field.field_name = column.name
+    return field  # type: ignore[no-any-return]
+
+
+def _serializer_for(
+    model: Any, names: list[str], relations: list[Any], related: Mapping[str, Rows]
+) -> type[serializers.ModelSerializer[Any]]:
+    labels = {}
+    for relation in relations:
+        many = relation.many_to_many or relation.one_to_many
+        source = relation.name if relation.concrete else relation.get_accessor_name()
+        label = f"{source}_{'names' if many else 'name'}"
+        if label not in names:
+            labels[label] = serializers.StringRelatedField(source=source, many=bool(many))
+
+    def get_fields(self: Any) -> Any:
+        fields = serializers.ModelSerializer.get_fields(self)
+        if not getattr(self.context["view"], "swagger_fake_view", False):
+            for name, rows in related.items():
+                field = getattr(fields[name], "child_relation", fields[name])
+                field.queryset = rows(self.context["request"].mcp_context)
+        return fields
+
+    # Writing a reverse relation would change rows of another model, under no permission of its.
+    reverse = [each.get_accessor_name() for each in relations if not each.concrete]
+    options = {"model": model, "fields": [*names, *labels], "read_only_fields": reverse}
+    attributes = {"Meta": type("Meta", (), options), "get_fields": get_fields, **labels}
+    return type(f"{model.__name__}Serializer", (serializers.ModelSerializer,), attributes)
+
+
+def _prefetches(relations: list[Any], prefix: str = "", depth: int = 3) -> Iterator[str]:
+    """Each relation, and the foreign keys behind it that its __str__() is seen to follow."""
+    for relation in relations:
+        name = prefix + (relation.name if relation.concrete else relation.get_accessor_name())
+        yield name
+        target = relation.related_model
+        used = getattr(getattr(target.__str__, "__code__", None), "co_names", ())
+        further = [each for each in target._meta.fields if each.is_relation and each.name in used]
+        if depth > 1:
+            yield from _prefetches(further, f"{name}__", depth - 1)
+
+
+def _column(model: Any, name: str) -> Any:
+    """The model field of this name, or None for a property."""
+    for relation in model._meta.related_objects:
+        if relation.get_accessor_name() == name:
+            return relation
+    try:
+        return model._meta.get_field(name)
+    except FieldDoesNotExist:
+        if not hasattr(model, name):
+            raise ValueError(f"the model has no field {name!r}.") from None
+        return None
+
+
+def _check_creatable(model: Any, names: list[str]) -> None:
+    for column in model._meta.concrete_fields:
+        filled = column.null or column.blank or column.has_default() or column.has_db_default()
+        if not filled and column.name not in names and not column.auto_created:
+            raise ValueError(
+                f"a new row needs {column.name!r}. List it in fields, or set it with "
+                f"defaults=lambda ctx: {{{column.name!r}: ...}}."
+            )
+
+
+def _is_text(column: Any) -> bool:
+    return isinstance(column, models.CharField | models.TextField) and not column.choices
+
+
+def _is_category(column: Any) -> bool:
+    return isinstance(column, models.BooleanField | models.ForeignKey) or bool(
+        getattr(column, "choices", None)
+    )

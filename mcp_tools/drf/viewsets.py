@@ -1,0 +1,122 @@
+"""Which tools a viewset gives, and what they are called."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from rest_framework.serializers import BaseSerializer
+from rest_framework.viewsets import ViewSetMixin
+
+from mcp_tools.declarations.handlers import Contract, blame
+from mcp_tools.declarations.hints import Hint
+from mcp_tools.declarations.permissions import Permission
+from mcp_tools.declarations.registry import Registry
+from mcp_tools.declarations.registry import registry as default_registry
+from mcp_tools.declarations.tools import Tool, ToolOptions
+from mcp_tools.drf.actions import STANDARD_ACTIONS, Action
+
+_HINTS = {
+    "get": Hint.READ_ONLY,
+    "post": ~Hint.READ_ONLY,
+    "put": ~Hint.READ_ONLY | Hint.DESTRUCTIVE | Hint.IDEMPOTENT,
+    "patch": ~Hint.READ_ONLY | Hint.DESTRUCTIVE,
+    "delete": ~Hint.READ_ONLY | Hint.DESTRUCTIVE | Hint.IDEMPOTENT,
+}
+
+
+class ActionOptions(ToolOptions, total=False):
+    serializer: type[BaseSerializer[Any]]
+
+
+Actions = Iterable[str] | Mapping[str, ActionOptions]
+
+
+def register_viewset(
+    viewset: type[Any],
+    basename: str | None = None,
+    actions: Actions | None = None,
+    *,
+    url_kwargs: Iterable[str] | None = None,
+    version: str | None = None,
+    registry: Registry = default_registry,
+) -> None:
+    """Declare a tool for each of a viewset's actions, or for the chosen ones.
+
+    `actions` lists names, or maps each to options for its tool. One method of an action that has
+    several is "name:method". `url_kwargs` are a nested route's, if the URLconf does not show them.
+    """
+    with blame(f"{viewset.__module__}.{viewset.__qualname__}"):
+        if not issubclass(viewset, ViewSetMixin):
+            raise ValueError("only a ViewSet can be registered. For another view, write a tool.")
+        basename = basename or _basename_of(viewset)
+        found = list(_actions_of(viewset))
+        chosen = _chosen(actions, found)
+        for name, method, detail, initkwargs in found:
+            keys = [key for key in (name, f"{name}:{method}") if key in chosen]
+            if not keys:
+                continue
+            options: dict[str, Any] = {k: v for key in keys for k, v in chosen[key].items()}
+            if unknown := options.keys() - ActionOptions.__annotations__.keys():
+                raise ValueError(f"the action {name!r} has no option {min(unknown)!r}.")
+            action = Action(
+                *(viewset, basename, name, method, detail, initkwargs),
+                serializer=options.pop("serializer", None),
+                url_kwargs=None if url_kwargs is None else tuple(url_kwargs),
+                version=version,
+            )
+            shared = sum(other[0] == name for other in found) > 1
+            options.setdefault("name", f"{name}_{basename}" + (f"_{method}" if shared else ""))
+            hints = _HINTS[method] | ~Hint.DESTRUCTIVE if name == "create" else _HINTS[method]
+            options["annotations"] = {**hints, **options.get("annotations", {})}
+            options["permission"] = [*Permission(options.get("permission")).rules, action.may_use]
+            registry._add_tool(Tool(handler=ActionHandler(action), **options))
+
+
+class ActionHandler:
+    """Describes its action on first use, so that commands which list no tools never pay for it."""
+
+    is_async = False
+
+    def __init__(self, action: Action) -> None:
+        self.action, self.location = action, action.location
+
+    @cached_property
+    def contract(self) -> Contract:
+        from mcp_tools.drf.contracts import ActionContract  # Imports drf-spectacular.
+
+        with blame(self.location):
+            return ActionContract(self.action)
+
+    def is_plainly_sound(self) -> bool:
+        return self.action.is_plainly_sound()
+
+
+def _basename_of(viewset: Any) -> str:
+    if (queryset := getattr(viewset, "queryset", None)) is None:
+        raise ValueError("the viewset has no queryset to name it by. Pass basename='...'.")
+    return str(queryset.model._meta.model_name)
+
+
+def _actions_of(viewset: Any) -> Iterator[tuple[str, str, bool, dict[str, Any]]]:
+    """Each action's name, HTTP method, whether it takes one object, and its own view settings."""
+    for name, (method, detail) in STANDARD_ACTIONS.items():
+        if hasattr(viewset, name) and method in viewset.http_method_names:
+            yield name, method, detail, {}
+    for extra in viewset.get_extra_actions():
+        allowed = extra.kwargs.get("http_method_names", viewset.http_method_names)
+        for method, name in extra.mapping.items():
+            if method in _HINTS and method in allowed:
+                yield name, method, extra.detail, extra.kwargs
+
+
+def _chosen(
+    actions: Actions | None, found: list[tuple[str, str, bool, dict[str, Any]]]
+) -> Mapping[str, Mapping[str, Any]]:
+    names = dict.fromkeys(name for name, *_ in found)
+    if isinstance(actions, str):
+        actions = [actions]
+    if not isinstance(actions, Mapping):
+        actions = {name: {} for name in (names if actions is None else actions)}
+    if unknown := actions.keys() - names - {f"{name}:{method}" for name, method, *_ in found}:
+        raise ValueError(f"there is no action {min(unknown)!r}. Choose from: {', '.join(names)}.")
+    return actions
