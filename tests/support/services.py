@@ -1,0 +1,104 @@
+"""Throwaway PostgreSQL and Redis servers on free loopback ports.
+
+`python -m tests.support.services COMMAND...` runs a command with DATABASE_URL and REDIS_URL set,
+starting a server for each of the two that is not set already.
+"""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def wait_for_port(port: int, process: subprocess.Popen[bytes], timeout: float = 60) -> bool:
+    deadline = time.monotonic() + timeout
+    while process.poll() is None and time.monotonic() < deadline:
+        try:
+            socket.create_connection(("127.0.0.1", port)).close()
+            return True
+        except OSError:
+            time.sleep(0.03)
+    return False
+
+
+def find_program(name: str) -> str | None:
+    # Debian keeps PostgreSQL's server programs, and nginx, off an ordinary user's PATH.
+    versions = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
+    folders = [*map(str, versions), os.environ["PATH"], "/usr/sbin"]
+    return shutil.which(name, path=os.pathsep.join(folders))
+
+
+def require_program(name: str) -> str:
+    return find_program(name) or sys.exit(f"{name} is not installed.")
+
+
+class Postgres:
+    def __enter__(self) -> "Postgres":
+        self.folder, self.port = Path(tempfile.mkdtemp(prefix="mcp-postgres-")), free_port()
+        self.url = f"postgres://postgres@127.0.0.1:{self.port}/postgres"
+        self._user = "postgres" if os.geteuid() == 0 else None  # It refuses to run as root.
+        if self._user:
+            shutil.chown(self.folder, self._user)
+        self._run("initdb", "--auth=trust", "--username=postgres", "--encoding=UTF8", "--no-sync")
+        self.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if (self.folder / "postmaster.pid").exists():
+            self.stop()
+        shutil.rmtree(self.folder)
+
+    def start(self) -> None:
+        options = f"-h 127.0.0.1 -p {self.port} -k {self.folder} -c max_connections=300"
+        self._run("pg_ctl", "start", "--wait", "--log=log", f"--options={options}")
+
+    def stop(self) -> None:
+        self._run("pg_ctl", "stop", "--wait", "--mode=fast")
+
+    def _run(self, program: str, *arguments: str) -> None:
+        command = [require_program(program), f"--pgdata={self.folder}", *arguments]
+        subprocess.run(
+            command, user=self._user, cwd=self.folder, check=True, stdout=subprocess.DEVNULL
+        )
+
+
+class Redis:
+    def __enter__(self) -> "Redis":
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}/0"
+        self.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.stop()
+
+    def start(self) -> None:
+        options = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
+        command = [require_program("redis-server"), *options]
+        self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+        if not wait_for_port(self.port, self._process):
+            raise RuntimeError("Redis did not start.")
+
+    def stop(self) -> None:
+        self._process.terminate()
+        self._process.wait()
+
+
+if __name__ == "__main__":
+    with ExitStack() as stack:
+        if not os.environ.get("DATABASE_URL"):
+            os.environ["DATABASE_URL"] = stack.enter_context(Postgres()).url
+        if not os.environ.get("REDIS_URL"):
+            os.environ["REDIS_URL"] = stack.enter_context(Redis()).url
+        sys.exit(subprocess.run(sys.argv[1:]).returncode)
