@@ -69,9 +69,9 @@ class ActionContract:
         response = self._action.dispatch(context, payload)
         result = result_of(response, partial(self._arguments_for, arguments))
         # A wrong @extend_schema must not let a write commit and then fail the client's check.
-        if self.output_schema and self._action.method != "get":
-            if problems := self._check_output(result.get("structuredContent")):
-                raise TypeError(f"The response does not fit the declared schema: {problems[0]}")
+        checked = self.output_schema and self._action.method != "get"
+        if checked and (problems := self._check_output(result.get("structuredContent"))):
+            raise TypeError(f"The response does not fit the declared schema: {problems[0]}")
         return result
 
     @cached_property

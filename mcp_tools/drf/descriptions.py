@@ -72,14 +72,12 @@ class Description:
     def parameters(self) -> list[Parameter]:
         view, inspector, action = self._view, self._inspector, self._action
         filters = self._lists("filter_queryset") and getattr(view, "filter_backends", ())
-        if self._model is None and any(
-            hasattr(each, "get_filterset_class") for each in filters or ()
-        ):
-            if getattr(view, "filterset_class", None) or getattr(view, "filterset_fields", None):
-                raise ValueError(
-                    "its filters cannot be described without the model. Add "
-                    "'queryset = Model.objects.none()' to the viewset."
-                )
+        filterset = any(getattr(view, f"filterset_{kind}", None) for kind in ("class", "fields"))
+        if filters and filterset and self._model is None:
+            raise ValueError(
+                "its filters cannot be described without the model. Add "
+                "'queryset = Model.objects.none()' to the viewset."
+            )
         if self._model:
             # Or spectacular calls get_queryset(), and drops the filters if that needs a user.
             view.queryset = self._model._default_manager.none()

@@ -129,7 +129,7 @@ class _Equals(filters.BaseFilterBackend):
                 {
                     "name": column.name,
                     "in": "query",
-                    "description": f"Only rows with this {column.name}{' id' * column.is_relation}.",
+                    "description": f"Only rows with this {column.attname}.",
                     "schema": inspector._map_serializer_field(_value_field(column), "request"),
                 }
                 for column in columns

@@ -23,10 +23,26 @@ _lock = threading.RLock()
 # These convert what they are given, so their output has the type that they declare. Others, such
 # as a method field or a choice, pass on whatever the object holds.
 _CONVERTING = {
-    getattr(serializers, f"{kind}Field").to_representation
-    for kind in ("Boolean", "Char", "Date", "DateTime", "Decimal", "Dict", "Duration", "File")
-    + ("Float", "Integer", "List", "ManyRelated", "StringRelated", "Time")
-} | {serializers.Serializer.to_representation, serializers.ListSerializer.to_representation}
+    kind.to_representation
+    for kind in (
+        serializers.BooleanField,
+        serializers.CharField,
+        serializers.DateField,
+        serializers.DateTimeField,
+        serializers.DecimalField,
+        serializers.DictField,
+        serializers.DurationField,
+        serializers.FileField,
+        serializers.FloatField,
+        serializers.IntegerField,
+        serializers.ListField,
+        serializers.ListSerializer,
+        serializers.ManyRelatedField,
+        serializers.Serializer,
+        serializers.StringRelatedField,
+        serializers.TimeField,
+    )
+}
 # All that an output schema keeps. Stored data need not meet the rules for new data.
 _STRUCTURE = {"$ref", "allOf", "description", "items", "properties", "type", "additionalProperties"}
 _OPENAPI_ONLY = {"example", "externalDocs", "readOnly", "writeOnly", "x-spec-enum-id", "xml"}

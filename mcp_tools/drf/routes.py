@@ -1,4 +1,4 @@
-"""Where the URLconf serves a viewset over REST. Its nested arguments and settings come from there."""
+"""Where the URLconf serves a viewset over REST, which tells us its URL arguments."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator

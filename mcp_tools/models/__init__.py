@@ -1,4 +1,4 @@
-from mcp_tools.models.audit import ToolCall
+from mcp_tools.models.audit import Overview, ToolCall
 from mcp_tools.models.coordination import Cancellation, Event, PushedQuestion, SpentState
 from mcp_tools.models.sessions import Session, Subscription
 from mcp_tools.models.tokens import AccessToken
@@ -8,6 +8,7 @@ __all__ = [
     "AccessToken",
     "Cancellation",
     "Event",
+    "Overview",
     "PushedQuestion",
     "Session",
     "SpentState",

@@ -50,3 +50,12 @@ class ToolCall(models.Model):
 
     def __str__(self) -> str:
         return f"{qualified(self.registry, self.tool)} #{self.pk}"
+
+
+class Overview(ToolCall):
+    """Gives the admin's overview page its place in the menu."""
+
+    class Meta:
+        proxy = True
+        verbose_name = verbose_name_plural = _("overview")
+        default_permissions = ()

@@ -38,10 +38,14 @@ def _registry_changed(sender: Registry, *, method: str, params: JSON, **kwargs: 
 
 @receiver([post_save, post_delete], sender=ToolSetting)
 def _setting_changed(*, instance: ToolSetting, using: str, **kwargs: Any) -> None:
+    tools_changed(instance.registry, using)
+
+
+def tools_changed(registry_key: str, using: str) -> None:
     catalog.invalidate()
     transaction.on_commit(catalog.invalidate, using)
     message = {"method": TOOLS_CHANGED, "params": {}}
-    bus.publish_on_commit(registry_topic(instance.registry), message, using)
+    bus.publish_on_commit(registry_topic(registry_key), message, using)
 
 
 @receiver(post_delete, sender=Session)

@@ -1,0 +1,32 @@
+"""The admin pages. They are on the default site already; register() puts them on another."""
+
+from django.apps import apps
+from django.contrib import admin
+
+from mcp_tools.admin.calls import ToolCallAdmin
+from mcp_tools.admin.overview import OverviewAdmin
+from mcp_tools.admin.sessions import SessionAdmin
+from mcp_tools.admin.tokens import AccessTokenAdmin
+from mcp_tools.admin.tools import ToolSettingAdmin
+from mcp_tools.models import AccessToken, Overview, Session, ToolCall, ToolSetting
+
+__all__ = [
+    "AccessTokenAdmin",
+    "OverviewAdmin",
+    "SessionAdmin",
+    "ToolCallAdmin",
+    "ToolSettingAdmin",
+    "register",
+]
+
+
+def register(site: admin.AdminSite) -> None:
+    site.register(AccessToken, AccessTokenAdmin)
+    site.register(Overview, OverviewAdmin)
+    site.register(Session, SessionAdmin)
+    site.register(ToolCall, ToolCallAdmin)
+    site.register(ToolSetting, ToolSettingAdmin)
+
+
+if apps.is_installed("django.contrib.admin"):
+    register(admin.site)

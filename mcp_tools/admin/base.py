@@ -1,0 +1,79 @@
+import json
+from typing import TYPE_CHECKING, Any
+
+from django.contrib import admin
+from django.http import HttpRequest
+from django.template.response import TemplateResponse
+from django.urls import NoReverseMatch, reverse
+from django.utils.html import format_html
+
+from mcp_tools.declarations.registry import Registry
+from mcp_tools.transport.client_settings import CLIENTS, PLACEHOLDER, client_settings
+from mcp_tools.transport.routes import endpoint_path, routed
+
+if TYPE_CHECKING:
+    ModelAdmin = admin.ModelAdmin[Any]
+else:
+    ModelAdmin = admin.ModelAdmin
+
+
+class BaseAdmin(ModelAdmin):
+    show_facets = admin.ShowFacets.NEVER
+
+    class Media:
+        css = {"all": ["mcp_tools/admin.css"]}
+
+    def render(self, request: HttpRequest, template: str, **context: Any) -> TemplateResponse:
+        request.current_app = self.admin_site.name
+        context = {**self.admin_site.each_context(request), "opts": self.opts, **context}
+        return TemplateResponse(request, f"admin/mcp_tools/{template}", context)
+
+    def url(self, name: str, *args: Any) -> str:
+        """One of the app's pages on this site, or "" if its model is not registered here."""
+        try:
+            return reverse(f"admin:mcp_tools_{name}", args=args, current_app=self.admin_site.name)
+        except NoReverseMatch:
+            return ""
+
+    def log_changes(self, request: HttpRequest, rows: list[Any], message: Any) -> None:
+        from django.contrib.admin.models import CHANGE, LogEntry  # Only if the admin is installed.
+
+        LogEntry.objects.log_actions(request.user.pk, rows, CHANGE, str(message))
+
+    def get_actions(self, request: HttpRequest, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        actions = super().get_actions(request, *args, **kwargs)
+        return {name: action for name, action in actions.items() if name != "delete_selected"}
+
+
+class ReadOnlyAdmin(BaseAdmin):
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+
+def pretty(value: Any) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False, default=str)
+
+
+def code_block(text: str) -> str:
+    return format_html('<pre class="mcp-code" tabindex="0">{}</pre>', text)
+
+
+def badge(text: Any, kind: str = "") -> str:
+    return format_html('<span class="mcp-badge {}">{}</span>', kind, text)
+
+
+def connections(request: HttpRequest, token: str = PLACEHOLDER) -> list[dict[str, Any]]:
+    """Each endpoint's URL, with the settings for each client."""
+
+    def describe(registry: Registry) -> dict[str, Any]:
+        url = request.build_absolute_uri(endpoint_path(registry))
+        clients = [
+            {"name": name, "where": where, "text": client_settings(key, registry, url, token)}
+            for key, (name, where) in CLIENTS.items()
+        ]
+        return {"name": registry.name, "url": url, "clients": clients}
+
+    return [describe(registry) for registry in routed()]

@@ -1,0 +1,60 @@
+from collections.abc import Iterable
+from heapq import nlargest
+from operator import attrgetter
+from typing import Any
+
+from django.core.exceptions import PermissionDenied
+from django.http import HttpRequest, HttpResponse
+from django.urls import URLPattern, path
+from django.utils.translation import gettext as _
+
+from mcp_tools.admin import usage
+from mcp_tools.admin.base import ReadOnlyAdmin, connections
+from mcp_tools.conf import get_settings
+
+DAYS = 14
+TOP = 5
+
+
+class OverviewAdmin(ReadOnlyAdmin):
+    """One page of figures, for whoever may read the audit log."""
+
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return bool(request.user.has_perm("mcp_tools.view_toolcall"))
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def get_urls(self) -> list[URLPattern]:
+        view = self.admin_site.admin_view(self.changelist_view)
+        return [path("", view, name="mcp_tools_overview_changelist")]
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+        days, tools = usage.by_day(DAYS), usage.by_tool().values()
+        peak = max(day.calls for day in days)
+        return self.render(
+            request,
+            "overview.html",
+            title=_("Overview"),
+            bars=[(day, _bar(day.calls, peak), _bar(day.errors, peak)) for day in days],
+            calls=sum(day.calls for day in days),
+            errors=sum(day.errors for day in days),
+            busiest=_top(tools, "calls"),
+            slowest=_top(tools, "mean_ms"),
+            failing=_top(tools, "errors"),
+            calls_url=self.url("toolcall_changelist"),
+            audit=get_settings().AUDIT,
+            connections=connections(request),
+        )
+
+
+def _bar(count: int, peak: int) -> dict[str, int]:
+    """In percent of the chart. The smallest count still shows."""
+    height = max(1, round(100 * count / peak)) if count else 0
+    return {"height": height, "top": 100 - height}
+
+
+def _top(tools: Iterable[usage.Usage], figure: str) -> list[usage.Usage]:
+    return nlargest(TOP, filter(attrgetter(figure), tools), key=attrgetter(figure))

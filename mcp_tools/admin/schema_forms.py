@@ -1,0 +1,93 @@
+"""A Django form for a JSON Schema. The tool's own validation has the last word."""
+
+import json
+from typing import Any
+
+from django import forms
+from django.forms.fields import InvalidJSONInput
+from django.utils.translation import gettext as _
+from pydantic_core import from_json
+
+from mcp_tools.protocol import JSON
+from mcp_tools.protocol.schemas import branches, choices_of, types_of
+
+
+class SchemaForm(forms.Form):
+    use_required_attribute = False  # There are other ways to submit the page: raw, or declining.
+    required_css_class = "required"
+
+    def __init__(self, schema: JSON, data: Any = None, prefix: str = "argument") -> None:
+        super().__init__(data, prefix=prefix)
+        self._required = set(schema.get("required", ()))
+        self._nullable = set()
+        for name, node in schema.get("properties", {}).items():
+            node = node if isinstance(node, dict) else {}
+            options = list(branches(node, schema))
+            if any("null" in types_of(option) for option in options):
+                self._nullable.add(name)
+            self.fields[name] = field = _field(options, node.get("default"))
+            field.label, field.help_text = node.get("title", name), node.get("description", "")
+            field.required = name in self._required - self._nullable
+
+    def values(self) -> JSON:
+        """A field left empty is left out, so that its default applies."""
+        return {
+            name: None if value == "" else value
+            for name, value in self.cleaned_data.items()
+            if value not in (None, "") or name in self._required
+        }
+
+
+def _field(options: list[JSON], default: Any) -> forms.Field:
+    first = options[0]
+    types = frozenset().union(*map(types_of, options)) - {"null"}
+    choices = [value for option in options for value in choices_of(option) if value is not None]
+    titled = {
+        each["const"]: each.get("title") for each in first.get("oneOf", ()) if "const" in each
+    }
+    choices = [True, False] if types == {"boolean"} else choices or list(titled)
+    if choices:
+        labels = {json.dumps(value): titled.get(str(value)) or value for value in choices}
+        labels |= {
+            key: label for key, label in (("true", _("Yes")), ("false", _("No"))) if key in labels
+        }
+        return forms.TypedChoiceField(
+            choices=[("", "---------"), *labels.items()],
+            coerce=json.loads,
+            initial=None if default is None else json.dumps(default),
+        )
+    if types == {"integer"}:
+        return forms.IntegerField(initial=default)
+    if types == {"number"}:
+        return forms.FloatField(initial=default)
+    if types <= {"string", "number", "integer"}:
+        is_secret = first.get("format") == "password"
+        widget = forms.PasswordInput if is_secret else forms.TextInput
+        attrs = {"class": "vTextField", "placeholder": _EXAMPLES.get(first.get("format", ""), "")}
+        return forms.CharField(
+            initial=None if is_secret else default, strip=False, widget=widget(attrs)
+        )
+    return JSONField(initial=default)
+
+
+_EXAMPLES = {"date": "YYYY-MM-DD", "date-time": "YYYY-MM-DD HH:MM"}
+
+
+class JSONField(forms.JSONField):
+    empty_values = [None, ""]  # An empty list or object is a value.
+
+    def __init__(self, initial: Any = None, **kwargs: Any) -> None:
+        widget = forms.Textarea({"rows": 3, "class": "vLargeTextField", "placeholder": "JSON"})
+        super().__init__(initial=initial, widget=widget, **kwargs)
+
+    def to_python(self, value: Any) -> Any:
+        try:
+            return from_json(value, allow_inf_nan=False) if value and value.strip() else None
+        except ValueError as error:
+            raise forms.ValidationError(_("This is not valid JSON: %s.") % error) from None
+
+    def bound_data(self, data: Any, initial: Any) -> Any:
+        return InvalidJSONInput(data or "")  # Shown again just as it was typed.
+
+    def prepare_value(self, value: Any) -> Any:
+        return "" if value is None else super().prepare_value(value)
