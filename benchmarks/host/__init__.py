@@ -1,0 +1,1 @@
+"""A Django project and its one app, configured by the environment that sites.py sets."""

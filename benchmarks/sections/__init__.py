@@ -1,0 +1,1 @@
+"""One module for each section of the report. Each has a `run(options)`."""

@@ -1,0 +1,69 @@
+"""How long the admin's pages take with many tools and a long audit log."""
+
+import json
+import statistics
+import sys
+
+from benchmarks import report
+from benchmarks.options import Options
+from benchmarks.sites import open_site
+from benchmarks.workload import catalog_names
+from mcp_tools.declarations.registry import DEFAULT_KEY
+
+TOOLS, DAYS = 1_000, 14
+MAX_SECONDS = 1
+
+# Oldest first, as a real log is written. 997 is prime, so failures fall on every tool.
+_INSERT_CALLS = """
+INSERT INTO mcp_tools_toolcall (
+    started_at, registry, tool, username, token_name, client, revision, arguments,
+    outcome, detail, reference, duration_ms, result_size
+)
+SELECT
+    oldest + (now() - oldest) * n / %(rows)s,
+    %(registry)s,
+    (%(tools)s::text[])[1 + mod(n, cardinality(%(tools)s::text[]))],
+    'user' || mod(n, 200),
+    'token' || mod(n, 300),
+    'client' || mod(n, 7),
+    '2026-07-28',
+    jsonb_build_object('query', md5(n::text), 'limit', 20),
+    CASE WHEN roll < 30 THEN 'error' WHEN roll < 50 THEN 'invalid'
+         WHEN roll < 60 THEN 'denied' ELSE 'ok' END,
+    CASE WHEN roll < 60 THEN 'The call did not succeed.' ELSE '' END,
+    CASE WHEN roll < 30 THEN left(md5(n::text), 12) ELSE '' END,
+    1 + mod(n, 499),
+    100 + mod(n, 4999)
+FROM generate_series(1, %(rows)s) AS n,
+    LATERAL (SELECT mod(n, 997) AS roll) AS dice,
+    (SELECT date_trunc('day', now(), 'UTC') - make_interval(days => %(days)s - 1) AS oldest) AS span
+"""
+
+
+def run(options: Options) -> None:
+    rows, repeats = (100_000, 3) if options.quick else (1_000_000, 5)
+    with open_site(sys.executable) as site:
+        report.progress(f"Writing {rows:,} audit rows")
+        values = {"rows": rows, "days": DAYS, "registry": DEFAULT_KEY}
+        site.database.execute(_INSERT_CALLS, {**values, "tools": catalog_names(TOOLS)})
+        site.database.execute("VACUUM ANALYZE")
+        site.database.execute("CHECKPOINT")  # Or it would be written during the measurements.
+        report.progress("Opening the admin's pages")
+        output = site.run("benchmarks.host.admin_pages", str(repeats), env=site.env(tools=TOOLS))
+        version = site.postgres_version()
+    report.heading("Admin pages")
+    report.paragraph(
+        f"{TOOLS:,} tools, as many tokens and sessions, and {rows:,} audit rows spread evenly over "
+        f"the last {DAYS} days, on PostgreSQL {version} with its default settings. A superuser "
+        "opens each page through Django's test client. The first visit also loads templates and "
+        f"fills caches; the target applies to the median of the next {repeats}."
+    )
+    table = []
+    for page in json.loads(output):
+        first, *later = page["seconds"]
+        median = statistics.median(later)
+        figures = [f"{first * 1e3:,.0f}", f"{median * 1e3:,.0f}", page["queries"]]
+        table.append([page["label"], *figures, report.verdict(median < MAX_SECONDS)])
+    report.table(
+        ["Page", "First visit (ms)", "Median (ms)", "Queries", f"Under {MAX_SECONDS} s"], table
+    )

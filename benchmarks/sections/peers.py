@@ -1,0 +1,129 @@
+"""Our server beside other Python MCP servers, doing the same work."""
+
+import sys
+from collections.abc import Mapping
+from contextlib import ExitStack
+from fnmatch import fnmatch
+
+import uvloop
+
+from benchmarks import environment, report
+from benchmarks.comparisons import COMPARISONS, MCPZ_SETTINGS, Comparison, Row
+from benchmarks.load import CONNECTIONS, Figures, run_round
+from benchmarks.operations import Operation
+from benchmarks.options import Options
+from benchmarks.processes import Server, serve
+from benchmarks.sites import Site, open_site
+
+PACKAGES = [
+    *("django-mcp-tools", "mcp", "fastmcp", "aiohttp-tiny-mcp", "django-mcpz"),
+    *("django", "pydantic", "psycopg", "uvicorn", "uvloop", "daphne", "aiohttp"),
+]
+
+
+def run(options: Options) -> None:
+    chosen = _chosen_rows(options.rows)
+    python = environment.prepare(options.python)
+    rounds, seconds = _schedule(options)
+    if options.profile:
+        options.profile.mkdir(parents=True, exist_ok=True)
+    with open_site(python) as site:
+        mcpz_token = site.run("benchmarks.peers.mcpz.seed", env=site.env(module=MCPZ_SETTINGS))
+        report.heading("Against other servers")
+        report.paragraph(
+            f"{report.versions(python, PACKAGES)}, PostgreSQL {site.postgres_version()}."
+        )
+        report.paragraph(
+            f"One worker and {CONNECTIONS} keep-alive connections on loopback. After a warm-up, "
+            f"the servers take turns for {rounds} rounds of {seconds:g} s, and each figure is the "
+            "median. Every response is checked. CPU is that of the server's process, without "
+            "PostgreSQL's; ratios and targets compare it. All run on uvicorn with uvloop unless "
+            "stated, but aiohttp-tiny-mcp, which runs on aiohttp with uvloop. Ours has `AUDIT` off "
+            "and no rate limit unless stated. The SDK and FastMCP answer in JSON, and are told not "
+            "to add structured output to plain results, which the others do not send."
+        )
+        if options.profile:
+            report.paragraph("These servers ran under cProfile, which slows them several times.")
+        for name, rows in chosen.items():
+            _show(COMPARISONS[name], _measure(site, name, rows, mcpz_token, options))
+
+
+def _schedule(options: Options) -> tuple[int, float]:
+    rounds, seconds = (2, 0.4) if options.quick else (5, 1.0)
+    return rounds, options.seconds or seconds
+
+
+def _chosen_rows(patterns: list[str]) -> dict[str, dict[str, Row]]:
+    known = [(name, key) for name, each in COMPARISONS.items() for key in each.rows]
+    paths = [f"{name}/{key}" for name, key in known]
+    for pattern in patterns:
+        if not any(fnmatch(path, pattern) for path in paths):
+            sys.exit(f"No row matches {pattern!r}. Choose from: {', '.join(paths)}.")
+    chosen: dict[str, dict[str, Row]] = {}
+    for name, key in known:
+        if any(fnmatch(f"{name}/{key}", pattern) for pattern in patterns or ["*"]):
+            chosen.setdefault(name, {})[key] = COMPARISONS[name].rows[key]
+    return chosen
+
+
+def _measure(
+    site: Site, name: str, rows: Mapping[str, Row], mcpz_token: str, options: Options
+) -> dict[str, Figures]:
+    comparison, (rounds, seconds) = COMPARISONS[name], _schedule(options)
+    servers: dict[str, Server] = {}
+    operations: dict[str, Operation] = {}
+
+    def take_turn(key: str, seconds: float) -> Figures:
+        token = mcpz_token if rows[key].module == MCPZ_SETTINGS else site.token
+        token = "" if comparison.anonymous else token
+        try:
+            return uvloop.run(
+                run_round(servers[key], operations[key], seconds, comparison.revision, token)
+            )
+        except Exception as error:
+            error.add_note(f"In the row {name}/{key}.")
+            raise
+
+    with ExitStack() as stack:
+        for key, row in rows.items():
+            tools = comparison.tools * row.scale
+            settings = {**row.settings, "ALLOW_ANONYMOUS": comparison.anonymous}
+            env = site.env(settings, tools=tools, module=row.module)
+            profile = options.profile and options.profile / f"{name}-{key}.prof"
+            servers[key] = stack.enter_context(serve(site.python, row.command, env, profile))
+            operations[key] = comparison.operation(tools)
+            report.progress(f"{name}/{key} is process {servers[key].pid}")
+            take_turn(key, min(seconds, 1))  # The warm-up.
+        results: dict[str, list[Figures]] = {key: [] for key in rows}
+        for number in range(rounds):
+            for key in reversed(list(rows)) if number % 2 else rows:
+                results[key].append(take_turn(key, seconds))
+    return {key: Figures.median(each) for key, each in results.items()}
+
+
+def _show(comparison: Comparison, results: Mapping[str, Figures]) -> None:
+    ours = results.get("router")
+    report.heading(comparison.title, level=3)
+    report.paragraph(comparison.note)
+    report.table(
+        ["Server", "CPU per request (µs)", "CPU ÷ MCPRouter's", "Requests a second", "p99 (ms)"],
+        (
+            [
+                comparison.rows[key].label,
+                f"{figures.cpu * 1e6:,.0f}",
+                f"{figures.cpu / ours.cpu:.2f}" if ours else "",
+                f"{figures.throughput:,.0f}",
+                f"{figures.p99 * 1e3:,.1f}",
+            ]
+            for key, figures in results.items()
+        ),
+    )
+    ratios = (
+        (target, results[target.numerator].cpu / results[target.denominator].cpu)
+        for target in comparison.targets
+        if {target.numerator, target.denominator} <= results.keys()
+    )
+    report.targets(
+        (target.text, f"{ratio:.2f}x", target.at_least <= ratio <= target.at_most)
+        for target, ratio in ratios
+    )
