@@ -1,32 +1,12 @@
 """The fast entry point: a plain ASGI wrapper that serves the endpoints without MIDDLEWARE."""
 
-import asyncio
-import io
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import suppress
-from functools import lru_cache
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
-from django.core.handlers.asgi import ASGIRequest, get_script_prefix
-from django.urls import Resolver404, ResolverMatch, URLResolver, get_resolver, set_script_prefix
-
-from mcp_tools.protocol.errors import MCPError
-from mcp_tools.server.hosts import PoolHost
-from mcp_tools.transport.authentication import may_use_cookies
-from mcp_tools.transport.conversations import Conversation
-from mcp_tools.transport.replies import Reply
-from mcp_tools.transport.rules import too_large
-from mcp_tools.transport.views import Endpoint
 
 __all__ = ["MCPRouter"]
-
-Scope = Mapping[str, Any]
-Receive = Callable[[], Awaitable[Mapping[str, Any]]]
-Send = Callable[[Mapping[str, Any]], Awaitable[None]]
-
-WATCH_DELAY = 0.05  # Most calls are over by then, and need no task to watch for a disconnect.
 
 # These decide nothing for an endpoint, or only in cases that the router passes on to Django.
 HARMLESS_MIDDLEWARE = frozenset(
@@ -67,106 +47,13 @@ class MCPRouter:
                 f"middleware, pass skip_middleware={unknown!r}. If they do, say to pick a tenant, "
                 "remove MCPRouter: the view serves the same endpoints."
             )
-        self.application = application
+        # Only now: asgi.py imports this module before Django is set up.
+        from mcp_tools.transport import router
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = _endpoint_request(scope) if scope["type"] == "http" else None
-        if request is None or _needs_middleware(request):
-            await self.application(scope, receive, send)
+        self.application, self._router = application, router
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        if request := self._router.claim(scope):
+            await self._router.serve(request, receive, send)
         else:
-            await _serve(request, receive, send)
-
-
-def _endpoint_request(scope: Scope) -> ASGIRequest | None:
-    prefix = get_script_prefix(scope)
-    match = _resolve(get_resolver(), scope["path"].removeprefix(prefix))
-    if match is None:
-        return None
-    try:
-        request = ASGIRequest(scope, io.BytesIO())
-    except ValueError:  # Django has its own answer to a request that it cannot decode.
-        return None
-    request.resolver_match = match
-    if prefix:
-        set_script_prefix(prefix)
-    return request
-
-
-@lru_cache(maxsize=256)
-def _resolve(resolver: URLResolver, path: str) -> ResolverMatch | None:
-    with suppress(Resolver404):
-        match = resolver.resolve(path)
-        # Not one wrapped in a decorator, which may be a guard.
-        return match if isinstance(match.func, Endpoint) else None
-    return None
-
-
-def _needs_middleware(request: ASGIRequest) -> bool:
-    meta = request.META
-    agent = meta.get("HTTP_USER_AGENT", "")
-    return bool(
-        ("HTTP_COOKIE" in meta and may_use_cookies())
-        or (settings.SECURE_SSL_REDIRECT and not request.is_secure())
-        or (settings.PREPEND_WWW and not meta.get("HTTP_HOST", "").startswith("www."))
-        or any(pattern.search(agent) for pattern in settings.DISALLOWED_USER_AGENTS)
-    )
-
-
-async def _serve(request: Any, receive: Receive, send: Send) -> None:
-    refusal = None
-    try:
-        if (body := await _read_body(request, receive)) is None:
-            return
-        request._body, request._stream = body, io.BytesIO(body)
-    except MCPError as error:
-        refusal = error
-    conversation = Conversation(
-        request.resolver_match.func.registry, PoolHost(request), is_asgi=True
-    )
-
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        conversation.disconnected()
-
-    loop = asyncio.get_running_loop()
-    watchers: list[asyncio.Task[None]] = []
-    timer = loop.call_later(WATCH_DELAY, lambda: watchers.append(loop.create_task(watch())))
-    try:
-        await _send_reply(await conversation.respond(refusal), send)
-    except OSError:  # How some servers say that the client has gone.
-        conversation.disconnected()
-    except asyncio.CancelledError:
-        conversation.disconnected()
-        raise
-    finally:
-        timer.cancel()
-        for watcher in watchers:
-            watcher.cancel()
-
-
-async def _read_body(request: ASGIRequest, receive: Receive) -> bytes | None:
-    """The body, or None if the client left. One too large is refused before it is read."""
-    limit = settings.DATA_UPLOAD_MAX_MEMORY_SIZE or float("inf")
-    length = request.META.get("CONTENT_LENGTH", "")
-    if length.isdecimal() and int(length) > limit:
-        raise too_large()
-    body = bytearray()
-    while (message := await receive())["type"] == "http.request":
-        body += message.get("body", b"")
-        if len(body) > limit:
-            raise too_large()
-        if not message.get("more_body"):
-            return bytes(body)
-    return None
-
-
-async def _send_reply(reply: Reply, send: Send) -> None:
-    headers = [(name.encode(), value.encode("latin-1")) for name, value in reply.headers.items()]
-    if reply.stream is None and reply.status != 204:
-        headers.append((b"Content-Length", b"%d" % len(reply.body)))
-    await send({"type": "http.response.start", "status": reply.status, "headers": headers})
-    if reply.stream is not None:
-        async for chunk in reply.stream:
-            await send({"type": "http.response.body", "body": chunk, "more_body": True})
-    await send({"type": "http.response.body", "body": reply.body})
+            await self.application(scope, receive, send)

@@ -1,11 +1,13 @@
 import json
 from typing import TYPE_CHECKING, Any
 
+import django
 from django.contrib import admin
 from django.http import HttpRequest
 from django.template.response import TemplateResponse
 from django.urls import NoReverseMatch, reverse
 from django.utils.html import format_html
+from django.utils.translation import gettext as _
 
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.transport.client_settings import CLIENTS, PLACEHOLDER, client_settings
@@ -23,9 +25,20 @@ class BaseAdmin(ModelAdmin):
     class Media:
         css = {"all": ["mcp_tools/admin.css"]}
 
-    def render(self, request: HttpRequest, template: str, **context: Any) -> TemplateResponse:
-        request.current_app = self.admin_site.name
-        context = {**self.admin_site.each_context(request), "opts": self.opts, **context}
+    def render(
+        self, request: HttpRequest, template: str, *parents: tuple[Any, str], **context: Any
+    ) -> TemplateResponse:
+        """A page of our own. `parents` are the labels and URLs between the app and it."""
+        request.current_app = site = self.admin_site.name
+        home = reverse("admin:index", current_app=site)
+        app = reverse("admin:app_list", args=["mcp_tools"], current_app=site)
+        context = {
+            **self.admin_site.each_context(request),
+            "opts": self.opts,
+            "trail": [(_("Home"), home), (self.opts.app_config.verbose_name, app), *parents],
+            "breadcrumbs_are_a_list": django.VERSION >= (6, 1),
+            **context,
+        }
         return TemplateResponse(request, f"admin/mcp_tools/{template}", context)
 
     def url(self, name: str, *args: Any) -> str:

@@ -89,6 +89,7 @@ class AccessTokenAdmin(BaseAdmin):
         return self.render(
             request,
             "accesstoken/issued.html",
+            (_("Tokens"), self.url("accesstoken_changelist")),
             title=_("Token issued"),
             token=obj,
             connections=connections(request, obj.secret),

@@ -130,9 +130,13 @@ class ToolSettingAdmin(BaseAdmin):
             raise Http404
         registry, _tool = tool_lists.declared_tools()[str(setting)]
         context = Console(request, registry, setting.entry).context()
-        title = _("Try %(tool)s") % {"tool": setting}
         return self.render(
-            request, "toolsetting/try.html", title=title, original=setting, **context
+            request,
+            "toolsetting/try.html",
+            (_("Tools"), self.url("toolsetting_changelist")),
+            (setting, self.url("toolsetting_change", pk)),
+            title=_("Try %(tool)s") % {"tool": setting},
+            **context,
         )
 
     @admin.action(description=_("Enable selected tools"), permissions=["change"])

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import datetime
 import types
-from collections.abc import Iterator, Mapping, MappingView
+from collections.abc import Iterator, Mapping, MappingView, Sequence
 from functools import cache
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
@@ -13,12 +13,13 @@ from django.db.models import Manager, Model, QuerySet
 from django.db.models.fields.files import FieldFile
 from django.db.models.query import RawQuerySet
 from django.utils.functional import LazyObject, Promise
-from pydantic import AliasPath, BaseModel, RootModel, TypeAdapter
+from pydantic import AliasChoices, AliasPath, BaseModel, RootModel, TypeAdapter
 from typing_extensions import is_typeddict
 
 from mcp_tools.conf import get_settings
 from mcp_tools.exceptions import ToolError
 
+_MISSING = object()
 _SCALARS = frozenset({str, int, float, bool, type(None), datetime.date, datetime.datetime})
 
 
@@ -104,18 +105,26 @@ def adapter_for(shape: Any) -> TypeAdapter[Any]:
 
 def _read_instance(instance: Any, shape: Any) -> Any:
     data = {}
-    for name, hint in _hints(shape).items():
-        source = _sources(shape).get(name, name)
+    for name, hint, paths in _fields(shape):
+        for path in paths:
+            # If none leads anywhere, validation uses the default or names the field.
+            if (value := _follow(instance, path)) is not _MISSING:
+                data[name] = read(value, hint)
+                break
+    return adapter_for(shape).validate_python(data, by_alias=False, by_name=True)
+
+
+def _follow(value: Any, path: Sequence[Any]) -> Any:
+    for step in path:
+        if value is None:
+            break
         try:
-            value = getattr(instance, source)
+            value = value[step] if isinstance(value, dict | list) else getattr(value, step)
         except ObjectDoesNotExist:  # The reverse side of an unset one-to-one relation.
-            value = None
-        except AttributeError:  # Validation then uses the default, or names the field.
-            continue
-        data[source] = (
-            read(value, hint) if source == name or not isinstance(value, Model) else value
-        )
-    return adapter_for(shape).validate_python(data, from_attributes=True, by_name=True)
+            return None
+        except (AttributeError, LookupError):
+            return _MISSING
+    return value
 
 
 @cache
@@ -129,15 +138,15 @@ def _hints(shape: Any) -> dict[str, Any]:
 
 
 @cache
-def _sources(shape: Any) -> dict[str, str]:
-    """The attribute behind each field that names one with validation_alias."""
-    sources = {}
-    for name, field in getattr(shape, "model_fields", {}).items():
-        alias = field.validation_alias
-        if alias is not None and alias != field.serialization_alias:
-            source = alias.path[0] if isinstance(alias, AliasPath) else alias
-            sources[name] = source if isinstance(source, str) else name
-    return sources
+def _fields(shape: Any) -> list[tuple[str, Any, list[Sequence[Any]]]]:
+    """Each field's name and type, and the attributes that its value may come from."""
+    fields = []
+    for name, hint in _hints(shape).items():
+        alias = getattr(getattr(shape, "model_fields", {}).get(name), "validation_alias", None)
+        aliases = alias.choices if isinstance(alias, AliasChoices) else filter(None, [alias])
+        paths = [each.path if isinstance(each, AliasPath) else [each] for each in (*aliases, name)]
+        fields.append((name, hint, paths))
+    return fields
 
 
 def _parts(annotation: Any) -> tuple[list[Any], Any]:

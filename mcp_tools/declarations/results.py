@@ -7,7 +7,7 @@ import mcp_types
 from django.utils import timezone
 from django.utils.dateparse import parse_datetime
 from django.utils.functional import Promise
-from pydantic import BaseModel, RootModel, TypeAdapter
+from pydantic import BaseModel, RootModel, TypeAdapter, ValidationError
 from pydantic_core import to_json, to_jsonable_python
 
 from mcp_tools.conf import get_settings
@@ -40,10 +40,10 @@ class Returns:
         """The value as plain JSON data."""
         if self._adapter is None:
             return jsonable(value)
-        value = read(value, self.annotation)
         try:
+            value = read(value, self.annotation)
             value = self._adapter.validate_python(value, from_attributes=True, by_name=True)
-        except ValueError as error:
+        except ValidationError as error:
             # Not the model's mistake, so it must not look like one.
             raise TypeError(f"The result does not fit the return annotation: {error}") from None
         data = self._adapter.dump_python(

@@ -210,9 +210,8 @@ class Action:
         return f"{get_script_prefix()}{'/'.join(parts)}/"
 
 
+# Goes in front of the project's viewset. A docstring here would become its description.
 class _ForMCP:
-    """Goes in front of the project's viewset."""
-
     mcp_action: Action
 
     def initialize_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:

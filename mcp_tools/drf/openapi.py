@@ -171,6 +171,8 @@ def _as_input(schema: JSON) -> JSON:
     for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
         if isinstance(node.get(exclusive), bool) and node.pop(exclusive):
             node[exclusive] = node.pop(bound)
+        if abs(node.get(bound, 0)) >= 2**63 - 1:  # A column's range tells the model nothing.
+            del node[bound]
     if not node.get("description"):
         node.pop("description", None)
     if "oneOf" in node:  # Spectacular's alternatives can overlap, as "anything or null" does.

@@ -32,13 +32,12 @@ class _EveryDatabase:
 class Endpoint:
     """The view for one registry."""
 
-    csrf_exempt = True  # An authenticator that trusts cookies makes the check itself.
-    login_required = False
-    _non_atomic_requests = _EveryDatabase()  # Each tool has a transaction of its own.
-
     def __init__(self, registry: Registry) -> None:
         self.registry = registry
-        self.__name__ = "endpoint"
+        # On the instance, so that a decorator around the view carries them along.
+        self.csrf_exempt = True  # An authenticator that trusts cookies makes the check itself.
+        self.login_required = False
+        self._non_atomic_requests = _EveryDatabase()  # Each tool has a transaction of its own.
         markcoroutinefunction(self)
 
     async def __call__(self, request: HttpRequest, **route: Any) -> HttpResponseBase:

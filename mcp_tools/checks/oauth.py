@@ -1,0 +1,94 @@
+"""Checks on the OAuth set-up. They read the toolkit's settings without importing it."""
+
+from typing import Any
+from urllib.parse import urlsplit
+
+from django.apps import apps
+from django.conf import settings
+from django.core.checks import CheckMessage, Error, Warning
+from django.shortcuts import resolve_url
+from django.urls import NoReverseMatch, Resolver404, get_script_prefix, resolve, reverse
+from django.utils.module_loading import import_string
+
+from mcp_tools.conf import OAUTH_AUTHENTICATION, READ_SCOPE, WRITE_SCOPE, get_settings
+from mcp_tools.oauth import TOOLKIT_SETTINGS
+from mcp_tools.transport.authentication import METADATA_URL_NAME
+
+_MERGE = "Start from mcp_tools.oauth.TOOLKIT_SETTINGS: OAUTH2_PROVIDER = {**TOOLKIT_SETTINGS}."
+
+
+def _uses_toolkit() -> bool:
+    return OAUTH_AUTHENTICATION in get_settings().AUTHENTICATION_CLASSES
+
+
+def _toolkit_settings() -> dict[str, Any]:
+    return getattr(settings, "OAUTH2_PROVIDER", {})
+
+
+def check_setup(**kwargs: Any) -> list[CheckMessage]:
+    if not get_settings().uses_oauth:
+        return []
+    if _uses_toolkit() and not apps.is_installed("oauth2_provider"):
+        hint = "Install the oauth extra, and add 'oauth2_provider' to INSTALLED_APPS."
+        return [Error("OAuthAuthentication needs the toolkit.", hint, id="mcp_tools.E006")]
+    problems: list[CheckMessage] = []
+    try:
+        reverse(METADATA_URL_NAME, args=["mcp"])
+    except NoReverseMatch:
+        hint = "Add path('', include('mcp_tools.oauth.urls')) to urlpatterns."
+        problems.append(Error("Clients cannot discover how to sign in.", hint, id="mcp_tools.E007"))
+    toolkit = _toolkit_settings()
+    has_scopes = {READ_SCOPE, WRITE_SCOPE} <= toolkit.get("SCOPES", {}).keys()
+    if _uses_toolkit() and not has_scopes and "SCOPES_BACKEND_CLASS" not in toolkit:
+        message = f"The toolkit lacks the scopes {READ_SCOPE} and {WRITE_SCOPE}."
+        problems.append(Error(message, _MERGE, id="mcp_tools.E008"))
+    return problems
+
+
+def check_browser_policies(**kwargs: Any) -> list[CheckMessage]:
+    if not _uses_toolkit():
+        return []
+    try:
+        url = urlsplit(resolve_url(settings.LOGIN_URL))
+        if url.netloc:  # Another site's page, whose headers are its own affair.
+            return []
+        view = resolve("/" + url.path.removeprefix(get_script_prefix()).lstrip("/")).func
+    except (NoReverseMatch, Resolver404):
+        hint = "Route a login view, and name it in LOGIN_URL."
+        return [Warning("OAuth sends users to LOGIN_URL, a 404.", hint, id="mcp_tools.W020")]
+    problems: list[CheckMessage] = []
+    if _uses("LoginRequiredMiddleware") and getattr(view, "login_required", True):
+        hint = "Decorate the view at LOGIN_URL with login_not_required."
+        problems.append(Warning("The login page itself needs a login.", hint, id="mcp_tools.W021"))
+    isolates = settings.SECURE_CROSS_ORIGIN_OPENER_POLICY not in (None, "unsafe-none")
+    if _uses("SecurityMiddleware") and isolates and not getattr(view, "keeps_opener", False):
+        problems.append(
+            Warning(
+                "The login page's Cross-Origin-Opener-Policy breaks sign-in from a popup.",
+                "Wrap the view at LOGIN_URL in mcp_tools.oauth.keep_opener, or set "
+                "SECURE_CROSS_ORIGIN_OPENER_POLICY to None.",
+                id="mcp_tools.W022",
+            )
+        )
+    return problems
+
+
+def check_toolkit_settings(**kwargs: Any) -> list[CheckMessage]:
+    if not (_uses_toolkit() and apps.is_installed("oauth2_provider")):
+        return []
+    toolkit = {"PKCE_REQUIRED": True, "ROTATE_REFRESH_TOKEN": True, **_toolkit_settings()}
+    required = [name for name in TOOLKIT_SETTINGS if name.startswith(("COMPLIANT_", "REFRESH_"))]
+    unsafe = [n for n in ("PKCE_REQUIRED", "ROTATE_REFRESH_TOKEN", *required) if not toolkit.get(n)]
+    if toolkit.get("ALLOW_URI_WILDCARDS"):
+        unsafe.append("ALLOW_URI_WILDCARDS")
+    name, ours = "OAUTH2_VALIDATOR_CLASS", str(TOOLKIT_SETTINGS["OAUTH2_VALIDATOR_CLASS"])
+    if not (name in toolkit and issubclass(import_string(toolkit[name]), import_string(ours))):
+        unsafe.append(name)
+    if not unsafe:
+        return []
+    message = f"These OAUTH2_PROVIDER settings are unsafe for MCP: {', '.join(unsafe)}."
+    return [Warning(message, _MERGE, id="mcp_tools.W013")]
+
+
+def _uses(middleware: str) -> bool:
+    return any(path.endswith(f".{middleware}") for path in settings.MIDDLEWARE)

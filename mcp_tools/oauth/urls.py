@@ -1,0 +1,35 @@
+"""include() this at the root of the site: the metadata, and the toolkit if it is installed."""
+
+from django.apps import apps
+from django.urls import URLPattern, URLResolver, include, path, re_path
+
+from mcp_tools.oauth.metadata import resource_metadata
+from mcp_tools.transport.authentication import METADATA_URL_NAME
+
+urlpatterns: list[URLPattern | URLResolver] = [
+    re_path(
+        r"^\.well-known/oauth-protected-resource/(?P<path>.*)$",
+        resource_metadata,
+        name=METADATA_URL_NAME,
+    ),
+    path(".well-known/oauth-protected-resource", resource_metadata),
+]
+
+if apps.is_installed("oauth2_provider"):
+    from oauth2_provider import views as toolkit
+
+    from mcp_tools.oauth import views
+
+    metadata = views.ServerMetadataView.as_view()
+    management = toolkit.DynamicClientRegistrationManagementView.as_view()
+    # The toolkit finds its own views by these names, in this namespace.
+    patterns = [
+        path(".well-known/oauth-authorization-server", metadata, name="oauth-server-metadata"),
+        path(".well-known/oauth-authorization-server/<path:issuer_path>", metadata),
+        path("oauth/authorize/", views.ConsentView.as_view(), name="authorize"),
+        path("oauth/token/", toolkit.TokenView.as_view(), name="token"),
+        path("oauth/revoke/", toolkit.RevokeTokenView.as_view(), name="revoke-token"),
+        path("oauth/register/", views.RegistrationView.as_view(), name="dcr-register"),
+        path("oauth/register/<str:client_id>/", management, name="dcr-register-management"),
+    ]
+    urlpatterns.append(path("", include((patterns, "oauth2_provider"))))
