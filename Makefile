@@ -1,0 +1,57 @@
+PYTHON ?= python3
+PORT ?= 8000
+VENV ?= .venv
+DJANGO ?= django
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest
+
+.PHONY: run test test-services test-browser test-install conformance conformance-server lint \
+	benchmark screenshots
+
+run: $(VENV)/demo.stamp
+	$(BIN)/python manage.py migrate --verbosity 0
+	@$(BIN)/python manage.py prepare_demo --port $(PORT)
+	$(BIN)/daphne --bind 127.0.0.1 --port $(PORT) project.asgi:application
+
+test: $(VENV)/test.stamp
+	$(PYTEST) -n 3
+
+test-services: $(VENV)/test.stamp
+	$(BIN)/python -m tests.support.services $(PYTEST) -n 3
+
+test-browser: $(VENV)/test.stamp
+	$(PYTEST) -m browser
+
+test-install: $(VENV)/test.stamp
+	$(PYTEST) -m install
+
+conformance: $(VENV)/test.stamp tests/conformance/node_modules
+	$(PYTEST) -m node -rP
+
+conformance-server: $(VENV)/test.stamp
+	$(BIN)/python -m tests.conformance.serve $(PORT)
+
+lint: $(VENV)/test.stamp $(VENV)/lint.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python manage.py makemigrations --check --dry-run
+
+benchmark: $(VENV)/test.stamp
+	$(BIN)/python -m benchmarks $(ARGS)
+
+screenshots: $(VENV)/test.stamp
+	$(BIN)/python -m tests.browser.screenshots
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --upgrade 'pip>=25.1'
+
+$(VENV)/%.stamp: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[drf,oauth,redis]' --group $* '$(DJANGO)'
+	touch $@
+
+tests/conformance/node_modules: tests/conformance/package.json
+	cd tests/conformance && npm install --no-package-lock --no-audit --no-fund
+	touch $@

@@ -1,0 +1,87 @@
+import io
+import random
+import secrets
+from datetime import timedelta
+from decimal import Decimal
+from typing import Any
+
+from django.conf import settings
+from django.contrib.auth.models import User
+from django.core.management import call_command
+from django.core.management.base import BaseCommand, CommandParser
+from django.db import transaction
+from django.utils import timezone
+
+from project.shop.models import Customer, Order, Product
+
+PRODUCTS = [
+    ("espresso-250", "Espresso blend, 250 g", "coffee", "8.90"),
+    ("filter-250", "Filter roast, 250 g", "coffee", "9.50"),
+    ("decaf-250", "Decaf, 250 g", "coffee", "9.90"),
+    ("house-1000", "House blend, 1 kg", "coffee", "27.00"),
+    ("assam-100", "Assam, 100 g", "tea", "5.40"),
+    ("sencha-100", "Sencha, 100 g", "tea", "7.80"),
+    ("rooibos-100", "Rooibos, 100 g", "tea", "4.60"),
+    ("oolong-50", "Oolong, 50 g", "tea", "6.90"),
+    ("dripper", "Ceramic dripper", "gear", "21.00"),
+    ("grinder", "Hand grinder", "gear", "54.00"),
+    ("papers-100", "Filter papers, 100", "gear", "4.20"),
+    ("teapot", "Glass teapot", "gear", "24.50"),
+]
+CUSTOMERS = [
+    ("Harbour Café", "harbour@example.com", "Porto"),
+    ("Station Kiosk", "kiosk@example.com", "Ghent"),
+    ("Old Town Bakery", "bakery@example.com", "Tallinn"),
+    ("Riverside Hostel", "hostel@example.com", "Ljubljana"),
+    ("Library Canteen", "canteen@example.com", "Aarhus"),
+]
+
+
+class Command(BaseCommand):
+    help = "Stock an empty shop, and print how to sign in and connect."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("--port", type=int, default=8000)
+
+    def handle(self, *args: Any, port: int, **options: Any) -> None:
+        saved = settings.DATA_DIR / "credentials"
+        if not (saved.exists() and User.objects.filter(username="admin").exists()):
+            saved.write_text("\n".join(self._make_admin()))
+        if not Product.objects.exists():
+            self._stock_the_shop()
+        password, token = saved.read_text().split()
+        site = f"http://127.0.0.1:{port}"
+        self.stdout.write(f"\nShop:   {site}/\nAdmin:  {site}/admin/  (admin / {password})")
+        self.stdout.write(f"Token:  {token}\n\nConnect Claude Code:\n")
+        call_command(
+            "mcp", "config", "claude-code", "--url", site, "--token", token, stdout=self.stdout
+        )
+        self.stdout.write("")
+
+    def _make_admin(self) -> tuple[str, str]:
+        admin, _ = User.objects.get_or_create(username="admin", is_staff=True, is_superuser=True)
+        admin.set_password(password := secrets.token_urlsafe(12))
+        admin.save()
+        call_command("mcp", "token", "admin", "--name", "Demo", stdout=(token := io.StringIO()))
+        return password, token.getvalue().strip()
+
+    @transaction.atomic
+    def _stock_the_shop(self) -> None:
+        dice = random.Random(1)
+        products = [
+            Product.objects.create(
+                sku=sku, name=name, category=kind, price=Decimal(price), stock=dice.randint(0, 60)
+            )
+            for sku, name, kind, price in PRODUCTS
+        ]
+        customers = [Customer.objects.create(name=n, email=e, city=c) for n, e, c in CUSTOMERS]
+        for hours in sorted(dice.sample(range(24 * 56), 60), reverse=True):
+            order = Order.objects.create(
+                customer=dice.choice(customers),
+                status=Order.Status.SHIPPED if hours > 72 else Order.Status.PAID,
+                placed_at=timezone.now() - timedelta(hours=hours),
+            )
+            for product in dice.sample(products, dice.randint(1, 3)):
+                order.lines.create(
+                    product=product, quantity=dice.randint(1, 6), price=product.price
+                )

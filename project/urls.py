@@ -1,0 +1,14 @@
+from django.contrib import admin
+from django.contrib.auth.views import LoginView
+from django.urls import include, path
+
+from mcp_tools.oauth import keep_opener
+from project.views import home
+
+urlpatterns = [
+    path("", home, name="home"),
+    path("", include("mcp_tools.urls")),
+    path("", include("mcp_tools.oauth.urls")),
+    path("admin/", admin.site.urls),
+    path("login/", keep_opener(LoginView.as_view()), name="login"),
+]
