@@ -1,0 +1,59 @@
+import pytest
+from django.core.cache import cache
+
+from mcp_tools import Registry
+from mcp_tools.models import AccessToken
+from mcp_tools.server import catalog
+from mcp_tools.testing import MCPClient
+from tests.site.desk.models import Member
+from tests.support.http import InProcess
+from tests.support.sites import Sites
+
+
+@pytest.fixture(autouse=True)
+def _fresh_caches():
+    cache.clear()
+    catalog.invalidate()
+
+
+@pytest.fixture
+def configure(settings):
+    """Add to MCP_TOOLS for one test."""
+
+    def configure(**values):
+        settings.MCP_TOOLS = {**getattr(settings, "MCP_TOOLS", {}), **values}
+
+    return configure
+
+
+@pytest.fixture
+def boss(db):
+    return Member.objects.make("boss", is_superuser=True, is_staff=True)
+
+
+@pytest.fixture
+def clerk(db):
+    return Member.objects.make("clerk")
+
+
+@pytest.fixture
+def registry():
+    return Registry("test")
+
+
+@pytest.fixture
+def mcp(registry, clerk):
+    """A client of the test's own registry."""
+    return MCPClient(clerk, registry=registry)
+
+
+@pytest.fixture
+def http(clerk):
+    """A client of the routed endpoint, through Django's middleware."""
+    return InProcess(token=AccessToken.objects.issue(clerk, "laptop")[1])
+
+
+@pytest.fixture(scope="session")
+def sites(tmp_path_factory):
+    with Sites(tmp_path_factory) as sites:
+        yield sites

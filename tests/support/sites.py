@@ -1,0 +1,178 @@
+"""Real server processes for tests/site, each site with a database of its own."""
+
+import json
+import os
+import secrets
+import shutil
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+import psycopg
+import pytest
+
+from tests.support.http import OverSocket
+from tests.support.services import free_port, wait_for_port
+
+ROOT = Path(__file__).resolve().parents[2]
+DATABASE_URL = os.environ.get("DATABASE_URL", "")
+REDIS_URL = os.environ.get("REDIS_URL", "")
+ON_POSTGRES = DATABASE_URL.startswith("postgres")
+
+needs_services = pytest.mark.skipif(
+    not (ON_POSTGRES and REDIS_URL), reason="needs PostgreSQL and Redis: make test-services"
+)
+
+COMMANDS = {
+    "uvicorn": "uvicorn --host 127.0.0.1 --port {port} --no-access-log tests.site.asgi:{entry}",
+    "daphne": "daphne -v 0 -b 127.0.0.1 -p {port} tests.site.asgi:{entry}",
+    "wsgi": "django runserver --noreload --skip-checks 127.0.0.1:{port}",
+}
+
+
+def eventually(condition):
+    """Wait for something that must happen. The deadline is no measure: it only stops a hang."""
+    deadline = time.monotonic() + 45
+    while not (outcome := condition()):
+        assert time.monotonic() < deadline, "It never happened."
+        time.sleep(0.03)
+    return outcome
+
+
+def redis_bus(url=REDIS_URL, backend="channels_redis.core.RedisChannelLayer"):
+    config = {"hosts": [url], "prefix": secrets.token_hex(4)}
+    return {"CHANNEL_LAYERS": {"default": {"BACKEND": backend, "CONFIG": config}}}
+
+
+class Sites:
+    """Migrates once, and gives each site a copy."""
+
+    def __init__(self, folders, postgres=DATABASE_URL if ON_POSTGRES else ""):
+        self.folders, self.postgres = folders, postgres
+
+    def __enter__(self):
+        self.template = Site(self, None, {})
+        self.tokens = json.loads(self.template.python("-m", "tests.site.prepare"))
+        return self
+
+    def __exit__(self, *error):
+        self.template.__exit__()
+
+    def __call__(self, **settings):
+        return Site(self, self.template, settings)
+
+
+class Site:
+    def __init__(self, sites, template, settings):
+        self.sites, self.folder, self.servers = sites, sites.folders.mktemp("site"), []
+        self.name = f"site_{secrets.token_hex(6)}"
+        if sites.postgres:
+            self.url = f"{sites.postgres.rpartition('/')[0]}/{self.name}"
+            copy = f"TEMPLATE {template.name}" if template else ""
+            self._administer(f"CREATE DATABASE {self.name} {copy}")
+        else:
+            self.url = f"sqlite:///{self.folder / 'db.sqlite3'}"
+            if template:
+                shutil.copy(template.folder / "db.sqlite3", self.folder)
+        self.env = {
+            **os.environ,
+            "DATABASE_URL": self.url,
+            "DJANGO_SETTINGS_MODULE": "tests.site.settings",
+            "PYTHONPATH": str(ROOT),
+            "SITE_FOLDER": str(self.folder),
+            "SITE_SECRET_KEY": secrets.token_hex(32),
+            "SITE_SETTINGS": json.dumps(settings),
+        }
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        for server in self.servers:
+            server.kill()
+            print(server.log[-4000:])
+        if self.sites.postgres:
+            self._administer(f"DROP DATABASE {self.name} WITH (FORCE)")
+
+    def python(self, *arguments):
+        done = subprocess.run(
+            [sys.executable, *arguments], env=self.env, capture_output=True, text=True, timeout=180
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def manage(self, *arguments):
+        return self.python("-m", "django", *arguments)
+
+    def serve(self, program="uvicorn", entry="router"):
+        self.servers.append(Server(self, program, entry))
+        return self.servers[-1]
+
+    def sql(self, query):
+        if self.sites.postgres:
+            connection = psycopg.connect(self.url, autocommit=True)
+        else:
+            connection = sqlite3.connect(self.folder / "db.sqlite3", 30, isolation_level=None)
+        with closing(connection):
+            cursor = connection.execute(query)
+            return [row[0] for row in cursor] if cursor.description else []
+
+    def notes(self, text):
+        return self.sql("SELECT text FROM desk_note").count(text)
+
+    def outcomes(self, mentioning):
+        return self.sql(
+            "SELECT outcome FROM mcp_tools_toolcall "
+            f"WHERE CAST(arguments AS TEXT) LIKE '%{mentioning}%' ORDER BY id"
+        )
+
+    def connections(self):
+        query = f"SELECT count(*) - 1 FROM pg_stat_activity WHERE datname = '{self.name}'"
+        return self.sql(query)[0]
+
+    def gate(self):
+        return Gate(self.folder, secrets.token_hex(6))
+
+    def _administer(self, statement):
+        with psycopg.connect(self.sites.postgres, autocommit=True) as connection:
+            connection.execute(statement)
+
+
+class Gate:
+    def __init__(self, folder, name):
+        self.folder, self.name = folder, name
+
+    def reached(self):
+        eventually((self.folder / f"{self.name}.reached").exists)
+
+    def open(self):
+        (self.folder / f"{self.name}.open").touch()
+
+
+class Server:
+    def __init__(self, site, program, entry):
+        self.site, self.port = site, free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._log = site.folder / f"{self.port}.log"
+        command = [
+            sys.executable,
+            "-m",
+            *COMMANDS[program].format(port=self.port, entry=entry).split(),
+        ]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(command, env=site.env, stdout=log, stderr=log)
+        assert wait_for_port(self.port, self.process), self.log
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def client(self, user="boss"):
+        return OverSocket(token=self.site.sites.tokens.get(user), port=self.port)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
