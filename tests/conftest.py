@@ -1,6 +1,7 @@
 import pytest
 from django.core.cache import cache
 
+import mcp_tools
 from mcp_tools import Registry
 from mcp_tools.models import AccessToken
 from mcp_tools.server import catalog
@@ -39,6 +40,13 @@ def clerk(db):
 @pytest.fixture
 def registry():
     return Registry("test")
+
+
+@pytest.fixture
+def declare(monkeypatch):
+    """Declare a tool on the routed registry, for one test."""
+    monkeypatch.setattr(mcp_tools.registry, "tools", dict(mcp_tools.registry.tools))
+    return mcp_tools.tool
 
 
 @pytest.fixture

@@ -161,6 +161,8 @@ class Action:
             view = self.make_described_view()
             if self.name in ("create", "update", "list") or self.serializer:
                 _ = view.get_serializer().fields
+            if self.name == "list" and view.queryset is None:
+                _ = view.get_serializer_class().Meta.model  # Filters need to know the model.
             return self.name in STANDARD_ACTIONS and hasattr(view, "get_serializer")
         except Exception:
             return False

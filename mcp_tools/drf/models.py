@@ -173,7 +173,9 @@ def _serializer_for(
         source = relation.name if relation.concrete else relation.get_accessor_name()
         label = f"{source}_{'names' if many else 'name'}"
         if label not in names:
-            labels[label] = serializers.StringRelatedField(source=source, many=bool(many))
+            labels[label] = serializers.StringRelatedField(
+                source=source, many=bool(many), read_only=True
+            )
 
     def get_fields(self: Any) -> Any:
         fields = serializers.ModelSerializer.get_fields(self)

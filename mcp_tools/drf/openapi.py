@@ -4,6 +4,7 @@ import inspect
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from decimal import Decimal
 from typing import Any
 
 from drf_spectacular.drainage import GENERATOR_STATS
@@ -169,6 +170,7 @@ def _converts(field: Any) -> bool:
 def _as_input(schema: JSON) -> JSON:
     node = {k: v for k, v in map_children(schema, _as_input).items() if k not in _OPENAPI_ONLY}
     for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        node |= {k: float(node[k]) for k in (exclusive, bound) if isinstance(node.get(k), Decimal)}
         if isinstance(node.get(exclusive), bool) and node.pop(exclusive):
             node[exclusive] = node.pop(bound)
         if abs(node.get(bound, 0)) >= 2**63 - 1:  # A column's range tells the model nothing.

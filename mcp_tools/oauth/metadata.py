@@ -17,7 +17,7 @@ from mcp_tools.transport.views import Endpoint
 def resource_metadata(request: HttpRequest, path: str = "") -> JsonResponse:
     settings = get_settings()
     # Our challenge gives the path within the site. A client that guesses gives all of it.
-    paths = (f"/{path}", "/" + f"/{path}".removeprefix(get_script_prefix()).lstrip("/"))
+    paths = (f"/{path}", f"/{path}".removeprefix(get_script_prefix().rstrip("/")))
     found = [(each, view) for each in paths if (view := _endpoint_at(each))]
     if not (found and settings.uses_oauth):
         raise Http404("No MCP endpoint has this path.")

@@ -111,9 +111,8 @@ def simplify(schema: JSON) -> JSON:
 
 def portable(schema: JSON) -> JSON:
     """Remove type lists, non-text enums and exclusive bounds, which some clients refuse."""
-    node, notes = map_children(schema, portable), []
-    if choices := [value for value in choices_of(node) if value is not None]:
-        node = _without(node, "const", "enum")
+    node, notes = _without(map_children(schema, portable), "const", "enum"), []
+    if choices := [value for value in choices_of(schema) if value is not None]:
         if all(isinstance(value, str) for value in choices):
             node["enum"] = choices
         else:

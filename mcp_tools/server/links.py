@@ -35,7 +35,7 @@ class Link:
         self.dialogue = Dialogue()
         self.stopped: Stop | None = None
         self._settled = False
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._done = float("-inf")
         self._withheld: bytes | None = None
         self._next_progress = 0.0
@@ -43,6 +43,8 @@ class Link:
 
     @property
     def cancelled(self) -> bool:
+        if not self.outbox.loop.is_running():  # Daphne stops it without waiting for any call.
+            self.stop(Stop.SHUTDOWN)
         return self.stopped is not None
 
     def stop(self, reason: Stop) -> bool:
@@ -56,7 +58,7 @@ class Link:
     def settle(self) -> None:
         """Claim the right to commit, so that a call is never both committed and "timed out"."""
         with self._lock:
-            if self.stopped:
+            if self.cancelled:
                 raise Stopped
             self._settled = True
 

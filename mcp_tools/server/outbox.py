@@ -10,7 +10,7 @@ class Outbox:
     """Messages on their way to the client. Any thread may add one."""
 
     def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
+        self.loop = asyncio.get_running_loop()
         self._messages: list[bytes] = []
         self._waiter: asyncio.Future[None] | None = None
         self._sent = 0
@@ -34,7 +34,7 @@ class Outbox:
         self.is_open = True
         if self._waiter is not None:
             with suppress(RuntimeError):  # A tool's thread can outlive the loop.
-                self._loop.call_soon_threadsafe(self._wake)
+                self.loop.call_soon_threadsafe(self._wake)
 
     def close(self) -> None:
         self.is_closed = True
@@ -48,8 +48,8 @@ class Outbox:
 
     async def wait(self, timeout: float, *, until_open: bool = False) -> None:
         """Until there is something to send, or the time is up."""
-        self._waiter = waiter = self._loop.create_future()
-        timer = self._loop.call_later(timeout, self._wake)
+        self._waiter = waiter = self.loop.create_future()
+        timer = self.loop.call_later(timeout, self._wake)
         try:
             if not (self._messages or self.is_closed or (until_open and self.is_open)):
                 await waiter

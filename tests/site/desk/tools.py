@@ -215,3 +215,12 @@ def tidy_up(how: Literal["gently", "fully"] = "gently") -> str:
 def count_members() -> int:
     """A tool of a further registry."""
     return 2
+
+
+@tool(annotations=Hint.READ_ONLY)
+async def count_holdings() -> dict:
+    """The process's tasks, and its threads other than those of a bounded pool."""
+    pooled = ("mcp-handler", "mcp-control", "asyncio_")
+    threads = [thread for thread in threading.enumerate() if not thread.name.startswith(pooled)]
+    await asyncio.sleep(0.2)  # Long enough for this call's own watchers to have started.
+    return {"tasks": len(asyncio.all_tasks()), "threads": len(threads)}

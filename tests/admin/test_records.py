@@ -1,0 +1,135 @@
+"""The audit log, overview, sessions and tokens."""
+
+import re
+from datetime import timedelta
+
+import pytest
+from django.contrib.admin.models import LogEntry
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
+
+from mcp_tools.models import AccessToken, Session, ToolCall, ToolSetting
+from tests.admin.conftest import tool_url, url
+from tests.site.desk.models import Member
+from tests.support.http import SESSION
+
+LISTS = [
+    f"{name}_changelist"
+    for name in ("toolsetting", "toolcall", "overview", "session", "accesstoken")
+]
+
+
+def test_the_audit_log_is_searchable_and_read_only(browser, http):
+    def found(**query):
+        return [
+            row.tool
+            for row in browser.get(url("toolcall_changelist"), query).context["cl"].result_list
+        ]
+
+    http.call("add_numbers", a=8675309)
+    row = ToolCall.objects.create(tool="other", reference="abc123", client="Cursor")
+    assert found(q="ABC123") == found(q="cursor") == ["other"]
+    assert found(q="clerk laptop") == found(q="8675309", tool="add_numbers") == ["add_numbers"]
+    for page in (
+        url("toolcall_change", row.pk),
+        url("toolcall_delete", row.pk),
+        url("toolcall_add"),
+    ):
+        assert browser.post(page, {"post": "yes"}).status_code == 403
+
+
+def test_the_overview_counts_by_day_and_ranks_tools(browser):
+    now = timezone.localtime()
+    yesterday = now.replace(hour=0, minute=0, second=0) - timedelta(minutes=1)
+    ToolCall.objects.bulk_create(
+        [
+            *(ToolCall(tool="busy", outcome="ok", duration_ms=1) for _ in range(3)),
+            ToolCall(tool="slow", outcome="ok", duration_ms=900, started_at=yesterday),
+            ToolCall(tool="frail", outcome="error", duration_ms=2, started_at=yesterday),
+            ToolCall(tool="old", outcome="error", started_at=now - timedelta(days=20)),
+        ]
+    )
+    response = browser.get(url("overview_changelist"))
+    days = [(day.calls, day.errors) for day, *_ in response.context["bars"]]
+    assert days == [(0, 0)] * 12 + [(2, 1), (3, 0)]
+    assert [response.context[name][0].tool for name in ("busiest", "slowest", "failing")] == [
+        "busy",
+        "slow",
+        "frail",
+    ]
+    assert "http://testserver/staff/mcp" in response.text
+
+
+def test_ending_a_session(browser, http):
+    client = http.on(SESSION)
+    assert "clerk@example.com" in browser.get(url("session_changelist"), {"q": "clerk"}).text
+    browser.post(
+        url("session_changelist"), {"action": "end", "_selected_action": Session.objects.get().pk}
+    )
+    assert client.send("ping").status == 404 and LogEntry.objects.get().is_deletion()
+
+
+def test_a_token_is_shown_once_keeps_its_limits_and_can_be_revoked(browser, http, boss):
+    form = {
+        "user": boss.pk,
+        "name": "CI",
+        "tools": ["add_numbers", "write_note"],
+        "read_only": "on",
+    }
+    response = browser.post(url("accesstoken_add"), form)
+    secret = re.search(r"mcp_[\w-]{43}", response.text)[0]
+    token, client = AccessToken.objects.get(name="CI"), http.but(token=secret)
+    assert "no-store" in response["Cache-Control"] and list(client.tools()) == ["add_numbers"]
+    assert secret not in browser.get(url("accesstoken_change", token.pk)).text
+    browser.post(url("accesstoken_changelist"), {"action": "revoke", "_selected_action": token.pk})
+    assert client.send("tools/list").status == 401
+    assert LogEntry.objects.latest("pk").change_message == "Revoked."
+
+
+def test_other_staff_issue_and_edit_only_their_own_tokens(browser, become, boss):
+    bosses = AccessToken.objects.issue(boss, "boss", read_only=True)[0]
+    member = become("add_accesstoken", "change_accesstoken")
+    browser.post(url("accesstoken_add"), {"user": boss.pk, "name": "mine"})
+    mine = AccessToken.objects.get(name="mine")
+    browser.post(url("accesstoken_change", mine.pk), {"user": boss.pk, "name": "renamed"})
+    assert AccessToken.objects.get(name="renamed").user == member
+    assert browser.post(url("accesstoken_change", bosses.pk), {"name": "boss"}).status_code == 403
+
+
+def test_markup_shows_as_text_everywhere(browser, http, clerk):
+    markup = "<script>alert(1)</script>"
+    client = http.but(name=markup, token=AccessToken.objects.issue(clerk, markup)[1]).on(SESSION)
+    client.call("draw_picture", **{markup: markup})
+    client.send("tools/call", {"name": markup})
+    ToolSetting.objects.update(title=markup, guidance=markup)
+    pages = [
+        *map(url, LISTS),
+        *(url("toolcall_change", row.pk) for row in ToolCall.objects.all()),
+        url("session_change", Session.objects.get().pk),
+        tool_url("change", "draw_picture"),
+    ]
+    responses = [browser.get(page) for page in pages]
+    responses += [
+        browser.post(tool_url("try", name), {"understood": "on"})
+        for name in ("draw_picture", "name_note")
+    ]
+    for response in responses:
+        assert "&lt;" in response.text, response.request
+        assert not re.search("<script>|<img src=x|<u>|<em>|<b>name|<i>", response.text)
+
+
+@pytest.mark.parametrize("page", [*LISTS, "accesstoken_add"])
+def test_query_counts_do_not_grow(browser, http, declare, page):
+    def count(rows):
+        for _ in range(rows):
+            name = f"more{Member.objects.count()}"
+            declare(lambda: 1, name=name)
+            token = AccessToken.objects.issue(Member.objects.make(name), name)[1]
+            http.but(token=token).on(SESSION).call(name)
+        browser.get(url(page))
+        with CaptureQueriesContext(connection) as queries:
+            assert browser.get(url(page)).status_code == 200
+        return len(queries)
+
+    assert count(1) == count(8)

@@ -1,0 +1,60 @@
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+import pytest
+
+from tests.support.http import SESSION, STATELESS, text_of
+from tests.support.sites import eventually, needs_services
+
+
+def test_streams_are_capped_and_end_when_their_token_is_revoked(sites, entry):
+    quick = {"mcp_tools.server.subscriptions.RECHECK_INTERVAL": 0.2}
+    with sites(MCP_TOOLS={"MAX_STREAMS_PER_USER": 2, "ASK_TIMEOUT": 1}, CONSTANTS=quick) as site:
+        server = site.serve(entry=entry)
+        client = server.client()
+        first, second, third = client.listen(), client.on(SESSION).listen(), client.listen()
+        assert (third.status, third.headers["Retry-After"]) == (429, "1")
+        assert server.client("clerk").listen().status == 200
+        first.close()
+        again = eventually(lambda: (stream := client.listen()).status == 200 and stream)
+
+        question, withdrawn, last = client.on(SESSION).start("name_note")
+        assert withdrawn["params"] == {"requestId": question["id"]}
+        assert text_of(last["result"]) == "The user did not answer within 1 seconds."
+
+        site.sql("UPDATE mcp_tools_accesstoken SET revoked_at = created_at")
+        assert "revoked" in again.final["error"]["message"] and list(second) == []
+
+
+def test_one_user_cannot_take_every_thread_and_a_full_server_says_when_to_retry(sites):
+    with sites(MCP_TOOLS={"THREADS": 3, "MAX_QUEUED_CALLS": 1, "MAX_CALLS_PER_USER": 2}) as site:
+        server, gate = site.serve(), site.gate()
+        boss, clerk = server.client().on(SESSION), server.client("clerk").on(SESSION)
+        held = [boss.start("hold_sync", id=id, gate=gate.name) for id in (1, 2)]
+        assert "already have 2 calls running" in text_of(boss.call("describe_caller"))
+        held.append(clerk.start("hold_sync", gate=gate.name))
+        with ThreadPoolExecutor(2) as pool:
+            attempts = as_completed(pool.submit(clerk.start, "describe_caller") for _ in range(2))
+            refused = next(attempts).result()
+            assert (refused.status, refused.headers["Retry-After"]) == (503, "1")
+            assert boss.tools() and boss.cancel(1).status == 202
+            assert "clerk" in text_of(next(attempts).result().final["result"])
+        gate.open()
+        assert ["result" in stream.final for stream in held] == [False, True, True]
+
+
+@needs_services
+@pytest.mark.parametrize("age", [0, 600])
+def test_idle_streams_and_waiting_questions_hold_no_connections(sites, entry, age):
+    with sites(
+        MCP_TOOLS={"MAX_STREAMS_PER_USER": 200},
+        DATABASE={"CONN_MAX_AGE": age if entry == "router" else 0},
+    ) as site:
+        client = site.serve(entry=entry).client()
+        streams = [client.on(revision).listen() for revision in (SESSION, STATELESS) * 100]
+        session = client.on(SESSION)
+        waiting = [(stream := session.start("name_note"), next(stream)) for _ in range(50)]
+        assert all(stream.status == 200 for stream in streams)
+        eventually(lambda: site.connections() <= (8 if age else 2))
+        for stream, question in waiting:
+            session.answer(question, text="done")
+            assert text_of(stream.final["result"]) == "done"
