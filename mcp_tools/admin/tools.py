@@ -6,6 +6,7 @@ from django.core.exceptions import PermissionDenied
 from django.db import connections, router
 from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
+from django.template.defaultfilters import floatformat
 from django.urls import URLPattern, path
 from django.utils.decorators import method_decorator
 from django.utils.html import format_html, format_html_join
@@ -31,8 +32,8 @@ from mcp_tools.server.changes import tools_changed
 
 class ToolSettingAdmin(BaseAdmin):
     form = ToolSettingForm
-    list_display = ["switch", "tool", "summary", "hints", "calls", "error_rate", "last_used"]
-    list_display_links = ["tool"]
+    list_display = ["switch", "tool", "hints", "calls", "error_rate", "last_used"]
+    list_display_links = None  # The tool column has its own.
     list_filter = [tool_lists.StateFilter, tool_lists.HintFilter, tool_lists.AppFilter]
     search_fields = ["name"]
     actions = ["enable", "disable", "reset"]
@@ -169,14 +170,16 @@ class ToolSettingAdmin(BaseAdmin):
 
     @admin.display(description=_("tool"), ordering="name")
     def tool(self, row: Any) -> str:
-        return str(row)
-
-    @admin.display(description=_("description"))
-    def summary(self, row: Any) -> str:
         if row.entry is None:
-            return badge(_("No longer in the code"), "mcp-error")
-        description = (row.entry.definition(LATEST) or {}).get("description", "")
-        return Truncator(description.partition("\n")[0]).chars(70)
+            summary = badge(_("No longer in the code"), "mcp-error")
+        else:
+            description = (row.entry.definition(LATEST) or {}).get("description", "")
+            summary = Truncator(description.partition("\n")[0]).chars(60)
+        filters = urlencode({"_changelist_filters": row.list_query}) if row.list_query else ""
+        return format_html(
+            '<a href="{}?{}">{}</a><div class="mcp-summary">{}</div>',
+            *(self.url("toolsetting_change", row.pk), filters, row, summary),
+        )
 
     @admin.display(description=_("hints"))
     def hints(self, row: Any) -> str:
@@ -192,7 +195,7 @@ class ToolSettingAdmin(BaseAdmin):
 
     @admin.display(description=_("errors"))
     def error_rate(self, row: Any) -> str | None:
-        return f"{row.usage.error_percent:.0f}%" if row.usage.calls else None
+        return f"{floatformat(row.usage.error_percent, 0)}%" if row.usage.calls else None
 
     @admin.display(description=_("last used"))
     def last_used(self, row: Any) -> str | None:

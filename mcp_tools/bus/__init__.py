@@ -8,9 +8,9 @@ import json
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from importlib import import_module
 from typing import Any, Protocol, cast
 
@@ -60,18 +60,23 @@ def deliver(topic: str, payload: JSON) -> None:
             loop.call_soon_threadsafe(_call_each, callbacks, payload)
 
 
-@contextmanager
-def listen(topic: str, callback: Callback) -> Iterator[None]:
-    """Cheap, and hears this process at once. Await connect() to hear the others too."""
-    with _lock:
-        _listeners.setdefault(topic, {})[callback] = asyncio.get_running_loop()
-    try:
-        yield
-    finally:
+class Listener:
+    """A context that is cheap, and hears this process at once. For the others, await connect()."""
+
+    __slots__ = ("_callback", "_topic")
+
+    def __init__(self, topic: str, callback: Callback) -> None:
+        self._topic, self._callback = topic, callback
+
+    def __enter__(self) -> None:
         with _lock:
-            del _listeners[topic][callback]
-            if not _listeners[topic]:
-                del _listeners[topic]
+            _listeners.setdefault(self._topic, {})[self._callback] = asyncio.get_running_loop()
+
+    def __exit__(self, *error: object) -> None:
+        with _lock:
+            del _listeners[self._topic][self._callback]
+            if not _listeners[self._topic]:
+                del _listeners[self._topic]
 
 
 async def connect() -> None:

@@ -1,8 +1,10 @@
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from django.http import HttpRequest
+from rest_framework.settings import api_settings
+from rest_framework.throttling import BaseThrottle
 
 from mcp_tools.conf import READ_SCOPE, WRITE_SCOPE, get_settings
 from mcp_tools.declarations.context import Context, Link
@@ -28,20 +30,14 @@ class Caller:
     log_level: str | None = None
     can_stream: bool = True
     get_header: GetHeader | None = None  # Where arguments are mirrored in headers.
+    auth: Any = field(init=False)
+    token: AccessToken | None = field(init=False)
+    identity: str = field(init=False)  # Whom limits are counted against.
 
-    @property
-    def auth(self) -> Any:
-        return getattr(self.request, "auth", None)
-
-    @property
-    def token(self) -> AccessToken | None:
-        return auth if isinstance(auth := self.auth, AccessToken) else None
-
-    @property
-    def identity(self) -> str:
-        """Whom limits are counted against."""
-        user = self.request.user
-        return f"user-{user.pk}" if user.is_authenticated else address_of(self.request)
+    def __post_init__(self) -> None:
+        user, self.auth = self.request.user, getattr(self.request, "auth", None)
+        self.token = self.auth if isinstance(self.auth, AccessToken) else None
+        self.identity = f"user-{user.pk}" if user.is_authenticated else address_of(self.request)
 
     def context(self, link: Link | None = None) -> Context:
         return Context(self.request, self.revision.name, self.client, link)
@@ -56,9 +52,6 @@ class Caller:
 
 
 def address_of(request: Any) -> str:
-    from rest_framework.settings import api_settings
-    from rest_framework.throttling import BaseThrottle
-
     # Without NUM_PROXIES, DRF would believe whatever X-Forwarded-For the client made up.
     if api_settings.NUM_PROXIES is None:
         return str(request.META.get("REMOTE_ADDR"))

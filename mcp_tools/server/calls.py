@@ -3,13 +3,11 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from asgiref.sync import async_to_sync, sync_to_async
 from django.core.exceptions import SynchronousOnlyOperation
 
-from mcp_tools.conf import get_settings
 from mcp_tools.declarations.questions import Pending
 from mcp_tools.declarations.tools import Declaration
 from mcp_tools.protocol import JSON
@@ -46,7 +44,7 @@ class Call:
     def run(self) -> JSON:
         """On a thread. Raises Pending if the handler has questions."""
         try:
-            with self._slot():
+            with limits.call_slot(self.caller.identity):
                 self.start()
                 result = self.invoke()
         except BaseException as error:
@@ -56,10 +54,10 @@ class Call:
     async def run_async(self, host: Host) -> JSON:
         """On the event loop, with a thread only for the steps that block."""
         try:
-            with self._slot():
+            with limits.call_slot(self.caller.identity):
                 if self.start_blocks:
                     await host.run(self.start)
-                async with host.lend_thread():
+                with host.lend_thread():
                     value = await (await _anywhere(self.bind))()
                     result = await _anywhere(self.finish, value)
         except BaseException as error:
@@ -79,8 +77,7 @@ class Call:
     def check(self) -> None:
         dialogue = self.link.dialogue
         dialogue.begin_run(self.caller, self.link.request, read_only=self.read_only)
-        if rate := get_settings().THROTTLE:
-            limits.throttle(rate, self.caller.identity)
+        limits.throttle_user(self.caller.identity)
 
     @property
     def read_only(self) -> bool:
@@ -117,9 +114,6 @@ class Call:
         if failure.not_found and self.not_found:
             raise self.not_found
         raise (MCPError if failure.reference else InvalidParams)(failure.message)
-
-    def _slot(self) -> AbstractContextManager[None]:
-        return limits.calls.hold(self.caller.identity, get_settings().MAX_CALLS_PER_USER)
 
     async def _conclude(self, host: Host, step: Callable[[T], JSON], outcome: T) -> JSON:
         if not self.end_blocks:

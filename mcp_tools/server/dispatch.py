@@ -7,7 +7,6 @@ from functools import partial
 from mcp_types import SERVER_INFO_META_KEY
 from pydantic_core import from_json
 
-from mcp_tools.conf import get_settings
 from mcp_tools.declarations.prompts import Prompt
 from mcp_tools.declarations.resources import Resource
 from mcp_tools.protocol import JSON, downgrades
@@ -161,9 +160,8 @@ def _complete(link: Link, params: JSON) -> JSON:
         raise InvalidParams(f"{target.name} has no argument {quoted(name)}.")
     others = optional(optional(params, "context", dict) or {}, "arguments", dict) or {}
     try:
-        with limits.calls.hold(caller.identity, get_settings().MAX_CALLS_PER_USER):
-            if rate := get_settings().THROTTLE:
-                limits.throttle(rate, caller.identity)
+        limits.throttle_user(caller.identity)
+        with limits.call_slot(caller.identity):
             return {"completion": target.suggest(name, typed, others, caller.context())}
     except Exception as error:
         raise MCPError(failures.explain(error, target.name).message) from None

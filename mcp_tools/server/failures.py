@@ -19,6 +19,7 @@ from rest_framework.exceptions import APIException
 from mcp_tools.conf import get_settings
 from mcp_tools.exceptions import InvalidArguments, ToolError
 from mcp_tools.models.audit import Outcome
+from mcp_tools.protocol.errors import MCPError, Unavailable
 from mcp_tools.server.limits import Limited
 
 logger = logging.getLogger("mcp_tools")
@@ -69,14 +70,22 @@ def explain(error: BaseException, subject: str) -> Failure:
 def crash(error: BaseException, subject: str) -> Failure:
     reference = secrets.token_hex(6)
     logger.error("%r failed. Reference: %s", subject, reference, exc_info=error)
-    cause = "A database error" if is_outage(error) else "An internal error"
+    cause = "A database error" if _is_outage(error) else "An internal error"
     message = f"{cause} stopped the request. The site's logs have it under reference {reference}."
     if get_settings().EXPOSE_ERRORS:
         message += f"\n{type(error).__name__}: {error}".encode(errors="replace").decode()
     return Failure(Outcome.ERROR, message, reference)
 
 
-def is_outage(error: BaseException) -> bool:
+def as_protocol_error(error: Exception, subject: str) -> MCPError:
+    """For a failure outside any handler."""
+    if isinstance(error, Limited):
+        return Unavailable(str(error), status=429)
+    message = crash(error, subject).message
+    return Unavailable(message) if _is_outage(error) else MCPError(message, status=500)
+
+
+def _is_outage(error: BaseException) -> bool:
     return isinstance(error, db.OperationalError | db.InterfaceError)
 
 

@@ -1,10 +1,12 @@
 """Where a request's blocking code runs. Each way into the server brings its own host."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Executor, Future
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from asgiref.sync import ThreadSensitiveContext, sync_to_async
+from asgiref.sync import SyncToAsync, ThreadSensitiveContext, sync_to_async
 from django.http import HttpRequest
 
 from mcp_tools.server import threads
@@ -25,7 +27,7 @@ class Host:
         """`slow` marks work that runs a handler."""
         return await sync_to_async(func)()
 
-    def lend_thread(self) -> AbstractAsyncContextManager[Any]:
+    def lend_thread(self) -> AbstractContextManager[Any]:
         """Inside this, sync_to_async() has a thread that no other request shares."""
         return nullcontext()
 
@@ -41,19 +43,40 @@ class PoolHost(Host):
     async def run(self, func: Callable[[], T], *, slow: bool = False) -> T:
         return await on_pool(func, threads.handlers() if slow else threads.control())
 
-    def lend_thread(self) -> AbstractAsyncContextManager[Any]:
-        return leased_thread(threads.handlers)
+    def lend_thread(self) -> AbstractContextManager[Any]:
+        return LeasedThread(threads.handlers)
 
 
 async def on_pool(func: Callable[[], T], pool: Any = None) -> T:
     return await sync_to_async(func, thread_sensitive=False, executor=pool or threads.control())()
 
 
-@asynccontextmanager
-async def leased_thread(pool: Callable[[], threads.Pool]) -> AsyncIterator[None]:
-    lease = threads.Lease(pool)
-    try:
-        async with ThreadSensitiveContext(executor=lease):
-            yield
-    finally:
-        lease.release()
+class LeasedThread:
+    """Inside this, sync_to_async() runs on one thread of the pool, taken only if needed.
+
+    asgiref's own way, a ThreadSensitiveContext for each call, costs a tenth of a quick call. So
+    all calls share one, whose executor looks up the current lease.
+    """
+
+    __slots__ = ("_lease", "_tokens")
+
+    def __init__(self, pool: Callable[[], threads.Pool]) -> None:
+        self._lease = threads.Lease(pool)
+
+    def __enter__(self) -> None:
+        self._tokens = _lease.set(self._lease), SyncToAsync.thread_sensitive_context.set(_shared)
+
+    def __exit__(self, *error: object) -> None:
+        self._lease.release()
+        for token in self._tokens:
+            token.var.reset(token)
+
+
+class _CurrentLease(Executor):
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        return _lease.get().submit(fn, *args, **kwargs)
+
+
+_lease: ContextVar[threads.Lease] = ContextVar("lease")
+_shared = ThreadSensitiveContext()
+SyncToAsync.context_to_thread_executor[_shared] = _CurrentLease()  # type: ignore[assignment]

@@ -2,12 +2,11 @@
 
 import math
 import threading
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
+from rest_framework.throttling import SimpleRateThrottle
+
+from mcp_tools.conf import get_settings
 from mcp_tools.models.base import digest
 
 
@@ -24,7 +23,7 @@ _locks = [threading.Lock() for _ in range(64)]
 
 def throttle(rate: str, identity: str, scope: str = "") -> None:
     """Count one call against a rate, in Django's default cache. Raises Limited."""
-    limiter = _throttle_class()(rate, f"mcp_tools.throttle.{digest(f'{identity} {scope}')}")
+    limiter: Any = _Throttle(rate, f"mcp_tools.throttle.{digest(f'{identity} {scope}')}")
     with _locks[hash(limiter.key) % len(_locks)]:
         if limiter.allow_request(None, None):
             return
@@ -33,43 +32,46 @@ def throttle(rate: str, identity: str, scope: str = "") -> None:
     raise Limited(f"The rate limit{f' of {scope}' if scope else ''}, {rate}, is used up.", wait)
 
 
-@cache
-def _throttle_class() -> Any:
-    from rest_framework.throttling import SimpleRateThrottle  # Reads DRF's settings on import.
+class _Throttle(SimpleRateThrottle):
+    def __init__(self, rate: str, key: str) -> None:
+        self.rate, self.key = rate, key
+        super().__init__()
 
-    class Throttle(SimpleRateThrottle):
-        def __init__(self, rate: str, key: str) -> None:
-            self.rate, self.key = rate, key
-            super().__init__()
-
-        def get_cache_key(self, request: Any, view: Any) -> str | None:
-            return self.key
-
-    return Throttle
+    def get_cache_key(self, request: Any, view: Any) -> str | None:
+        return self.key
 
 
-class Slots:
-    """Counts what each user holds in this process, whose threads and memory are at stake."""
+class Slot:
+    """One of what a user may hold at once. Counted per process, whose threads are at stake."""
 
-    def __init__(self, what: str) -> None:
-        self._what = what
-        self._held: Counter[str] = Counter()
-        self._lock = threading.Lock()
+    __slots__ = ("_key", "_limit")
+    _held: ClassVar[dict[tuple[str, str], int]] = {}
+    _lock = threading.Lock()
 
-    @contextmanager
-    def hold(self, identity: str, limit: int | None) -> Iterator[None]:
+    def __init__(self, identity: str, what: str, limit: int | None) -> None:
+        self._key, self._limit = (identity, what), limit
+
+    def __enter__(self) -> None:
         with self._lock:
-            if limit is not None and self._held[identity] >= limit:
-                raise Limited(f"You already have {limit} {self._what}, which is the limit.", 1)
-            self._held[identity] += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._held[identity] -= 1
-                if not self._held[identity]:
-                    del self._held[identity]
+            held = self._held.get(self._key, 0)
+            if self._limit is not None and held >= self._limit:
+                raise Limited(f"You already have {held} {self._key[1]}, which is the limit.", 1)
+            self._held[self._key] = held + 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            if others := self._held.pop(self._key) - 1:
+                self._held[self._key] = others
 
 
-calls = Slots("calls running")
-streams = Slots("streams open")
+def call_slot(identity: str) -> Slot:
+    return Slot(identity, "calls running", get_settings().MAX_CALLS_PER_USER)
+
+
+def stream_slot(identity: str) -> Slot:
+    return Slot(identity, "streams open", get_settings().MAX_STREAMS_PER_USER)
+
+
+def throttle_user(identity: str) -> None:
+    if rate := get_settings().THROTTLE:
+        throttle(rate, identity)

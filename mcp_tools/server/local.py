@@ -19,10 +19,11 @@ from mcp_tools.protocol.messages import Request
 from mcp_tools.protocol.revisions import LATEST, Revision
 from mcp_tools.server import catalog
 from mcp_tools.server.callers import Caller
-from mcp_tools.server.exchanges import Asker, Exchange
+from mcp_tools.server.exchanges import Exchange
 from mcp_tools.server.hosts import Host
 from mcp_tools.server.links import Link
 from mcp_tools.server.outbox import Outbox
+from mcp_tools.server.rounds import Asker
 
 
 @dataclass

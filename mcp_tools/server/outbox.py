@@ -1,6 +1,8 @@
 import asyncio
 from contextlib import suppress
 
+from mcp_tools.server.alarms import Alarm
+
 # What one request may send ahead of its response. Counting what was sent, not what is unread,
 # bounds memory even on daphne, which buffers for a slow reader without ever pushing back.
 BUDGET = 4_000_000
@@ -12,7 +14,7 @@ class Outbox:
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
         self._messages: list[bytes] = []
-        self._waiter: asyncio.Future[None] | None = None
+        self._alarm, self._is_awaited = Alarm(), False
         self._sent = 0
         self.is_open = False  # Whether the reply has to be a stream.
         self.is_closed = False
@@ -32,13 +34,13 @@ class Outbox:
 
     def open(self) -> None:
         self.is_open = True
-        if self._waiter is not None:
+        if self._is_awaited:
             with suppress(RuntimeError):  # A tool's thread can outlive the loop.
-                self.loop.call_soon_threadsafe(self._wake)
+                self.loop.call_soon_threadsafe(self._alarm.ring)
 
     def close(self) -> None:
         self.is_closed = True
-        self._wake()
+        self._alarm.ring()
 
     def take(self) -> list[bytes]:
         # Not a swap for a new list: another thread may be about to append to this one.
@@ -48,15 +50,9 @@ class Outbox:
 
     async def wait(self, timeout: float, *, until_open: bool = False) -> None:
         """Until there is something to send, or the time is up."""
-        self._waiter = waiter = self.loop.create_future()
-        timer = self.loop.call_later(timeout, self._wake)
+        self._is_awaited = True  # First, so that a message added after the look below rings.
         try:
             if not (self._messages or self.is_closed or (until_open and self.is_open)):
-                await waiter
+                await self._alarm.sleep(timeout)
         finally:
-            self._waiter = None
-            timer.cancel()
-
-    def _wake(self) -> None:
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)
+            self._is_awaited = False

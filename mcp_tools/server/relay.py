@@ -47,7 +47,7 @@ async def push_questions(
     try:
         with ExitStack() as stack:
             for key in keys.values():
-                stack.enter_context(bus.listen(f"reply:{key}", lambda _: woken.set()))
+                stack.enter_context(bus.Listener(f"reply:{key}", lambda _: woken.set()))
                 await on_pool(partial(PushedQuestion.add, timeout, key=key))
             await bus.connect()
             for name, request in requests.items():
@@ -115,7 +115,7 @@ def watch_for_cancellation(
     loop = asyncio.get_running_loop()
     timer = loop.call_later(WATCH_DELAY, lambda: tasks.append(loop.create_task(poll())))
     try:
-        with bus.listen(f"cancel:{key}", on_message):
+        with bus.Listener(f"cancel:{key}", on_message):
             yield
     finally:
         timer.cancel()

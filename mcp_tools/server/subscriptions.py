@@ -1,21 +1,20 @@
 """Streams of change notifications: subscriptions/listen, and a session's own stream."""
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from contextlib import nullcontext
 from functools import partial
 
 from mcp_tools import bus
-from mcp_tools.conf import get_settings
 from mcp_tools.models import Session, Subscription
 from mcp_tools.models.base import primary
 from mcp_tools.models.transactions import writing
 from mcp_tools.protocol import JSON
-from mcp_tools.protocol.errors import InvalidParams, Unavailable
+from mcp_tools.protocol.errors import InvalidParams
 from mcp_tools.protocol.messages import encode_request, optional
 from mcp_tools.server import catalog, limits
 from mcp_tools.server.access import Gate
+from mcp_tools.server.alarms import Alarm
 from mcp_tools.server.callers import Caller
 from mcp_tools.server.changes import TOOLS_CHANGED, registry_topic, session_topic
 from mcp_tools.server.hosts import on_pool
@@ -38,7 +37,8 @@ class Stream:
         self._link, self._methods, self._meta = link, methods, meta
         self._uris = _readable(link.caller, uris)
         self._opened_at = time.time()
-        self._ended: asyncio.Future[None]
+        self._has_begun = self._has_ended = False
+        self._alarm = Alarm()
 
     @classmethod
     def requested(cls, link: Link) -> "Stream":
@@ -63,28 +63,20 @@ class Stream:
     async def serve(self, recheck: Callable[[], Awaitable[None]]) -> JSON:
         """Relay notifications until `recheck` raises or the stream is otherwise ended."""
         caller, session = self._link.caller, self._link.caller.session
-        self._ended = asyncio.get_running_loop().create_future()
-        with ExitStack() as stack:
-            try:
-                limit = get_settings().MAX_STREAMS_PER_USER
-                stack.enter_context(limits.streams.hold(caller.identity, limit))
-            except limits.Limited as error:
-                raise TooManyStreams(str(error)) from None
-            stack.enter_context(bus.listen(registry_topic(caller.registry.key), self._relay))
-            if session:
-                stack.enter_context(bus.listen(session_topic(session), self._session_changed))
-            self._methods, methods = (
-                set(),
-                self._methods,
-            )  # Nothing may precede the acknowledgement.
-            self._uris, uris = set(), self._uris
+        own = session and bus.Listener(session_topic(session), self._session_changed)
+        with (
+            limits.stream_slot(caller.identity),
+            bus.Listener(registry_topic(caller.registry.key), self._relay),
+            own or nullcontext(),
+        ):
             await bus.connect()
-            self._methods, self._uris = methods, self._uris | uris
             if session and caller.registry.resources:
                 await recheck()  # It may have subscribed just before this stream began to listen.
             await self._begin(session)
-            while not (await asyncio.wait([self._ended], timeout=RECHECK_INTERVAL))[0]:
-                await recheck()
+            while not self._has_ended:
+                await self._alarm.sleep(RECHECK_INTERVAL)
+                if not self._has_ended:
+                    await recheck()
         return self.farewell
 
     @property
@@ -92,6 +84,7 @@ class Stream:
         return self._meta
 
     async def _begin(self, session: Session | None) -> None:
+        self._has_begun = True
         if session:
             # A session's message may go down only one stream, so this one replaces any other.
             opened = {"opened_at": self._opened_at}
@@ -106,7 +99,8 @@ class Stream:
     def _relay(self, message: JSON) -> None:
         if message["method"] == TOOLS_CHANGED:
             catalog.invalidate()  # The client is about to list again, perhaps on this worker.
-        if message["method"] in self._methods or message["params"].get("uri") in self._uris:
+        wanted = message["method"] in self._methods or message["params"].get("uri") in self._uris
+        if wanted and self._has_begun:  # Nothing may precede the acknowledgement.
             self._send(message["method"], message["params"])
 
     def _session_changed(self, message: JSON) -> None:
@@ -124,12 +118,8 @@ class Stream:
             self._end()  # The client reconnects, and what was buffered for it is freed.
 
     def _end(self) -> None:
-        if not self._ended.done():
-            self._ended.set_result(None)
-
-
-class TooManyStreams(Unavailable):
-    status = 429
+        self._has_ended = True
+        self._alarm.ring()
 
 
 def subscribe(caller: Caller, session: Session, uri: str) -> None:

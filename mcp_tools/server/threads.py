@@ -66,8 +66,11 @@ class Lease(Executor):
     def __init__(self, pool: Callable[[], Pool]) -> None:
         self._pool = pool
         self._jobs: SimpleQueue[Job | None] | None = None
+        self._released = False
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        if self._released:  # A task that the handler left running.
+            return self._pool().submit(fn, *args, **kwargs)
         if self._jobs is None:
             jobs: SimpleQueue[Job | None] = SimpleQueue()
             self._pool().submit(self._serve, jobs)
@@ -77,6 +80,7 @@ class Lease(Executor):
         return future
 
     def release(self) -> None:
+        self._released = True
         if self._jobs is not None:
             self._jobs.put(None)
 

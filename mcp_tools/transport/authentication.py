@@ -1,6 +1,6 @@
 """Runs the configured DRF authenticators, and words the challenge when they refuse."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from django.contrib.auth.models import AnonymousUser
@@ -40,6 +40,8 @@ def authenticate(request: HttpRequest) -> None:
         raise (Unauthenticated if status == 401 else InvalidRequest)(
             str(error.detail), status=status
         ) from None
+    finally:
+        wrapped.parser_context = {}  # It refers to itself, so it would wait for the collector.
     if user is None or not user.is_authenticated:
         # A bad token is refused even where no token is needed, so that its owner finds out.
         if bearer_token(request) is not None:
@@ -91,8 +93,9 @@ def _authenticators() -> list[Any]:
 
 
 def _sign_in(request: Any, user: Any, auth: Any) -> None:
-    async def auser() -> Any:
-        return user
-
     # Django's middleware may have put a cookie's user here, who has passed no CSRF check.
-    request.user, request.auser, request.auth = user, auser, auth
+    request.user, request.auser, request.auth = user, partial(_awaitable, user), auth
+
+
+async def _awaitable(user: Any) -> Any:
+    return user

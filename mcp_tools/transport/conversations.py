@@ -15,7 +15,8 @@ from mcp_tools.protocol.messages import Message, Request, RequestId, Response, e
 from mcp_tools.protocol.revisions import REVISIONS
 from mcp_tools.server import relay, sessions
 from mcp_tools.server.dispatch import Step, dispatch
-from mcp_tools.server.exchanges import Exchange, as_protocol_error
+from mcp_tools.server.exchanges import Exchange
+from mcp_tools.server.failures import as_protocol_error
 from mcp_tools.server.hosts import Host
 from mcp_tools.server.links import Link
 from mcp_tools.server.outbox import Outbox
@@ -51,12 +52,15 @@ class Conversation:
         self._gone = False
         self.task: asyncio.Task[bytes | None] | None = None
 
-    async def respond(self, refusal: MCPError | None = None) -> Reply:
+    async def respond(
+        self, refusal: MCPError | None = None, on_wait: Callable[[], None] | None = None
+    ) -> Reply:
+        """`on_wait` is called if the reply turns out not to be ready at once."""
         try:
             self._headers = rules.check_host_and_origin(self._request)
             if refusal:
                 raise refusal
-            reply = await self._respond()
+            reply = await self._respond(on_wait)
         except MCPError as error:
             reply = error_reply(self._request, self._id, error)
         reply.headers.update(self._headers)
@@ -67,7 +71,7 @@ class Conversation:
         if self._exchange:
             self._exchange.disconnected()
 
-    async def _respond(self) -> Reply:
+    async def _respond(self, on_wait: Callable[[], None] | None) -> Reply:
         method, outbox = self._request.method, self._outbox
         if method == "OPTIONS":
             return Reply(204, rules.preflight_headers(self._request) if self._headers else {})
@@ -77,6 +81,8 @@ class Conversation:
         _running.add(task)
         await asyncio.sleep(0)  # Many calls finish in one turn of the loop, and need no timer.
         while not (task.done() or outbox.is_open or outbox.is_closed):
+            if on_wait:
+                on_wait()
             await outbox.wait(SILENCE, until_open=True)
             # Until the caller is known, the reply may yet have to be a 401.
             if self._can_stream and self._id is not None and self._is_identified:

@@ -1,9 +1,10 @@
 """Who sent an HTTP request, and on which revision."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 from django.http import HttpRequest
+from django.http.request import HttpHeaders
 from mcp_types import (
     CLIENT_CAPABILITIES_META_KEY,
     CLIENT_INFO_META_KEY,
@@ -20,14 +21,17 @@ from mcp_tools.protocol.messages import Request, optional, required
 from mcp_tools.protocol.revisions import REVISIONS, SESSION_REVISIONS, get_revision, negotiate
 from mcp_tools.server import catalog, relay, sessions
 from mcp_tools.server.callers import Caller
-from mcp_tools.server.exchanges import Asker
 from mcp_tools.server.links import Link
+from mcp_tools.server.rounds import Asker
 from mcp_tools.transport.authentication import admit_anonymously, authenticate
 
 
 def get_header(request: HttpRequest, name: str) -> str | None:
-    value: str | None = request.META.get(f"HTTP_{name.upper().replace('-', '_')}")
+    value: str | None = request.META.get(_meta_key(name))
     return value and value.strip(" \t")
+
+
+_meta_key = cache(HttpHeaders.to_wsgi_name)  # request.headers would convert every one of them.
 
 
 @dataclass(slots=True)

@@ -22,7 +22,7 @@ class Reply:
 
 
 def json_reply(body: bytes, status: int = 200) -> Reply:
-    return Reply(status, {"Content-Type": JSON_TYPE, "Cache-Control": "no-store"}, body)
+    return Reply(status, {"Content-Type": JSON_TYPE}, body)
 
 
 def event_reply(body: bytes = b"", stream: AsyncGenerator[bytes] | None = None) -> Reply:

@@ -23,7 +23,7 @@ Scope = Mapping[str, Any]
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[Mapping[str, Any]], Awaitable[None]]
 
-WATCH_DELAY = 0.05  # Most calls are over by then, and need no task to watch for a disconnect.
+WATCH_DELAY = 0.05
 
 
 def claim(scope: Scope) -> ASGIRequest | None:
@@ -58,12 +58,12 @@ def _resolve(resolver: URLResolver, path: str) -> ResolverMatch | None:
 
 def _needs_middleware(request: ASGIRequest) -> bool:
     meta = request.META
-    agent = meta.get("HTTP_USER_AGENT", "")
+    agent, unwanted = meta.get("HTTP_USER_AGENT", ""), settings.DISALLOWED_USER_AGENTS
     return bool(
         ("HTTP_COOKIE" in meta and may_use_cookies())
         or (settings.SECURE_SSL_REDIRECT and not request.is_secure())
         or (settings.PREPEND_WWW and not meta.get("HTTP_HOST", "").startswith("www."))
-        or any(pattern.search(agent) for pattern in settings.DISALLOWED_USER_AGENTS)
+        or (unwanted and any(pattern.search(agent) for pattern in unwanted))
     )
 
 
@@ -79,25 +79,45 @@ async def serve(request: Any, receive: Receive, send: Send) -> None:
         request.resolver_match.func.registry, PoolHost(request), is_asgi=True
     )
 
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        conversation.disconnected()
-
-    loop = asyncio.get_running_loop()
-    watchers: list[asyncio.Task[None]] = []
-    timer = loop.call_later(WATCH_DELAY, lambda: watchers.append(loop.create_task(watch())))
+    watcher = _Watcher(receive, conversation)
     try:
-        await _send_reply(await conversation.respond(refusal), send)
+        reply = await conversation.respond(refusal, on_wait=watcher.start)
+        if reply.stream is not None:
+            watcher.start()
+        await _send_reply(reply, send)
     except OSError:  # How some servers say that the client has gone.
         conversation.disconnected()
     except asyncio.CancelledError:
         conversation.disconnected()
         raise
     finally:
-        timer.cancel()
-        for watcher in watchers:
-            watcher.cancel()
+        watcher.stop()
+
+
+class _Watcher:
+    """Notices a disconnect. Most calls are over before it has needed a task."""
+
+    __slots__ = ("_conversation", "_receive", "_work")
+
+    def __init__(self, receive: Receive, conversation: Conversation) -> None:
+        self._receive, self._conversation = receive, conversation
+        self._work: asyncio.Handle | asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        if self._work is None:
+            self._work = asyncio.get_running_loop().call_later(WATCH_DELAY, self._begin)
+
+    def stop(self) -> None:
+        if self._work is not None:
+            self._work.cancel()
+
+    def _begin(self) -> None:
+        self._work = asyncio.create_task(self._watch())
+
+    async def _watch(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self._conversation.disconnected()
 
 
 async def _read_body(request: ASGIRequest, receive: Receive) -> bytes | None:
@@ -117,11 +137,16 @@ async def _read_body(request: ASGIRequest, receive: Receive) -> bytes | None:
 
 
 async def _send_reply(reply: Reply, send: Send) -> None:
-    headers = [(name.encode(), value.encode("latin-1")) for name, value in reply.headers.items()]
-    if reply.stream is None and reply.status != 204:
-        headers.append((b"Content-Length", b"%d" % len(reply.body)))
-    await send({"type": "http.response.start", "status": reply.status, "headers": headers})
+    await send({"type": "http.response.start", "status": reply.status, "headers": _headers(reply)})
     if reply.stream is not None:
         async for chunk in reply.stream:
             await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            del chunk  # Or an idle stream would keep it.
     await send({"type": "http.response.body", "body": reply.body})
+
+
+def _headers(reply: Reply) -> list[tuple[bytes, bytes]]:
+    headers = [(name.encode(), value.encode("latin-1")) for name, value in reply.headers.items()]
+    if reply.stream is None and reply.status != 204:
+        headers.append((b"Content-Length", b"%d" % len(reply.body)))
+    return headers

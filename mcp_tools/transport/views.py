@@ -18,7 +18,7 @@ from django.utils.module_loading import import_string
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.server import threads
-from mcp_tools.server.hosts import Host, leased_thread
+from mcp_tools.server.hosts import Host
 from mcp_tools.transport.conversations import Conversation
 
 T = TypeVar("T")
@@ -125,8 +125,13 @@ class _RequestHost(Host):
         assert isinstance(self.request, ASGIRequest)
         revisit = _Revisit(self.request.scope, io.BytesIO(self.request.body))
         revisit.resume = resume
-        async with leased_thread(threads.handlers if slow else threads.control):
-            response = await _handler(tuple(settings.MIDDLEWARE)).get_response_async(revisit)
+        lease = threads.Lease(threads.handlers if slow else threads.control)
+        try:
+            # Also hides the executor of any sync-only middleware, which has since returned.
+            async with ThreadSensitiveContext(executor=lease):
+                response = await _handler(tuple(settings.MIDDLEWARE)).get_response_async(revisit)
+        finally:
+            lease.release()
         if not outcome.done():
             raise MCPError(f"The site refused to go on, with status {response.status_code}.")
         return outcome.result()
