@@ -1,0 +1,142 @@
+"""Photographs each page of the demo into build/screenshots, and renews the README's picture."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from urllib.parse import urlencode
+
+from tests.browser.chromium import chromium, sign_in
+from tests.support.http import SESSION, OverSocket
+from tests.support.services import free_port, wait_for_port
+from tests.support.sites import ROOT
+
+OUTPUT = ROOT / "build/screenshots"
+LOOKS = {"light": ("light", 1400), "dark": ("dark", 1400), "narrow": ("light", 390)}
+# So that the chart has something to show, the calls are spread over the past days.
+BACKDATE = """
+from datetime import timedelta
+from django.utils import timezone
+for call in ToolCall.objects.all():
+    call.started_at = timezone.now() - timedelta(hours=call.pk**2 % 311)
+    call.save()
+"""
+
+
+@contextmanager
+def demo():
+    with tempfile.TemporaryDirectory() as folder:
+        port, env = free_port(), {**os.environ, "DEMO_DATA": folder}
+
+        def manage(*arguments):
+            return subprocess.check_output(
+                [sys.executable, "manage.py", *arguments], env=env, cwd=ROOT, text=True
+            )
+
+        manage("migrate")
+        password, token = re.search(
+            r"admin / (\S+)\)\nToken: +(\S+)", manage("prepare_demo")
+        ).groups()
+        command = [
+            sys.executable,
+            "-m",
+            "daphne",
+            "-v0",
+            "-p",
+            str(port),
+            "project.asgi:application",
+        ]
+        with subprocess.Popen(command, env=env, cwd=ROOT) as server:
+            try:
+                assert wait_for_port(port, server)
+                client = OverSocket(token=token, port=port, name="Demo agent")
+                use(client.on(SESSION))
+                manage("shell", "-c", BACKDATE)
+                manage("mcp", "disable", "partial_update_product")
+                yield client, password
+            finally:
+                server.terminate()
+
+
+def use(client):
+    for turn in range(1, 40):
+        client.call("list_product", search="tea")
+        client.call("find_orders", customer="harbour", limit=turn % 13)
+        if turn % 3 == 0:
+            client.call("retrieve_customer", id=turn % 7)
+            client.call("place_order", email="kiosk@example.com", items=[{"sku": "teapot"}])
+    client.call("report_sales", weeks=2)
+
+
+def tour(page, client, shoot):
+    def open_tool(name):
+        page.goto("/admin/mcp_tools/toolsetting/")
+        page.get_by_role("link", name=name).click()
+
+    open_tool("place_order")
+    page.get_by_label("Require confirmation").check()
+    shoot("tool")
+    page.get_by_role("button", name="Save", exact=True).click()
+    for name in ("toolsetting", "overview", "session", "accesstoken", "toolcall"):
+        page.goto(f"/admin/mcp_tools/{name}/")
+        shoot(f"{name}-list")
+        if name in ("session", "accesstoken", "toolcall"):
+            page.locator("#result_list tbody th a").first.click()
+            shoot(name)
+    open_tool("report_sales")
+    page.get_by_role("link", name="Try it").click()
+    page.get_by_role("button", name="Run").click()
+    shoot("try-result")
+    open_tool("refund_order")
+    page.get_by_role("link", name="Try it").click()
+    page.get_by_label("order_id").fill("3")
+    page.get_by_label("Run it for real").check()
+    shoot("try")
+    page.get_by_role("button", name="Run").click()
+    shoot("try-question")
+    page.goto("/admin/mcp_tools/accesstoken/add/")
+    page.get_by_label("Name").fill("Laptop")
+    shoot("token-add")
+    page.get_by_role("button", name="Save", exact=True).click()
+    shoot("token-issued")
+    metadata = {"client_name": "Demo agent", "redirect_uris": ["http://localhost:4000/callback"]}
+    registered = client.but(path="/oauth/register/").post(json.dumps(metadata).encode()).final
+    query = {
+        "client_id": registered["client_id"],
+        "response_type": "code",
+        "code_challenge": "c" * 43,
+    }
+    query |= {"scope": "mcp:read mcp:write", "resource": f"http://127.0.0.1:{client.port}/mcp"}
+    page.goto(f"/oauth/authorize/?{urlencode(query)}")
+    shoot("consent")
+    page.goto("/")
+    shoot("home")
+
+
+def photograph(browser, client, password, look):
+    scheme, width = LOOKS[look]
+    page = browser.new_page(
+        base_url=f"http://127.0.0.1:{client.port}",
+        color_scheme=scheme,
+        viewport={"width": width, "height": 760},
+    )
+    page.goto("/admin/")
+    sign_in(page, "admin", password)
+
+    def shoot(name):
+        page.wait_for_load_state()
+        is_long = name == "toolcall-list"
+        page.screenshot(path=OUTPUT / f"{name}-{look}.png", full_page=not is_long)
+
+    tour(page, client, shoot)
+
+
+if __name__ == "__main__":
+    with demo() as (client, password), chromium() as browser:
+        for look in LOOKS:
+            photograph(browser, client, password, look)
+    shutil.copy(OUTPUT / "toolsetting-list-light.png", ROOT / "docs/tools-page.png")

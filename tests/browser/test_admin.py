@@ -1,0 +1,175 @@
+"""Staff in a real browser, under a strict Content-Security-Policy, with the official client."""
+
+import threading
+from contextlib import ExitStack, asynccontextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, urlencode, urlsplit
+
+import httpx2
+import mcp
+import pytest
+from anyio.from_thread import start_blocking_portal
+from mcp.client.streamable_http import streamable_http_client
+from playwright.sync_api import expect
+
+from tests.browser.chromium import sign_in
+from tests.oauth.conftest import AUTHENTICATORS
+from tests.oauth.test_sign_in import CHALLENGE
+from tests.support.sites import eventually
+
+pytestmark = pytest.mark.browser
+
+
+@pytest.fixture(scope="module")
+def server(sites):
+    policy = ["tests.site.stand_ins.StrictPolicy"]
+    with sites(MORE_MIDDLEWARE=policy, MCP_TOOLS=AUTHENTICATORS) as site:
+        yield site.serve("daphne", "view")
+
+
+@pytest.fixture
+def page(browser, server):
+    complaints = []
+    with browser.new_context(
+        base_url=server.url, permissions=["clipboard-read", "clipboard-write"]
+    ) as context:
+        page = context.new_page()
+        page.on(
+            "console", lambda line: "Security Policy" in line.text and complaints.append(line.text)
+        )
+        page.on("pageerror", complaints.append)
+        page.on("dialog", complaints.append)
+        yield page
+    assert complaints == []
+
+
+@pytest.fixture
+def admin(page):
+    page.goto("/admin/mcp_tools/toolsetting/")
+    sign_in(page, "boss@example.com", "boss")
+    return page
+
+
+@pytest.fixture
+def connect(server):
+    """The official client, made blocking. `heard` holds the notifications that it received."""
+
+    @asynccontextmanager
+    async def connected(token, heard):
+        async def hear(message):
+            heard.append(getattr(message, "method", message))
+
+        headers = {"Authorization": f"Bearer {token}"}
+        async with httpx2.AsyncClient(headers=headers, timeout=60, trust_env=False) as http:
+            transport = streamable_http_client(f"{server.url}/mcp", http_client=http)
+            async with mcp.Client(transport, mode="legacy", message_handler=hear) as client:
+                yield client
+
+    class Agent:
+        def __init__(self, token=None):
+            self.heard = []
+            opening = connected(token or server.client().token, self.heard)
+            self._client = stack.enter_context(portal.wrap_async_context_manager(opening))
+
+        def tools(self):
+            return {tool.name: tool for tool in portal.call(self._client.list_tools).tools}
+
+        def call(self, name, **arguments):
+            return portal.call(self._client.call_tool, name, arguments)
+
+    with start_blocking_portal() as portal, ExitStack() as stack:
+        yield Agent
+
+
+def test_switching_a_tool_off_by_keyboard_notifies_a_client_that_then_loses_it(
+    admin, connect, server
+):
+    agent = connect()
+    assert "meet_sync" in agent.tools()
+    eventually(lambda: server.site.sql("SELECT id FROM mcp_tools_event"))  # Its stream is open.
+    admin.get_by_role("switch", name="meet_sync").press("Space")
+    expect(admin.get_by_role("switch", name="meet_sync")).not_to_be_checked()
+    eventually(lambda: "notifications/tools/list_changed" in agent.heard)
+    assert "meet_sync" not in agent.tools()
+
+
+def test_a_changed_hint_reaches_the_client(admin, connect):
+    admin.get_by_role("link", name="add_numbers").click()
+    admin.get_by_label("Open world").select_option("Yes")
+    admin.get_by_role("button", name="Save", exact=True).click()
+    expect(
+        admin.get_by_role("row", name="add_numbers").get_by_title("Set by staff")
+    ).to_be_visible()
+    assert connect().tools()["add_numbers"].annotations.open_world_hint is True
+
+
+def test_trying_a_tool_that_asks(admin, server):
+    admin.get_by_role("link", name="name_note").click()
+    admin.get_by_role("link", name="Try it").click()
+    admin.get_by_label("Run it for real").check()
+    admin.get_by_role("button", name="Run").click()
+    expect(admin.get_by_text("Which <b>name</b>?")).to_be_visible()
+    admin.get_by_label("Text").fill("from the admin")
+    admin.get_by_role("button", name="Accept").click()
+    expect(admin.locator("#mcp-result")).to_contain_text("from the admin")
+    assert server.site.notes("from the admin") == 1
+
+
+def test_trying_a_tool_shows_its_progress_text_and_image(admin):
+    admin.get_by_role("link", name="draw_picture").click()
+    admin.get_by_role("link", name="Try it").click()
+    admin.get_by_role("button", name="Run").click()
+    expect(admin.get_by_text("1 / 2 <em>Sketching</em>")).to_be_visible()
+    expect(admin.locator("#mcp-result")).to_contain_text("<script>alert(1)</script>")
+    expect(admin.get_by_role("img", name="An image from the tool")).to_have_attribute("width", "1")
+
+
+def test_a_read_only_token_is_refused_a_write_and_that_is_logged(admin, connect):
+    admin.goto("/admin/mcp_tools/accesstoken/add/")
+    admin.get_by_label("Name").fill("Reader")
+    admin.get_by_label("Read-only").check()
+    admin.get_by_role("button", name="Save", exact=True).click()
+    admin.locator("#mcp-token").get_by_role("button", name="Copy").click()
+    expect(admin.get_by_role("button", name="Copied")).to_be_visible()
+    agent = connect(admin.evaluate("navigator.clipboard.readText()"))
+    assert not agent.call("add_numbers", a=1).is_error
+    with pytest.raises(mcp.MCPError, match="Unknown tool"):
+        agent.call("write_note", text="x")
+    admin.goto("/admin/mcp_tools/toolcall/?q=Reader")
+    expect(admin.get_by_role("row", name="write_note")).to_contain_text("The token is read-only.")
+    for name in ("overview", "session", "accesstoken"):
+        assert admin.goto(f"/admin/mcp_tools/{name}/").ok
+
+
+class Blank(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.send_header("Content-Type", "text/html")
+        self.end_headers()
+
+
+def test_consent_in_a_popup_returns_past_form_action_and_keeps_its_opener(page, server):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Blank) as agent:
+        threading.Thread(target=agent.serve_forever, daemon=True).start()
+        home = f"http://localhost:{agent.server_port}"
+        query = {
+            "client_id": "https://agent.example/client.json",
+            "response_type": "code",
+            "redirect_uri": f"{home}/callback",
+            "resource": f"{server.url}/mcp",
+            "code_challenge": CHALLENGE,
+            "code_challenge_method": "S256",
+        }
+        page.goto(home)
+        with page.expect_popup() as opening:
+            page.evaluate(
+                "url => { open(url) }", f"{server.url}/oauth/authorize/?{urlencode(query)}"
+            )
+        popup = opening.value
+        sign_in(popup, "clerk@example.com", "clerk")
+        expect(popup.get_by_role("heading")).to_have_text("Let Documented client use django?")
+        popup.get_by_role("button", name="Allow").click()
+        popup.wait_for_url(f"{home}/callback*")
+        assert parse_qs(urlsplit(popup.url).query).keys() == {"code", "iss"}
+        assert popup.evaluate("window.opener !== null")
+        agent.shutdown()
