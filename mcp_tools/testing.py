@@ -19,7 +19,7 @@ __all__ = ["MCPClient", "MCPError"]
 # True accepts and False declines. A mapping or a model accepts with that data.
 Scripted = bool | Literal["accept", "decline", "cancel"] | Mapping[str, Any] | BaseModel
 
-_CAPABILITIES = {"elicitation": {"form": {}, "url": {}}, "sampling": {}, "roots": {}}
+_CAPABILITIES: JSON = {"elicitation": {"form": {}, "url": {}}, "sampling": {}, "roots": {}}
 
 
 class MCPClient:

@@ -48,7 +48,7 @@ class BaseAdmin(ModelAdmin):
         except NoReverseMatch:
             return ""
 
-    def log_changes(self, request: HttpRequest, rows: list[Any], message: Any) -> None:
+    def log_changes(self, request: Any, rows: list[Any], message: Any) -> None:
         from django.contrib.admin.models import CHANGE, LogEntry  # Only if the admin is installed.
 
         LogEntry.objects.log_actions(request.user.pk, rows, CHANGE, str(message))

@@ -4,7 +4,6 @@ from django import forms
 from django.contrib import admin
 from django.contrib.admin.widgets import (
     AutocompleteSelect,
-    FilteredSelectMultiple,
     ForeignKeyRawIdWidget,
 )
 from django.contrib.auth import get_user_model
@@ -23,7 +22,7 @@ class TokenForm(forms.ModelForm):  # type: ignore[type-arg]
     tools = forms.MultipleChoiceField(
         label=_("Only these tools"),
         required=False,
-        widget=FilteredSelectMultiple(_("tools"), is_stacked=False),
+        widget=forms.CheckboxSelectMultiple,
         help_text=_("Choose none to allow everything that the user may use."),
     )
 
@@ -36,10 +35,22 @@ class TokenForm(forms.ModelForm):  # type: ignore[type-arg]
             ]
 
 
+class RevokedFilter(admin.SimpleListFilter):
+    title, parameter_name = _("revoked"), "revoked"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+        return [("yes", _("Yes")), ("no", _("No"))]
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        return (
+            queryset.filter(revoked_at__isnull=self.value() == "no") if self.value() else queryset
+        )
+
+
 class AccessTokenAdmin(BaseAdmin):
     form = TokenForm
     list_display = ["__str__", "user", "preview", "state", "limits", "last_used_at", "expires_at"]
-    list_filter = ["read_only", ("revoked_at", admin.EmptyFieldListFilter)]
+    list_filter = ["read_only", RevokedFilter]
     list_select_related = ["user"]
     ordering = ["-created_at"]
     actions = ["revoke"]

@@ -64,5 +64,5 @@ def by_day(count: int) -> list[Day]:
     # Comparing with each midnight is several times quicker than converting each row's time zone.
     ago = Case(*(When(started_at__gte=start, then=index) for index, start in enumerate(starts)))
     rows = ToolCall.objects.filter(started_at__gte=starts[-1]).values(ago=ago).annotate(**_COUNTS)
-    found = {row["ago"]: (row["calls"], row["errors"]) for row in rows}
+    found = {row[0]: row[1:] for row in rows.values_list("ago", *_COUNTS)}
     return [Day(day, *found.get(index, ())) for index, day in reversed(list(enumerate(dates)))]

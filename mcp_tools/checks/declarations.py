@@ -24,12 +24,12 @@ def check_tools(**kwargs: Any) -> list[CheckMessage]:
 
 
 def _check(tool: Tool) -> Iterator[CheckMessage]:
-    def warn(number: int, message: str, hint: str) -> Warning:
-        return Warning(message, hint, tool.handler.location, f"mcp_tools.W{number:03}")
+    def warn(id: str, message: str, hint: str) -> Warning:
+        return Warning(message, hint, tool.handler.location, id)
 
     if not re.fullmatch(rf"[A-Za-z0-9_-]{{1,{MAX_NAME}}}", tool.name):
         yield warn(
-            5,
+            "mcp_tools.W005",
             f"Some clients refuse or cut the tool name {tool.name!r}.",
             f"Use at most {MAX_NAME} ASCII letters, digits, underscores and hyphens, and no dots.",
         )
@@ -44,27 +44,27 @@ def _check(tool: Tool) -> Iterator[CheckMessage]:
     description = tool.definition().get("description", "")
     if not description:
         yield warn(
-            4,
+            "mcp_tools.W004",
             f"The tool {tool.name!r} has no description.",
             "Give it a docstring. The model chooses tools by name and description alone.",
         )
     schema = tool.handler.contract.input_schema
     if schema.get("additionalProperties") is True and not isinstance(tool.handler, Function):
         yield warn(
-            8,
+            "mcp_tools.W008",
             f"The tool {tool.name!r} takes arguments that the model is told nothing about.",
             "Give the action a serializer_class or @extend_schema(request=...).",
         )
     if len(description) > MAX_DESCRIPTION:
         yield warn(
-            6,
+            "mcp_tools.W006",
             f"The description of {tool.name!r} has {len(description):,} characters.",
             f"Some clients cut it at {MAX_DESCRIPTION:,}. Move detail to the parameters.",
         )
     # With min_revision, hiding the tool is what its author asked for.
     if not tool.is_offered_on(REVISIONS[tool.min_revision]):
         yield warn(
-            7,
+            "mcp_tools.W007",
             f"The tool {tool.name!r} has a recursive schema, so older revisions do not get it.",
             f"Flatten the schema, or say that you mean it with min_revision={LATEST.name!r}.",
         )

@@ -26,7 +26,8 @@ def when_loaded(step: Callable[[], None]) -> None:
 
 def discover() -> None:
     global _deferred
-    _deferred = steps = []
+    steps: list[Callable[[], None]] = []
+    _deferred = steps
     try:
         excluded = set(get_settings().EXCLUDE_APPS)
         for app in apps.get_app_configs():

@@ -6,7 +6,7 @@ import datetime
 import types
 from collections.abc import Iterator, Mapping, MappingView, Sequence
 from functools import cache
-from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Union, cast, get_args, get_origin, get_type_hints
 
 from django.core.exceptions import ObjectDoesNotExist
 from django.db.models import Manager, Model, QuerySet
@@ -92,8 +92,8 @@ def read(value: Any, annotation: Any) -> Any:
         items = [read(each, item) for each in value]
         return tuple(items) if isinstance(value, tuple) else items
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = copy.copy(value)
-        for name, hint in _hints(type(value)).items():
+        value, shape = copy.copy(value), cast(Any, type(value))
+        for name, hint in _hints(shape).items():
             object.__setattr__(value, name, read(getattr(value, name), hint))
     return value
 
@@ -138,7 +138,7 @@ def _hints(shape: Any) -> dict[str, Any]:
 
 
 @cache
-def _fields(shape: Any) -> list[tuple[str, Any, list[Sequence[Any]]]]:
+def _fields(shape: Any) -> list[tuple[str, Any, list[list[Any]]]]:
     """Each field's name and type, and the attributes that its value may come from."""
     fields = []
     for name, hint in _hints(shape).items():

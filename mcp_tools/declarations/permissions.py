@@ -10,7 +10,7 @@ from asgiref.sync import async_to_sync, iscoroutinefunction
 
 from mcp_tools.declarations.context import Context
 
-Rule = str | Callable[[Context], Any] | Any
+Rule = str | Callable[[Context], Any] | Any  # The last is for DRF's classes and their operators.
 Rules = Rule | Sequence[Rule] | None
 
 
@@ -39,7 +39,7 @@ class Permission:
     def describe(self) -> list[str]:
         return [_describe(rule) for rule in self.rules]
 
-    def _allows(self, rule: Rule, context: Context) -> bool:
+    def _allows(self, rule: Any, context: Context) -> bool:
         if isinstance(rule, str):
             return bool(context.user.has_perm(rule))
         if _is_drf(rule):
@@ -67,7 +67,7 @@ def _is_drf(rule: Any) -> bool:
     return hasattr(rule, "has_permission") or hasattr(rule, "operator_class")
 
 
-def _describe(rule: Rule) -> str:
+def _describe(rule: Any) -> str:
     if hasattr(rule, "op2_class"):
         operator = rule.operator_class.__name__.lower()
         return f"({_describe(rule.op1_class)} {operator} {_describe(rule.op2_class)})"

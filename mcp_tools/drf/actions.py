@@ -194,7 +194,7 @@ class Action:
             "HTTP_ACCEPT": "application/json, */*",
             "HTTP_ACCEPT_ENCODING": "identity",
         }
-        namespaces = list(self.route.namespaces)
+        namespaces: list[str | None] = list(self.route.namespaces)
         request.resolver_match = ResolverMatch(
             self.view_function, (), kwargs, self.route.name, namespaces, namespaces
         )

@@ -71,7 +71,7 @@ class Description:
     @cached_property
     def parameters(self) -> list[Parameter]:
         view, inspector, action = self._view, self._inspector, self._action
-        filters = self._lists("filter_queryset") and getattr(view, "filter_backends", ())
+        filters = getattr(view, "filter_backends", ()) if self._lists("filter_queryset") else ()
         filterset = any(getattr(view, f"filterset_{kind}", None) for kind in ("class", "fields"))
         if filters and filterset and self._model is None:
             raise ValueError(

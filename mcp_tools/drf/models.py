@@ -83,6 +83,7 @@ class _ModelTools(viewsets.ModelViewSet[Any]):
     permission_classes = [_ModelPermissions]
     # Whatever the project's REST API uses, which may be nothing like this.
     parser_classes, renderer_classes, versioning_class = [JSONParser], [JSONRenderer], None
+    request: Any
     prefetched: list[str]
     rows: Any
     defaults: Any
@@ -167,7 +168,7 @@ def _value_field(column: Any) -> serializers.Field[Any, Any, Any, Any]:
 def _serializer_for(
     model: Any, names: list[str], relations: list[Any], related: Mapping[str, Rows]
 ) -> type[serializers.ModelSerializer[Any]]:
-    labels = {}
+    labels: dict[str, Any] = {}
     for relation in relations:
         many = relation.many_to_many or relation.one_to_many
         source = relation.name if relation.concrete else relation.get_accessor_name()
@@ -181,7 +182,7 @@ def _serializer_for(
         fields = serializers.ModelSerializer.get_fields(self)
         if not getattr(self.context["view"], "swagger_fake_view", False):
             for name, rows in related.items():
-                field = getattr(fields[name], "child_relation", fields[name])
+                field: Any = getattr(fields[name], "child_relation", fields[name])
                 field.queryset = rows(self.context["request"].mcp_context)
         return fields
 

@@ -160,7 +160,7 @@ def _is_foreign(base: type) -> bool:
 
 
 def _converts(field: Any) -> bool:
-    kind = field if isinstance(field, type) else type(field)
+    kind: Any = field if isinstance(field, type) else type(field)
     if kind is getattr(serializers, "BigIntegerField", None):
         return not getattr(field, "coerce_to_string", api_settings.COERCE_BIGINT_TO_STRING)
     # With format=None, a date field passes on the object, and a duration is then a number.

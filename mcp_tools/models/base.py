@@ -52,7 +52,7 @@ class Expiring(models.Model):
 
     class Meta:
         abstract = True
-        default_permissions: tuple[str, ...] = ()
+        default_permissions = ()
 
     @classmethod
     def add(cls, lifetime: float, **fields: Any) -> Self:

@@ -20,7 +20,7 @@ MAX_BATCH = 100
 
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _ESCAPE = re.compile(rb"\\(?:ud[89ab]..\\ud[c-f]..|(?P<lone>ud[89a-f][0-9a-f]{2})|\\)", re.I)
-_TYPE_NAMES = {str: "a string", dict: "an object", list: "an array"}
+_TYPE_NAMES: dict[type, str] = {str: "a string", dict: "an object", list: "an array"}
 
 
 @dataclass(frozen=True, slots=True)

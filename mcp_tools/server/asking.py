@@ -6,6 +6,7 @@ the next time it runs, say with another amount, the user is asked again.
 
 import json
 import secrets
+from datetime import timedelta
 from typing import Any
 
 from django.core import signing
@@ -55,7 +56,9 @@ class Dialogue:
             return
         try:
             self.nonce, self.rounds, self._asked, self._replies = signing.loads(
-                state, salt=_binding(caller, request), max_age=get_settings().ASK_TIMEOUT
+                state,
+                salt=_binding(caller, request),
+                max_age=timedelta(seconds=get_settings().ASK_TIMEOUT),
             )
         except signing.SignatureExpired:
             raise InvalidParams("The requestState has expired. Start the call again.") from None

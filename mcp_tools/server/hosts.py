@@ -47,8 +47,9 @@ class PoolHost(Host):
         return LeasedThread(threads.handlers)
 
 
-async def on_pool(func: Callable[[], T], pool: Any = None) -> T:
-    return await sync_to_async(func, thread_sensitive=False, executor=pool or threads.control())()
+async def on_pool(func: Callable[[], T], pool: threads.Pool | None = None) -> T:
+    executor: Any = pool or threads.control()
+    return await sync_to_async(func, thread_sensitive=False, executor=executor)()
 
 
 class LeasedThread:
@@ -68,8 +69,8 @@ class LeasedThread:
 
     def __exit__(self, *error: object) -> None:
         self._lease.release()
-        for token in self._tokens:
-            token.var.reset(token)
+        _lease.reset(self._tokens[0])
+        SyncToAsync.thread_sensitive_context.reset(self._tokens[1])
 
 
 class _CurrentLease(Executor):
@@ -79,4 +80,4 @@ class _CurrentLease(Executor):
 
 _lease: ContextVar[threads.Lease] = ContextVar("lease")
 _shared = ThreadSensitiveContext()
-SyncToAsync.context_to_thread_executor[_shared] = _CurrentLease()  # type: ignore[assignment]
+SyncToAsync.context_to_thread_executor[_shared] = _CurrentLease()

@@ -4,6 +4,7 @@ import asyncio
 import io
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import AsyncExitStack
 from functools import cache
 from typing import Any, TypeVar
 
@@ -49,7 +50,8 @@ class Endpoint:
         try:
             reply = await conversation.respond()
             if reply.stream and conversation.task and host.holds_response:
-                await asyncio.wait([conversation.task, host.at_rest], return_when="FIRST_COMPLETED")
+                either: list[asyncio.Future[Any]] = [conversation.task, host.at_rest]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:
             await _abandon(conversation)
             raise
@@ -57,7 +59,9 @@ class Endpoint:
         if in_use and isinstance(request, ASGIRequest) and not host.holds_response:
             # A handler still has the request's thread, and middleware needs a thread on the way
             # out. The context is never left: it ends with the request's task.
-            await ThreadSensitiveContext(executor=threads.control()).__aenter__()
+            await AsyncExitStack().enter_async_context(
+                ThreadSensitiveContext(executor=threads.control())
+            )
         if reply.stream is None:
             return HttpResponse(reply.body, status=reply.status, headers=reply.headers)
         stream = _relay(reply.stream, conversation, host)

@@ -81,9 +81,7 @@ def connect(server):
         yield Agent
 
 
-def test_switching_a_tool_off_by_keyboard_notifies_a_client_that_then_loses_it(
-    admin, connect, server
-):
+def test_a_switch_by_keyboard_notifies_a_client_that_then_loses_the_tool(admin, connect, server):
     agent = connect()
     assert "meet_sync" in agent.tools()
     eventually(lambda: server.site.sql("SELECT id FROM mcp_tools_event"))  # Its stream is open.

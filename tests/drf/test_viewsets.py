@@ -116,8 +116,8 @@ def test_each_action_has_its_own_arguments_hints_and_output(register, mcp, boss)
     fields = {"title", "priority", "due", "project", "tags", "attachment"}
     filters = {"closed", "due_after", "ids", "page", "priority", "search"}
     assert {name: set(tool.input_schema["properties"]) for name, tool in tools.items()} == {
-        **dict.fromkeys(["retrieve", "destroy", "close"], {"id"}),
-        **dict.fromkeys(["update", "partial_update"], {"id", *fields}),
+        **{key: {"id"} for key in ["retrieve", "destroy", "close"]},
+        **{key: {"id", *fields} for key in ["update", "partial_update"]},
         **dict.fromkeys(["list", "urgent"], filters),
         "create": fields,
         "rename": {"id", "prefix"},
@@ -228,7 +228,7 @@ def test_options_for_each_action(register, mcp):
     mcp.answers = [True]
     mcp.call_tool("open", title="One")
     assert value(mcp.call_tool("list_case"))["results"] == [{"title": "One"}]
-    with pytest.raises(ImproperlyConfigured, match="no action 'lst'. Choose from: list"):
+    with pytest.raises(ImproperlyConfigured, match="no action 'lst'"):
         register(api.TicketViewSet, "x", ["lst"])
 
 

@@ -44,7 +44,9 @@ def test_a_question_from_one_is_answered_through_the_other(site, workers, revisi
 
 def test_of_many_replays_at_once_exactly_one_runs(site, workers):
     name, asked = secrets.token_hex(4), workers[0].client().call("name_note")
-    answers = dict.fromkeys(asked["inputRequests"], {"action": "accept", "content": {"text": name}})
+    answers = {
+        key: {"action": "accept", "content": {"text": name}} for key in asked["inputRequests"]
+    }
     retry = {"name": "name_note", "requestState": asked["requestState"], "inputResponses": answers}
     with ThreadPoolExecutor(6) as pool:
         replies = list(pool.map(lambda w: w.client().send("tools/call", retry).final, workers * 3))

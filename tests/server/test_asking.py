@@ -190,7 +190,7 @@ class TestRequestState:
             "name": "refund",
             "arguments": {"order": order},
             "requestState": asked["requestState"],
-            "inputResponses": dict.fromkeys(asked["inputRequests"], {"action": "accept"}),
+            "inputResponses": {key: {"action": "accept"} for key in asked["inputRequests"]},
         }
 
     def test_it_is_good_for_one_successful_run(self, http, refund):

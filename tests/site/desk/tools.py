@@ -18,7 +18,10 @@ from mcp_tools import Context, Hint, Registry, ToolError, prompt, registry, reso
 from tests.site import stand_ins
 from tests.site.desk.models import Note
 
-PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8DwHwAFBQIAX8jx0gAAAABJRU5ErkJggg=="
+PIXEL = (
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8DwHwAFBQIAX8jx0gAAAABJRU5E"
+    "rkJggg=="
+)
 
 staff = Registry("staff", "2.0", instructions="For staff.")
 _meeting = threading.Barrier(8)

@@ -1,0 +1,126 @@
+"""The demo and each Python example in the docs. test_docs.py runs this on the demo's settings."""
+
+import asyncio
+import inspect
+import io
+import sys
+import types
+from importlib import import_module
+
+import pytest
+from django.core.management import call_command
+from django.db.models.signals import post_save
+from django.urls import get_resolver
+
+import mcp_tools
+from mcp_tools.conf import Settings
+from mcp_tools.models import AccessToken
+from mcp_tools.signals import tool_finished
+from mcp_tools.testing import MCPClient
+from tests.support.docs import blocks_of
+from tests.support.http import InProcess, text_of
+from tests.support.sites import ROOT
+
+PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted((ROOT / "docs").glob("*.md")))]
+PRODUCT = {"sku": "mug", "name": "Mug", "category": "gear", "price": "7.00"}
+# For each tool that an example declares: arguments, and part of the result that they give.
+CALLS = {
+    "find_groups": ({"name": "pack"}, '"name":"Packers"'),
+    "count_orders": ({"city": "Nowhere"}, "0"),
+    "receive_delivery": ({"sku": "teapot", "quantity": 100}, '{"name":"Glass teapot","stock":1'),
+    "check_shelves": ({}, '["'),
+    "reprice_product": ({"sku": "teapot"}, "€9.5"),
+    "launch_product": (PRODUCT | {"sku": "cup"}, "Mug is on sale."),
+    "create_item": (PRODUCT, '"sku":"mug"'),
+    "destroy_item": ({"id": 1000}, "Done."),
+    "list_item": ({"search": "teapot"}, '"count":1'),
+    "list_article": ({}, '"next":{"page":2}'),
+    "partial_update_item": ({"id": 1, "stock": 77}, '"stock":77'),
+    "retrieve_item": ({"id": 1}, "Espresso"),
+    "update_item": (PRODUCT | {"id": 1, "sku": "jug"}, '"sku":"jug"'),
+    "withdraw_article": ({"id": 1001}, "Done."),
+    "list_order": ({}, '"customer_name"'),
+    "retrieve_order": ({"id": 1}, '"status":"shipped"'),
+}
+ANSWERS = {"reprice_product": [{"euros": 9.5}], "withdraw_article": [True]}
+
+
+@pytest.fixture(autouse=True)
+def _shop(db, monkeypatch):
+    call_command("prepare_demo", stdout=io.StringIO())
+    for name in ("", ".api", ".models"):
+        monkeypatch.setitem(sys.modules, f"shop{name}", import_module(f"project.shop{name}"))
+    for kind in ("tools", "resources", "prompts"):
+        monkeypatch.setattr(mcp_tools.registry, kind, dict(getattr(mcp_tools.registry, kind)))
+    for signal in (post_save, tool_finished):
+        monkeypatch.setattr(signal, "receivers", list(signal.receivers))
+
+
+def run(page):
+    module = types.ModuleType("example")
+    vars(module).update(INSTALLED_APPS=[], urlpatterns=[])
+    for block in blocks_of(page, "python"):
+        exec(compile(block, page, "exec"), vars(module))
+        assert vars(module).get("MCP_TOOLS", {}).keys() <= Settings.model_fields.keys()
+        Settings(**vars(module).get("MCP_TOOLS", {}))
+    return module
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page, "python")])
+def test_the_examples_run_and_their_tools_work(page, admin_user, request):
+    from django.contrib.auth.models import Group
+
+    from project.shop.models import Product
+
+    Group.objects.create(name="Packers")
+    for pk in (1000, 1001):
+        Product.objects.create(pk=pk, **PRODUCT | {"sku": pk})
+    before = set(mcp_tools.registry.tools)
+    module = run(page)
+    assert get_resolver(module).check() == []
+    for name in sorted(mcp_tools.registry.tools.keys() - before):
+        arguments, expected = CALLS[name]
+        client = MCPClient(admin_user, answers=ANSWERS.get(name, ()))
+        assert expected in text_of(client.call_tool(name, arguments)), name
+    for name, test in vars(module).items():
+        if name.startswith("test_"):
+            test(*map(request.getfixturevalue, inspect.signature(test).parameters))
+
+
+def test_the_further_server(admin_user, settings):
+    settings.ROOT_URLCONF = run("docs/tools.md")
+    client = InProcess(token=AccessToken.objects.issue(admin_user)[1], path="/staff/mcp")
+    assert client.text("count_products") == "12"
+
+
+def test_the_resource_and_the_prompt(admin_user):
+    run("docs/resources.md")
+    client = MCPClient(admin_user)
+    assert (
+        client.read_resource("shop://stock/teapot?unit=pots")
+        .contents[0]
+        .text.startswith('{"pots":')
+    )
+    (message,) = client.get_prompt("write_advert", sku="teapot", words="9").messages
+    assert message.content.text == "Advertise Glass teapot in 9 words."
+
+
+def test_the_python_client(admin_user, transactional_db, live_server):
+    token = AccessToken.objects.issue(admin_user)[1]
+    names = asyncio.run(run("docs/clients.md").list_tool_names(f"{live_server.url}/mcp", token))
+    assert "refund_order" in names
+
+
+def test_the_demo(admin_user, client):
+    call_command("check", fail_level="WARNING", stdout=io.StringIO())
+    assert "http://testserver/mcp" in client.get("/").text
+    agent = MCPClient(admin_user)
+    order = {"email": "harbour@example.com", "items": [{"sku": "teapot"}]}
+    placed = agent.call_tool("place_order", order).structured_content
+    assert (placed["customer"], placed["total"]) == ("Harbour Café", "24.50")
+    assert f'"id":{placed["id"]},' in text_of(
+        agent.call_tool("find_orders", customer="harbour", limit=1)
+    )
+    assert not agent.call_tool("report_sales", weeks=2).is_error and len(agent.progress) == 2
+    assert agent.read_resource("shop://products/teapot").contents[0].text.startswith("# Glass")
+    assert "brewing" in agent.get_prompt("plan_restock", category="gear").messages[0].content.text

@@ -1,0 +1,24 @@
+import os
+import re
+import subprocess
+import sys
+
+from mcp_tools.conf import Settings
+from tests.support.sites import ROOT
+
+
+def test_the_demo_and_every_python_example_work(tmp_path):
+    options = ["--ds=project.settings", "--noconftest", "-p", "no:cacheprovider"]
+    command = [sys.executable, "-m", "pytest", *options, "tests/demo/check_examples.py"]
+    env = {**os.environ, "DEMO_DATA": str(tmp_path)}
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-6000:]
+
+
+def test_every_setting_and_check_is_documented():
+    def documented(page, pattern):
+        return set(re.findall(rf"^\| `{pattern}`", (ROOT / "docs" / page).read_text(), re.M))
+
+    assert documented("settings.md", r"(\w+)") == set(Settings.model_fields)
+    source = "".join(path.read_text() for path in (ROOT / "mcp_tools/checks").glob("*.py"))
+    assert documented("checks.md", r"mcp_tools\.(\w+)") == set(re.findall(r"\b[EW]\d{3}\b", source))

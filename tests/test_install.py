@@ -1,0 +1,66 @@
+"""The README's steps, in an empty environment and a project made by startproject."""
+
+import json
+import os
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests.support.docs import block_of
+from tests.support.http import SESSION, OverSocket
+from tests.support.services import free_port, wait_for_port
+from tests.support.sites import ROOT
+
+pytestmark = pytest.mark.install
+
+ENV = {k: v for k, v in os.environ.items() if k not in ("DJANGO_SETTINGS_MODULE", "PYTHONPATH")}
+SEED = "User.objects.create_superuser('owner'); Group.objects.create(name='Packers')"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_serves_a_tool_in_a_new_project(tmp_path, source):
+    python, port = tmp_path / "env/bin/python", free_port()
+
+    def run(*command):
+        return subprocess.check_output(command, cwd=tmp_path, env=ENV, text=True)
+
+    def append(name, marker):
+        with (tmp_path / name).open("a") as file:
+            file.write(block_of("README.md", "python", marker))
+
+    run(sys.executable, "-m", "venv", "env")
+    package = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        run(python, "-m", "pip", "wheel", "--quiet", "--no-deps", ROOT)
+        (package,) = tmp_path.glob("*.whl")
+        names = zipfile.ZipFile(package).namelist()
+        assert all(name.startswith(("mcp_tools/", "django_mcp_tools-")) for name in names)
+        shipped = ["py.typed", "migrations/0001_initial.py", "static/mcp_tools/admin.css"]
+        assert {
+            f"mcp_tools/{name}" for name in [*shipped, "templates/mcp_tools/consent.html"]
+        } <= set(names)
+    run(python, "-m", "pip", "install", "--quiet", package)
+    run(python, "-m", "django", "startproject", "mysite", ".")
+    run(python, "manage.py", "startapp", "any_app")
+    with (tmp_path / "mysite/settings.py").open("a") as settings:
+        settings.write("INSTALLED_APPS += ['any_app']\n")
+    append("mysite/settings.py", "# settings.py")
+    append("mysite/urls.py", "# urls.py")
+    append("any_app/tools.py", "# any_app/tools.py")
+    run(python, "manage.py", "check", "--fail-level", "WARNING")
+    run(python, "manage.py", "migrate")
+    run(python, "manage.py", "shell", "-c", SEED)
+    token = run(python, "manage.py", "mcp", "token", "owner").strip()
+
+    command = [python, "manage.py", "runserver", "--noreload", f"127.0.0.1:{port}"]
+    with subprocess.Popen(command, cwd=tmp_path, env=ENV) as server:
+        try:
+            assert wait_for_port(port, server)
+            client = OverSocket(token=token, port=port).on(SESSION)
+            assert json.loads(client.text("find_groups", name="pack")) == [
+                {"id": 1, "name": "Packers"}
+            ]
+        finally:
+            server.terminate()
