@@ -46,7 +46,8 @@ def _field(options: list[JSON], default: Any) -> forms.Field:
         each["const"]: each.get("title") for each in first.get("oneOf", ()) if "const" in each
     }
     choices = [True, False] if types == {"boolean"} else choices or list(titled)
-    if choices:
+    is_closed = all(choices_of(each) or types_of(each) <= {"null", "boolean"} for each in options)
+    if choices and (is_closed or titled):
         labels = {json.dumps(value): titled.get(str(value)) or value for value in choices}
         labels |= {
             key: label for key, label in (("true", _("Yes")), ("false", _("No"))) if key in labels

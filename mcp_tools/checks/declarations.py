@@ -49,7 +49,8 @@ def _check(tool: Tool) -> Iterator[CheckMessage]:
             "Give it a docstring. The model chooses tools by name and description alone.",
         )
     schema = tool.handler.contract.input_schema
-    if schema.get("additionalProperties") is True and not isinstance(tool.handler, Function):
+    is_open = schema.get("additionalProperties") is True and not tool.read_only
+    if is_open and not isinstance(tool.handler, Function):
         yield warn(
             "mcp_tools.W008",
             f"The tool {tool.name!r} takes arguments that the model is told nothing about.",

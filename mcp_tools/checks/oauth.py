@@ -13,8 +13,13 @@ from django.utils.module_loading import import_string
 from mcp_tools.conf import OAUTH_AUTHENTICATION, READ_SCOPE, WRITE_SCOPE, get_settings
 from mcp_tools.oauth import TOOLKIT_SETTINGS
 from mcp_tools.transport.authentication import METADATA_URL_NAME
+from mcp_tools.transport.routes import all_views
 
 _MERGE = "Start from mcp_tools.oauth.TOOLKIT_SETTINGS: OAUTH2_PROVIDER = {**TOOLKIT_SETTINGS}."
+_REPLACED = {
+    "oauth2_provider.views.base.AuthorizationView",
+    "oauth2_provider.views.dynamic_client_registration.DynamicClientRegistrationView",
+}
 
 
 def _uses_toolkit() -> bool:
@@ -37,6 +42,17 @@ def check_setup(**kwargs: Any) -> list[CheckMessage]:
     except NoReverseMatch:
         hint = "Add path('', include('mcp_tools.oauth.urls')) to urlpatterns."
         problems.append(Error("Clients cannot discover how to sign in.", hint, id="mcp_tools.E007"))
+    routed = {getattr(view, "view_class", type(view)) for view, _ in all_views()}
+    if _uses_toolkit() and any(
+        f"{kind.__module__}.{kind.__name__}" in _REPLACED for kind in routed
+    ):
+        problems.append(
+            Warning(
+                "The toolkit's own consent or registration view is routed, without our limits.",
+                "Include mcp_tools.oauth.urls instead of oauth2_provider.urls.",
+                id="mcp_tools.W023",
+            )
+        )
     toolkit = _toolkit_settings()
     has_scopes = {READ_SCOPE, WRITE_SCOPE} <= toolkit.get("SCOPES", {}).keys()
     if _uses_toolkit() and not has_scopes and "SCOPES_BACKEND_CLASS" not in toolkit:

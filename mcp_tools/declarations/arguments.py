@@ -1,5 +1,6 @@
 """Arguments as real clients send them, brought into the shape that the schema describes."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +13,7 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from mcp_tools.conf import get_settings
+from mcp_tools.declarations.schemas import LOCAL_MOMENT, TIME_OF_DAY
 from mcp_tools.exceptions import InvalidArguments
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import quoted
@@ -37,21 +39,26 @@ class Tidier:
         return self._object(arguments, self.root, ())
 
     def _value(self, value: Any, schema: Any, path: Path) -> Any:
-        if not isinstance(value, str | list | dict):
+        if value is None or isinstance(value, bool):
             return value
         if len(path) > MAX_DEPTH:
             raise InvalidArguments([f"{path[0]}: Nested more than {MAX_DEPTH} levels deep."])
         options = list(branches(schema, self.root))
         if isinstance(value, str):
             texts = [option for option in options if "string" in types_of(option)]
-            if texts and all(option.get("format") == "date-time" for option in texts):
-                return self._moment(value, path)
             if texts:
-                return value
+                return self._moment(value, texts, path) if all(map(_is_temporal, texts)) else value
             value = _decoded(value, options)
-        fitting = [option for option in options if _fits(value, option)]
-        if len(fitting) != 1:
+        if isinstance(value, int | float):
+            if all(_is_temporal(each) or each == {"type": "null"} for each in options):
+                self._refuse_timestamp(path)
             return value
+        if not (fitting := [option for option in options if _fits(value, option)]):
+            return value
+        if len(fitting) > 1:
+            if not isinstance(value, dict):
+                return value
+            fitting.sort(key=lambda option: _mismatch(value, option))
         if isinstance(value, dict):
             return self._object(value, fitting[0], path)
         if isinstance(value, list):
@@ -81,16 +88,25 @@ class Tidier:
     def _keeps_blank(self, blank: str | None, key: str, schema: JSON) -> bool:
         if key in schema.get("required", ()):
             return True
-        options = branches(schema["properties"][key], self.root)
+        options = list(branches(schema["properties"][key], self.root))
         if blank is None:
             return any("null" in types_of(option) for option in options)
-        options_list = list(options)
         # A Decimal is published as a number or a string, but that string cannot be empty.
-        if any(types_of(option) == {"number"} for option in options_list):
+        if any(types_of(option) == {"number"} for option in options):
             return False
-        return any(map(_holds_empty_text, options_list))
+        return any(map(_holds_empty_text, options))
 
-    def _moment(self, text: str, path: Path) -> str:
+    def _refuse_timestamp(self, path: Path) -> None:
+        # Pydantic would count seconds since 1970, and so read the year 2026 as 33 minutes.
+        self.problems.append(f"{_dotted(path)}: A number is ambiguous here. Use ISO 8601 text.")
+
+    def _moment(self, text: str, options: list[JSON], path: Path) -> str:
+        formats = {option.get("format") for option in options}
+        if re.fullmatch(r"[-+]?[\d.]+", text.strip()):
+            self._refuse_timestamp(path)
+            return text
+        if "date-time" not in formats or ("date" in formats and ":" not in text):
+            return text
         try:
             moment = parse_datetime(text.strip())
             if moment is None:
@@ -108,16 +124,26 @@ class Tidier:
             return text
 
 
+def _is_temporal(option: JSON) -> bool:
+    has_format = option.get("format") in ("date", "date-time")
+    return has_format or option.get("pattern") in (TIME_OF_DAY, LOCAL_MOMENT)
+
+
 def _decoded(text: str, options: list[JSON]) -> Any:
-    """An object or array that was sent as JSON text, or a number that must be one of a set."""
+    """A value that was sent as JSON text, where it cannot have been meant as text."""
     with suppress(ValueError):
         value = from_json(text, allow_inf_nan=False)
-        for option in options:
-            if isinstance(value, list | dict) and type_of(value) in types_of(option):
-                return value
-            if value is not None and value in choices_of(option):
-                return value
+        kinds = {type_of(value), "number"} if type(value) is int else {type_of(value)}
+        if value is not None and any(kinds & types_of(option) for option in options):
+            return value
     return text
+
+
+def _mismatch(value: JSON, option: JSON) -> tuple[int, int]:
+    """How badly an object fits one member of a union: keys that it lacks, then keys too many."""
+    is_open = option.get("additionalProperties", False) is not False
+    unknown = 0 if is_open else len(value.keys() - option.get("properties", {}).keys())
+    return len(set(option.get("required", ())) - value.keys()), unknown
 
 
 def _fits(value: Any, option: JSON) -> bool:
@@ -138,8 +164,16 @@ def _holds_empty_text(option: JSON) -> bool:
     return (
         "string" in types_of(option)
         and not option.get("minLength")
+        and _matches_empty_text(option.get("pattern", ""))
         and option.get("format", "password") == "password"
     )
+
+
+def _matches_empty_text(pattern: str) -> bool:
+    try:
+        return re.search(pattern, "") is not None
+    except re.error:  # Pydantic's dialect is not Python's, so leave it to validation.
+        return True
 
 
 def _dotted(path: Path) -> str:

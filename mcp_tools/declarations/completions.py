@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from enum import EnumType
 from itertools import islice
 from typing import Any
 
@@ -37,6 +38,8 @@ class Completable(Declaration):
 
     def suggest(self, argument: str, typed: str, others: JSON, context: Context) -> JSON:
         source = self.complete.get(argument)
+        if isinstance(source, EnumType):
+            source = [member.value for member in source]  # type: ignore[var-annotated]
         if callable(source):
             complete = async_to_sync(source) if iscoroutinefunction(source) else source
             values: Any = complete(context, typed, others)

@@ -19,6 +19,7 @@ _NUMPY = re.compile(rf"^{_TITLES}\n-{{3,}}\n((?:{_NUMPY_ENTRY})+)", re.M)
 _SPHINX = re.compile(
     rf"^:(?:param|parameter|arg|argument|keyword|type) [^:]+:.*\n{_INDENTED}*", re.M
 )
+_SPHINX_TYPE = re.compile(r"\A(:\w+) [^:]* (\S+):")  # The parser refuses a type with spaces.
 _GOOGLE_ENTRY = re.compile(r"[^:\s]+(?: *\(.*?\))? *:")
 
 
@@ -29,7 +30,10 @@ def split_docstring(docstring: str | None) -> tuple[str, dict[str, str]]:
     sections = [
         *(google.parse(_google_section(body)) for body in _GOOGLE.findall(text)),
         *(numpydoc.parse(f"\nParameters\n----------\n{body}") for body in _NUMPY.findall(text)),
-        *(rest.parse(f"\n{entry}") for entry in _SPHINX.findall(text)),
+        *(
+            rest.parse("\n" + _SPHINX_TYPE.sub(r"\1 \2:", entry, count=1))
+            for entry in _SPHINX.findall(text)
+        ),
     ]
     parameters = {
         name.strip(" *"): " ".join(parameter.description.split())

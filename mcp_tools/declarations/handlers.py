@@ -2,11 +2,12 @@
 
 import functools
 import inspect
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any, Protocol, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Protocol, Union, get_args, get_origin, get_type_hints
 
 from asgiref.sync import iscoroutinefunction
 from django.utils.module_loading import import_string
@@ -21,6 +22,7 @@ from mcp_tools.declarations.results import Returns
 from mcp_tools.declarations.schemas import raw_validator, readable, schema_of, typed_dict
 from mcp_tools.exceptions import DeclarationError
 from mcp_tools.protocol import JSON
+from mcp_tools.protocol.schemas import branches
 
 
 class Contract(Protocol):
@@ -84,6 +86,10 @@ def blame(location: str) -> Iterator[None]:
             f"{location}: an annotation has no JSON form. Use plain types and pydantic models, "
             f"and take a Django instance by its id. ({error.message.splitlines()[0]})"
         ) from error
+    except DeclarationError:
+        raise
+    except Exception as error:
+        raise DeclarationError(f"{location}: reading it raised {error!r}.") from error
 
 
 class Signature:
@@ -114,6 +120,12 @@ class Signature:
         self.input_schema = schema_of(self._adapter) if raw_schema is None else raw_schema
         if self.input_schema.get("type") != "object":
             raise ValueError('the input schema must have "type": "object".')
+        if raw_schema and not (self._model or extras):
+            taken = schema_of(self._adapter)["properties"]
+            if lost := raw_schema.get("properties", {}).keys() - taken.keys():
+                raise ValueError(
+                    f"input_schema has {min(lost)!r}. Add that parameter, or **kwargs."
+                )
         self._strict = raw_schema is None or not (self._model or extras)
         generated = (self.output_schema, self.input_schema if raw_schema is None else None)
         self.is_recursive = any("$defs" in schema for schema in generated if schema)
@@ -137,11 +149,14 @@ class Signature:
         return functools.partial(self._func, *map(keywords.pop, self._positional), **keywords)
 
     def _as_validated(self, arguments: JSON, values: Any) -> JSON:
-        """The arguments with the numbers and booleans that the signature made of text."""
+        """With the numbers that the signature made of text, where the raw schema names no type."""
         values = vars(values) if isinstance(values, BaseModel) else values
-        return {
-            key: values[key] if type(values.get(key)) in (int, float, bool) else sent
-            for key, sent in arguments.items()
+        return arguments | {
+            name: values[name]
+            for name, schema in self.input_schema.get("properties", {}).items()
+            if isinstance(arguments.get(name), str)
+            and isinstance(values.get(name), int | float)
+            and not any("type" in option for option in branches(schema, self.input_schema))
         }
 
     def _read_parameters(
@@ -238,4 +253,6 @@ def _is_serializer(annotation: Any) -> bool:
 def _validated(annotation: Any) -> Any:
     if _is_serializer(annotation):
         return import_string("mcp_tools.drf.arguments.serializer_argument")(annotation)
+    if get_origin(annotation) in (Union, types.UnionType):
+        return functools.reduce(operator.or_, map(_validated, get_args(annotation)))
     return annotation

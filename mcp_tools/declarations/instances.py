@@ -5,15 +5,25 @@ import dataclasses
 import datetime
 import types
 from collections.abc import Iterator, Mapping, MappingView, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Annotated, Any, Union, cast, get_args, get_origin, get_type_hints
 
 from django.core.exceptions import ObjectDoesNotExist
+from django.core.paginator import Page
 from django.db.models import Manager, Model, QuerySet
 from django.db.models.fields.files import FieldFile
 from django.db.models.query import RawQuerySet
 from django.utils.functional import LazyObject, Promise
-from pydantic import AliasChoices, AliasPath, BaseModel, RootModel, TypeAdapter
+from pydantic import (
+    AliasChoices,
+    AliasPath,
+    BaseModel,
+    BeforeValidator,
+    RootModel,
+    TypeAdapter,
+    ValidationError,
+)
 from typing_extensions import is_typeddict
 
 from mcp_tools.conf import get_settings
@@ -67,7 +77,7 @@ def simpler(value: Any) -> Any:
         )
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, MappingView | range):
+    if isinstance(value, MappingView | Page | range):
         return list(value)  # type: ignore[arg-type]
     raise TypeError(f"A {type(value).__name__} cannot be encoded as JSON.")
 
@@ -84,11 +94,11 @@ def read(value: Any, annotation: Any) -> Any:
         value = rows_of(value)
     shapes, item = _parts(annotation)
     if isinstance(value, Model | LazyObject) and shapes:
-        return _read_instance(value, shapes[0])
+        return _read_as_any(value, shapes)
     if isinstance(value, dict):
         hints = _hints(shapes[0]) if len(shapes) == 1 else {}
         return {key: read(each, hints.get(key, item)) for key, each in value.items()}
-    if isinstance(value, list | Iterator) or (type(value) is tuple and item is not Any):
+    if isinstance(value, list | Iterator | Page) or (type(value) is tuple and item is not Any):
         items = [read(each, item) for each in value]
         return tuple(items) if isinstance(value, tuple) else items
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -103,15 +113,46 @@ def adapter_for(shape: Any) -> TypeAdapter[Any]:
     return TypeAdapter(shape)
 
 
+def _read_as_any(instance: Any, shapes: list[Any]) -> Any:
+    """Through the shape that fits, and of several that do, the one with the most fields."""
+    *others, last = sorted(shapes, key=lambda shape: -len(_fields(shape)))
+    for shape in others:
+        with suppress(ValidationError):
+            return _read_instance(instance, shape)
+    return _read_instance(instance, last)
+
+
 def _read_instance(instance: Any, shape: Any) -> Any:
-    data = {}
+    data, raw = {}, _converted_by_validators(shape)
+    if "__all__" in raw:
+        return adapter_for(shape).validate_python(instance, from_attributes=True)
     for name, hint, paths in _fields(shape):
         for path in paths:
             # If none leads anywhere, validation uses the default or names the field.
             if (value := _follow(instance, path)) is not _MISSING:
-                data[name] = read(value, hint)
+                data[name] = value if name in raw else read(value, hint)
                 break
-    return adapter_for(shape).validate_python(data, by_alias=False, by_name=True)
+    return adapter_for(shape).validate_python(
+        data, from_attributes=True, by_alias=False, by_name=True
+    )
+
+
+@cache
+def _converted_by_validators(shape: Any) -> set[str]:
+    """The fields that a model's own before-validators expect to get just as Django has them."""
+    if not issubclass(shape, BaseModel):
+        return set()
+    decorators, fields = shape.__pydantic_decorators__, shape.model_fields.items()
+    if any(each.info.mode == "before" for each in decorators.model_validators.values()):
+        return {"__all__"}
+    early = [
+        each.info for each in decorators.field_validators.values() if each.info.mode != "after"
+    ]
+    return {name for info in early for name in info.fields} | {
+        name
+        for name, field in fields
+        if any(isinstance(m, BeforeValidator) for m in field.metadata)
+    }
 
 
 def _follow(value: Any, path: Sequence[Any]) -> Any:

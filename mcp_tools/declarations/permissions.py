@@ -13,6 +13,8 @@ from mcp_tools.declarations.context import Context
 Rule = str | Callable[[Context], Any] | Any  # The last is for DRF's classes and their operators.
 Rules = Rule | Sequence[Rule] | None
 
+_DRF = "rest_framework.permissions"
+
 
 class Permission:
     """Every rule must allow the caller."""
@@ -25,6 +27,8 @@ class Permission:
         for rule in self.rules:
             if isinstance(rule, str) and "." not in rule:
                 raise ValueError(f"permission {rule!r} needs its app's label: 'shop.{rule}'.")
+            if _checks_only_objects(rule):
+                raise ValueError(f"{_describe(rule)} checks only objects. Do that in the tool.")
             if not (isinstance(rule, str) or callable(rule) or _is_drf(rule)):
                 raise ValueError(
                     f"permission {rule!r} is not a codename, a callable or a DRF permission class."
@@ -48,8 +52,9 @@ class Permission:
             view = SimpleNamespace(request=request, args=(), kwargs={}, action=None)
             return bool(instance.has_permission(request, view))
         verdict = async_to_sync(rule)(context) if iscoroutinefunction(rule) else rule(context)
-        if inspect.isawaitable(verdict):  # It would count as true, whatever it went on to say.
-            raise TypeError(f"{_describe(rule)} returned an awaitable. Declare it with async def.")
+        # Either would count as true. The second is what a view decorator makes of the context.
+        if inspect.isawaitable(verdict) or inspect.isroutine(verdict):
+            raise TypeError(f"{_describe(rule)} must return True or False, not {verdict!r}.")
         return bool(verdict)
 
 
@@ -65,6 +70,13 @@ def drf_request(context: Context, method: str) -> Any:
 def _is_drf(rule: Any) -> bool:
     # The second kind is what `IsAdminUser | IsOwner` evaluates to.
     return hasattr(rule, "has_permission") or hasattr(rule, "operator_class")
+
+
+def _checks_only_objects(rule: Any) -> bool:
+    def is_own(method: str) -> bool:
+        return getattr(getattr(rule, method, None), "__module__", _DRF) != _DRF
+
+    return is_own("has_object_permission") and not is_own("has_permission")
 
 
 def _describe(rule: Any) -> str:

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from mcp_tools.declarations.arguments import Tidier
 from mcp_tools.declarations.instances import adapter_for
+from mcp_tools.declarations.results import jsonable
 from mcp_tools.declarations.schemas import raw_validator, schema_of
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import branches, choices_of, types_of
@@ -67,7 +68,7 @@ def form_question(message: str, schema: type[BaseModel] | JSON | None) -> Questi
     if isinstance(schema, type):
         form = _form_of(schema)
     else:
-        form = {"type": "object", "properties": {}, **(schema or {})}
+        form = {"type": "object", "properties": {}, **jsonable(schema or {})}
 
     def read(result: JSON) -> Answer[Any]:
         reply = mcp_types.ElicitResult.model_validate(result)
@@ -124,10 +125,17 @@ def _form_of(model: type[BaseModel]) -> JSON:
         field = {
             k: v for k, v in {**first, **node}.items() if k in _FIELD_KEYWORDS and v is not None
         }
-        field.update(type=kind, title=titles.get(name) or name.replace("_", " ").capitalize())
+        field.update(
+            type=kind, title=str(titles.get(name) or "") or name.replace("_", " ").capitalize()
+        )
         if choices and kind != "boolean":  # A form's choices are always text.
             field.update(type="string", enum=[str(choice) for choice in choices])
             field.update({"default": str(field["default"])} if "default" in field else {})
+        if kind == "array":
+            field["items"] = {"type": "string", "enum": list(map(str, first["items"]["enum"]))}
+            field.update(
+                {"default": list(map(str, field["default"]))} if "default" in field else {}
+            )
         if kind == "number" and isinstance(field.get("default"), str):  # A Decimal.
             field["default"] = float(field["default"])
         if first.get("format") in _FORMATS:

@@ -4,6 +4,7 @@ import math
 from typing import Annotated, Any, get_args, get_origin
 
 import mcp_types
+from django.db.models import Model, QuerySet
 from django.utils import timezone
 from django.utils.dateparse import parse_datetime
 from django.utils.functional import Promise
@@ -30,6 +31,11 @@ class Returns:
         self._needs_repair = False
         annotated = get_origin(self.annotation) is Annotated
         inner = get_args(self.annotation)[0] if annotated else self.annotation
+        if _mentions_model(inner):
+            raise ValueError(
+                "a Django instance has no declared shape. Annotate the result with a pydantic "
+                "model that lists the fields to show."
+            )
         if _is_root_model(inner) or (mentions_shape(inner) and not _mentions_wire_type(inner)):
             self._adapter = TypeAdapter(self.annotation)
             schema = schema_of(self._adapter, "serialization")
@@ -53,6 +59,8 @@ class Returns:
 
     def tool_result(self, value: Any) -> JSON:
         if isinstance(value, mcp_types.CallToolResult):
+            if self.schema and not value.is_error:  # The promise stands, however it is packed.
+                self.data(value.structured_content)
             return _ready_result(value)
         if self.schema is None:
             if type(value) in (int, bool):
@@ -92,7 +100,7 @@ def data_result(data: Any) -> JSON:
 
 
 def error_result(message: str) -> JSON:
-    return {"content": [{"type": "text", "text": message}], "isError": True}
+    return {"content": [{"type": "text", "text": _encodable(message)}], "isError": True}
 
 
 def content_block(item: Any) -> JSON:
@@ -122,7 +130,14 @@ def within_limit(text: str) -> str:
             f"The result has {len(text):,} characters, and the limit is {limit:,}. "
             "Narrow the request, with a filter or a limit."
         )
-    return text
+    return _encodable(text)
+
+
+def _encodable(text: str) -> str:
+    """With the replacement character for half a surrogate pair, which UTF-8 cannot carry."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _ready_result(value: mcp_types.CallToolResult) -> JSON:
@@ -135,6 +150,13 @@ def _ready_result(value: mcp_types.CallToolResult) -> JSON:
 
 def _is_root_model(annotation: Any) -> bool:
     return isinstance(annotation, type) and issubclass(annotation, RootModel)
+
+
+def _mentions_model(annotation: Any) -> bool:
+    if isinstance(annotation, type) and issubclass(annotation, Model):
+        return True
+    is_queryset = get_origin(annotation) is QuerySet  # It may well be one of .values().
+    return not is_queryset and any(map(_mentions_model, get_args(annotation)))
 
 
 def _mentions_wire_type(annotation: Any) -> bool:

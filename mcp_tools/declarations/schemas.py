@@ -19,6 +19,7 @@ from mcp_tools.protocol.schemas import described, map_children, simplify
 
 # Holds a sentence that must outlive the description which a field gives to its type.
 NOTE = "x-note"
+TIME_OF_DAY, LOCAL_MOMENT = r"^\d\d:\d\d", r"^\d{4}-\d\d-\d\d"
 
 
 class _Generator(GenerateJsonSchema):
@@ -36,14 +37,21 @@ class _Generator(GenerateJsonSchema):
             return {"type": "string"}
         return {"anyOf": [super().decimal_schema(schema)["anyOf"][0], {"type": "string"}]}
 
+    def json_or_python_schema(self, schema: core_schema.JsonOrPythonSchema) -> JSON:
+        result = super().json_or_python_schema(schema)
+        # Secret[...], unlike SecretStr, leaves no mark on its schema for redaction to find.
+        serializer = getattr(schema.get("serialization", {}).get("function"), "__name__", "")
+        is_secret = self.mode == "validation" and serializer == "_serialize_secret"
+        return {**result, "format": "password"} if is_secret else result
+
     def datetime_schema(self, schema: core_schema.DatetimeSchema) -> JSON:
         if schema.get("tz_constraint") == "naive":
-            return {"type": "string", NOTE: "An ISO 8601 date and time, without an offset."}
+            return {"type": "string", "pattern": LOCAL_MOMENT, NOTE: "ISO 8601, without an offset."}
         return super().datetime_schema(schema)
 
     def time_schema(self, schema: core_schema.TimeSchema) -> JSON:
         # The "time" format demands an offset, and Django's times have none.
-        return {"type": "string", NOTE: "A time of day, as HH:MM:SS."}
+        return {"type": "string", "pattern": TIME_OF_DAY, NOTE: "A time of day, as HH:MM:SS."}
 
 
 def describe_choices(choices: dict[Any, Any]) -> str:
@@ -60,6 +68,8 @@ def plain_schema(schema: JSON) -> JSON:
     def fold_notes(node: JSON) -> JSON:
         node = map_children(node, fold_notes)
         note = node.pop(NOTE, "")
+        if "description" in node:  # It may be lazy.
+            node["description"] = str(node["description"])
         return described(node, note)
 
     return fold_notes(simplify(schema))

@@ -108,6 +108,8 @@ class Tool(Declaration):
         with blame(self.handler.location):
             if not isinstance(self.annotations, Mapping):
                 raise ValueError("annotations must be Hint flags joined with |, or a mapping.")
+            if any(map(callable, (self.enabled, self.confirm))):
+                raise ValueError("enabled and confirm take no function. See permission=.")
             if self.min_revision not in REVISIONS:
                 raise ValueError(f"min_revision must be one of: {', '.join(REVISIONS)}.")
             if self.throttle and not re.match(RATE_PATTERN, self.throttle):

@@ -5,6 +5,7 @@ The viewset's class is never touched. What differs for MCP lives in a subclass o
 
 import copy
 import io
+import re
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -12,21 +13,22 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import quote, unquote
 
-from django.core.exceptions import PermissionDenied
+from django.core.files.uploadedfile import UploadedFile
 from django.db import connections, transaction
 from django.db.models import QuerySet
 from django.http import QueryDict
 from django.urls import NoReverseMatch, ResolverMatch, get_script_prefix, reverse
 from django.utils.datastructures import MultiValueDict
 from pydantic_core import to_json
-from rest_framework import exceptions
 from rest_framework.parsers import JSONParser
 from rest_framework.versioning import URLPathVersioning
 
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.instances import too_many_rows
+from mcp_tools.drf.permissions import is_refused_outright
 from mcp_tools.drf.routes import Route, routes_of
+from mcp_tools.drf.stand_ins import stand_in_users
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.revisions import LATEST
 from mcp_tools.server.local import make_request
@@ -50,6 +52,7 @@ class Payload:
     query: QueryDict = field(default_factory=lambda: QueryDict(mutable=True))
     body: Any = None
     has_files: bool = False
+    base_url: str = ""  # Filled in on dispatch: the request's URL, less its query.
 
 
 @dataclass(eq=False)
@@ -60,6 +63,7 @@ class Action:
     method: str
     detail: bool
     own_initkwargs: dict[str, Any]
+    url_path: str = ""
     serializer: Any = None
     url_kwargs: tuple[str, ...] | None = None
     version: str | None = None
@@ -79,11 +83,24 @@ class Action:
         routes = routes_of(self.viewset, self.name, self.method)
         # Under NamespaceVersioning, a route's namespace is its version.
         routes.sort(key=lambda route: self.version not in route.namespaces)
-        if self.url_kwargs is None and routes:
-            return routes[0]
-        names = [*(self.url_kwargs or ()), *([self.lookup[1]] if self.detail else [])]
-        fitting = (route for route in routes if route.variables.keys() >= set(names))
-        return next(fitting, Route(dict.fromkeys(names, str)))
+        own = re.findall(r"<(?:\w+:)?(\w+)>", self.url_path)
+        names = [*(self.url_kwargs or ()), *[self.lookup[1]] * self.detail, *own]
+        fitting = [route for route in routes if route.variables.keys() >= set(names)]
+        # A route by hand may call its lookup something else. One with none is an alias, as "me/".
+        others = [route for route in routes if route.variables and self.url_kwargs is None]
+        return next(iter(fitting or others), Route(dict.fromkeys(names, str)))
+
+    @property
+    def variables(self) -> list[str]:
+        """The URL variables that the caller gives."""
+        return [name for name in self.route.variables if name not in self.fixed_kwargs]
+
+    def convert(self, variable: str, text: str) -> Any:
+        """As the URLconf would. Raises ValueError."""
+        pattern = getattr(self.viewset, "lookup_value_regex", None)
+        if variable == self.lookup[1] and pattern and not re.fullmatch(pattern, text):
+            raise ValueError(text)
+        return self.route.variables[variable](text)
 
     @cached_property
     def fixed_kwargs(self) -> dict[str, Any]:
@@ -107,6 +124,7 @@ class Action:
 
     def dispatch(self, context: Context, payload: Payload) -> Any:
         request = self._request(context, payload)
+        payload.base_url = request.build_absolute_uri().partition("?")[0]
         with ExitStack() as stack:
             for alias, database in connections.settings.items():
                 if database["ATOMIC_REQUESTS"]:  # DRF marks these for rollback on any error.
@@ -114,44 +132,30 @@ class Action:
             response = self.view_function(request, **request.resolver_match.kwargs)
             return response.render() if hasattr(response, "render") else response
 
-    def make_view(self, context: Context | None = None, payload: Payload | None = None) -> Any:
-        """An instance as it is when dispatch() begins. With no context, one for describing."""
+    def make_view(self, context: Context) -> Any:
+        """An instance as it is when dispatch() begins."""
         function: Any = self.view_function
-        view = function.cls(**function.initkwargs)
-        if context is None:
-            context = Context(make_request(None), LATEST.name, Client())
-            view.swagger_fake_view = True  # How a viewset knows that it is only being described.
-        request = self._request(context, payload or Payload())
+        view, request = function.cls(**function.initkwargs), self._request(context, Payload())
         view.action_map, view.format_kwarg = {self.method: self.name}, None
         view.args, view.kwargs = (), request.resolver_match.kwargs
-        view.request = view.initialize_request(request, **view.kwargs)
+        view.request = wrapped = view.initialize_request(request, **view.kwargs)
+        negotiated = view.perform_content_negotiation(wrapped, force=True)
+        wrapped.accepted_renderer, wrapped.accepted_media_type = negotiated
+        wrapped.version, wrapped.versioning_scheme = view.determine_version(wrapped, **view.kwargs)
         return view
 
     def make_described_view(self) -> Any:
-        view = self.make_view()
-        request = view.request
-        request.accepted_renderer, request.accepted_media_type = view.perform_content_negotiation(
-            request, force=True
-        )
-        request.version, request.versioning_scheme = view.determine_version(request, **view.kwargs)
+        for user in stand_in_users():
+            view = self.make_view(Context(make_request(user), LATEST.name, Client()))
+            view.swagger_fake_view = True  # How a viewset knows that it is only being described.
+            with suppress(Exception):
+                _ = hasattr(view, "get_serializer") and view.get_serializer().fields
+                view.has_serializer = True
+                break
         return view
 
     def may_use(self, context: Context) -> bool:
-        """False if the view's permissions refuse this user whatever the arguments are."""
-        view = self.make_view(context)
-        request, known = view.request, dict(view.kwargs)
-        view.check_throttles = lambda request: None
-        request._full_data = request._request.GET = _Unknown()
-        if self.route.variables.keys() - known.keys():
-            view.kwargs = request.parser_context["kwargs"] = _Unknown(known)
-            request.resolver_match.kwargs = view.kwargs
-        try:
-            view.initial(request, **known)
-        except (PermissionDenied, exceptions.PermissionDenied, exceptions.NotAuthenticated):
-            return False
-        except Exception:  # It depends on the arguments. The real dispatch will decide.
-            return True
-        return True
+        return not is_refused_outright(self.make_view, context, self.variables)
 
     may_use.description = "the viewset's permission classes"  # type: ignore[attr-defined]
 
@@ -159,13 +163,12 @@ class Action:
         """A quick look for the system checks. Only if it fails do they describe the action."""
         try:
             view = self.make_described_view()
-            if self.name in ("create", "update", "list") or self.serializer:
-                _ = view.get_serializer().fields
             if self.name == "list" and view.queryset is None:
                 _ = view.get_serializer_class().Meta.model  # Filters need to know the model.
-            return self.name in STANDARD_ACTIONS and hasattr(view, "get_serializer")
         except Exception:
             return False
+        is_standard = self.name in STANDARD_ACTIONS and hasattr(view, "get_serializer")
+        return is_standard and hasattr(view, "has_serializer")
 
     def _request(self, context: Context, payload: Payload) -> Any:
         """A copy of the MCP request, so that it keeps whatever middleware put on it."""
@@ -194,6 +197,8 @@ class Action:
             "HTTP_ACCEPT": "application/json, */*",
             "HTTP_ACCEPT_ENCODING": "identity",
         }
+        # A caller without this header must not share a cache that varies on it with the others.
+        request.META.setdefault("HTTP_AUTHORIZATION", f"MCP {context.user.pk}")
         namespaces: list[str | None] = list(self.route.namespaces)
         request.resolver_match = ResolverMatch(
             self.view_function, (), kwargs, self.route.name, namespaces, namespaces
@@ -220,11 +225,16 @@ class _ForMCP:
         wrapped = super().initialize_request(request, *args, **kwargs)  # type: ignore[misc]
         payload = request.mcp_payload
         takes_json = any(isinstance(parser, JSONParser) for parser in wrapped.parsers)
-        if payload.body is not None and (payload.has_files or not takes_json):
+        if isinstance(payload.body, dict) and (payload.has_files or not takes_json):
             # JSON cannot carry a file, nor multipart a null, so the body arrives already parsed.
-            fields = payload.body.items() if isinstance(payload.body, dict) else ()
-            wrapped._data = wrapped._full_data = payload.body
-            wrapped._files = MultiValueDict({k: [v] for k, v in fields if hasattr(v, "read")})
+            lists = {k: v if isinstance(v, list) else [v] for k, v in payload.body.items()}
+            files = {k: v for k, v in lists.items() if v and isinstance(v[0], UploadedFile)}
+            form = QueryDict(mutable=True)
+            form.update(MultiValueDict(lists))
+            wrapped._data = wrapped._full_data = payload.body if takes_json else form
+            wrapped._files = MultiValueDict(files)
+            if not takes_json:
+                request.META["CONTENT_TYPE"] = "multipart/form-data"
         return wrapped
 
     def determine_version(self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
@@ -242,19 +252,4 @@ class _ForMCP:
             raise too_many_rows()
         if page is not None and len(page) > limit:
             raise too_many_rows()
-        self.mcp_paginator = None if page is None else self.paginator  # type: ignore[attr-defined]
         return page
-
-
-class _Unknown(dict[str, Any]):
-    """Arguments that are yet to be given. A rule that looks for one cannot be decided now."""
-
-    def __missing__(self, key: str) -> Any:
-        raise LookupError(key)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        # DRF itself looks for these, and no tool takes them as arguments.
-        return super().get(key, default) if key in ("format", "version") else self[key]
-
-    def __contains__(self, key: Any) -> bool:
-        return self[key] is not None

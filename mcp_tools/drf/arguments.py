@@ -1,23 +1,31 @@
 """A serializer as the annotation of a hand-written tool's argument."""
 
+from contextlib import suppress
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, ValidationInfo, WithJsonSchema
 from rest_framework.generics import GenericAPIView
-from rest_framework.request import Request
 
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.permissions import drf_request
 from mcp_tools.drf.files import with_uploads
 from mcp_tools.drf.openapi import inspecting
+from mcp_tools.drf.stand_ins import stand_in_users
+from mcp_tools.protocol.clients import Client
+from mcp_tools.protocol.revisions import LATEST
 from mcp_tools.server.local import make_request
 
 
 def serializer_argument(serializer_class: Any) -> Any:
     """A type that pydantic describes and validates by way of the serializer."""
-    view: Any = GenericAPIView(request=Request(make_request(None)), swagger_fake_view=True)
+    for user in stand_in_users():
+        request = drf_request(Context(make_request(user), LATEST.name, Client()), "POST")
+        view: Any = GenericAPIView(request=request, swagger_fake_view=True)
+        with suppress(Exception):
+            _ = serializer_class(context={"request": request, "view": view}).fields
+            break
     with inspecting(view, "POST") as inspector:
-        described = serializer_class(context={"request": view.request, "view": view})
+        described = serializer_class(context={"request": request, "view": view})
         schema = inspector.describe(described, "request") or {"type": "object"}
 
     def validate(data: Any, info: ValidationInfo) -> Any:

@@ -1,6 +1,6 @@
 """An action as a tool: flat arguments in, and the viewset's response out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
@@ -15,6 +15,7 @@ from mcp_tools.drf.actions import Action, Payload
 from mcp_tools.drf.descriptions import Description, Parameter
 from mcp_tools.drf.files import FILE_SCHEMA, with_uploads
 from mcp_tools.drf.openapi import inspecting
+from mcp_tools.drf.outputs import output_schema
 from mcp_tools.drf.responses import result_of
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import subschemas
@@ -25,15 +26,14 @@ WHOLE_BODY = "data"  # The argument for a body that is not an object, such as a 
 class ActionContract:
     def __init__(self, action: Action) -> None:
         self._action = action
-        variables = [name for name in action.route.variables if name not in action.fixed_kwargs]
+        path = "/".join(f"{{{name}}}" for name in action.variables)
         try:
             view = action.make_described_view()
-            with inspecting(
-                view, action.method, "/".join(f"{{{v}}}" for v in variables)
-            ) as inspector:
+            with inspecting(view, action.method, path) as inspector:
                 described = Description(action, view, inspector)
-                self.description, self.output_schema = described.text, described.output
+                self.description, self.output_schema = described.text, output_schema(described)
                 self._body, parameters = described.body, described.parameters
+                self._has_open_query = described.has_open_query
         except ValueError:
             raise
         except Exception as error:
@@ -55,6 +55,9 @@ class ActionContract:
         schema = self.input_schema
         if arguments.keys() - schema["properties"].keys():
             schema = {**schema, "properties": {**self._own_fields(context), **schema["properties"]}}
+        if self._action.method == "patch":  # Here a null is a change, never a way to leave it out.
+            nulls = [name for name in self._fields if arguments.get(name, "") is None]
+            schema = {**schema, "required": [*schema.get("required", ()), *nulls]}
         tidier = Tidier(schema)
         arguments = tidier.tidy(arguments)
         payload = self._sort(arguments, tidier.problems)
@@ -67,7 +70,7 @@ class ActionContract:
 
     def _call(self, context: Context, payload: Payload, arguments: JSON) -> JSON:
         response = self._action.dispatch(context, payload)
-        result = result_of(response, partial(self._arguments_for, arguments))
+        result = result_of(response, payload.base_url, partial(self._arguments_for, arguments))
         # A wrong @extend_schema must not let a write commit and then fail the client's check.
         checked = self.output_schema and self._action.method != "get"
         if checked and (problems := self._check_output(result.get("structuredContent"))):
@@ -99,13 +102,14 @@ class ActionContract:
                 name = f"new_{field}" if field in properties else field
                 self._fields[name], properties[name] = field, schema
                 required += [name] * (name == field and field in body.get("required", ()))
-        flat = {"type": "object", "properties": properties, "required": required}
+        flat: JSON = {"type": "object", "properties": properties, "required": required}
         flat |= {key: body[key] for key in ("$defs", "additionalProperties") if key in body}
+        flat |= {"additionalProperties": True} if self._has_open_query else {}
         return {key: value for key, value in flat.items() if key != "required" or value}
 
     def _sort(self, arguments: JSON, problems: list[str]) -> Payload:
         payload = Payload(has_files=self._has_files)
-        for name, parameter in self._parameters.items():
+        for name, parameter in self._with_undescribed(arguments).items():
             value = arguments.get(name)
             if value is None or (value == "" and parameter.in_url):
                 problems += [f"{name}: Field required"] * parameter.required
@@ -116,13 +120,9 @@ class ActionContract:
                 payload.query.setlist(parameter.name, texts)
                 continue
             try:
-                if isinstance(value, bool | list | dict):
-                    raise ValueError
-                payload.url[parameter.name] = self._action.route.variables[parameter.name](
-                    _text(value)
-                )
+                payload.url[parameter.name] = self._action.convert(parameter.name, _segment(value))
             except ValueError:
-                problems.append(f"{name}: Input should be a valid {parameter.schema.get('type')}")
+                problems.append(f"{name}: No URL of this API has such a value.")
         if self._body is None:
             return payload
         if self._has_files:
@@ -149,16 +149,21 @@ class ActionContract:
                 return {n: {} for n, f in fields.items() if not f.read_only and not _is_hidden(f)}
         return {}
 
+    def _with_undescribed(self, names: Iterable[str]) -> dict[str, Parameter]:
+        others = {name: Parameter(name, False, {}) for name in names if self._has_open_query}
+        return others | self._parameters
+
     def _arguments_for(self, arguments: JSON, query: dict[str, list[str]]) -> JSON:
         """The arguments that would make the request which a page's link makes."""
-        linked = {}
-        for name, parameter in self._parameters.items():
+        linked = dict(arguments)
+        for name, parameter in self._with_undescribed([*arguments, *query]).items():
             values = query.get(parameter.name)
             if parameter.in_url or (
                 values and name in arguments and _same(values, arguments[name])
             ):
-                linked[name] = arguments[name]
-            elif values:
+                continue
+            linked.pop(name, None)
+            if values:
                 is_number = parameter.schema.get("type") == "integer" and values[0].isdecimal()
                 linked[name] = int(values[0]) if is_number else values[0]
         return linked
@@ -168,6 +173,12 @@ def _text(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return value if isinstance(value, str) else json_text(value)
+
+
+def _segment(value: Any) -> str:
+    if isinstance(value, bool | list | dict):
+        raise ValueError(value)
+    return _text(value)
 
 
 def _same(values: list[str], argument: Any) -> bool:

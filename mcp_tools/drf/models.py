@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from django.core.exceptions import FieldDoesNotExist
-from django.db import models
+from django.db import IntegrityError, models
 from rest_framework import exceptions, filters, pagination, permissions, serializers, viewsets
 from rest_framework.parsers import JSONParser
 from rest_framework.renderers import JSONRenderer
@@ -64,6 +64,7 @@ def register_model(
         "search_fields": search_fields,
         "filter_fields": filter_fields,
         "ordering_fields": ordering,
+        "listed": fields,
         "prefetched": list(_prefetches(relations)),
         "rows": staticmethod(queryset) if queryset else None,
         "defaults": staticmethod(defaults) if defaults else None,
@@ -94,10 +95,10 @@ class _ModelTools(viewsets.ModelViewSet[Any]):
 
     def perform_create(self, serializer: Any) -> None:
         defaults = self.defaults(self.request.mcp_context) if self.defaults else {}
-        self._keep_in_reach(serializer.save(**defaults))
+        self._save(serializer, **defaults)
 
     def perform_update(self, serializer: Any) -> None:
-        self._keep_in_reach(serializer.save())
+        self._save(serializer)
 
     def perform_destroy(self, instance: Any) -> None:
         try:
@@ -105,7 +106,11 @@ class _ModelTools(viewsets.ModelViewSet[Any]):
         except (models.ProtectedError, models.RestrictedError):
             raise exceptions.ValidationError("Other rows depend on this one.") from None
 
-    def _keep_in_reach(self, instance: models.Model) -> None:
+    def _save(self, serializer: Any, **values: Any) -> None:
+        try:
+            instance = serializer.save(**values)
+        except IntegrityError:  # The serializer cannot check a constraint on a field it lacks.
+            raise exceptions.ValidationError("Those values clash with a row or a rule.") from None
         if self.rows and not self.get_queryset().filter(pk=instance.pk).exists():
             raise exceptions.PermissionDenied("Those values would put the row out of your reach.")
 
@@ -116,9 +121,10 @@ class _Equals(filters.BaseFilterBackend):
             if (text := request.query_params.get(name)) is not None:
                 column = queryset.model._meta.get_field(name)
                 try:
-                    queryset = queryset.filter(**{name: _value_field(column).run_validation(text)})
+                    value = _value_field(column).run_validation(text)
                 except exceptions.ValidationError as error:
                     raise exceptions.ValidationError({name: error.detail}) from None
+                queryset = queryset.filter(**{name + "__pk" * column.is_relation: value})
         return queryset
 
     def get_schema_operation_parameters(self, view: Any) -> list[Any]:
@@ -180,7 +186,11 @@ def _serializer_for(
 
     def get_fields(self: Any) -> Any:
         fields = serializers.ModelSerializer.get_fields(self)
-        if not getattr(self.context["view"], "swagger_fake_view", False):
+        view, key = self.context["view"], model._meta.pk
+        # Saving under another key would make a new row, with only the permission to change.
+        if view.action != "create" or (key.name not in view.listed and key.has_default()):
+            fields[key.name].read_only, fields[key.name].required = True, False
+        if not getattr(view, "swagger_fake_view", False):
             for name, rows in related.items():
                 field: Any = getattr(fields[name], "child_relation", fields[name])
                 field.queryset = rows(self.context["request"].mcp_context)

@@ -44,6 +44,7 @@ _CONVERTING = {
         serializers.TimeField,
     )
 }
+_UPLOADING = {serializers.FileField.to_internal_value, serializers.ImageField.to_internal_value}
 # All that an output schema keeps. Stored data need not meet the rules for new data.
 _STRUCTURE = {"$ref", "allOf", "description", "items", "properties", "type", "additionalProperties"}
 _OPENAPI_ONLY = {"example", "externalDocs", "readOnly", "writeOnly", "x-spec-enum-id", "xml"}
@@ -74,6 +75,8 @@ class Inspector(AutoSchema):
         if in_serializer and (field.read_only if direction == "request" else field.write_only):
             return None
         if direction == "request" and isinstance(field, serializers.FileField):
+            if type(field).to_internal_value not in _UPLOADING:  # Such as one that takes base64.
+                return {"type": "string", "description": str(field.help_text or "")}
             meta = self._get_serializer_field_meta(field, direction)  # type: ignore[no-untyped-call]
             return {**FILE_SCHEMA, **meta}
         schema = super()._map_serializer_field(field, direction, *args, **kwargs)  # type: ignore[no-untyped-call]
@@ -163,6 +166,13 @@ def _converts(field: Any) -> bool:
     kind: Any = field if isinstance(field, type) else type(field)
     if kind is getattr(serializers, "BigIntegerField", None):
         return not getattr(field, "coerce_to_string", api_settings.COERCE_BIGINT_TO_STRING)
+    # One that builds its own fields may give the next caller other ones.
+    builders = (kind.__init__, getattr(kind, "get_fields", kind.__init__))
+    is_fixed = all(
+        each.__module__.startswith(("rest_framework.", "mcp_tools.")) for each in builders
+    )
+    if issubclass(kind, serializers.Serializer) and not is_fixed:
+        return False
     # With format=None, a date field passes on the object, and a duration is then a number.
     return kind.to_representation in _CONVERTING and getattr(field, "format", "") is not None
 
@@ -177,6 +187,8 @@ def _as_input(schema: JSON) -> JSON:
             del node[bound]
     if not node.get("description"):
         node.pop("description", None)
+    if node.get("format") == "binary":
+        node = {key: value for key, value in node.items() if key != "format"} | FILE_SCHEMA
     if "oneOf" in node:  # Spectacular's alternatives can overlap, as "anything or null" does.
         node["anyOf"] = node.pop("oneOf")
     if node.get("format") in ("time", "double", "float", "int64"):

@@ -22,7 +22,7 @@ class Refusal(APIException):
         self.status_code, self.detail = status, detail
 
 
-def result_of(response: Any, arguments_for: ArgumentsFor) -> JSON:
+def result_of(response: Any, url: str, arguments_for: ArgumentsFor) -> JSON:
     content = _content_of(response)
     media_type = response.get("Content-Type", "").partition(";")[0].strip()
     is_json = content and media_type.endswith(("/json", "+json"))
@@ -36,7 +36,7 @@ def result_of(response: Any, arguments_for: ArgumentsFor) -> JSON:
     if is_json:
         if isinstance(data, list) and len(data) > get_settings().MAX_ROWS:
             raise too_many_rows()
-        return data_result(_relink(data, _page_links(response), arguments_for))
+        return data_result(_relink(data, url, arguments_for))
     if media_type.startswith("text/") or media_type.endswith("xml"):
         return text_result(content.decode(response.charset))
     encoded = within_limit(base64.b64encode(content).decode())
@@ -62,17 +62,11 @@ def _content_of(response: Any) -> bytes:
     return bytes(content)
 
 
-def _page_links(response: Any) -> set[str]:
-    view = (getattr(response, "renderer_context", None) or {}).get("view")
-    paginator = getattr(view, "mcp_paginator", None)
-    getters = (getattr(paginator, f"get_{way}_link", None) for way in ("next", "previous"))
-    return {link for get in getters if get and (link := get())}
-
-
-def _relink(data: Any, links: set[str], arguments_for: ArgumentsFor) -> Any:
+def _relink(data: Any, url: str, arguments_for: ArgumentsFor, key: str = "") -> Any:
     """A model cannot follow a URL, so each link to a page becomes the arguments for it."""
-    if links and isinstance(data, dict):
-        return {key: _relink(value, links, arguments_for) for key, value in data.items()}
-    if isinstance(data, str) and data in links:
+    if isinstance(data, dict):
+        return {key: _relink(value, url, arguments_for, key) for key, value in data.items()}
+    is_page = key.startswith(("next", "prev", "first", "last"))
+    if is_page and isinstance(data, str) and data.partition("?")[0] == url:
         return arguments_for(parse_qs(urlsplit(data).query))
     return data

@@ -51,7 +51,7 @@ def register_viewset(
         basename = basename or _basename_of(viewset)
         found = list(_actions_of(viewset))
         chosen = _chosen(actions, found)
-        for name, method, detail, initkwargs in found:
+        for name, method, detail, initkwargs, url_path in found:
             keys = [key for key in (name, f"{name}:{method}") if key in chosen]
             if not keys:
                 continue
@@ -59,7 +59,13 @@ def register_viewset(
             if unknown := options.keys() - ActionOptions.__annotations__.keys():
                 raise ValueError(f"the action {name!r} has no option {min(unknown)!r}.")
             action = Action(
-                *(viewset, basename, name, method, detail, initkwargs),
+                viewset=viewset,
+                basename=basename,
+                name=name,
+                method=method,
+                detail=detail,
+                own_initkwargs=initkwargs,
+                url_path=url_path,
                 serializer=options.pop("serializer", None),
                 url_kwargs=None if url_kwargs is None else tuple(url_kwargs),
                 version=version,
@@ -97,20 +103,20 @@ def _basename_of(viewset: Any) -> str:
     return str(queryset.model._meta.model_name)
 
 
-def _actions_of(viewset: Any) -> Iterator[tuple[str, str, bool, dict[str, Any]]]:
-    """Each action's name, HTTP method, whether it takes one object, and its own view settings."""
+def _actions_of(viewset: Any) -> Iterator[tuple[Any, ...]]:
+    """Each action's name, HTTP method, whether it takes one object, view settings and path."""
     for name, (method, detail) in STANDARD_ACTIONS.items():
         if hasattr(viewset, name) and method in viewset.http_method_names:
-            yield name, method, detail, {}
+            yield name, method, detail, {}, ""
     for extra in viewset.get_extra_actions():
         allowed = extra.kwargs.get("http_method_names", viewset.http_method_names)
         for method, name in extra.mapping.items():
             if method in _HINTS and method in allowed:
-                yield name, method, extra.detail, extra.kwargs
+                yield name, method, extra.detail, extra.kwargs, extra.url_path
 
 
 def _chosen(
-    actions: Actions | None, found: list[tuple[str, str, bool, dict[str, Any]]]
+    actions: Actions | None, found: list[tuple[Any, ...]]
 ) -> Mapping[str, Mapping[str, Any]]:
     names = dict.fromkeys(name for name, *_ in found)
     if isinstance(actions, str):

@@ -22,6 +22,10 @@ PATIENCE = 60  # Seconds that the app's own writes wait for the lock.
 _turns: defaultdict[str, threading.RLock] = defaultdict(threading.RLock)
 
 
+class Locked(OperationalError):
+    """Gave up waiting for the write lock."""
+
+
 @contextmanager
 def atomic(using: str, give_up: Callable[[], bool]) -> Iterator[None]:
     connection = connections[using]
@@ -75,4 +79,4 @@ def _restart_as_writer(database: sqlite3.Connection, give_up: Callable[[], bool]
 
 def _check(give_up: Callable[[], bool]) -> None:
     if give_up():
-        raise OperationalError("database is locked")
+        raise Locked("database is locked")

@@ -17,6 +17,8 @@ TOOLKIT_SETTINGS = {
     "DCR_ENABLED": True,
     "DCR_REGISTRATION_PERMISSION_CLASSES": ["oauth2_provider.dcr.AllowAllDCRPermission"],
     "CIMD_ENABLED": True,
+    "CIMD_METADATA_FETCHER": "mcp_tools.oauth.documents.Fetcher",
+    "CIMD_REGISTRATION_PERMISSION_CLASSES": ["mcp_tools.oauth.documents.Throttle"],
     "OAUTH2_GRANT_TYPES_SUPPORTED": ["authorization_code", "refresh_token"],
     "OAUTH2_RESPONSE_TYPES_SUPPORTED": ["code"],
     "OAUTH2_TOKEN_ENDPOINT_AUTH_METHODS_SUPPORTED": [

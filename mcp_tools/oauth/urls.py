@@ -3,6 +3,7 @@
 from django.apps import apps
 from django.urls import URLPattern, URLResolver, include, path, re_path
 
+from mcp_tools.oauth.cors import for_allowed_origins
 from mcp_tools.oauth.metadata import resource_metadata
 from mcp_tools.transport.authentication import METADATA_URL_NAME
 
@@ -18,18 +19,20 @@ urlpatterns: list[URLPattern | URLResolver] = [
 if apps.is_installed("oauth2_provider"):
     from oauth2_provider import views as toolkit
 
-    from mcp_tools.oauth import views
+    from mcp_tools.oauth import registration, views
 
-    metadata = views.ServerMetadataView.as_view()
-    management = toolkit.DynamicClientRegistrationManagementView.as_view()
+    metadata = for_allowed_origins(views.ServerMetadataView.as_view())
+    register = for_allowed_origins(registration.RegistrationView.as_view())
+    token = for_allowed_origins(toolkit.TokenView.as_view())
+    management = registration.ManagementView.as_view()
     # The toolkit finds its own views by these names, in this namespace.
     patterns = [
         path(".well-known/oauth-authorization-server", metadata, name="oauth-server-metadata"),
         path(".well-known/oauth-authorization-server/<path:issuer_path>", metadata),
         path("oauth/authorize/", views.ConsentView.as_view(), name="authorize"),
-        path("oauth/token/", toolkit.TokenView.as_view(), name="token"),
+        path("oauth/token/", token, name="token"),
         path("oauth/revoke/", toolkit.RevokeTokenView.as_view(), name="revoke-token"),
-        path("oauth/register/", views.RegistrationView.as_view(), name="dcr-register"),
+        path("oauth/register/", register, name="dcr-register"),
         path("oauth/register/<str:client_id>/", management, name="dcr-register-management"),
     ]
     urlpatterns.append(path("", include((patterns, "oauth2_provider"))))

@@ -5,7 +5,9 @@ from urllib.parse import urlsplit
 
 from oauth2_provider.oauth2_validators import OAuth2Validator
 
-from mcp_tools.conf import READ_SCOPE, WRITE_SCOPE
+from mcp_tools.conf import READ_SCOPE, WRITE_SCOPE, get_settings
+from mcp_tools.server import limits
+from mcp_tools.server.callers import address_of
 
 __all__ = ["Validator"]
 
@@ -23,6 +25,11 @@ def is_safe_redirect(uri: str) -> bool:
     return parts.scheme != "http" or parts.hostname in LOOPBACK_HOSTS
 
 
+def throttle_registration(request: Any) -> None:
+    if rate := get_settings().OAUTH_REGISTRATION_THROTTLE:
+        limits.throttle(rate, address_of(request), "client registration")
+
+
 class Validator(OAuth2Validator):  # type: ignore[misc]
     def validate_grant_type(
         self, client_id: str, grant_type: str, client: Any, *args: Any, **kwargs: Any
@@ -31,6 +38,11 @@ class Validator(OAuth2Validator):  # type: ignore[misc]
         if is_self_registered(client) and grant_type not in GRANT_TYPES:
             return False
         return bool(super().validate_grant_type(client_id, grant_type, client, *args, **kwargs))
+
+    def validate_bearer_token(self, token: str, scopes: Any, request: Any) -> bool:
+        # The endpoints never ask this. The rest of the site does, and the user agreed to MCP only.
+        valid = super().validate_bearer_token(token, scopes, request)
+        return bool(valid) and not (request.client and is_self_registered(request.client))
 
     def validate_scopes(
         self, client_id: str, scopes: list[str], client: Any, *args: Any, **kwargs: Any

@@ -1,32 +1,26 @@
-"""The toolkit's views, with what an open MCP server needs on top."""
+"""The toolkit's metadata and consent views, with what an open MCP server needs on top."""
 
 import json
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
 from django.contrib.auth.decorators import login_not_required
-from django.core.exceptions import RequestDataTooBig
-from django.http import Http404, HttpRequest, HttpResponse, JsonResponse, QueryDict
+from django.core.exceptions import ObjectDoesNotExist
+from django.http import Http404, HttpRequest, HttpResponse, QueryDict
 from django.shortcuts import render
 from django.utils.decorators import method_decorator
 from django.views.decorators.cache import never_cache
 from django.views.decorators.clickjacking import xframe_options_deny
 from oauth2_provider import views
+from oauth2_provider.models import get_application_model
 from oauth2_provider.settings import oauth2_settings
-from pydantic import BaseModel, Field, ValidationError
 
-from mcp_tools.conf import get_settings
-from mcp_tools.declarations.arguments import problems_of
 from mcp_tools.declarations.registry import registry
 from mcp_tools.oauth.popups import keep_opener
 from mcp_tools.oauth.validators import (
-    GRANT_TYPES,
     LOOPBACK_HOSTS,
-    is_safe_redirect,
     is_self_registered,
 )
-from mcp_tools.server import limits
-from mcp_tools.server.callers import address_of
 
 
 class ServerMetadataView(views.OAuthServerMetadataView):  # type: ignore[misc]
@@ -50,6 +44,12 @@ class ConsentView(views.AuthorizationView):  # type: ignore[misc]
         request.GET = request.GET.copy()
         request.GET.pop("approval_prompt", None)
         return super().get(request, *args, **kwargs)
+
+    def form_valid(self, form: Any) -> Any:
+        try:
+            return super().form_valid(form)
+        except ObjectDoesNotExist:  # The client was removed while the page was open.
+            return self.form_invalid(form)
 
     def form_invalid(self, form: Any) -> Any:
         return self.render_to_response({"error": {"error": "invalid_request"}}, status=400)
@@ -75,6 +75,15 @@ class ConsentView(views.AuthorizationView):  # type: ignore[misc]
             issuer = oauth2_settings.oauth2_authorization_server_issuer(self.request)
             redirect_to += ("&" if query else "?") + urlencode({"iss": issuer})
         response: HttpResponse = super().redirect(redirect_to, application)
+        if self.request.method == "GET" and self._is_strangers_site(redirect_to):
+            # Anyone can register, so an automatic return would be an open redirect.
+            error = {"error": QueryDict(query).get("error")}
+            return render(
+                self.request,
+                self.template_name,
+                {"error": error, "url": response["Location"]},
+                status=400,
+            )
         if (
             self.request.method == "POST"
             and self.request.headers.get("Sec-Fetch-Mode") == "navigate"
@@ -83,36 +92,9 @@ class ConsentView(views.AuthorizationView):  # type: ignore[misc]
             return render(self.request, "mcp_tools/returning.html", {"url": response["Location"]})
         return response
 
-
-class _Registration(BaseModel, extra="allow"):
-    client_name: str = Field("", pattern=r"^[^\p{Cc}\p{Cf}]*$")
-    redirect_uris: list[str] = Field(min_length=1, max_length=20)
-    grant_types: list[str] = GRANT_TYPES
-
-
-class RegistrationView(views.DynamicClientRegistrationView):  # type: ignore[misc]
-    def post(self, request: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            if rate := get_settings().OAUTH_REGISTRATION_THROTTLE:
-                limits.throttle(rate, address_of(request), "client registration")
-            client = _Registration.model_validate_json(request.body)
-            if "authorization_code" not in client.grant_types:
-                return _refusal("invalid_client_metadata", "Use the authorization_code grant.")
-            if not all(uri.isprintable() and is_safe_redirect(uri) for uri in client.redirect_uris):
-                return _refusal("invalid_redirect_uri", "Use https, or http on a loopback address.")
-        except limits.Limited as error:
-            response = _refusal("temporarily_unavailable", str(error), status=429)
-            response["Retry-After"] = error.retry_after
-            return response
-        except ValidationError as error:
-            return _refusal("invalid_client_metadata", "; ".join(problems_of(error)))
-        except (RequestDataTooBig, ValueError) as error:
-            return _refusal("invalid_client_metadata", str(error))
-        # Some clients list further grants, which RFC 7591 lets us drop and the toolkit refuses.
-        client.grant_types = GRANT_TYPES
-        request._body = client.model_dump_json(exclude_none=True).encode()
-        return super().post(request, *args, **kwargs)
-
-
-def _refusal(error: str, description: str, status: int = 400) -> JsonResponse:
-    return JsonResponse({"error": error, "error_description": description}, status=status)
+    def _is_strangers_site(self, url: str) -> bool:
+        clients = get_application_model().objects.filter(
+            client_id=self.request.GET.get("client_id")
+        )
+        is_remote = urlsplit(url).scheme == "https"
+        return is_remote and any(map(is_self_registered, clients))

@@ -41,14 +41,19 @@ class URITemplate:
             if not value or (index != self._reserved and any(mark in value for mark in "/?#")):
                 return None
         found = dict(zip(self.path_names, map(unquote, values), strict=True))
-        # Handlers join these values to file paths, so none may climb out of a directory.
-        if any(".." in re.split(r"[/\\]", value) for value in found.values()):
+        # Handlers join these values to file paths, so the usual ways out of a folder are closed.
+        if any(map(self._escapes, found.items())):
             return None
         for name, value in parse_qsl(query, keep_blank_values=True):
             if name not in self.query_names or name in found:
                 return None
             found[name] = value
         return found
+
+    def _escapes(self, variable: tuple[str, str]) -> bool:
+        segments = re.split(r"[/\\]", variable[1])
+        may_be_absolute = f"://{{+{variable[0]}}}" in self.text  # As in file://{+path}.
+        return ".." in segments or (segments[0] == "" and not may_be_absolute)
 
     def _split(self, path: str) -> list[str] | None:
         if not self.path_names:

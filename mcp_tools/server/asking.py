@@ -27,6 +27,7 @@ from mcp_tools.protocol.messages import Request, optional
 from mcp_tools.server.callers import Caller
 
 MAX_ROUNDS = 25
+MAX_REWORDINGS = 3
 CONFIRMATION_KEY = "mcp_tools.confirm"
 
 
@@ -36,6 +37,8 @@ class Dialogue:
         self.nonce = ""  # Set once a requestState is in play, and the same in every round.
         self._asked: dict[str, str] = {}  # Key to the digest of the question.
         self._replies: dict[str, JSON | None] = {}  # None if the client replied with an error.
+        self._rewordings = 0  # Rounds whose answers were for a question no longer asked.
+        self._unused: set[str] = set()
         self._ahead: JSON = {}
         self._problems: dict[str, str] = {}
         self._repeats: dict[str, int] = {}
@@ -55,7 +58,7 @@ class Dialogue:
             self._ahead = replies if read_only else {}
             return
         try:
-            self.nonce, self.rounds, self._asked, self._replies = signing.loads(
+            self.nonce, self.rounds, self._rewordings, self._asked, self._replies = signing.loads(
                 state,
                 salt=_binding(caller, request),
                 max_age=timedelta(seconds=get_settings().ASK_TIMEOUT),
@@ -75,6 +78,7 @@ class Dialogue:
         elif key in self._ahead and key != CONFIRMATION_KEY:
             self._asked[key], self._replies[key] = question.digest, self._ahead.pop(key)
         if self._asked.get(key) == question.digest and key in self._replies:
+            self._unused.discard(key)
             if (reply := self._replies[key]) is None:
                 raise ToolError(f"The client refused the {question.method} request.")
             try:
@@ -89,6 +93,11 @@ class Dialogue:
             if caller.revision.has_sessions:
                 raise ToolError(f"{message} It cannot be made from this client.")
             raise MissingCapability(message, data={"requiredCapabilities": missing})
+        if self._unused and self._rewordings + 1 >= MAX_REWORDINGS:
+            raise ToolError(
+                "The tool words its question differently each time it runs, so no answer fits. "
+                "Its author should keep times and new ids out of the message."
+            )
         if self.rounds >= MAX_ROUNDS:
             raise ToolError(f"The call was still asking questions after {MAX_ROUNDS} rounds.")
         raise Pending({key: question})
@@ -110,6 +119,7 @@ class Dialogue:
     def pose(self, caller: Caller, pending: Pending) -> dict[str, JSON]:
         """Begin a round: the requests to put to the client, by key."""
         self.rounds += 1
+        self._rewordings += bool(self._unused)
         requests = {}
         for key, question in pending.questions.items():
             self._asked[key] = question.digest
@@ -128,12 +138,12 @@ class Dialogue:
 
     def receive(self, replies: dict[str, JSON | None]) -> None:
         """Record the replies to open questions. An earlier answer cannot be changed."""
-        for key in self._asked.keys() & replies.keys():
-            self._replies.setdefault(key, replies[key])
+        self._unused = (self._asked.keys() & replies.keys()) - self._replies.keys()
+        self._replies |= {key: replies[key] for key in self._unused}
 
     def seal(self, caller: Caller, request: Request) -> str:
         self.nonce = self.nonce or secrets.token_hex(16)
-        state = [self.nonce, self.rounds, self._asked, self._replies]
+        state = [self.nonce, self.rounds, self._rewordings, self._asked, self._replies]
         return signing.dumps(state, salt=_binding(caller, request))
 
     def spend(self) -> None:

@@ -1,6 +1,7 @@
 """What operators get to know of each tool call: a row, a log record and two signals."""
 
 import logging
+import math
 import time
 from datetime import timedelta
 from functools import cached_property
@@ -13,9 +14,10 @@ from pydantic_core import to_json
 from mcp_tools.conf import get_settings
 from mcp_tools.models import ToolCall
 from mcp_tools.models.audit import Outcome
-from mcp_tools.models.transactions import writing
+from mcp_tools.models.transactions import Locked, writing
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.revisions import LATEST
+from mcp_tools.server import threads
 from mcp_tools.server.callers import Caller
 from mcp_tools.server.catalog import Entry
 from mcp_tools.server.redaction import Redaction, bounded, storable
@@ -64,18 +66,10 @@ class Record:
         if row is None:
             row = self._row(outcome, result, detail, reference)
             if self.is_stored:
-                self._save(row)
+                _save(row)
         _log(row)
         if tool_finished.receivers:
             tool_finished.send_robust(self._tool, context=self._caller.context(), call=row)
-
-    def _save(self, row: ToolCall) -> None:
-        try:
-            with writing(ToolCall):
-                row.save(force_insert=True)
-        except Exception:
-            # The call is over. Reporting it as failed now would invite a second run.
-            logger.exception("Could not write the audit row of a call to %r.", row.tool)
 
     @cached_property
     def _redaction(self) -> Redaction:
@@ -106,6 +100,17 @@ class Record:
             duration_ms=round(elapsed * 1000, 2),
             result_size=len(to_json(result)) if result else 0,
         )
+
+
+def _save(row: ToolCall, *, can_wait: bool = False) -> None:
+    try:
+        with writing(ToolCall, math.inf if can_wait else 0):
+            row.save(force_insert=True)
+    except Locked:  # A slow tool has SQLite's write lock. That must not hold up every reply.
+        threads.backlog().submit(_save, row, can_wait=True)
+    except Exception:
+        # The call is over. Reporting it as failed now would invite a second run.
+        logger.exception("Could not write the audit row of a call to %r.", row.tool)
 
 
 def _log(row: ToolCall) -> None:

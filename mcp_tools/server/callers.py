@@ -64,6 +64,8 @@ def _scopes_of(auth: Any) -> list[str] | None:
         return None
     claims = getattr(auth, "payload", auth)  # Simple JWT wraps its claims.
     if isinstance(claims, Mapping):
+        if not get_settings().AUTHORIZATION_SERVERS:  # The project's own JWTs, beside the toolkit.
+            return None
         scope = claims.get("scope") or claims.get("scp") or ""
     else:
         scope = getattr(auth, "scope", None)

@@ -3,10 +3,12 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from asgiref.sync import async_to_sync, sync_to_async
 from django.core.exceptions import SynchronousOnlyOperation
+from pydantic import BaseModel
 
 from mcp_tools.declarations.questions import Pending
 from mcp_tools.declarations.tools import Declaration
@@ -59,11 +61,17 @@ class Call:
                     await host.run(self.start)
                 with host.lend_thread():
                     value = await (await _anywhere(self.bind))()
-                    result = await _anywhere(self.finish, value)
+                    # A generator that fails half-way on the loop could not be read again.
+                    finish = (
+                        partial(_anywhere, self.finish)
+                        if _is_inert(value)
+                        else sync_to_async(self.finish)
+                    )
+                    result = await finish(value)
+        except GeneratorExit:
+            raise
         except BaseException as error:
-            if isinstance(error, GeneratorExit):
-                raise
-            return await self._conclude(host, self.fail, error)
+            return await self._conclude(host, self.fail, _unless_stray(error))
         return await self._conclude(host, self.succeed, result)
 
     @property
@@ -138,6 +146,22 @@ async def _anywhere(step: Callable[..., T], *args: Any) -> T:
         return step(*args)
     except SynchronousOnlyOperation:
         return await sync_to_async(step)(*args)
+
+
+def _is_inert(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return all(map(_is_inert, value.values() if isinstance(value, dict) else value))
+    return value is None or isinstance(value, str | int | float | BaseModel)
+
+
+def _unless_stray(error: BaseException) -> BaseException:
+    """A CancelledError that nobody aimed at this task is the handler's own, and a crash."""
+    task = asyncio.current_task()
+    if isinstance(error, asyncio.CancelledError) and task and not task.cancelling():
+        stray = RuntimeError("Something that the handler awaited was cancelled.")
+        stray.__cause__ = error
+        return stray
+    return error
 
 
 async def _awaited(value: Awaitable[T]) -> T:

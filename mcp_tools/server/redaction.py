@@ -1,5 +1,6 @@
 """A client's values, made safe to store: no secrets, no NUL, and bounded with a visible mark."""
 
+import json
 import math
 import re
 from contextlib import suppress
@@ -9,7 +10,7 @@ from django.views.debug import SafeExceptionReporterFilter, get_default_exceptio
 from pydantic_core import from_json
 
 from mcp_tools.protocol import JSON
-from mcp_tools.protocol.schemas import branches
+from mcp_tools.protocol.schemas import branches, subschemas
 
 MASK = "********"
 MAX_TEXT = 2_000
@@ -57,6 +58,7 @@ class Redaction:
     def __init__(self, arguments: JSON, schema: JSON, *, by_name: bool = True) -> None:
         self._root = schema
         self._names = _secret_names() if by_name else None
+        self._has_secrets = any(node.get("format") == "password" for node in subschemas(schema))
         self._secrets: set[str] = set()
         self.arguments: JSON = self._visit(arguments, [schema], 0)
 
@@ -64,7 +66,7 @@ class Redaction:
         # Secrets are cut to a length beyond what is stored, so even part of a long one is caught.
         message = message[: MAX_TEXT * 2]
         for secret in sorted(self._secrets, key=len, reverse=True):
-            for form in (secret, repr(secret)[1:-1], secret.strip()):
+            for form in (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], secret.strip()):
                 if len(form) > 3:
                     message = message.replace(form[:MAX_TEXT], MASK)
                 elif form:  # Or a secret "1" would blot out half of every number.
@@ -89,9 +91,11 @@ class Redaction:
         if isinstance(value, list):
             items = [s for o in options for s in (o.get("items"), *o.get("prefixItems", ())) if s]
             return [self._visit(item, items, depth + 1) for item in value]
-        masked = {}
+        masked, known = {}, {name for option in options for name in option.get("properties", ())}
         for key, item in value.items():
-            if self._names and self._names.search(key):
+            # A misspelt or misplaced secret is still one.
+            is_stray = self._has_secrets and known and key not in known
+            if is_stray or (self._names and self._names.search(key)):
                 masked[key] = self._hide(item)
                 continue
             fields = (

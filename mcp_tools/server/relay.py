@@ -22,6 +22,7 @@ from mcp_tools.models.transactions import writing
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InvalidRequest
 from mcp_tools.protocol.messages import RequestId, Response, encode_request
+from mcp_tools.server.changes import session_topic
 from mcp_tools.server.hosts import on_pool
 from mcp_tools.server.outbox import Outbox
 
@@ -43,9 +44,16 @@ async def push_questions(
     keys = {name: _key(session.digest, id) for name, id in ids.items()}
     rows = primary(PushedQuestion).filter(key__in=keys.values())
     replies: dict[str, str] = {}
-    woken = asyncio.Event()
+    woken, ended = asyncio.Event(), asyncio.Event()
+
+    def session_changed(message: JSON) -> None:
+        if "ended" in message:
+            ended.set()
+            woken.set()
+
     try:
         with ExitStack() as stack:
+            stack.enter_context(bus.Listener(session_topic(session), session_changed))
             for key in keys.values():
                 stack.enter_context(bus.Listener(f"reply:{key}", lambda _: woken.set()))
                 await on_pool(partial(PushedQuestion.add, timeout, key=key))
@@ -57,6 +65,8 @@ async def push_questions(
                     with suppress(TimeoutError):
                         await asyncio.wait_for(woken.wait(), RECHECK_INTERVAL)
                     woken.clear()
+                    if ended.is_set():
+                        raise InvalidRequest("The session has ended.")
                     with suppress(DatabaseError):
                         answered = rows.exclude(reply="").values_list("key", "reply")
                         replies = await on_pool(partial(dict, answered.iterator()))

@@ -1,5 +1,6 @@
 """Bounded pools of persistent threads, which treat database connections as a request would."""
 
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
@@ -109,3 +110,9 @@ def handlers() -> Pool:
 def control() -> Pool:
     """For the server's own brief work, so that a cancellation never waits behind slow tools."""
     return Pool("mcp-control", CONTROL_THREADS, CONTROL_QUEUE)
+
+
+@cache
+def backlog() -> Pool:
+    """For audit rows that are waiting for SQLite's write lock."""
+    return Pool("mcp-backlog", 1, sys.maxsize)

@@ -2,8 +2,8 @@
 
 import asyncio
 import json
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
@@ -97,27 +97,19 @@ class ToolRun(Call):
     def invoke(self) -> JSON:
         if not self.tool.is_atomic:
             return super().invoke()
-        committed: list[bool] = []
-        try:
-            with ExitStack() as stack:
-                # Innermost, the default database commits first: no row claims a write that failed.
-                for alias in (*self._other_databases(), DEFAULT_DB_ALIAS):
-                    stack.enter_context(atomic(alias, lambda: self.link.cancelled))
-                transaction.on_commit(lambda: committed.append(True))
-                if self.link.dialogue.nonce:
-                    self.link.dialogue.spend()
-                result = super().invoke()
-                if transaction.get_rollback():
-                    raise transaction.TransactionManagementError(
-                        "The tool returned, but its transaction is marked for rollback. Wrap a "
-                        "query whose error you catch in transaction.atomic()."
-                    )
-                self.record.save_in_transaction(result)
-        except Exception as error:
-            if not committed or self._other_databases():
-                raise
-            # An on_commit() hook failed. The write stands, and an error would invite a second.
-            failures.crash(error, self.tool.name)
+        with ExitStack() as stack:
+            # Innermost, the default database commits first: no row claims a write that failed.
+            for alias in (*self._other_databases(), DEFAULT_DB_ALIAS):
+                stack.enter_context(self._transaction(alias))
+            if self.link.dialogue.nonce:
+                self.link.dialogue.spend()
+            result = super().invoke()
+            if transaction.get_rollback():
+                raise transaction.TransactionManagementError(
+                    "The tool returned, but its transaction is marked for rollback. Wrap a "
+                    "query whose error you catch in transaction.atomic()."
+                )
+            self.record.save_in_transaction(result)
         return result
 
     def finish(self, value: Any) -> JSON:
@@ -134,14 +126,14 @@ class ToolRun(Call):
     def fail(self, error: BaseException) -> JSON:
         error = failures.sole_cause(error)
         if self.link.stopped or isinstance(error, Stopped | asyncio.CancelledError):
-            # The state stays spent: with no transaction, the tool may have done its work.
             self.record.finish(
                 Outcome.CANCELLED, detail=(self.link.stopped or Stop.CANCELLED).value
             )
             raise Stopped
-        if self._spent:
-            self.link.dialogue.refund()
         if isinstance(error, Pending):
+            # After any other failure it stays spent: with no transaction, the work may be done.
+            if self._spent:
+                self.link.dialogue.refund()
             self.record.finish(Outcome.ASKED)
             raise error
         if isinstance(error, MCPError):
@@ -156,6 +148,19 @@ class ToolRun(Call):
         detail = type(error).__name__ if failure.reference else failure.message
         self.record.finish(failure.outcome, result, detail, failure.reference)
         return result
+
+    @contextmanager
+    def _transaction(self, alias: str) -> Iterator[None]:
+        committed: list[bool] = []
+        try:
+            with atomic(alias, lambda: self.link.cancelled):
+                transaction.on_commit(lambda: committed.append(True), alias)
+                yield
+        except Exception as error:
+            if not committed:
+                raise
+            # A later on_commit() hook failed. The write stands, and an error would invite a second.
+            failures.crash(error, self.tool.name)
 
     def _other_databases(self) -> list[str]:
         """Those that a view would have had a transaction on, and the audit log's."""

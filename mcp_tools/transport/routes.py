@@ -14,11 +14,15 @@ from mcp_tools.transport.views import Endpoint
 
 def routed() -> dict[Registry, str]:
     """Each registry that has an endpoint, with its first route."""
-    patterns = get_resolver().url_patterns if getattr(settings, "ROOT_URLCONF", None) else []
     found: dict[Registry, str] = {}
-    for served, route in _walk(patterns, ""):
-        found.setdefault(served, route)
+    for view, route in all_views():
+        if isinstance(endpoint := inspect.unwrap(view), Endpoint):
+            found.setdefault(endpoint.registry, route)
     return found
+
+
+def all_views() -> Iterator[tuple[Any, str]]:
+    return _walk(get_resolver().url_patterns if getattr(settings, "ROOT_URLCONF", None) else [], "")
 
 
 def registries() -> dict[str, Registry]:
@@ -36,10 +40,10 @@ def canonical_url(request: HttpRequest, path_info: str) -> str:
     return request.build_absolute_uri(get_script_prefix() + path_info.lstrip("/"))
 
 
-def _walk(patterns: Iterable[Any], prefix: str) -> Iterator[tuple[Registry, str]]:
+def _walk(patterns: Iterable[Any], prefix: str) -> Iterator[tuple[Any, str]]:
     for pattern in patterns:
         route = prefix + str(pattern.pattern).removeprefix("^")
         if isinstance(pattern, URLResolver):
             yield from _walk(pattern.url_patterns, route)
-        elif isinstance(view := inspect.unwrap(pattern.callback), Endpoint):
-            yield view.registry, route
+        else:
+            yield pattern.callback, route

@@ -22,14 +22,8 @@ def check_host_and_origin(request: HttpRequest) -> dict[str, str]:
     origin = request.META.get("HTTP_ORIGIN")
     if origin is None:
         return {}
-    if origin.lower() in (
-        allowed.lower().rstrip("/") for allowed in get_settings().ALLOWED_ORIGINS
-    ):
-        return {
-            "Access-Control-Allow-Origin": origin,
-            "Access-Control-Expose-Headers": "Mcp-Session-Id, Retry-After, WWW-Authenticate",
-            "Vary": "Origin",
-        }
+    if headers := cors_headers(request):
+        return headers
     # After DNS rebinding a page is its own origin, so this rests on the host having been checked.
     host_is_checked = "*" not in settings.ALLOWED_HOSTS or split_domain_port(host)[0] in _LOOPBACK
     if host_is_checked and origin.lower() == f"{request.scheme}://{host}".lower():
@@ -37,6 +31,17 @@ def check_host_and_origin(request: HttpRequest) -> dict[str, str]:
     raise InvalidRequest(
         f"The origin {quoted(origin)} is not in MCP_TOOLS['ALLOWED_ORIGINS'].", status=403
     )
+
+
+def cors_headers(request: HttpRequest) -> dict[str, str]:
+    origin = request.META.get("HTTP_ORIGIN", "")
+    if origin.lower() not in (each.lower().rstrip("/") for each in get_settings().ALLOWED_ORIGINS):
+        return {}
+    return {
+        "Access-Control-Allow-Origin": origin,
+        "Access-Control-Expose-Headers": "Mcp-Session-Id, Retry-After, WWW-Authenticate",
+        "Vary": "Origin",
+    }
 
 
 def preflight_headers(request: HttpRequest) -> dict[str, str]:
@@ -54,6 +59,8 @@ def read_body(request: HttpRequest) -> bytes:
     # WSGI servers report a missing Content-Type as text/plain.
     if media_type not in (JSON_TYPE, "text/plain"):
         raise InvalidRequest(f"The Content-Type must be {JSON_TYPE}.", status=415)
+    if "wsgi.input" in request.META and "HTTP_TRANSFER_ENCODING" in request.META:
+        raise InvalidRequest("Under WSGI, Django needs a Content-Length header.", status=411)
     try:
         return request.body
     except RequestDataTooBig:

@@ -1,6 +1,7 @@
+from datetime import UTC, datetime
+
 import pytest
 from django.core import signing
-from django.utils import timezone
 
 from mcp_tools.models import ToolCall, ToolSetting
 from tests.oauth.conftest import issue
@@ -25,7 +26,7 @@ def test_a_bare_request_is_pointed_at_its_own_endpoints_metadata(http):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"expires": timezone.now()},
+        {"expires": datetime(2020, 1, 1, tzinfo=UTC)},
         {"resource": []},
         {"resource": ["http://testserver"]},
         {"resource": ["http://testserver/staff/mcp"]},

@@ -182,6 +182,7 @@ class TestRequestState:
             return await sync_to_async(sync)(order)
 
         declare(sync if request.param == "sync" else later, name="refund", confirm=True)
+        return request.param
 
     def accepted(self, http, order=1):
         asked = http.call("refund", order=order)
@@ -193,12 +194,17 @@ class TestRequestState:
             "inputResponses": {key: {"action": "accept"} for key in asked["inputRequests"]},
         }
 
-    def test_it_is_good_for_one_successful_run(self, http, refund):
-        retry = self.accepted(http, order=13)
-        assert http.result("tools/call", retry)["isError"]
+    def test_it_is_good_for_one_run(self, http, refund):
+        retry = self.accepted(http)
         assert text_of(http.result("tools/call", retry)) == "refunded"
         assert "already used" in http.send("tools/call", retry).refusal[2]
         assert Note.objects.count() == 1
+
+    def test_a_failed_run_can_be_repeated_only_if_it_was_rolled_back(self, http, refund):
+        retry = self.accepted(http, order=13)
+        assert http.result("tools/call", retry)["isError"]
+        again = http.send("tools/call", retry).final
+        assert ("result" in again, Note.objects.exists()) == (refund == "sync",) * 2
 
     def test_one_altered_foreign_or_expired_runs_nothing(self, http, boss, refund, configure):
         retry = self.accepted(http)
