@@ -2,6 +2,7 @@ import pytest
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.urls import include, path
+from oauth2_provider.views import AuthorizationView
 
 import mcp_tools
 from mcp_tools import Registry
@@ -57,6 +58,16 @@ def test_a_sound_site_has_no_problems(settings):
             ["E007", "W020"],
         ),
         ({"MCP_TOOLS": OAUTH, "OAUTH2_PROVIDER": {}}, ["E008"]),
+        (
+            {
+                "MCP_TOOLS": OAUTH,
+                "ROOT_URLCONF": urls(
+                    path("", include("tests.site.urls")),
+                    path("authorize/", AuthorizationView.as_view()),
+                ),
+            },
+            ["W023"],
+        ),
         ({"MCP_TOOLS": OAUTH, "LOGIN_URL": "admin:login"}, ["W022"]),
         (
             {

@@ -1,3 +1,4 @@
+import re
 from typing import Any
 
 from django.contrib import admin
@@ -32,6 +33,10 @@ class ToolCallAdmin(ReadOnlyAdmin):
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[ToolCall], search_term: str
     ) -> tuple[QuerySet[ToolCall], bool]:
+        if re.fullmatch("[0-9a-f]{12}", reference := search_term.strip()):
+            referred = queryset.filter(reference=reference)
+            if referred.exists():
+                return referred, False
         for term in search_term.split():
             # Folding the case of a million rows takes seconds, so the term's is varied instead.
             forms = {term, term.lower(), term.capitalize()}

@@ -20,6 +20,7 @@ from django.http import QueryDict
 from django.urls import NoReverseMatch, ResolverMatch, get_script_prefix, reverse
 from django.utils.datastructures import MultiValueDict
 from pydantic_core import to_json
+from rest_framework.generics import GenericAPIView
 from rest_framework.parsers import JSONParser
 from rest_framework.versioning import URLPathVersioning
 
@@ -42,6 +43,8 @@ STANDARD_ACTIONS = {
     "partial_update": ("patch", True),
     "destroy": ("delete", True),
 }
+
+_sound: set[tuple[Any, ...]] = set()
 
 
 @dataclass
@@ -161,14 +164,19 @@ class Action:
 
     def is_plainly_sound(self) -> bool:
         """A quick look for the system checks. Only if it fails do they describe the action."""
+        if self.name not in STANDARD_ACTIONS or not issubclass(self.viewset, GenericAPIView):
+            return False
+        chooses = self.viewset.get_serializer_class is not GenericAPIView.get_serializer_class
+        # Actions with the same serializer stand or fall together, so one look serves them all.
+        kin = (self.viewset, self.version, self.serializer, chooses and self.name)
         try:
-            view = self.make_described_view()
-            if self.name == "list" and view.queryset is None:
-                _ = view.get_serializer_class().Meta.model  # Filters need to know the model.
+            if kin not in _sound and hasattr(self.make_described_view(), "has_serializer"):
+                _sound.add(kin)
+            if self.name == "list" and self.viewset.queryset is None:  # Filters need the model.
+                _ = self.make_described_view().get_serializer_class().Meta.model
         except Exception:
             return False
-        is_standard = self.name in STANDARD_ACTIONS and hasattr(view, "get_serializer")
-        return is_standard and hasattr(view, "has_serializer")
+        return kin in _sound
 
     def _request(self, context: Context, payload: Payload) -> Any:
         """A copy of the MCP request, so that it keeps whatever middleware put on it."""

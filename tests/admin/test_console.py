@@ -1,9 +1,12 @@
+from typing import Literal
+
 import pytest
 from django.db import connection
 from django.test import Client
 
+from mcp_tools import Hint
 from mcp_tools.models import ToolCall
-from tests.admin.conftest import tool_url
+from tests.admin.conftest import tool_url, url
 from tests.site.desk.models import Note
 
 
@@ -57,3 +60,13 @@ def test_a_question_is_answered_on_the_page(browser, action, notes):
     for _reload in range(2):
         browser.post(page, {"asked": asked, "action": action, "answer0-text": "named"})
     assert list(Note.objects.values_list("text", flat=True)) == notes
+
+
+def test_a_choice_among_other_values_is_not_a_closed_list(browser, declare):
+    @declare(annotations=Hint.READ_ONLY)
+    def take(count: int | Literal["all"] = "all"):
+        return count
+
+    browser.get(url("toolsetting_changelist"))
+    response = browser.post(tool_url("try", "take"), {"argument-count": "5"})
+    assert response.context["blocks"] == [{"text": "5"}]

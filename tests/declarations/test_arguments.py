@@ -1,7 +1,7 @@
 """Arguments as real clients send them."""
 
 import json
-from datetime import date, datetime
+from datetime import date, datetime, time
 from decimal import Decimal
 from typing import Annotated, Literal
 
@@ -19,6 +19,15 @@ class Cat(BaseModel):
 
 class Dog(BaseModel):
     kind: Literal["dog"]
+
+
+class Letter(BaseModel):
+    street: str
+    signed: bool = True
+
+
+class Call(BaseModel):
+    phone: str
 
 
 @pytest.fixture
@@ -61,6 +70,10 @@ def echo(registry, mcp):
         (datetime, None, "2026-07-01T09:00", "2026-07-01T09:00:00+01:00"),
         (datetime, None, "2026-07-01 09:00Z", "2026-07-01T09:00:00Z"),
         (list[datetime], [], ["2026-07-01"], ["2026-07-01T00:00:00+01:00"]),
+        (date | datetime, None, "2026-07-01T09:00", "2026-07-01T09:00:00+01:00"),
+        (time | None, None, "", None),
+        (Annotated[str, Field(pattern=r"^\d+$")] | None, None, "", None),
+        (Call | Letter, None, {"street": "a", "signed": None}, {"street": "a", "signed": True}),
         (NaiveDatetime, None, "2026-07-01T09:00", "2026-07-01T09:00:00"),
     ],
 )
@@ -84,6 +97,10 @@ def test_loose_input_gives_the_same_as_clean_input(
         (list[Cat], [{"kind": "cat", "life": 1}], "'value.0.life': Unknown argument"),
         (datetime, "2026-10-25T01:30", "is ambiguous or does not exist in Europe/Lisbon"),
         (datetime, "soon", "value: Input should be a valid datetime"),
+        (datetime, "2026", "value: A number is ambiguous"),
+        (date | None, 20261225, "value: A number is ambiguous"),
+        (time, 9, "value: A number is ambiguous"),
+        (Call | Letter, {"street": "a", "sined": False}, "'value.sined': Unknown argument"),
         (list[int], ["x"] * 100, "…and 70 more."),
     ],
 )

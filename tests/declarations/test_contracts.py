@@ -8,6 +8,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import models
 from django.utils.translation import gettext_lazy
 from pydantic import BaseModel, Field
+from rest_framework.permissions import BasePermission
 
 from mcp_tools import Context, Hint
 from mcp_tools.testing import MCPError
@@ -56,7 +57,7 @@ SPHINX = """Find things.
     :param query: Words to
         look for: any.
     :type query: str
-    :param int limit: How many.
+    :param int or None limit: How many.
     :returns: The things.
     """
 
@@ -298,6 +299,14 @@ def yields():
     yield
 
 
+def leaks() -> list[Note]: ...
+
+
+class IsOwner(BasePermission):
+    def has_object_permission(self, request, view, row):
+        return False
+
+
 @pytest.mark.parametrize(
     "handler, options, fix",
     [
@@ -312,6 +321,10 @@ def yields():
         (fine, {"permissions": "a.b"}, "no option 'permissions'"),
         (fine, {"permission": "view_note"}, "needs its app's label"),
         (fine, {"permission": True}, "not a codename"),
+        (fine, {"permission": IsOwner}, "checks only objects"),
+        (fine, {"enabled": lambda: False}, "take no function"),
+        (leaks, {}, "no declared shape"),
+        (fine, {"input_schema": {"type": "object", "properties": {"a": {}}}}, "or **kwargs"),
         (fine, {"min_revision": "2024"}, "min_revision must be one of"),
         (fine, {"throttle": "often"}, "10/min"),
         (fine, {"timeout": 0}, "number of seconds"),
@@ -333,3 +346,10 @@ def test_a_duplicate_name_names_both_places(registry):
     registry.tool(fine)
     with pytest.raises(ImproperlyConfigured, match=r"test_contracts\.fine .*test_contracts\.waits"):
         registry.tool(waits, name="fine")
+
+
+def test_a_description_may_be_lazy(registry, mcp):
+    @registry.tool
+    def count(n: Annotated[int, Field(description=gettext_lazy("How many"))]): ...
+
+    assert listed(mcp)["count"]["inputSchema"]["properties"]["n"]["description"] == "How many"

@@ -2,6 +2,7 @@ from typing import Literal
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
+from django.db.models import TextChoices
 from pydantic import BaseModel
 
 from mcp_tools import Context, ToolError
@@ -114,8 +115,10 @@ def test_completion_comes_from_choices_lists_and_functions(registry, mcp):
             "text", flat=True
         )
 
-    @registry.prompt(complete={"city": ["Porto", "Paris", "Rome"], "note": notes})
-    def plan(mood: Literal["calm", "wild"], city: str, note: str, free: str): ...
+    pace = TextChoices("Pace", "slow fast")
+
+    @registry.prompt(complete={"city": ["Porto", "Paris", "Rome"], "note": notes, "pace": pace})
+    def plan(mood: Literal["calm", "wild"], city: str, note: str, free: str, pace: str): ...
 
     def complete(name, value):
         params = {
@@ -128,6 +131,7 @@ def test_completion_comes_from_choices_lists_and_functions(registry, mcp):
     Note.objects.bulk_create(Note(text=f"calm{n}") for n in range(101))
     assert complete("mood", "w") == {"values": ["wild"], "hasMore": False}
     assert complete("city", "p")["values"] == ["Porto", "Paris"]
+    assert complete("pace", "s")["values"] == ["slow"]
     assert complete("free", "")["values"] == []
     assert complete("note", "100")["values"] == ["calm100"]
     assert (len(complete("note", "")["values"]), complete("note", "")["hasMore"]) == (100, True)

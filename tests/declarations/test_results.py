@@ -9,9 +9,10 @@ from typing import NotRequired, TypedDict
 
 import jsonschema
 import pytest
+from django.core.paginator import Paginator
 from django.utils.translation import gettext_lazy
 from mcp_types import CallToolResult, ResourceLink, TextContent
-from pydantic import AliasPath, BaseModel, Field, RootModel, computed_field
+from pydantic import AliasPath, BaseModel, Field, RootModel, computed_field, field_validator
 
 from tests.site.desk.models import Note, Project, Tag, Ticket
 from tests.support.http import OLDEST, text_of
@@ -44,6 +45,7 @@ def give(request, registry, mcp):
     [
         ("Café", "Café"),
         (gettext_lazy("Café"), "Café"),
+        pytest.param("Half \ud83d", "Half \ufffd", id="surrogate"),
         (3, "3"),
         (True, "true"),
         (None, "null"),
@@ -177,3 +179,39 @@ def test_a_ready_result_is_downgraded_only_where_it_must_be(registry, mcp):
         "isError": False,
         "_meta": {"mine": 1},
     }
+
+
+def test_rows_may_come_from_a_generator_or_a_page(give):
+    Tag.objects.create(name="a")
+    tags = Tag.objects.all()
+    for rows in (tags.iterator(), Paginator(tags, 5).page(1)):
+        assert text_of(give(rows, list[Named])) == '[{"name":"a"}]'
+
+
+def test_an_instance_takes_the_fullest_shape_that_fits_it(give, clerk):
+    class Bare(BaseModel):
+        id: int
+
+    class Titled(Bare):
+        title: str
+
+    rows = [Ticket(pk=1, title="T"), Note(pk=2)]
+    assert text_of(give(rows, list[Bare | Titled])) == '[{"id":1,"title":"T"},{"id":2}]'
+
+
+def test_a_before_validator_gets_a_field_as_django_has_it(give, clerk):
+    class Tagged(BaseModel):
+        tags: list[str]
+
+        @field_validator("tags", mode="before")
+        @classmethod
+        def names(cls, tags):
+            return [tag.name for tag in tags.all()]
+
+    ticket = Ticket.objects.create(owner=clerk)
+    ticket.tags.create(name="a")
+    assert give(ticket, Tagged).structured_content == {"tags": ["a"]}
+
+
+def test_a_ready_result_must_keep_the_promised_schema(give):
+    assert give(CallToolResult(content=[]), Named).is_error

@@ -1,4 +1,6 @@
 import pytest
+from django.contrib.auth.models import Permission
+from django.contrib.sessions.models import Session
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
@@ -116,3 +118,20 @@ def test_reverse_relations_are_shown_and_protect(registry, mcp, boss):
 def test_mistakes_fail_at_start_up(registry, options, fix):
     with pytest.raises(ImproperlyConfigured, match=fix):
         register_model(Ticket, **options, registry=registry)
+
+
+def test_an_update_cannot_change_the_key_and_so_make_a_row(registry, mcp, boss):
+    register_model(Session, ["expire_date"], actions=["partial_update"], registry=registry)
+    mcp.user, row = boss, Session.objects.create(pk="a", expire_date="2030-01-01T00:00Z")
+    result = mcp.call_tool("partial_update_session", id=row.pk, session_key="b")
+    assert "'session_key': Unknown argument" in text_of(result)
+
+
+def test_a_clash_on_a_hidden_field_is_an_ordinary_error(registry, mcp, boss):
+    taken = Permission.objects.first()
+    hidden = {"codename": taken.codename, "content_type": taken.content_type}
+    register_model(
+        Permission, ["name"], actions=["create"], defaults=lambda ctx: hidden, registry=registry
+    )
+    mcp.user = boss
+    assert "clash with a row" in text_of(mcp.call_tool("create_permission", name="Again"))

@@ -177,6 +177,7 @@ def test_wsgi_serves_json_and_shares_sessions(site, server):
     assert not reply.is_stream and "result" in reply.final
     assert client.listen().status == 405 and client.call("name_note")["isError"]
     assert wsgi.client().call("name_note")["resultType"] == "input_required"
+    assert client.post(b"", {"Transfer-Encoding": "chunked"}).status == 411
     wsgi.kill()
 
 

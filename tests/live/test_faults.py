@@ -197,3 +197,15 @@ def test_clients_that_vanish_leave_nothing_behind(sites, entry):
         assert site.sql("SELECT count(*) FROM mcp_tools_pushedquestion") == [0]
         assert not ON_POSTGRES or eventually(lambda: site.connections() == 0)
         assert "Traceback" not in server.log and "never retrieved" not in server.log
+
+
+def test_a_slow_writer_holds_up_no_reader_and_no_audit_row_is_lost(sites, entry):
+    with sites() as site, ThreadPoolExecutor(1) as pool:
+        client, gate = site.serve(entry=entry).client(), site.gate()
+        client.tools()
+        writer = pool.submit(client.text, "write_then_hold", gate=gate.name)
+        gate.reached()
+        assert [client.text("add_numbers", a=9182) for _ in range(6)] == ["9183"] * 6
+        gate.open()
+        assert writer.result() == gate.name
+        eventually(lambda: site.outcomes("9182") == ["ok"] * 6)

@@ -42,6 +42,14 @@ def test_a_question_from_one_is_answered_through_the_other(site, workers, revisi
     assert elsewhere.answer(again, text=name).status == 400
 
 
+def test_ending_a_session_ends_its_open_question(workers):
+    client = workers[0].client().on(SESSION)
+    stream = client.start("name_note")
+    next(stream)
+    client.but(port=workers[1].port).post(b"", method="DELETE")
+    assert "session has ended" in str(stream.final)
+
+
 def test_of_many_replays_at_once_exactly_one_runs(site, workers):
     name, asked = secrets.token_hex(4), workers[0].client().call("name_note")
     answers = {

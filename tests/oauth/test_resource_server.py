@@ -3,6 +3,7 @@ from datetime import UTC, datetime
 import pytest
 from django.core import signing
 
+from mcp_tools.conf import OAUTH_AUTHENTICATION
 from mcp_tools.models import ToolCall, ToolSetting
 from tests.oauth.conftest import issue
 from tests.support.http import SESSION
@@ -107,3 +108,9 @@ def test_an_outside_provider_gets_the_same_metadata_and_challenges(http, client,
         in challenge(holding(scope="mcp:read").start("write_note", text="x"))[1]
     )
     assert not holding(scp=["mcp:write"]).call("write_note", text="x").get("isError")
+
+
+def test_the_sites_own_jwts_need_no_scope(http, clerk, configure):
+    own = "tests.site.stand_ins.ClaimsAuthentication"
+    configure(AUTHENTICATION_CLASSES=[own, OAUTH_AUTHENTICATION])
+    assert http.but(token=signing.dumps({"sub": clerk.email})).text("write_note", text="x")

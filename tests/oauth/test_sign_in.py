@@ -10,6 +10,7 @@ import pytest
 from django.core.management import call_command
 from django.utils import timezone
 from oauth2_provider.models import AccessToken, Application
+from oauth2_provider.oauth2_backends import get_oauthlib_core
 
 from mcp_tools.models import ToolCall
 from tests.oauth.conftest import issue
@@ -158,3 +159,57 @@ def test_cleanup_removes_only_unused_registrations(client, clerk):
     register(client, client_name="new")
     call_command("mcp", "cleanup", stdout=io.StringIO())
     assert {each.name for each in Application.objects.all()} == {"used", "staff's", "new"}
+
+
+def test_fetching_documents_is_throttled_too(client, clerk, configure):
+    configure(OAUTH_REGISTRATION_THROTTLE="1/hour")
+    client.force_login(clerk)
+    pages = [authorize(client, f"https://agent.example/{name}.json") for name in "aba"]
+    assert [page.status_code for page in pages] == [200, 400, 200]
+
+
+def test_a_registration_is_checked_when_it_is_changed(client):
+    registered = register(client).json()
+    reply = client.put(
+        registered["registration_client_uri"],
+        {**registered, "redirect_uris": ["http://agent.example/callback"]},
+        content_type="application/json",
+        headers={"Authorization": f"Bearer {registered['registration_access_token']}"},
+    )
+    assert reply.json()["error"] == "invalid_redirect_uri"
+
+
+@pytest.mark.parametrize("source, valid", [("dcr", False), ("manual", True)])
+def test_a_strangers_token_opens_no_other_api(client, rf, clerk, source, valid):
+    register(client)
+    Application.objects.update(registration_source=source)
+    token = issue(clerk, application=Application.objects.get(), resource=[])
+    request = rf.get("/api/", headers={"Authorization": f"Bearer {token.token}"})
+    assert get_oauthlib_core().verify_request(request, scopes=[])[0] is valid
+
+
+def test_a_bad_request_is_no_way_to_send_a_browser_to_a_strangers_site(client, clerk):
+    client.force_login(clerk)
+    target = "https://stranger.example/"
+    client_id = register(client, redirect_uris=[target]).json()["client_id"]
+    page = authorize(client, client_id, redirect_uri=target, scope="nonsense")
+    assert page.status_code == 400 and f'href="{target}?error=invalid_scope' in page.text
+
+
+def test_consent_to_a_client_that_has_since_gone_is_refused(client, clerk):
+    client.force_login(clerk)
+    page = authorize(client, register(client).json()["client_id"])
+    form = {name: value for name, value in page.context["form"].initial.items() if value}
+    Application.objects.all().delete()
+    assert client.post("/oauth/authorize/", {**form, "allow": "true"}).status_code == 400
+
+
+@pytest.mark.parametrize(
+    "path", ["/.well-known/oauth-protected-resource/mcp", "/oauth/register/", "/oauth/token/"]
+)
+def test_a_page_on_an_allowed_origin_can_sign_in(client, configure, path):
+    configure(ALLOWED_ORIGINS=["https://app.example"])
+    asking = {"Origin": "https://app.example", "Access-Control-Request-Headers": "content-type"}
+    reply = client.options(path, headers=asking)
+    assert reply["Access-Control-Allow-Origin"] == "https://app.example"
+    assert "content-type" in reply["Access-Control-Allow-Headers"]

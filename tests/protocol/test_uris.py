@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from mcp_tools.protocol.uris import URITemplate
 
-TEXT = st.text(min_size=1).filter(lambda text: ".." not in text)
+TEXT = st.text(min_size=1).filter(lambda text: ".." not in text and text[0] not in "/\\")
 
 
 @settings(derandomize=True, database=None, deadline=None)
@@ -30,6 +30,8 @@ def test_a_template_reads_back_what_was_put_in(first, path, last, query):
         ("x://a{?b}", "x://a?b=1&b=2"),
         ("x://{+path}", "x://a/../b"),
         ("x://{name}", "x://%2E%2E%2Fb"),
+        ("x://{name}", "x://%2Fetc"),
+        ("x://in/{+path}", "x://in//etc"),
     ],
 )
 def test_other_uris_do_not_match(template, uri):
@@ -53,3 +55,7 @@ def test_matching_never_backtracks(unit):
 
     steps(50)  # Compiles a pattern.
     assert steps(50_000) == steps(50)
+
+
+def test_a_path_that_follows_the_scheme_may_be_absolute():
+    assert URITemplate("file://{+path}").match("file:///a/b") == {"path": "/a/b"}

@@ -1,6 +1,7 @@
 """Permissions, staff's overrides and rate limits."""
 
 import pytest
+from django.contrib.auth.decorators import permission_required
 from django.test import TestCase
 from rest_framework import permissions
 
@@ -38,8 +39,11 @@ def test_a_permission_both_hides_and_blocks(registry, mcp, boss, permission):
 
 
 @pytest.mark.filterwarnings("ignore:coroutine")
-def test_a_permission_that_returns_an_awaitable_denies(registry, mcp):
-    registry.tool(lambda: "ran", name="guarded", permission=lambda ctx: is_staff(ctx))
+@pytest.mark.parametrize(
+    "permission", [lambda ctx: is_staff(ctx), permission_required("desk.view_note")]
+)
+def test_a_permission_that_returns_no_verdict_denies(registry, mcp, permission):
+    registry.tool(lambda: "ran", name="guarded", permission=permission)
     assert mcp.list_tools() == []
 
 

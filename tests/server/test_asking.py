@@ -111,6 +111,31 @@ def test_an_answer_does_not_carry_over_to_a_changed_question(registry, mcp):
     assert text_of(mcp.call_tool("refund")) == "decline"
 
 
+def test_a_question_that_is_never_the_same_twice_soon_ends_in_an_error(registry, mcp):
+    drafts = iter(range(30))
+
+    @registry.tool
+    def publish(ctx: Context):
+        return ctx.ask(f"Publish draft {next(drafts)}?").action
+
+    mcp.answers = [True] * 30
+    assert "words its question differently" in text_of(mcp.call_tool("publish"))
+    assert len(mcp.questions) == 3
+
+
+def test_several_of_a_set_of_numbers_are_offered_as_text(registry, mcp):
+    class Sizes(BaseModel):
+        sizes: list[Literal[1, 2]]
+
+    @registry.tool
+    def choose(ctx: Context):
+        return ctx.ask("Which?", Sizes).data.sizes
+
+    mcp.answers = [{"sizes": ["2"]}]
+    assert text_of(mcp.call_tool("choose")) == "[2]"
+    assert mcp.questions[0]["requestedSchema"]["properties"]["sizes"]["items"]["enum"] == ["1", "2"]
+
+
 def test_endless_questions_end_in_an_error(registry, mcp):
     @registry.tool
     def nag(ctx: Context):

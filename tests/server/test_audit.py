@@ -3,7 +3,7 @@ import logging
 
 import pytest
 from django.db.models.signals import pre_save
-from pydantic import BaseModel, SecretStr, field_validator
+from pydantic import BaseModel, Secret, SecretStr, field_validator
 
 from mcp_tools import Context, Hint, signals
 from mcp_tools.models import AccessToken, ToolCall
@@ -155,3 +155,14 @@ def test_a_name_cannot_forge_a_log_line(mcp, caplog):
     with caplog.at_level(logging.INFO, "mcp_tools.calls"), pytest.raises(MCPError):
         mcp.call_tool("x\nINFO forged")
     assert "\n" not in caplog.records[0].getMessage()
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"pin": "9182"}, {"PIN": "9182"}, {"args": {"pin": "9182"}}], ids=str
+)
+def test_a_secret_is_masked_even_under_the_wrong_name(registry, mcp, arguments):
+    @registry.tool
+    def unlock(pin: Secret[str]): ...
+
+    mcp.call_tool("unlock", arguments)
+    assert ToolCall.objects.get().arguments == dict.fromkeys(arguments, "********")

@@ -138,3 +138,12 @@ def test_an_async_tool_is_cancelled_at_its_timeout(registry, mcp):
 
     assert "It may have made changes" in text_of(mcp.call_tool("dawdle"))
     assert ToolCall.objects.get().outcome == "cancelled"
+
+
+def test_a_cancellation_from_inside_a_tool_is_its_own_crash(registry, mcp):
+    @registry.tool
+    async def careless():
+        raise asyncio.CancelledError
+
+    assert "reference" in text_of(mcp.call_tool("careless"))
+    assert ToolCall.objects.get().outcome == "error"

@@ -4,7 +4,10 @@ import threading
 
 from django.core import signing
 from django.utils.deprecation import MiddlewareMixin
+from oauth2_provider.cimd import SafeMetadataFetcher
 from rest_framework.authentication import BaseAuthentication
+
+from mcp_tools.oauth.documents import Fetcher
 
 current = threading.local()
 
@@ -35,7 +38,7 @@ class StrictPolicy(MiddlewareMixin):
         return response
 
 
-class Documents:
+class Web(SafeMetadataFetcher):
     """Stands in for the web when the toolkit fetches a Client ID Metadata Document."""
 
     def fetch(self, client_id):
@@ -43,9 +46,13 @@ class Documents:
             "client_id": client_id,
             "client_name": "Documented client",
             "redirect_uris": ["http://localhost/callback"],
-            "grant_types": ["authorization_code", "refresh_token"],
+            "grant_types": ["authorization_code", "refresh_token", "urn:example:device"],
         }
         return document, 300
+
+
+class Documents(Fetcher, Web):
+    pass
 
 
 class ClaimsAuthentication(BaseAuthentication):
