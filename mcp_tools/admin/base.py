@@ -53,8 +53,9 @@ class BaseAdmin(ModelAdmin):
 
         LogEntry.objects.log_actions(request.user.pk, rows, CHANGE, str(message))
 
-    def get_actions(self, request: HttpRequest, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        actions = super().get_actions(request, *args, **kwargs)
+    def get_actions(self, request: HttpRequest, action_location: Any = None) -> dict[str, Any]:
+        since_6_1 = () if action_location is None else (action_location,)
+        actions = super().get_actions(request, *since_6_1)
         return {name: action for name, action in actions.items() if name != "delete_selected"}
 
 

@@ -1,4 +1,3 @@
-import re
 from typing import Any
 
 from django.contrib import admin
@@ -10,6 +9,8 @@ from django.utils.translation import gettext_lazy as _
 from mcp_tools.admin.base import ReadOnlyAdmin, badge, code_block, pretty
 from mcp_tools.models import ToolCall
 from mcp_tools.models.tool_settings import qualified
+
+FEW = 500
 
 
 class ToolCallAdmin(ReadOnlyAdmin):
@@ -33,10 +34,6 @@ class ToolCallAdmin(ReadOnlyAdmin):
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[ToolCall], search_term: str
     ) -> tuple[QuerySet[ToolCall], bool]:
-        if re.fullmatch("[0-9a-f]{12}", reference := search_term.strip()):
-            referred = queryset.filter(reference=reference)
-            if referred.exists():
-                return referred, False
         for term in search_term.split():
             # Folding the case of a million rows takes seconds, so the term's is varied instead.
             forms = {term, term.lower(), term.capitalize()}
@@ -44,6 +41,10 @@ class ToolCallAdmin(ReadOnlyAdmin):
             if "tool" in request.GET:
                 tests += [("arguments__icontains", term), ("detail__icontains", term)]
             queryset = queryset.filter(Q(*tests, _connector=Q.OR))
+        if search_term.strip():
+            # A rare term costs a scan of the whole log, which the count and the page can share.
+            keys = list(queryset.order_by().values_list("pk", flat=True)[:FEW])
+            queryset = queryset.filter(pk__in=keys) if len(keys) < FEW else queryset
         return queryset, False
 
     @admin.display(description=_("tool"))

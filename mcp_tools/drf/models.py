@@ -177,7 +177,7 @@ def _serializer_for(
     labels: dict[str, Any] = {}
     for relation in relations:
         many = relation.many_to_many or relation.one_to_many
-        source = relation.name if relation.concrete else relation.get_accessor_name()
+        source = _attribute_of(relation)
         label = f"{source}_{'names' if many else 'name'}"
         if label not in names:
             labels[label] = serializers.StringRelatedField(
@@ -197,7 +197,7 @@ def _serializer_for(
         return fields
 
     # Writing a reverse relation would change rows of another model, under no permission of its.
-    reverse = [each.get_accessor_name() for each in relations if not each.concrete]
+    reverse = [_attribute_of(each) for each in relations if _is_reverse(each)]
     options = {"model": model, "fields": [*names, *labels], "read_only_fields": reverse}
     attributes = {"Meta": type("Meta", (), options), "get_fields": get_fields, **labels}
     return type(f"{model.__name__}Serializer", (serializers.ModelSerializer,), attributes)
@@ -206,7 +206,7 @@ def _serializer_for(
 def _prefetches(relations: list[Any], prefix: str = "", depth: int = 3) -> Iterator[str]:
     """Each relation, and the foreign keys behind it that its __str__() is seen to follow."""
     for relation in relations:
-        name = prefix + (relation.name if relation.concrete else relation.get_accessor_name())
+        name = prefix + _attribute_of(relation)
         yield name
         target = relation.related_model
         used = getattr(getattr(target.__str__, "__code__", None), "co_names", ())
@@ -246,3 +246,11 @@ def _is_category(column: Any) -> bool:
     return isinstance(column, models.BooleanField | models.ForeignKey) or bool(
         getattr(column, "choices", None)
     )
+
+
+def _is_reverse(relation: Any) -> bool:
+    return isinstance(relation, models.ForeignObjectRel)
+
+
+def _attribute_of(relation: Any) -> str:
+    return str(relation.get_accessor_name() if _is_reverse(relation) else relation.name)

@@ -28,8 +28,8 @@ def test_the_audit_log_is_searchable_and_read_only(browser, http):
         ]
 
     http.call("add_numbers", a=8675309)
-    row = ToolCall.objects.create(tool="other", reference="abc123", client="Cursor")
-    assert found(q="ABC123") == found(q="cursor") == ["other"]
+    row = ToolCall.objects.create(tool="other", reference="abc123abc123", client="Cursor")
+    assert found(q="ABC123") == found(q=" abc123abc123") == found(q="cursor") == ["other"]
     assert found(q="clerk laptop") == found(q="8675309", tool="add_numbers") == ["add_numbers"]
     for page in (
         url("toolcall_change", row.pk),
