@@ -1,9 +1,10 @@
 """Bounded pools of persistent threads, which treat database connections as a request would."""
 
+import atexit
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, wait
 from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ Job = tuple[Future[Any], Callable[[], Any]]
 
 CONTROL_THREADS = 4
 CONTROL_QUEUE = 20_000
+BACKLOG_GRACE = 3  # Seconds that an exiting process waits for its audit rows to be written.
 
 
 class Pool(Executor):
@@ -115,4 +117,6 @@ def control() -> Pool:
 @cache
 def backlog() -> Pool:
     """For audit rows that are waiting for SQLite's write lock."""
-    return Pool("mcp-backlog", 1, sys.maxsize)
+    pool = Pool("mcp-backlog", 1, sys.maxsize)
+    atexit.register(lambda: wait([pool.submit(lambda: None)], BACKLOG_GRACE))
+    return pool

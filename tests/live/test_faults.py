@@ -4,6 +4,8 @@ import itertools
 import json
 import os
 import socket
+import subprocess
+import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -209,3 +211,15 @@ def test_a_slow_writer_holds_up_no_reader_and_no_audit_row_is_lost(sites, entry)
         gate.open()
         assert writer.result() == gate.name
         eventually(lambda: site.outcomes("9182") == ["ok"] * 6)
+
+
+def test_a_command_does_not_exit_ahead_of_its_audit_row(sites):
+    with sites() as site, ThreadPoolExecutor(1) as pool:
+        gate = site.gate()
+        pool.submit(site.serve().client().text, "write_then_hold", gate=gate.name)
+        gate.reached()
+        call = [sys.executable, "-u", "-m", "django", "mcp", "call", "add_numbers", '{"a": 9182}']
+        with subprocess.Popen(call, env=site.env, stdout=subprocess.PIPE) as command:
+            assert command.stdout.readline() == b"9183\n"
+            gate.open()
+        assert site.outcomes("9182") == ["ok"]
