@@ -99,7 +99,7 @@ def tour(page, client, shoot):
     page.get_by_role("button", name="Run").click()
     shoot("try-question")
     page.goto("/admin/mcp_tools/accesstoken/add/")
-    page.get_by_label("Name").fill("Laptop")
+    page.get_by_label("Name:").fill("Laptop")
     shoot("token-add")
     page.get_by_role("button", name="Save", exact=True).click()
     shoot("token-issued")

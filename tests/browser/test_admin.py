@@ -124,7 +124,7 @@ def test_trying_a_tool_shows_its_progress_text_and_image(admin):
 
 def test_a_read_only_token_is_refused_a_write_and_that_is_logged(admin, connect):
     admin.goto("/admin/mcp_tools/accesstoken/add/")
-    admin.get_by_label("Name").fill("Reader")
+    admin.get_by_label("Name:").fill("Reader")
     admin.get_by_label("Read-only").check()
     admin.get_by_role("button", name="Save", exact=True).click()
     admin.locator("#mcp-token").get_by_role("button", name="Copy").click()
