@@ -115,7 +115,9 @@ class Site:
         if self.sites.postgres:
             connection = psycopg.connect(self.url, autocommit=True)
         else:
-            connection = sqlite3.connect(self.folder / "db.sqlite3", 30, isolation_level=None)
+            connection = sqlite3.connect(
+                self.folder / "db.sqlite3", timeout=30, isolation_level=None
+            )
         with closing(connection):
             cursor = connection.execute(query)
             return [row[0] for row in cursor] if cursor.description else []
