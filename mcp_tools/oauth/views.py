@@ -12,15 +12,13 @@ from django.utils.decorators import method_decorator
 from django.views.decorators.cache import never_cache
 from django.views.decorators.clickjacking import xframe_options_deny
 from oauth2_provider import views
+from oauth2_provider.exceptions import FatalClientError
 from oauth2_provider.models import get_application_model
 from oauth2_provider.settings import oauth2_settings
 
 from mcp_tools.declarations.registry import registry
 from mcp_tools.oauth.popups import keep_opener
-from mcp_tools.oauth.validators import (
-    LOOPBACK_HOSTS,
-    is_self_registered,
-)
+from mcp_tools.oauth.validators import LOOPBACK_HOSTS, is_safe_redirect, is_self_registered
 
 
 class ServerMetadataView(views.OAuthServerMetadataView):  # type: ignore[misc]
@@ -53,6 +51,13 @@ class ConsentView(views.AuthorizationView):  # type: ignore[misc]
 
     def form_invalid(self, form: Any) -> Any:
         return self.render_to_response({"error": {"error": "invalid_request"}}, status=400)
+
+    def error_response(self, error: Any, application: Any, **kwargs: Any) -> Any:
+        # The toolkit offers the redirect URI as it was sent, whether or not it is the client's.
+        cause = error.oauthlib_error
+        if isinstance(error, FatalClientError) or not self._may_return_to(cause.redirect_uri):
+            return self.render_to_response({"error": cause}, status=400)
+        return super().error_response(error, application, **kwargs)
 
     def get_context_data(self, **context: Any) -> Any:
         target, application = urlsplit(context["redirect_uri"]), context["application"]
@@ -92,9 +97,19 @@ class ConsentView(views.AuthorizationView):  # type: ignore[misc]
             return render(self.request, "mcp_tools/returning.html", {"url": response["Location"]})
         return response
 
+    def _may_return_to(self, uri: str | None) -> bool:
+        client = self._client()
+        if not (client and uri and client.redirect_uri_allowed(uri)):
+            return False
+        return is_safe_redirect(uri) or not is_self_registered(client)
+
     def _is_strangers_site(self, url: str) -> bool:
-        clients = get_application_model().objects.filter(
-            client_id=self.request.GET.get("client_id")
-        )
-        is_remote = urlsplit(url).scheme == "https"
-        return is_remote and any(map(is_self_registered, clients))
+        client = self._client()
+        return urlsplit(url).scheme == "https" and bool(client) and is_self_registered(client)
+
+    def _client(self) -> Any:
+        sent = self.request.POST if self.request.method == "POST" else self.request.GET
+        client_id = sent.get("client_id", "")
+        if not client_id.isprintable():
+            return None
+        return get_application_model().objects.filter(client_id=client_id).first()

@@ -213,3 +213,22 @@ def test_a_page_on_an_allowed_origin_can_sign_in(client, configure, path):
     reply = client.options(path, headers=asking)
     assert reply["Access-Control-Allow-Origin"] == "https://app.example"
     assert "content-type" in reply["Access-Control-Allow-Headers"]
+
+
+@pytest.mark.parametrize("target", ["javascript:alert(1)//", "https://stranger.example/"])
+@pytest.mark.parametrize("known", [False, True])
+def test_only_a_validated_redirect_uri_is_linked_to_or_followed(client, clerk, target, known):
+    client.force_login(clerk)
+    client_id = register(client).json()["client_id"]
+    form = {k: v for k, v in authorize(client, client_id).context["form"].initial.items() if v}
+    form |= {"client_id": client_id if known else "gone", "redirect_uri": target}
+    pages = [
+        authorize(client, form["client_id"], redirect_uri=target),
+        *(
+            client.post("/oauth/authorize/", form | decision, headers=headers)
+            for decision in ({}, {"allow": "true"}, {"allow": "true", "resource": "nonsense"})
+            for headers in ({}, {"Sec-Fetch-Mode": "navigate"})
+        ),
+    ]
+    for page in pages:
+        assert page.status_code == 400 and target not in page.text and "Location" not in page
