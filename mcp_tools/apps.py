@@ -12,6 +12,6 @@ class MCPToolsConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        import_module("mcp_tools.server.changes")  # Connects signal receivers.
+        import_module("mcp_tools.server.notifications")  # Connects signal receivers.
         import_module("mcp_tools.checks")
         discover()

@@ -48,7 +48,7 @@ class MCPRouter:
                 "remove MCPRouter: the view serves the same endpoints."
             )
         # Only now: asgi.py imports this module before Django is set up.
-        from mcp_tools.transport import router
+        from mcp_tools.http import router
 
         self.application, self._router = application, router
 

@@ -45,6 +45,10 @@ class Settings(BaseModel, frozen=True):
     PORTABLE_SCHEMAS: bool = False
     MAX_ROWS: PositiveInt = 1_000
     MAX_TEXT_LENGTH: PositiveInt = 1_000_000
+    MAX_VALUES: PositiveInt = 50_000
+    MAX_EMBEDDED_FILE_SIZE: NonNegativeInt = 100_000
+    FILE_STORAGE: str = "default"
+    FILE_LINK_LIFETIME: PositiveFloat = 3600
 
     TIMEOUT: PositiveFloat | None = 300
     ASK_TIMEOUT: PositiveFloat = 600

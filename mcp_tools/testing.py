@@ -12,7 +12,8 @@ from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.protocol.revisions import LATEST, get_revision
-from mcp_tools.server.local import LocalOrigin, make_request
+from mcp_tools.server.local import LocalOrigin
+from mcp_tools.site.requests import make_request
 
 __all__ = ["MCPClient", "MCPError"]
 

@@ -4,7 +4,7 @@ from django.urls import URLPattern, path
 
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
-from mcp_tools.transport.views import Endpoint
+from mcp_tools.http.views import Endpoint
 
 __all__ = ["endpoint", "urlpatterns"]
 

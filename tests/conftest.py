@@ -3,8 +3,8 @@ from django.core.cache import cache
 
 import mcp_tools
 from mcp_tools import Registry
+from mcp_tools.calls import catalog
 from mcp_tools.models import AccessToken
-from mcp_tools.server import catalog
 from mcp_tools.testing import MCPClient
 from tests.site.desk.models import Member
 from tests.support.http import InProcess

@@ -10,8 +10,8 @@ from django.utils.html import format_html
 from django.utils.translation import gettext as _
 
 from mcp_tools.declarations.registry import Registry
-from mcp_tools.transport.client_settings import CLIENTS, PLACEHOLDER, client_settings
-from mcp_tools.transport.routes import endpoint_path, routed
+from mcp_tools.http.clients import CLIENTS, PLACEHOLDER, client_settings
+from mcp_tools.http.routes import endpoint_path, routed
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]

@@ -10,13 +10,13 @@ from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.admin.base import pretty
 from mcp_tools.admin.schema_forms import JSONField, SchemaForm
+from mcp_tools.calls.access import Gate
+from mcp_tools.calls.catalog import Entry
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.results import json_text
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import MCPError
-from mcp_tools.server.access import Gate
-from mcp_tools.server.catalog import Entry
 from mcp_tools.server.local import LocalOrigin
 
 CLIENT = Client("Django admin", capabilities={"elicitation": {"form": {}, "url": {}}})

@@ -12,14 +12,14 @@ from django.utils.text import capfirst
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.admin import usage
+from mcp_tools.calls.catalog import Entry
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.tools import Tool
+from mcp_tools.http.routes import registries
 from mcp_tools.models import ToolSetting
 from mcp_tools.models.base import primary
 from mcp_tools.models.tool_settings import HINTS, INHERITED, IS_INHERITED, qualified
 from mcp_tools.models.transactions import writing
-from mcp_tools.server.catalog import Entry
-from mcp_tools.transport.routes import registries
 
 Declared = dict[str, tuple[Registry, Tool]]
 

@@ -7,11 +7,11 @@ from django import forms
 from django.utils.translation import gettext as _
 
 from mcp_tools.admin.base import pretty
+from mcp_tools.calls.catalog import Entry
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.advice import advise, estimate_tokens
 from mcp_tools.models.tool_settings import HINTS
 from mcp_tools.protocol.revisions import LATEST, REVISIONS
-from mcp_tools.server.catalog import Entry
 
 
 class ToolSettingForm(forms.ModelForm):  # type: ignore[type-arg]

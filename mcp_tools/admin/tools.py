@@ -22,12 +22,12 @@ from mcp_tools.admin import tool_lists
 from mcp_tools.admin.base import BaseAdmin, badge
 from mcp_tools.admin.console import Console
 from mcp_tools.admin.tool_pages import ToolSettingForm, describe
+from mcp_tools.calls.catalog import Entry
 from mcp_tools.models import ToolSetting
 from mcp_tools.models.tool_settings import HINTS, INHERITED
 from mcp_tools.models.transactions import writing
 from mcp_tools.protocol.revisions import LATEST
-from mcp_tools.server.catalog import Entry
-from mcp_tools.server.changes import tools_changed
+from mcp_tools.server.notifications import tools_changed
 
 
 class ToolSettingAdmin(BaseAdmin):

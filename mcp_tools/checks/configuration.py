@@ -11,7 +11,7 @@ from django.utils.module_loading import import_string
 
 from mcp_tools.conf import Settings, get_settings
 from mcp_tools.declarations.registry import DEFAULT_KEY, discovered
-from mcp_tools.transport.routes import registries, routed
+from mcp_tools.http.routes import registries, routed
 
 
 def check_settings(**kwargs: Any) -> list[CheckMessage]:

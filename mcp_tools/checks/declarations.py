@@ -6,11 +6,10 @@ from typing import Any
 
 from django.core.checks import CheckMessage, Error, Warning
 
-from mcp_tools.declarations.handlers import Function
 from mcp_tools.declarations.tools import Tool
 from mcp_tools.exceptions import DeclarationError
+from mcp_tools.http.routes import registries
 from mcp_tools.protocol.revisions import LATEST, REVISIONS
-from mcp_tools.transport.routes import registries
 
 MAX_NAME, MAX_DESCRIPTION = 64, 2_048
 
@@ -48,9 +47,7 @@ def _check(tool: Tool) -> Iterator[CheckMessage]:
             f"The tool {tool.name!r} has no description.",
             "Give it a docstring. The model chooses tools by name and description alone.",
         )
-    schema = tool.handler.contract.input_schema
-    is_open = schema.get("additionalProperties") is True and not tool.read_only
-    if is_open and not isinstance(tool.handler, Function):
+    if tool.handler.contract.hides_arguments and not tool.read_only:
         yield warn(
             "mcp_tools.W008",
             f"The tool {tool.name!r} takes arguments that the model is told nothing about.",

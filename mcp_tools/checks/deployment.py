@@ -9,10 +9,10 @@ from django.core.checks import CheckMessage, Warning
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.tools import Tool
+from mcp_tools.http.routes import routed
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.revisions import LATEST
-from mcp_tools.server.local import make_request
-from mcp_tools.transport.routes import routed
+from mcp_tools.site.requests import make_request
 
 _LOCAL_CACHES = ("locmem.LocMemCache", "dummy.DummyCache")
 

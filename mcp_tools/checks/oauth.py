@@ -11,9 +11,9 @@ from django.urls import NoReverseMatch, Resolver404, get_script_prefix, resolve,
 from django.utils.module_loading import import_string
 
 from mcp_tools.conf import OAUTH_AUTHENTICATION, READ_SCOPE, WRITE_SCOPE, get_settings
+from mcp_tools.http.authentication import METADATA_URL_NAME
+from mcp_tools.http.routes import all_views
 from mcp_tools.oauth import TOOLKIT_SETTINGS
-from mcp_tools.transport.authentication import METADATA_URL_NAME
-from mcp_tools.transport.routes import all_views
 
 _MERGE = "Start from mcp_tools.oauth.TOOLKIT_SETTINGS: OAUTH2_PROVIDER = {**TOOLKIT_SETTINGS}."
 _REPLACED = {

@@ -5,9 +5,9 @@ import inspect
 import operator
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Annotated, Any, Protocol, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, NamedTuple, Protocol, Union, get_args, get_origin, get_type_hints
 
 from asgiref.sync import iscoroutinefunction
 from django.utils.module_loading import import_string
@@ -25,6 +25,13 @@ from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import branches
 
 
+class Bound(NamedTuple):
+    """A handler with its arguments validated, and ready to run."""
+
+    run: Callable[[], Any]
+    arguments: Mapping[str, Any]  # As the handler gets them, for call middleware to read.
+
+
 class Contract(Protocol):
     """What the server needs from whatever stands behind a tool."""
 
@@ -36,7 +43,11 @@ class Contract(Protocol):
     def output_schema(self) -> JSON | None: ...
     @property
     def is_recursive(self) -> bool: ...
-    def bind(self, arguments: JSON, context: Context) -> Callable[[], Any]: ...
+    @property
+    def hides_arguments(self) -> bool:
+        """Whether it takes arguments that could not be found out, and so are not published."""
+
+    def bind(self, arguments: JSON, context: Context) -> Bound: ...
     def tool_result(self, value: Any) -> JSON: ...
 
 
@@ -48,6 +59,10 @@ class Handler(Protocol):
     @property
     def is_async(self) -> bool: ...
     @property
+    def is_lazy(self) -> bool:
+        """Whether the contract waits for its first use, instead of being built at start-up."""
+
+    @property
     def contract(self) -> Contract: ...
     def is_plainly_sound(self) -> bool:
         """Whether the system checks can spare themselves building the contract."""
@@ -55,6 +70,8 @@ class Handler(Protocol):
 
 class Function:
     """A handler written in Python."""
+
+    is_lazy = False
 
     def __init__(self, func: Callable[..., Any], input_schema: JSON | None = None) -> None:
         if not callable(func):
@@ -95,6 +112,8 @@ def blame(location: str) -> Iterator[None]:
 class Signature:
     """The contract that a function's signature and docstring state."""
 
+    hides_arguments = False
+
     def __init__(self, func: Callable[..., Any], source: Any, raw_schema: JSON | None) -> None:
         if inspect.isgeneratorfunction(source) or inspect.isasyncgenfunction(source):
             raise ValueError("a handler cannot yield. Return a value, and use ctx.progress().")
@@ -130,8 +149,8 @@ class Signature:
         generated = (self.output_schema, self.input_schema if raw_schema is None else None)
         self.is_recursive = any("$defs" in schema for schema in generated if schema)
 
-    def bind(self, arguments: JSON, context: Context) -> Callable[[], Any]:
-        """The call, ready to make. Raises InvalidArguments."""
+    def bind(self, arguments: JSON, context: Context) -> Bound:
+        """Raises InvalidArguments."""
         tidier = Tidier(self.input_schema, strict=self._strict)
         arguments, problems = tidier.tidy(arguments), tidier.problems
         try:
@@ -143,10 +162,12 @@ class Signature:
             problems += self._check_raw(self._as_validated(arguments, values))
         if problems:
             raise refuse(problems)
-        keywords = {self._model: values} if self._model else values
+        keywords = {self._model: values} if self._model else dict(values)
         for name in self._contexts:
             keywords[name] = context
-        return functools.partial(self._func, *map(keywords.pop, self._positional), **keywords)
+        run = functools.partial(self._func, *map(keywords.pop, self._positional), **keywords)
+        # A sole serializer holds its fields in validated_data. A sole model yields its own.
+        return Bound(run, dict(getattr(values, "validated_data", values)))
 
     def _as_validated(self, arguments: JSON, values: Any) -> JSON:
         """With the numbers that the signature made of text, where the raw schema names no type."""

@@ -1,4 +1,5 @@
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar, Unpack, overload
 
 from django.dispatch import Signal
@@ -53,7 +54,9 @@ class Registry:
         # Staff's settings, sessions and the audit log are stored under this key.
         self.key = name
         self._version, self._instructions = version, instructions
-        self.tools: dict[str, Tool] = {}
+        self._tools: dict[str, Tool] = {}
+        self._sources: list[Callable[[], Iterable[Tool]]] = []
+        self._loading, self._is_loading = threading.RLock(), False
         self.resources: dict[str, Resource] = {}
         self.prompts: dict[str, Prompt] = {}
         if discovery.in_progress():
@@ -74,6 +77,16 @@ class Registry:
     def instructions(self) -> str:
         return str(self._instructions or "")
 
+    @property
+    def tools(self) -> dict[str, Tool]:
+        if self._sources:
+            self._load_sources()
+        return self._tools
+
+    @tools.setter
+    def tools(self, tools: dict[str, Tool]) -> None:
+        self._tools = tools
+
     @overload
     def tool(self, handler: F, /, **options: Unpack[FunctionToolOptions]) -> F: ...
     @overload
@@ -83,7 +96,7 @@ class Registry:
         if handler is None:
             return lambda handler: self.tool(handler, **options)
         function = Function(handler, options.pop("input_schema", None))
-        self._add_tool(_build(Tool, function, options))
+        self.add_tool(_build(Tool, function, options))
         return handler
 
     @overload
@@ -134,8 +147,32 @@ class Registry:
             raise ValueError("list_changed() takes 'tools', 'resources' or 'prompts'.")
         changed.send(self, method=f"notifications/{kind}/list_changed", params={})
 
-    def _add_tool(self, tool: Tool) -> None:
-        self._add(self.tools, tool.name, tool)
+    def add_tool(self, tool: Tool) -> None:
+        """Declare a tool with any kind of Handler."""
+        self._add(self._tools, tool.name, tool)
+
+    def add_source(self, source: Callable[[], Iterable[Tool]]) -> None:
+        """Declare the tools that `source` gives, which is called when tools are first needed.
+
+        That is for what cannot be read while tools.py is imported, such as the URLconf.
+        """
+        self._sources.append(source)
+
+    def _load_sources(self) -> None:
+        with self._loading:
+            if self._is_loading:  # A source is looking at the tools so far.
+                return
+            self._is_loading = True
+            try:
+                while self._sources:
+                    # All or none: a source that fails does so again, rather than lose its tools.
+                    tools = dict(self._tools)
+                    for tool in self._sources[0]():
+                        self._add(tools, tool.name, tool)
+                    self._tools = tools
+                    del self._sources[0]
+            finally:
+                self._is_loading = False
 
     def _add(self, declared: dict[str, D], key: str, declaration: D) -> None:
         if key in declared:
@@ -143,7 +180,7 @@ class Registry:
                 f"{key!r} is declared twice: by {declared[key].handler.location} and by "
                 f"{declaration.handler.location}. Rename one of them."
             )
-        if isinstance(declaration.handler, Function):  # A viewset is described on first use.
+        if not declaration.handler.is_lazy:
             discovery.when_loaded(declaration.prepare)
         declared[key] = declaration
 

@@ -32,7 +32,7 @@ from mcp_tools.drf.routes import Route, routes_of
 from mcp_tools.drf.stand_ins import stand_in_users
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.revisions import LATEST
-from mcp_tools.server.local import make_request
+from mcp_tools.site.requests import make_request
 
 # Each one's HTTP method, and whether it takes one object.
 STANDARD_ACTIONS = {

@@ -13,7 +13,7 @@ from mcp_tools.drf.openapi import inspecting
 from mcp_tools.drf.stand_ins import stand_in_users
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.revisions import LATEST
-from mcp_tools.server.local import make_request
+from mcp_tools.site.requests import make_request
 
 
 def serializer_argument(serializer_class: Any) -> Any:

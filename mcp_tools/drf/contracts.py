@@ -9,6 +9,7 @@ from rest_framework.fields import HiddenField
 
 from mcp_tools.declarations.arguments import Tidier, refuse
 from mcp_tools.declarations.context import Context
+from mcp_tools.declarations.handlers import Bound
 from mcp_tools.declarations.results import json_text
 from mcp_tools.declarations.schemas import raw_validator
 from mcp_tools.drf.actions import Action, Payload
@@ -46,12 +47,13 @@ class ActionContract:
         self._fields: dict[str, str] = {}
         self.input_schema = self._flatten(parameters)
         self.is_recursive = "$defs" in self.input_schema or "$defs" in (self.output_schema or {})
+        self.hides_arguments = self.input_schema.get("additionalProperties") is True
         self._has_files = any(
             node.get("properties") == FILE_SCHEMA["properties"]
             for node in subschemas(self.input_schema)
         )
 
-    def bind(self, arguments: JSON, context: Context) -> Callable[[], Any]:
+    def bind(self, arguments: JSON, context: Context) -> Bound:
         schema = self.input_schema
         if arguments.keys() - schema["properties"].keys():
             schema = {**schema, "properties": {**self._own_fields(context), **schema["properties"]}}
@@ -63,7 +65,7 @@ class ActionContract:
         payload = self._sort(arguments, tidier.problems)
         if tidier.problems:
             raise refuse(tidier.problems)
-        return partial(self._call, context, payload, arguments)
+        return Bound(partial(self._call, context, payload, arguments), arguments)
 
     def tool_result(self, value: JSON) -> JSON:
         return value

@@ -75,13 +75,13 @@ def register_viewset(
             hints = _HINTS[method] | ~Hint.DESTRUCTIVE if name == "create" else _HINTS[method]
             options["annotations"] = {**hints, **options.get("annotations", {})}
             options["permission"] = [*Permission(options.get("permission")).rules, action.may_use]
-            registry._add_tool(Tool(handler=ActionHandler(action), **options))
+            registry.add_tool(Tool(handler=ActionHandler(action), **options))
 
 
 class ActionHandler:
     """Describes its action on first use, so that commands which list no tools never pay for it."""
 
-    is_async = False
+    is_async, is_lazy = False, True
 
     def __init__(self, action: Action) -> None:
         self.action, self.location = action, action.location

@@ -8,8 +8,8 @@ from rest_framework.authentication import BaseAuthentication
 from rest_framework.exceptions import AuthenticationFailed
 
 from mcp_tools.auth import bearer_token
+from mcp_tools.http.routes import canonical_url
 from mcp_tools.models.base import digest, primary
-from mcp_tools.transport.routes import canonical_url
 
 __all__ = ["OAuthAuthentication"]
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from django.http import HttpRequest, HttpResponse
 
-from mcp_tools.transport import rules
+from mcp_tools.http import rules
 
 
 def for_allowed_origins(view: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,8 +5,8 @@ from typing import Any
 
 from oauth2_provider.cimd import SafeMetadataFetcher
 
+from mcp_tools.calls.limits import Limited
 from mcp_tools.oauth.validators import GRANT_TYPES, throttle_registration
-from mcp_tools.server.limits import Limited
 
 
 class Throttle:

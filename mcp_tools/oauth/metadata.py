@@ -8,9 +8,9 @@ from django.urls import Resolver404, get_script_prefix, resolve
 from django.views.decorators.http import require_safe
 
 from mcp_tools.conf import OAUTH_AUTHENTICATION, get_settings
+from mcp_tools.http.routes import canonical_url
+from mcp_tools.http.views import Endpoint
 from mcp_tools.oauth.cors import for_allowed_origins
-from mcp_tools.transport.routes import canonical_url
-from mcp_tools.transport.views import Endpoint
 
 
 @login_not_required

@@ -8,9 +8,9 @@ from django.http import JsonResponse
 from oauth2_provider import views
 from pydantic import BaseModel, Field, ValidationError
 
+from mcp_tools.calls.limits import Limited
 from mcp_tools.declarations.arguments import problems_of
 from mcp_tools.oauth.validators import GRANT_TYPES, is_safe_redirect, throttle_registration
-from mcp_tools.server.limits import Limited
 
 
 class RegistrationView(views.DynamicClientRegistrationView):  # type: ignore[misc]

@@ -3,9 +3,9 @@
 from django.apps import apps
 from django.urls import URLPattern, URLResolver, include, path, re_path
 
+from mcp_tools.http.authentication import METADATA_URL_NAME
 from mcp_tools.oauth.cors import for_allowed_origins
 from mcp_tools.oauth.metadata import resource_metadata
-from mcp_tools.transport.authentication import METADATA_URL_NAME
 
 urlpatterns: list[URLPattern | URLResolver] = [
     re_path(

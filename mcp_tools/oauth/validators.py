@@ -5,9 +5,9 @@ from urllib.parse import urlsplit
 
 from oauth2_provider.oauth2_validators import OAuth2Validator
 
+from mcp_tools.calls import limits
+from mcp_tools.calls.callers import address_of
 from mcp_tools.conf import READ_SCOPE, WRITE_SCOPE, get_settings
-from mcp_tools.server import limits
-from mcp_tools.server.callers import address_of
 
 __all__ = ["Validator"]
 

@@ -20,6 +20,7 @@ MAX_BATCH = 100
 
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _ESCAPE = re.compile(rb"\\(?:ud[89ab]..\\ud[c-f]..|(?P<lone>ud[89a-f][0-9a-f]{2})|\\)", re.I)
+_STRING = re.compile(rb'"[^"]*"')
 _TYPE_NAMES: dict[type, str] = {str: "a string", dict: "an object", list: "an array"}
 
 
@@ -74,6 +75,14 @@ def parse(body: bytes) -> Message | list[Message | MCPError]:
     if isinstance(batch[0], MCPError) and all(isinstance(item, MCPError) for item in batch):
         raise batch[0]
     return batch
+
+
+def count_values(text: bytes) -> int:
+    """How many values some JSON text holds, found in linear time and without building them."""
+    bare = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    bare = _STRING.sub(b"0", bare).translate(None, b" \t\r\n")
+    empty = bare.count(b"[]") + bare.count(b"{}")
+    return 1 + bare.count(b",") + bare.count(b"[") + bare.count(b"{") - empty
 
 
 def _read_member(data: Any) -> Message | MCPError:

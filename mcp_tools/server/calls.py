@@ -10,11 +10,11 @@ from asgiref.sync import async_to_sync, sync_to_async
 from django.core.exceptions import SynchronousOnlyOperation
 from pydantic import BaseModel
 
+from mcp_tools.calls import failures, limits
 from mcp_tools.declarations.questions import Pending
 from mcp_tools.declarations.tools import Declaration
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InvalidParams, MCPError
-from mcp_tools.server import failures, limits
 from mcp_tools.server.hosts import Host
 from mcp_tools.server.links import Link, Stopped
 
@@ -96,7 +96,7 @@ class Call:
 
     def bind(self) -> Callable[[], Any]:
         context = self.caller.context(self.link)
-        return self.declaration.handler.contract.bind(self.arguments, context)
+        return self.declaration.handler.contract.bind(self.arguments, context).run
 
     def invoke(self) -> JSON:
         if self.link.stopped:

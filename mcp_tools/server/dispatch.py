@@ -7,6 +7,9 @@ from functools import partial
 from mcp_types import SERVER_INFO_META_KEY
 from pydantic_core import from_json
 
+from mcp_tools.calls import failures, limits
+from mcp_tools.calls.access import Gate
+from mcp_tools.calls.callers import Caller
 from mcp_tools.declarations.prompts import Prompt
 from mcp_tools.declarations.resources import Resource
 from mcp_tools.protocol import JSON, downgrades
@@ -14,13 +17,12 @@ from mcp_tools.protocol.clients import read_log_level
 from mcp_tools.protocol.errors import InvalidParams, MCPError, MethodNotFound, quoted
 from mcp_tools.protocol.messages import Listing, is_id, optional, required
 from mcp_tools.protocol.revisions import REVISIONS
-from mcp_tools.server import failures, limits, relay, sessions, subscriptions
-from mcp_tools.server.access import Gate
-from mcp_tools.server.callers import Caller
+from mcp_tools.server import relay, subscriptions
 from mcp_tools.server.calls import Call
 from mcp_tools.server.links import Link
 from mcp_tools.server.subscriptions import Stream
 from mcp_tools.server.tool_calls import call_tool
+from mcp_tools.sessions import store as sessions
 
 Step = JSON | Listing | Call | Stream
 

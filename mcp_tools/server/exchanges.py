@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
+from mcp_tools.calls import failures
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.questions import Pending
 from mcp_tools.declarations.results import error_result
@@ -16,7 +17,7 @@ from mcp_tools.protocol import JSON, downgrades
 from mcp_tools.protocol.errors import MCPError, Unavailable
 from mcp_tools.protocol.headers import TARGETS
 from mcp_tools.protocol.messages import Listing, Request, encode_result
-from mcp_tools.server import failures, relay, shutdown
+from mcp_tools.server import relay, shutdown
 from mcp_tools.server.calls import Call
 from mcp_tools.server.dispatch import Step, common_fields, dispatch
 from mcp_tools.server.hosts import Host

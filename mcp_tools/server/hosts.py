@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from asgiref.sync import SyncToAsync, ThreadSensitiveContext, sync_to_async
 from django.http import HttpRequest
 
-from mcp_tools.server import threads
+from mcp_tools.threads import pool as threads
 
 T = TypeVar("T")
 

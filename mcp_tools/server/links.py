@@ -5,13 +5,13 @@ import threading
 import time
 from typing import Any
 
+from mcp_tools.calls.answers import Dialogue
+from mcp_tools.calls.callers import Caller
 from mcp_tools.declarations.questions import Question
 from mcp_tools.declarations.results import jsonable
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import LOG_LEVELS
 from mcp_tools.protocol.messages import Request, encode_request, is_id
-from mcp_tools.server.asking import Dialogue
-from mcp_tools.server.callers import Caller
 from mcp_tools.server.outbox import Outbox
 
 

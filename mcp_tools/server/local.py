@@ -1,24 +1,20 @@
 """A way in without HTTP, for the admin's console, the management command and the test client."""
 
-import io
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, cast
 
 from asgiref.sync import async_to_sync, sync_to_async
-from django.conf import settings
-from django.core.handlers.wsgi import WSGIRequest
 from django.http import HttpRequest
 from pydantic_core import from_json, to_json
 
+from mcp_tools.calls import catalog
+from mcp_tools.calls.callers import Caller
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.protocol.messages import Request
 from mcp_tools.protocol.revisions import LATEST, Revision
-from mcp_tools.server import catalog
-from mcp_tools.server.callers import Caller
 from mcp_tools.server.exchanges import Exchange
 from mcp_tools.server.hosts import Host
 from mcp_tools.server.links import Link
@@ -75,22 +71,3 @@ class LocalOrigin:
         finally:
             outbox.close()
             self.notifications += map(from_json, outbox.take())
-
-
-def make_request(user: Any, auth: Any = None) -> HttpRequest:
-    """A request for a caller who did not come over HTTP, on a host that the site accepts."""
-    from django.contrib.auth.models import AnonymousUser
-
-    hosts = (host.lstrip(".") for host in settings.ALLOWED_HOSTS if host != "*")
-    request: Any = WSGIRequest(
-        {
-            "REQUEST_METHOD": "POST",
-            "PATH_INFO": "/",
-            "REMOTE_ADDR": "127.0.0.1",
-            "HTTP_HOST": next(hosts, "localhost"),
-            "wsgi.input": io.BytesIO(),
-            "wsgi.url_scheme": "https" if settings.SECURE_SSL_REDIRECT else "http",
-        }
-    )
-    request.user, request.auth = user or AnonymousUser(), auth
-    return cast(HttpRequest, request)

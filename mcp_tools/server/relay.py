@@ -22,8 +22,8 @@ from mcp_tools.models.transactions import writing
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InvalidRequest
 from mcp_tools.protocol.messages import RequestId, Response, encode_request
-from mcp_tools.server.changes import session_topic
 from mcp_tools.server.hosts import on_pool
+from mcp_tools.server.notifications import session_topic
 from mcp_tools.server.outbox import Outbox
 
 RECHECK_INTERVAL = 5

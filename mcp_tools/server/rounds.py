@@ -9,14 +9,14 @@ from typing import Protocol
 
 from django.http import HttpRequest
 
+from mcp_tools.calls.access import Gate
+from mcp_tools.calls.callers import Caller
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.tools import Declaration, Tool
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.headers import TARGETS
 from mcp_tools.protocol.messages import Request
-from mcp_tools.server.access import Gate
-from mcp_tools.server.callers import Caller
 from mcp_tools.server.calls import Call
 from mcp_tools.server.dispatch import Step
 from mcp_tools.server.hosts import Host

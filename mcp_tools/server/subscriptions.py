@@ -6,19 +6,19 @@ from contextlib import nullcontext
 from functools import partial
 
 from mcp_tools import bus
+from mcp_tools.calls import catalog, limits
+from mcp_tools.calls.access import Gate
+from mcp_tools.calls.callers import Caller
 from mcp_tools.models import Session, Subscription
 from mcp_tools.models.base import primary
 from mcp_tools.models.transactions import writing
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InvalidParams
 from mcp_tools.protocol.messages import encode_request, optional
-from mcp_tools.server import catalog, limits
-from mcp_tools.server.access import Gate
 from mcp_tools.server.alarms import Alarm
-from mcp_tools.server.callers import Caller
-from mcp_tools.server.changes import TOOLS_CHANGED, registry_topic, session_topic
 from mcp_tools.server.hosts import on_pool
 from mcp_tools.server.links import Link
+from mcp_tools.server.notifications import TOOLS_CHANGED, registry_topic, session_topic
 
 RECHECK_INTERVAL = 45  # So that a stream ends within a minute of losing its right to exist.
 MAX_SUBSCRIPTIONS = 1_000

@@ -8,6 +8,12 @@ from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
 
+from mcp_tools.calls import failures, limits
+from mcp_tools.calls.access import Gate
+from mcp_tools.calls.answers import CONFIRMATION_KEY
+from mcp_tools.calls.audit import Record
+from mcp_tools.calls.catalog import Entry
+from mcp_tools.calls.redaction import Redaction
 from mcp_tools.declarations.questions import Pending, form_question
 from mcp_tools.declarations.results import error_result
 from mcp_tools.models.audit import Outcome
@@ -15,14 +21,8 @@ from mcp_tools.models.transactions import atomic
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InsufficientScope, InvalidParams, MCPError, quoted
 from mcp_tools.protocol.headers import check_argument_headers
-from mcp_tools.server import failures, limits
-from mcp_tools.server.access import Gate
-from mcp_tools.server.asking import CONFIRMATION_KEY
-from mcp_tools.server.audit import Record
 from mcp_tools.server.calls import Call
-from mcp_tools.server.catalog import Entry
 from mcp_tools.server.links import Link, Stop, Stopped
-from mcp_tools.server.redaction import Redaction
 from mcp_tools.signals import tool_called
 
 

@@ -17,10 +17,10 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHt
 from django.utils.module_loading import import_string
 
 from mcp_tools.declarations.registry import Registry
+from mcp_tools.http.conversations import Conversation
 from mcp_tools.protocol.errors import MCPError
-from mcp_tools.server import threads
 from mcp_tools.server.hosts import Host
-from mcp_tools.transport.conversations import Conversation
+from mcp_tools.threads import pool as threads
 
 T = TypeVar("T")
 

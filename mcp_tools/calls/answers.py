@@ -13,6 +13,7 @@ from django.core import signing
 from django.db import IntegrityError, router, transaction
 from pydantic import ValidationError
 
+from mcp_tools.calls.callers import Caller
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.arguments import problems_of
 from mcp_tools.declarations.questions import Pending, Question
@@ -24,7 +25,6 @@ from mcp_tools.protocol import JSON, downgrades
 from mcp_tools.protocol.errors import InvalidParams, MissingCapability
 from mcp_tools.protocol.headers import TARGETS
 from mcp_tools.protocol.messages import Request, optional
-from mcp_tools.server.callers import Caller
 
 MAX_ROUNDS = 25
 MAX_REWORDINGS = 3

@@ -6,6 +6,7 @@ from django.http import HttpRequest
 from rest_framework.settings import api_settings
 from rest_framework.throttling import BaseThrottle
 
+from mcp_tools.calls.catalog import Catalog
 from mcp_tools.conf import READ_SCOPE, WRITE_SCOPE, get_settings
 from mcp_tools.declarations.context import Context, Link
 from mcp_tools.declarations.registry import Registry
@@ -14,7 +15,6 @@ from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import InsufficientScope
 from mcp_tools.protocol.headers import GetHeader
 from mcp_tools.protocol.revisions import Revision
-from mcp_tools.server.catalog import Catalog
 
 
 @dataclass(slots=True)

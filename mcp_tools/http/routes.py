@@ -9,7 +9,7 @@ from django.http import HttpRequest
 from django.urls import URLResolver, get_resolver, get_script_prefix
 
 from mcp_tools.declarations.registry import Registry, discovered, registry
-from mcp_tools.transport.views import Endpoint
+from mcp_tools.http.views import Endpoint
 
 
 def routed() -> dict[Registry, str]:

@@ -12,18 +12,20 @@ from mcp_types import (
     PROTOCOL_VERSION_META_KEY,
 )
 
+from mcp_tools.calls import catalog
+from mcp_tools.calls.callers import Caller
 from mcp_tools.declarations.registry import Registry
+from mcp_tools.http.authentication import admit_anonymously, authenticate
 from mcp_tools.models import Session
 from mcp_tools.protocol.clients import Client, read_log_level
 from mcp_tools.protocol.errors import HeaderMismatch, InvalidRequest
 from mcp_tools.protocol.headers import check_standard_headers
 from mcp_tools.protocol.messages import Request, optional, required
 from mcp_tools.protocol.revisions import REVISIONS, SESSION_REVISIONS, get_revision, negotiate
-from mcp_tools.server import catalog, relay, sessions
-from mcp_tools.server.callers import Caller
+from mcp_tools.server import relay
 from mcp_tools.server.links import Link
 from mcp_tools.server.rounds import Asker
-from mcp_tools.transport.authentication import admit_anonymously, authenticate
+from mcp_tools.sessions import store as sessions
 
 
 def get_header(request: HttpRequest, name: str) -> str | None:

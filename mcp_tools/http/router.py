@@ -11,13 +11,13 @@ from django.conf import settings
 from django.core.handlers.asgi import ASGIRequest, get_script_prefix
 from django.urls import Resolver404, ResolverMatch, URLResolver, get_resolver, set_script_prefix
 
+from mcp_tools.http.authentication import may_use_cookies
+from mcp_tools.http.conversations import Conversation
+from mcp_tools.http.replies import Reply
+from mcp_tools.http.rules import too_large
+from mcp_tools.http.views import Endpoint
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.server.hosts import PoolHost
-from mcp_tools.transport.authentication import may_use_cookies
-from mcp_tools.transport.conversations import Conversation
-from mcp_tools.transport.replies import Reply
-from mcp_tools.transport.rules import too_large
-from mcp_tools.transport.views import Endpoint
 
 Scope = Mapping[str, Any]
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]

@@ -9,10 +9,12 @@ from django.dispatch import receiver
 from django.utils import timezone
 
 from mcp_tools import bus
+from mcp_tools.calls import catalog
 from mcp_tools.declarations.registry import Registry, changed
 from mcp_tools.models import Session, ToolSetting
 from mcp_tools.protocol import JSON
-from mcp_tools.server import catalog, sessions, threads
+from mcp_tools.sessions import store as sessions
+from mcp_tools.threads import pool as threads
 
 TOOLS_CHANGED = "notifications/tools/list_changed"
 

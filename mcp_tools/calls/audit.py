@@ -11,17 +11,17 @@ from django.db.models import Model
 from django.utils import timezone
 from pydantic_core import to_json
 
+from mcp_tools.calls.callers import Caller
+from mcp_tools.calls.catalog import Entry
+from mcp_tools.calls.redaction import Redaction, bounded, storable
 from mcp_tools.conf import get_settings
 from mcp_tools.models import ToolCall
 from mcp_tools.models.audit import Outcome
 from mcp_tools.models.transactions import Locked, writing
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.revisions import LATEST
-from mcp_tools.server import threads
-from mcp_tools.server.callers import Caller
-from mcp_tools.server.catalog import Entry
-from mcp_tools.server.redaction import Redaction, bounded, storable
 from mcp_tools.signals import tool_called, tool_finished
+from mcp_tools.threads import pool as threads
 
 logger = logging.getLogger("mcp_tools.calls")
 

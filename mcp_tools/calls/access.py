@@ -7,14 +7,14 @@ from django.db import Error as DatabaseError
 from django.utils.translation import get_language
 from rest_framework.exceptions import APIException
 
+from mcp_tools.calls.callers import Caller
+from mcp_tools.calls.catalog import Entry
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.prompts import Prompt
 from mcp_tools.declarations.resources import Resource
 from mcp_tools.declarations.tools import Declaration
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InvalidParams, MCPError, quoted
-from mcp_tools.server.callers import Caller
-from mcp_tools.server.catalog import Entry
 
 logger = logging.getLogger("mcp_tools")
 

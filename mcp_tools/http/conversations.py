@@ -8,23 +8,12 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable
 from functools import partial
 
+from mcp_tools.calls.failures import as_protocol_error
 from mcp_tools.declarations.registry import Registry
-from mcp_tools.models import Session
-from mcp_tools.protocol.errors import InvalidRequest, MCPError
-from mcp_tools.protocol.messages import Message, Request, RequestId, Response, encode_error, parse
-from mcp_tools.protocol.revisions import REVISIONS
-from mcp_tools.server import relay, sessions
-from mcp_tools.server.dispatch import Step, dispatch
-from mcp_tools.server.exchanges import Exchange
-from mcp_tools.server.failures import as_protocol_error
-from mcp_tools.server.hosts import Host
-from mcp_tools.server.links import Link
-from mcp_tools.server.outbox import Outbox
-from mcp_tools.server.subscriptions import Stream
-from mcp_tools.transport import rules
-from mcp_tools.transport.authentication import authenticate
-from mcp_tools.transport.origins import HTTPOrigin
-from mcp_tools.transport.replies import (
+from mcp_tools.http import rules
+from mcp_tools.http.authentication import authenticate
+from mcp_tools.http.origins import HTTPOrigin
+from mcp_tools.http.replies import (
     KEEP_ALIVE,
     Reply,
     error_reply,
@@ -32,6 +21,18 @@ from mcp_tools.transport.replies import (
     events,
     json_reply,
 )
+from mcp_tools.models import Session
+from mcp_tools.protocol.errors import InvalidRequest, MCPError
+from mcp_tools.protocol.messages import Message, Request, RequestId, Response, encode_error, parse
+from mcp_tools.protocol.revisions import REVISIONS
+from mcp_tools.server import relay
+from mcp_tools.server.dispatch import Step, dispatch
+from mcp_tools.server.exchanges import Exchange
+from mcp_tools.server.hosts import Host
+from mcp_tools.server.links import Link
+from mcp_tools.server.outbox import Outbox
+from mcp_tools.server.subscriptions import Stream
+from mcp_tools.sessions import store as sessions
 
 SILENCE = 15  # Seconds without a byte, after which proxies and clients start to give up.
 REQUEST_CANCELLED = -32800

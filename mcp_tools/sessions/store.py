@@ -8,13 +8,13 @@ from typing import Any
 from django.db.models import Model
 from django.utils import timezone
 
+from mcp_tools.calls.callers import Caller
+from mcp_tools.calls.redaction import bounded, storable
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.models import Session
 from mcp_tools.models.base import digest, touch
 from mcp_tools.models.transactions import writing
 from mcp_tools.protocol.errors import InvalidRequest
-from mcp_tools.server.callers import Caller
-from mcp_tools.server.redaction import bounded, storable
 
 # Long, and renewed by use: some clients never recover from the 404 of an expired session.
 LIFETIME = timedelta(days=30)

@@ -16,11 +16,11 @@ from django.core.exceptions import (
 from django.http import Http404
 from rest_framework.exceptions import APIException
 
+from mcp_tools.calls.limits import Limited
 from mcp_tools.conf import get_settings
 from mcp_tools.exceptions import InvalidArguments, ToolError
 from mcp_tools.models.audit import Outcome
 from mcp_tools.protocol.errors import MCPError, Unavailable
-from mcp_tools.server.limits import Limited
 
 logger = logging.getLogger("mcp_tools")
 

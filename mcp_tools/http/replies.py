@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from django.http import HttpRequest
 
+from mcp_tools.http.authentication import challenge
+from mcp_tools.http.rules import JSON_TYPE, SSE_TYPE
 from mcp_tools.protocol.errors import InsufficientScope, MCPError, Unauthenticated, Unavailable
 from mcp_tools.protocol.messages import RequestId, encode_error
-from mcp_tools.transport.authentication import challenge
-from mcp_tools.transport.rules import JSON_TYPE, SSE_TYPE
 
 KEEP_ALIVE = b": keep-alive\n\n"
 

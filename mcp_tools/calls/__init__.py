@@ -1,0 +1,1 @@
+"""One tool call, top to bottom. It needs no event loop, no HTTP and no connection."""

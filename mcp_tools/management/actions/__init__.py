@@ -1,0 +1,1 @@
+"""The actions of `manage.py mcp`, a module for each subject."""

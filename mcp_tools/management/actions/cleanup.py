@@ -1,0 +1,25 @@
+"""Removing what has expired."""
+
+from functools import partial
+from typing import Any
+
+from django.apps import apps
+from django.utils.module_loading import import_string
+
+from mcp_tools.management.actions.base import Actions
+from mcp_tools.models.base import delete_batch
+from mcp_tools.server import cleanup
+
+
+class CleanupActions(Actions):
+    def add_parsers(self, parsers: Any) -> None:
+        self.add(parsers, "cleanup")
+
+    def handle_cleanup(self, **options: Any) -> None:
+        """Delete expired sessions, old audit rows and other leftovers. Run it daily."""
+        stale = list(cleanup.stale_rows())
+        if apps.is_installed("oauth2_provider"):
+            stale += import_string("mcp_tools.oauth.cleanup.stale_rows")()
+        for what, rows in stale:
+            count = sum(iter(partial(delete_batch, rows), 0))
+            self.stdout.write(f"Deleted {what}: {count:,}")

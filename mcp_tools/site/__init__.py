@@ -1,0 +1,1 @@
+"""Requests to the host site, as the caller."""

@@ -1,0 +1,1 @@
+"""Threads, timers, and the crossings between blocking code and coroutines."""
