@@ -49,7 +49,7 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --upgrade 'pip>=25.1'
 
 $(VENV)/%.stamp: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[drf,oauth,redis]' --group $* '$(DJANGO)'
+	$(BIN)/python -m pip install --quiet --editable '.[drf,oauth,otel,redis]' --group $* '$(DJANGO)'
 	touch $@
 
 tests/conformance/node_modules: tests/conformance/package.json

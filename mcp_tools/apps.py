@@ -1,3 +1,5 @@
+import sys
+from contextlib import nullcontext, redirect_stdout
 from importlib import import_module
 
 from django.apps import AppConfig
@@ -14,4 +16,6 @@ class MCPToolsConfig(AppConfig):
     def ready(self) -> None:
         import_module("mcp_tools.server.notifications")  # Connects signal receivers.
         import_module("mcp_tools.checks")
-        discover()
+        # Under `mcp serve`, standard output is the protocol's from the very start.
+        with redirect_stdout(sys.stderr) if sys.argv[1:3] == ["mcp", "serve"] else nullcontext():
+            discover()

@@ -40,6 +40,7 @@ class Settings(BaseModel, frozen=True):
     OAUTH_INITIAL_SCOPES: tuple[str, ...] = (READ_SCOPE,)
     OAUTH_REGISTRATION_THROTTLE: Rate | None = "60/hour"
 
+    CALL_MIDDLEWARE: tuple[str, ...] = ()
     IGNORED_ARGUMENTS: frozenset[str] = frozenset()
     EXPOSE_ERRORS: bool = False
     PORTABLE_SCHEMAS: bool = False
@@ -55,12 +56,14 @@ class Settings(BaseModel, frozen=True):
     THROTTLE: Rate | None = "1200/min"
     MAX_CALLS_PER_USER: PositiveInt | None = 20
     MAX_STREAMS_PER_USER: PositiveInt | None = 20
+    MAX_SESSIONS_PER_USER: PositiveInt | None = 1_000
     THREADS: PositiveInt = 32
     MAX_QUEUED_CALLS: NonNegativeInt = 128
 
     AUDIT: Literal["all", "writes", "off"] = "all"
     AUDIT_RETENTION_DAYS: PositiveInt | None = 90
     BUS: Literal["database", "channels"] = "database"
+    TRACING: bool = False
 
     @property
     def uses_oauth(self) -> bool:

@@ -8,11 +8,12 @@ from pydantic import BaseModel
 
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
+from mcp_tools.http.routes import endpoint_path
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.protocol.revisions import LATEST, get_revision
-from mcp_tools.server.local import LocalOrigin
+from mcp_tools.server.local import LocalTransport
 from mcp_tools.site.requests import make_request
 
 __all__ = ["MCPClient", "MCPError"]
@@ -78,17 +79,18 @@ class MCPClient:
             unscripted.append(question)
             return None
 
-        origin = LocalOrigin(
+        user = self.user or getattr(self.auth, "user", None)
+        transport = LocalTransport(
             self.registry,
-            make_request(self.user or getattr(self.auth, "user", None), self.auth),
+            make_request(user, self.auth, endpoint_path(self.registry)),
             Client("mcp_tools.testing", capabilities=self.capabilities),
             get_revision(self.revision),
             answer,
         )
         try:
-            return origin.send(method, params or {})
+            return transport.send(method, params or {})
         finally:
-            progress, logs = origin.sent("progress"), origin.sent("message")
+            progress, logs = transport.sent("progress"), transport.sent("message")
             self.progress = [mcp_types.ProgressNotificationParams(**each) for each in progress]
             self.logs = [mcp_types.LoggingMessageNotificationParams(**each) for each in logs]
             if unscripted:

@@ -1,10 +1,10 @@
 """include() this to serve the default registry at mcp and mcp/."""
 
-from django.urls import URLPattern, path
+from django.urls import URLPattern
 
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
-from mcp_tools.http.views import Endpoint
+from mcp_tools.http.views import AsyncEndpoint, endpoint_pattern
 
 __all__ = ["endpoint", "urlpatterns"]
 
@@ -13,10 +13,10 @@ def endpoint(
     route: str, *, registry: Registry = default_registry, name: str | None = None
 ) -> list[URLPattern]:
     """Patterns for a route with and without its slash. Clients do not follow a POST's redirect."""
-    view, route = Endpoint(registry), route.strip("/")
+    view, route = AsyncEndpoint(registry), route.strip("/")
     if not route:
-        return [path("", view, name=name)]
-    return [path(route, view, name=name), path(f"{route}/", view)]
+        return [endpoint_pattern("", view, name)]
+    return [endpoint_pattern(route, view, name), endpoint_pattern(f"{route}/", view)]
 
 
 urlpatterns = endpoint("mcp", name="mcp")

@@ -12,6 +12,7 @@ from django.utils.translation import gettext as _
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.http.clients import CLIENTS, PLACEHOLDER, client_settings
 from mcp_tools.http.routes import endpoint_path, routed
+from mcp_tools.models.sqlite import writing
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]
@@ -51,7 +52,8 @@ class BaseAdmin(ModelAdmin):
     def log_changes(self, request: Any, rows: list[Any], message: Any) -> None:
         from django.contrib.admin.models import CHANGE, LogEntry  # Only if the admin is installed.
 
-        LogEntry.objects.log_actions(request.user.pk, rows, CHANGE, str(message))
+        with writing(LogEntry):
+            LogEntry.objects.log_actions(request.user.pk, rows, CHANGE, str(message))
 
     def get_actions(self, request: HttpRequest, action_location: Any = None) -> dict[str, Any]:
         since_6_1 = () if action_location is None else (action_location,)

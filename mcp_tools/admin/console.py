@@ -17,7 +17,7 @@ from mcp_tools.declarations.results import json_text
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import MCPError
-from mcp_tools.server.local import LocalOrigin
+from mcp_tools.server.local import LocalTransport
 
 CLIENT = Client("Django admin", capabilities={"elicitation": {"form": {}, "url": {}}})
 SALT = "mcp_tools.console"
@@ -42,7 +42,7 @@ class RunForm(forms.Form):
 class Console:
     def __init__(self, request: HttpRequest, registry: Registry, entry: Entry) -> None:
         self._request, self._entry = request, entry
-        self._origin = LocalOrigin(registry, request, CLIENT)
+        self._transport = LocalTransport(registry, request, CLIENT)
 
     def context(self) -> dict[str, Any]:
         posted, entry = self._request.POST, self._entry
@@ -64,7 +64,7 @@ class Console:
             "run": run,
             "entry": entry,
             "description": entry.tool.definition().get("description", ""),
-            "refusal": Gate(self._origin.identify(self._request)).refusal(entry),
+            "refusal": Gate(self._transport.caller()).refusal(entry),
             **outcome,
         }
 
@@ -86,12 +86,12 @@ class Console:
 
     def _call(self, params: JSON) -> JSON:
         try:
-            result = self._origin.send("tools/call", {"name": self._entry.tool.name, **params})
+            result = self._transport.send("tools/call", {"name": self._entry.tool.name, **params})
         except MCPError as error:
             return {"error": error.message}
         along_the_way = {
-            "progress": self._origin.sent("progress"),
-            "logs": self._origin.sent("message"),
+            "progress": self._transport.sent("progress"),
+            "logs": self._transport.sent("message"),
         }
         if requests := result.get("inputRequests"):
             retry = {"arguments": params["arguments"], "requestState": result["requestState"]}

@@ -19,7 +19,6 @@ from mcp_tools.http.routes import registries
 from mcp_tools.models import ToolSetting
 from mcp_tools.models.base import primary
 from mcp_tools.models.tool_settings import HINTS, INHERITED, IS_INHERITED, qualified
-from mcp_tools.models.transactions import writing
 
 Declared = dict[str, tuple[Registry, Tool]]
 
@@ -41,8 +40,7 @@ def add_missing_rows() -> None:
         if label not in stored
     ]
     if missing:
-        with writing(ToolSetting):
-            ToolSetting.objects.bulk_create(missing, ignore_conflicts=True)
+        ToolSetting.objects.bulk_create(missing, ignore_conflicts=True)
 
 
 def entry_of(setting: ToolSetting, declared: Declared) -> Entry | None:

@@ -25,7 +25,6 @@ from mcp_tools.admin.tool_pages import ToolSettingForm, describe
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.models import ToolSetting
 from mcp_tools.models.tool_settings import HINTS, INHERITED
-from mcp_tools.models.transactions import writing
 from mcp_tools.protocol.revisions import LATEST
 from mcp_tools.server.notifications import tools_changed
 
@@ -211,9 +210,8 @@ class ToolSettingAdmin(BaseAdmin):
         self, request: HttpRequest, settings: QuerySet[ToolSetting], values: Any, message: Any
     ) -> int:
         rows = list(settings)
-        with writing(ToolSetting):
-            ToolSetting.objects.filter(pk__in=[row.pk for row in rows]).update(**values)
-            self.log_changes(request, rows, message)
+        ToolSetting.objects.filter(pk__in=[row.pk for row in rows]).update(**values)
+        self.log_changes(request, rows, message)
         for key in {row.registry for row in rows}:  # Once, however many tools changed.
             tools_changed(key, router.db_for_write(ToolSetting))
         return len(rows)

@@ -14,10 +14,11 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any, Protocol, cast
 
-from django.db import transaction
+from django.db import DEFAULT_DB_ALIAS, connections, transaction
 
 from mcp_tools.conf import get_settings
 from mcp_tools.protocol import JSON
+from mcp_tools.threads.coroutines import running_loop
 
 LINGER = 3  # Seconds that the receiver outlives its last listener, in case another follows.
 
@@ -33,7 +34,7 @@ class Backend(Protocol):
 
 
 _lock = threading.Lock()
-_listeners: dict[str, dict[Callback, asyncio.AbstractEventLoop]] = {}
+_listeners: dict[str, dict[Callback, asyncio.AbstractEventLoop | None]] = {}
 _receiver: "Receiver | None" = None
 
 
@@ -46,22 +47,31 @@ def publish(topic: str, payload: JSON) -> None:
 
 
 def publish_on_commit(topic: str, payload: JSON, using: str | None = None) -> None:
-    transaction.on_commit(lambda: publish(topic, payload), using)
+    """Without `using`, it waits for whichever transaction is open."""
+    opened = [each.alias for each in connections.all(initialized_only=True) if each.in_atomic_block]
+    using = using or (DEFAULT_DB_ALIAS if DEFAULT_DB_ALIAS in opened else next(iter(opened), None))
+    if using:
+        transaction.on_commit(lambda: publish(topic, payload), using)
+    else:
+        publish(topic, payload)
 
 
 def deliver(topic: str, payload: JSON) -> None:
-    """Hand a message to this process's listeners, each on its own event loop."""
-    by_loop: dict[asyncio.AbstractEventLoop, list[Callback]] = {}
+    """Hand a message to this process's listeners, each on its own event loop if it has one."""
+    by_loop: dict[asyncio.AbstractEventLoop | None, list[Callback]] = {}
     with _lock:
         for callback, loop in _listeners.get(topic, {}).items():
             by_loop.setdefault(loop, []).append(callback)
     for loop, callbacks in by_loop.items():
-        with suppress(RuntimeError):  # Under WSGI a loop closes with its request.
+        if loop is None:
+            _call_each(callbacks, payload)
+            continue
+        with suppress(RuntimeError):  # It has just closed.
             loop.call_soon_threadsafe(_call_each, callbacks, payload)
 
 
 class Listener:
-    """A context that is cheap, and hears this process at once. For the others, await connect()."""
+    """A context that is cheap, and hears this process at once. For the others, see start()."""
 
     __slots__ = ("_callback", "_topic")
 
@@ -70,7 +80,7 @@ class Listener:
 
     def __enter__(self) -> None:
         with _lock:
-            _listeners.setdefault(self._topic, {})[self._callback] = asyncio.get_running_loop()
+            _listeners.setdefault(self._topic, {})[self._callback] = running_loop()
 
     def __exit__(self, *error: object) -> None:
         with _lock:
@@ -79,15 +89,18 @@ class Listener:
                 del _listeners[self._topic]
 
 
-async def connect() -> None:
-    """Return once messages from other workers are arriving, or the first attempt has failed."""
+def start() -> Future[None]:
+    """Done once messages from other workers are arriving, or the first attempt has failed."""
     global _receiver
     with _lock:
         if _receiver is None:
             _receiver = Receiver()
             threading.Thread(target=_receiver.run, name="mcp-bus", daemon=True).start()
-        started = _receiver.started
-    if not started.done():
+        return _receiver.started
+
+
+async def connect() -> None:
+    if not (started := start()).done():
         await asyncio.shield(asyncio.wrap_future(started))
 
 

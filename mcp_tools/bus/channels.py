@@ -4,9 +4,10 @@ import asyncio
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from asgiref.sync import async_to_sync
 from channels import DEFAULT_CHANNEL_LAYER
 from channels.layers import channel_layers
+
+from mcp_tools.threads.coroutines import wait_for
 
 if TYPE_CHECKING:
     from mcp_tools.bus import Receiver
@@ -18,11 +19,11 @@ SEND_TIMEOUT = 5
 
 
 def send(topic: str, payload: str) -> None:
-    async_to_sync(_send)({"type": "mcp.message", "topic": topic, "payload": payload})
+    wait_for(_send({"type": "mcp.message", "topic": topic, "payload": payload}))
 
 
 def receive(receiver: "Receiver") -> None:
-    asyncio.run(_receive(receiver))
+    wait_for(_receive(receiver))
 
 
 async def _send(message: dict[str, str]) -> None:

@@ -1,9 +1,13 @@
 """Who may use what. Listing and calling ask the same questions, so hidden means forbidden."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 from django.core.exceptions import PermissionDenied
 from django.db import Error as DatabaseError
+from django.db import connections
+from django.utils import timezone
 from django.utils.translation import get_language
 from rest_framework.exceptions import APIException
 
@@ -16,7 +20,17 @@ from mcp_tools.declarations.tools import Declaration
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InvalidParams, MCPError, quoted
 
+RECHECK_AFTER = timedelta(seconds=1)
+
 logger = logging.getLogger("mcp_tools")
+
+
+class Refused(InvalidParams):
+    """The same words whatever the reason, so that a hidden tool passes for a missing one."""
+
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(f"Unknown tool: {quoted(name)}. List the tools to see those you can use.")
+        self.reason = reason
 
 
 class Gate:
@@ -91,3 +105,34 @@ class Gate:
         except Exception:
             logger.exception("The permission of %r crashed, so it denies.", declaration.name)
             return False
+
+
+def is_due_a_recheck(caller: Caller) -> bool:
+    return timezone.now() - caller.checked_at > RECHECK_AFTER
+
+
+def recheck(caller: Caller, entry: Entry, effect: str) -> None:
+    """Raises PermissionDenied if the caller has lost the use of a tool while it ran."""
+    if reason := _refusal_now(caller, entry):
+        # It may be the tool's own doing, as when it closes its caller's account. Then that is not
+        # yet to be seen from another connection.
+        with ThreadPoolExecutor(1) as thread:
+            if thread.submit(_is_refused_outside, caller, entry).result():
+                raise PermissionDenied(f"Access ended while the call ran. {reason} {effect}")
+
+
+def _refusal_now(caller: Caller, entry: Entry) -> str:
+    if (now := caller.rechecked()) is None:
+        return "The token or its user is no longer valid."
+    entry = now.catalog.entry(now.registry, entry.tool)
+    has_scope = now.has_scope(write=not entry.read_only)
+    return Gate(now).refusal(entry) or ("" if has_scope else "The token lacks the scope.")
+
+
+def _is_refused_outside(caller: Caller, entry: Entry) -> bool:
+    try:
+        return bool(_refusal_now(caller, entry))
+    except DatabaseError:
+        return True
+    finally:
+        connections.close_all()

@@ -1,18 +1,18 @@
-"""The answers gathered for one request, and how they travel in a signed requestState.
+"""The answers gathered for one call.
 
 An answer counts only for the very question that was asked. If the handler words it differently
 the next time it runs, say with another amount, the user is asked again.
 """
 
-import json
 import secrets
-from datetime import timedelta
+from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
-from django.core import signing
-from django.db import IntegrityError, router, transaction
+from django.db import IntegrityError, connections, router, transaction
 from pydantic import ValidationError
 
+from mcp_tools.calls import limits
 from mcp_tools.calls.callers import Caller
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.arguments import problems_of
@@ -20,21 +20,18 @@ from mcp_tools.declarations.questions import Pending, Question
 from mcp_tools.exceptions import ToolError
 from mcp_tools.models import SpentState
 from mcp_tools.models.base import primary
-from mcp_tools.models.transactions import writing
 from mcp_tools.protocol import JSON, downgrades
 from mcp_tools.protocol.errors import InvalidParams, MissingCapability
-from mcp_tools.protocol.headers import TARGETS
-from mcp_tools.protocol.messages import Request, optional
 
 MAX_ROUNDS = 25
 MAX_REWORDINGS = 3
 CONFIRMATION_KEY = "mcp_tools.confirm"
 
 
-class Dialogue:
+class Answers:
     def __init__(self) -> None:
         self.rounds = 0
-        self.nonce = ""  # Set once a requestState is in play, and the same in every round.
+        self.is_replayable = False  # Whether they came from the client, who can send them again.
         self._asked: dict[str, str] = {}  # Key to the digest of the question.
         self._replies: dict[str, JSON | None] = {}  # None if the client replied with an error.
         self._rewordings = 0  # Rounds whose answers were for a question no longer asked.
@@ -43,33 +40,30 @@ class Dialogue:
         self._problems: dict[str, str] = {}
         self._repeats: dict[str, int] = {}
 
-    def begin_run(self, caller: Caller, request: Request, *, read_only: bool) -> None:
-        """Take up the state and answers that a stateless request brings. Raises InvalidParams."""
+    @cached_property
+    def id(self) -> str:
+        """Of the call that they belong to."""
+        return secrets.token_hex(16)
+
+    def dump(self) -> list[Any]:
+        """As JSON data. Clients hold these across an upgrade, so the format must stay readable."""
+        return [self.id, self.rounds, self._rewordings, self._asked, self._replies]
+
+    def load(self, data: list[Any]) -> None:
+        self.id, self.rounds, self._rewordings, self._asked, self._replies = data
+
+    def take_ahead(self, replies: JSON) -> None:
+        """Keep replies to questions that have not been asked yet."""
+        self._ahead = replies
+
+    def begin_run(self) -> None:
         self._repeats = {}
-        if caller.revision.has_sessions or self.rounds:
-            return
-        state = optional(request.params, "requestState", str)
-        replies = optional(request.params, "inputResponses", dict) or {}
-        if not all(isinstance(reply, dict) for reply in replies.values()):
-            raise InvalidParams('Each value of "inputResponses" must be an object.', status=400)
-        if state is None:
-            # Nothing shows that the user saw a question, nor stops a replay. That is harmless
-            # only where nothing is written.
-            self._ahead = replies if read_only else {}
-            return
-        try:
-            self.nonce, self.rounds, self._rewordings, self._asked, self._replies = signing.loads(
-                state,
-                salt=_binding(caller, request),
-                max_age=timedelta(seconds=get_settings().ASK_TIMEOUT),
-            )
-        except signing.SignatureExpired:
-            raise InvalidParams("The requestState has expired. Start the call again.") from None
-        except signing.BadSignature:
-            raise InvalidParams(
-                "The requestState was altered, or belongs to another user or other arguments."
-            ) from None
-        self.receive(replies)
+
+    def continues_a_call(self) -> bool:
+        """However many questions a call asks, it counts once. But each replay is another call."""
+        if not self.is_replayable:
+            return self.rounds > 0
+        return limits.is_first_use(f"{self.id}.{self.rounds}", _spent_lifetime())
 
     def ask(self, caller: Caller, question: Question, key: str | None) -> Any:
         if key is None:
@@ -141,30 +135,23 @@ class Dialogue:
         self._unused = (self._asked.keys() & replies.keys()) - self._replies.keys()
         self._replies |= {key: replies[key] for key in self._unused}
 
-    def seal(self, caller: Caller, request: Request) -> str:
-        self.nonce = self.nonce or secrets.token_hex(16)
-        state = [self.nonce, self.rounds, self._rewordings, self._asked, self._replies]
-        return signing.dumps(state, salt=_binding(caller, request))
-
     def spend(self) -> None:
-        """Use up the requestState. Of two replays at once, the unique index lets one through."""
+        """Use them up. Of two replays at once, the unique index lets one through."""
+        using = router.db_for_write(SpentState)
+        # A refusal must not break a transaction that is open, such as a test's.
+        is_nested = connections[using].in_atomic_block
         try:
-            with writing(SpentState), transaction.atomic(router.db_for_write(SpentState)):
-                # Twice its lifetime, to allow for workers whose clocks differ.
-                SpentState.add(2 * get_settings().ASK_TIMEOUT + 60, nonce=self.nonce)
+            with transaction.atomic(using) if is_nested else nullcontext():
+                SpentState.add(_spent_lifetime(), nonce=self.id)
         except IntegrityError:
             raise InvalidParams(
                 "This requestState was already used, so the call has not run again."
             ) from None
 
     def refund(self) -> None:
-        with writing(SpentState):
-            primary(SpentState).filter(nonce=self.nonce).delete()
+        primary(SpentState).filter(nonce=self.id).delete()
 
 
-def _binding(caller: Caller, request: Request) -> str:
-    """What a state is signed for. Presented with anything else, its signature does not match."""
-    params = request.params
-    target = [caller.registry.key, request.method, params.get(TARGETS[request.method])]
-    bound = [str(caller.request.user.pk), *target, params.get("arguments") or {}]
-    return f"mcp_tools.requestState:{json.dumps(bound, sort_keys=True)}"
+def _spent_lifetime() -> float:
+    """Twice that of a question, to allow for workers whose clocks differ."""
+    return 2 * get_settings().ASK_TIMEOUT + 60

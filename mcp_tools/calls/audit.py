@@ -1,27 +1,42 @@
 """What operators get to know of each tool call: a row, a log record and two signals."""
 
 import logging
-import math
+import threading
 import time
 from datetime import timedelta
 from functools import cached_property
 
-from django.db import router
+from django.db import connections, router
 from django.db.models import Model
 from django.utils import timezone
 from pydantic_core import to_json
 
-from mcp_tools.calls.callers import Caller
+from mcp_tools.calls import limits
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.redaction import Redaction, bounded, storable
+from mcp_tools.calls.state import CallState
 from mcp_tools.conf import get_settings
 from mcp_tools.models import ToolCall
 from mcp_tools.models.audit import Outcome
-from mcp_tools.models.transactions import Locked, writing
+from mcp_tools.models.sqlite import insert_without_waiting
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.revisions import LATEST
 from mcp_tools.signals import tool_called, tool_finished
-from mcp_tools.threads import pool as threads
+
+REFUSALS_PER_MINUTE = 60
+
+_LOGGED = [
+    "registry",
+    "tool",
+    "username",
+    "token_name",
+    "client",
+    "revision",
+    "outcome",
+    "reference",
+    "duration_ms",
+    "result_size",
+]
 
 logger = logging.getLogger("mcp_tools.calls")
 
@@ -29,27 +44,34 @@ logger = logging.getLogger("mcp_tools.calls")
 class Record:
     """One attempt to call a tool. There is no entry if no tool has that name."""
 
-    def __init__(self, caller: Caller, name: str, entry: Entry | None, arguments: JSON) -> None:
-        self._caller, self._name, self._entry, self._arguments = caller, name, entry, arguments
+    def __init__(self, state: CallState, name: str, entry: Entry | None, arguments: JSON) -> None:
+        self._answers, self._caller = state.answers, state.caller
+        self._name, self._entry, self._arguments = name, entry, arguments
         self._tool = entry.tool if entry else None
         self._started = time.monotonic()
         self._committed: ToolCall | None = None
+        self._ending = threading.Lock()  # Never released: whoever takes it writes the one row.
         mode = get_settings().AUDIT
         self.is_stored = mode == "all" or (mode == "writes" and not (entry and entry.read_only))
+        self.is_admitted = False  # Whether it got past the gate and the limits.
+        # As in a test, whose transaction no other thread can write in.
+        self._is_in_transaction = (
+            self.is_stored and connections[router.db_for_write(ToolCall)].in_atomic_block
+        )
 
     @property
     def blocks(self) -> bool:
         """Whether finish() needs a thread."""
         return self.is_stored or bool(tool_finished.receivers)
 
-    @property
-    def database(self) -> str:
-        return router.db_for_write(ToolCall)
-
     def announce(self) -> None:
         if tool_called.receivers:
-            arguments, context = self._redaction.arguments, self._caller.context()
-            tool_called.send_robust(self._tool, context=context, arguments=arguments)
+            tool_called.send_robust(
+                self._tool,
+                call_id=self._answers.id,
+                context=self._caller.context(),
+                arguments=self._redaction.arguments,
+            )
 
     def save_in_transaction(self, result: JSON) -> None:
         """Write a success's row beside the tool's own writes, so that both commit or neither."""
@@ -62,14 +84,32 @@ class Record:
     ) -> None:
         if not (self.blocks or logger.isEnabledFor(logging.INFO)):
             return
+        if not self._ending.acquire(blocking=False):
+            return
         row = self._committed if outcome == Outcome.OK else None
         if row is None:
             row = self._row(outcome, result, detail, reference)
-            if self.is_stored:
-                _save(row)
-        _log(row)
+            if self.is_stored and (self.is_admitted or self._has_room_for_refusal(row)):
+                # The call is over. To report it as failed now would invite a second run.
+                insert_without_waiting(row)
+        self._log(row)
         if tool_finished.receivers:
-            tool_finished.send_robust(self._tool, context=self._caller.context(), call=row)
+            context = self._caller.context()
+            tool_finished.send_robust(
+                self._tool, call_id=self._answers.id, context=context, call=row
+            )
+
+    def abandon(self, detail: str) -> None:
+        """From another thread: end the record of a handler that may never return."""
+        if not self._is_in_transaction:
+            self.finish(Outcome.CANCELLED, detail=detail)
+
+    def _has_room_for_refusal(self, row: ToolCall) -> bool:
+        """No rate limit holds refusals back, so this keeps them from filling the table."""
+        count = limits.count_refusal(self._caller.identity)
+        if count == REFUSALS_PER_MINUTE:
+            row.detail += " Further refusals of this caller in this minute are only logged."
+        return count is not None and count <= REFUSALS_PER_MINUTE
 
     @cached_property
     def _redaction(self) -> Redaction:
@@ -101,29 +141,14 @@ class Record:
             result_size=len(to_json(result)) if result else 0,
         )
 
-
-def _save(row: ToolCall, *, can_wait: bool = False) -> None:
-    try:
-        with writing(ToolCall, math.inf if can_wait else 0):
-            row.save(force_insert=True)
-    except Locked:  # A slow tool has SQLite's write lock. That must not hold up every reply.
-        threads.backlog().submit(_save, row, can_wait=True)
-    except Exception:
-        # The call is over. Reporting it as failed now would invite a second run.
-        logger.exception("Could not write the audit row of a call to %r.", row.tool)
-
-
-def _log(row: ToolCall) -> None:
-    if logger.isEnabledFor(logging.INFO):
-        fields = {name: getattr(row, name) for name in _LOGGED}
-        logger.info(
-            "%r called by %r: %s in %.1f ms",
-            *(row.tool, row.username, row.outcome, row.duration_ms),
-            extra={"mcp_call": fields},
-        )
-
-
-_LOGGED = (
-    *("registry", "tool", "username", "token_name", "client", "revision"),
-    *("outcome", "reference", "duration_ms", "result_size"),
-)
+    def _log(self, row: ToolCall) -> None:
+        if logger.isEnabledFor(logging.INFO):
+            fields = {name: getattr(row, name) for name in _LOGGED}
+            logger.info(
+                "%r called by %r: %s in %.1f ms",
+                row.tool,
+                row.username,
+                row.outcome,
+                row.duration_ms,
+                extra={"mcp_call": {"call_id": self._answers.id, **fields}},
+            )

@@ -1,19 +1,25 @@
+import copy
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import Any
 
+from django.core.exceptions import ObjectDoesNotExist
+from django.db import router
+from django.db.models import Model
 from django.http import HttpRequest
+from django.utils import timezone
 from rest_framework.settings import api_settings
 from rest_framework.throttling import BaseThrottle
 
-from mcp_tools.calls.catalog import Catalog
+from mcp_tools.calls.catalog import Catalog, load
 from mcp_tools.conf import READ_SCOPE, WRITE_SCOPE, get_settings
 from mcp_tools.declarations.context import Context, Link
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.models import AccessToken, Session
+from mcp_tools.models.base import primary
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import InsufficientScope
-from mcp_tools.protocol.headers import GetHeader
 from mcp_tools.protocol.revisions import Revision
 
 
@@ -29,7 +35,7 @@ class Caller:
     session: Session | None = None
     log_level: str | None = None
     can_stream: bool = True
-    get_header: GetHeader | None = None  # Where arguments are mirrored in headers.
+    checked_at: datetime = field(default_factory=timezone.now)
     auth: Any = field(init=False)
     token: AccessToken | None = field(init=False)
     identity: str = field(init=False)  # Whom limits are counted against.
@@ -42,6 +48,23 @@ class Caller:
     def context(self, link: Link | None = None) -> Context:
         return Context(self.request, self.revision.name, self.client, link)
 
+    def rechecked(self) -> "Caller | None":
+        """The caller as the database has them now, or None if their user or credential is gone.
+
+        A credential that has merely expired, or been refreshed, since it was checked still stands.
+        """
+        request: Any = copy.copy(self.request)
+        try:
+            request.user = _reloaded(request.user)
+            request.auth = _reloaded(self._successor() or self.auth)
+        except ObjectDoesNotExist:
+            return None
+        user = request.user
+        is_inactive = user.is_authenticated and not getattr(user, "is_active", True)
+        if is_inactive or (self.token and request.auth.revoked_at):
+            return None
+        return replace(self, request=request, catalog=load(), checked_at=timezone.now())
+
     def has_scope(self, *, write: bool) -> bool:
         scopes = _scopes_of(self.auth)
         return scopes is None or WRITE_SCOPE in scopes or (READ_SCOPE in scopes and not write)
@@ -50,12 +73,35 @@ class Caller:
         if not self.has_scope(write=write):
             raise InsufficientScope(*((READ_SCOPE, WRITE_SCOPE) if write else (READ_SCOPE,)))
 
+    def _successor(self) -> Any:
+        """The OAuth token that has taken this one's place: a refresh deletes the old one."""
+        if not hasattr(type(self.auth), "source_refresh_token"):
+            return None
+        tokens = primary(type(self.auth)).filter(
+            user=self.auth.user_id,
+            application=self.auth.application_id,
+            source_refresh_token__isnull=False,
+            created__gte=self.checked_at,
+        )
+        return tokens.first()
+
 
 def address_of(request: Any) -> str:
     # Without NUM_PROXIES, DRF would believe whatever X-Forwarded-For the client made up.
     if api_settings.NUM_PROXIES is None:
         return str(request.META.get("REMOTE_ADDR"))
     return str(BaseThrottle().get_ident(request))
+
+
+def _reloaded(row: Any) -> Any:
+    """A fresh copy, which keeps whatever an authenticator or middleware put on the original."""
+    if not isinstance(row, Model) or row._state.adding:
+        return row
+    row = copy.copy(row)
+    for cache in ("_perm_cache", "_user_perm_cache", "_group_perm_cache"):
+        vars(row).pop(cache, None)
+    row.refresh_from_db(using=router.db_for_write(type(row), instance=row))
+    return row
 
 
 def _scopes_of(auth: Any) -> list[str] | None:

@@ -98,14 +98,9 @@ _snapshot = (Catalog({}), float("-inf"))  # And when the query for it began.
 _changed_at = 0.0
 
 
-def cached() -> Catalog | None:
-    """The catalog, if it can be had without a query."""
-    catalog, read_at = _snapshot
-    return catalog if read_at > max(_changed_at, time.monotonic() - MAX_AGE) else None
-
-
 def current() -> Catalog:
-    return cached() or load()
+    catalog, read_at = _snapshot
+    return catalog if read_at > max(_changed_at, time.monotonic() - MAX_AGE) else load()
 
 
 def load() -> Catalog:

@@ -3,7 +3,8 @@
 import logging
 import secrets
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 from django import db
@@ -13,6 +14,7 @@ from django.core.exceptions import (
     PermissionDenied,
     ValidationError,
 )
+from django.core.management import CommandError
 from django.http import Http404
 from rest_framework.exceptions import APIException
 
@@ -21,6 +23,8 @@ from mcp_tools.conf import get_settings
 from mcp_tools.exceptions import InvalidArguments, ToolError
 from mcp_tools.models.audit import Outcome
 from mcp_tools.protocol.errors import MCPError, Unavailable
+
+MAX_LINES = 100
 
 logger = logging.getLogger("mcp_tools")
 
@@ -32,12 +36,22 @@ class Declined(ToolError):
     """The user did not confirm the call."""
 
 
+class CommitFailed(Exception):
+    """Its cause struck at the commit. The message says what became of the call's writes."""
+
+
 @dataclass(frozen=True)
 class Failure:
     outcome: Outcome
     message: str
     reference: str = ""
     not_found: bool = False
+    kind: str = ""  # Of a crash, whose own text may hold anything.
+
+    @property
+    def detail(self) -> str:
+        """For the audit log."""
+        return self.kind or self.message
 
 
 def explain(error: BaseException, subject: str) -> Failure:
@@ -47,20 +61,24 @@ def explain(error: BaseException, subject: str) -> Failure:
             return Failure(Outcome.INVALID, str(error))
         case Declined():
             return Failure(Outcome.CANCELLED, str(error))
-        case ToolError():
+        case CommitFailed():
+            failure = crash(error.__cause__ or error, subject)
+            message, kind = f"{failure.message}\n{error}", f"{failure.kind}. {error}"
+            return replace(failure, message=message, kind=kind)
+        case ToolError() | CommandError():
             return Failure(Outcome.ERROR, str(error) or "The call failed.")
         case Limited() | PermissionDenied():
             return Failure(Outcome.DENIED, str(error) or "You do not have permission to do that.")
         case ValidationError():
             details = error.message_dict if hasattr(error, "error_dict") else error.messages
-            return Failure(Outcome.INVALID, "\n".join(_lines(details)))
+            return Failure(Outcome.INVALID, _listed(details))
         case Http404() | ObjectDoesNotExist():
             kind = type(error).__qualname__.removesuffix("DoesNotExist").rstrip(".")
             fallback = "Not found." if isinstance(error, Http404) else f"{kind} not found."
             return Failure(Outcome.ERROR, str(error) or fallback, not_found=True)
         case APIException():
             outcome = _OUTCOMES.get(error.status_code, Outcome.ERROR)
-            message = "\n".join(_lines(error.detail)) or f"Failed with status {error.status_code}."
+            message = _listed(error.detail) or f"Failed with status {error.status_code}."
             return Failure(outcome, message, not_found=error.status_code == 404)
         case db.DataError() | ValueError() if "NUL (0x00)" in str(error):
             return Failure(Outcome.INVALID, "Text cannot contain the NUL character. Remove it.")
@@ -70,22 +88,24 @@ def explain(error: BaseException, subject: str) -> Failure:
 def crash(error: BaseException, subject: str) -> Failure:
     reference = secrets.token_hex(6)
     logger.error("%r failed. Reference: %s", subject, reference, exc_info=error)
-    cause = "A database error" if _is_outage(error) else "An internal error"
+    cause = "A database error" if is_outage(error) else "An internal error"
     message = f"{cause} stopped the request. The site's logs have it under reference {reference}."
     if get_settings().EXPOSE_ERRORS:
         message += f"\n{type(error).__name__}: {error}".encode(errors="replace").decode()
-    return Failure(Outcome.ERROR, message, reference)
+    return Failure(Outcome.ERROR, message, reference, kind=type(error).__name__)
 
 
 def as_protocol_error(error: Exception, subject: str) -> MCPError:
     """For a failure outside any handler."""
     if isinstance(error, Limited):
-        return Unavailable(str(error), status=429)
+        refusal = Unavailable(str(error), status=429)
+        refusal.retry_after = error.retry_after
+        return refusal
     message = crash(error, subject).message
-    return Unavailable(message) if _is_outage(error) else MCPError(message, status=500)
+    return Unavailable(message) if is_outage(error) else MCPError(message, status=500)
 
 
-def _is_outage(error: BaseException) -> bool:
+def is_outage(error: BaseException) -> bool:
     return isinstance(error, db.OperationalError | db.InterfaceError)
 
 
@@ -94,6 +114,14 @@ def sole_cause(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
     return error
+
+
+def _listed(details: Any) -> str:
+    lines = _lines(details)
+    shown = list(islice(lines, MAX_LINES))
+    if more := sum(1 for _ in lines):
+        shown.append(f"…and {more:,} more.")
+    return "\n".join(shown)
 
 
 def _lines(details: Any, path: tuple[str, ...] = ()) -> Iterator[str]:

@@ -1,13 +1,24 @@
-"""Rate limits, and caps on what one user has going at once."""
+"""Rate limits, counted in Django's default cache, and caps on what one user has going at once."""
 
+import logging
 import math
 import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, ClassVar
 
+from django.core.cache import cache
 from rest_framework.throttling import SimpleRateThrottle
 
 from mcp_tools.conf import get_settings
 from mcp_tools.models.base import digest
+from mcp_tools.protocol.errors import Unavailable
+
+logger = logging.getLogger("mcp_tools")
+
+# DRF reads and then writes its history, so parallel calls would overwrite each other's.
+_locks = [threading.Lock() for _ in range(64)]
 
 
 class Limited(Exception):
@@ -17,19 +28,49 @@ class Limited(Exception):
         super().__init__(f"{reason} Retry in {self.retry_after} {unit}.")
 
 
-# DRF reads and then writes its history, so parallel calls would overwrite each other's.
-_locks = [threading.Lock() for _ in range(64)]
-
-
 def throttle(rate: str, identity: str, scope: str = "") -> None:
-    """Count one call against a rate, in Django's default cache. Raises Limited."""
+    """Count one call against a rate. Raises Limited, or Unavailable if the cache is down."""
     limiter: Any = _Throttle(rate, f"mcp_tools.throttle.{digest(f'{identity} {scope}')}")
-    with _locks[hash(limiter.key) % len(_locks)]:
+    with _using_the_cache(), _locks[hash(limiter.key) % len(_locks)]:
         if limiter.allow_request(None, None):
             return
     # The history is newest first, and can be longer than a rate that staff have just lowered.
     wait = limiter.history[limiter.num_requests - 1] + limiter.duration - limiter.now
     raise Limited(f"The rate limit{f' of {scope}' if scope else ''}, {rate}, is used up.", wait)
+
+
+def throttle_user(identity: str) -> None:
+    if rate := get_settings().THROTTLE:
+        throttle(rate, identity)
+
+
+def throttle_upkeep(identity: str, what: str) -> None:
+    """For a request that runs nothing but stores a row. It goes ahead if the cache is down."""
+    if rate := get_settings().THROTTLE:
+        with suppress(Unavailable):
+            throttle(rate, identity, what)
+
+
+def is_first_use(key: str, seconds: float) -> bool:
+    with _using_the_cache():
+        return cache.add(f"mcp_tools.once.{key}", True, math.ceil(seconds))
+
+
+def count_refusal(identity: str) -> int | None:
+    """Which of the caller's refusals in this minute this one is, or None if the cache is down."""
+    key = f"mcp_tools.refusals.{digest(identity)}.{time.time() // 60:.0f}"
+    with suppress(Exception):  # The request that meets the outage logs it.
+        return 1 if cache.add(key, 1, 120) else cache.incr(key)
+    return None
+
+
+@contextmanager
+def _using_the_cache() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Each backend has errors of its own.
+        logger.exception("The default cache, which counts rate limits, failed: %r", error)
+        raise Unavailable("The site's cache is down, so the call did not run. Retry.") from None
 
 
 class _Throttle(SimpleRateThrottle):
@@ -44,34 +85,44 @@ class _Throttle(SimpleRateThrottle):
 class Slot:
     """One of what a user may hold at once. Counted per process, whose threads are at stake."""
 
-    __slots__ = ("_key", "_limit")
+    __slots__ = ("_is_held", "_key", "_limit")
     _held: ClassVar[dict[tuple[str, str], int]] = {}
     _lock = threading.Lock()
 
     def __init__(self, identity: str, what: str, limit: int | None) -> None:
-        self._key, self._limit = (identity, what), limit
+        self._key, self._limit, self._is_held = (identity, what), limit, False
 
-    def __enter__(self) -> None:
+    def take(self) -> None:
         with self._lock:
             held = self._held.get(self._key, 0)
             if self._limit is not None and held >= self._limit:
                 raise Limited(f"You already have {held} {self._key[1]}, which is the limit.", 1)
-            self._held[self._key] = held + 1
+            self._held[self._key], self._is_held = held + 1, True
+
+    def release(self) -> None:
+        with self._lock:
+            if self._is_held and (others := self._held.pop(self._key) - 1):
+                self._held[self._key] = others
+            self._is_held = False
+
+    def __enter__(self) -> None:
+        self.take()
 
     def __exit__(self, *error: object) -> None:
-        with self._lock:
-            if others := self._held.pop(self._key) - 1:
-                self._held[self._key] = others
+        self.release()
 
 
 def call_slot(identity: str) -> Slot:
     return Slot(identity, "calls running", get_settings().MAX_CALLS_PER_USER)
 
 
+def queue_slot(identity: str) -> Slot:
+    return Slot(identity, "calls waiting to run", get_settings().MAX_CALLS_PER_USER)
+
+
 def stream_slot(identity: str) -> Slot:
     return Slot(identity, "streams open", get_settings().MAX_STREAMS_PER_USER)
 
 
-def throttle_user(identity: str) -> None:
-    if rate := get_settings().THROTTLE:
-        throttle(rate, identity)
+def question_slot(identity: str) -> Slot:
+    return Slot(identity, "questions open", get_settings().MAX_STREAMS_PER_USER)

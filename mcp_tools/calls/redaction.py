@@ -9,7 +9,9 @@ from typing import Any
 from django.views.debug import SafeExceptionReporterFilter, get_default_exception_reporter_filter
 from pydantic_core import from_json
 
+from mcp_tools.conf import get_settings
 from mcp_tools.protocol import JSON
+from mcp_tools.protocol.messages import count_values
 from mcp_tools.protocol.schemas import branches, subschemas
 
 MASK = "********"
@@ -60,6 +62,8 @@ class Redaction:
         self._names = _secret_names() if by_name else None
         self._has_secrets = any(node.get("format") == "password" for node in subschemas(schema))
         self._secrets: set[str] = set()
+        self._known_options: dict[frozenset[int], list[JSON]] = {}
+        self._values_left = get_settings().MAX_VALUES
         self.arguments: JSON = self._visit(arguments, [schema], 0)
 
     def scrub(self, message: str) -> str:
@@ -74,10 +78,14 @@ class Redaction:
         return message
 
     def _visit(self, value: Any, schemas: list[Any], depth: int) -> Any:
-        options = [option for schema in schemas for option in self._options(schema)]
+        options = self._options(schemas)
         if any(option.get("format") == "password" for option in options):
             return self._hide(value)
         if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+            self._values_left -= count_values(value.encode(errors="replace"))
+            if self._values_left < 0:  # Too much to look through, so it may hold anything.
+                may_be_secret = self._has_secrets or (self._names and self._names.search(value))
+                return self._hide(value) if may_be_secret else value
             with suppress(ValueError):  # Objects also arrive as JSON text.
                 decoded = from_json(value, allow_inf_nan=False)
                 masked = self._visit(decoded, schemas, depth + 1)
@@ -104,10 +112,15 @@ class Redaction:
             masked[key] = self._visit(item, [field for field in fields if field], depth + 1)
         return masked
 
-    def _options(self, schema: Any) -> list[JSON]:
-        options = list(branches(schema, self._root))
-        parts = [part for option in options for part in option.get("allOf", ())]
-        return options + [option for part in parts for option in branches(part, self._root)]
+    def _options(self, schemas: list[Any]) -> list[JSON]:
+        """What a value may be, each once: a recursive union would double them at every level."""
+        key = frozenset(map(id, schemas))
+        if key not in self._known_options:
+            options = [option for schema in schemas for option in branches(schema, self._root)]
+            parts = [part for option in options for part in option.get("allOf", ())]
+            options += [option for part in parts for option in branches(part, self._root)]
+            self._known_options[key] = list({id(each): each for each in options if each}.values())
+        return self._known_options[key]
 
     def _hide(self, value: Any) -> str:
         waiting = [value]

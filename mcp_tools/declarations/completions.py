@@ -1,12 +1,12 @@
 """Suggestions for the arguments of prompts and resource templates."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import EnumType
 from itertools import islice
 from typing import Any
 
-from asgiref.sync import async_to_sync, iscoroutinefunction
 from django.db.models import QuerySet
 
 from mcp_tools.declarations.context import Context
@@ -14,6 +14,7 @@ from mcp_tools.declarations.handlers import Function, blame
 from mcp_tools.declarations.tools import Declaration
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import branches, choices_of
+from mcp_tools.threads.coroutines import wait_for
 
 MAX_SUGGESTIONS = 100  # The specification's limit.
 
@@ -41,8 +42,9 @@ class Completable(Declaration):
         if isinstance(source, EnumType):
             source = [member.value for member in source]  # type: ignore[var-annotated]
         if callable(source):
-            complete = async_to_sync(source) if iscoroutinefunction(source) else source
-            values: Any = complete(context, typed, others)
+            values: Any = source(context, typed, others)
+            if inspect.isawaitable(values):
+                values = wait_for(values)
             if isinstance(values, QuerySet):
                 values = values[: MAX_SUGGESTIONS + 1]
         else:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from asgiref.sync import async_to_sync, iscoroutinefunction
+from asgiref.sync import iscoroutinefunction
 
 from mcp_tools.declarations.context import Context
+from mcp_tools.threads.coroutines import wait_for
 
 Rule = str | Callable[[Context], Any] | Any  # The last is for DRF's classes and their operators.
 Rules = Rule | Sequence[Rule] | None
@@ -51,7 +52,7 @@ class Permission:
             request = drf_request(context, self._method)
             view = SimpleNamespace(request=request, args=(), kwargs={}, action=None)
             return bool(instance.has_permission(request, view))
-        verdict = async_to_sync(rule)(context) if iscoroutinefunction(rule) else rule(context)
+        verdict = wait_for(rule(context)) if iscoroutinefunction(rule) else rule(context)
         # Either would count as true. The second is what a view decorator makes of the context.
         if inspect.isawaitable(verdict) or inspect.isroutine(verdict):
             raise TypeError(f"{_describe(rule)} must return True or False, not {verdict!r}.")

@@ -61,7 +61,7 @@ class Returns:
         if isinstance(value, mcp_types.CallToolResult):
             if self.schema and not value.is_error:  # The promise stands, however it is packed.
                 self.data(value.structured_content)
-            return _ready_result(value)
+            return ready_result(value)
         if self.schema is None:
             if type(value) in (int, bool):
                 return text_result(json_text(value))
@@ -140,7 +140,7 @@ def _encodable(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _ready_result(value: mcp_types.CallToolResult) -> JSON:
+def ready_result(value: mcp_types.CallToolResult) -> JSON:
     result = {**wire(value), "content": [content_block(block) for block in value.content]}
     if not result["content"] and "structuredContent" in result:
         # Otherwise a revision without structured content would be sent nothing at all.

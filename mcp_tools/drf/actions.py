@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from django.core.files.uploadedfile import UploadedFile
-from django.db import connections, transaction
+from django.db import connections
 from django.db.models import QuerySet
 from django.http import QueryDict
 from django.urls import NoReverseMatch, ResolverMatch, get_script_prefix, reverse
@@ -24,12 +24,14 @@ from rest_framework.generics import GenericAPIView
 from rest_framework.parsers import JSONParser
 from rest_framework.versioning import URLPathVersioning
 
+from mcp_tools.calls.transactions import check_intact
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.instances import too_many_rows
 from mcp_tools.drf.permissions import is_refused_outright
 from mcp_tools.drf.routes import Route, routes_of
 from mcp_tools.drf.stand_ins import stand_in_users
+from mcp_tools.models import sqlite
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.revisions import LATEST
 from mcp_tools.site.requests import make_request
@@ -128,11 +130,15 @@ class Action:
     def dispatch(self, context: Context, payload: Payload) -> Any:
         request = self._request(context, payload)
         payload.base_url = request.build_absolute_uri().partition("?")[0]
+        # DRF marks these for rollback on any error.
+        aliases = [alias for alias, each in connections.settings.items() if each["ATOMIC_REQUESTS"]]
+        give_up = None if self.method == "get" else lambda: context.cancelled
         with ExitStack() as stack:
-            for alias, database in connections.settings.items():
-                if database["ATOMIC_REQUESTS"]:  # DRF marks these for rollback on any error.
-                    stack.enter_context(transaction.atomic(alias))
+            for alias in aliases:
+                stack.enter_context(sqlite.atomic(alias, give_up))
             response = self.view_function(request, **request.resolver_match.kwargs)
+            if response.status_code < 400:
+                check_intact(aliases)
             return response.render() if hasattr(response, "render") else response
 
     def make_view(self, context: Context) -> Any:

@@ -1,6 +1,6 @@
 """Runs the configured DRF authenticators, and words the challenge when they refuse."""
 
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from django.contrib.auth.models import AnonymousUser
@@ -14,6 +14,7 @@ from rest_framework.request import Request
 from mcp_tools.auth import bearer_token
 from mcp_tools.conf import OAUTH_AUTHENTICATION, TOKEN_AUTHENTICATION, get_settings
 from mcp_tools.protocol.errors import InsufficientScope, InvalidRequest, MCPError, Unauthenticated
+from mcp_tools.site.requests import set_user
 
 METADATA_URL_NAME = "mcp-resource-metadata"
 
@@ -51,18 +52,8 @@ def authenticate(request: HttpRequest) -> None:
         user, auth = AnonymousUser(), None
     elif not getattr(user, "is_active", True):
         raise Unauthenticated("The user is inactive.")
-    _sign_in(request, user, auth)
-
-
-def admit_anonymously(request: HttpRequest) -> bool:
-    """Like authenticate(), but only for a request that no authenticator could recognise."""
-    meta = request.META
-    if "HTTP_AUTHORIZATION" in meta or meta.get("QUERY_STRING") or may_use_cookies():
-        return False
-    if not get_settings().ALLOW_ANONYMOUS:
-        return False
-    _sign_in(request, AnonymousUser(), None)
-    return True
+    # Django's middleware may have put a cookie's user here, who has passed no CSRF check.
+    set_user(request, user, auth)
 
 
 def may_use_cookies() -> bool:
@@ -90,12 +81,3 @@ def challenge(request: HttpRequest, error: MCPError) -> str:
 
 def _authenticators() -> list[Any]:
     return [_load(path)() for path in get_settings().AUTHENTICATION_CLASSES]
-
-
-def _sign_in(request: Any, user: Any, auth: Any) -> None:
-    # Django's middleware may have put a cookie's user here, who has passed no CSRF check.
-    request.user, request.auser, request.auth = user, partial(_awaitable, user), auth
-
-
-async def _awaitable(user: Any) -> Any:
-    return user

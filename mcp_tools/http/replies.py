@@ -9,6 +9,7 @@ from mcp_tools.http.authentication import challenge
 from mcp_tools.http.rules import JSON_TYPE, SSE_TYPE
 from mcp_tools.protocol.errors import InsufficientScope, MCPError, Unauthenticated, Unavailable
 from mcp_tools.protocol.messages import RequestId, encode_error
+from mcp_tools.protocol.revisions import OLDEST, REVISIONS
 
 KEEP_ALIVE = b": keep-alive\n\n"
 
@@ -36,7 +37,7 @@ def event_reply(body: bytes = b"", stream: AsyncGenerator[bytes] | None = None) 
 
 
 def error_reply(request: HttpRequest, id: RequestId | None, error: MCPError) -> Reply:
-    reply = json_reply(encode_error(id, error), error.status)
+    reply = json_reply(encode_error(id, error, null_id=has_null_ids(request)), error.status)
     if isinstance(error, Unauthenticated | InsufficientScope):
         reply.headers["WWW-Authenticate"] = challenge(request, error)
     elif isinstance(error, Unavailable):
@@ -44,6 +45,13 @@ def error_reply(request: HttpRequest, id: RequestId | None, error: MCPError) -> 
     elif error.status == 405:
         reply.headers["Allow"] = "POST, DELETE, OPTIONS"
     return reply
+
+
+def has_null_ids(request: HttpRequest) -> bool:
+    # Only the oldest revision sends a session's id with no version.
+    in_session = OLDEST.name if "HTTP_MCP_SESSION_ID" in request.META else ""
+    revision = REVISIONS.get(request.META.get("HTTP_MCP_PROTOCOL_VERSION", in_session).strip())
+    return revision is not None and revision.has_null_ids
 
 
 def events(messages: Iterable[bytes]) -> bytes:

@@ -12,12 +12,12 @@ from django.core.handlers.asgi import ASGIRequest, get_script_prefix
 from django.urls import Resolver404, ResolverMatch, URLResolver, get_resolver, set_script_prefix
 
 from mcp_tools.http.authentication import may_use_cookies
-from mcp_tools.http.conversations import Conversation
 from mcp_tools.http.replies import Reply
+from mcp_tools.http.responder import Responder
 from mcp_tools.http.rules import too_large
 from mcp_tools.http.views import Endpoint
 from mcp_tools.protocol.errors import MCPError
-from mcp_tools.server.hosts import PoolHost
+from mcp_tools.server.runners import PoolRunner
 
 Scope = Mapping[str, Any]
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
@@ -75,20 +75,18 @@ async def serve(request: Any, receive: Receive, send: Send) -> None:
         request._body, request._stream = body, io.BytesIO(body)
     except MCPError as error:
         refusal = error
-    conversation = Conversation(
-        request.resolver_match.func.registry, PoolHost(request), is_asgi=True
-    )
+    responder = Responder(request.resolver_match.func.registry, PoolRunner(request))
 
-    watcher = _Watcher(receive, conversation)
+    watcher = _Watcher(receive, responder)
     try:
-        reply = await conversation.respond(refusal, on_wait=watcher.start)
+        reply = await responder.respond(refusal, on_wait=watcher.start)
         if reply.stream is not None:
             watcher.start()
         await _send_reply(reply, send)
     except OSError:  # How some servers say that the client has gone.
-        conversation.disconnected()
+        responder.disconnected()
     except asyncio.CancelledError:
-        conversation.disconnected()
+        responder.disconnected()
         raise
     finally:
         watcher.stop()
@@ -97,10 +95,10 @@ async def serve(request: Any, receive: Receive, send: Send) -> None:
 class _Watcher:
     """Notices a disconnect. Most calls are over before it has needed a task."""
 
-    __slots__ = ("_conversation", "_receive", "_work")
+    __slots__ = ("_receive", "_responder", "_work")
 
-    def __init__(self, receive: Receive, conversation: Conversation) -> None:
-        self._receive, self._conversation = receive, conversation
+    def __init__(self, receive: Receive, responder: Responder) -> None:
+        self._receive, self._responder = receive, responder
         self._work: asyncio.Handle | asyncio.Task[None] | None = None
 
     def start(self) -> None:
@@ -117,7 +115,7 @@ class _Watcher:
     async def _watch(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
-        self._conversation.disconnected()
+        self._responder.disconnected()
 
 
 async def _read_body(request: ASGIRequest, receive: Receive) -> bytes | None:

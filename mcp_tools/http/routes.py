@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 from django.conf import settings
@@ -14,11 +15,7 @@ from mcp_tools.http.views import Endpoint
 
 def routed() -> dict[Registry, str]:
     """Each registry that has an endpoint, with its first route."""
-    found: dict[Registry, str] = {}
-    for view, route in all_views():
-        if isinstance(endpoint := inspect.unwrap(view), Endpoint):
-            found.setdefault(endpoint.registry, route)
-    return found
+    return _endpoints(get_resolver()) if getattr(settings, "ROOT_URLCONF", None) else {}
 
 
 def all_views() -> Iterator[tuple[Any, str]]:
@@ -38,6 +35,15 @@ def endpoint_path(served: Registry) -> str | None:
 def canonical_url(request: HttpRequest, path_info: str) -> str:
     """The URL that clients know a path by, whether or not a proxy strips the script prefix."""
     return request.build_absolute_uri(get_script_prefix() + path_info.lstrip("/"))
+
+
+@lru_cache(maxsize=1)
+def _endpoints(resolver: URLResolver) -> dict[Registry, str]:
+    found: dict[Registry, str] = {}
+    for view, route in _walk(resolver.url_patterns, ""):
+        if isinstance(endpoint := inspect.unwrap(view), Endpoint):
+            found.setdefault(endpoint.registry, route)
+    return found
 
 
 def _walk(patterns: Iterable[Any], prefix: str) -> Iterator[tuple[Any, str]]:

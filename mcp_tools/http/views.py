@@ -1,33 +1,25 @@
 """The entry point that runs inside the project's middleware, under ASGI or WSGI."""
 
 import asyncio
-import io
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from concurrent.futures import Future
-from contextlib import AsyncExitStack
-from functools import cache
-from typing import Any, TypeVar
+import weakref
+from collections.abc import AsyncGenerator
+from contextlib import AsyncExitStack, suppress
+from typing import Any
 
 from asgiref.sync import ThreadSensitiveContext, markcoroutinefunction, sync_to_async
-from django.conf import settings
 from django.core.handlers.asgi import ASGIRequest
-from django.core.handlers.base import BaseHandler
-from django.db import connections
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
-from django.utils.module_loading import import_string
+from django.urls import ResolverMatch, URLPattern
+from django.urls.resolvers import RoutePattern
 
 from mcp_tools.declarations.registry import Registry
-from mcp_tools.http.conversations import Conversation
-from mcp_tools.protocol.errors import MCPError
-from mcp_tools.server.hosts import Host
-from mcp_tools.threads import pool as threads
-
-T = TypeVar("T")
-
-
-class _EveryDatabase:
-    def __contains__(self, alias: str) -> bool:
-        return True
+from mcp_tools.http.replies import Reply
+from mcp_tools.http.responder import Responder
+from mcp_tools.http.view_runner import ViewRunner, close_connections
+from mcp_tools.server.runners import Runner
+from mcp_tools.site.handler import Errand, exempt
+from mcp_tools.threads import pool
+from mcp_tools.threads.coroutines import run_without_loop, running_loop
 
 
 class Endpoint:
@@ -35,129 +27,110 @@ class Endpoint:
 
     def __init__(self, registry: Registry) -> None:
         self.registry = registry
-        # On the instance, so that a decorator around the view carries them along.
-        self.csrf_exempt = True  # An authenticator that trusts cookies makes the check itself.
-        self.login_required = False
-        self._non_atomic_requests = _EveryDatabase()  # Each tool has a transaction of its own.
+        # On the instance, so that a decorator around the view carries the marks along. An
+        # authenticator that trusts cookies makes the CSRF check itself.
+        exempt(self)
+
+
+class SyncEndpoint(Endpoint):
+    def __call__(self, request: HttpRequest, *args: Any, **route: Any) -> HttpResponse:
+        if isinstance(request, Errand):
+            return request.run()
+        reply = run_without_loop(Responder(self.registry, Runner(request)).respond())
+        return HttpResponse(reply.body, status=reply.status, headers=reply.headers)
+
+
+class AsyncEndpoint(Endpoint):
+    def __init__(self, registry: Registry) -> None:
+        super().__init__(registry)
+        self.sync = SyncEndpoint(registry)
         markcoroutinefunction(self)
 
-    async def __call__(self, request: HttpRequest, **route: Any) -> HttpResponseBase:
-        if isinstance(request, _Revisit):
-            await request.resume(Host(request))
-            return HttpResponse(status=204)
-        host = _RequestHost(request)
-        conversation = Conversation(self.registry, host, is_asgi=isinstance(request, ASGIRequest))
+    async def __call__(self, request: HttpRequest, *args: Any, **route: Any) -> HttpResponseBase:
+        if not isinstance(request, ASGIRequest):  # A decorator has kept Django from the sync view.
+            return await sync_to_async(self.sync)(request)
+        runner = ViewRunner(request)
+        responder = Responder(self.registry, runner)
         try:
-            reply = await conversation.respond()
-            if reply.stream and conversation.task and host.holds_response:
-                either: list[asyncio.Future[Any]] = [conversation.task, host.at_rest]
-                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            reply = await responder.respond()
+            if runner.holds_response:
+                await runner.until_free(responder.task)
         except asyncio.CancelledError:
-            await _abandon(conversation)
+            await _abandon(responder, runner)
             raise
-        in_use = host.is_occupied or (reply.stream and not host.at_rest.done())
-        if in_use and isinstance(request, ASGIRequest) and not host.holds_response:
-            # A handler still has the request's thread, and middleware needs a thread on the way
-            # out. The context is never left: it ends with the request's task.
-            await AsyncExitStack().enter_async_context(
-                ThreadSensitiveContext(executor=threads.control())
-            )
-        if reply.stream is None:
+        is_busy = not runner.is_free(responder.task)
+        if reply.stream is None and not is_busy:
             return HttpResponse(reply.body, status=reply.status, headers=reply.headers)
-        stream = _relay(reply.stream, conversation, host)
-        return StreamingHttpResponse(stream, status=reply.status, headers=reply.headers)
+        way_out = _WayOut()
+        if is_busy:
+            await way_out.enter()
+        if reply.stream is None:
+            reply.headers["Content-Length"] = str(len(reply.body))
+        body = _send(reply, responder, runner, way_out)
+        # Django never starts on it if the client has left, or if middleware sends something else.
+        weakref.finalize(body, _drop, runner.loop, responder).atexit = False
+        return StreamingHttpResponse(body, status=reply.status, headers=reply.headers)
 
 
-async def _relay(
-    stream: AsyncGenerator[bytes], conversation: Conversation, host: "_RequestHost"
+class _EndpointPattern(URLPattern):
+    """Gives WSGI the sync view. For the async one, Django would start an event loop each time."""
+
+    def resolve(self, path: str) -> ResolverMatch | None:
+        match = super().resolve(path)
+        if match and isinstance(match.func, AsyncEndpoint) and not running_loop():
+            match.func = match.func.sync
+        return match
+
+
+def endpoint_pattern(route: str, view: AsyncEndpoint, name: str | None = None) -> URLPattern:
+    return _EndpointPattern(RoutePattern(route, name=name, is_endpoint=True), view, name=name)
+
+
+class _WayOut:
+    """Lends middleware a thread on its way out, while a handler still has the request's own."""
+
+    __slots__ = ("_stack", "_task")
+
+    def __init__(self) -> None:
+        self._task: asyncio.Task[Any] | None = None
+
+    async def enter(self) -> None:
+        self._stack, self._task = AsyncExitStack(), asyncio.current_task()
+        await self._stack.enter_async_context(ThreadSensitiveContext(executor=pool.shared()))
+
+    async def leave(self) -> None:
+        """Or Django would close the connections of that thread, and not those of the request."""
+        if self._task is asyncio.current_task():  # Or it has ended, with its context.
+            await self._stack.aclose()
+
+
+async def _send(
+    reply: Reply, responder: Responder, runner: ViewRunner, way_out: _WayOut
 ) -> AsyncGenerator[bytes]:
+    await way_out.leave()
     try:
-        if host.at_rest.done():  # Middleware may have opened one on the way out.
-            await sync_to_async(_close_connections)()
-        async for chunk in stream:
+        if reply.stream is None:
+            yield reply.body
+            return
+        if runner.is_at_rest:  # Middleware may have opened one on the way out.
+            await sync_to_async(close_connections)()
+        async for chunk in reply.stream:
             yield chunk
     finally:
-        await _abandon(conversation)
+        if responder.task and not responder.task.done():
+            await _abandon(responder, runner)
 
 
-async def _abandon(conversation: Conversation) -> None:
+async def _abandon(responder: Responder, runner: ViewRunner) -> None:
     """If the handler runs on, keep the request, and so its thread, until it is done."""
-    if conversation.task and not conversation.task.done():
-        conversation.disconnected()
-        await asyncio.wait([conversation.task])
+    responder.disconnected()
+    if responder.task:
+        await asyncio.wait([responder.task])
+    if runner.task:
+        await asyncio.wait([runner.task])
 
 
-class _RequestHost(Host):
-    def __init__(self, request: HttpRequest) -> None:
-        super().__init__(request)
-        # Sync-only middleware waits for the view on the request's thread, and its state is gone
-        # once the view returns. So the view cannot return while a handler runs.
-        self.holds_response = _has_sync_only(tuple(settings.MIDDLEWARE))
-        self.at_rest: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.is_occupied = False
-
-    async def run(self, func: Callable[[], T], *, slow: bool = False) -> T:
-        if self.at_rest.done():  # The next message of a batch, after a question.
-            return await self.again(lambda host: host.run(func), slow=slow)
-
-        def occupy() -> T:
-            self.is_occupied = True
-            try:
-                return func()
-            finally:
-                self.is_occupied = False
-
-        return await super().run(occupy)
-
-    async def rest(self) -> None:
-        if not self.at_rest.done():
-            await self.run(_close_connections)
-            self.at_rest.set_result(None)
-
-    async def again(self, work: Callable[[Host], Awaitable[T]], *, slow: bool = False) -> T:
-        """Send a copy of the request through the middleware, so that it sets its tenant anew."""
-        outcome: Future[T] = Future()
-
-        async def resume(host: Host) -> None:
-            try:
-                outcome.set_result(await work(host))
-            except asyncio.CancelledError:
-                raise
-            except BaseException as error:  # Ours to handle, and none of the middleware's.
-                outcome.set_exception(error)
-
-        assert isinstance(self.request, ASGIRequest)
-        revisit = _Revisit(self.request.scope, io.BytesIO(self.request.body))
-        revisit.resume = resume
-        lease = threads.Lease(threads.handlers if slow else threads.control)
-        try:
-            # Also hides the executor of any sync-only middleware, which has since returned.
-            async with ThreadSensitiveContext(executor=lease):
-                response = await _handler(tuple(settings.MIDDLEWARE)).get_response_async(revisit)
-        finally:
-            lease.release()
-        if not outcome.done():
-            raise MCPError(f"The site refused to go on, with status {response.status_code}.")
-        return outcome.result()
-
-
-class _Revisit(ASGIRequest):
-    resume: Callable[[Host], Awaitable[None]]
-
-
-@cache
-def _handler(middleware: tuple[str, ...]) -> BaseHandler:
-    handler = BaseHandler()
-    handler.load_middleware(is_async=True)
-    return handler
-
-
-@cache
-def _has_sync_only(middleware: tuple[str, ...]) -> bool:
-    return not all(getattr(import_string(path), "async_capable", False) for path in middleware)
-
-
-def _close_connections() -> None:
-    for connection in connections.all(initialized_only=True):
-        if not connection.in_atomic_block:  # As it is under TestCase.
-            connection.close()
+def _drop(loop: asyncio.AbstractEventLoop, responder: Responder) -> None:
+    if responder.task and not responder.task.done():
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(responder.disconnected)

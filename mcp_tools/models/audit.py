@@ -5,6 +5,7 @@ from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.declarations.registry import DEFAULT_KEY, MAX_KEY_LENGTH
 from mcp_tools.declarations.tools import MAX_NAME_LENGTH
+from mcp_tools.models.sqlite import QueuedModel
 from mcp_tools.models.tokens import AccessToken
 from mcp_tools.models.tool_settings import qualified
 
@@ -18,7 +19,7 @@ class Outcome(models.TextChoices):
     CANCELLED = "cancelled", _("Cancelled")
 
 
-class ToolCall(models.Model):
+class ToolCall(QueuedModel):
     """One attempt to call a tool. Names are copied in, so the row outlives its user and token."""
 
     started_at = models.DateTimeField(_("when"), default=timezone.now, db_index=True)

@@ -4,11 +4,11 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Any, ClassVar, Self
 
-from django.db import OperationalError, models, router
+from django.db import Error, OperationalError, models, router, transaction
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
-from mcp_tools.models.transactions import writing
+from mcp_tools.models.sqlite import QueuedModel, writing
 
 BATCH_SIZE = 500
 SWEEP_INTERVAL = 60
@@ -43,7 +43,7 @@ def touch(row: models.Model, field: str, **others: Any) -> None:
             primary(type(row)).filter(pk=row.pk).update(**{field: now}, **others)
 
 
-class Expiring(models.Model):
+class Expiring(QueuedModel):
     """Rows that clean up after themselves: adding one now and then deletes some expired ones."""
 
     expires_at = models.DateTimeField(_("expires"), db_index=True)
@@ -56,13 +56,19 @@ class Expiring(models.Model):
 
     @classmethod
     def add(cls, lifetime: float, **fields: Any) -> Self:
-        if time.monotonic() > cls._next_sweep:
-            swept = delete_batch(cls.expired())
-            cls._next_sweep = time.monotonic() + (SWEEP_INTERVAL if swept < BATCH_SIZE else 0)
         row = cls(expires_at=timezone.now() + timedelta(seconds=lifetime), **fields)
-        with writing(cls):
-            row.save(force_insert=True)
+        row.save(force_insert=True)
+        if time.monotonic() > cls._next_sweep:
+            # Not inside a tool's transaction, where the locks on those rows would hold up others.
+            transaction.on_commit(cls._sweep, router.db_for_write(cls))
         return row
+
+    @classmethod
+    def _sweep(cls) -> None:
+        cls._next_sweep = time.monotonic() + SWEEP_INTERVAL
+        with suppress(Error), writing(cls, patience=0):  # The next sweep will do as well.
+            if delete_batch(cls.expired()) == BATCH_SIZE:
+                cls._next_sweep = 0
 
     @classmethod
     def live(cls) -> models.QuerySet[Self]:

@@ -5,6 +5,7 @@ from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.declarations.registry import MAX_KEY_LENGTH
 from mcp_tools.models.base import Expiring
+from mcp_tools.models.sqlite import QueuedModel
 
 
 class Session(Expiring):
@@ -37,7 +38,7 @@ class Session(Expiring):
         return f"{self.client_name or _('Unnamed client')} #{self.pk}"
 
 
-class Subscription(models.Model):
+class Subscription(QueuedModel):
     """A resource whose updates a session wants."""
 
     session = models.ForeignKey(Session, models.CASCADE, related_name="subscriptions")

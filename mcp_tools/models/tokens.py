@@ -1,5 +1,5 @@
 import secrets
-from typing import Any
+from typing import Any, ClassVar
 
 from django.conf import settings
 from django.db import models
@@ -7,11 +7,15 @@ from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.models.base import digest
+from mcp_tools.models.sqlite import QueuedModel, QueuedQuerySet
 
 PREFIX = "mcp_"
 
 
 class AccessTokenManager(models.Manager["AccessToken"]):
+    def get_queryset(self) -> models.QuerySet["AccessToken"]:
+        return QueuedQuerySet(self.model, using=self._db)
+
     def issue(self, user: Any, name: str = "", **limits: Any) -> tuple["AccessToken", str]:
         """A saved token and its secret, which cannot be had again."""
         token = self.model(user=user, name=name, **limits)
@@ -20,7 +24,7 @@ class AccessTokenManager(models.Manager["AccessToken"]):
         return token, secret
 
 
-class AccessToken(models.Model):
+class AccessToken(QueuedModel):
     """A bearer token that acts as its user, with at most that user's rights."""
 
     user = models.ForeignKey(
@@ -39,7 +43,7 @@ class AccessToken(models.Model):
     revoked_at = models.DateTimeField(_("revoked"), null=True, editable=False)
     last_used_at = models.DateTimeField(_("last used"), null=True, editable=False)
 
-    objects = AccessTokenManager()
+    objects: ClassVar[AccessTokenManager] = AccessTokenManager()
 
     class Meta:
         verbose_name = _("token")

@@ -5,6 +5,7 @@ from django.utils.translation import gettext_lazy as _
 from mcp_tools.conf import RATE_PATTERN
 from mcp_tools.declarations.registry import DEFAULT_KEY, MAX_KEY_LENGTH
 from mcp_tools.declarations.tools import MAX_NAME_LENGTH
+from mcp_tools.models.sqlite import QueuedModel
 
 # Each hint's column, and its name in the protocol.
 HINTS = {
@@ -27,7 +28,7 @@ def qualified(registry: str, name: str) -> str:
     return name if registry == DEFAULT_KEY else f"{registry}:{name}"
 
 
-class ToolSetting(models.Model):
+class ToolSetting(QueuedModel):
     """What staff decided about a tool. It holds overrides only, never a copy of the code."""
 
     registry = models.CharField(_("server"), max_length=MAX_KEY_LENGTH, default=DEFAULT_KEY)

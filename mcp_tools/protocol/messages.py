@@ -56,8 +56,9 @@ class Listing:
 Message = Request | Response
 
 
-def parse(body: bytes) -> Message | list[Message | MCPError]:
+def parse(body: bytes, max_values: int) -> Message | list[Message | MCPError]:
     """One message, or a batch in which each malformed member stands as its error."""
+    check_size(body, max_values)
     if _SURROGATE.search(body):
         # JavaScript clients that cut a string inside an emoji send half a surrogate pair.
         # No database can store one, so it becomes the visible replacement character.
@@ -75,6 +76,16 @@ def parse(body: bytes) -> Message | list[Message | MCPError]:
     if isinstance(batch[0], MCPError) and all(isinstance(item, MCPError) for item in batch):
         raise batch[0]
     return batch
+
+
+def check_size(text: bytes, max_values: int) -> None:
+    # Each value takes at least two bytes, with its comma.
+    if len(text) > 2 * max_values and (count := count_values(text)) > max_values:
+        raise InvalidRequest(
+            f"The request has {count:,} JSON values, and the limit is {max_values:,} (MAX_VALUES). "
+            "Send less at a time.",
+            status=413,
+        )
 
 
 def count_values(text: bytes) -> int:
@@ -138,8 +149,10 @@ def encode_result(id: RequestId | None, result: JSON | Listing, extra: JSON) -> 
     return to_json({"jsonrpc": "2.0", "id": id, "result": merged})
 
 
-def encode_error(id: RequestId | None, error: MCPError) -> bytes:
-    return to_json({"jsonrpc": "2.0", "id": id, "error": error.as_json()})
+def encode_error(id: RequestId | None, error: MCPError, *, null_id: bool = False) -> bytes:
+    """An id that is not known is left out, unless the revision has it as null."""
+    known = {"id": id} if id is not None or null_id else {}
+    return to_json({"jsonrpc": "2.0", **known, "error": error.as_json()})
 
 
 def encode_request(method: str, params: JSON, id: RequestId | None = None) -> bytes:

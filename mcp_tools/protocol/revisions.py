@@ -39,6 +39,7 @@ class Revision:
     # Without: per-request _meta, mirrored headers, resultType, and cancellation by closing.
     has_sessions: bool = True
     has_batches: bool = False
+    has_null_ids: bool = False  # In an error whose request had no readable id.
     has_structured_content: bool = True
     has_resource_links: bool = True
     has_schema_references: bool = False
@@ -59,6 +60,7 @@ REVISIONS = {
         Revision(
             "2025-03-26",
             has_batches=True,
+            has_null_ids=True,
             has_structured_content=False,
             has_resource_links=False,
             has_rich_forms=False,
@@ -67,6 +69,7 @@ REVISIONS = {
         ),
         Revision(
             "2025-06-18",
+            has_null_ids=True,
             has_rich_forms=False,
             elicitation_modes=("form",),
             missing_fields=frozenset({"icons"}),

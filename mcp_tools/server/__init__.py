@@ -1,1 +1,1 @@
-"""Answers MCP requests for a known caller. Every way in ends up here, and none of it is HTTP."""
+"""The MCP methods, and the life of one request. It knows nothing of any transport."""

@@ -3,28 +3,32 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 from mcp_types import SERVER_INFO_META_KEY
 from pydantic_core import from_json
 
-from mcp_tools.calls import failures, limits
+from mcp_tools.calls import limits
 from mcp_tools.calls.access import Gate
 from mcp_tools.calls.callers import Caller
+from mcp_tools.calls.pipeline import ToolRun, find_run
+from mcp_tools.calls.reads import Completion, Read
+from mcp_tools.conf import get_settings
 from mcp_tools.declarations.prompts import Prompt
 from mcp_tools.declarations.resources import Resource
 from mcp_tools.protocol import JSON, downgrades
 from mcp_tools.protocol.clients import read_log_level
-from mcp_tools.protocol.errors import InvalidParams, MCPError, MethodNotFound, quoted
-from mcp_tools.protocol.messages import Listing, is_id, optional, required
+from mcp_tools.protocol.errors import InvalidParams, MethodNotFound, quoted
+from mcp_tools.protocol.messages import Listing, check_size, is_id, optional, required
 from mcp_tools.protocol.revisions import REVISIONS
-from mcp_tools.server import relay, subscriptions
-from mcp_tools.server.calls import Call
-from mcp_tools.server.links import Link
-from mcp_tools.server.subscriptions import Stream
-from mcp_tools.server.tool_calls import call_tool
-from mcp_tools.sessions import store as sessions
+from mcp_tools.server.streams import Stream
+from mcp_tools.sessions import cancellation, store, subscriptions
 
-Step = JSON | Listing | Call | Stream
+if TYPE_CHECKING:
+    from mcp_tools.server.request import MCPRequest
+
+Run = ToolRun | Read
+Step = JSON | Listing | Run | Stream
 
 # Lists differ by user and change at the flip of a switch, so clients should not keep them.
 _CACHE_HINTS = {"ttlMs": 0, "cacheScope": "private"}
@@ -34,22 +38,28 @@ _CACHEABLE = {
 }
 
 
-def dispatch(link: Link) -> Step:
-    caller, request = link.caller, link.request
-    if request.id is None:
-        request_id = request.params.get("requestId", "")
-        if request.method == "notifications/cancelled" and caller.session and is_id(request_id):
-            relay.cancel(caller.session, request_id)
+def dispatch(request: "MCPRequest") -> Step:
+    caller, message = request.caller, request.message
+    if message.id is None:
+        request_id = message.params.get("requestId", "")
+        if message.method == "notifications/cancelled" and caller.session and is_id(request_id):
+            limits.throttle_upkeep(caller.identity, "cancellations")
+            cancellation.cancel(caller.session, request_id)
         return {}
-    needs_stream = request.method in ("subscriptions/listen", "resources/subscribe")
-    if request.method not in caller.revision.methods or (needs_stream and not caller.can_stream):
+    needs_stream = message.method in ("subscriptions/listen", "resources/subscribe")
+    if message.method not in caller.revision.methods or (needs_stream and not caller.can_stream):
         raise MethodNotFound(
-            f"The method {quoted(request.method)} is not available.",
+            f"The method {quoted(message.method)} is not available.",
             status=200 if caller.revision.has_sessions else 404,
         )
-    if request.method != "tools/call":  # Which asks for its own scope, and audits a refusal.
+    if message.method != "tools/call":  # Which asks for its own scope, and audits a refusal.
         caller.require_scope()
-    return _METHODS[request.method](link, request.params)
+    return _METHODS[message.method](request, message.params)
+
+
+def listen_to_session(request: "MCPRequest") -> Stream:
+    """Takes the place of dispatch() for a session's own stream, which no message asks for."""
+    return Stream.of_session(request.caller, request.outbox)
 
 
 def common_fields(caller: Caller, method: str, *, complete: bool = True) -> JSON:
@@ -83,39 +93,40 @@ def _introduction(caller: Caller) -> JSON:
     }
 
 
-def _initialize(link: Link, params: JSON) -> JSON:
-    caller = link.caller
+def _initialize(request: "MCPRequest", params: JSON) -> JSON:
+    caller = request.caller
+    request.transport.open_session(caller)
     greeting = {"protocolVersion": caller.revision.name, "serverInfo": _server_info(caller)}
     return {**greeting, **_introduction(caller)}
 
 
-def _discover(link: Link, params: JSON) -> JSON:
-    return {"supportedVersions": list(reversed(REVISIONS)), **_introduction(link.caller)}
+def _discover(request: "MCPRequest", params: JSON) -> JSON:
+    return {"supportedVersions": list(reversed(REVISIONS)), **_introduction(request.caller)}
 
 
-def _list_tools(link: Link, params: JSON) -> Listing:
+def _list_tools(request: "MCPRequest", params: JSON) -> Listing:
     _refuse_cursor(params)
-    return Listing("tools", Gate(link.caller).tools())
+    return Listing("tools", Gate(request.caller).tools())
 
 
-def _list_prompts(link: Link, params: JSON) -> JSON:
-    return {"prompts": _definitions(link, link.caller.registry.prompts.values())}
+def _list_prompts(request: "MCPRequest", params: JSON) -> JSON:
+    return {"prompts": _definitions(request, request.caller.registry.prompts.values())}
 
 
-def _list_resources(link: Link, params: JSON) -> JSON:
-    resources = link.caller.registry.resources.values()
-    return {"resources": _definitions(link, (r for r in resources if not r.template.names))}
+def _list_resources(request: "MCPRequest", params: JSON) -> JSON:
+    resources = request.caller.registry.resources.values()
+    return {"resources": _definitions(request, (r for r in resources if not r.template.names))}
 
 
-def _list_templates(link: Link, params: JSON) -> JSON:
-    resources = link.caller.registry.resources.values()
-    return {"resourceTemplates": _definitions(link, (r for r in resources if r.template.names))}
+def _list_templates(request: "MCPRequest", params: JSON) -> JSON:
+    resources = request.caller.registry.resources.values()
+    return {"resourceTemplates": _definitions(request, (r for r in resources if r.template.names))}
 
 
-def _definitions(link: Link, declarations: Iterable[Prompt | Resource]) -> list[JSON]:
-    _refuse_cursor(link.request.params)
-    allowed = sorted(filter(Gate(link.caller).allows, declarations), key=lambda each: each.name)
-    return [downgrades.definition(each.definition(), link.caller.revision) for each in allowed]
+def _definitions(request: "MCPRequest", declarations: Iterable[Prompt | Resource]) -> list[JSON]:
+    _refuse_cursor(request.message.params)
+    allowed = sorted(filter(Gate(request.caller).allows, declarations), key=lambda each: each.name)
+    return [downgrades.definition(each.definition(), request.caller.revision) for each in allowed]
 
 
 def _refuse_cursor(params: JSON) -> None:
@@ -126,29 +137,30 @@ def _refuse_cursor(params: JSON) -> None:
 def _arguments(params: JSON) -> JSON:
     arguments = params.get("arguments")
     if isinstance(arguments, str):  # The whole object, sent as JSON text.
+        check_size(arguments.encode(), get_settings().MAX_VALUES)
         with suppress(ValueError):
             params = {"arguments": from_json(arguments or "{}", allow_inf_nan=False)}
     return optional(params, "arguments", dict) or {}
 
 
-def _call_tool(link: Link, params: JSON) -> Step:
-    return call_tool(link, required(params, "name", str), _arguments(params))
+def _call_tool(request: "MCPRequest", params: JSON) -> Step:
+    return find_run(request, required(params, "name", str), _arguments(params))
 
 
-def _get_prompt(link: Link, params: JSON) -> Step:
-    prompt = Gate(link.caller).prompt(required(params, "name", str))
-    return Call(link, prompt, _arguments(params), prompt.result).admit()
+def _get_prompt(request: "MCPRequest", params: JSON) -> Step:
+    prompt = Gate(request.caller).prompt(required(params, "name", str))
+    return Read(request, prompt, _arguments(params), prompt.result)
 
 
-def _read_resource(link: Link, params: JSON) -> Step:
-    uri, gate = required(params, "uri", str), Gate(link.caller)
+def _read_resource(request: "MCPRequest", params: JSON) -> Step:
+    uri, gate = required(params, "uri", str), Gate(request.caller)
     resource, values = gate.resource(uri)
     encode = partial(resource.result, uri=uri)
-    return Call(link, resource, values, encode, gate.no_resource(uri)).admit()
+    return Read(request, resource, values, encode, gate.no_resource(uri))
 
 
-def _complete(link: Link, params: JSON) -> JSON:
-    caller, gate = link.caller, Gate(link.caller)
+def _complete(request: "MCPRequest", params: JSON) -> Step:
+    caller, gate = request.caller, Gate(request.caller)
     reference, argument = required(params, "ref", dict), required(params, "argument", dict)
     target: Prompt | Resource | None
     if reference.get("type") == "ref/prompt":
@@ -161,38 +173,39 @@ def _complete(link: Link, params: JSON) -> JSON:
     if name not in target.arguments:
         raise InvalidParams(f"{target.name} has no argument {quoted(name)}.")
     others = optional(optional(params, "context", dict) or {}, "arguments", dict) or {}
-    try:
-        limits.throttle_user(caller.identity)
-        with limits.call_slot(caller.identity):
-            return {"completion": target.suggest(name, typed, others, caller.context())}
-    except Exception as error:
-        raise MCPError(failures.explain(error, target.name).message) from None
+    return Completion(request, target, name, typed, others)
 
 
-def _set_log_level(link: Link, params: JSON) -> JSON:
+def _set_log_level(request: "MCPRequest", params: JSON) -> JSON:
     level = read_log_level(params.get("level"))
-    if link.caller.session:
-        sessions.set_log_level(link.caller.session, level)
+    if request.caller.session:
+        store.set_log_level(request.caller.session, level)
     return {}
 
 
-def _subscribe(link: Link, params: JSON) -> JSON:
-    if link.caller.session:
-        subscriptions.subscribe(link.caller, link.caller.session, required(params, "uri", str))
+def _subscribe(request: "MCPRequest", params: JSON) -> JSON:
+    if request.caller.session:
+        subscriptions.subscribe(
+            request.caller, request.caller.session, required(params, "uri", str)
+        )
     return {}
 
 
-def _unsubscribe(link: Link, params: JSON) -> JSON:
-    if link.caller.session:
-        subscriptions.unsubscribe(link.caller.session, required(params, "uri", str))
+def _unsubscribe(request: "MCPRequest", params: JSON) -> JSON:
+    if request.caller.session:
+        subscriptions.unsubscribe(request.caller.session, required(params, "uri", str))
     return {}
 
 
-_METHODS: dict[str, Callable[[Link, JSON], Step]] = {
+def _listen(request: "MCPRequest", params: JSON) -> Stream:
+    return Stream.requested(request.caller, request.outbox, request.message)
+
+
+_METHODS: dict[str, Callable[["MCPRequest", JSON], Step]] = {
     "completion/complete": _complete,
     "initialize": _initialize,
     "logging/setLevel": _set_log_level,
-    "ping": lambda link, params: {},
+    "ping": lambda request, params: {},
     "prompts/get": _get_prompt,
     "prompts/list": _list_prompts,
     "resources/list": _list_resources,
@@ -201,7 +214,7 @@ _METHODS: dict[str, Callable[[Link, JSON], Step]] = {
     "resources/templates/list": _list_templates,
     "resources/unsubscribe": _unsubscribe,
     "server/discover": _discover,
-    "subscriptions/listen": lambda link, params: Stream.requested(link),
+    "subscriptions/listen": _listen,
     "tools/call": _call_tool,
     "tools/list": _list_tools,
 }

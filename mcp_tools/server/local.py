@@ -1,45 +1,57 @@
-"""A way in without HTTP, for the admin's console, the management command and the test client."""
+"""A way in without a connection, for the admin's console, the command and the test client."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
-from asgiref.sync import async_to_sync, sync_to_async
 from django.http import HttpRequest
 from pydantic_core import from_json, to_json
 
 from mcp_tools.calls import catalog
 from mcp_tools.calls.callers import Caller
+from mcp_tools.conf import get_settings
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import Client
-from mcp_tools.protocol.errors import MCPError
-from mcp_tools.protocol.messages import Request
+from mcp_tools.protocol.errors import MCPError, MethodNotFound
+from mcp_tools.protocol.messages import Request, parse
 from mcp_tools.protocol.revisions import LATEST, Revision
-from mcp_tools.server.exchanges import Exchange
-from mcp_tools.server.hosts import Host
-from mcp_tools.server.links import Link
 from mcp_tools.server.outbox import Outbox
-from mcp_tools.server.rounds import Asker
+from mcp_tools.server.request import MCPRequest
+from mcp_tools.server.runners import Runner
+from mcp_tools.server.transports import Asker, Transport
+from mcp_tools.threads.coroutines import run_without_loop
 
 
-@dataclass
-class LocalOrigin:
-    """Runs requests on the calling thread, so they see its transaction."""
+class LocalTransport(Transport):
+    """Runs requests on the calling thread, so that they see its transaction."""
 
-    registry: Registry
-    request: HttpRequest
-    client: Client
-    revision: Revision = LATEST
-    # Gives the client's result for a request of ours. Without it they come as input_required.
-    answer: Callable[[JSON], JSON | None] | None = None
-    notifications: list[JSON] = field(default_factory=list)
-    session_id: str | None = None
-    can_stream: bool = True
+    def __init__(
+        self,
+        registry: Registry,
+        request: HttpRequest,
+        client: Client,
+        revision: Revision = LATEST,
+        answer: Callable[[JSON], JSON | None] | None = None,
+    ) -> None:
+        """`answer` replies to a request of ours. Without it, they come as input_required."""
+        super().__init__(registry)
+        self._request, self._client, self._revision = request, client, revision
+        self._answer = answer
+        self._notifications: list[JSON] = []
 
     def send(self, method: str, params: JSON) -> JSON:
         """The result, just as it would look on the wire. Raises MCPError."""
-        params = from_json(to_json({"_meta": {"progressToken": 1}, **params}))
-        response = async_to_sync(self._exchange)(Request(method, params, id=1))
+        if method == "subscriptions/listen":
+            raise MethodNotFound("Only a connection can listen for changes.")
+        params = {"_meta": {"progressToken": 1}, **params}
+        body = to_json({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
+        message, outbox = parse(body, get_settings().MAX_VALUES), Outbox()
+        assert isinstance(message, Request)
+        request = MCPRequest(message, self, Runner(self._request), outbox)
+        try:
+            response = run_without_loop(request.respond())
+        finally:
+            outbox.close()
+            self._notifications += map(from_json, outbox.take())
         if response is None:
             raise MCPError("The call was cancelled.")
         result: JSON = from_json(response)["result"]
@@ -48,26 +60,22 @@ class LocalOrigin:
     def sent(self, kind: str) -> list[JSON]:
         """The parameters of each notification of one kind."""
         method = f"notifications/{kind}"
-        return [each["params"] for each in self.notifications if each["method"] == method]
+        return [each["params"] for each in self._notifications if each["method"] == method]
+
+    def caller(self) -> Caller:
+        return self.identify(self._request)
 
     def identify(self, request: HttpRequest) -> Caller:
         # Always read afresh: a test's rollback changes settings with no signal.
         return Caller(
-            self.registry, catalog.load(), request, self.revision, self.client, log_level="debug"
+            self.registry, catalog.load(), request, self._revision, self._client, log_level="debug"
         )
 
-    def identify_at_once(self, request: HttpRequest) -> None:
-        return None
-
-    def asker(self, link: Link) -> Asker | None:
-        if (answer := self.answer) is None:
+    def asker(self, caller: Caller, outbox: Outbox) -> Asker | None:
+        if (answer := self._answer) is None:
             return None
-        return sync_to_async(lambda requests: {key: answer(each) for key, each in requests.items()})
 
-    async def _exchange(self, request: Request) -> bytes | None:
-        outbox = Outbox()
-        try:
-            return await Exchange(request, self, Host(self.request), outbox).run()
-        finally:
-            outbox.close()
-            self.notifications += map(from_json, outbox.take())
+        async def ask(questions: dict[str, JSON]) -> dict[str, JSON | None]:
+            return {key: answer(question) for key, question in questions.items()}
+
+        return ask

@@ -1,6 +1,5 @@
 """Puts changes on the bus, so that clients hear of them whichever worker they listen on."""
 
-import asyncio
 from typing import Any
 
 from django.db import transaction
@@ -13,8 +12,9 @@ from mcp_tools.calls import catalog
 from mcp_tools.declarations.registry import Registry, changed
 from mcp_tools.models import Session, ToolSetting
 from mcp_tools.protocol import JSON
-from mcp_tools.sessions import store as sessions
-from mcp_tools.threads import pool as threads
+from mcp_tools.sessions import store
+from mcp_tools.threads import pool
+from mcp_tools.threads.coroutines import running_loop
 
 TOOLS_CHANGED = "notifications/tools/list_changed"
 
@@ -23,19 +23,13 @@ def registry_topic(key: str) -> str:
     return f"registry:{key}"
 
 
-def session_topic(session: Session) -> str:
-    return f"session:{session.digest}"
-
-
 @receiver(changed)
 def _registry_changed(sender: Registry, *, method: str, params: JSON, **kwargs: Any) -> None:
     topic, message = registry_topic(sender.key), {"method": method, "params": params}
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
+    if running_loop():  # Async code has no transaction to wait for, and must not block.
+        pool.shared().submit(bus.publish, topic, message)
+    else:
         bus.publish_on_commit(topic, message)
-    else:  # Async code has no transaction to wait for, and must not block.
-        threads.control().submit(bus.publish, topic, message)
 
 
 @receiver([post_save, post_delete], sender=ToolSetting)
@@ -52,6 +46,5 @@ def tools_changed(registry_key: str, using: str) -> None:
 
 @receiver(post_delete, sender=Session)
 def _session_ended(*, instance: Session, using: str, **kwargs: Any) -> None:
-    sessions.forget(instance)
     if instance.expires_at > timezone.now():  # An expired one has no stream left to end.
-        bus.publish_on_commit(session_topic(instance), {"ended": True}, using)
+        bus.publish_on_commit(store.topic_of(instance), {"ended": True}, using)

@@ -1,7 +1,4 @@
-import asyncio
-from contextlib import suppress
-
-from mcp_tools.server.alarms import Alarm
+from mcp_tools.threads.alarms import Alarm
 
 # What one request may send ahead of its response. Counting what was sent, not what is unread,
 # bounds memory even on daphne, which buffers for a slow reader without ever pushing back.
@@ -12,9 +9,8 @@ class Outbox:
     """Messages on their way to the client. Any thread may add one."""
 
     def __init__(self) -> None:
-        self.loop = asyncio.get_running_loop()
         self._messages: list[bytes] = []
-        self._alarm, self._is_awaited = Alarm(), False
+        self._alarm = Alarm()
         self._sent = 0
         self.is_open = False  # Whether the reply has to be a stream.
         self.is_closed = False
@@ -34,9 +30,7 @@ class Outbox:
 
     def open(self) -> None:
         self.is_open = True
-        if self._is_awaited:
-            with suppress(RuntimeError):  # A tool's thread can outlive the loop.
-                self.loop.call_soon_threadsafe(self._alarm.ring)
+        self._alarm.ring()
 
     def close(self) -> None:
         self.is_closed = True
@@ -50,9 +44,6 @@ class Outbox:
 
     async def wait(self, timeout: float, *, until_open: bool = False) -> None:
         """Until there is something to send, or the time is up."""
-        self._is_awaited = True  # First, so that a message added after the look below rings.
-        try:
-            if not (self._messages or self.is_closed or (until_open and self.is_open)):
-                await self._alarm.sleep(timeout)
-        finally:
-            self._is_awaited = False
+        self._alarm.set()  # First, so that a message added after the look below rings.
+        if not (self._messages or self.is_closed or (until_open and self.is_open)):
+            await self._alarm.sleep(timeout)

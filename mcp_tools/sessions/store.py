@@ -1,30 +1,31 @@
 """Opening, finding and ending the sessions of the handshake revisions."""
 
 import secrets
-import time
 from datetime import timedelta
 from typing import Any
 
 from django.db.models import Model
 from django.utils import timezone
 
+from mcp_tools.calls import limits
 from mcp_tools.calls.callers import Caller
 from mcp_tools.calls.redaction import bounded, storable
+from mcp_tools.conf import get_settings
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.models import Session
-from mcp_tools.models.base import digest, touch
-from mcp_tools.models.transactions import writing
+from mcp_tools.models.base import BATCH_SIZE, digest, primary, touch
 from mcp_tools.protocol.errors import InvalidRequest
 
 # Long, and renewed by use: some clients never recover from the 404 of an expired session.
 LIFETIME = timedelta(days=30)
 
-# The anonymous sessions read in the current second, for calls that need no thread otherwise.
-_recent: tuple[int, dict[str, Session]] = (0, {})
+# Every anonymous caller's sessions count together, as nothing tells those callers apart.
+ANONYMOUS_SHARES = 10
 
 
 def create(caller: Caller) -> str:
     """Open a session and return its id."""
+    limits.throttle_upkeep(caller.identity, "new sessions")
     session_id = secrets.token_urlsafe(32)
     caller.session = Session.add(
         LIFETIME.total_seconds(),
@@ -36,46 +37,44 @@ def create(caller: Caller) -> str:
         client_version=storable(caller.client.version, 50),
         capabilities=bounded(caller.client.capabilities),
     )
+    _end_surplus(caller.session.user_id)
     return session_id
 
 
 def find(session_id: str, registry: Registry, user: Any) -> Session:
     """To anyone but its owner, a session does not exist."""
-    recent, key = _this_second(), digest(session_id)
-    session = next(iter(Session.live().filter(digest=key)), None)
+    session = next(iter(Session.live().filter(digest=digest(session_id))), None)
     if session is None or (session.registry, session.user_id) != (registry.key, _owner(user)):
         raise InvalidRequest("The session has ended. Send initialize again.", status=404)
     touch(session, "last_seen_at", expires_at=timezone.now() + LIFETIME)
-    if session.user_id is None:
-        recent[key] = session
     return session
 
 
-def find_recent(session_id: str, registry: Registry) -> Session | None:
-    session = _this_second().get(digest(session_id))
-    return session if session and session.registry == registry.key else None
-
-
 def set_log_level(session: Session, level: str) -> None:
-    with writing(Session):
-        Session.live().filter(pk=session.pk).update(log_level=level)
-    forget(session)
+    Session.live().filter(pk=session.pk).update(log_level=level)
 
 
-def end(session: Session) -> None:
-    with writing(Session):
-        session.delete()
+def end(session_id: str) -> None:
+    primary(Session).filter(digest=digest(session_id)).delete()
 
 
-def forget(session: Session) -> None:
-    _this_second().pop(session.digest, None)
+def topic_of(session: Session) -> str:
+    """Where the bus carries news of a session."""
+    return f"session:{session.digest}"
 
 
-def _this_second() -> dict[str, Session]:
-    global _recent
-    if _recent[0] != (second := int(time.monotonic())):
-        _recent = (second, {})
-    return _recent[1]
+def request_key(session_digest: str, request_id: object) -> str:
+    """What a row about one request of one session is stored under."""
+    return digest(f"{session_digest} {request_id!r}")
+
+
+def _end_surplus(user_id: Any) -> None:
+    """Clients seldom end their sessions, so the one unused for longest makes way."""
+    if (limit := get_settings().MAX_SESSIONS_PER_USER) is not None:
+        limit *= ANONYMOUS_SHARES if user_id is None else 1
+        own = primary(Session).filter(user=user_id).order_by("-last_seen_at", "-pk")
+        if surplus := list(own.values_list("pk", flat=True)[limit : limit + BATCH_SIZE]):
+            own.filter(pk__in=surplus).delete()
 
 
 def _owner(user: Any) -> Any:

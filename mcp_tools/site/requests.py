@@ -1,25 +1,83 @@
+"""Requests that did not come over HTTP.
+
+This is the one module that relies on how Django's own middleware knows a user and a CSRF check.
+"""
+
 import io
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 from django.conf import settings
+from django.contrib.sessions.backends import signed_cookies
 from django.core.handlers.wsgi import WSGIRequest
 from django.http import HttpRequest
+from django.urls import ResolverMatch, get_script_prefix
+
+_FORMS = ("application/x-www-form-urlencoded", "multipart/form-data")
 
 
-def make_request(user: Any, auth: Any = None) -> HttpRequest:
+class SiteRequest(WSGIRequest):
+    """Another request from the sender of `original`: its host, scheme and headers are the same."""
+
+    target: ResolverMatch | None = None  # What serves it, if not the view at its URL.
+
+    def __init__(self, original: HttpRequest) -> None:
+        body = b"" if original.content_type in _FORMS else original.body  # A form is read once.
+        super().__init__(
+            {
+                **original.META,
+                "PATH_INFO": _for_wsgi(original.path_info),
+                "SCRIPT_NAME": _for_wsgi(original.path.removesuffix(original.path_info)),
+                "CONTENT_LENGTH": str(len(body)),
+                "wsgi.input": io.BytesIO(body),
+                "wsgi.url_scheme": original.scheme,
+            }
+        )
+        if hasattr(original, "scope"):
+            self.scope = original.scope
+
+    def sign_in(self, user: Any, auth: Any) -> None:
+        """As far as the site's middleware and views can tell. There is no login session."""
+        set_user(self, user, auth)
+        self._cached_user = self._acached_user = user
+        self._dont_enforce_csrf_checks = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "session" and getattr(value, "session_key", "") is None:
+            # No browser would get its cookie, so a stored session would only be left behind.
+            value = signed_cookies.SessionStore()
+        super().__setattr__(name, value)
+
+
+def make_request(user: Any, auth: Any = None, path: str | None = None) -> HttpRequest:
     """A request for a caller who did not come over HTTP, on a host that the site accepts."""
     from django.contrib.auth.models import AnonymousUser
 
     hosts = (host.lstrip(".") for host in settings.ALLOWED_HOSTS if host != "*")
-    request: Any = WSGIRequest(
-        {
-            "REQUEST_METHOD": "POST",
-            "PATH_INFO": "/",
-            "REMOTE_ADDR": "127.0.0.1",
-            "HTTP_HOST": next(hosts, "localhost"),
-            "wsgi.input": io.BytesIO(),
-            "wsgi.url_scheme": "https" if settings.SECURE_SSL_REDIRECT else "http",
-        }
-    )
-    request.user, request.auth = user or AnonymousUser(), auth
-    return cast(HttpRequest, request)
+    prefix, is_secure = get_script_prefix().rstrip("/"), settings.SECURE_SSL_REDIRECT
+    environ = {
+        "REQUEST_METHOD": "POST",
+        "SCRIPT_NAME": _for_wsgi(prefix),
+        "PATH_INFO": _for_wsgi((path or "").removeprefix(prefix)),
+        "REMOTE_ADDR": "127.0.0.1",
+        "HTTP_HOST": next(hosts, "localhost"),
+        "wsgi.input": io.BytesIO(),
+        "wsgi.url_scheme": "https" if is_secure else "http",
+    }
+    if settings.PREPEND_WWW:
+        environ["HTTP_HOST"] = f"www.{str(environ['HTTP_HOST']).removeprefix('www.')}"
+    request = WSGIRequest(environ)
+    set_user(request, user or AnonymousUser(), auth)
+    return request
+
+
+def set_user(request: Any, user: Any, auth: Any) -> None:
+    request.user, request.auser, request.auth = user, partial(_awaitable, user), auth
+
+
+async def _awaitable(user: Any) -> Any:
+    return user
+
+
+def _for_wsgi(text: str) -> str:
+    return text.encode().decode("latin-1")

@@ -1,122 +1,174 @@
-"""Bounded pools of persistent threads, which treat database connections as a request would."""
+"""One bounded pool of persistent threads, in which handlers can never take them all.
 
-import atexit
-import sys
+A job that runs a handler needs a seat, and there are fewer seats than threads. So authentication,
+lists and cancellations never wait behind slow tools, and only a known caller waits for a seat.
+"""
+
 import threading
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Executor, Future, wait
+from concurrent.futures import Executor, Future
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from asgiref.sync import sync_to_async
 from django.db import close_old_connections, reset_queries
 
 from mcp_tools.conf import get_settings
-from mcp_tools.protocol.errors import Unavailable
 
 T = TypeVar("T")
-Job = tuple[Future[Any], Callable[[], Any]]
 
-CONTROL_THREADS = 4
-CONTROL_QUEUE = 20_000
-BACKLOG_GRACE = 3  # Seconds that an exiting process waits for its audit rows to be written.
+SPARE_THREADS = 4
+
+
+class Job(NamedTuple):
+    future: Future[Any]
+    work: Callable[[], Any]
+    is_seated: bool = False
+
+    def run(self, before_result: Callable[[], None] = lambda: None) -> None:
+        publish = None
+        if self.future.set_running_or_notify_cancel():
+            try:
+                publish = partial(self.future.set_result, self.work())
+            except BaseException as error:
+                publish = partial(self.future.set_exception, error)
+        before_result()
+        if publish:
+            publish()
 
 
 class Pool(Executor):
-    """Unlike ThreadPoolExecutor it refuses work when full, and never holds up the exit."""
+    """Unlike ThreadPoolExecutor, it never holds up the process's exit."""
 
-    def __init__(self, name: str, size: int, queue: int) -> None:
-        self._name, self._size, self._capacity = name, size, size + queue
+    def __init__(self, name: str, size: int, seats: int = 0) -> None:
+        self._name, self._size, self._free_seats = name, size, seats
         self._jobs: SimpleQueue[Job] = SimpleQueue()
+        self._waiting: deque[Job] = deque()
+        self._seated: set[int] = set()  # The ids of the threads that have a seat.
         self._lock = threading.Lock()
         self._threads = self._load = 0
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        job = Job(Future(), partial(_with_connections, partial(fn, *args, **kwargs)))
         with self._lock:
-            if self._load >= self._capacity:
-                raise Unavailable("The server is busy. Retry in a second.")
-            self._load += 1
-            if self._threads < min(self._load, self._size):
-                self._threads += 1
-                name = f"{self._name}-{self._threads}"
-                threading.Thread(target=self._work, name=name, daemon=True).start()
-        future: Future[T] = Future()
-        self._jobs.put((future, partial(fn, *args, **kwargs)))
-        return future
+            self._start(job)
+        return job.future
+
+    def submit_seated(self, work: Callable[[], T]) -> Future[T]:
+        job = Job(Future(), partial(_with_connections, work), is_seated=True)
+        with self._lock:
+            self._waiting.append(job)
+            self._fill_seat()
+        return job.future
+
+    def take_seat(self) -> bool:
+        """Give the job on this thread a seat, if one is free, and so spare it a second hop."""
+        thread = threading.get_ident()
+        with self._lock:
+            if self._free_seats and thread not in self._seated:
+                self._free_seats -= 1
+                self._seated.add(thread)
+            return thread in self._seated
+
+    def has_room(self, queue: int) -> bool:
+        return bool(self._free_seats) or len(self._waiting) < queue
+
+    def _fill_seat(self) -> None:
+        if self._waiting and self._free_seats:
+            self._free_seats -= 1
+            self._start(self._waiting.popleft())
+
+    def _start(self, job: Job) -> None:
+        self._load += 1
+        if self._threads < min(self._load, self._size):
+            self._threads += 1
+            name = f"{self._name}-{self._threads}"
+            threading.Thread(target=self._work, name=name, daemon=True).start()
+        self._jobs.put(job)
 
     def _work(self) -> None:
         while True:
-            _run(self._jobs.get(), self._as_request)
-            with self._lock:
-                self._load -= 1
+            job = self._jobs.get()
+            if job.is_seated:
+                self._seated.add(threading.get_ident())
+            job.run(before_result=self._vacate)
+            del job  # Or an idle thread would keep its request.
 
-    @staticmethod
-    def _as_request(work: Callable[[], T]) -> T:
-        reset_queries()
-        close_old_connections()
-        try:
-            return work()
-        finally:
-            close_old_connections()
+    def _vacate(self) -> None:
+        with self._lock:
+            self._load -= 1
+            if (thread := threading.get_ident()) in self._seated:
+                self._seated.remove(thread)
+                self._free_seats += 1
+                self._fill_seat()
+
+
+class Seated(Executor):
+    """The shared pool, for jobs that run a handler."""
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        return shared().submit_seated(partial(fn, *args, **kwargs))
 
 
 class Lease(Executor):
-    """One thread of a pool, taken at first use and kept until released.
+    """One seated thread, taken at first use and kept until released.
 
     Django's async ORM needs the same thread for each query of a call, and most calls need none.
+    It waits for a seat however long the queue is: a handler that has begun cannot be refused.
     """
 
-    def __init__(self, pool: Callable[[], Pool]) -> None:
-        self._pool = pool
+    def __init__(self, scope: Callable[[], AbstractContextManager[Any]] = nullcontext) -> None:
+        self._scope = scope
         self._jobs: SimpleQueue[Job | None] | None = None
-        self._released = False
+        self._unfinished: list[Future[Any]] = []
+        self._is_released = False
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        if self._released:  # A task that the handler left running.
-            return self._pool().submit(fn, *args, **kwargs)
+        if self._is_released:  # A task that the handler left running.
+            return Seated().submit(fn, *args, **kwargs)
         if self._jobs is None:
-            jobs: SimpleQueue[Job | None] = SimpleQueue()
-            self._pool().submit(self._serve, jobs)
-            self._jobs = jobs
-        future: Future[T] = Future()
-        self._jobs.put((future, partial(fn, *args, **kwargs)))
-        return future
+            self._jobs = SimpleQueue()
+            Seated().submit(self._serve, self._jobs)
+        job = Job(Future(), partial(fn, *args, **kwargs))
+        self._unfinished = [*(each for each in self._unfinished if not each.done()), job.future]
+        self._jobs.put(job)
+        return job.future
 
-    def release(self) -> None:
-        self._released = True
+    def release(self, when_idle: Callable[[], None]) -> None:
+        """Work that was given up on runs on, and `when_idle` is called only after it."""
+        if all(each.done() for each in self._unfinished):
+            when_idle()
+        else:
+            self.submit(when_idle)
+        self._is_released = True
         if self._jobs is not None:
             self._jobs.put(None)
 
-    @staticmethod
-    def _serve(jobs: "SimpleQueue[Job | None]") -> None:
-        for job in iter(jobs.get, None):
-            _run(job, lambda work: work())
-
-
-def _run(job: Job, call: Callable[[Callable[[], Any]], Any]) -> None:
-    future, work = job
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(call(work))
-        except BaseException as error:
-            future.set_exception(error)
+    def _serve(self, jobs: "SimpleQueue[Job | None]") -> None:
+        with self._scope():
+            for job in iter(jobs.get, None):
+                job.run()
 
 
 @cache
-def handlers() -> Pool:
-    """For the project's code, which may take as long as it likes."""
-    return Pool("mcp-handler", get_settings().THREADS, get_settings().MAX_QUEUED_CALLS)
+def shared() -> Pool:
+    seats = get_settings().THREADS
+    return Pool("mcp-worker", seats + SPARE_THREADS, seats)
 
 
-@cache
-def control() -> Pool:
-    """For the server's own brief work, so that a cancellation never waits behind slow tools."""
-    return Pool("mcp-control", CONTROL_THREADS, CONTROL_QUEUE)
+async def on_pool(work: Callable[[], T], *, seated: bool = False) -> T:
+    executor: Any = Seated() if seated else shared()
+    return await sync_to_async(work, thread_sensitive=False, executor=executor)()
 
 
-@cache
-def backlog() -> Pool:
-    """For audit rows that are waiting for SQLite's write lock."""
-    pool = Pool("mcp-backlog", 1, sys.maxsize)
-    atexit.register(lambda: wait([pool.submit(lambda: None)], BACKLOG_GRACE))
-    return pool
+def _with_connections(work: Callable[[], T]) -> T:
+    """Treat the thread's database connections as a request would."""
+    reset_queries()
+    close_old_connections()
+    try:
+        return work()
+    finally:
+        close_old_connections()

@@ -22,7 +22,7 @@ from tests.support.sites import eventually
 
 @pytest.fixture(scope="module")
 def site(sites):
-    quick = {"mcp_tools.http.conversations.SILENCE": 2}
+    quick = {"mcp_tools.http.responder.SILENCE": 2}
     with sites(MORE_MIDDLEWARE=["django.middleware.gzip.GZipMiddleware"], CONSTANTS=quick) as site:
         yield site
 

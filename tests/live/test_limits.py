@@ -7,7 +7,7 @@ from tests.support.sites import eventually, needs_services
 
 
 def test_streams_are_capped_and_end_when_their_token_is_revoked(sites, entry):
-    quick = {"mcp_tools.server.subscriptions.RECHECK_INTERVAL": 0.2}
+    quick = {"mcp_tools.server.streams.RECHECK_INTERVAL": 0.2}
     with sites(MCP_TOOLS={"MAX_STREAMS_PER_USER": 2, "ASK_TIMEOUT": 1}, CONSTANTS=quick) as site:
         server = site.serve(entry=entry)
         client = server.client()

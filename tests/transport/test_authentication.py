@@ -101,6 +101,7 @@ def test_use_extends_a_session_with_at_most_one_write_a_minute(http):
     assert all(query["sql"].startswith("SELECT") for query in queries)
 
 
+@pytest.mark.django_db(transaction=True)
 def test_an_expired_session_is_gone_and_new_ones_sweep_it_away(http, monkeypatch):
     client = http.on(SESSION)
     Session.objects.update(expires_at=timezone.now())

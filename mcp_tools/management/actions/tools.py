@@ -8,14 +8,14 @@ from django.core.management.base import CommandError
 
 from mcp_tools.calls.access import Gate
 from mcp_tools.declarations.advice import advise, estimate_tokens
+from mcp_tools.http.routes import endpoint_path
 from mcp_tools.management.actions.base import Actions, all_tools, find_tool, find_user
 from mcp_tools.management.terminal import ask_in_terminal
 from mcp_tools.models import ToolSetting
-from mcp_tools.models.transactions import writing
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.protocol.revisions import LATEST, REVISIONS
-from mcp_tools.server.local import LocalOrigin
+from mcp_tools.server.local import LocalTransport
 from mcp_tools.site.requests import make_request
 
 
@@ -62,17 +62,17 @@ class ToolActions(Actions):
         """Call a tool as a client would, and print its result."""
         registry, entry = find_tool(name)
         interactive = sys.stdin is not None and sys.stdin.isatty()
-        origin = LocalOrigin(
+        transport = LocalTransport(
             registry,
-            make_request(find_user(user) if user else None),
+            make_request(find_user(user) if user else None, path=endpoint_path(registry)),
             Client("manage.py", capabilities={"elicitation": {}} if interactive else {}),
             REVISIONS[revision],
             ask_in_terminal,
         )
         try:
-            result = origin.send("tools/call", {"name": entry.tool.name, "arguments": arguments})
+            result = transport.send("tools/call", {"name": entry.tool.name, "arguments": arguments})
         except MCPError as error:
-            reason = Gate(origin.identify(origin.request)).refusal(entry)
+            reason = Gate(transport.caller()).refusal(entry)
             hint = " Choose a user with --user." if "permission" in reason and not user else ""
             raise CommandError(reason + hint or error.message) from None
         text = "\n".join(block.get("text") or json.dumps(block) for block in result["content"])
@@ -90,8 +90,7 @@ class ToolActions(Actions):
 
     def _switch(self, name: str, *, enabled: bool) -> None:
         registry, entry = find_tool(name)
-        with writing(ToolSetting):
-            ToolSetting.objects.update_or_create(
-                registry=registry.key, name=entry.tool.name, defaults={"enabled": enabled}
-            )
+        ToolSetting.objects.update_or_create(
+            registry=registry.key, name=entry.tool.name, defaults={"enabled": enabled}
+        )
         self.stdout.write(f"{name} is {'on' if enabled else 'off'}.")

@@ -4,14 +4,15 @@ from django.core.management.base import BaseCommand, CommandParser
 
 from mcp_tools.management.actions.cleanup import CleanupActions
 from mcp_tools.management.actions.config import ConfigActions
+from mcp_tools.management.actions.serve import ServeActions
 from mcp_tools.management.actions.tokens import TokenActions
 from mcp_tools.management.actions.tools import ToolActions
 
-GROUPS = [ToolActions, TokenActions, ConfigActions, CleanupActions]
+GROUPS = [ToolActions, TokenActions, ConfigActions, ServeActions, CleanupActions]
 
 
 class Command(BaseCommand):
-    help = "Inspect, call and switch MCP tools, issue tokens and clean up."
+    help = "Inspect, call and switch MCP tools, issue tokens, serve over stdio and clean up."
     requires_system_checks = []  # A tool must be easy to switch off, whatever else is wrong.
 
     def add_arguments(self, parser: CommandParser) -> None:

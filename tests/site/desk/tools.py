@@ -223,7 +223,7 @@ def count_members() -> int:
 @tool(annotations=Hint.READ_ONLY)
 async def count_holdings() -> dict:
     """The process's tasks, and its threads other than those of a bounded pool."""
-    pooled = ("mcp-handler", "mcp-control", "mcp-backlog", "asyncio_")
+    pooled = ("mcp-worker", "mcp-timers", "mcp-backlog", "asyncio_")
     threads = [thread for thread in threading.enumerate() if not thread.name.startswith(pooled)]
     await asyncio.sleep(0.2)  # Long enough for this call's own watchers to have started.
     return {"tasks": len(asyncio.all_tasks()), "threads": len(threads)}

@@ -1,0 +1,140 @@
+"""CALL_MIDDLEWARE: the project's own code around each run of a tool, in the shape of Django's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from asgiref.sync import sync_to_async
+from django.core.exceptions import MiddlewareNotUsed
+from django.utils.module_loading import import_string
+from mcp_types import CallToolResult
+
+from mcp_tools.calls.handlers import invoke, invoke_async
+from mcp_tools.conf import get_settings
+from mcp_tools.declarations.context import Context
+from mcp_tools.declarations.handlers import Bound
+from mcp_tools.declarations.results import ready_result
+from mcp_tools.declarations.schemas import raw_validator
+from mcp_tools.protocol import JSON
+from mcp_tools.threads.coroutines import wait_for
+
+if TYPE_CHECKING:
+    from mcp_tools.calls.pipeline import ToolRun
+
+Layer = Callable[["Call"], Any]
+
+
+@dataclass(frozen=True)
+class Call:
+    """One run of a tool, as middleware sees it."""
+
+    id: str  # The same in each run of a call that asks questions.
+    tool: str
+    arguments: dict[str, Any] = field(repr=False)
+    context: Context
+    _core: "_Core" = field(repr=False)
+
+
+def can_await() -> bool:
+    """Whether an async tool can stay on the event loop. Sync middleware needs it on a thread."""
+    paths = get_settings().CALL_MIDDLEWARE
+    return not paths or _async_chain(paths) is not None
+
+
+def run(tool_run: "ToolRun", bound: Bound) -> JSON:
+    if not (paths := get_settings().CALL_MIDDLEWARE):
+        return invoke(tool_run.state, bound.run, tool_run.tool.handler.contract.tool_result)
+    core = _Core(tool_run, bound)
+    return core.as_json(_sync_chain(paths)(core.call()))
+
+
+async def run_async(tool_run: "ToolRun", bound: Bound) -> JSON:
+    chain = _async_chain(paths) if (paths := get_settings().CALL_MIDDLEWARE) else None
+    if chain is None:
+        return await invoke_async(bound.run, tool_run.tool.handler.contract.tool_result)
+    core = _Core(tool_run, bound)
+    return core.as_json(await chain(core.call()))
+
+
+class _Core:
+    """What the innermost call_next() runs."""
+
+    def __init__(self, tool_run: "ToolRun", bound: Bound) -> None:
+        self._run, self._bound, self._contract = tool_run, bound, tool_run.tool.handler.contract
+        self._structured: Any = self  # What the handler gave. No result can hold this stand-in.
+
+    def call(self) -> Call:
+        run = self._run
+        return Call(
+            run.state.answers.id, run.tool.name, {**self._bound.arguments}, run.context, self
+        )
+
+    def invoke(self, call: Call) -> CallToolResult:
+        handler = self._handler(call)
+        return self._as_model(invoke(self._run.state, handler, self._contract.tool_result))
+
+    async def invoke_async(self, call: Call) -> CallToolResult:
+        return self._as_model(await invoke_async(self._handler(call), self._contract.tool_result))
+
+    def as_json(self, result: Any) -> JSON:
+        if not isinstance(result, CallToolResult):
+            raise TypeError(
+                f"CALL_MIDDLEWARE returned a {type(result).__name__}. Each one must return a "
+                "CallToolResult, such as the one that call_next(call) gives."
+            )
+        encoded, schema = ready_result(result), self._contract.output_schema
+        structured = encoded.get("structuredContent")
+        is_new = schema and not result.is_error and structured != self._structured
+        if is_new and (problems := raw_validator(schema or {})(structured)):
+            raise TypeError(f"CALL_MIDDLEWARE broke the tool's output schema: {problems[0]}")
+        return encoded
+
+    def _handler(self, call: Call) -> Callable[[], Any]:
+        if call.arguments != self._bound.arguments:  # The user confirmed, and the log has, these.
+            raise TypeError("CALL_MIDDLEWARE cannot change the arguments. Raise ToolError instead.")
+        return self._bound.run
+
+    def _as_model(self, result: JSON) -> CallToolResult:
+        model = CallToolResult.model_validate(result)
+        self._structured = ready_result(model).get("structuredContent")  # A copy, not to be edited.
+        return model
+
+
+@cache
+def _sync_chain(paths: tuple[str, ...]) -> Layer:
+    def innermost(call: Call) -> CallToolResult:
+        return call._core.invoke(call)
+
+    chain: Layer = innermost
+    for factory in map(import_string, reversed(paths)):
+        if getattr(factory, "sync_capable", True):
+            chain = _wrap(factory, chain) or chain
+        elif layer := _wrap(factory, sync_to_async(chain)):
+            chain = _as_sync(layer)
+    return chain
+
+
+@cache
+def _async_chain(paths: tuple[str, ...]) -> Layer | None:
+    async def innermost(call: Call) -> CallToolResult:
+        return await call._core.invoke_async(call)
+
+    factories = [import_string(path) for path in reversed(paths)]
+    if not all(getattr(factory, "async_capable", False) for factory in factories):
+        return None
+    chain: Layer = innermost
+    for factory in factories:
+        chain = _wrap(factory, chain) or chain
+    return chain
+
+
+def _wrap(factory: Callable[[Layer], Layer], call_next: Layer) -> Layer | None:
+    try:
+        return factory(call_next)
+    except MiddlewareNotUsed:
+        return None
+
+
+def _as_sync(layer: Layer) -> Layer:
+    return lambda call: wait_for(layer(call))

@@ -1,0 +1,216 @@
+"""One run of one tool, top to bottom. Every way in comes through ToolRun.run() or its async twin.
+
+A tool that asks a question unwinds, and gets a new run, with every check, once the answer is in.
+"""
+
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, suppress
+from functools import partial
+
+from asgiref.sync import sync_to_async
+
+from mcp_tools.calls import failures, limits, middleware, transactions
+from mcp_tools.calls.access import Gate, Refused, is_due_a_recheck, recheck
+from mcp_tools.calls.audit import Record
+from mcp_tools.calls.catalog import Entry
+from mcp_tools.calls.confirmation import confirm
+from mcp_tools.calls.state import CallState, Stop, Stopped
+from mcp_tools.declarations.handlers import Bound
+from mcp_tools.declarations.questions import Pending
+from mcp_tools.declarations.results import error_result
+from mcp_tools.models.audit import Outcome
+from mcp_tools.protocol import JSON
+from mcp_tools.protocol.errors import InsufficientScope, MCPError, Unavailable
+from mcp_tools.signals import tool_called
+
+OnThread = Callable[[Callable[[], JSON]], Awaitable[JSON]]
+
+
+class ErrorResult(Exception):
+    """Carries an isError result out of the transaction, so that it rolls back."""
+
+    def __init__(self, result: JSON) -> None:
+        self.result = result
+
+
+class _TrialOver(Exception):
+    pass
+
+
+class ToolRun:
+    """It ends with a result, or raises Pending, Stopped or MCPError."""
+
+    def __init__(self, state: CallState, entry: Entry, arguments: JSON) -> None:
+        self.state, self.caller, self.arguments = state, state.caller, arguments
+        self.entry, self.tool, self.name = entry, entry.tool, entry.tool.name
+        self.context = self.caller.context(state)
+        self.record = Record(state, entry.tool.name, entry, arguments)
+        self.slot = limits.call_slot(self.caller.identity)
+        self.time_limit, self.streams = self.tool.time_limit, self.tool.streaming
+        self.is_async = self.tool.handler.is_async and middleware.can_await()
+        self._bound: Bound | None = None
+        self._has_spent = False
+
+    def run(self) -> JSON:
+        try:
+            self.admit()
+            with self.transaction():
+                # In here, as a validator may lock rows or write. Its writes must roll back too.
+                bound = self._bound or self.prepare()
+                result = middleware.run(self, bound)
+                self.check(result)
+                self.recheck()
+                self.state.settle()
+                if self.tool.is_atomic:
+                    self.record.save_in_transaction(result)
+        except BaseException as error:
+            return self.fail(error)
+        finally:
+            self.slot.release()
+        return self.succeed(result)
+
+    def start(self) -> "ToolRun | JSON":
+        """The blocking steps that come before run_async(), whose caller releases the slot."""
+        try:
+            self.admit()
+        except BaseException as error:
+            self.slot.release()
+            return self.fail(error)
+        return self
+
+    async def run_async(self, on_thread: OnThread) -> JSON:
+        assert self._bound is not None
+        try:
+            with self.state.interruptible():
+                result = await middleware.run_async(self, self._bound)
+                self.check(result)
+                if self._needs_recheck:
+                    await sync_to_async(self.recheck)()
+            self.state.settle()
+            end = partial(self.succeed, result)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            end = partial(self.fail, error)
+        blocks = self.record.blocks or self._has_spent or self.state.stopped
+        return await on_thread(end) if blocks else end()
+
+    def admit(self) -> None:
+        self.authorize()
+        self.state.check_request(self.tool, self.arguments, read_only=self.entry.read_only)
+        self.throttle()
+        self.record.is_admitted = True
+        if self.streams:
+            self.state.open_stream()
+        if not self.tool.is_atomic:
+            self._bound = self.prepare()
+        elif tool_called.receivers:
+            # They hear only of calls that will run, and outside the transaction. So try it first.
+            with suppress(_TrialOver), self.transaction():
+                self.prepare()
+                raise _TrialOver
+        if self.state.cancelled:
+            raise Stopped
+        self.record.announce()
+
+    def authorize(self) -> None:
+        if reason := Gate(self.caller).refusal(self.entry):
+            raise Refused(self.name, reason)
+        if not self.entry.is_offered_on(self.caller.revision):
+            raise Refused(self.name, "The tool is not offered on this revision.")
+        self.caller.require_scope(write=not self.entry.read_only)
+
+    def throttle(self) -> None:
+        identity, answers = self.caller.identity, self.state.answers
+        limits.throttle_user(identity)
+        if self.entry.throttle and not answers.continues_a_call():
+            limits.throttle(self.entry.throttle, identity, self.entry.label)
+        self.slot.take()
+
+    def transaction(self) -> AbstractContextManager[None]:
+        aliases = self._databases if self.tool.is_atomic else []
+        return transactions.atomic(aliases, lambda: self.state.cancelled, self.name)
+
+    def prepare(self) -> Bound:
+        """Use up the answers, validate, and only then confirm: no one confirms what cannot work."""
+        answers = self.state.answers
+        answers.begin_run()
+        if answers.is_replayable:
+            answers.spend()
+            self._has_spent = not self.tool.is_atomic  # Or it rolls back with everything else.
+        bound = self.tool.handler.contract.bind(self.arguments, self.context)
+        if self.entry.confirm:
+            confirm(self.state, self.entry, self.arguments)
+        return bound
+
+    def check(self, result: JSON) -> None:
+        if result.get("isError"):
+            raise ErrorResult(result)
+        if self.tool.is_atomic:
+            transactions.check_intact(self._databases)
+
+    def recheck(self) -> None:
+        if self._needs_recheck:
+            recheck(self.caller, self.entry, self.effect_of_stopping)
+
+    def succeed(self, result: JSON) -> JSON:
+        self.record.finish(Outcome.OK, result)
+        return result
+
+    def fail(self, error: BaseException) -> JSON:
+        error, record = failures.sole_cause(error), self.record
+        if self.state.stopped or isinstance(error, Stopped):
+            record.finish(Outcome.CANCELLED, detail=(self.state.stopped or Stop.CANCELLED).value)
+            raise Stopped
+        match error:
+            case Pending():
+                # After any other failure it stays spent: with no transaction, the work may be done.
+                if self._has_spent:
+                    self.state.answers.refund()
+                record.finish(Outcome.ASKED)
+            case Refused():
+                record.finish(Outcome.DENIED, detail=error.reason)
+            case InsufficientScope() | Unavailable():
+                record.finish(Outcome.DENIED, detail=error.message)
+            case MCPError():
+                record.finish(Outcome.INVALID, detail=error.message)
+            case ErrorResult():
+                record.finish(Outcome.ERROR, error.result)
+                return error.result
+            case _:
+                failure = failures.explain(error, self.name)
+                result = error_result(failure.message)
+                record.finish(failure.outcome, result, failure.detail, failure.reference)
+                return result
+        raise error
+
+    def abandon(self) -> None:
+        """From another thread: the call was stopped, and its handler has not noticed."""
+        assert self.state.stopped is not None
+        self.record.abandon(f"{self.state.stopped.value} Its handler was still running.")
+
+    @property
+    def effect_of_stopping(self) -> str:
+        if self.tool.read_only:
+            return transactions.NO_EFFECT
+        return transactions.effect_of_rollback(self._databases if self.tool.is_atomic else [])
+
+    @property
+    def _needs_recheck(self) -> bool:
+        # What a tool did without a transaction stands, so its caller is told of it.
+        return (self.tool.is_atomic or self.tool.read_only) and is_due_a_recheck(self.caller)
+
+    @property
+    def _databases(self) -> list[str]:
+        is_replayable = self.state.answers.is_replayable
+        return transactions.databases(with_audit=self.record.is_stored, with_state=is_replayable)
+
+
+def find_run(state: CallState, name: str, arguments: JSON) -> ToolRun:
+    """Raises Refused if no tool has that name."""
+    registry = state.caller.registry
+    if (tool := registry.tools.get(name)) is None:
+        refusal = Refused(name, "There is no such tool.")
+        Record(state, name, None, arguments).finish(Outcome.INVALID, detail=refusal.reason)
+        raise refusal
+    return ToolRun(state, state.caller.catalog.entry(registry, tool), arguments)

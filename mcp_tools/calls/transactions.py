@@ -1,0 +1,113 @@
+"""A tool's transaction, which may span databases, and what can truly be said of how it ended."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from django.db import DEFAULT_DB_ALIAS, connections, router, transaction
+
+from mcp_tools.calls import failures
+from mcp_tools.models import SpentState, ToolCall, sqlite
+
+NO_EFFECT = "It changed nothing."
+_CHECK = "so check before calling it again."
+_POSTGRES_ABORTED = 3  # libpq's PQTRANS_INERROR.
+
+
+def databases(*, with_audit: bool, with_state: bool) -> list[str]:
+    """Those that a tool's transaction covers, in the order in which they commit."""
+    configured = _configured()
+    if DEFAULT_DB_ALIAS in configured:
+        aliases = [alias for alias in configured if connections.settings[alias]["ATOMIC_REQUESTS"]]
+        aliases.append(DEFAULT_DB_ALIAS)
+    else:
+        aliases = configured
+    if with_state:
+        aliases.append(router.db_for_write(SpentState))
+    if with_audit:  # Last, so that no row claims a write that failed.
+        aliases.append(router.db_for_write(ToolCall))
+    return [alias for index, alias in enumerate(aliases) if alias not in aliases[index + 1 :]]
+
+
+def effect_of_rollback(aliases: list[str]) -> str:
+    if not aliases:
+        return f"It may have made changes, {_CHECK}"
+    if others := [alias for alias in _configured() if alias not in aliases]:
+        return f"It may have made changes to {_named(others)}, though to no other, {_CHECK}"
+    return NO_EFFECT
+
+
+@contextmanager
+def atomic(aliases: list[str], give_up: Callable[[], bool], subject: str) -> Iterator[None]:
+    """Raises CommitFailed if an error at the commit leaves some writes in place, or in doubt."""
+    own = [alias for alias in aliases if not connections[alias].in_atomic_block]
+    committed: list[str] = []
+    is_committing = False
+    try:
+        with _nested(aliases, give_up, own, committed):
+            yield
+            _check_constraints(own)
+            is_committing = True
+    except Exception as error:
+        if own and committed == own:
+            # An on_commit() hook failed. The write stands, and an error would invite a second.
+            failures.crash(error, subject)
+        elif own and is_committing and failures.is_outage(error):
+            raise failures.CommitFailed(f"Its changes may have been saved, {_CHECK}") from error
+        elif committed:
+            effect = f"Any changes to {_named(committed)} were saved, and no others, {_CHECK}"
+            raise failures.CommitFailed(effect) from error
+        else:
+            raise
+
+
+def check_intact(aliases: list[str]) -> None:
+    """A transaction in which an error was swallowed rolls back at its commit, with no word."""
+    for alias in aliases:
+        connection = connections[alias]
+        if connection.needs_rollback or sqlite.has_rolled_back(connection) or _is_aborted(alias):
+            raise transaction.TransactionManagementError(
+                f"The tool returned, but its transaction on {alias!r} can only roll back. Wrap a "
+                "query whose error you catch in transaction.atomic()."
+            )
+
+
+@contextmanager
+def _nested(
+    aliases: list[str], give_up: Callable[[], bool], own: list[str], committed: list[str]
+) -> Iterator[None]:
+    if not aliases:
+        yield
+        return
+    first, *others = aliases
+    with ExitStack() as rest:
+        rest.enter_context(_nested(others, give_up, own, committed))
+        with sqlite.atomic(first, give_up):
+            if first in own:
+                # Ahead of the project's hooks, which must not run until every database commits.
+                transaction.on_commit(lambda: committed.append(first), first)
+                transaction.on_commit(rest.close, first)
+            yield
+
+
+def _check_constraints(aliases: list[str]) -> None:
+    """Deferred ones are the usual cause of a failed commit, so find out before the first."""
+    for alias in aliases[1:]:
+        if connections[alias].vendor == "postgresql":  # Elsewhere it would read every table.
+            connections[alias].check_constraints()
+
+
+def _is_aborted(alias: str) -> bool:
+    connection = connections[alias]
+    if connection.vendor != "postgresql":
+        return False
+    return bool(connection.connection.info.transaction_status == _POSTGRES_ABORTED)
+
+
+def _configured() -> list[str]:
+    """Every alias but an empty "default": {}, which a project with routers may have."""
+    settings = connections.settings.items()
+    return [alias for alias, each in settings if each["ENGINE"] != "django.db.backends.dummy"]
+
+
+def _named(aliases: list[str]) -> str:
+    return f"the database {' or '.join(map(repr, aliases))}"

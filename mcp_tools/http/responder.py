@@ -1,0 +1,203 @@
+"""Turns one HTTP request to an endpoint into its reply.
+
+On an event loop the work runs in a task of its own. That lets the reply wait until it knows whether
+to be JSON or a stream, and lets a handler outlive a dropped connection where the revision says so.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from functools import partial
+
+from django.http import HttpRequest
+
+from mcp_tools.calls.failures import as_protocol_error
+from mcp_tools.conf import get_settings
+from mcp_tools.declarations.registry import Registry
+from mcp_tools.http import rules
+from mcp_tools.http.authentication import authenticate
+from mcp_tools.http.replies import (
+    KEEP_ALIVE,
+    Reply,
+    error_reply,
+    event_reply,
+    events,
+    has_null_ids,
+    json_reply,
+)
+from mcp_tools.http.transport import HTTPTransport
+from mcp_tools.models import Session
+from mcp_tools.protocol.errors import InvalidRequest, MCPError
+from mcp_tools.protocol.messages import Message, Request, RequestId, Response, encode_error, parse
+from mcp_tools.protocol.revisions import REVISIONS
+from mcp_tools.server import batches
+from mcp_tools.server.dispatch import Step, dispatch, listen_to_session
+from mcp_tools.server.outbox import Outbox
+from mcp_tools.server.request import MCPRequest
+from mcp_tools.server.runners import Runner, start_task
+from mcp_tools.sessions import questions
+
+SILENCE = 15  # Seconds without a byte, after which proxies and clients start to give up.
+SMALL_BODY = 8_192  # Bytes that cost less to parse than a hop to a thread does.
+REQUEST_CANCELLED = -32800
+
+
+class Responder:
+    def __init__(self, registry: Registry, runner: Runner) -> None:
+        self._registry, self._runner, self._request = registry, runner, runner.request
+        self._takes_json, takes_stream = rules.accepted_types(runner.request)
+        self._can_stream = takes_stream and runner.loop is not None
+        self._outbox = Outbox()
+        self._headers: dict[str, str] = {}
+        self._id: RequestId | None = None
+        self._current: MCPRequest | None = None
+        self._is_authenticated = self._is_disconnected = False
+        self.task: asyncio.Task[bytes | None] | None = None
+
+    async def respond(
+        self, refusal: MCPError | None = None, on_wait: Callable[[], None] | None = None
+    ) -> Reply:
+        """`on_wait` is called if the reply turns out not to be ready at once."""
+        try:
+            self._headers = rules.check_host_and_origin(self._request)
+            if refusal:
+                raise refusal
+            reply = await self._respond(on_wait)
+        except MCPError as error:
+            reply = error_reply(self._request, self._id, error)
+        reply.headers.update(self._headers)
+        return reply
+
+    def disconnected(self) -> None:
+        self._is_disconnected = True
+        if self._current:
+            self._current.disconnected()
+
+    async def _respond(self, on_wait: Callable[[], None] | None) -> Reply:
+        method, outbox, has_loop = self._request.method, self._outbox, bool(self._runner.loop)
+        if method == "OPTIONS":
+            return Reply(204, rules.preflight_headers(self._request) if self._headers else {})
+        if method not in ("POST", "DELETE") and not (method == "GET" and has_loop):
+            raise InvalidRequest(f"This MCP endpoint does not take {method}.", status=405)
+        if not has_loop:
+            return self._whole_reply(await self._answer())
+        self.task = task = start_task(self._answer())
+        if on_wait:
+            on_wait()
+        while not (outbox.is_open or outbox.is_closed):
+            await outbox.wait(SILENCE, until_open=True)
+            # Until the caller is known, the reply may yet have to be a 401.
+            is_identified = self._current is not None and self._current.is_identified
+            if self._can_stream and self._id is not None and is_identified:
+                break
+        if not outbox.is_closed or (outbox.is_open and not (task.exception() and outbox.is_empty)):
+            return event_reply(stream=self._stream(task))
+        return self._whole_reply(task.result())
+
+    def _whole_reply(self, body: bytes | None) -> Reply:
+        if self._request.method == "DELETE":
+            return Reply(204)
+        if body is None and self._id is not None:  # Cancelled, so there is to be no response.
+            if self._can_stream:
+                return event_reply()
+            raise MCPError("The request was cancelled.", code=REQUEST_CANCELLED)
+        if body is None:
+            return Reply(202)
+        if self._can_stream and not self._takes_json:
+            return event_reply(events([body]))
+        return json_reply(body)
+
+    async def _stream(self, task: asyncio.Task[bytes | None]) -> AsyncGenerator[bytes]:
+        outbox = self._outbox
+        while not outbox.is_closed:
+            yield events(outbox.take()) or KEEP_ALIVE
+            await outbox.wait(SILENCE)
+        try:
+            last = await task
+        except MCPError as error:
+            last = encode_error(self._id, error, null_id=has_null_ids(self._request))
+        # A session's own stream answers no request, so it ends without a response.
+        yield events(outbox.take() + ([last] if last and self._request.method == "POST" else []))
+
+    async def _answer(self) -> bytes | None:
+        try:
+            if self._request.method == "POST":
+                return await self._post()
+            if self._request.method == "GET":
+                return await self._get()
+            await self._in_session(Session.delete)
+            return None
+        except MCPError:
+            raise
+        except Exception as error:
+            raise as_protocol_error(error, self._request.path) from None
+        finally:
+            self._outbox.close()
+
+    async def _get(self) -> bytes | None:
+        if not self._can_stream:
+            await self._runner.run(authenticate)
+            raise InvalidRequest(f"GET needs 'Accept: {rules.SSE_TYPE}'.", status=406)
+        return await self._serve(Request("GET", {}), self._transport(None), listen_to_session)
+
+    async def _post(self) -> bytes | None:
+        message = await self._read()
+        if isinstance(message, list):
+            return await self._batch(message)
+        if isinstance(message, Request):
+            self._id = message.id
+        return await self._single(message)
+
+    async def _read(self) -> Message | list[Message | MCPError]:
+        """A body of any size is parsed only for a known caller, and off the event loop."""
+        limit = get_settings().MAX_VALUES
+
+        def authenticate_then_parse(request: HttpRequest) -> Message | list[Message | MCPError]:
+            authenticate(request)
+            self._is_authenticated = True
+            return parse(body, limit)
+
+        try:
+            if len(body := rules.read_body(self._request)) <= SMALL_BODY:
+                return parse(body, limit)
+        except MCPError as error:
+            if error.status != 413:  # Clients send an empty POST to learn how to sign in.
+                await self._runner.run(authenticate)
+            raise
+        return await self._runner.run(authenticate_then_parse)
+
+    async def _single(self, message: Message) -> bytes | None:
+        if isinstance(message, Response):
+            await self._in_session(partial(questions.receive_reply, response=message))
+            return None
+        transport = self._transport(message)
+        body = await self._serve(message, transport, dispatch)
+        if transport.new_session_id:
+            self._headers["Mcp-Session-Id"] = transport.new_session_id
+        return None if message.id is None else body
+
+    async def _batch(self, batch: list[Message | MCPError]) -> bytes | None:
+        await self._in_session(lambda session: batches.check(REVISIONS[session.revision]))
+        return await batches.answer(batch, self._single)
+
+    async def _serve(
+        self, message: Request, transport: HTTPTransport, handle: Callable[[MCPRequest], Step]
+    ) -> bytes | None:
+        self._current = MCPRequest(message, transport, self._runner, self._outbox, handle)
+        if self._is_disconnected:
+            self._current.disconnected()
+        return await self._current.respond()
+
+    async def _in_session(self, action: Callable[[Session], object]) -> None:
+        transport = self._transport(None)
+
+        def act(request: HttpRequest) -> None:
+            session = transport.identify(request).session
+            assert session is not None  # With no message, nothing else identifies a caller.
+            action(session)
+
+        await self._runner.run(act)
+
+    def _transport(self, message: Request | None) -> HTTPTransport:
+        transport = HTTPTransport(self._registry, self._request, message, self._can_stream)
+        transport.is_authenticated, self._is_authenticated = self._is_authenticated, False
+        return transport

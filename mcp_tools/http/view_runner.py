@@ -1,0 +1,110 @@
+"""Where the view runs a request's blocking code under ASGI.
+
+At first that is the request's own thread, which has whatever the middleware set up. A long wait
+gives that up. Later work runs on the pool, inside a fresh pass through the middleware.
+"""
+
+import asyncio
+import inspect
+import threading
+import weakref
+from collections.abc import Awaitable, Callable, Sequence
+from functools import cache
+from typing import Any, TypeVar
+
+from asgiref.sync import sync_to_async
+from django.conf import settings
+from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.http import HttpRequest
+from django.utils.module_loading import import_string
+
+from mcp_tools.calls.state import CallState
+from mcp_tools.protocol.errors import MCPError
+from mcp_tools.server.runners import Place, PoolRunner, Runner, Work
+from mcp_tools.site.handler import Errand, describe, send
+
+T = TypeVar("T")
+
+_thread = threading.local()
+
+
+class ViewRunner(PoolRunner):
+    def __init__(self, request: HttpRequest) -> None:
+        super().__init__(request)
+        # Sync-only middleware waits for the view on the request's thread, and its state is gone
+        # once the view returns. So the view cannot return while a handler runs there.
+        self.holds_response = _has_sync_only(tuple(settings.MIDDLEWARE))
+        self._at_rest: asyncio.Future[None] = self.loop.create_future()
+
+    @property
+    def is_at_rest(self) -> bool:
+        return self._at_rest.done()
+
+    def is_free(self, task: asyncio.Task[Any] | None) -> bool:
+        """Whether the request's thread has no more work coming, from `task` or from a round."""
+        return self.is_at_rest or all(each is None or each.done() for each in (task, self.task))
+
+    async def until_free(self, task: asyncio.Task[Any] | None) -> None:
+        while not self.is_free(task):
+            busy = [each for each in (task, self.task) if each and not each.done()]
+            await asyncio.wait([*busy, self._at_rest], return_when=asyncio.FIRST_COMPLETED)
+
+    async def run(self, work: Work[T], *, queued: bool = False) -> T:
+        if queued:
+            await self._rest()
+        if self.is_at_rest:
+            return await super().run(work, queued=queued)
+        return await sync_to_async(self._on_thread)(work)
+
+    def place_for(self, *, is_async: bool, streams: bool) -> Place:
+        if self.is_at_rest:  # The middleware is on this thread, so even an async handler stays.
+            return super().place_for(is_async=False, streams=streams)
+        if streams and self.holds_response:
+            return Place.QUEUE
+        return Place.EVENT_LOOP if is_async else Place.THIS_THREAD
+
+    lend_thread = Runner.lend_thread  # It has the request's own.
+
+    async def wait(self, wait: Callable[[], Awaitable[T]], state: CallState) -> T:
+        await self._rest()
+        return await super().wait(wait, state)
+
+    async def _rest(self) -> None:
+        if not self.is_at_rest:
+            await sync_to_async(close_connections)()
+            self._at_rest.set_result(None)
+
+    def _on_thread(self, work: Work[T]) -> T:
+        _close_connections_at_thread_exit()
+        return super()._on_thread(work)
+
+    def _in_pool(self, work: Work[T]) -> T:
+        # Not signed in. As the first time, the credentials are checked inside the middleware.
+        errand, match = Errand(self.request, work), self.request.resolver_match
+        if match and inspect.unwrap(match.func) is not match.func:
+            errand.aim_at(match.func, match)  # Through its decorators too.
+        with self._as_request():
+            response = send(errand)
+        if not errand.outcome.done():
+            raise MCPError(f"The site refused to go on. It answered {describe(response)}.")
+        result: T = errand.outcome.result()
+        return result
+
+
+def close_connections(each: Sequence[BaseDatabaseWrapper] = ()) -> None:
+    for connection in each or connections.all(initialized_only=True):
+        if not connection.in_atomic_block:  # As it is under TestCase.
+            connection.close()
+
+
+def _close_connections_at_thread_exit() -> None:
+    """Django does it as the request ends, unless the client left while the thread was busy."""
+    if not hasattr(_thread, "alive"):
+        _thread.alive = threading.Event()  # Any object will do. It goes when the thread does.
+        weakref.finalize(_thread.alive, close_connections, connections.all()).atexit = False
+
+
+@cache
+def _has_sync_only(middleware: tuple[str, ...]) -> bool:
+    return not all(getattr(import_string(path), "async_capable", False) for path in middleware)

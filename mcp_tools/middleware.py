@@ -1,0 +1,47 @@
+"""What a project needs for MCP_TOOLS["CALL_MIDDLEWARE"]."""
+
+from collections.abc import Callable
+
+from django.core.exceptions import PermissionDenied
+from django.http import HttpRequest
+from mcp_types import CallToolResult
+
+from mcp_tools.calls.middleware import Call
+from mcp_tools.site.handler import Errand, describe, send
+
+__all__ = ["Call", "run_in_site"]
+
+CallNext = Callable[[Call], CallToolResult]
+
+
+def run_in_site(call_next: CallNext) -> CallNext:
+    """Runs each tool inside the site's MIDDLEWARE, which sees the caller as signed in."""
+
+    def middleware(call: Call) -> CallToolResult:
+        context, original = call.context, call.context.request
+
+        def work(request: HttpRequest) -> CallToolResult:
+            context.request = request
+            try:
+                return call_next(call)
+            finally:
+                context.request = original
+
+        errand = Errand(original, work, is_failure=lambda result: result.is_error)
+        errand.sign_in(context.user, context.auth)
+        response = send(errand)
+        if not errand.outcome.done():
+            raise _refusal(response.status_code, f"It answered {describe(response)}.")
+        result: CallToolResult = errand.outcome.result()
+        if response.status_code >= 400 and not result.is_error:  # Say, its change log failed.
+            detail = f"It answered {describe(response)} once the tool had run."
+            raise _refusal(response.status_code, detail)
+        return result
+
+    return middleware
+
+
+def _refusal(status: int, detail: str) -> Exception:
+    if status >= 500:
+        return RuntimeError(f"The site's middleware failed. {detail}")
+    return PermissionDenied(f"The site's middleware refused the call. {detail}")

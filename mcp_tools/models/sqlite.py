@@ -1,0 +1,170 @@
+"""Everything that is particular to SQLite's one write lock. On other databases it does nothing.
+
+SQLite starts a transaction as a reader. When two readers both go on to write, one fails at once
+with "database is locked", whatever the busy timeout. Taking the write lock first avoids that. It
+is taken at the first query, not at BEGIN, so that code which never queries still runs in parallel.
+"""
+
+import atexit
+import logging
+import math
+import sqlite3
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import wait
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache, partial, wraps
+from typing import Any, ClassVar, Self, TypeVar, cast
+
+from django.db import OperationalError, connections, models, router, transaction
+
+from mcp_tools.threads.pool import Pool
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+PATIENCE = 60  # Seconds that the app's own writes wait for the lock.
+BACKLOG_GRACE = 3  # Seconds that an exiting process waits for its backlog to be written.
+
+logger = logging.getLogger("mcp_tools")
+
+# SQLite's waiters poll with growing pauses. Threads of one process can simply take turns.
+_turns: defaultdict[str, threading.RLock] = defaultdict(threading.RLock)
+
+
+class Locked(OperationalError):
+    """Gave up waiting for the write lock."""
+
+
+def atomic(using: str, give_up: Callable[[], bool] | None) -> AbstractContextManager[None]:
+    """As transaction.atomic(), but it waits for the lock. One that only reads has no `give_up`."""
+    connection = connections[using]
+    if connection.vendor != "sqlite" or connection.in_atomic_block:
+        return transaction.atomic(using)
+    return _atomic(connection, give_up)
+
+
+def writing(model: type[models.Model], patience: float = PATIENCE) -> AbstractContextManager[None]:
+    """Wraps writes to any other model than a QueuedModel, or a read and the write it decides."""
+    connection = connections[router.db_for_write(model)]
+    if connection.vendor != "sqlite" or connection.in_atomic_block:
+        return nullcontext()
+    deadline = time.monotonic() + patience
+    return _atomic(connection, lambda: time.monotonic() > deadline)
+
+
+def insert_without_waiting(row: models.Model, patience: float = 0) -> None:
+    """Save a row now or, if a slow tool has the lock, as soon as it is free. Never raises."""
+    try:
+        with writing(type(row), patience):
+            row.save(force_insert=True)
+    except Locked:
+        _backlog().submit(insert_without_waiting, row, math.inf)
+    except Exception:
+        logger.exception("Could not write the row %r.", row)
+
+
+def has_rolled_back(connection: Any) -> bool:
+    """Whether SQLite has ended the transaction by itself, as it does after some errors."""
+    return connection.vendor == "sqlite" and not connection.connection.in_transaction
+
+
+def _queued(write: F) -> F:
+    @wraps(write)
+    def queued(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with writing(self.model if isinstance(self, models.QuerySet) else type(self)):
+            return write(self, *args, **kwargs)
+
+    return cast(F, queued)
+
+
+class QueuedQuerySet(models.QuerySet[Any]):
+    bulk_create = _queued(models.QuerySet.bulk_create)
+    delete = _queued(models.QuerySet.delete)
+    update = _queued(models.QuerySet.update)
+    update_or_create = _queued(models.QuerySet.update_or_create)
+
+
+class QueuedModel(models.Model):
+    """A model whose writes wait their turn, so that no code which uses it need know of the lock."""
+
+    objects: ClassVar[models.Manager[Self]] = QueuedQuerySet.as_manager()
+
+    class Meta:
+        abstract = True
+
+    save = _queued(models.Model.save)
+    delete = _queued(models.Model.delete)
+
+
+@contextmanager
+def _atomic(connection: Any, give_up: Callable[[], bool] | None) -> Iterator[None]:
+    with ExitStack() as turn, ExitStack() as stack:
+        _begin_deferred(connection, stack)
+        # As the first hook, so that the project's slow ones run with the lock already passed on.
+        transaction.on_commit(turn.close, connection.alias)
+        has_lock = False
+
+        def lock_first(
+            give_up: Callable[[], bool], execute: Callable[..., Any], *query: Any
+        ) -> Any:
+            nonlocal has_lock
+            if not has_lock:
+                _take_lock(connection, give_up, turn)
+                has_lock = True
+            return execute(*query)
+
+        if give_up:
+            stack.enter_context(connection.execute_wrapper(partial(lock_first, give_up)))
+        yield
+
+
+def _begin_deferred(connection: Any, stack: ExitStack) -> None:
+    # With "transaction_mode": "IMMEDIATE", BEGIN would take the lock ahead of its turn, and then
+    # wait for the turn of a thread that is waiting for the lock.
+    connection.ensure_connection()  # Which reads the mode from the settings.
+    mode, connection.transaction_mode = connection.transaction_mode, None
+    try:
+        stack.enter_context(transaction.atomic(connection.alias))
+    finally:
+        connection.transaction_mode = mode
+
+
+def _take_lock(connection: Any, give_up: Callable[[], bool], held: ExitStack) -> None:
+    turn = _turns[connection.alias]
+    while not turn.acquire(timeout=0.1):
+        _check(give_up)
+    held.callback(turn.release)
+    with connection.wrap_database_errors:
+        _restart_as_writer(connection.connection, give_up)
+
+
+def _restart_as_writer(database: sqlite3.Connection, give_up: Callable[[], bool]) -> None:
+    (timeout,) = database.execute("PRAGMA busy_timeout").fetchone()
+    database.execute("ROLLBACK")  # Nothing has happened in it yet.
+    database.execute("PRAGMA busy_timeout = 100")
+    try:
+        while not database.in_transaction:
+            try:
+                database.execute("BEGIN IMMEDIATE")
+            except sqlite3.OperationalError as error:
+                if not error.sqlite_errorname.startswith("SQLITE_BUSY"):
+                    raise
+                _check(give_up)
+    finally:
+        database.execute(f"PRAGMA busy_timeout = {timeout}")
+        if not database.in_transaction:
+            database.execute("BEGIN")
+
+
+def _check(give_up: Callable[[], bool]) -> None:
+    if give_up():
+        raise Locked("database is locked")
+
+
+@cache
+def _backlog() -> Pool:
+    pool = Pool("mcp-backlog", 1)
+    atexit.register(lambda: wait([pool.submit(lambda: None)], BACKLOG_GRACE))
+    return pool

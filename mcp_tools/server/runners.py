@@ -1,0 +1,176 @@
+"""Where a request's blocking code runs. Each way into the server brings its own runner."""
+
+import asyncio
+import atexit
+import enum
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from concurrent.futures import Executor, Future
+from contextlib import contextmanager
+from contextvars import Context, ContextVar
+from functools import cache, partial
+from typing import Any, TypeVar
+
+from asgiref.sync import ThreadSensitiveContext
+from django.core.signals import request_finished, request_started
+from django.http import HttpRequest
+
+from mcp_tools.calls.state import CallState
+from mcp_tools.conf import get_settings
+from mcp_tools.protocol.errors import Unavailable
+from mcp_tools.server.stacks import Locator, locate_me
+from mcp_tools.threads import pool
+from mcp_tools.threads.coroutines import run_without_loop
+
+T = TypeVar("T")
+Work = Callable[[HttpRequest], T]
+
+# The event loop holds tasks only weakly.
+_running: set[asyncio.Task[Any]] = set()
+_lease: ContextVar[pool.Lease] = ContextVar("lease")
+
+
+class Place(enum.Enum):
+    """Where a handler is to run."""
+
+    THIS_THREAD = enum.auto()
+    EVENT_LOOP = enum.auto()
+    QUEUE = enum.auto()  # On a seated thread of the pool, once one is free.
+
+
+class Runner:
+    """Runs everything on the calling thread. It never waits, so it needs no event loop."""
+
+    loop: asyncio.AbstractEventLoop | None = None
+    locator: Locator | None = None  # Of the thread that is running the request's code, if one is.
+    task: asyncio.Task[Any] | None = None  # That of the latest round.
+
+    def __init__(self, request: HttpRequest) -> None:
+        self.request = request
+
+    async def run(self, work: Work[T], *, queued: bool = False) -> T:
+        return self._on_thread(work)
+
+    def place_for(self, *, is_async: bool, streams: bool) -> Place:
+        """Asked on the thread that has just identified the caller."""
+        return Place.THIS_THREAD
+
+    def check_room(self) -> None:
+        """Raises Unavailable if no more calls may wait for a thread."""
+
+    @contextmanager
+    def lend_thread(self, when_idle: Callable[[], None]) -> Iterator[None]:
+        """Inside this, sync_to_async() has a thread that no other request shares."""
+        try:
+            yield
+        finally:
+            when_idle()
+
+    async def until_stopped(self, work: Coroutine[Any, Any, T], state: CallState) -> T:
+        """Raises Stopped as soon as it can if the call is. The work always runs to its end."""
+        return await work
+
+    async def wait(self, wait: Callable[[], Awaitable[T]], state: CallState) -> T:
+        """For a person or for news, which may take long. Stopping the call ends the wait."""
+        return await wait()
+
+    def _on_thread(self, work: Work[T]) -> T:
+        self.locator = locate_me()
+        try:
+            return work(self.request)
+        finally:
+            self.locator = None
+
+
+class PoolRunner(Runner):
+    """Runs on an event loop, with blocking code on the shared pool."""
+
+    loop: asyncio.AbstractEventLoop
+
+    def __init__(self, request: HttpRequest) -> None:
+        super().__init__(request)
+        self.loop = asyncio.get_running_loop()
+
+    async def run(self, work: Work[T], *, queued: bool = False) -> T:
+        return await pool.on_pool(partial(self._in_pool, work), seated=queued)
+
+    def place_for(self, *, is_async: bool, streams: bool) -> Place:
+        if is_async:
+            return Place.EVENT_LOOP
+        return Place.THIS_THREAD if pool.shared().take_seat() else Place.QUEUE
+
+    def check_room(self) -> None:
+        if not pool.shared().has_room(get_settings().MAX_QUEUED_CALLS):
+            raise Unavailable("The server is busy. Retry in a second.")
+
+    @contextmanager
+    def lend_thread(self, when_idle: Callable[[], None]) -> Iterator[None]:
+        lease = pool.Lease(self._as_request)
+        tokens = [_lease.set(lease), *(var.set(value) for var, value in _leasing().items())]
+        try:
+            yield
+        finally:
+            for token in tokens:
+                token.var.reset(token)
+            lease.release(when_idle)
+
+    async def until_stopped(self, work: Coroutine[Any, Any, T], state: CallState) -> T:
+        self.task = task = start_task(work)
+        with state.interruptible():
+            await asyncio.wait([task])
+        self.task = None
+        return task.result()
+
+    async def wait(self, wait: Callable[[], Awaitable[T]], state: CallState) -> T:
+        with state.interruptible():
+            return await wait()
+
+    def _in_pool(self, work: Work[T]) -> T:
+        with self._as_request():
+            return work(self.request)
+
+    @contextmanager
+    def _as_request(self) -> Iterator[None]:
+        """Libraries clear their thread-locals on these signals, so each thread used gets both."""
+        scope = getattr(self.request, "scope", None)
+        self.locator = locator = locate_me()
+        try:
+            details = {"environ": self.request.META} if scope is None else {"scope": scope}
+            request_started.send(type(self), **details)
+            yield
+        finally:
+            if self.locator is locator:
+                self.locator = None
+            request_finished.send_robust(type(self))  # What a tool has done by now stands.
+
+
+def start_task(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """A task that may outlive whoever was waiting for it."""
+    task = asyncio.create_task(coroutine)
+    _running.add(task)
+    task.add_done_callback(_forget)
+    return task
+
+
+def _forget(task: asyncio.Task[Any]) -> None:
+    _running.discard(task)
+    if not task.cancelled():
+        task.exception()  # It is logged by now, if it matters.
+
+
+class _CurrentLease(Executor):
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        return _lease.get().submit(fn, *args, **kwargs)
+
+
+@cache
+def _leasing() -> Context:
+    """Context variables under which sync_to_async() runs on the current call's lease.
+
+    All calls share one ThreadSensitiveContext, which is left when the process exits. One for each
+    call would fail the queries of any task that a handler leaves running.
+    """
+    context = Context()
+    manager: Any = ThreadSensitiveContext(executor=_CurrentLease())
+    context.run(run_without_loop, manager.__aenter__())
+    atexit.register(lambda: context.run(run_without_loop, manager.__aexit__(None, None, None)))
+    return context

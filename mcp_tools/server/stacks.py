@@ -1,0 +1,34 @@
+"""Where a call that has overrun its time is stuck."""
+
+import asyncio
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+Locator = Callable[[], FrameType | None]
+
+
+def locate_me() -> Locator:
+    """A function with which another thread can see what this one is running by then."""
+    thread_id = threading.get_ident()
+    if "gevent" in sys.modules and thread_id not in sys._current_frames():  # It is a greenlet.
+        greenlet = sys.modules["gevent"].getcurrent()
+        return lambda: greenlet.gr_frame
+    return lambda: sys._current_frames().get(thread_id)
+
+
+def format_stack(locator: Locator | None, task: asyncio.Task[Any] | None) -> str:
+    """That of the thread, if one is running the call's code, or else that of the call's task."""
+    if locator and (frame := locator()):
+        return "".join(traceback.format_stack(frame))
+    frames = ((each, each.f_lineno) for each in _awaiting(task.get_coro() if task else None))
+    return "".join(traceback.StackSummary.extract(frames).format())
+
+
+def _awaiting(coroutine: Any) -> Iterator[FrameType]:
+    while frame := getattr(coroutine, "cr_frame", None):
+        yield frame
+        coroutine = coroutine.cr_await

@@ -1,0 +1,86 @@
+"""What the server needs from the way that a message came in, and who its sender says they are."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from django.http import HttpRequest
+from mcp_types import (
+    CLIENT_CAPABILITIES_META_KEY,
+    CLIENT_INFO_META_KEY,
+    LOG_LEVEL_META_KEY,
+    PROTOCOL_VERSION_META_KEY,
+)
+
+from mcp_tools.calls import catalog
+from mcp_tools.calls.callers import Caller
+from mcp_tools.declarations.registry import Registry
+from mcp_tools.declarations.tools import Tool
+from mcp_tools.protocol import JSON
+from mcp_tools.protocol.clients import Client, read_log_level
+from mcp_tools.protocol.messages import Request, optional, required
+from mcp_tools.protocol.revisions import REVISIONS, SESSION_REVISIONS, get_revision, negotiate
+from mcp_tools.server.outbox import Outbox
+from mcp_tools.sessions import store
+
+Asker = Callable[[dict[str, JSON]], Awaitable[dict[str, JSON | None]]]
+
+
+class Transport:
+    """Made for one message. Its methods that take a Caller or a request run on a thread."""
+
+    network: JSON = {}  # Its attributes in a trace.
+    session_id: str | None = None  # Set if a cancellation may reach another worker.
+    can_stream = True
+
+    def __init__(self, registry: Registry) -> None:
+        self.registry = registry
+
+    def identify(self, request: HttpRequest) -> Caller:
+        """Raises MCPError."""
+        raise NotImplementedError
+
+    def asker(self, caller: Caller, outbox: Outbox) -> Asker | None:
+        """What puts questions to the client, or None to hand them back as input_required."""
+        raise NotImplementedError
+
+    def open_session(self, caller: Caller) -> None:
+        pass
+
+    def check_arguments(self, tool: Tool, arguments: JSON) -> None:
+        """Raises MCPError if they disagree with what the transport carried beside them."""
+
+    def caller_in_handshake(self, request: HttpRequest, message: Request) -> Caller:
+        params = message.params
+        info, offers = optional(params, "clientInfo", dict), optional(params, "capabilities", dict)
+        revision = negotiate(required(params, "protocolVersion", str))
+        return self._caller(request)(revision, Client.described_by(info, offers))
+
+    def caller_in_session(self, request: HttpRequest, session_id: str) -> Caller:
+        session = store.find(session_id, self.registry, request.user)
+        client = Client(session.client_name, session.client_version, session.capabilities)
+        revision = REVISIONS[session.revision]
+        return self._caller(request)(revision, client, session, session.log_level)
+
+    def stateless_caller(self, request: HttpRequest, message: Request, version: str) -> Caller:
+        revision, meta = get_revision(version), message.meta
+        if message.id is None:  # The specification asks nothing of a notification.
+            return self._caller(request)(revision, Client())
+        offers = required(meta, CLIENT_CAPABILITIES_META_KEY, dict)
+        client = Client.described_by(optional(meta, CLIENT_INFO_META_KEY, dict), offers)
+        level = meta.get(LOG_LEVEL_META_KEY)
+        level = None if level is None else read_log_level(level)
+        return self._caller(request)(revision, client, log_level=level)
+
+    def _caller(self, request: HttpRequest) -> Callable[..., Caller]:
+        snapshot = catalog.current()
+        return partial(Caller, self.registry, snapshot, request, can_stream=self.can_stream)
+
+
+def claimed_version(message: Request | None) -> str | None:
+    meta = message.params.get("_meta") if message else None
+    version = meta.get(PROTOCOL_VERSION_META_KEY) if isinstance(meta, dict) else None
+    return None if version is None else str(version)
+
+
+def is_stateless(message: Request | None) -> bool:
+    return claimed_version(message) not in (None, *SESSION_REVISIONS)

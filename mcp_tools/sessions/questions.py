@@ -1,0 +1,77 @@
+"""Questions sent down a session's stream. The reply may reach a different worker.
+
+So a reply is stored in the database, and a lost bus message only delays it.
+"""
+
+import asyncio
+import json
+import secrets
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+
+from django.db import Error as DatabaseError
+
+from mcp_tools import bus
+from mcp_tools.conf import get_settings
+from mcp_tools.models import PushedQuestion, Session
+from mcp_tools.models.base import primary
+from mcp_tools.protocol import JSON
+from mcp_tools.protocol.errors import InvalidRequest
+from mcp_tools.protocol.messages import Response, encode_request
+from mcp_tools.sessions.store import request_key, topic_of
+from mcp_tools.threads.pool import on_pool
+
+RECHECK_INTERVAL = 5
+
+
+async def push_questions(
+    session: Session, send: Callable[[bytes], None], requests: dict[str, JSON]
+) -> dict[str, JSON | None]:
+    """Send requests down the stream and wait for every reply. Raises TimeoutError."""
+    timeout = get_settings().ASK_TIMEOUT
+    ids = {name: f"ask-{secrets.token_hex(12)}" for name in requests}
+    keys = {name: request_key(session.digest, id) for name, id in ids.items()}
+    rows = primary(PushedQuestion).filter(key__in=keys.values())
+    replies: dict[str, str] = {}
+    woken, ended = asyncio.Event(), asyncio.Event()
+
+    def session_changed(message: JSON) -> None:
+        if "ended" in message:
+            ended.set()
+            woken.set()
+
+    try:
+        with ExitStack() as stack:
+            stack.enter_context(bus.Listener(topic_of(session), session_changed))
+            for key in keys.values():
+                stack.enter_context(bus.Listener(f"reply:{key}", lambda _: woken.set()))
+                await on_pool(partial(PushedQuestion.add, timeout, key=key))
+            await bus.connect()
+            for name, request in requests.items():
+                send(encode_request(request["method"], request["params"], ids[name]))
+            async with asyncio.timeout(timeout):
+                while len(replies) < len(keys):
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(woken.wait(), RECHECK_INTERVAL)
+                    woken.clear()
+                    if ended.is_set():
+                        raise InvalidRequest("The session has ended.")
+                    with suppress(DatabaseError):
+                        answered = rows.exclude(reply="").values_list("key", "reply")
+                        replies = dict(await on_pool(partial(list, answered)))
+        return {name: json.loads(replies[key]) for name, key in keys.items()}
+    finally:
+        for name in (name for name, key in keys.items() if key not in replies):
+            send(encode_request("notifications/cancelled", {"requestId": ids[name]}))
+        with suppress(DatabaseError):  # They also expire.
+            await on_pool(rows.delete)
+
+
+def receive_reply(session: Session, response: Response) -> None:
+    key = request_key(session.digest, response.id)
+    waiting = PushedQuestion.live().filter(key=key, reply="")
+    if not waiting.update(reply=json.dumps(response.result)):
+        raise InvalidRequest("No question with this id is waiting for an answer in this session.")
+    bus.deliver(f"reply:{key}", {})
+    bus.publish(f"reply:{key}", {})

@@ -1,0 +1,131 @@
+"""Reads messages, a line each, and answers them side by side until the input ends."""
+
+import asyncio
+import signal
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from django.conf import settings
+
+from mcp_tools.calls.state import Stop
+from mcp_tools.conf import get_settings
+from mcp_tools.protocol.errors import InvalidRequest, MCPError
+from mcp_tools.protocol.messages import Message, Request, Response, encode_error, is_id, parse
+from mcp_tools.protocol.revisions import LATEST
+from mcp_tools.server import batches, shutdown
+from mcp_tools.server.dispatch import Step, dispatch, listen_to_session
+from mcp_tools.server.request import MCPRequest
+from mcp_tools.server.runners import PoolRunner, start_task
+from mcp_tools.sessions import store
+from mcp_tools.site.requests import make_request
+from mcp_tools.stdio.pipes import PipeOutbox, Pipes
+from mcp_tools.stdio.transport import Connection, StdioTransport
+from mcp_tools.threads.pool import on_pool
+
+RELISTEN_DELAY = 1
+
+
+class StdioServer:
+    def __init__(self, connection: Connection, path: str | None) -> None:
+        """`path` is that of the registry's endpoint, for middleware and views to see."""
+        self._connection, self._path, self._pipes = connection, path, Pipes()
+        self._open: set[MCPRequest] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._listener: asyncio.Task[None] | None = None
+
+    async def serve(self) -> None:
+        lines, loop = asyncio.Queue[bytes | None](), asyncio.get_running_loop()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: loop.call_soon_threadsafe(lines.put_nowait, None))
+        self._pipes.start_reading(lines.put_nowait, settings.DATA_UPLOAD_MAX_MEMORY_SIZE)
+        while (line := await lines.get()) is not None:
+            if line.strip():
+                await self._receive(line)
+        await self._close()
+
+    async def _receive(self, line: bytes) -> None:
+        limit, revision = settings.DATA_UPLOAD_MAX_MEMORY_SIZE, self._connection.revision
+        try:
+            if limit is not None and len(line) > limit:
+                raise InvalidRequest(
+                    f"A message is at most {limit:,} bytes (DATA_UPLOAD_MAX_MEMORY_SIZE)."
+                )
+            message = parse(line, get_settings().MAX_VALUES)
+            if isinstance(message, list):
+                batches.check(revision or LATEST)
+        except MCPError as error:
+            null_id = revision is not None and revision.has_null_ids
+            self._pipes.write(encode_error(None, error, null_id=null_id))
+            return
+        if isinstance(message, Request) and message.method == "initialize":
+            await self._reply(message)  # Before the next line, which needs its session.
+            self._listen()
+        else:
+            self._start(self._reply(message))
+            await asyncio.sleep(0)  # So that a cancellation on the next line finds it.
+
+    async def _reply(self, message: Message | list[Message | MCPError]) -> None:
+        try:
+            if isinstance(message, list):
+                response = await batches.answer(message, self._answer)
+            else:
+                response = await self._answer(message)
+        except MCPError as error:
+            assert not isinstance(message, list)
+            response = encode_error(message.id, error)
+        if response:
+            self._pipes.write(response)
+
+    async def _answer(self, message: Message) -> bytes | None:
+        if isinstance(message, Response):
+            reply = self._connection.replies.get(message.id)
+            if reply and not reply.done():
+                reply.set_result(message.result)
+        elif message.id is not None:
+            return await self._serve(message, dispatch)
+        elif message.method == "notifications/cancelled":
+            self._cancel(message.params.get("requestId"))
+        return None
+
+    async def _serve(self, message: Request, handle: Callable[[MCPRequest], Step]) -> bytes | None:
+        runner = PoolRunner(make_request(None, path=self._path))
+        transport, outbox = StdioTransport(self._connection, message), PipeOutbox(self._pipes)
+        self._open.add(request := MCPRequest(message, transport, runner, outbox, handle))
+        try:
+            return await request.respond()
+        finally:
+            outbox.close()
+            self._open.discard(request)
+
+    def _cancel(self, request_id: object) -> None:
+        for request in self._open:
+            if is_id(request_id) and request.message.id == request_id:
+                request.stop(Stop.CANCELLED)
+
+    def _listen(self) -> None:
+        """A session's notifications need no request. They just come down the same pipe."""
+
+        async def listen() -> None:
+            while True:  # A stream ends when it has sent its share, or at an outage.
+                with suppress(MCPError):
+                    await self._serve(Request("GET", {}), listen_to_session)
+                await asyncio.sleep(RELISTEN_DELAY)
+
+        if self._connection.session_id and self._listener is None:
+            self._listener = start_task(listen())
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := start_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _close(self) -> None:
+        if self._listener:
+            self._listener.cancel()
+        while self._tasks:  # A batch opens its requests one after another.
+            for request in self._open:
+                request.shut_down(shutdown.GRACE)
+            await asyncio.wait(self._tasks, timeout=shutdown.POLL_INTERVAL)
+        if session_id := self._connection.session_id:
+            await on_pool(partial(store.end, session_id))

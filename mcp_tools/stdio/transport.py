@@ -1,0 +1,82 @@
+"""Who sent a message over stdio, and how they are asked a question."""
+
+import asyncio
+import secrets
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from django.http import HttpRequest
+
+from mcp_tools.calls.callers import Caller
+from mcp_tools.conf import get_settings
+from mcp_tools.declarations.registry import Registry
+from mcp_tools.models.base import primary
+from mcp_tools.protocol import JSON
+from mcp_tools.protocol.errors import InvalidRequest, Unauthenticated
+from mcp_tools.protocol.messages import Request, encode_request
+from mcp_tools.protocol.revisions import Revision
+from mcp_tools.server.outbox import Outbox
+from mcp_tools.server.transports import Asker, Transport, claimed_version, is_stateless
+from mcp_tools.sessions import store
+from mcp_tools.site.requests import set_user
+
+
+@dataclass
+class Connection:
+    """What lasts from one message to the next."""
+
+    registry: Registry
+    user: Any
+    session_id: str | None = None
+    revision: Revision | None = None  # That of the session.
+    replies: dict[object, asyncio.Future[JSON | None]] = field(default_factory=dict)
+
+
+class StdioTransport(Transport):
+    network = {"network.transport": "pipe"}
+
+    def __init__(self, connection: Connection, message: Request) -> None:
+        super().__init__(connection.registry)
+        self._connection, self._message = connection, message
+
+    def identify(self, request: HttpRequest) -> Caller:
+        # Read afresh, as over HTTP, so that a change to their permissions counts at once.
+        user = self._connection.user
+        user = primary(type(user)).filter(pk=user.pk).first()
+        if user is None or not getattr(user, "is_active", True):
+            raise Unauthenticated("The user is inactive.")
+        set_user(request, user, None)
+        message = self._message
+        if is_stateless(message):
+            return self.stateless_caller(request, message, claimed_version(message) or "")
+        if message.method == "initialize":
+            return self.caller_in_handshake(request, message)
+        if self._connection.session_id is None:
+            raise InvalidRequest(
+                "Send initialize first, or put the protocol version in each request's _meta."
+            )
+        return self.caller_in_session(request, self._connection.session_id)
+
+    def open_session(self, caller: Caller) -> None:
+        if self._connection.session_id:
+            store.end(self._connection.session_id)
+        self._connection.session_id = store.create(caller)
+        self._connection.revision = caller.revision
+
+    def asker(self, caller: Caller, outbox: Outbox) -> Asker | None:
+        return partial(self._ask, outbox) if caller.session else None
+
+    async def _ask(self, outbox: Outbox, questions: dict[str, JSON]) -> dict[str, JSON | None]:
+        replies = self._connection.replies
+        ids = {key: f"ask-{secrets.token_hex(12)}" for key in questions}
+        try:
+            for key, question in questions.items():
+                replies[ids[key]] = asyncio.get_running_loop().create_future()
+                outbox.put(encode_request(question["method"], question["params"], ids[key]))
+            async with asyncio.timeout(get_settings().ASK_TIMEOUT):
+                return {key: await replies[id] for key, id in ids.items()}
+        finally:
+            for id in ids.values():
+                if (reply := replies.pop(id)).cancelled() or not reply.done():
+                    outbox.put(encode_request("notifications/cancelled", {"requestId": id}))
