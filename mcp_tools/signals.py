@@ -2,9 +2,9 @@
 
 from django.dispatch import Signal
 
-# A call was let through and is about to run. Arguments: context, arguments (redacted).
+# A valid, confirmed call is about to run. Arguments: call_id, context, arguments (redacted).
 tool_called = Signal()
 
-# A call ended, whatever its outcome. Arguments: context, call (a ToolCall, saved if audited).
-# The sender is None when the call named a tool that does not exist.
+# A call ended, whatever its outcome. Arguments: call_id, context, call (a ToolCall, saved if
+# audited). The sender is None when the call named a tool that does not exist.
 tool_finished = Signal()

@@ -1,7 +1,9 @@
+import sys
+
 import pytest
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
-from django.urls import include, path
+from django.urls import include, path, re_path
 from oauth2_provider.views import AuthorizationView
 
 import mcp_tools
@@ -35,6 +37,11 @@ def test_a_sound_site_has_no_problems(settings):
     [
         ({"MCP_TOOLS": {"ALLOW_ANONYMUS": True}}, ["W001"]),
         ({"MCP_TOOLS": {"AUTHENTICATION_CLASSES": ["no.Such"]}}, ["E001"]),
+        ({"MCP_TOOLS": {"CALL_MIDDLEWARE": ["no.such"]}}, ["E009"]),
+        (
+            {"ROOT_URLCONF": urls(re_path("^mcp$", print), path("", include("tests.site.urls")))},
+            ["W009"],
+        ),
         ({"MCP_TOOLS": {"BUS": "channels"}}, ["E002"]),
         (
             {
@@ -130,3 +137,18 @@ def test_deployment_risks(settings):
         for each in checks.run_checks(tags=["mcp_tools"], include_deployment_checks=True)
     }
     assert "write_note" in found["mcp_tools.W010"] and "delete_notes" not in found["mcp_tools.W010"]
+
+
+def test_persistent_connections_are_named_once_wherever_asgi_may_be_in_use(settings, monkeypatch):
+    settings.CACHES = SHARED_CACHE
+    monkeypatch.setitem(settings.DATABASES["default"], "CONN_MAX_AGE", None)
+    assert (problems(), problems(deploy=True)) == ([], ["W014"])
+    settings.ASGI_APPLICATION = "tests.site.asgi.view"
+    assert problems() == problems(deploy=True) == ["W014"]
+
+
+def test_tracing_needs_its_extra(configure, monkeypatch):
+    configure(TRACING=True)
+    assert problems() == []
+    monkeypatch.setitem(sys.modules, "opentelemetry", None)
+    assert problems() == ["E010"]

@@ -58,10 +58,14 @@ def is_first_use(key: str, seconds: float) -> bool:
 
 def count_refusal(identity: str) -> int | None:
     """Which of the caller's refusals in this minute this one is, or None if the cache is down."""
-    key = f"mcp_tools.refusals.{digest(identity)}.{time.time() // 60:.0f}"
+    key = f"mcp_tools.refusals.{digest(identity)}.{_minute()}"
     with suppress(Exception):  # The request that meets the outage logs it.
         return 1 if cache.add(key, 1, 120) else cache.incr(key)
     return None
+
+
+def _minute() -> int:
+    return int(time.time() // 60)
 
 
 @contextmanager

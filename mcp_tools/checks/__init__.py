@@ -2,11 +2,14 @@
 
 from django.core.checks import Tags, register
 
-from mcp_tools.checks import configuration, declarations, deployment, oauth
+from mcp_tools.checks import configuration, declarations, deployment, oauth, servers
 
 register(configuration.check_settings, "mcp_tools")
 register(configuration.check_bus, "mcp_tools")
 register(configuration.check_routes, "mcp_tools", Tags.urls)
+register(servers.check_hidden_endpoints, "mcp_tools", Tags.urls)
+register(servers.check_connections, "mcp_tools")
+register(servers.check_deployed_connections, "mcp_tools", deploy=True)
 register(declarations.check_tools, "mcp_tools")
 register(oauth.check_setup, "mcp_tools")
 register(oauth.check_browser_policies, "mcp_tools")

@@ -3,6 +3,7 @@
 import difflib
 from collections import Counter
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import Any
 
 from django.conf import settings
@@ -15,7 +16,7 @@ from mcp_tools.http.routes import registries, routed
 
 
 def check_settings(**kwargs: Any) -> list[CheckMessage]:
-    return [*_unknown_settings(), *_authenticators()]
+    return [*_unknown_settings(), *_imports(), *_tracing()]
 
 
 def _unknown_settings() -> Iterator[CheckMessage]:
@@ -25,16 +26,23 @@ def _unknown_settings() -> Iterator[CheckMessage]:
         yield Warning(f"MCP_TOOLS has the unknown setting {name!r}.", hint, id="mcp_tools.W001")
 
 
-def _authenticators() -> Iterator[CheckMessage]:
-    for path in get_settings().AUTHENTICATION_CLASSES:
-        try:
-            import_string(path)
-        except ImportError as error:
-            yield Error(
-                f"The authenticator {path!r} cannot be imported: {error}",
-                "Correct it in MCP_TOOLS['AUTHENTICATION_CLASSES'].",
-                id="mcp_tools.E001",
-            )
+def _imports() -> Iterator[CheckMessage]:
+    for setting, kind, id in (
+        ("AUTHENTICATION_CLASSES", "authenticator", "mcp_tools.E001"),
+        ("CALL_MIDDLEWARE", "call middleware", "mcp_tools.E009"),
+    ):
+        for path in getattr(get_settings(), setting):
+            try:
+                import_string(path)
+            except ImportError as error:
+                message = f"The {kind} {path!r} cannot be imported: {error}"
+                yield Error(message, f"Correct it in MCP_TOOLS[{setting!r}].", id=id)
+
+
+def _tracing() -> Iterator[CheckMessage]:
+    if get_settings().TRACING and find_spec("opentelemetry") is None:
+        hint = "Install the otel extra, or turn MCP_TOOLS['TRACING'] off."
+        yield Error("Tracing needs OpenTelemetry.", hint, id="mcp_tools.E010")
 
 
 def check_bus(**kwargs: Any) -> list[CheckMessage]:

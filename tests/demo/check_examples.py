@@ -58,7 +58,7 @@ def _shop(db, monkeypatch):
 
 def run(page):
     module = types.ModuleType("example")
-    vars(module).update(INSTALLED_APPS=[], urlpatterns=[])
+    vars(module).update(INSTALLED_APPS=[], MIDDLEWARE=[], urlpatterns=[])
     for block in blocks_of(page, "python"):
         exec(compile(block, page, "exec"), vars(module))
         assert vars(module).get("MCP_TOOLS", {}).keys() <= Settings.model_fields.keys()

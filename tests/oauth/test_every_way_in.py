@@ -3,21 +3,17 @@
 import io
 import json
 from contextlib import suppress
-from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
-from asgiref.sync import async_to_sync
-from asgiref.testing import ApplicationCommunicator
 from django.core.management import CommandError, call_command
 
 import mcp_tools
-from mcp_tools.asgi import MCPRouter
 from mcp_tools.models import AccessToken, ToolSetting
 from mcp_tools.testing import MCPClient, MCPError
 from tests.oauth.conftest import issue
 from tests.site.desk.models import Member
-from tests.support.http import OLDEST, Client, InProcess, Reply
+from tests.support.http import OLDEST, InProcess, Routed
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -36,26 +32,6 @@ REQUESTS = {
         )
     },
 }
-
-
-@dataclass
-class Routed(Client):
-    def transmit(self, method, body, headers):
-        @async_to_sync
-        async def exchange():
-            pairs = [
-                (k.lower().encode(), v.encode())
-                for k, v in {"Host": "testserver", **headers}.items()
-            ]
-            scope = {"type": "http", "method": method, "path": self.path, "headers": pairs}
-            server = ApplicationCommunicator(MCPRouter(None), scope)
-            await server.send_input({"type": "http.request", "body": body})
-            return await server.receive_output(30), await server.receive_output(30)
-
-        start, end = exchange()
-        return Reply(
-            start["status"], {k.decode(): v.decode() for k, v in start["headers"]}, [end["body"]]
-        )
 
 
 def view(caller, method, params):

@@ -5,7 +5,7 @@ import pytest
 from django.db.models.signals import pre_save
 from pydantic import BaseModel, Secret, SecretStr, field_validator
 
-from mcp_tools import Context, Hint, signals
+from mcp_tools import Context, Hint, ToolError, signals
 from mcp_tools.models import AccessToken, ToolCall
 from mcp_tools.testing import MCPError
 from tests.site.desk.models import Note
@@ -166,3 +166,31 @@ def test_a_secret_is_masked_even_under_the_wrong_name(registry, mcp, arguments):
 
     mcp.call_tool("unlock", arguments)
     assert ToolCall.objects.get().arguments == dict.fromkeys(arguments, "********")
+
+
+@pytest.mark.parametrize("atomic", [True, False])
+def test_tool_called_is_only_for_runs_and_shares_an_id_with_tool_finished(
+    registry, mcp, connect, atomic
+):
+    events = []
+
+    def called(call_id, **kwargs):
+        events.append((call_id, "called"))
+        Note.objects.create(text="by the receiver")
+
+    def finished(call_id, call, **kwargs):
+        events.append((call_id, call.outcome))
+
+    @registry.tool(confirm=True, atomic=atomic)
+    def pay(amount: int):
+        raise ToolError("No funds.")
+
+    connect(signals.tool_called, called)
+    connect(signals.tool_finished, finished)
+    mcp.answers = [False, True]
+    for amount in ("lots", 1, 1):
+        mcp.call_tool("pay", amount=amount)
+    ids, names = zip(*events, strict=True)
+    assert names == ("invalid", "asked", "cancelled", "asked", "called", "error")
+    assert [ids.index(id) for id in ids] == [0, 1, 1, 3, 3, 3]
+    assert Note.objects.count() == 1  # It was sent outside the transaction that rolled back.

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import pytest
 from django.core import exceptions
+from django.core.management import CommandError
 from django.db import IntegrityError, transaction
 from django.http import Http404
 from mcp_types import CallToolResult
@@ -28,6 +29,7 @@ from tests.support.http import text_of
         (exceptions.PermissionDenied(), "You do not have permission to do that.", "denied"),
         (drf.PermissionDenied("Not yours."), "Not yours.", "denied"),
         (drf.APIException("Upstream is down."), "Upstream is down.", "error"),
+        (CommandError("No such index."), "No such index.", "error"),
         (Http404(), "Not found.", "error"),
         (Note.DoesNotExist(), "Note not found.", "error"),
         (ExceptionGroup("tasks", [ToolError("One failed.")]), "One failed.", "error"),

@@ -17,5 +17,5 @@ for target, value in getattr(settings, "CONSTANTS", {}).items():
 
 def __getattr__(name):
     if name == "router":
-        return MCPRouter(view)
+        return MCPRouter(view, skip_middleware=getattr(settings, "SKIP_MIDDLEWARE", ()))
     raise AttributeError(name)

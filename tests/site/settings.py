@@ -72,5 +72,9 @@ OAUTH2_PROVIDER = {**TOOLKIT_SETTINGS, "CIMD_METADATA_FETCHER": "tests.site.stan
 
 _overrides = json.loads(os.environ.get("SITE_SETTINGS", "{}"))
 MIDDLEWARE += _overrides.pop("MORE_MIDDLEWARE", [])
+INSTALLED_APPS += _overrides.pop("MORE_APPS", [])
+for _alias, _options in _overrides.pop("MORE_DATABASES", {}).items():
+    _url = _options.pop("URL", None)
+    DATABASES[_alias] = {**dj_database_url.parse(_url), **_options} if _url else {}
 DATABASES["default"].update(_overrides.pop("DATABASE", {}))
 globals().update(_overrides)

@@ -6,6 +6,10 @@ import json
 from dataclasses import dataclass, field, replace
 
 import django.test
+from asgiref.sync import async_to_sync
+from asgiref.testing import ApplicationCommunicator
+
+from mcp_tools.asgi import MCPRouter
 
 OLDEST, MIDDLE, SESSION, STATELESS = REVISIONS = (
     "2025-03-26",
@@ -155,6 +159,26 @@ class InProcess(Client):
         kind = headers.pop("Content-Type", "")
         response = self.browser.generic(method, self.path, body, kind, headers=headers)
         return Reply(response.status_code, response.headers, [response.content])
+
+
+@dataclass
+class Routed(Client):
+    def transmit(self, method, body, headers):
+        @async_to_sync
+        async def exchange():
+            pairs = [
+                (k.lower().encode(), v.encode())
+                for k, v in {"Host": "testserver", **headers}.items()
+            ]
+            scope = {"type": "http", "method": method, "path": self.path, "headers": pairs}
+            server = ApplicationCommunicator(MCPRouter(None), scope)
+            await server.send_input({"type": "http.request", "body": body})
+            return await server.receive_output(30), await server.receive_output(30)
+
+        start, end = exchange()
+        return Reply(
+            start["status"], {k.decode(): v.decode() for k, v in start["headers"]}, [end["body"]]
+        )
 
 
 @dataclass

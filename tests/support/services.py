@@ -13,6 +13,7 @@ import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from urllib.parse import urlsplit
 
 
 def free_port() -> int:
@@ -71,6 +72,37 @@ class Postgres:
         subprocess.run(
             command, user=self._user, cwd=self.folder, check=True, stdout=subprocess.DEVNULL
         )
+
+
+class PgBouncer:
+    """In transaction mode, handing each transaction to the next of its server connections."""
+
+    def __init__(self, postgres_url: str) -> None:
+        self._target, self.port = urlsplit(postgres_url), free_port()
+
+    def __enter__(self) -> "PgBouncer":
+        self._folder, target = Path(tempfile.mkdtemp(prefix="mcp-pgbouncer-")), self._target
+        self._folder.chmod(0o755)
+        password = f"password={target.password}" if target.password else ""
+        (self._folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host={target.hostname} port={target.port or 5432} "
+            f"user={target.username} {password}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\n"
+            "unix_socket_dir =\nauth_type = any\npool_mode = transaction\n"
+            "server_round_robin = 1\nserver_reset_query_always = 1\n"
+        )
+        self._process = subprocess.Popen(
+            [require_program("pgbouncer"), "--quiet", self._folder / "pgbouncer.ini"],
+            user="postgres" if os.geteuid() == 0 else None,
+        )
+        if not wait_for_port(self.port, self._process):
+            raise RuntimeError("PgBouncer did not start.")
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._process.kill()
+        self._process.wait()
+        shutil.rmtree(self._folder)
 
 
 class Redis:

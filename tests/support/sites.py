@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import shutil
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -26,9 +27,12 @@ needs_services = pytest.mark.skipif(
     not (ON_POSTGRES and REDIS_URL), reason="needs PostgreSQL and Redis: make test-services"
 )
 
+FAULTS = {"MORE_APPS": ["tests.site.faults"]}
+
 COMMANDS = {
     "uvicorn": "uvicorn --host 127.0.0.1 --port {port} --no-access-log tests.site.asgi:{entry}",
     "daphne": "daphne -v 0 -b 127.0.0.1 -p {port} tests.site.asgi:{entry}",
+    "gevent": "gunicorn -k gevent -b 127.0.0.1:{port} django.core.wsgi:get_wsgi_application()",
     "wsgi": "django runserver --noreload --skip-checks 127.0.0.1:{port}",
 }
 
@@ -61,8 +65,8 @@ class Sites:
     def __exit__(self, *error):
         self.template.__exit__()
 
-    def __call__(self, **settings):
-        return Site(self, self.template, settings)
+    def __call__(self, *, empty=False, **settings):
+        return Site(self, None if empty else self.template, settings)
 
 
 class Site:
@@ -107,8 +111,8 @@ class Site:
     def manage(self, *arguments):
         return self.python("-m", "django", *arguments)
 
-    def serve(self, program="uvicorn", entry="router"):
-        self.servers.append(Server(self, program, entry))
+    def serve(self, program="uvicorn", entry="router", options=""):
+        self.servers.append(Server(self, program, entry, options))
         return self.servers[-1]
 
     def sql(self, query):
@@ -155,7 +159,7 @@ class Gate:
 
 
 class Server:
-    def __init__(self, site, program, entry):
+    def __init__(self, site, program, entry, options):
         self.site, self.port = site, free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._log = site.folder / f"{self.port}.log"
@@ -163,9 +167,12 @@ class Server:
             sys.executable,
             "-m",
             *COMMANDS[program].format(port=self.port, entry=entry).split(),
+            *options.split(),
         ]
         with self._log.open("w") as log:
-            self.process = subprocess.Popen(command, env=site.env, stdout=log, stderr=log)
+            self.process = subprocess.Popen(
+                command, env=site.env, stdout=log, stderr=log, start_new_session=True
+            )
         assert wait_for_port(self.port, self.process), self.log
 
     @property
@@ -176,5 +183,6 @@ class Server:
         return OverSocket(token=self.site.sites.tokens.get(user), port=self.port)
 
     def kill(self):
-        self.process.kill()
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGKILL)  # With its workers, if it has any.
         self.process.wait()

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from mcp_tools.models import Session, ToolCall
-from tests.support.http import META, OLDEST, REVISIONS, SESSION, STATELESS, text_of
+from tests.support.http import META, MIDDLE, OLDEST, REVISIONS, SESSION, STATELESS, text_of
 
 
 @pytest.mark.parametrize(
@@ -255,3 +255,10 @@ def test_arbitrary_json_and_headers_never_crash(
         assert reply.status < 500
         assert reply.status == 202 or reply.final
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+@pytest.mark.parametrize(
+    "revision, has_id", [(OLDEST, True), (MIDDLE, True), (SESSION, False), (STATELESS, False)]
+)
+def test_an_unknown_id_is_null_only_where_the_revision_allows(http, revision, has_id):
+    assert ("id" in http.on(revision).post(b"{").final) == has_id

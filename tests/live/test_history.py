@@ -1,0 +1,31 @@
+"""The documented settings make django-simple-history and django-auditlog credit the caller."""
+
+from tests.support.docs import block_of
+from tests.support.http import SESSION, text_of
+
+
+def test_both_libraries_credit_the_caller(sites, entry):
+    documented = {"INSTALLED_APPS": ["tests.site.history"], "MIDDLEWARE": []}
+    exec(block_of("docs/middleware.md", "python", "run_in_site"), documented)
+    with sites(
+        MORE_APPS=documented["INSTALLED_APPS"],
+        MORE_MIDDLEWARE=documented["MIDDLEWARE"],
+        SKIP_MIDDLEWARE=documented["MIDDLEWARE"],
+        MCP_TOOLS=documented["MCP_TOOLS"],
+    ) as site:
+        site.manage("migrate", "--run-syncdb")
+        server = site.serve(entry=entry)
+        server.client("boss").text("add_page", title="a")
+        server.client("clerk").text("add_page_async", title="b")
+        client = server.client("boss").on(SESSION)
+        client.answer(next(asking := client.start("add_page_carefully", title="c")))
+        assert text_of(asking.final["result"]) == "Done."
+        site.manage("mcp", "call", "add_page", '{"title": "d"}', "--user", "clerk@example.com")
+        for table, user, title in (
+            ("history_historicalpage", "history_user_id", "title"),
+            ("auditlog_logentry", "actor_id", "object_repr"),
+        ):
+            query = (
+                f"SELECT email FROM {table} JOIN desk_member m ON m.id = {user} ORDER BY {title}"
+            )
+            assert site.sql(query) == ["boss@example.com", "clerk@example.com"] * 2

@@ -1,0 +1,123 @@
+"""What a reply or an audit row says happened, happened."""
+
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.http import text_of
+from tests.support.sites import FAULTS, ON_POSTGRES, eventually
+
+LOGGING = {
+    "version": 1,
+    "handlers": {"console": {"class": "logging.StreamHandler"}},
+    "root": {"handlers": ["console"]},
+}
+
+
+@pytest.fixture(scope="module")
+def other(sites):
+    with sites() as other:
+        yield other
+
+
+@pytest.fixture(scope="module")
+def site(sites, other):
+    databases = {"other": {"URL": other.url, "ATOMIC_REQUESTS": True}}
+    with sites(**FAULTS, MORE_DATABASES=databases, MCP_TOOLS={"AUDIT": "off"}) as site:
+        site.client = site.serve().client()
+        yield site
+
+
+@pytest.fixture
+def text():
+    return secrets.token_hex(4)
+
+
+@pytest.mark.parametrize("using", ["default", "other"])
+@pytest.mark.parametrize("raw", [False, True])
+def test_a_swallowed_database_error_is_no_success(site, other, text, using, raw):
+    assert site.client.call("swallow_error", text=text, using=using, raw=raw)["isError"]
+    assert [site.notes(text), other.notes(text), site.notes(f"{text} hook")] == [0, 0, 0]
+
+
+def test_two_databases_commit_together_and_before_any_hook(site, other, text):
+    assert site.client.call("write_twice", text=text, fail=True)["isError"]
+    assert [site.notes(text), other.notes(text), site.notes(f"{text} hook")] == [0, 0, 0]
+    assert site.client.text("write_twice", text=text) == "saved"
+    assert [site.notes(text), other.notes(text), site.notes(f"{text} hook")] == [1, 1, 2]
+
+
+@pytest.mark.parametrize("dangling", ["default", "other"])
+def test_a_failed_commit_leaves_no_write_or_says_which(site, other, text, dangling):
+    result = site.client.call("write_twice", text=text, dangling=dangling)
+    stays = dangling == "default" and not ON_POSTGRES  # SQLite cannot be asked ahead.
+    assert result["isError"] and (site.notes(text), other.notes(text)) == (0, stays)
+    assert ("changes to the database 'other' were saved" in text_of(result)) == stays
+
+
+def test_a_timeout_speaks_only_for_the_databases_in_the_transaction(sites, site, other, text):
+    assert "It changed nothing." in text_of(
+        site.client.call("write_elsewhere_and_stall", text=text)
+    )
+    assert other.notes(text) == 0
+    with sites(**FAULTS, MORE_DATABASES={"other": {"URL": other.url}}) as loose:
+        said = text_of(loose.serve().client().call("write_elsewhere_and_stall", text=text))
+    assert "may have made changes to the database 'other'" in said and other.notes(text) == 1
+
+
+def test_a_site_with_an_empty_default_database_works(sites, other, text):
+    databases = {"default": {}, "other": {"URL": other.url}}
+    routers = ["tests.site.faults.routers.Elsewhere"]
+    with sites(**FAULTS, MORE_DATABASES=databases, DATABASE_ROUTERS=routers) as site:
+        client = site.serve().client()
+        stream = client.listen(resourceSubscriptions=[f"notes://{text}"])
+        assert client.call("write_and_announce", text=text, fail=True)["isError"]
+        assert client.text("write_and_announce", text=text) == "saved"
+        assert next(stream)["params"]["uri"] == f"notes://{text}"
+    assert (other.notes(text), other.outcomes(text)) == (1, ["error", "ok"])
+
+
+@pytest.mark.parametrize("tool", ["never_return", "never_return_async"])
+def test_a_tool_that_never_returns_has_its_row_and_its_stack_logged(sites, entry, tool):
+    with sites(**FAULTS, LOGGING=LOGGING) as site:
+        server, gate = site.serve(entry=entry), site.gate()
+        assert "timed out after 0.3" in text_of(server.client().call(tool, gate=gate.name))
+        assert eventually(lambda: site.outcomes(gate.name)) == ["cancelled"]
+        assert f"'{tool}' is past its 0.3 seconds" in server.log and f"in {tool}\n" in server.log
+        gate.open()
+        eventually(lambda: server.client().call("write_note", text="after"))
+        assert site.outcomes(gate.name) == ["cancelled"]
+
+
+@pytest.mark.parametrize(
+    "withdrawal, cause",
+    [
+        ("UPDATE mcp_tools_accesstoken SET revoked_at = created_at", "no longer valid"),
+        ("DELETE FROM mcp_tools_accesstoken", "no longer valid"),
+        ("UPDATE desk_member SET is_active = false", "no longer valid"),
+        ("UPDATE desk_member SET is_superuser = false", "lacks permission"),
+        ("UPDATE mcp_tools_accesstoken SET read_only = true", "read-only"),
+        ("disable", "disabled"),
+        ("UPDATE mcp_tools_accesstoken SET expires_at = created_at", None),
+    ],
+)
+def test_a_long_call_is_checked_again_before_it_commits(sites, withdrawal, cause):
+    with sites(**FAULTS) as site, ThreadPoolExecutor(1) as pool:
+        gate = site.gate()
+        call = pool.submit(site.serve().client().call, "hold_for_long", gate=gate.name)
+        gate.reached()
+        if withdrawal == "disable":
+            site.manage("mcp", "disable", "hold_for_long")
+        else:
+            site.sql(withdrawal)
+        gate.open()
+        assert (cause or "Done.") in text_of(call.result())
+        assert site.notes(gate.name) == (cause is None)
+        assert site.outcomes(gate.name) == ["denied" if cause else "ok"]
+
+
+def test_a_slow_tool_may_close_its_own_callers_account(sites):
+    with sites(**FAULTS) as site:
+        assert site.serve().client("clerk").text("close_account_slowly") == "Done."
+        assert site.sql("SELECT email FROM desk_member") == ["boss@example.com"]

@@ -1,0 +1,68 @@
+"""The race between finishing and being stopped, with each side made to win in turn.
+
+The only clock is the call's own timeout, and the tool waits until that has struck.
+"""
+
+import threading
+
+import pytest
+from django.db import transaction
+from django.db.models.signals import pre_save
+from pydantic import BaseModel, field_serializer
+
+from mcp_tools.models import ToolCall
+from mcp_tools.signals import tool_finished
+from tests.site.desk.models import Note
+from tests.support.http import Routed, text_of
+from tests.support.sites import eventually
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+TIMEOUT = 1.5  # Time enough to reach the chosen step, on a busy machine too.
+
+
+@pytest.mark.parametrize("way", ["view", "router"])
+@pytest.mark.parametrize(
+    "step, commits", [("handler", False), ("encoding", False), ("row", True), ("hook", True)]
+)
+def test_a_call_is_committed_or_timed_out_and_never_both(http, declare, caplog, way, step, commits):
+    has_ended = threading.Event()
+
+    def reach(name):
+        if name == step:
+            eventually(lambda: "is past its" in caplog.text)
+
+    def before_row(instance, **kwargs):
+        if instance.outcome == "ok":
+            reach("row")
+
+    class Receipt(BaseModel):
+        text: str
+
+        @field_serializer("text")
+        def encode(self, text):
+            reach("encoding")
+            return text
+
+    @declare(timeout=TIMEOUT)
+    def race():
+        Note.objects.create()
+        transaction.on_commit(lambda: reach("hook"))
+        reach("handler")
+        return Receipt(text="saved")
+
+    def finished(**kwargs):
+        has_ended.set()
+
+    pre_save.connect(before_row, ToolCall)
+    tool_finished.connect(finished)
+    try:
+        said = text_of((http if way == "view" else Routed(token=http.token)).call("race"))
+        assert has_ended.wait(45)
+    finally:
+        pre_save.disconnect(before_row, ToolCall)
+        tool_finished.disconnect(finished)
+    timed_out = "The call timed out after 1.5 seconds. It changed nothing."
+    assert said == ('{"text":"saved"}' if commits else timed_out)
+    assert Note.objects.exists() == commits
+    assert ToolCall.objects.get().outcome == ("ok" if commits else "cancelled")

@@ -1,0 +1,195 @@
+"""Tools that misbehave, for the sites that install this app."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+
+from asgiref.sync import sync_to_async
+from django.core.signals import request_finished, request_started
+from django.db import DatabaseError, connections, transaction
+from django.dispatch import receiver
+
+from mcp_tools import Context, Hint, ToolError, registry, tool
+from tests.site.desk.models import Member, Note, Tag, Ticket
+from tests.site.desk.tools import is_open
+
+print(
+    "Loading the faulty tools.", file=sys.stdout if "serve" in sys.argv else sys.stderr, flush=True
+)
+
+_local = threading.local()
+_left_running = set()
+
+
+def wait_at(gate):
+    while not is_open(gate):
+        time.sleep(0.02)
+
+
+@tool
+def swallow_error(text: str, using: str, raw: bool) -> str:
+    """Write, then hide a failed query."""
+    Note.objects.using(using).create(text=text)
+    transaction.on_commit(lambda: Note.objects.create(text=f"{text} hook"), using)
+    Tag.objects.using(using).create(name=text)
+    with suppress(DatabaseError):
+        if raw:
+            rollback = "OR ROLLBACK" if connections[using].vendor == "sqlite" else ""
+            insert = f"INSERT {rollback} INTO desk_tag (name) VALUES (%s)"
+            connections[using].cursor().execute(insert, [text])
+        else:
+            Tag.objects.using(using).create(name=text)
+    return "saved"
+
+
+@tool
+def write_twice(text: str, dangling: str = "", fail: bool = False) -> str:
+    """Write to both databases, and perhaps leave one with a foreign key that cannot commit."""
+    for using in ("default", "other"):
+        Note.objects.using(using).create(text=text)
+        transaction.on_commit(lambda: _note_what_is_committed(text), using)
+    if dangling:
+        owner = Member.objects.using(dangling).first()
+        Ticket.objects.using(dangling).create(owner=owner, project_id=404)
+    if fail:
+        raise ToolError("It failed after writing.")
+    return "saved"
+
+
+def _note_what_is_committed(text):
+    is_early = any(each.in_atomic_block for each in connections.all())
+    Note.objects.create(text=f"{text} {'early' if is_early else 'hook'}")
+
+
+@tool(timeout=0.5)
+def write_elsewhere_and_stall(ctx: Context, text: str) -> None:
+    """Write to the other database, and outlast the timeout."""
+    Note.objects.using("other").create(text=text)
+    while not ctx.cancelled:
+        time.sleep(0.02)
+
+
+@tool
+def write_and_announce(text: str, fail: bool = False) -> str:
+    """Write wherever the router says, and tell subscribers."""
+    Note.objects.create(text=text)
+    registry.resource_updated(f"notes://{text}")
+    if fail:
+        raise ToolError("It failed after writing.")
+    return "saved"
+
+
+@tool(timeout=0.3)
+def never_return(gate: str) -> None:
+    """Heed nothing."""
+    wait_at(gate)
+
+
+@tool(timeout=0.3)
+async def never_return_async(gate: str) -> None:
+    """Heed nothing, not even a cancellation."""
+    while not is_open(gate):
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(0.02)
+
+
+@tool
+async def block_a_thread(ctx: Context, gate: str) -> None:
+    """Wait at a gate, on a thread."""
+    ctx.progress(1)
+    await sync_to_async(wait_at)(gate)
+
+
+@tool
+async def act_then_write(ctx: Context, gate: str) -> str:
+    """Do something that cannot be undone, and only then need a thread."""
+    is_open(gate)
+    await Note.objects.acreate(text=gate)
+    return gate
+
+
+@tool
+async def leave_a_task(gate: str) -> None:
+    """Return, and write later."""
+
+    async def later():
+        while not is_open(gate):
+            await asyncio.sleep(0.02)
+        await Note.objects.acreate(text=gate)
+
+    _left_running.add(asyncio.create_task(later()))
+
+
+@tool
+def write_with_slow_hook(gate: str) -> None:
+    """Commit, and then wait at a gate."""
+    Note.objects.create(text=gate)
+    transaction.on_commit(lambda: wait_at(gate))
+
+
+@tool(confirm=True)
+def confirm_then_hold(gate: str) -> None:
+    """Wait at a gate, inside the transaction that uses up the answer."""
+    wait_at(gate)
+
+
+@tool
+def close_account_slowly(ctx: Context) -> None:
+    """Take long enough to be checked again, by when the caller is gone."""
+    Member.objects.filter(pk=ctx.user.pk).delete()
+    time.sleep(1.2)
+
+
+@tool(permission="desk.add_note")
+def hold_for_long(gate: str) -> None:
+    """Take long enough to be checked again, then write."""
+    time.sleep(1.1)
+    wait_at(gate)
+    Note.objects.create(text=gate)
+
+
+@tool(annotations=Hint.READ_ONLY)
+def find_event_loop() -> list[str]:
+    """The threads that asgiref would have started for one."""
+    return [each.name for each in threading.enumerate() if "ThreadPoolExecutor" in each.name]
+
+
+@tool
+def make_noise() -> str:
+    """Write to standard output in every way, and read standard input."""
+    print("By print.")
+    os.write(1, b"By descriptor.\n")
+    subprocess.run([sys.executable, "-c", "print('By a child.')"], check=True)
+    return f"Read {sys.stdin.read()!r}."
+
+
+@receiver(request_started)
+def _begin(**kwargs):
+    _local.has_started = True
+
+
+@receiver(request_finished)
+def _clear(**kwargs):
+    vars(_local).clear()
+
+
+def _leave_a_trace():
+    found = sorted(vars(_local))
+    _local.trace = True
+    return found
+
+
+@tool(annotations=Hint.READ_ONLY)
+def list_thread_locals() -> list[str]:
+    """What this thread held when the call began."""
+    return _leave_a_trace()
+
+
+@tool(annotations=Hint.READ_ONLY)
+async def list_thread_locals_async() -> list[str]:
+    """What its thread held when the call began."""
+    return await sync_to_async(_leave_a_trace)()
