@@ -141,9 +141,10 @@ def test_every_row_token_session_and_pending_state_survives(tmp_path, sites):
 
     announce = "from mcp_tools import registry; registry.resource_updated('groups://count')"
     run(sys.executable, "-m", "venv", "env")
-    released = f"django-mcp-tools[oauth] @ git+{ROOT.as_uri()}@{RELEASE}"
+    run("git", "clone", "--quiet", "--no-checkout", ROOT, "released")
+    run("git", "-C", "released", "checkout", "--quiet", RELEASE)
     others = ["dj-database-url", "psycopg[binary]", "uvicorn"]
-    run(python, "-m", "pip", "install", "--quiet", released, *others)
+    run(python, "-m", "pip", "install", "--quiet", "./released[oauth]", *others)
     run(python, "-m", "django", "startproject", "mysite", ".")
     with sites(empty=True) as site:
         append("settings.py", SETTINGS % site.url)
