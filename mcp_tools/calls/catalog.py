@@ -1,6 +1,7 @@
 """The tools as they stand now: what the code declares, with staff's overrides on top."""
 
 import logging
+import threading
 import time
 from typing import Any
 
@@ -96,11 +97,19 @@ class Catalog:
 
 _snapshot = (Catalog({}), float("-inf"))  # And when the query for it began.
 _changed_at = 0.0
+_reloading = threading.Lock()
 
 
 def current() -> Catalog:
-    catalog, read_at = _snapshot
-    return catalog if read_at > max(_changed_at, time.monotonic() - MAX_AGE) else load()
+    if not _is_fresh():
+        with _reloading:  # Or every busy thread would make the same query.
+            if not _is_fresh():
+                return load()
+    return _snapshot[0]
+
+
+def _is_fresh() -> bool:
+    return _snapshot[1] > max(_changed_at, time.monotonic() - MAX_AGE)
 
 
 def load() -> Catalog:

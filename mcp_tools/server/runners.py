@@ -91,7 +91,7 @@ class PoolRunner(Runner):
         self.loop = asyncio.get_running_loop()
 
     async def run(self, work: Work[T], *, queued: bool = False) -> T:
-        return await pool.on_pool(partial(self._in_pool, work), seated=queued)
+        return await pool.hop(partial(self._in_pool, work), seated=queued)
 
     def place_for(self, *, is_async: bool, streams: bool) -> Place:
         if is_async:
@@ -116,7 +116,7 @@ class PoolRunner(Runner):
     async def until_stopped(self, work: Coroutine[Any, Any, T], state: CallState) -> T:
         self.task = task = start_task(work)
         with state.interruptible():
-            await asyncio.wait([task])
+            await asyncio.wait([task])  # To await the task itself would be to cancel it.
         self.task = None
         return task.result()
 
@@ -130,7 +130,7 @@ class PoolRunner(Runner):
 
     @contextmanager
     def _as_request(self) -> Iterator[None]:
-        """Libraries clear their thread-locals on these signals, so each thread used gets both."""
+        """On these signals Django closes old connections, and libraries clear thread-locals."""
         scope = getattr(self.request, "scope", None)
         self.locator = locator = locate_me()
         try:

@@ -4,11 +4,12 @@ A job that runs a handler needs a seat, and there are fewer seats than threads. 
 lists and cancellations never wait behind slow tools, and only a known caller waits for a seat.
 """
 
+import operator
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor, Future
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
@@ -52,16 +53,17 @@ class Pool(Executor):
         self._threads = self._load = 0
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        job = Job(Future(), partial(_with_connections, partial(fn, *args, **kwargs)))
-        with self._lock:
-            self._start(job)
-        return job.future
+        return self.start(partial(_with_connections, partial(fn, *args, **kwargs)))
 
-    def submit_seated(self, work: Callable[[], T]) -> Future[T]:
-        job = Job(Future(), partial(_with_connections, work), is_seated=True)
+    def start(self, work: Callable[[], T], *, seated: bool = False) -> Future[T]:
+        """Unlike submit(), this leaves the thread's database connections to `work`."""
+        job = Job(Future(), work, seated)
         with self._lock:
-            self._waiting.append(job)
-            self._fill_seat()
+            if seated:
+                self._waiting.append(job)
+                self._fill_seat()
+            else:
+                self._start(job)
         return job.future
 
     def take_seat(self) -> bool:
@@ -106,11 +108,14 @@ class Pool(Executor):
                 self._fill_seat()
 
 
-class Seated(Executor):
-    """The shared pool, for jobs that run a handler."""
+class _Door(Executor):
+    """Pool.start() on the shared pool, as an executor."""
+
+    def __init__(self, *, seated: bool) -> None:
+        self._seated = seated
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        return shared().submit_seated(partial(fn, *args, **kwargs))
+        return shared().start(partial(fn, *args, **kwargs), seated=self._seated)
 
 
 class Lease(Executor):
@@ -120,19 +125,20 @@ class Lease(Executor):
     It waits for a seat however long the queue is: a handler that has begun cannot be refused.
     """
 
-    def __init__(self, scope: Callable[[], AbstractContextManager[Any]] = nullcontext) -> None:
+    def __init__(self, scope: Callable[[], AbstractContextManager[Any]]) -> None:
+        """`scope` surrounds each use of a thread, and looks after its database connections."""
         self._scope = scope
         self._jobs: SimpleQueue[Job | None] | None = None
         self._unfinished: list[Future[Any]] = []
         self._is_released = False
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        job = Job(Future(), partial(fn, *args, **kwargs))
         if self._is_released:  # A task that the handler left running.
-            return Seated().submit(fn, *args, **kwargs)
+            return shared().start(partial(_with_connections, job.work), seated=True)
         if self._jobs is None:
             self._jobs = SimpleQueue()
-            Seated().submit(self._serve, self._jobs)
-        job = Job(Future(), partial(fn, *args, **kwargs))
+            shared().start(partial(self._serve, self._jobs), seated=True)
         self._unfinished = [*(each for each in self._unfinished if not each.done()), job.future]
         self._jobs.put(job)
         return job.future
@@ -159,9 +165,20 @@ def shared() -> Pool:
     return Pool("mcp-worker", seats + SPARE_THREADS, seats)
 
 
-async def on_pool(work: Callable[[], T], *, seated: bool = False) -> T:
-    executor: Any = Seated() if seated else shared()
-    return await sync_to_async(work, thread_sensitive=False, executor=executor)()
+def on_pool(work: Callable[[], T]) -> Awaitable[T]:
+    return hop(partial(_with_connections, work))
+
+
+def hop(work: Callable[[], T], *, seated: bool = False) -> Awaitable[T]:
+    """Run work on the shared pool. It must look after the thread's database connections."""
+    outcome: Awaitable[T] = _bridge(seated)(work)
+    return outcome
+
+
+@cache
+def _bridge(seated: bool) -> Any:
+    door: Any = _Door(seated=seated)
+    return sync_to_async(operator.call, thread_sensitive=False, executor=door)
 
 
 def _with_connections(work: Callable[[], T]) -> T:
