@@ -4,6 +4,7 @@ from django.urls import URLPattern
 
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
+from mcp_tools.files.links import download_pattern
 from mcp_tools.http.views import AsyncEndpoint, endpoint_pattern
 
 __all__ = ["endpoint", "urlpatterns"]
@@ -12,11 +13,18 @@ __all__ = ["endpoint", "urlpatterns"]
 def endpoint(
     route: str, *, registry: Registry = default_registry, name: str | None = None
 ) -> list[URLPattern]:
-    """Patterns for a route with and without its slash. Clients do not follow a POST's redirect."""
+    """Patterns for a route with and without its slash, and for the files that its tools return.
+
+    Clients do not follow a POST's redirect.
+    """
     view, route = AsyncEndpoint(registry), route.strip("/")
     if not route:
-        return [endpoint_pattern("", view, name)]
-    return [endpoint_pattern(route, view, name), endpoint_pattern(f"{route}/", view)]
+        return [endpoint_pattern("", view, name), download_pattern(route)]
+    return [
+        endpoint_pattern(route, view, name),
+        endpoint_pattern(f"{route}/", view),
+        download_pattern(route),
+    ]
 
 
 urlpatterns = endpoint("mcp", name="mcp")

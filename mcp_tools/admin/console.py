@@ -12,11 +12,13 @@ from mcp_tools.admin.base import pretty
 from mcp_tools.admin.schema_forms import JSONField, SchemaForm
 from mcp_tools.calls.access import Gate
 from mcp_tools.calls.catalog import Entry
+from mcp_tools.declarations.forms import YES_OR_NO
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.results import json_text
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import MCPError
+from mcp_tools.protocol.numbers import encode, with_digits
 from mcp_tools.server.local import LocalTransport
 
 CLIENT = Client("Django admin", capabilities={"elicitation": {"form": {}, "url": {}}})
@@ -58,7 +60,8 @@ class Console:
         if "asked" in posted:
             outcome = self._answer()
         elif can_run and (raw is not None or fields.is_valid()):
-            outcome = self._call({"arguments": fields.values() if raw is None else raw})
+            # As JSON text, in which a number keeps every digit.
+            outcome = self._call({"arguments": encode(fields.values() if raw is None else raw)})
         return {
             "fields": fields,
             "run": run,
@@ -81,7 +84,7 @@ class Console:
             if not all(question["form"].is_valid() for question in questions.values()):
                 return {"asked": posted["asked"], "questions": questions.values()}
             for key, question in questions.items():
-                replies[key]["content"] = question["form"].values()
+                replies[key]["content"] = with_digits(question["form"].values())
         return self._call({**params, "inputResponses": replies})
 
     def _call(self, params: JSON) -> JSON:
@@ -98,8 +101,10 @@ class Console:
             asked = signing.dumps([retry, requests], salt=SALT)
             return {**along_the_way, "asked": asked, "questions": _questions(requests).values()}
         structured = result.get("structuredContent")
-        # Where the only text is the structured result over again, show it once.
+        # Where the text is the structured result over again, show it once.
         blocks = [b for b in result["content"] if b.get("text") != json_text(structured)]
+        if blocks and _repeats(structured, blocks[0]):
+            structured = None
         return {
             **along_the_way,
             "finished": True,
@@ -115,15 +120,27 @@ def _questions(requests: JSON, data: Any = None) -> JSON:
             "message": request["params"]["message"],
             "url": (url := request["params"].get("url", "")),
             "is_link": url.startswith(("https://", "http://")),
-            "form": SchemaForm(
-                request["params"].get("requestedSchema", {}), data, f"answer{index}"
-            ),
+            "form": SchemaForm(_fields_of(request["params"]), data, f"answer{index}"),
         }
         for index, (key, request) in enumerate(requests.items())
     }
 
 
+def _fields_of(question: JSON) -> JSON:
+    """A yes or no needs no field beside its buttons."""
+    form: JSON = question.get("requestedSchema", {})
+    return {} if form == YES_OR_NO else form
+
+
+def _repeats(structured: Any, block: JSON) -> bool:
+    if not (isinstance(structured, dict) and structured.keys() == {"result"}):
+        return False
+    return block.get("text") in (structured["result"], json_text(structured["result"]))
+
+
 def _shown(block: JSON) -> JSON:
+    if block["type"] == "resource_link" and block["uri"].startswith(("https://", "http://")):
+        return {"link": block}
     if block["type"] == "image" and _IMAGE_TYPES.fullmatch(block["mimeType"]):
         return {"image": block}
     return {"text": block["text"] if block["type"] == "text" else pretty(block)}

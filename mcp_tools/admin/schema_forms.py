@@ -1,14 +1,15 @@
 """A Django form for a JSON Schema. The tool's own validation has the last word."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from django import forms
 from django.forms.fields import InvalidJSONInput
 from django.utils.translation import gettext as _
-from pydantic_core import from_json
 
 from mcp_tools.protocol import JSON
+from mcp_tools.protocol.numbers import decode
 from mcp_tools.protocol.schemas import branches, choices_of, types_of
 
 
@@ -60,7 +61,7 @@ def _field(options: list[JSON], default: Any) -> forms.Field:
     if types == {"integer"}:
         return forms.IntegerField(initial=default)
     if types == {"number"}:
-        return forms.FloatField(initial=default)
+        return NumberField(initial=default)
     if types <= {"string", "number", "integer"}:
         is_secret = first.get("format") == "password"
         widget = forms.PasswordInput if is_secret else forms.TextInput
@@ -74,6 +75,16 @@ def _field(options: list[JSON], default: Any) -> forms.Field:
 _EXAMPLES = {"date": "YYYY-MM-DD", "date-time": "YYYY-MM-DD HH:MM"}
 
 
+class NumberField(forms.FloatField):
+    """Keeps every digit, since the tool may want a Decimal."""
+
+    def clean(self, value: Any) -> Any:
+        number = super().clean(value)
+        with suppress(ValueError):
+            return number if number is None else decode(value.encode())
+        return number
+
+
 class JSONField(forms.JSONField):
     empty_values = [None, ""]  # An empty list or object is a value.
 
@@ -83,7 +94,7 @@ class JSONField(forms.JSONField):
 
     def to_python(self, value: Any) -> Any:
         try:
-            return from_json(value, allow_inf_nan=False) if value and value.strip() else None
+            return decode(value.encode()) if value and value.strip() else None
         except ValueError as error:
             raise forms.ValidationError(_("This is not valid JSON: %s.") % error) from None
 

@@ -1,193 +1,194 @@
 """Arguments as real clients send them, brought into the shape that the schema describes."""
 
-import re
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from django.conf import settings
-from django.core.exceptions import ValidationError as DjangoValidationError
-from django.forms.utils import from_current_timezone
-from django.utils import timezone
-from django.utils.dateparse import parse_datetime
-from pydantic import ValidationError
-from pydantic_core import from_json
-
 from mcp_tools.conf import get_settings
-from mcp_tools.declarations.schemas import LOCAL_MOMENT, TIME_OF_DAY
+from mcp_tools.declarations.problems import MAX_COLLECTED, Path, dotted, problems_of, refuse
+from mcp_tools.declarations.scalars import Misfit, can_mean, tidy_scalar
+from mcp_tools.declarations.unions import closest, field_for, missing_from, name_for
 from mcp_tools.exceptions import InvalidArguments
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import quoted
-from mcp_tools.protocol.schemas import branches, choices_of, type_of, types_of
+from mcp_tools.protocol.messages import count_values
+from mcp_tools.protocol.numbers import decode
+from mcp_tools.protocol.schemas import branches, type_of, types_of
 
-MAX_PROBLEMS = 30
+__all__ = ["Tidier", "problems_of", "refuse"]
+
 MAX_DEPTH = 100
-
-Path = tuple[str | int, ...]
+MAX_READINGS = 1_000  # Of one value, by the members of the unions above it.
 
 
 class Tidier:
-    """One pass over a call's arguments. Validation comes after it and stays exact."""
+    """One pass over a call's arguments. Validation comes after it and stays exact.
 
-    def __init__(self, schema: JSON, *, strict: bool = True) -> None:
-        """With `strict`, an object takes only the keys it lists, unless it says otherwise."""
-        self.root, self.strict = schema, strict
+    It raises InvalidArguments at once for arguments that would be costly even to refuse.
+    """
+
+    def __init__(self, schema: JSON, *, strict: bool = True, partial: bool = False) -> None:
+        """With `strict`, an object takes only the keys it lists, unless it says otherwise.
+
+        With `partial`, as in a PATCH, an object may lack the keys that it requires.
+        """
+        self.root, self.strict, self.partial = schema, strict, partial
         self.problems: list[str] = []
+        self.size = 0  # How many values validation will read, counting each further reading.
+        self._missing: list[str] = []
+        self._decoded_values = self._rereadings = 0
+        self._known: dict[tuple[int, ...], tuple[list[JSON], frozenset[str]]] = {}
 
-    def tidy(self, arguments: JSON) -> JSON:
-        if ignored := get_settings().IGNORED_ARGUMENTS - self.root.get("properties", {}).keys():
-            arguments = {key: value for key, value in arguments.items() if key not in ignored}
-        return self._object(arguments, self.root, ())
+    def tidy(self, arguments: JSON, verbatim: Collection[str] = ()) -> JSON:
+        """The arguments named in `verbatim` are passed on as they are."""
+        skipped = {*verbatim}
+        for name in get_settings().IGNORED_ARGUMENTS:
+            if field_for(name, self.root) is None:
+                skipped.add(name)
+        if not skipped:
+            return self._object(arguments, [self.root], (), 1)
+        others = {key: value for key, value in arguments.items() if key not in skipped}
+        return self._object(others, [self.root], (), 1) | {key: arguments[key] for key in verbatim}
 
-    def _value(self, value: Any, schema: Any, path: Path) -> Any:
-        if value is None or isinstance(value, bool):
-            return value
-        if len(path) > MAX_DEPTH:
-            raise InvalidArguments([f"{path[0]}: Nested more than {MAX_DEPTH} levels deep."])
-        options = list(branches(schema, self.root))
+    def _value(self, value: Any, schemas: list[Any], path: Path, readings: int) -> Any:
+        self._count(path, readings)
+        if value is None:
+            return None
+        options, types = self._options(schemas)
         if isinstance(value, str):
-            texts = [option for option in options if "string" in types_of(option)]
-            if texts:
-                return self._moment(value, texts, path) if all(map(_is_temporal, texts)) else value
-            value = _decoded(value, options)
-        if isinstance(value, int | float):
-            if all(_is_temporal(each) or each == {"type": "null"} for each in options):
-                self._refuse_timestamp(path)
-            return value
-        if not (fitting := [option for option in options if _fits(value, option)]):
-            return value
-        if len(fitting) > 1:
-            if not isinstance(value, dict):
-                return value
-            fitting.sort(key=lambda option: _mismatch(value, option))
+            if value == "null" and "null" in types and not can_mean(value, options):
+                return None
+            if "string" not in types:
+                value = self._decoded(value, types, path)
         if isinstance(value, dict):
-            return self._object(value, fitting[0], path)
+            fitting = closest(value, options)
+            # Validation tries every member on an object that is not plainly meant for one.
+            rivals = options if len(fitting) > 1 else ()
+            return self._object(value, fitting, path, readings, rivals) if fitting else value
         if isinstance(value, list):
-            first, others = fitting[0].get("prefixItems", ()), fitting[0].get("items")
-            return [
-                self._value(item, first[index] if index < len(first) else others, (*path, index))
-                for index, item in enumerate(value)
-            ]
-        return value
+            fitting = [option for option in options if "array" in types_of(option)]
+            return self._array(value, fitting, path, readings) if fitting else value
+        try:
+            return tidy_scalar(value, options, types)
+        except Misfit as misfit:
+            self._note(self.problems, f"{dotted(path)}: {misfit}")
+            return value
 
-    def _object(self, value: JSON, schema: JSON, path: Path) -> JSON:
-        properties = schema.get("properties", {})
-        closed = self.strict and (properties or not path) and "patternProperties" not in schema
-        extras = schema.get("additionalProperties", not closed)
-        tidied = {}
+    def _array(self, value: list[Any], options: list[JSON], path: Path, readings: int) -> list[Any]:
+        return [
+            self._value(
+                item,
+                [_item_schema(option, index) for option in options],
+                (*path, index),
+                readings * len(options),
+            )
+            for index, item in enumerate(value)
+        ]
+
+    def _object(
+        self,
+        value: JSON,
+        options: list[JSON],
+        path: Path,
+        readings: int,
+        rivals: Collection[JSON] = (),
+    ) -> JSON:
+        tidied, keys_by_name = {}, dict[str, str]()
         for key, item in value.items():
-            if key in properties:
-                if item not in (None, "") or self._keeps_blank(item, key, schema):
-                    tidied[key] = self._value(item, properties[key], (*path, key))
-            elif extras is False and "patternProperties" not in schema:
-                valid = f"Valid ones: {', '.join(properties)}." if properties else "There are none."
-                self.problems.append(f"{quoted(_dotted((*path, key)))}: Unknown argument. {valid}")
-            else:
-                tidied[key] = self._value(item, extras, (*path, key))
+            fields = [field for each in options if (field := field_for(key, each)) is not None]
+            extras = [
+                schema
+                for each in options
+                if field_for(key, each) is None
+                and (schema := self._extras(each, path)) is not False
+            ]
+            if not fields and not extras:
+                self._refuse_key((*path, key), options[0])
+            elif extras or not self._is_left_out(item, key, options, fields):
+                readers = max(1, sum(_reads(key, rival) for rival in rivals))
+                tidied[key] = self._value(item, fields + extras, (*path, key), readings * readers)
+                if (other := keys_by_name.setdefault(name_for(key, options[0]), key)) != key:
+                    problem = f"It is another name for {other}. Send only one of the two."
+                    self._note(self.problems, f"{dotted((*path, key))}: {problem}")
+        if path and not self.partial:
+            # Validation reports these, unless there are so many that it must not start.
+            for name in missing_from(tidied, options[0]):
+                self._note(self._missing, f"{dotted((*path, name))}: Field required")
         return tidied
 
-    def _keeps_blank(self, blank: str | None, key: str, schema: JSON) -> bool:
-        if key in schema.get("required", ()):
-            return True
-        options = list(branches(schema["properties"][key], self.root))
-        if blank is None:
-            return any("null" in types_of(option) for option in options)
-        # A Decimal is published as a number or a string, but that string cannot be empty.
-        if any(types_of(option) == {"number"} for option in options):
+    def _is_left_out(self, value: Any, key: str, objects: list[JSON], fields: list[Any]) -> bool:
+        """Whether the value is a blank that stands for the field's default."""
+        if value not in (None, "", "null"):
             return False
-        return any(map(_holds_empty_text, options))
+        if any(name_for(key, each) in each.get("required", ()) for each in objects):
+            return False
+        options, types = self._options(fields)
+        if value is not None and can_mean(value, options):
+            return False
+        return value == "" or "null" not in types
 
-    def _refuse_timestamp(self, path: Path) -> None:
-        # Pydantic would count seconds since 1970, and so read the year 2026 as 33 minutes.
-        self.problems.append(f"{_dotted(path)}: A number is ambiguous here. Use ISO 8601 text.")
+    def _decoded(self, text: str, types: frozenset[str], path: Path) -> Any:
+        """A value that was sent as JSON text, where it cannot have been meant as text."""
+        encoded, limit = text.encode(), get_settings().MAX_VALUES
+        self._decoded_values += count_values(encoded) - 1
+        if self._decoded_values > limit:
+            problem = f"With its JSON text, the request has over {limit:,} values (MAX_VALUES)."
+            raise InvalidArguments([f"{dotted(path)}: {problem} Send less at a time."])
+        with suppress(ValueError):
+            value = decode(encoded)
+            kinds = {type_of(value)}
+            if kinds & {"integer", "number"}:
+                kinds = {"integer", "number"}
+            if value is not None and kinds & types:
+                return value
+        return text
 
-    def _moment(self, text: str, options: list[JSON], path: Path) -> str:
-        formats = {option.get("format") for option in options}
-        if re.fullmatch(r"[-+]?[\d.]+", text.strip()):
-            self._refuse_timestamp(path)
-            return text
-        if "date-time" not in formats or ("date" in formats and ":" not in text):
-            return text
-        try:
-            moment = parse_datetime(text.strip())
-            if moment is None:
-                return text
-            if timezone.is_naive(moment):
-                return from_current_timezone(moment).isoformat()
-            return text if settings.USE_TZ else timezone.make_naive(moment).isoformat()
-        except (ValueError, OverflowError):
-            return text
-        except DjangoValidationError:
-            self.problems.append(
-                f"{_dotted(path)}: {text} is ambiguous or does not exist in "
-                f"{timezone.get_current_timezone_name()}, as the clocks change. Add a UTC offset."
+    def _options(self, schemas: list[Any]) -> tuple[list[JSON], frozenset[str]]:
+        """The alternatives of some schemas, each once, and the types that they allow."""
+        key = tuple(map(id, schemas))
+        if key not in self._known:
+            found = {id(each): each for schema in schemas for each in branches(schema, self.root)}
+            options = list(found.values())
+            self._known[key] = options, frozenset().union(*map(types_of, options))
+        return self._known[key]
+
+    def _extras(self, option: JSON, path: Path) -> Any:
+        """The schema for the keys that an object does not list, or False if it takes none."""
+        if patterns := option.get("patternProperties"):
+            is_sole = len(patterns) == 1 and not option.get("additionalProperties")
+            return next(iter(patterns.values())) if is_sole else True
+        is_closed = self.strict and (option.get("properties") or not path)
+        return option.get("additionalProperties", not is_closed)
+
+    def _count(self, path: Path, readings: int) -> None:
+        if len(path) > MAX_DEPTH:
+            raise InvalidArguments([f"{path[0]}: Nested more than {MAX_DEPTH} levels deep."])
+        self.size += readings
+        if readings == 1:
+            return
+        self._rereadings += readings - 1
+        if readings > MAX_READINGS or self._rereadings > 4 * get_settings().MAX_VALUES:
+            problem = (
+                "Too many of its nested values fit several of the alternatives equally well. "
+                "Give each the field that says which one it is, or nest less."
             )
-            return text
+            raise refuse([*self.problems, f"{path[0]}: {problem}"])
+
+    def _refuse_key(self, path: Path, option: JSON) -> None:
+        names = ", ".join(option.get("properties", ()))
+        valid = f"Valid ones: {names}." if names else "There are none."
+        self._note(self.problems, f"{quoted(dotted(path))}: Unknown argument. {valid}")
+
+    def _note(self, problems: list[str], problem: str) -> None:
+        problems.append(problem)
+        if len(problems) >= MAX_COLLECTED:
+            raise refuse(self.problems + self._missing)
 
 
-def _is_temporal(option: JSON) -> bool:
-    has_format = option.get("format") in ("date", "date-time")
-    return has_format or option.get("pattern") in (TIME_OF_DAY, LOCAL_MOMENT)
+def _item_schema(option: JSON, index: int) -> Any:
+    first = option.get("prefixItems", ())
+    return first[index] if index < len(first) else option.get("items")
 
 
-def _decoded(text: str, options: list[JSON]) -> Any:
-    """A value that was sent as JSON text, where it cannot have been meant as text."""
-    with suppress(ValueError):
-        value = from_json(text, allow_inf_nan=False)
-        kinds = {type_of(value), "number"} if type(value) is int else {type_of(value)}
-        if value is not None and any(kinds & types_of(option) for option in options):
-            return value
-    return text
-
-
-def _mismatch(value: JSON, option: JSON) -> tuple[int, int]:
-    """How badly an object fits one member of a union: keys that it lacks, then keys too many."""
-    is_open = option.get("additionalProperties", False) is not False
-    unknown = 0 if is_open else len(value.keys() - option.get("properties", {}).keys())
-    return len(set(option.get("required", ())) - value.keys()), unknown
-
-
-def _fits(value: Any, option: JSON) -> bool:
-    if type_of(value) not in types_of(option):
-        return False
-    # The members of a tagged union differ by a constant field.
-    fields = option.get("properties", {}).items() if isinstance(value, dict) else ()
-    return all(
-        value.get(key, field["const"]) == field["const"]
-        for key, field in fields
-        if isinstance(field, dict) and "const" in field
-    )
-
-
-def _holds_empty_text(option: JSON) -> bool:
-    if choices := choices_of(option):
-        return "" in choices
-    return (
-        "string" in types_of(option)
-        and not option.get("minLength")
-        and _matches_empty_text(option.get("pattern", ""))
-        and option.get("format", "password") == "password"
-    )
-
-
-def _matches_empty_text(pattern: str) -> bool:
-    try:
-        return re.search(pattern, "") is not None
-    except re.error:  # Pydantic's dialect is not Python's, so leave it to validation.
-        return True
-
-
-def _dotted(path: Path) -> str:
-    return ".".join(map(str, path)) or "arguments"
-
-
-def problems_of(error: ValidationError) -> list[str]:
-    """Each field and what was wrong with it. The values are left out: they may be secret."""
-    return [
-        f"{_dotted(problem['loc'])}: {problem['msg']}"
-        for problem in error.errors(include_url=False, include_input=False)
-    ]
-
-
-def refuse(problems: list[str]) -> InvalidArguments:
-    hidden = len(problems) - MAX_PROBLEMS
-    return InvalidArguments(problems[:MAX_PROBLEMS] + [f"…and {hidden} more."] * (hidden > 0))
+def _reads(key: str, option: JSON) -> bool:
+    return field_for(key, option) is not None or bool(option.get("additionalProperties"))

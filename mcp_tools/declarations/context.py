@@ -16,6 +16,17 @@ if TYPE_CHECKING:
 M = TypeVar("M", bound=BaseModel)
 NO_DEFAULT: Any = object()
 
+# What the official SDK's context has, and the way to do that here.
+_SDK_NAMES = {
+    **{level: f"ctx.log({level!r}, message)" for level in ("debug", "info", "warning", "error")},
+    "report_progress": "ctx.progress(done, total, message)",
+    "elicit": "ctx.ask(message, schema)",
+    "elicit_url": "ctx.ask(message, url=url)",
+    "list_roots": "ctx.roots()",
+    "request_context": "ctx.request",
+    "session": "ctx.ask(), ctx.sample(), ctx.roots() or registry.resource_updated()",
+}
+
 
 class Link(Protocol):
     """The running call's way back to its client."""
@@ -40,6 +51,14 @@ class Context:
         self.revision = revision
         self.client = client
         self._link = link
+
+    if not TYPE_CHECKING:  # A type checker would take this to mean that any name is right.
+
+        def __getattr__(self, name):
+            message = f"'Context' object has no attribute {name!r}."
+            if name in _SDK_NAMES:
+                message += f" Use {_SDK_NAMES[name]}, without await."
+            raise AttributeError(message, name=name, obj=self)
 
     @property
     def cancelled(self) -> bool:
@@ -94,6 +113,8 @@ class Context:
         if default is not NO_DEFAULT and not self._call.can_ask(question):
             if default is None or default is False:
                 return Answer("decline", None)
+            if schema is None:
+                return Answer("accept", default)
             return Answer("accept", question.read(_accepted(default)).data)
         answer: Answer[Any] = self._call.ask(question, key)
         return answer

@@ -1,5 +1,7 @@
 from collections.abc import Iterator, Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
+
+from mcp_types import ToolAnnotations
 
 
 class Hint(Mapping[str, bool]):
@@ -41,3 +43,12 @@ Hint.READ_ONLY = Hint({"readOnlyHint": True})
 Hint.DESTRUCTIVE = Hint({"destructiveHint": True})
 Hint.IDEMPOTENT = Hint({"idempotentHint": True})
 Hint.OPEN_WORLD = Hint({"openWorldHint": True})
+
+
+def hints_in(annotations: Any) -> Mapping[str, Any]:
+    """What a tool's `annotations` option says, under the names that clients know."""
+    if isinstance(annotations, ToolAnnotations):
+        return annotations.model_dump(mode="json", by_alias=True, exclude_none=True)
+    if not isinstance(annotations, Mapping):
+        raise ValueError("annotations must be Hint flags joined with |, or a mapping.")
+    return annotations

@@ -4,10 +4,10 @@ import copy
 import dataclasses
 import datetime
 import types
-from collections.abc import Iterator, Mapping, MappingView, Sequence
+from collections.abc import Generator, Iterator, Mapping, MappingView, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Annotated, Any, Union, cast, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Union, cast, get_args, get_origin, get_type_hints
 
 from django.core.exceptions import ObjectDoesNotExist
 from django.core.paginator import Page
@@ -21,12 +21,13 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     RootModel,
-    TypeAdapter,
     ValidationError,
 )
 from typing_extensions import is_typeddict
 
 from mcp_tools.conf import get_settings
+from mcp_tools.declarations.adapters import adapter_for
+from mcp_tools.declarations.annotations import bare
 from mcp_tools.exceptions import ToolError
 
 _MISSING = object()
@@ -40,10 +41,6 @@ def is_shape(annotation: Any) -> bool:
         or dataclasses.is_dataclass(annotation)
         or is_typeddict(annotation)
     )
-
-
-def mentions_shape(annotation: Any) -> bool:
-    return is_shape(annotation) or any(map(mentions_shape, get_args(annotation)))
 
 
 def rows_of(rows: Any) -> list[Any]:
@@ -75,6 +72,8 @@ def simpler(value: Any) -> Any:
             f"A {value._meta.label} instance was returned with no declared shape. Annotate the "
             "return type with a pydantic model that lists the fields to show, or use .values()."
         )
+    if isinstance(value, memoryview):  # A BinaryField, on PostgreSQL.
+        return bytes(value)
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, MappingView | Page | range):
@@ -86,7 +85,7 @@ def read(value: Any, annotation: Any) -> Any:
     """The value with each instance, queryset and manager in it read as the annotation says."""
     if type(value) in _SCALARS or isinstance(value, BaseModel):
         return value
-    if isinstance(value, Promise | FieldFile):
+    if isinstance(value, Promise | FieldFile | memoryview):
         return simpler(value)
     if isinstance(value, Manager):
         value = value.all()
@@ -98,9 +97,10 @@ def read(value: Any, annotation: Any) -> Any:
     if isinstance(value, dict):
         hints = _hints(shapes[0]) if len(shapes) == 1 else {}
         return {key: read(each, hints.get(key, item)) for key, each in value.items()}
-    if isinstance(value, list | Iterator | Page) or (type(value) is tuple and item is not Any):
-        items = [read(each, item) for each in value]
-        return tuple(items) if isinstance(value, tuple) else items
+    if isinstance(value, list | Iterator | Page):
+        return [read(each, item) for each in value]
+    if type(value) is tuple:
+        return tuple(map(read, value, _item_types(annotation, len(value), item)))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value, shape = copy.copy(value), cast(Any, type(value))
         for name, hint in _hints(shape).items():
@@ -108,13 +108,16 @@ def read(value: Any, annotation: Any) -> Any:
     return value
 
 
-@cache
-def adapter_for(shape: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(shape)
+def _item_types(annotation: Any, length: int, item: Any) -> Sequence[Any]:
+    arguments = get_args(annotation := bare(annotation))
+    is_fixed = get_origin(annotation) is tuple and ... not in arguments and len(arguments) == length
+    return arguments if is_fixed else [item] * length
 
 
 def _read_as_any(instance: Any, shapes: list[Any]) -> Any:
     """Through the shape that fits, and of several that do, the one with the most fields."""
+    if len(shapes) > 1:  # Before anything below the instance is read, once for each shape.
+        shapes = [shape for shape in shapes if _has_tags(instance, shape)] or shapes[:1]
     *others, last = sorted(shapes, key=lambda shape: -len(_fields(shape)))
     for shape in others:
         with suppress(ValidationError):
@@ -122,19 +125,29 @@ def _read_as_any(instance: Any, shapes: list[Any]) -> Any:
     return _read_instance(instance, last)
 
 
+def _has_tags(instance: Any, shape: Any) -> bool:
+    """Whether none of the shape's Literal fields rules the instance out."""
+    raw = _converted_by_validators(shape)
+    for name, hint, paths in _fields(shape):
+        if get_origin(bare(hint)) is Literal and not raw & {name, "__all__"}:
+            tags = get_args(bare(hint))
+            allowed = [_MISSING, *tags, *(getattr(tag, "value", tag) for tag in tags)]
+            if _follow(instance, paths[0]) not in allowed:
+                return False
+    return True
+
+
 def _read_instance(instance: Any, shape: Any) -> Any:
     data, raw = {}, _converted_by_validators(shape)
     if "__all__" in raw:
-        return adapter_for(shape).validate_python(instance, from_attributes=True)
+        return adapter_for(shape).validate_result(instance)
     for name, hint, paths in _fields(shape):
         for path in paths:
             # If none leads anywhere, validation uses the default or names the field.
             if (value := _follow(instance, path)) is not _MISSING:
                 data[name] = value if name in raw else read(value, hint)
                 break
-    return adapter_for(shape).validate_python(
-        data, from_attributes=True, by_alias=False, by_name=True
-    )
+    return adapter_for(shape).validate_result(data, by_alias=False, by_name=True)
 
 
 @cache
@@ -192,11 +205,12 @@ def _fields(shape: Any) -> list[tuple[str, Any, list[list[Any]]]]:
 
 def _parts(annotation: Any) -> tuple[list[Any], Any]:
     """The shapes that an annotation allows, and the type of its items if it is a container."""
+    annotation = bare(annotation)
     if is_shape(annotation):
         return [annotation], Any
     origin, arguments = get_origin(annotation), get_args(annotation)
-    if origin is Annotated:
-        return _parts(arguments[0])
+    if origin is Generator:
+        return [], arguments[0]
     if origin in (Union, types.UnionType):
         parts = [_parts(argument) for argument in arguments]
         items = [item for _, item in parts if item is not Any]

@@ -3,27 +3,24 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from hashlib import sha256
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar, cast
 
 import mcp_types
 from pydantic import BaseModel
 
+from mcp_tools.declarations.adapters import adapter_for
 from mcp_tools.declarations.arguments import Tidier
-from mcp_tools.declarations.instances import adapter_for
+from mcp_tools.declarations.forms import YES_OR_NO, form_of_model, form_of_schema, says_yes
 from mcp_tools.declarations.results import jsonable
-from mcp_tools.declarations.schemas import raw_validator, schema_of
+from mcp_tools.declarations.schemas import raw_validator
+from mcp_tools.exceptions import InvalidArguments
 from mcp_tools.protocol import JSON
-from mcp_tools.protocol.schemas import branches, choices_of, types_of
 
 T = TypeVar("T")
 
-_FORMATS = {"date", "date-time", "email", "uri"}
-_FIELD_KEYWORDS = {
-    *("default", "description", "items", "maximum", "maxItems", "maxLength"),
-    *("minimum", "minItems", "minLength"),
-}
+_EMPTY_FORM: JSON = {"type": "object", "properties": {}}
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,11 @@ class Question:
 
     @cached_property
     def digest(self) -> str:
-        asked = json.dumps([self.method, self.params], sort_keys=True)
+        params = self.params
+        if params.get("requestedSchema") == YES_OR_NO:
+            # A requestState from a server that asks with an empty form must still be answerable.
+            params = {**params, "requestedSchema": _EMPTY_FORM}
+        asked = json.dumps([self.method, params], sort_keys=True)
         return sha256(asked.encode()).hexdigest()[:24]
 
 
@@ -66,23 +67,39 @@ class Pending(BaseException):
 
 def form_question(message: str, schema: type[BaseModel] | JSON | None) -> Question:
     if isinstance(schema, type):
-        form = _form_of(schema)
+        form = form_of_model(schema)
     else:
-        form = {"type": "object", "properties": {}, **jsonable(schema or {})}
+        schema = None if schema is None else {**_EMPTY_FORM, **jsonable(schema)}
+        form = form_of_schema(schema or _EMPTY_FORM)
+    # Some clients accept an empty form by themselves, with nobody looking.
+    is_yes_or_no = not form["properties"]
 
     def read(result: JSON) -> Answer[Any]:
         reply = mcp_types.ElicitResult.model_validate(result)
-        if reply.action != "accept" or schema is None:
+        if reply.action != "accept":
             return Answer(reply.action, None)
-        if isinstance(schema, type):
-            content = Tidier(schema_of(adapter_for(schema)), strict=False).tidy(reply.content or {})
-            return Answer("accept", schema.model_validate_json(json.dumps(content)))
-        content = Tidier(form, strict=False).tidy(reply.content or {})
-        if problems := raw_validator(form)(content):
-            raise ValueError("; ".join(problems))
-        return Answer("accept", content)
+        content = result.get("content") or {}  # As it was sent, with every digit.
+        if is_yes_or_no and not says_yes(content):
+            return Answer("decline", None)
+        if schema is None:
+            return Answer("accept", None)
+        try:
+            return Answer("accept", _validated({} if is_yes_or_no else content, schema))
+        except InvalidArguments as error:
+            raise ValueError(str(error)) from None
 
-    return Question("elicitation/create", {"message": message, "requestedSchema": form}, read)
+    params = {"message": message, "requestedSchema": YES_OR_NO if is_yes_or_no else form}
+    return Question("elicitation/create", params, read)
+
+
+def _validated(content: JSON, schema: type[BaseModel] | JSON) -> Any:
+    """Raises ValueError."""
+    adapter = adapter_for(schema) if isinstance(schema, type) else None
+    tidier = Tidier(adapter.schema() if adapter else cast(JSON, schema), strict=False)
+    content = tidier.tidy(content)
+    if problems := tidier.problems or (not adapter and raw_validator(tidier.root)(content)):
+        raise ValueError("; ".join(problems[:5]))
+    return adapter.validate_arguments(content, tidier.size) if adapter else content
 
 
 def url_question(message: str, url: str) -> Question:
@@ -105,40 +122,3 @@ def sampling_question(prompt: str, system: str | None, max_tokens: int) -> Quest
 
 def roots_question() -> Question:
     return Question("roots/list", {}, lambda r: mcp_types.ListRootsResult.model_validate(r).roots)
-
-
-@cache
-def _form_of(model: type[BaseModel]) -> JSON:
-    """A model as the flat form that clients can show. Validation uses the model itself."""
-    schema = schema_of(adapter_for(model))
-    titles = {field.alias or name: field.title for name, field in model.model_fields.items()}
-    fields = {}
-    for name, node in schema["properties"].items():
-        first = next(branches(node, schema))
-        kind = min(types_of(first) - {"null"})
-        choices = [choice for choice in choices_of(first) if choice is not None]
-        if kind == "object" or (kind == "array" and "enum" not in first.get("items", {})):
-            raise TypeError(
-                f"{model.__name__}.{name} cannot be asked for in a form. Use text, a number, "
-                "a boolean, a choice or a list of choices."
-            )
-        field = {
-            k: v for k, v in {**first, **node}.items() if k in _FIELD_KEYWORDS and v is not None
-        }
-        field.update(
-            type=kind, title=str(titles.get(name) or "") or name.replace("_", " ").capitalize()
-        )
-        if choices and kind != "boolean":  # A form's choices are always text.
-            field.update(type="string", enum=[str(choice) for choice in choices])
-            field.update({"default": str(field["default"])} if "default" in field else {})
-        if kind == "array":
-            field["items"] = {"type": "string", "enum": list(map(str, first["items"]["enum"]))}
-            field.update(
-                {"default": list(map(str, field["default"]))} if "default" in field else {}
-            )
-        if kind == "number" and isinstance(field.get("default"), str):  # A Decimal.
-            field["default"] = float(field["default"])
-        if first.get("format") in _FORMATS:
-            field["format"] = first["format"]
-        fields[name] = field
-    return {"type": "object", "properties": fields, "required": schema.get("required", [])}

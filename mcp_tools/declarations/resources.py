@@ -3,12 +3,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from django.utils.functional import Promise
 from mcp_types import ReadResourceResult
 
 from mcp_tools.declarations.completions import Completable
 from mcp_tools.declarations.handlers import blame
-from mcp_tools.declarations.results import json_text, wire, within_limit
+from mcp_tools.declarations.results import as_text, json_text, wire, within_limit
+from mcp_tools.files.results import ReturnedFile
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.uris import URITemplate
 
@@ -37,16 +37,22 @@ class Resource(Completable):
 
     def definition(self) -> JSON:
         definition = super().definition()
+        if not self.description and self.handler.contract.docstring:
+            # A resource lists no parameters for their descriptions to go to.
+            definition["description"] = self.handler.contract.docstring
         definition["uriTemplate" if self.template.names else "uri"] = self.uri
         return {**definition, "mimeType": self.mime_type} if self.mime_type else definition
 
     def result(self, value: Any, uri: str) -> JSON:
         if isinstance(value, ReadResourceResult):
             return wire(value)
-        if isinstance(value, bytes | bytearray | memoryview):
+        if isinstance(value, ReturnedFile):
+            content = value.contents()
+            kind = content.pop("mimeType")
+        elif isinstance(value, bytes | bytearray | memoryview):
             kind, content = "application/octet-stream", {"blob": base64.b64encode(value).decode()}
-        elif isinstance(value, str | Promise):
-            kind, content = "text/plain", {"text": within_limit(str(value))}
+        elif (text := as_text(value)) is not None:
+            kind, content = "text/plain", {"text": within_limit(text)}
         else:
             text = json_text(self.handler.contract.returns.data(value))
             kind, content = "application/json", {"text": within_limit(text)}

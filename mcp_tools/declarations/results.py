@@ -1,24 +1,33 @@
 """What a tool returned, as a CallToolResult for the latest revision."""
 
-import math
-from typing import Annotated, Any, get_args, get_origin
+import inspect
+from collections.abc import Awaitable
+from contextlib import suppress
+from enum import Enum
+from types import UnionType
+from typing import Any, Union, get_args, get_origin
 
 import mcp_types
+from django.core.files import File
 from django.db.models import Model, QuerySet
-from django.utils import timezone
-from django.utils.dateparse import parse_datetime
+from django.http import HttpRequest, HttpResponseBase
 from django.utils.functional import Promise
-from pydantic import BaseModel, RootModel, TypeAdapter, ValidationError
-from pydantic_core import to_json, to_jsonable_python
+from pydantic import BaseModel, RootModel, ValidationError
+from pydantic_core import from_json, to_json, to_jsonable_python
 
 from mcp_tools.conf import get_settings
-from mcp_tools.declarations.instances import is_shape, mentions_shape, read, simpler
-from mcp_tools.declarations.schemas import readable, schema_of
+from mcp_tools.declarations.adapters import Adapter, adapter_for
+from mcp_tools.declarations.annotations import bare, mentions, readable
+from mcp_tools.declarations.instances import is_shape, read, simpler
+from mcp_tools.declarations.schemas import is_finite, published_output
 from mcp_tools.exceptions import ToolError
+from mcp_tools.files.results import ReturnedFile, is_file
 from mcp_tools.protocol import JSON
-from mcp_tools.protocol.schemas import branches, subschemas
 
 CONTENT_BLOCKS = get_args(mcp_types.ContentBlock)
+
+_BLOCKS = (*CONTENT_BLOCKS, ReturnedFile)
+_PLAIN = frozenset({bool, dict, float, int, str, type(None)})
 
 
 class Returns:
@@ -27,20 +36,18 @@ class Returns:
     def __init__(self, annotation: Any = Any) -> None:
         self.annotation = readable(annotation)
         self.schema: JSON | None = None
-        self._adapter: TypeAdapter[Any] | None = None
-        self._needs_repair = False
-        annotated = get_origin(self.annotation) is Annotated
-        inner = get_args(self.annotation)[0] if annotated else self.annotation
-        if _mentions_model(inner):
+        self._adapter: Adapter | None = None
+        # A queryset may well be one of .values().
+        if mentions(self.annotation, _is_model, skipping=QuerySet):
             raise ValueError(
                 "a Django instance has no declared shape. Annotate the result with a pydantic "
                 "model that lists the fields to show."
             )
-        if _is_root_model(inner) or (mentions_shape(inner) and not _mentions_wire_type(inner)):
-            self._adapter = TypeAdapter(self.annotation)
-            schema = schema_of(self._adapter, "serialization")
-            self.schema = schema if schema.get("type") == "object" else None
-            self._needs_repair = any(map(_may_need_repair, subschemas(self.schema or {})))
+        if mentions(self.annotation, _has_fields) and not mentions(self.annotation, _is_wire_type):
+            self._adapter = Adapter(_without_files(self.annotation))
+            schema = published_output(self._adapter.schema("serialization"))
+            is_promised = schema.get("type") == "object" and not mentions(self.annotation, _is_file)
+            self.schema = schema if is_promised else None
 
     def data(self, value: Any) -> Any:
         """The value as plain JSON data."""
@@ -48,14 +55,13 @@ class Returns:
             return jsonable(value)
         try:
             value = read(value, self.annotation)
-            value = self._adapter.validate_python(value, from_attributes=True, by_name=True)
+            value = self._adapter.validate_result(value, by_name=True)
         except ValidationError as error:
             # Not the model's mistake, so it must not look like one.
             raise TypeError(f"The result does not fit the return annotation: {error}") from None
-        data = self._adapter.dump_python(
-            value, mode="json", by_alias=True, fallback=simpler, warnings="error"
+        return self._adapter.dump(
+            value, is_promised=self.schema is not None, fallback=simpler, warnings="error"
         )
-        return _repair(data, self.schema, self.schema or {}) if self._needs_repair else data
 
     def tool_result(self, value: Any) -> JSON:
         if isinstance(value, mcp_types.CallToolResult):
@@ -64,20 +70,49 @@ class Returns:
             return ready_result(value)
         if self.schema is None:
             if type(value) in (int, bool):
-                return text_result(json_text(value))
-            if isinstance(value, str | Promise):
-                return text_result(str(value))
-            if value is None and self.annotation in (None, type(None)):
+                return data_result(value)
+            if (text := as_text(value)) is not None:
+                return text_result(text)
+            if value is None and bare(self.annotation) in (None, type(None)):
                 return text_result("Done.")
             items = value if isinstance(value, list | tuple) else [value]
-            if any(isinstance(item, CONTENT_BLOCKS) for item in items):
-                return {"content": [content_block(item) for item in items]}
+            if any(isinstance(item, _BLOCKS) for item in items):
+                return _with_wrapped_text({"content": [content_block(item) for item in items]})
         data = self.data(value)
-        structured = self._adapter is not None or is_shape(type(value))
-        return data_result(data) if structured else text_result(json_text(data))
+        if isinstance(data, dict) and self._adapter is None and not is_shape(type(value)):
+            return {"content": [_text_block(json_text(data))]}
+        return data_result(data)
+
+
+def with_files(value: Any, request: HttpRequest) -> Any:
+    """What a handler returned, with each file in it tied to the request that may link to it."""
+    if type(value) in _PLAIN:
+        return value
+    if inspect.isawaitable(value):
+        return _with_files_later(value, request)
+    if isinstance(value, list | tuple) and any(map(is_file, value)):
+        return [with_files(item, request) for item in value]
+    if isinstance(value, HttpResponseBase) and value.status_code // 100 == 3:
+        return f"See {value.get('Location')}"
+    return ReturnedFile(value, request) if is_file(value) else value
+
+
+async def _with_files_later(value: Awaitable[Any], request: HttpRequest) -> Any:
+    return with_files(await value, request)
+
+
+def as_text(value: Any) -> str | None:
+    """The value, if it is text."""
+    if isinstance(value, Enum):
+        value = value.value
+    return str(value) if isinstance(value, str | Promise) else None
 
 
 def jsonable(value: Any) -> Any:
+    if isinstance(value, BaseModel):  # Its own serializer would take neither bytes nor lazy text.
+        return adapter_for(type(value)).dump(value, fallback=simpler)
+    if type(value) is list and value and isinstance(value[0], BaseModel):
+        return list(map(jsonable, value))
     return to_jsonable_python(value, by_alias=True, fallback=simpler, bytes_mode="base64")
 
 
@@ -86,17 +121,17 @@ def json_text(data: Any) -> str:
 
 
 def text_result(text: str) -> JSON:
-    return {"content": [{"type": "text", "text": within_limit(text)}]}
+    return _with_wrapped_text({"content": [_text_block(text)]})
 
 
 def data_result(data: Any) -> JSON:
-    result = text_result(json_text(data))
-    if isinstance(data, dict):
-        text = result["content"][0]["text"]
-        if ("NaN" in text or "Infinity" in text) and not _is_finite(data):
+    text = json_text(data)
+    if ("NaN" in text or "Infinity" in text) and not is_finite(data):
+        if isinstance(data, dict):
             raise TypeError("Structured content cannot hold NaN or an infinity. Return None.")
-        result["structuredContent"] = data
-    return result
+        data = from_json(text)  # Which has them as text.
+    structured = data if isinstance(data, dict) else {"result": data}
+    return {"content": [_text_block(text)], "structuredContent": structured}
 
 
 def error_result(message: str) -> JSON:
@@ -108,8 +143,10 @@ def content_block(item: Any) -> JSON:
         block = wire(item)
         within_limit(block.get("resource", block).get("text", ""))
         return block
-    text = str(item) if isinstance(item, str | Promise) else json_text(jsonable(item))
-    return {"type": "text", "text": within_limit(text)}
+    if isinstance(item, ReturnedFile):
+        return item.block()
+    text = as_text(item)
+    return _text_block(json_text(jsonable(item)) if text is None else text)
 
 
 def wire(model: BaseModel) -> JSON:
@@ -144,50 +181,43 @@ def ready_result(value: mcp_types.CallToolResult) -> JSON:
     result = {**wire(value), "content": [content_block(block) for block in value.content]}
     if not result["content"] and "structuredContent" in result:
         # Otherwise a revision without structured content would be sent nothing at all.
-        result.update(text_result(json_text(result["structuredContent"])))
+        result["content"] = [_text_block(json_text(result["structuredContent"]))]
+    return result if value.is_error else _with_wrapped_text(result)
+
+
+def _text_block(text: str) -> JSON:
+    return {"type": "text", "text": within_limit(text)}
+
+
+def _with_wrapped_text(result: JSON) -> JSON:
+    """Without structured content, Gemini CLI parses the text into it, and rejects a non-object."""
+    text = result["content"][0].get("text") if result["content"] else None
+    if text and "structuredContent" not in result and not text.lstrip().startswith("{"):
+        with suppress(ValueError):
+            from_json(text, allow_inf_nan=False)
+            return {**result, "structuredContent": {"result": text}}
     return result
 
 
-def _is_root_model(annotation: Any) -> bool:
-    return isinstance(annotation, type) and issubclass(annotation, RootModel)
+def _without_files(annotation: Any) -> Any:
+    """A union of a shape and a file, less the file, which pydantic knows nothing of."""
+    if not mentions(annotation, _is_file):
+        return annotation
+    others = tuple(each for each in get_args(bare(annotation)) if not mentions(each, _is_file))
+    return Union[others] if get_origin(bare(annotation)) in (Union, UnionType) else Any  # noqa: UP007
 
 
-def _mentions_model(annotation: Any) -> bool:
-    if isinstance(annotation, type) and issubclass(annotation, Model):
-        return True
-    is_queryset = get_origin(annotation) is QuerySet  # It may well be one of .values().
-    return not is_queryset and any(map(_mentions_model, get_args(annotation)))
+def _has_fields(kind: Any) -> bool:
+    return is_shape(kind) or (isinstance(kind, type) and issubclass(kind, RootModel))
 
 
-def _mentions_wire_type(annotation: Any) -> bool:
-    module = getattr(annotation, "__module__", "")
-    return module.startswith("mcp_types") or any(map(_mentions_wire_type, get_args(annotation)))
+def _is_model(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Model)
 
 
-def _is_finite(data: Any) -> bool:
-    if isinstance(data, dict | list):
-        return all(map(_is_finite, data.values() if isinstance(data, dict) else data))
-    return not isinstance(data, float) or math.isfinite(data)
+def _is_file(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, File | HttpResponseBase)
 
 
-def _may_need_repair(schema: JSON) -> bool:
-    return schema.get("format") == "date-time"
-
-
-def _repair(data: Any, schema: Any, root: JSON) -> Any:
-    """Give an offset to each date-time that lacks one: clients check the format."""
-    for option in branches(schema, root):
-        if isinstance(data, str) and _may_need_repair(option):
-            moment = parse_datetime(data)
-            if moment is not None and timezone.is_naive(moment):
-                return timezone.make_aware(moment).isoformat()
-        elif isinstance(data, list) and "items" in option:
-            first = option.get("prefixItems", ())
-            data = [
-                _repair(item, first[index] if index < len(first) else option["items"], root)
-                for index, item in enumerate(data)
-            ]
-        elif isinstance(data, dict) and "properties" in option:
-            fields, others = option["properties"], option.get("additionalProperties")
-            data = {key: _repair(item, fields.get(key, others), root) for key, item in data.items()}
-    return data
+def _is_wire_type(kind: Any) -> bool:
+    return str(getattr(kind, "__module__", "")).startswith("mcp_types")

@@ -1,57 +1,37 @@
-"""JSON Schemas for Python types, by way of pydantic, and validation against raw schemas."""
+"""JSON Schemas as arguments are read by them, and as clients are told them.
 
-import operator
-import sys
-import types
-import typing
+The schema for reading has Python's patterns, and the private keywords below. Clients get less:
+only what JSON can carry, and JavaScript reads alike.
+"""
+
+import math
+import re
 from collections.abc import Callable
-from functools import cache, reduce
-from typing import Any, get_args, get_origin
-
-import typing_extensions
-from django.db.models import Choices
-from pydantic import TypeAdapter
-from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
-from pydantic_core import core_schema
+from typing import Any
 
 from mcp_tools.protocol import JSON
+from mcp_tools.protocol.patterns import for_javascript
 from mcp_tools.protocol.schemas import described, map_children, simplify
 
 # Holds a sentence that must outlive the description which a field gives to its type.
 NOTE = "x-note"
-TIME_OF_DAY, LOCAL_MOMENT = r"^\d\d:\d\d", r"^\d{4}-\d\d-\d\d"
+TAG = "x-tag"  # On a union: the field that tells its members apart.
+ALIASES = "x-aliases"  # On an object: each other key that it takes, and the field which that fills.
+HOLDERS = "x-holders"  # On an object: each key that has fields inside it, and their names.
+DECIMAL = "x-decimal"  # It keeps every digit, and takes them as text.
+VERBATIM = "x-verbatim"  # A date or time that the receiving field reads in its own way.
+_PRIVATE = {ALIASES, DECIMAL, HOLDERS, VERBATIM}
 
+TIME_OF_DAY, LOCAL_MOMENT = "^[0-9]{2}:[0-9]{2}", "^[0-9]{4}-[0-9]{2}-[0-9]{2}"
 
-class _Generator(GenerateJsonSchema):
-    """Django's choice labels, and no claim that a real value could break."""
-
-    def enum_schema(self, schema: core_schema.EnumSchema) -> JSON:
-        result = super().enum_schema(schema)
-        if issubclass(schema["cls"], Choices):
-            result[NOTE] = describe_choices({item.value: item.label for item in schema["members"]})
-        return result
-
-    def decimal_schema(self, schema: core_schema.DecimalSchema) -> JSON:
-        # Some pydantic versions add a pattern which "2E-8", their own output, does not match.
-        if self.mode == "serialization":
-            return {"type": "string"}
-        return {"anyOf": [super().decimal_schema(schema)["anyOf"][0], {"type": "string"}]}
-
-    def json_or_python_schema(self, schema: core_schema.JsonOrPythonSchema) -> JSON:
-        result = super().json_or_python_schema(schema)
-        # Secret[...], unlike SecretStr, leaves no mark on its schema for redaction to find.
-        serializer = getattr(schema.get("serialization", {}).get("function"), "__name__", "")
-        is_secret = self.mode == "validation" and serializer == "_serialize_secret"
-        return {**result, "format": "password"} if is_secret else result
-
-    def datetime_schema(self, schema: core_schema.DatetimeSchema) -> JSON:
-        if schema.get("tz_constraint") == "naive":
-            return {"type": "string", "pattern": LOCAL_MOMENT, NOTE: "ISO 8601, without an offset."}
-        return super().datetime_schema(schema)
-
-    def time_schema(self, schema: core_schema.TimeSchema) -> JSON:
-        # The "time" format demands an offset, and Django's times have none.
-        return {"type": "string", "pattern": TIME_OF_DAY, NOTE: "A time of day, as HH:MM:SS."}
+# A result is not checked against bounds, and validators disagree about lengths and patterns.
+_NEVER_PROMISED = {
+    *("exclusiveMaximum", "exclusiveMinimum", "maximum", "minimum", "multipleOf"),
+    *("maxLength", "minLength", "pattern", "maxProperties", "minProperties", "propertyNames"),
+    *("contentSchema", "maxItems", "minItems", "uniqueItems"),
+}
+_PROMISED_FORMATS = ("date", "date-time", "uuid")
+_FLAGS = {re.ASCII: "a", re.IGNORECASE: "i", re.MULTILINE: "m", re.DOTALL: "s", re.VERBOSE: "x"}
 
 
 def describe_choices(choices: dict[Any, Any]) -> str:
@@ -64,66 +44,84 @@ def describe_choices(choices: dict[Any, Any]) -> str:
     return f"({'; '.join(labels)})" if labels else ""
 
 
+def pattern_of(regex: re.Pattern[str]) -> str:
+    """The pattern, with its flags written in."""
+    flags = "".join(letter for flag, letter in _FLAGS.items() if regex.flags & flag)
+    prefix = f"(?{flags})" if flags else ""
+    return prefix + regex.pattern.removeprefix(prefix)
+
+
 def plain_schema(schema: JSON) -> JSON:
-    def fold_notes(node: JSON) -> JSON:
-        node = map_children(node, fold_notes)
+    def fold(node: JSON) -> JSON:
+        if tag := node.get(TAG):
+            node = _requiring(tag, {key: value for key, value in node.items() if key != TAG})
+        node = map_children(node, fold)
         note = node.pop(NOTE, "")
         if "description" in node:  # It may be lazy.
             node["description"] = str(node["description"])
         return described(node, note)
 
-    return fold_notes(simplify(schema))
+    return fold(simplify(schema))
 
 
-def schema_of(adapter: TypeAdapter[Any], mode: JsonSchemaMode = "validation") -> JSON:
-    return plain_schema(adapter.json_schema(mode=mode, schema_generator=_Generator))
+def published_input(schema: JSON, *, is_python: bool = True) -> JSON:
+    """A pattern that JavaScript would read otherwise is told in words. The server still checks it.
+
+    A schema that was written by hand, and so not `is_python`, loses only what clients choke on.
+    """
+    node = _encodable(map_children(schema, lambda s: published_input(s, is_python=is_python)))
+    patterns = node.get("patternProperties", ())
+    if any(for_javascript(each, is_python=is_python) != each for each in patterns):
+        node = described(_without_key_patterns(node), f"Keys match {' or '.join(patterns)}")
+    if "pattern" in node:
+        if (pattern := for_javascript(node["pattern"], is_python=is_python)) is not None:
+            return {**node, "pattern": pattern}
+        note = f"Must match the regular expression {node.pop('pattern')}"
+        return described(node, note)
+    return node
+
+
+def published_output(schema: JSON) -> JSON:
+    """Only what holds for every result, and what every validator reads alike."""
+    node = _encodable(map_children(schema, published_output))
+    node = {key: value for key, value in node.items() if key not in _NEVER_PROMISED}
+    if node.get("format") not in _PROMISED_FORMATS:
+        node.pop("format", None)
+    if "oneOf" in node:  # Without their constraints, members can overlap.
+        node["anyOf"] = node.pop("oneOf")
+    if "prefixItems" in node:  # Older drafts apply "items" to those as well.
+        node["items"] = {}
+    return _without_key_patterns(node) if "patternProperties" in node else node
 
 
 def raw_validator(schema: JSON) -> Callable[[Any], list[str]]:
     """A function that lists a value's problems. Raises ValueError if the schema is invalid."""
-    # Imported late: few projects have a raw schema, and every command would pay for it.
-    import jsonschema
-    from referencing import Registry
+    # Imported late: few projects have a raw schema, and every command would pay for jsonschema.
+    from mcp_tools.declarations.raw_schemas import RawValidator
 
-    dialect = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
-    try:
-        dialect.check_schema(schema)
-    except jsonschema.SchemaError as error:
-        raise ValueError(f"the JSON Schema is invalid: {error.message}.") from None
-    validator = dialect(schema, registry=Registry())  # An empty registry never fetches a $ref.
-    return lambda value: [
-        f"{'.'.join(map(str, error.absolute_path)) or 'arguments'}: {error.message}"
-        for error in validator.iter_errors(value)
-    ]
+    return RawValidator(schema).problems
 
 
-def readable(annotation: Any) -> Any:
-    """The annotation as pydantic can read it: on Python 3.11 it refuses typing.TypedDict."""
-    if sys.version_info < (3, 12) and typing.is_typeddict(annotation):
-        return _rebuild_typed_dict(annotation)
-    arguments = get_args(annotation)
-    changed = tuple(map(readable, arguments))
-    if all(map(operator.is_, arguments, changed)):
-        return annotation
-    origin = get_origin(annotation)
-    if origin is types.UnionType:
-        return reduce(operator.or_, changed)
-    return origin[changed if len(changed) > 1 else changed[0]]
+def is_finite(data: Any) -> bool:
+    if isinstance(data, dict | list):
+        return all(map(is_finite, data.values() if isinstance(data, dict) else data))
+    return not isinstance(data, float) or math.isfinite(data)
 
 
-def typed_dict(name: str, fields: dict[str, Any], *, extras: Any = None) -> Any:
-    options = {} if extras is None else {"extra_items": extras}
-    return typing_extensions.TypedDict(name, fields, **options)  # type: ignore[operator]
+def _encodable(node: JSON) -> JSON:
+    """Less the private keywords, and any default or bound that JSON has no number for."""
+    return {key: value for key, value in node.items() if key not in _PRIVATE and is_finite(value)}
 
 
-@cache
-def _rebuild_typed_dict(original: Any) -> Any:
-    fields = {}
-    for name, hint in typing.get_type_hints(original, include_extras=True).items():
-        fields[name] = readable(hint)
-        if get_origin(hint) not in (typing.Required, typing.NotRequired):
-            optional = name in original.__optional_keys__
-            fields[name] = typing.NotRequired[fields[name]] if optional else fields[name]
-    rebuilt = typed_dict(original.__name__, fields)
-    rebuilt.__doc__ = original.__doc__
-    return rebuilt
+def _without_key_patterns(node: JSON) -> JSON:
+    values, *others = node["patternProperties"].values()
+    rest = {key: value for key, value in node.items() if key != "patternProperties"}
+    return {**rest, "additionalProperties": True if others or node.get("properties") else values}
+
+
+def _requiring(tag: str, node: JSON) -> JSON:
+    """Pydantic needs a union's tag, even where a member has a default for it."""
+    if "oneOf" in node:
+        return {**node, "oneOf": [_requiring(tag, member) for member in node["oneOf"]]}
+    required = node.get("required", [])
+    return node if tag in required else {**node, "required": [tag, *required]}

@@ -5,12 +5,14 @@ from functools import cached_property
 from typing import Any, TypedDict
 
 from django.utils.functional import Promise
-from mcp_types import Icon
+from mcp_types import Icon, ToolAnnotations
+from pydantic_core import from_json
 
 from mcp_tools.conf import RATE_PATTERN, get_settings
 from mcp_tools.declarations.handlers import Handler, blame
+from mcp_tools.declarations.hints import hints_in
 from mcp_tools.declarations.permissions import Permission, Rules
-from mcp_tools.declarations.results import jsonable, wire
+from mcp_tools.declarations.results import json_text, jsonable, wire
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.headers import Mirrors, find_mirrors
 from mcp_tools.protocol.revisions import OLDEST, REVISIONS, Revision
@@ -32,7 +34,7 @@ class Options(TypedDict, total=False):
 
 
 class ToolOptions(Options, total=False):
-    annotations: Mapping[str, Any]
+    annotations: Mapping[str, Any] | ToolAnnotations
     enabled: bool
     atomic: bool
     timeout: float | None
@@ -84,7 +86,7 @@ class Declaration:
             "title": str(self.title or ""),
             "description": str(self.description or self.handler.contract.description),
             "icons": self._icons,
-            "_meta": jsonable(self.meta),
+            "_meta": from_json(json_text(jsonable(self.meta))),
         }
         return {key: value for key, value in fields.items() if value}
 
@@ -106,8 +108,7 @@ class Tool(Declaration):
 
     def __post_init__(self) -> None:
         with blame(self.handler.location):
-            if not isinstance(self.annotations, Mapping):
-                raise ValueError("annotations must be Hint flags joined with |, or a mapping.")
+            object.__setattr__(self, "annotations", hints_in(self.annotations))
             if any(map(callable, (self.enabled, self.confirm))):
                 raise ValueError("enabled and confirm take no function. See permission=.")
             if self.min_revision not in REVISIONS:

@@ -11,7 +11,7 @@ from mcp_tools.declarations.arguments import Tidier, refuse
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound
 from mcp_tools.declarations.results import json_text
-from mcp_tools.declarations.schemas import raw_validator
+from mcp_tools.declarations.schemas import published_input, raw_validator
 from mcp_tools.drf.actions import Action, Payload
 from mcp_tools.drf.descriptions import Description, Parameter
 from mcp_tools.drf.files import FILE_SCHEMA, with_uploads
@@ -19,6 +19,7 @@ from mcp_tools.drf.openapi import inspecting
 from mcp_tools.drf.outputs import output_schema
 from mcp_tools.drf.responses import result_of
 from mcp_tools.protocol import JSON
+from mcp_tools.protocol.numbers import with_digits
 from mcp_tools.protocol.schemas import subschemas
 
 WHOLE_BODY = "data"  # The argument for a body that is not an object, such as a list.
@@ -45,7 +46,8 @@ class ActionContract:
         # Each argument's name, and where it goes: a parameter, or a field of the body.
         self._parameters: dict[str, Parameter] = {}
         self._fields: dict[str, str] = {}
-        self.input_schema = self._flatten(parameters)
+        self._schema = self._flatten(parameters)
+        self.input_schema = published_input(self._schema)
         self.is_recursive = "$defs" in self.input_schema or "$defs" in (self.output_schema or {})
         self.hides_arguments = self.input_schema.get("additionalProperties") is True
         self._has_files = any(
@@ -54,14 +56,16 @@ class ActionContract:
         )
 
     def bind(self, arguments: JSON, context: Context) -> Bound:
-        schema = self.input_schema
+        schema, is_patch = self._schema, self._action.method == "patch"
         if arguments.keys() - schema["properties"].keys():
             schema = {**schema, "properties": {**self._own_fields(context), **schema["properties"]}}
-        if self._action.method == "patch":  # Here a null is a change, never a way to leave it out.
-            nulls = [name for name in self._fields if arguments.get(name, "") is None]
+        if is_patch:  # Here a null is a change, never a way to leave it out.
+            nulls = [name for name in self._fields if arguments.get(name, "") in (None, "null")]
             schema = {**schema, "required": [*schema.get("required", ()), *nulls]}
-        tidier = Tidier(schema)
-        arguments = tidier.tidy(arguments)
+        # To a filter, the text "null" may ask for the rows that have no value.
+        verbatim = [name for name in self._parameters if arguments.get(name) == "null"]
+        tidier = Tidier(schema, partial=is_patch)
+        arguments = tidier.tidy(arguments, verbatim)
         payload = self._sort(arguments, tidier.problems)
         if tidier.problems:
             raise refuse(tidier.problems)
@@ -72,7 +76,8 @@ class ActionContract:
 
     def _call(self, context: Context, payload: Payload, arguments: JSON) -> JSON:
         response = self._action.dispatch(context, payload)
-        result = result_of(response, payload.base_url, partial(self._arguments_for, arguments))
+        arguments_for = partial(self._arguments_for, arguments)
+        result = result_of(response, context.request, payload.base_url, arguments_for)
         # A wrong @extend_schema must not let a write commit and then fail the client's check.
         checked = self.output_schema and self._action.method != "get"
         if checked and (problems := self._check_output(result.get("structuredContent"))):
@@ -172,6 +177,7 @@ class ActionContract:
 
 
 def _text(value: Any) -> str:
+    value = with_digits(value)
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return value if isinstance(value, str) else json_text(value)

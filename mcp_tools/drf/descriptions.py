@@ -11,7 +11,6 @@ from drf_spectacular.plumbing import get_doc
 from drf_spectacular.utils import OpenApiRequest
 from rest_framework import mixins
 
-from mcp_tools.declarations.docstrings import split_docstring
 from mcp_tools.drf.actions import Action
 from mcp_tools.drf.files import FILE_SCHEMA
 from mcp_tools.drf.sources import VIEWS_OWN, usage_of
@@ -57,7 +56,7 @@ class Description:
             return str(declared)
         summary = self.inspector.get_summary()
         if own:
-            return "\n\n".join(filter(None, (summary, split_docstring(own)[0])))
+            return "\n\n".join(filter(None, (summary, own)))
         one = self._model._meta.verbose_name if self._model else action.basename.replace("_", " ")
         many = self._model._meta.verbose_name_plural if self._model else f"{one} records"
         fallback = f"{action.name.replace('_', ' ').capitalize()} ({{one}})."

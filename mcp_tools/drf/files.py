@@ -7,6 +7,7 @@ from typing import Any
 from django.core.exceptions import SuspiciousFileOperation
 from django.core.files.uploadedfile import SimpleUploadedFile
 
+from mcp_tools.declarations.unions import closest
 from mcp_tools.exceptions import InvalidArguments
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import branches
@@ -23,16 +24,20 @@ FILE_SCHEMA: JSON = {
 
 def with_uploads(value: Any, schema: Any, root: JSON, path: str = "") -> Any:
     """The value with an UploadedFile wherever the schema has a file."""
-    for option in branches(schema, root):
-        fields = option.get("properties", {})
+    options = list(branches(schema, root))
+    if isinstance(value, dict):
+        options = closest(value, options)[:1]
+    for option in options:
+        fields, others = option.get("properties", {}), option.get("additionalProperties")
+        if isinstance(value, list) and "items" in option:
+            return [with_uploads(item, option["items"], root, path) for item in value]
         if value is not None and fields == FILE_SCHEMA["properties"]:
             return _upload(value, path)
-        if isinstance(value, dict) and fields:
-            value = {
-                k: with_uploads(v, fields.get(k), root, f"{path}.{k}") for k, v in value.items()
+        if isinstance(value, dict) and (fields or isinstance(others, dict)):
+            return {
+                key: with_uploads(item, fields.get(key, others), root, f"{path}.{key}")
+                for key, item in value.items()
             }
-        elif isinstance(value, list) and "items" in option:
-            value = [with_uploads(item, option["items"], root, path) for item in value]
     return value
 
 

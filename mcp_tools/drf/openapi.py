@@ -1,5 +1,6 @@
 """Schemas for serializers and actions, from drf-spectacular, whatever the project's settings."""
 
+import copy
 import inspect
 import threading
 from collections.abc import Iterator
@@ -14,7 +15,8 @@ from rest_framework import serializers
 from rest_framework.settings import api_settings
 
 from mcp_tools.declarations.results import jsonable
-from mcp_tools.declarations.schemas import NOTE, describe_choices, plain_schema
+from mcp_tools.declarations.schemas import DECIMAL, NOTE, describe_choices, plain_schema
+from mcp_tools.drf import fields
 from mcp_tools.drf.files import FILE_SCHEMA
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import map_children
@@ -57,10 +59,10 @@ class Inspector(AutoSchema):
         self, serializer: Any, direction: Any, *args: Any, **kwargs: Any
     ) -> str:
         # By identity: two apps' serializers may share a name, and one class may vary its fields.
-        fields = hash(tuple(getattr(serializer, "fields", ())))
+        names = hash(tuple(getattr(serializer, "fields", ())))
         partial = getattr(serializer, "partial", False)
         return (
-            f"{type(serializer).__name__}_{hash((type(serializer), fields, partial, direction)):x}"
+            f"{type(serializer).__name__}_{hash((type(serializer), names, partial, direction)):x}"
         )
 
     def _map_serializer(self, serializer: Any, direction: Any, *args: Any, **kwargs: Any) -> Any:
@@ -95,10 +97,12 @@ class Inspector(AutoSchema):
             return {key: value for key, value in schema.items() if key in kept | {NOTE}}
         if field.style.get("input_type") == "password":
             schema["format"] = "password"
-        return schema
+        return fields.as_accepted(field, schema)
 
     def _insert_field_validators(self, field: Any, schema: Any) -> None:
         if self.direction == "request":
+            field = copy.copy(field)
+            field.validators = fields.take_patterns(field.validators, schema)
             super()._insert_field_validators(field, schema)  # type: ignore[no-untyped-call]
 
     direction = "request"
@@ -189,6 +193,8 @@ def _as_input(schema: JSON) -> JSON:
         node.pop("description", None)
     if node.get("format") == "binary":
         node = {key: value for key, value in node.items() if key != "format"} | FILE_SCHEMA
+    if node.get("format") == "decimal":
+        node[DECIMAL] = True
     if "oneOf" in node:  # Spectacular's alternatives can overlap, as "anything or null" does.
         node["anyOf"] = node.pop("oneOf")
     if node.get("format") in ("time", "double", "float", "int64"):

@@ -1,17 +1,17 @@
 """A viewset's response as a tool's result, read as a REST client would read it."""
 
-import base64
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
+from django.http import HttpRequest
 from pydantic_core import from_json
 from rest_framework.exceptions import APIException
 
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.instances import too_many_rows
-from mcp_tools.declarations.results import data_result, text_result, within_limit
-from mcp_tools.exceptions import ToolError
+from mcp_tools.declarations.results import data_result, text_result
+from mcp_tools.files.results import ReturnedFile, chunks_of
 from mcp_tools.protocol import JSON
 
 ArgumentsFor = Callable[[dict[str, list[str]]], JSON]
@@ -22,9 +22,11 @@ class Refusal(APIException):
         self.status_code, self.detail = status, detail
 
 
-def result_of(response: Any, url: str, arguments_for: ArgumentsFor) -> JSON:
-    content = _content_of(response)
+def result_of(response: Any, request: HttpRequest, url: str, arguments_for: ArgumentsFor) -> JSON:
     media_type = response.get("Content-Type", "").partition(";")[0].strip()
+    if _is_file(response, media_type):
+        return {"content": [ReturnedFile(response, request).block()]}
+    content = _content_of(response)
     is_json = content and media_type.endswith(("/json", "+json"))
     data = from_json(content) if is_json else None
     if response.status_code >= 400:
@@ -37,29 +39,23 @@ def result_of(response: Any, url: str, arguments_for: ArgumentsFor) -> JSON:
         if isinstance(data, list) and len(data) > get_settings().MAX_ROWS:
             raise too_many_rows()
         return data_result(_relink(data, url, arguments_for))
-    if media_type.startswith("text/") or media_type.endswith("xml"):
-        return text_result(content.decode(response.charset))
-    encoded = within_limit(base64.b64encode(content).decode())
-    if media_type.startswith("image/"):
-        return {"content": [{"type": "image", "data": encoded, "mimeType": media_type}]}
-    file = {"uri": "response:body", "mimeType": media_type, "blob": encoded}
-    return {"content": [{"type": "resource", "resource": file}]}
+    return text_result(content.decode(response.charset))
+
+
+def _is_file(response: Any, media_type: str) -> bool:
+    """Whether it is a download, or else something that cannot be read as text."""
+    if response.status_code >= 300 or not (response.streaming or response.content):
+        return False
+    is_text = media_type.startswith("text/") or media_type.endswith(
+        ("/json", "+json", "/xml", "+xml")
+    )
+    return response.has_header("Content-Disposition") or not is_text
 
 
 def _content_of(response: Any) -> bytes:
     if not response.streaming:
         return bytes(response.content)
-    content = bytearray()
-    try:
-        for chunk in response:
-            content += chunk
-            if len(content) > 4 * get_settings().MAX_TEXT_LENGTH:
-                raise ToolError("The response is too large to return. Narrow the request.")
-    finally:
-        # Not response.close(), which would tell Django that the request has finished.
-        for close in response._resource_closers:
-            close()
-    return bytes(content)
+    return b"".join(chunks_of(response, 4 * get_settings().MAX_TEXT_LENGTH))
 
 
 def _relink(data: Any, url: str, arguments_for: ArgumentsFor, key: str = "") -> Any:

@@ -8,7 +8,7 @@ from rest_framework.serializers import BaseSerializer
 from rest_framework.viewsets import ViewSetMixin
 
 from mcp_tools.declarations.handlers import Contract, blame
-from mcp_tools.declarations.hints import Hint
+from mcp_tools.declarations.hints import Hint, hints_in
 from mcp_tools.declarations.permissions import Permission
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
@@ -73,7 +73,7 @@ def register_viewset(
             shared = sum(other[0] == name for other in found) > 1
             options.setdefault("name", f"{name}_{basename}" + (f"_{method}" if shared else ""))
             hints = _HINTS[method] | ~Hint.DESTRUCTIVE if name == "create" else _HINTS[method]
-            options["annotations"] = {**hints, **options.get("annotations", {})}
+            options["annotations"] = {**hints, **hints_in(options.get("annotations", {}))}
             options["permission"] = [*Permission(options.get("permission")).rules, action.may_use]
             registry.add_tool(Tool(handler=ActionHandler(action), **options))
 

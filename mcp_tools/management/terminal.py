@@ -1,14 +1,15 @@
 """Puts a tool's questions to the person who ran `manage.py mcp call`."""
 
-import json
 import sys
 from typing import Any
 
+from mcp_tools.declarations.forms import CONFIRM, YES_OR_NO
 from mcp_tools.protocol import JSON
 
 
 def ask_in_terminal(request: JSON) -> JSON:
-    fields = request["params"]["requestedSchema"]["properties"]
+    form = request["params"]["requestedSchema"]
+    fields = {} if form == YES_OR_NO else form["properties"]
     print(request["params"]["message"], file=sys.stderr)
     try:
         content = {name: _read_field(name, field) for name, field in fields.items()}
@@ -17,6 +18,8 @@ def ask_in_terminal(request: JSON) -> JSON:
         return {"action": "cancel"}
     if not accepted:
         return {"action": "decline"}
+    if form == YES_OR_NO:
+        return {"action": "accept", "content": {CONFIRM: True}}
     return {"action": "accept", "content": {k: v for k, v in content.items() if v != ""}}
 
 
@@ -29,10 +32,7 @@ def _read_field(name: str, field: JSON) -> Any:
         return [part.strip() for part in text.split(",")]
     if field["type"] == "boolean":
         return text.lower() in ("y", "yes", "true")
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text  # The tool asks again, and says what was wrong.
+    return text  # The tool reads a number from its text, with every digit.
 
 
 def _read(label: str) -> str:

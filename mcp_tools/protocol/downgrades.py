@@ -22,9 +22,11 @@ def result(value: JSON, revision: Revision) -> JSON:
     if not revision.has_sessions:
         return value
     value = dict(value)
-    # Only the stateless revision lets structured content be something other than an object.
-    if not (revision.has_structured_content and isinstance(value.get("structuredContent"), dict)):
+    if not revision.has_structured_content:
         value.pop("structuredContent", None)
+    elif not isinstance(value.get("structuredContent", {}), dict):
+        # Only the stateless revision lets it be something other than an object.
+        value["structuredContent"] = {"result": value["structuredContent"]}
     if "content" in value:
         value["content"] = [_block(block, revision) for block in value["content"]]
     if "contents" in value:

@@ -8,10 +8,11 @@ import re
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InvalidParams, InvalidRequest, MCPError, ParseError
+from mcp_tools.protocol.numbers import decode
 
 T = TypeVar("T")
 RequestId = str | int
@@ -64,7 +65,7 @@ def parse(body: bytes, max_values: int) -> Message | list[Message | MCPError]:
         # No database can store one, so it becomes the visible replacement character.
         body = _ESCAPE.sub(lambda found: rb"\ufffd" if found["lone"] else found[0], body)
     try:
-        data = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        data = decode(body.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
         cause = str(error).replace("recursion limit exceeded", "nested too deeply")
         raise ParseError(f"The body is not valid JSON: {cause}.") from None
@@ -146,7 +147,7 @@ def encode_result(id: RequestId | None, result: JSON | Listing, extra: JSON) -> 
     merged = {**result, **extra}
     if "_meta" in result and "_meta" in extra:
         merged["_meta"] = {**result["_meta"], **extra["_meta"]}
-    return to_json({"jsonrpc": "2.0", "id": id, "result": merged})
+    return to_json({"jsonrpc": "2.0", "id": id, "result": merged}, inf_nan_mode="strings")
 
 
 def encode_error(id: RequestId | None, error: MCPError, *, null_id: bool = False) -> bytes:

@@ -22,7 +22,6 @@ _COMPOSITIONS = {"$ref", "allOf", "anyOf", "if", "not", "oneOf"}
 _PYTHON_TYPES = {
     bool: "boolean",
     dict: "object",
-    float: "number",
     int: "integer",
     list: "array",
     str: "string",
@@ -31,7 +30,7 @@ _PYTHON_TYPES = {
 
 
 def type_of(value: Any) -> str:
-    return _PYTHON_TYPES[type(value)]
+    return "number" if isinstance(value, float) else _PYTHON_TYPES[type(value)]
 
 
 def types_of(schema: JSON) -> frozenset[str]:
@@ -117,17 +116,7 @@ def portable(schema: JSON) -> JSON:
             node["enum"] = choices
         else:
             notes.append(f"One of: {', '.join(map(str, choices))}.")
-    for exclusive, inclusive, step, words in (
-        ("exclusiveMinimum", "minimum", 1, "Greater than"),
-        ("exclusiveMaximum", "maximum", -1, "Less than"),
-    ):
-        if (bound := node.pop(exclusive, None)) is None:
-            continue
-        if isinstance(bound, int) and types_of(node) <= {"integer", "null"}:
-            node.setdefault(inclusive, bound + step)
-        else:
-            node.setdefault(inclusive, bound)
-            notes.append(f"{words} {bound}.")
+    node = inclusive(described(node, *notes))
     if isinstance(node.get("type"), list):
         first, *others = [name for name in node["type"] if name != "null"] or ["null"]
         node["type"] = first
@@ -135,6 +124,23 @@ def portable(schema: JSON) -> JSON:
             node["anyOf"] = [{"type": name} for name in (node.pop("type"), *others)]
         if node.get("default", ...) is None:
             del node["default"]
+    return node
+
+
+def inclusive(schema: JSON) -> JSON:
+    """With each exclusive bound as an inclusive one, and in words where that allows more."""
+    node, notes = dict(schema), []
+    for exclusive, keyword, step, tighter, words in (
+        ("exclusiveMinimum", "minimum", 1, max, "Greater than"),
+        ("exclusiveMaximum", "maximum", -1, min, "Less than"),
+    ):
+        if (bound := node.pop(exclusive, None)) is None:
+            continue
+        if isinstance(bound, int) and types_of(node) <= {"integer", "null"}:
+            bound += step
+        else:
+            notes.append(f"{words} {bound}.")
+        node[keyword] = tighter(bound, node.get(keyword, bound))
     return described(node, *notes)
 
 

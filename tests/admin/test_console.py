@@ -1,6 +1,8 @@
+from decimal import Decimal
 from typing import Literal
 
 import pytest
+from django.core.files.base import ContentFile
 from django.db import connection
 from django.test import Client
 
@@ -70,3 +72,34 @@ def test_a_choice_among_other_values_is_not_a_closed_list(browser, declare):
     browser.get(url("toolsetting_changelist"))
     response = browser.post(tool_url("try", "take"), {"argument-count": "5"})
     assert response.context["blocks"] == [{"text": "5"}]
+
+
+def test_a_yes_or_no_is_one_click(browser, declare):
+    declare(lambda: "ran", name="go", confirm=True, annotations=Hint.READ_ONLY)
+    browser.get(url("toolsetting_changelist"))
+    page = tool_url("try", "go")
+    question = browser.post(page, {})
+    assert "answer0-" not in question.text
+    answered = browser.post(page, {"asked": question.context["asked"], "action": "accept"})
+    assert answered.context["blocks"] == [{"text": "ran"}]
+
+
+def test_a_number_keeps_its_digits_and_its_result_is_shown_once(browser, declare):
+    @declare(annotations=Hint.READ_ONLY)
+    def total(amounts: list[Decimal]):
+        return amounts
+
+    sent = {"argument-amounts": "[12345678901234567.89]"}
+    browser.get(url("toolsetting_changelist"))
+    shown = browser.post(tool_url("try", "total"), sent).context
+    assert (shown["blocks"], shown["structured"]) == ([{"text": '["12345678901234567.89"]'}], False)
+
+
+def test_a_large_file_is_a_link(
+    browser,
+    declare,
+):
+    declare(lambda: ContentFile(b"a" * 200_000, "<a>.csv"), name="dump", annotations=Hint.READ_ONLY)
+    browser.get(url("toolsetting_changelist"))
+    page = browser.post(tool_url("try", "dump"), {}).text
+    assert '<a href="http://testserver/' in page and "&lt;a&gt;.csv</a>" in page

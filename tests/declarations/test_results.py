@@ -10,6 +10,7 @@ from typing import NotRequired, TypedDict
 import jsonschema
 import pytest
 from django.core.paginator import Paginator
+from django.utils.functional import Promise
 from django.utils.translation import gettext_lazy
 from mcp_types import CallToolResult, ResourceLink, TextContent
 from pydantic import AliasPath, BaseModel, Field, RootModel, computed_field, field_validator
@@ -59,7 +60,8 @@ def give(request, registry, mcp):
 def test_a_plain_value_is_one_text_block(give, value, text):
     result = give(value)
     assert [block.text for block in result.content] == [text]
-    assert result.structured_content is None
+    is_wrapped = not (isinstance(value, str | Promise) or text.startswith("{"))
+    assert result.structured_content == ({"result": json.loads(text)} if is_wrapped else None)
 
 
 def test_a_tool_that_returns_nothing_says_it_is_done(give):

@@ -6,6 +6,7 @@ from typing import Any
 from django.apps import apps
 from django.utils.module_loading import import_string
 
+from mcp_tools.files.storage import delete_expired
 from mcp_tools.management.actions.base import Actions
 from mcp_tools.models.base import delete_batch
 from mcp_tools.server import cleanup
@@ -23,3 +24,4 @@ class CleanupActions(Actions):
         for what, rows in stale:
             count = sum(iter(partial(delete_batch, rows), 0))
             self.stdout.write(f"Deleted {what}: {count:,}")
+        self.stdout.write(f"Deleted expired files: {delete_expired():,}")

@@ -1,0 +1,109 @@
+"""Type annotations, with their aliases opened and their notes read."""
+
+import operator
+import sys
+import types
+import typing
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache, reduce
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typing_extensions
+from django.utils.functional import Promise
+from typing_inspection.typing_objects import is_newtype, is_typealiastype
+
+
+def resolve(annotation: Any, namespace: dict[str, Any]) -> Any:
+    """With the names that it has as text looked up. Raises NameError."""
+    holder = types.SimpleNamespace(__annotations__={"value": annotation})
+    return typing.get_type_hints(holder, namespace, include_extras=True)["value"]
+
+
+def unaliased(annotation: Any) -> Any:
+    """What a `type` alias or a NewType stands for. Any other annotation stays as it is."""
+    if is_newtype(annotation):
+        return unaliased(annotation.__supertype__)
+    alias = get_origin(annotation) or annotation
+    if not is_typealiastype(alias):
+        return annotation
+    value = alias.__value__
+    with suppress(NameError):  # Pydantic reports a name that is missing.
+        module = sys.modules.get(alias.__module__ or "")
+        value = resolve(value, {**getattr(module, "__dict__", {}), alias.__name__: alias})
+    given: dict[Any, Any] = dict(zip(alias.__type_params__, get_args(annotation), strict=False))
+    if isinstance(value, typing.TypeVar):
+        value = given.get(value, value)
+    elif given and (parameters := getattr(value, "__parameters__", ())):
+        value = value[tuple(given.get(each, each) for each in parameters)]
+    return unaliased(value)
+
+
+def bare(annotation: Any) -> Any:
+    """The type itself, under any aliases and Annotated."""
+    annotation = unaliased(annotation)
+    return bare(get_args(annotation)[0]) if get_origin(annotation) is Annotated else annotation
+
+
+def mentions(annotation: Any, test: Callable[[Any], bool], skipping: Any = Literal) -> bool:
+    """Whether the annotation, or a type among its arguments, passes the test."""
+    waiting, seen = [annotation], []
+    while waiting:
+        if (current := waiting.pop()) in seen:  # An alias may be recursive.
+            continue
+        seen.append(current)
+        current = bare(current)
+        if test(get_origin(current) or current):
+            return True
+        if get_origin(current) not in (Literal, skipping):
+            waiting += get_args(current)
+    return False
+
+
+def note_in(metadata: Iterable[Any]) -> str:
+    """The description that Annotated[..., "text"] or Annotated[..., Doc("text")] gives."""
+    notes = [
+        each.documentation if isinstance(each, typing_extensions.Doc) else each for each in metadata
+    ]
+    return " ".join(str(note) for note in notes if isinstance(note, str | Promise))
+
+
+def readable(annotation: Any) -> Any:
+    """The annotation as pydantic can read it: on Python 3.11 it refuses typing.TypedDict."""
+    if sys.version_info >= (3, 12):
+        return annotation
+    return _with_rebuilt_typed_dicts(annotation, ())
+
+
+def typed_dict(name: str, fields: dict[str, Any], *, extras: Any = None) -> Any:
+    options = {} if extras is None else {"extra_items": extras}
+    return typing_extensions.TypedDict(name, fields, **options)  # type: ignore[operator]
+
+
+def _with_rebuilt_typed_dicts(annotation: Any, aliases: tuple[Any, ...]) -> Any:
+    if typing.is_typeddict(annotation):
+        return _rebuild_typed_dict(annotation)
+    if (value := unaliased(annotation)) is not annotation and annotation not in aliases:
+        changed = _with_rebuilt_typed_dicts(value, (*aliases, annotation))
+        return annotation if changed is value else changed
+    arguments = get_args(annotation)
+    changed = tuple(_with_rebuilt_typed_dicts(each, aliases) for each in arguments)
+    if all(map(operator.is_, arguments, changed)):
+        return annotation
+    origin = get_origin(annotation)
+    if origin is types.UnionType:
+        return reduce(operator.or_, changed)
+    return origin[changed if len(changed) > 1 else changed[0]]
+
+
+@cache
+def _rebuild_typed_dict(original: Any) -> Any:
+    fields = {}
+    for name, hint in typing.get_type_hints(original, include_extras=True).items():
+        fields[name] = readable(hint)
+        if get_origin(hint) not in (typing.Required, typing.NotRequired):
+            optional = name in original.__optional_keys__
+            fields[name] = typing.NotRequired[fields[name]] if optional else fields[name]
+    rebuilt = typed_dict(original.__name__, fields)
+    rebuilt.__doc__ = original.__doc__
+    return rebuilt

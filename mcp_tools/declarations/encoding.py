@@ -1,0 +1,95 @@
+"""How the fields of a result are written, where pydantic's own way would fail or mislead."""
+
+import base64
+import datetime
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from django.utils import timezone
+from django.utils.functional import Promise
+from pydantic_core import core_schema
+
+from mcp_tools.declarations.generator import without_lazy_text
+
+Node = Any  # A part of a core schema.
+
+_NEVER_NULL = {
+    *("bool", "bytes", "decimal", "enum", "float", "int", "str", "uuid"),
+    *("date", "datetime", "time", "timedelta"),
+    *("dataclass", "dict", "list", "model", "set", "tuple", "typed-dict"),
+}
+
+
+def encoding(node: Node, original: Node, *, is_promised: bool) -> Node:
+    """One part of a core schema, with the serializer that it needs."""
+    kind = node["type"]
+    if kind == "default" and _may_be_lazy(node):
+        lazy = core_schema.wrap_serializer_function_ser_schema(_text, schema=node["schema"])
+        return {**node, "schema": core_schema.any_schema(serialization=lazy)}
+    if "serialization" in node:
+        return node
+    if kind == "any":
+        return {**node, "serialization": core_schema.plain_serializer_function_ser_schema(_binary)}
+    if kind == "bytes":
+        return {**node, "serialization": core_schema.wrap_serializer_function_ser_schema(_bytes)}
+    if kind == "datetime" and is_promised and node.get("tz_constraint") != "naive":
+        return {**node, "serialization": core_schema.wrap_serializer_function_ser_schema(_moment)}
+    if kind == "dataclass" and is_promised:
+        fields = node["schema"].get("fields", ())
+        names = [field["name"] for field in fields if _is_never_null(field["schema"])]
+        check = core_schema.wrap_serializer_function_ser_schema(
+            partial(_filled, node["cls"], names)
+        )
+        return {**node, "serialization": check}
+    return node
+
+
+def _is_never_null(node: Node) -> bool:
+    if node["type"] == "default":
+        return node.get("default", ...) is not None and _is_never_null(node["schema"])
+    return node["type"] in _NEVER_NULL
+
+
+def _filled(shape: type, names: list[str], value: Any, encode: Callable[[Any], Any]) -> Any:
+    """Nothing validates an instance of a dataclass, and pydantic writes null for any None."""
+    for name in names if isinstance(value, shape) else ():
+        if getattr(value, name) is None:
+            raise TypeError(f"{shape.__name__}.{name} is None, which its type does not allow.")
+    return encode(value)
+
+
+def _may_be_lazy(node: Node) -> bool:
+    if "default_factory" in node:
+        return bool(node["schema"]["type"] == "str")
+    return _has_lazy_text(node.get("default"))
+
+
+def _has_lazy_text(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_has_lazy_text, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Promise)
+
+
+def _text(value: Any, encode: Callable[[Any], Any]) -> Any:
+    return encode(without_lazy_text(value))
+
+
+def _bytes(value: Any, encode: Callable[[Any], Any]) -> Any:
+    return _binary(value) if isinstance(value, bytes) else encode(value)
+
+
+def _binary(value: Any) -> Any:
+    """A model would decode bytes as UTF-8, which most of them are not."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        return base64.urlsafe_b64encode(value).decode()
+    if type(value) is dict:
+        return {key: _binary(each) for key, each in value.items()}
+    return list(map(_binary, value)) if type(value) in (list, tuple) else value
+
+
+def _moment(value: Any, encode: Callable[[Any], Any]) -> Any:
+    """The date-time format demands an offset."""
+    if isinstance(value, datetime.datetime) and timezone.is_naive(value):
+        value = timezone.make_aware(value)
+    return encode(value)

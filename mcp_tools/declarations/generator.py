@@ -1,0 +1,184 @@
+"""JSON Schemas for Python types, by way of pydantic."""
+
+import base64
+import re
+from contextlib import suppress
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
+
+from django.db.models import Choices
+from django.utils.functional import Promise
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import core_schema
+from typing_extensions import NotRequired, ReadOnly, Required  # noqa: UP035
+
+from mcp_tools.declarations.annotations import note_in, unaliased
+from mcp_tools.declarations.schemas import (
+    ALIASES,
+    DECIMAL,
+    HOLDERS,
+    LOCAL_MOMENT,
+    NOTE,
+    TAG,
+    TIME_OF_DAY,
+    describe_choices,
+    pattern_of,
+)
+from mcp_tools.protocol import JSON
+
+WITH_FIELDS = ("dataclass-args", "model-fields", "typed-dict")  # Kinds of core schema.
+
+
+class Generator(GenerateJsonSchema):
+    """What Django and the author say of a field, and no claim that a real value could break."""
+
+    by_name = False  # Whether a field that has an alias is always taken by its name too.
+
+    def enum_schema(self, schema: core_schema.EnumSchema) -> JSON:
+        result = super().enum_schema(schema)
+        if issubclass(schema["cls"], Choices):
+            result[NOTE] = describe_choices({item.value: item.label for item in schema["members"]})
+        return result
+
+    def str_schema(self, schema: core_schema.StringSchema) -> JSON:
+        result = super().str_schema(schema)
+        if isinstance(pattern := schema.get("pattern"), re.Pattern):
+            result["pattern"] = pattern_of(pattern)
+        return result
+
+    def bytes_schema(self, schema: core_schema.BytesSchema) -> JSON:
+        if self.mode == "serialization" and "serialization" not in schema:
+            return {"type": "string", NOTE: "In URL-safe base64."}
+        return super().bytes_schema(schema)
+
+    def decimal_schema(self, schema: core_schema.DecimalSchema) -> JSON:
+        # Some pydantic versions add a pattern which "2E-8", their own output, does not match.
+        if self.mode == "serialization":
+            return {"type": "string"}
+        number = super().decimal_schema(schema)["anyOf"][0]
+        return {"anyOf": [number, {"type": "string", DECIMAL: True}]}
+
+    def json_or_python_schema(self, schema: core_schema.JsonOrPythonSchema) -> JSON:
+        result = super().json_or_python_schema(schema)
+        # Secret[...], unlike SecretStr, leaves no mark on its schema for redaction to find.
+        serializer = getattr(schema.get("serialization", {}).get("function"), "__name__", "")
+        is_secret = self.mode == "validation" and serializer == "_serialize_secret"
+        return {**result, "format": "password"} if is_secret else result
+
+    def datetime_schema(self, schema: core_schema.DatetimeSchema) -> JSON:
+        if schema.get("tz_constraint") == "naive":
+            return {"type": "string", "pattern": LOCAL_MOMENT, NOTE: "ISO 8601, without an offset."}
+        return super().datetime_schema(schema)
+
+    def time_schema(self, schema: core_schema.TimeSchema) -> JSON:
+        # The "time" format demands an offset, and Django's times have none.
+        return {"type": "string", "pattern": TIME_OF_DAY, NOTE: "A time of day, as HH:MM:SS."}
+
+    def tagged_union_schema(self, schema: core_schema.TaggedUnionSchema) -> JSON:
+        result = super().tagged_union_schema(schema)
+        if self.mode == "validation" and "discriminator" in result:
+            result[TAG] = result["discriminator"]["propertyName"]
+        return result
+
+    def default_schema(self, schema: core_schema.WithDefaultSchema) -> JSON:
+        result = super().default_schema(schema)
+        # A default is not validated, so `name: str = None` does give null.
+        is_null = self.mode == "serialization" and schema.get("default", ...) is None
+        if is_null and {"type": "null"} not in result.get("anyOf", ()):
+            result.pop("default", None)
+            return {"anyOf": [result, {"type": "null"}], "default": None}
+        return result
+
+    def encode_default(self, dft: Any) -> Any:
+        if isinstance(dft, bytes) and self.mode == "serialization":
+            return base64.urlsafe_b64encode(dft).decode()
+        return super().encode_default(without_lazy_text(dft))
+
+    def ser_schema(self, schema: Any) -> JSON | None:
+        result = super().ser_schema(schema)
+        function = schema.get("function")
+        if function is None or (getattr(function, "__module__", "") or "").startswith("pydantic."):
+            return result
+        # The author's own serializer may give anything, unless it declares a type.
+        return {key: value for key, value in (result or {}).items() if key != "format"}
+
+    def model_schema(self, schema: core_schema.ModelSchema) -> JSON:
+        return self._with_fields(super().model_schema(schema), schema)
+
+    def dataclass_schema(self, schema: core_schema.DataclassSchema) -> JSON:
+        return self._with_fields(super().dataclass_schema(schema), schema)
+
+    def typed_dict_schema(self, schema: core_schema.TypedDictSchema) -> JSON:
+        return self._with_fields(super().typed_dict_schema(schema), schema)
+
+    def _with_fields(self, result: JSON, shape: Any) -> JSON:
+        """Add each field's note, and the other keys that it is taken by."""
+        config, notes = shape.get("config", {}), _notes_of(shape.get("cls"))
+        properties = result.get("properties", {})
+        for name, field in _fields_of(shape).items():
+            if self.mode == "serialization":
+                paths = [[field.get("serialization_alias", name)]]
+            else:
+                paths = paths_of(field) if config.get("validate_by_alias", True) else []
+            known_as = next((path[0] for path in paths if len(path) == 1), name)
+            if known_as not in properties:
+                continue
+            if notes.get(name):
+                properties[known_as].setdefault("description", notes[name])
+            if self.by_name or config.get("validate_by_name"):
+                paths.append([name])
+            for key, *inside in paths:
+                if inside and key not in properties:
+                    result.setdefault(HOLDERS, {}).setdefault(key, []).append(known_as)
+                elif key not in properties:
+                    result.setdefault(ALIASES, {})[key] = known_as
+        return result
+
+
+def paths_of(field: Any) -> list[list[Any]]:
+    """The aliases of a field of a core schema, each as the keys that lead to its value."""
+    alias = field.get("validation_alias")
+    if not alias or isinstance(alias, str):
+        return [[alias]] if alias else []
+    return list(alias) if isinstance(alias[0], list) else [alias]
+
+
+def without_lazy_text(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(without_lazy_text, value))
+    if type(value) is dict:
+        return {key: without_lazy_text(each) for key, each in value.items()}
+    return str(value) if isinstance(value, Promise) else value
+
+
+def _fields_of(shape: Any) -> dict[str, Any]:
+    node = shape
+    while node["type"] not in WITH_FIELDS:
+        if "schema" not in node or node.get("root_model"):
+            return {}
+        node = node["schema"]
+    fields = node["fields"]
+    return fields if isinstance(fields, dict) else {field["name"]: field for field in fields}
+
+
+def _notes_of(shape: Any) -> dict[str, str]:
+    if fields := getattr(shape, "__pydantic_fields__", None):
+        return {
+            name: note_in(each.metadata) or _note(each.annotation) for name, each in fields.items()
+        }
+    with suppress(NameError, TypeError):  # A name that only pydantic can find, or no class at all.
+        hints = get_type_hints(
+            shape, localns={shape.__name__: shape} if shape else {}, include_extras=True
+        )
+        return {name: _note(hint) for name, hint in hints.items()}
+    return {}
+
+
+def _note(hint: Any) -> str:
+    """The note on a type, or on one that it wraps, as `Annotated[str, "text"] | None` does."""
+    hint = unaliased(hint)
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        return note_in(arguments[1:]) or _note(arguments[0])
+    if origin in (NotRequired, ReadOnly, Required) or arguments[1:] == (type(None),):
+        return _note(arguments[0])
+    return ""

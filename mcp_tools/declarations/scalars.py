@@ -1,0 +1,149 @@
+"""One number, text or boolean, brought into the form that its field takes.
+
+`options` are the alternatives of the field's schema.
+"""
+
+import math
+import re
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+from django.conf import settings
+from django.core.exceptions import ValidationError
+from django.forms.utils import from_current_timezone
+from django.utils import timezone
+from django.utils.dateparse import parse_datetime
+
+from mcp_tools.declarations.problems import FORMS
+from mcp_tools.declarations.schemas import DECIMAL, LOCAL_MOMENT, TIME_OF_DAY, VERBATIM
+from mcp_tools.protocol import JSON
+from mcp_tools.protocol.numbers import LongNumber
+from mcp_tools.protocol.schemas import choices_of, types_of
+
+_TEMPORAL = {"date": "date", "date-time": "datetime", LOCAL_MOMENT: "datetime", TIME_OF_DAY: "time"}
+# Formats that the word "null" does not have.
+_CLOSED_FORMAT = re.compile("date|time|duration|decimal|uuid|ip|(name-)?email|(multi-host-)?uri$")
+_NOT_FINITE = "Input should be a finite number."
+_MAX_DIGITS = 4_300  # Of an integer, as in Python itself.
+
+
+class Misfit(Exception):
+    """The value would be made into another one."""
+
+
+def tidy_scalar(value: Any, options: list[JSON], types: frozenset[str]) -> Any:
+    """Raises Misfit."""
+    if isinstance(value, bool):
+        takes_number = types & {"integer", "number"} or any(map(_is_duration, options))
+        if takes_number and "boolean" not in types:
+            raise Misfit("Input should be a number, not true or false.")
+        return value
+    if isinstance(value, str):
+        return _text(value, options, types)
+    return _number(value, options, types)
+
+
+def can_mean(text: str, options: list[JSON]) -> bool:
+    """Whether "" or "null" could be meant as that very text."""
+    return any(_holds(text, option) for option in options)
+
+
+def _holds(text: str, option: JSON) -> bool:
+    if choices := choices_of(option):
+        return text in choices
+    if "string" not in types_of(option) or DECIMAL in option or VERBATIM in option:
+        return False
+    kind = option.get("format", "password")
+    if _CLOSED_FORMAT.match(kind) or (not text and kind != "password"):
+        return False
+    if not option.get("minLength", 0) <= len(text) <= option.get("maxLength", len(text)):
+        return False
+    try:
+        return re.search(option.get("pattern", ""), text) is not None
+    except re.error:  # Pydantic's dialect is not Python's, so leave it to validation.
+        return True
+
+
+def _text(text: str, options: list[JSON], types: frozenset[str]) -> str:
+    texts = [option for option in options if "string" in types_of(option)]
+    if texts and all(map(_temporal_kind, texts)):
+        return _moment(text, texts)
+    if "number" in types and _is_not_finite(text):
+        if any(DECIMAL in each or _holds(text, each) for each in texts):
+            return text
+        raise Misfit(_NOT_FINITE)
+    return text
+
+
+def _number(number: float, options: list[JSON], types: frozenset[str]) -> Any:
+    if isinstance(number, LongNumber):
+        if any(DECIMAL in option for option in options):
+            return number.text
+        if "integer" in types and "number" not in types:
+            return _whole(number.text)
+    if isinstance(number, float) and not math.isfinite(number):
+        raise Misfit(_NOT_FINITE)
+    if types & {"integer", "number"}:
+        return number
+    texts = [option for option in options if "string" in types_of(option)]
+    if texts and all(map(_temporal_kind, texts)):
+        raise _timestamp(texts)
+    # A number is a duration's seconds, and 0 and 1 are a boolean's values.
+    is_taken = any(map(_is_duration, texts)) or ("boolean" in types and number in (0, 1))
+    if isinstance(number, int) and texts and not is_taken:
+        return str(number)
+    return number
+
+
+def _whole(text: str) -> int:
+    with suppress(InvalidOperation):
+        exact = Decimal(text)
+        if exact.adjusted() < _MAX_DIGITS and exact == exact.to_integral_value():
+            return int(exact)
+    raise Misfit("Input should be a valid integer.")
+
+
+def _is_not_finite(text: str) -> bool:
+    try:
+        return not math.isfinite(float(text))
+    except ValueError:
+        return False
+
+
+def _is_duration(option: JSON) -> bool:
+    return option.get("format") == "duration"
+
+
+def _temporal_kind(option: JSON) -> str | None:
+    if VERBATIM in option:
+        return None
+    return _TEMPORAL.get(option.get("format", "")) or _TEMPORAL.get(option.get("pattern", ""))
+
+
+def _timestamp(options: list[JSON]) -> Misfit:
+    # Pydantic would count seconds since 1970, and so read the year 2026 as 33 minutes.
+    form = FORMS[_temporal_kind(options[0]) or "date"]
+    return Misfit(f"A number is ambiguous here. Use ISO 8601 text: {form}.")
+
+
+def _moment(text: str, options: list[JSON]) -> str:
+    formats = {option.get("format") for option in options}
+    if re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?", text.strip(), re.I):
+        raise _timestamp(options)
+    if "date-time" not in formats or ("date" in formats and ":" not in text):
+        return text
+    try:
+        moment = parse_datetime(text.strip())
+        if moment is None:
+            return text
+        if timezone.is_naive(moment):
+            return from_current_timezone(moment).isoformat()
+        return text if settings.USE_TZ else timezone.make_naive(moment).isoformat()
+    except (ValueError, OverflowError):
+        return text
+    except ValidationError:
+        raise Misfit(
+            f"{text} is ambiguous or does not exist in {timezone.get_current_timezone_name()}, "
+            "as the clocks change. Add a UTC offset."
+        ) from None

@@ -1,0 +1,133 @@
+"""A returned response or File, as a content block."""
+
+import base64
+import mimetypes
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from email.message import Message
+from pathlib import PurePosixPath
+from tempfile import SpooledTemporaryFile
+from typing import Any
+from urllib.parse import quote
+
+from django.core.files import File
+from django.http import HttpRequest, HttpResponseBase
+
+from mcp_tools.conf import get_settings
+from mcp_tools.exceptions import ToolError
+from mcp_tools.files import storage
+from mcp_tools.files.links import link_to
+from mcp_tools.protocol import JSON
+
+MAX_SIZE = 2**30  # A response may stream for ever, and must not fill the disk.
+
+_BINARY = "application/octet-stream"
+_IMAGES = ("image/gif", "image/jpeg", "image/png", "image/webp")  # Those that models can see.
+
+
+def is_file(value: Any) -> bool:
+    return isinstance(value, HttpResponseBase) or (isinstance(value, File) and _exists(value))
+
+
+class ReturnedFile:
+    """It can be read once. The request says where the site is, for a link."""
+
+    def __init__(self, source: Any, request: HttpRequest) -> None:
+        self._source, self._request = source, request
+        headers = Message()
+        if isinstance(source, File):
+            name, headers["Content-Type"] = source.name, getattr(source, "content_type", None) or ""
+        else:
+            _refuse_failure(source)
+            for header in ("Content-Type", "Content-Disposition"):
+                headers[header] = source.get(header, "")
+            name = headers.get_filename()
+        name = PurePosixPath(str(name or "").replace("\\", "/")).name
+        guessed, compression = mimetypes.guess_type(name)
+        fallback = _BINARY if compression else guessed or _BINARY
+        self.media_type = headers.get_content_type() if headers["Content-Type"] else fallback
+        self.name = name or f"file{mimetypes.guess_extension(self.media_type) or ''}"
+        self._charset = headers.get_content_charset("utf-8")
+
+    def block(self) -> JSON:
+        limit = get_settings().MAX_EMBEDDED_FILE_SIZE
+        with SpooledTemporaryFile(max_size=limit + 1) as spool:
+            spool.writelines(chunks_of(self._source, MAX_SIZE))
+            size = spool.tell()
+            spool.seek(0)
+            if size > limit:
+                return self._link(File(spool), size)
+            content = spool.read()
+        if self.media_type in _IMAGES:
+            data = base64.b64encode(content).decode()
+            return {"type": "image", "data": data, "mimeType": self.media_type}
+        resource = {"uri": f"file:///{quote(self.name)}", **self._contents(content)}
+        return {"type": "resource", "resource": resource}
+
+    def contents(self) -> JSON:
+        """For reading a resource, whose result cannot be a link."""
+        return self._contents(b"".join(chunks_of(self._source, get_settings().MAX_TEXT_LENGTH)))
+
+    def _contents(self, content: bytes) -> JSON:
+        if self.media_type.startswith("text/") or self.media_type.endswith(
+            ("json", "/xml", "+xml")
+        ):
+            with suppress(UnicodeError, LookupError):
+                return {"mimeType": self.media_type, "text": content.decode(self._charset)}
+        return {"mimeType": self.media_type, "blob": base64.b64encode(content).decode()}
+
+    def _link(self, content: "File[bytes]", size: int) -> JSON:
+        ticket = storage.Ticket.issue(self.name, self.media_type)
+        url = link_to(ticket, self._request)
+        if url is None:
+            raise ToolError(
+                f"The file has {size:,} bytes, which is too many to embed, and the site routes no "
+                "MCP endpoint to download it from. Narrow the request."
+            )
+        storage.save(ticket, content)
+        return {
+            "type": "resource_link",
+            "uri": url,
+            "name": self.name,
+            "mimeType": self.media_type,
+            "size": size,
+            "description": f"Download it before {ticket.expiry:%Y-%m-%d %H:%M} UTC.",
+        }
+
+
+def chunks_of(source: Any, limit: int) -> Iterator[bytes]:
+    """The content of a response or a File, which is then closed. Raises ToolError past `limit`."""
+    size = 0
+    with closing(_file_chunks(source) if isinstance(source, File) else _body(source)) as chunks:
+        for chunk in chunks:
+            if (size := size + len(chunk)) > limit:
+                raise ToolError(
+                    f"The result is too large to return: it has over {limit:,} bytes. "
+                    "Narrow the request."
+                )
+            yield chunk
+
+
+def _file_chunks(file: Any) -> Any:
+    with file.open("rb") if file.closed else file:
+        for chunk in file.chunks():
+            yield chunk.encode() if isinstance(chunk, str) else chunk
+
+
+def _body(response: Any) -> Any:
+    try:
+        yield from response.render() if hasattr(response, "render") else response
+    finally:
+        # Not response.close(), which would tell Django that the request has finished.
+        for close in response._resource_closers:
+            close()
+
+
+def _exists(file: "File[Any]") -> bool:
+    """An empty FileField has neither a name nor content."""
+    return bool(file.name) or not hasattr(file, "field")
+
+
+def _refuse_failure(response: HttpResponseBase) -> None:
+    if response.status_code >= 400:
+        raise ToolError(f"{response.status_code} {response.reason_phrase}")

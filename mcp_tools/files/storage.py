@@ -1,0 +1,82 @@
+"""Large results in the project's storage. A file's name says when it expires, so no row is kept."""
+
+import re
+import secrets
+import time
+from dataclasses import astuple, dataclass
+from datetime import UTC, datetime
+from typing import Any, Self
+
+from django.core import signing
+from django.core.files import File
+from django.core.files.storage import Storage, storages
+from django.utils.crypto import salted_hmac
+
+from mcp_tools.conf import get_settings
+
+FOLDER = "mcp_tools_files"
+SALT = "mcp_tools.files"
+
+_STORED_NAME = re.compile(r"([0-9]+)-[0-9a-f]{40}")
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """What a link holds."""
+
+    id: str
+    expires_at: int
+    name: str
+    media_type: str
+
+    @classmethod
+    def issue(cls, name: str, media_type: str) -> Self:
+        expires_at = round(time.time() + get_settings().FILE_LINK_LIFETIME)
+        return cls(secrets.token_urlsafe(12), expires_at, name, media_type)
+
+    @classmethod
+    def from_token(cls, token: str) -> Self:
+        """Raises BadSignature."""
+        return cls(*signing.Signer(salt=SALT).unsign_object(token))
+
+    @property
+    def token(self) -> str:
+        return signing.Signer(salt=SALT).sign_object(astuple(self))
+
+    @property
+    def expiry(self) -> datetime:
+        return datetime.fromtimestamp(self.expires_at, UTC)
+
+    @property
+    def path(self) -> str:
+        # The storage may be public, as MEDIA_ROOT often is. So the path cannot be worked out from
+        # the link, and has no extension by which a web server would serve it as a page.
+        secret = salted_hmac(SALT, self.id, algorithm="sha256").hexdigest()[:40]
+        return f"{FOLDER}/{self.expires_at}-{secret}"
+
+
+def save(ticket: Ticket, content: "File[bytes]") -> None:
+    _storage().save(ticket.path, content)
+
+
+def open_file(ticket: Ticket) -> "File[Any] | None":
+    """The file, unless it has expired or is gone."""
+    if time.time() > ticket.expires_at or not _storage().exists(ticket.path):
+        return None
+    return _storage().open(ticket.path)
+
+
+def delete_expired() -> int:
+    storage, now = _storage(), time.time()
+    try:
+        _, names = storage.listdir(FOLDER)
+    except FileNotFoundError:  # No file was ever kept.
+        return 0
+    expired = [name for name in names if (m := _STORED_NAME.fullmatch(name)) and int(m[1]) < now]
+    for name in expired:
+        storage.delete(f"{FOLDER}/{name}")
+    return len(expired)
+
+
+def _storage() -> Storage:
+    return storages[get_settings().FILE_STORAGE]

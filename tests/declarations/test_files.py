@@ -1,0 +1,163 @@
+"""Responses and files as results."""
+
+import base64
+import io
+import time
+from urllib.parse import urlsplit
+
+import pytest
+from asgiref.sync import async_to_sync
+from django.core.files import File
+from django.core.files.base import ContentFile
+from django.core.management import call_command
+from django.http import FileResponse, HttpResponse, HttpResponseRedirect, StreamingHttpResponse
+from django.urls import include, path
+from mcp_types import CallToolResult
+from pydantic import BaseModel
+
+from mcp_tools.urls import endpoint
+from tests.site.desk.models import Ticket
+from tests.support.http import OLDEST, text_of
+from tests.test_checks import urls
+
+PAGE = b"<script>alert(1)</script>" * 10
+
+
+@pytest.fixture(autouse=True)
+def media(settings, configure, tmp_path):
+    on_disk = {
+        "BACKEND": "django.core.files.storage.FileSystemStorage",
+        "OPTIONS": {"location": tmp_path},
+    }
+    settings.STORAGES = {**settings.STORAGES, "exports": on_disk}
+    configure(MAX_EMBEDDED_FILE_SIZE=100, FILE_STORAGE="exports")
+    return lambda: [each for each in tmp_path.rglob("*") if each.is_file()]
+
+
+def page():
+    return FileResponse(io.BytesIO(PAGE), filename="é page.html")
+
+
+@pytest.mark.parametrize(
+    "make, expected",
+    [
+        (
+            lambda: HttpResponse("é,b", "text/csv; charset=latin-1"),
+            {"uri": "file:///file.csv", "mimeType": "text/csv", "text": "é,b"},
+        ),
+        (
+            lambda: FileResponse(io.BytesIO(b"\xff"), as_attachment=True, filename="é 1.pdf"),
+            {"uri": "file:///%C3%A9%201.pdf", "mimeType": "application/pdf", "blob": "/w=="},
+        ),
+        (
+            lambda: StreamingHttpResponse(iter(["a", "b"]), content_type="text/plain"),
+            {"uri": "file:///file.txt", "mimeType": "text/plain", "text": "ab"},
+        ),
+        (
+            lambda: ContentFile("é", name="/srv/private/notes.txt"),
+            {"uri": "file:///notes.txt", "mimeType": "text/plain", "text": "é"},
+        ),
+        (
+            lambda: File(io.BytesIO(b"\xff"), name="not-really.txt"),
+            {"uri": "file:///not-really.txt", "mimeType": "text/plain", "blob": "/w=="},
+        ),
+    ],
+)
+def test_a_small_file_is_embedded_with_its_name_and_type(returning, media, make, expected):
+    value = make()
+    assert returning(type(value), value)[1]["content"] == [
+        {"type": "resource", "resource": expected}
+    ]
+    assert not media()
+
+
+def test_files_come_from_async_tools_fields_lists_and_unions(declared, returning, mcp, clerk):
+    class Row(BaseModel):
+        name: str
+
+    async def picture():
+        return ["Here:", ContentFile(b"png", name="a.png")]
+
+    declared(picture)
+    caption, image = mcp.call_tool("it").content
+    assert (caption.text, image.mime_type, base64.b64decode(image.data)) == (
+        "Here:",
+        "image/png",
+        b"png",
+    )
+    Ticket.objects.create(owner=clerk).attachment.save("a.txt", ContentFile(b"abc"))
+    _, result = returning(Row | File, Ticket.objects.get().attachment)
+    assert result["content"][0]["resource"]["text"] == "abc"
+    assert returning(Row | File, {"name": "a", "cost": 1})[1]["structuredContent"] == {"name": "a"}
+    assert text_of(returning(..., Ticket().attachment)[1]) == "null"
+
+
+def test_a_response_that_is_no_success_is_no_file(returning):
+    _, result = returning(..., HttpResponse("A whole page", status=403))
+    assert result["isError"] and text_of(result) == "403 Forbidden"
+    assert text_of(returning(..., HttpResponseRedirect("/there"))[1]) == "See /there"
+
+
+def test_a_resource_or_a_prompt_may_be_a_file(registry, mcp):
+    registry.resource("shop://page", page)
+    registry.prompt(page)
+    (contents,) = mcp.read_resource("shop://page").contents
+    assert (contents.mime_type, contents.text) == ("text/html", PAGE.decode())
+    assert mcp.get_prompt("page").messages[0].content.name == "é page.html"
+
+
+def test_a_large_file_is_an_attachment_behind_a_link(declare, http, client, settings, media):
+    declare(page)
+    (link,) = CallToolResult.model_validate(http.call("page")).content
+    assert (link.name, link.mime_type, link.size) == ("é page.html", "text/html", len(PAGE))
+    assert link.uri.startswith("http://testserver/mcp/files/")
+    settings.MIDDLEWARE = [
+        *settings.MIDDLEWARE,
+        "django.contrib.auth.middleware.LoginRequiredMiddleware",
+    ]
+    response = client.get(link.uri)
+    assert response.getvalue() == PAGE
+    assert response["Content-Disposition"] == "attachment; filename*=utf-8''%C3%A9%20page.html"
+    assert (
+        "sandbox" in response["Content-Security-Policy"] and "private" in response["Cache-Control"]
+    )
+    assert client.get(link.uri.replace("/files/", "/files/A")).status_code == 404
+    (stored,) = media()
+    assert not stored.suffix
+
+
+def test_under_asgi_it_is_streamed(returning, async_client):
+    async def download(url):
+        response = await async_client.get(url)
+        return b"".join([chunk async for chunk in response.streaming_content])
+
+    assert async_to_sync(download)(returning(..., page())[1]["content"][0]["uri"]) == PAGE
+
+
+def test_a_link_expires_and_cleanup_removes_its_file(returning, client, media, monkeypatch):
+    old = returning(..., page())[1]["content"][0]["uri"]
+    later = time.time() + 3602
+    monkeypatch.setattr(time, "time", lambda: later)
+    new = returning(..., page())[1]["content"][0]["uri"]
+    assert client.get(old).status_code == 404
+    call_command("mcp", "cleanup", stdout=(output := io.StringIO()))
+    assert "Deleted expired files: 1" in output.getvalue() and len(media()) == 1
+    assert client.get(new).getvalue() == PAGE
+
+
+@pytest.mark.parametrize(
+    "patterns, start",
+    [
+        (endpoint("agents"), "/agents/files/"),
+        ([path("v1/", include((endpoint(""), "api")))], "/v1/files/"),
+    ],
+)
+def test_any_route_has_links(returning, settings, client, mcp, patterns, start):
+    settings.ROOT_URLCONF, mcp.revision = urls(*patterns), OLDEST
+    url = text_of(returning(..., page())[1]).partition("<")[2].partition(">")[0]
+    assert urlsplit(url).path.startswith(start) and client.get(url).getvalue() == PAGE
+
+
+def test_with_no_route_a_large_file_is_refused(returning, settings, media):
+    settings.ROOT_URLCONF = urls()
+    assert "routes no MCP endpoint" in text_of(returning(..., page())[1]) and not media()

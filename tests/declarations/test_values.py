@@ -1,0 +1,214 @@
+"""An argument is applied or refused, and never quietly made into another value."""
+
+import enum
+import json
+from dataclasses import dataclass
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Annotated, Any, Literal, TypedDict
+from uuid import UUID
+
+import pytest
+from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field, create_model
+from rest_framework import serializers
+
+from mcp_tools.protocol.numbers import LongNumber, decode
+from tests.support.http import text_of
+
+EXACT = "12345678901234567.89"
+
+
+class Plain(enum.Enum):
+    X = "x"
+    Y = "y"
+
+
+def in_model(kind):
+    return create_model("Holder", inner=kind), lambda v: {"inner": v}, lambda got: got.inner
+
+
+def in_dataclass(kind):
+    holder = dataclass(type("Holder", (), {"__annotations__": {"inner": kind}}))
+    return holder, lambda v: {"inner": v}, lambda got: got.inner
+
+
+def in_union(kind):
+    holder, wrap, unwrap = in_model(kind)
+    return create_model("Other", other=str) | holder | None, wrap, unwrap
+
+
+# Each gives a type that holds `kind`, and the ways into it and out of it.
+PLACES = {
+    "bare": lambda kind: (kind, lambda v: v, lambda got: got),
+    "list": lambda kind: (list[kind], lambda v: [v], lambda got: got[0]),
+    "tuple": lambda kind: (tuple[str, kind], lambda v: ["a", v], lambda got: got[1]),
+    "dict": lambda kind: (dict[str, kind], lambda v: {"a": v}, lambda got: got["a"]),
+    "keyed": lambda kind: (
+        dict[Annotated[str, Field(pattern="^a")], kind],
+        lambda v: {"a": v},
+        lambda got: got["a"],
+    ),
+    "typed dict": lambda kind: (
+        TypedDict("Holder", {"inner": kind}),
+        lambda v: {"inner": v},
+        lambda got: got["inner"],
+    ),
+    "model": in_model,
+    "dataclass": in_dataclass,
+    "union": in_union,
+}
+TAKEN = [
+    (str, 90210, "90210"),
+    (str | None, "null", "null"),
+    (Literal["1", "2"], 2, "2"),
+    (int | str, 5, 5),
+    (int | bool, True, True),
+    (float | str, "NaN", "NaN"),
+    (int | None, "null", None),
+    (Decimal | None, "null", None),
+    (UUID | None, "null", None),
+    (Plain | None, "null", None),
+    (list[int] | None, "null", None),
+    (timedelta, 90, timedelta(seconds=90)),
+    (Literal[Plain.X, "z"], "x", Plain.X),
+    (list[Decimal], f"[{EXACT}]", [Decimal(EXACT)]),
+    (int, "9007199254740993.0", 9007199254740993),
+]
+REFUSED = [
+    (int, True, "not true or false"),
+    (float | None, False, "not true or false"),
+    (Literal[1, 2], True, "not true or false"),
+    (timedelta, True, "not true or false"),
+    (float, "NaN", "finite number"),
+    (float, " -inf", "finite number"),
+    (float | None, "1e999", "finite number"),
+    (Decimal, "NaN", "finite number"),
+    (str, 1.5, "valid string"),
+    (str, True, "valid string"),
+    (int, "1.0000000000000000001", "valid integer"),
+    (date, "03/01/2026", "Use YYYY-MM-DD."),
+    (date, 20260301, "YYYY-MM-DD"),
+    (datetime, "tomorrow", "Use YYYY-MM-DDTHH:MM:SS"),
+    (time, "9pm", "Use HH:MM:SS"),
+]
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_the_same_rules_hold_at_any_depth(receive, place):
+    for kind, sent, expected in TAKEN:
+        annotation, wrap, unwrap = PLACES[place](kind)
+        assert repr(unwrap(receive(annotation, wrap(sent)))) == repr(expected), kind
+    for kind, sent, message in REFUSED:
+        annotation, wrap, _ = PLACES[place](kind)
+        assert message in receive(annotation, wrap(sent)), kind
+
+
+def test_null_as_text_gives_the_default_where_null_does(receive):
+    assert receive(int, "null", 5) == 5
+    assert receive(str, "null", "x") == "null"
+    assert "valid integer" in receive(int, "null")
+
+
+class Money(serializers.Serializer):
+    amount = serializers.DecimalField(30, 2, coerce_to_string=False)
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_a_decimal_keeps_every_digit_from_the_body(declare, http, as_text):
+    @declare
+    def pay(
+        amount: Decimal, nested: dict[str, list[Decimal]], data: Money, rough: float, loose: Any
+    ):
+        return repr([amount, nested["a"][0], data.validated_data["amount"], rough, loose])
+
+    number = 123456.789
+    arguments = dict.fromkeys(["amount", "rough", "loose"], number)
+    arguments |= {"nested": {"a": [number]}, "data": {"amount": number}}
+    params = {"name": "pay", "arguments": json.dumps(arguments) if as_text else arguments}
+    body = json.dumps(http.envelope("tools/call", params)).replace(str(number), EXACT)
+    reply = http.post(body.encode(), {"Mcp-Method": "tools/call", "Mcp-Name": "pay"}).final[
+        "result"
+    ]
+    assert text_of(reply) == repr([Decimal(EXACT)] * 3 + [float(EXACT)] * 2)
+
+
+@pytest.mark.parametrize("text", [EXACT, "0.1000000000000000001", "9007199254740993e0", "1E-400"])
+def test_only_a_number_that_a_float_would_change_is_marked(text):
+    long, *others = decode(f"[{text}, 0.1, 0.30000000000000004, 12345678901234567890]".encode())
+    assert isinstance(long, LongNumber) and (long, long.text) == (float(text), text)
+    assert list(map(type, others)) == [float, float, int]
+
+
+class Paging(BaseModel):
+    model_config = ConfigDict(populate_by_name=True)
+    size: int = Field(validation_alias=AliasChoices("pageSize", "limit", AliasPath("page", "size")))
+
+
+class Located(BaseModel):
+    city: str = Field(validation_alias=AliasPath("address", "city"))
+
+
+@pytest.mark.parametrize(
+    "sent", [{"pageSize": 2}, {"limit": "2"}, {"size": 2}, {"page": {"size": 2}}]
+)
+def test_every_declared_alias_is_taken(receive, sent):
+    assert receive(list[Paging | Located], [sent]) == [Paging(size=2)]
+
+
+def test_aliases_follow_the_rules_of_their_field(receive):
+    assert "not true or false" in receive(Paging, {"limit": True})
+    assert "another name for limit" in receive(Paging, {"limit": 1, "size": 2})
+    assert receive(Located, {"city": "Faro"}).city == "Faro"  # As it is published.
+
+
+class Meeting(BaseModel):
+    kind: Literal["call", "visit"]
+    when: datetime
+    note: int = 1
+
+
+class Reminder(BaseModel):
+    kind: Literal["nudge", "alarm"]
+    when: str
+    note: str = "none"
+
+
+def test_a_value_is_tidied_by_the_member_that_receives_it(receive):
+    sent = {"when": "2026-07-01T09:00", "note": ""}
+    reminder = receive(Meeting | Reminder, {"kind": "alarm", **sent})
+    assert (reminder.when, reminder.note) == ("2026-07-01T09:00", "")
+    meeting = receive(Reminder | Meeting, {"kind": "visit", **sent})
+    assert (meeting.when.isoformat(), meeting.note) == ("2026-07-01T09:00:00+01:00", 1)
+
+
+def test_a_bad_field_is_not_dropped_by_falling_back_on_a_smaller_member(receive):
+    short = create_model("Short", name=str)
+    long = create_model("Long", name=str, age=(int, Field(ge=0)))
+    assert "value.age: Input should be greater" in receive(short | long, {"name": "a", "age": -1})
+
+
+class Left(BaseModel):
+    side: Literal[Plain.X] = Plain.X
+
+
+class Right(BaseModel):
+    side: Literal[Plain.Y] = Plain.Y
+
+
+def test_a_union_may_be_tagged_by_enum_members(receive, mcp):
+    assert receive(Annotated[Left | Right, Field(discriminator="side")], {"side": "y"}) == Right()
+    members = mcp.list_tools()[0].input_schema["properties"]["value"]["oneOf"]
+    assert [member["required"] for member in members] == [["side"], ["side"]]
+
+
+def test_prompts_and_resources_follow_the_same_rules(registry, mcp):
+    @registry.prompt
+    def brief(code: str, limit: int | None = 3):
+        return repr([code, limit])
+
+    @registry.resource("r://{side}")
+    def side(side: Literal[Plain.X]):
+        return side
+
+    assert mcp.get_prompt("brief", code=7, limit="null").messages[0].content.text == "['7', None]"
+    assert mcp.read_resource("r://x").contents[0].text == "x"
