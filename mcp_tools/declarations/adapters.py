@@ -4,7 +4,7 @@ The changes are made to a copy of the type's core schema, so they reach every de
 project's own models alone. This is the only module that uses a private name of pydantic.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from enum import Enum
 from functools import cache, cached_property, partial
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ from pydantic_core import SchemaSerializer, SchemaValidator, core_schema, to_jso
 
 from mcp_tools.declarations.encoding import encoding
 from mcp_tools.declarations.generator import WITH_FIELDS, Generator, paths_of
-from mcp_tools.declarations.problems import MAX_COLLECTED, UNSHOWN_STEP
+from mcp_tools.declarations.problems import MAX_COLLECTED, OTHER_MEMBER, UNSHOWN_STEP
 from mcp_tools.declarations.schemas import plain_schema
 from mcp_tools.declarations.unions import Distance, argument_distance, closest, result_distance
 from mcp_tools.protocol import JSON
@@ -27,8 +27,8 @@ Change = Callable[[Node, Node], Node]  # Gets a copy whose parts are changed, an
 
 _PARTS = {
     *("arguments_schema", "choices", "computed_fields", "definitions", "extras_schema", "fields"),
-    *("items_schema", "json_schema", "lax_schema", "python_schema", "return_schema", "schema"),
-    *("steps", "strict_schema", "values_schema"),
+    *("items_schema", "json_schema", "keys_schema", "lax_schema", "python_schema", "return_schema"),
+    *("schema", "steps", "strict_schema", "values_schema"),
 }
 _OBJECTS = {"dataclass", "dict", "model", "tagged-union", "typed-dict", "union"}
 _CONTAINERS = {"dict", "frozenset", "list", "set", "tuple"}
@@ -95,35 +95,44 @@ class Adapter:
         return kind(_changed(self._core, change), config, _use_prebuilt=False)
 
     def _discriminated(self, union: Node, original: Node, distance: Distance) -> Node:
-        """A union tries every member in full, which takes exponential time if they recurse."""
+        """Give an object only to the members that it fits best.
+
+        Pydantic tries every member in full. That takes exponential time if they recurse, and a
+        smaller member would take an object by dropping the very field that is wrong.
+        """
+        choices = list(union["choices"])
         members = {
-            f"{UNSHOWN_STEP}{index}": (_unlabelled(copy), _unlabelled(member))
-            for index, (copy, member) in enumerate(
-                zip(union["choices"], original["choices"], strict=True)
-            )
-            if self._innermost(_unlabelled(member))["type"] in _OBJECTS
+            index: member
+            for index, member in enumerate(map(_unlabelled, original["choices"]))
+            if self._innermost(member)["type"] in _OBJECTS
         }
         if len(members) < 2:
             return union
-        classes = {self._innermost(each).get("cls"): key for key, (_, each) in members.items()}
+        classes = {self._innermost(member).get("cls"): index for index, member in members.items()}
 
         @cache
-        def options() -> list[tuple[str, JSON]]:
+        def options() -> list[tuple[int, JSON]]:
             by_name = distance is result_distance
-            return [
-                (k, each) for k, (_, m) in members.items() for each in self._options(m, by_name)
-            ]
+            return [(i, each) for i in members for each in self._options(members[i], by_name)]
+
+        def candidates(value: Any) -> Collection[int]:
+            if not isinstance(value, dict):
+                return [classes[c] for c in type(value).__mro__ if c in classes][:1] or members
+            best = set(map(id, closest(value, [option for _, option in options()], distance)))
+            return {index for index, option in options() if id(option) in best} or members
 
         def choose(value: Any) -> str:
-            if not isinstance(value, dict):
-                return next((classes[c] for c in type(value).__mro__ if c in classes), _ANY_MEMBER)
-            best = set(map(id, closest(value, [option for _, option in options()], distance)))
-            keys = {key for key, option in options() if id(option) in best}
-            return keys.pop() if len(keys) == 1 else _ANY_MEMBER
+            first, *others = candidates(value)
+            return _ANY_MEMBER if others else f"{UNSHOWN_STEP}{first}"
 
+        sole = {f"{UNSHOWN_STEP}{index}": _unlabelled(choices[index]) for index in members}
+        for index, member in members.items():
+            shape = self._innermost(member)
+            label = shape["cls"].__name__ if "cls" in shape else shape["type"]
+            choices[index] = (_gated(_unlabelled(choices[index]), index, candidates), label)
         reference = union.pop("ref", None)
-        choices = {key: copy for key, (copy, _) in members.items()} | {_ANY_MEMBER: union}
-        return core_schema.tagged_union_schema(choices, choose, ref=reference)
+        several = {_ANY_MEMBER: {**union, "choices": choices}}
+        return core_schema.tagged_union_schema(sole | several, choose, ref=reference)
 
     def _options(self, member: Node, by_name: bool) -> list[JSON]:
         generator = _MemberGenerator()
@@ -164,6 +173,16 @@ def _changed(part: Any, change: Change) -> Any:
             "schema": _changed(serialization["schema"], change),
         }
     return change(node, part)
+
+
+def _gated(member: Node, index: int, candidates: Callable[[Any], Collection[int]]) -> Node:
+    # A validator function would do, but would hand the member Python data in place of JSON.
+    return core_schema.tagged_union_schema(
+        {UNSHOWN_STEP: member},
+        lambda value: UNSHOWN_STEP if index in candidates(value) else None,
+        custom_error_type=OTHER_MEMBER,
+        custom_error_message="It is meant for another member",
+    )
 
 
 def _unlabelled(choice: Any) -> Node:

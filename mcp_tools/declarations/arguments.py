@@ -61,10 +61,7 @@ class Tidier:
             if "string" not in types:
                 value = self._decoded(value, types, path)
         if isinstance(value, dict):
-            fitting = closest(value, options)
-            # Validation tries every member on an object that is not plainly meant for one.
-            rivals = options if len(fitting) > 1 else ()
-            return self._object(value, fitting, path, readings, rivals) if fitting else value
+            return self._member(value, options, path, readings)
         if isinstance(value, list):
             fitting = [option for option in options if "array" in types_of(option)]
             return self._array(value, fitting, path, readings) if fitting else value
@@ -73,6 +70,15 @@ class Tidier:
         except Misfit as misfit:
             self._note(self.problems, f"{dotted(path)}: {misfit}")
             return value
+
+    def _member(self, value: JSON, options: list[JSON], path: Path, readings: int) -> JSON:
+        if not (fitting := closest(value, options)):
+            return value
+        tidied = self._object(value, fitting, path, readings)
+        # Validation chooses again, and what told the members apart may have been left out.
+        if len(rivals := closest(tidied, options)) > len(fitting):
+            return self._object(tidied, rivals, path, readings)
+        return tidied
 
     def _array(self, value: list[Any], options: list[JSON], path: Path, readings: int) -> list[Any]:
         return [
@@ -85,28 +91,20 @@ class Tidier:
             for index, item in enumerate(value)
         ]
 
-    def _object(
-        self,
-        value: JSON,
-        options: list[JSON],
-        path: Path,
-        readings: int,
-        rivals: Collection[JSON] = (),
-    ) -> JSON:
+    def _object(self, value: JSON, options: list[JSON], path: Path, readings: int) -> JSON:
+        """There are several options if it fits them equally well. Validation then tries each."""
         tidied, keys_by_name = {}, dict[str, str]()
         for key, item in value.items():
-            fields = [field for each in options if (field := field_for(key, each)) is not None]
-            extras = [
-                schema
-                for each in options
-                if field_for(key, each) is None
-                and (schema := self._extras(each, path)) is not False
+            fields = [field_for(key, option) for option in options]
+            schemas = [
+                self._extras(option, path) if field is None else field
+                for option, field in zip(options, fields, strict=True)
             ]
-            if not fields and not extras:
+            if schemas[0] is False:
                 self._refuse_key((*path, key), options[0])
-            elif extras or not self._is_left_out(item, key, options, fields):
-                readers = max(1, sum(_reads(key, rival) for rival in rivals))
-                tidied[key] = self._value(item, fields + extras, (*path, key), readings * readers)
+            elif None in fields or not self._is_left_out(item, key, options, schemas):
+                schemas = [schema for schema in schemas if schema is not False]
+                tidied[key] = self._value(item, schemas, (*path, key), readings * len(schemas))
                 if (other := keys_by_name.setdefault(name_for(key, options[0]), key)) != key:
                     problem = f"It is another name for {other}. Send only one of the two."
                     self._note(self.problems, f"{dotted((*path, key))}: {problem}")
@@ -188,7 +186,3 @@ class Tidier:
 def _item_schema(option: JSON, index: int) -> Any:
     first = option.get("prefixItems", ())
     return first[index] if index < len(first) else option.get("items")
-
-
-def _reads(key: str, option: JSON) -> bool:
-    return field_for(key, option) is not None or bool(option.get("additionalProperties"))

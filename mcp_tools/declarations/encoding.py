@@ -85,7 +85,7 @@ def _binary(value: Any) -> Any:
         return base64.urlsafe_b64encode(value).decode()
     if type(value) is dict:
         return {key: _binary(each) for key, each in value.items()}
-    return list(map(_binary, value)) if type(value) in (list, tuple) else value
+    return type(value)(map(_binary, value)) if type(value) in (list, tuple) else value
 
 
 def _moment(value: Any, encode: Callable[[Any], Any]) -> Any:

@@ -12,6 +12,7 @@ Path = tuple[str | int, ...]
 
 # Begins the steps that adapters.py adds to an error's location, which mean nothing to the caller.
 UNSHOWN_STEP = "\0"
+OTHER_MEMBER = "other_member"  # Its error for a member of a union that was not even tried.
 
 FORMS = {
     "date": "YYYY-MM-DD",
@@ -38,11 +39,13 @@ def problems_of(error: ValidationError) -> list[str]:
     """Each field and what was wrong with it. The values are left out: they may be secret."""
     if (count := error.error_count()) > 10 * MAX_COLLECTED:  # Pydantic gives all of them or none.
         return [f"arguments: There are {count:,} problems. Send a small part, to see which."]
-    return list(map(_problem, error.errors(include_url=False, include_input=False)))
+    errors = error.errors(include_url=False, include_input=False)
+    return [_problem(each) for each in errors if each["type"] != OTHER_MEMBER]
 
 
 def refuse(problems: list[str]) -> InvalidArguments:
-    shown, hidden = problems[:MAX_SHOWN], len(problems) - MAX_SHOWN
+    distinct = list(dict.fromkeys(problems))
+    shown, hidden = distinct[:MAX_SHOWN], len(distinct) - MAX_SHOWN
     if hidden > 0:
         shown.append(f"…and {hidden if len(problems) < MAX_COLLECTED else 'many'} more.")
     return InvalidArguments(shown)

@@ -1,10 +1,10 @@
 """What a tool returned, as a CallToolResult for the latest revision."""
 
 import inspect
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
 from contextlib import suppress
 from enum import Enum
-from types import UnionType
+from types import GenericAlias, UnionType
 from typing import Any, Union, get_args, get_origin
 
 import mcp_types
@@ -35,6 +35,8 @@ class Returns:
 
     def __init__(self, annotation: Any = Any) -> None:
         self.annotation = readable(annotation)
+        if get_origin(kind := bare(self.annotation)) is Iterator:  # Pydantic has no such type.
+            self.annotation = GenericAlias(list, get_args(kind) or Any)
         self.schema: JSON | None = None
         self._adapter: Adapter | None = None
         # A queryset may well be one of .values().

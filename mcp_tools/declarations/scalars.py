@@ -5,6 +5,7 @@
 
 import math
 import re
+import sys
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from typing import Any
@@ -82,7 +83,8 @@ def _number(number: float, options: list[JSON], types: frozenset[str]) -> Any:
             return number.text
         if "integer" in types and "number" not in types:
             return _whole(number.text)
-    if isinstance(number, float) and not math.isfinite(number):
+    is_exact = isinstance(number, int) and any(map(_holds_any_integer, options))
+    if "number" in types and not is_exact and abs(number) > sys.float_info.max:
         raise Misfit(_NOT_FINITE)
     if types & {"integer", "number"}:
         return number
@@ -109,6 +111,10 @@ def _is_not_finite(text: str) -> bool:
         return not math.isfinite(float(text))
     except ValueError:
         return False
+
+
+def _holds_any_integer(option: JSON) -> bool:
+    return DECIMAL in option or "integer" in types_of(option)
 
 
 def _is_duration(option: JSON) -> bool:

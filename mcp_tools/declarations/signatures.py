@@ -112,7 +112,7 @@ class Signature:
             problems += tidier.problems
         tidier = Tidier(self._schema, strict=self._raw_schema is None)
         tidied = tidier.tidy(arguments)
-        problems += [problem for problem in tidier.problems if problem not in problems]
+        problems += tidier.problems
         try:
             values = self._adapter.validate_arguments(tidied, tidier.size, context)
         except ValidationError as error:

@@ -51,7 +51,7 @@ def argument_distance(value: JSON, option: JSON) -> tuple[int, ...]:
         else:
             misfits += not _may_fit(item, extras if field is None else field)
     faults = wrong + unknown + len(missing_from(value, option))
-    return (1, -right, faults, misfits) if faults else (0, misfits, -right)
+    return (1, -right, faults, unknown, misfits) if faults else (0, misfits, -right)
 
 
 def result_distance(value: JSON, option: JSON) -> tuple[int, ...]:

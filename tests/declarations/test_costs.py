@@ -28,6 +28,7 @@ class Leaf(BaseModel):
 class And(BaseModel):
     items: list["And | Or | Not | Leaf"]
     op: Literal["and"] = "and"
+    weight: int = 1
 
 
 class Or(BaseModel):
@@ -72,7 +73,7 @@ def test_a_mistake_deep_in_a_union_is_one_problem(receive):
     assert problem.startswith(f"- value{'.items.0' * DEPTH}.value: Input should be a valid integer")
 
 
-@pytest.mark.parametrize("tag", [{}, {"op": "xor"}])
+@pytest.mark.parametrize("tag", [{}, {"op": "xor"}, {"weight": None}])
 def test_a_deep_union_that_nothing_tells_apart_is_refused(receive, tag):
     assert "fit several of the alternatives" in receive(Expression, nested({"value": 1}, **tag))
     assert not leaves_read

@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, NotRequired, TypedDict, TypeVar
 
@@ -92,6 +93,7 @@ def test_an_alias_on_a_result_shows_only_the_declared_fields(returning):
         (Row, row, shown),
         (Row | None, Tag.objects.get(), shown),
         (Rows[Row], Tag.objects.all(), {"result": [shown]}),
+        (Iterator[Row], iter([row]), {"result": [shown]}),
         (dict[str, Row], {"k": row}, {"k": shown}),
         (Shelf, {"rows": Tag.objects.all()}, {"rows": [shown]}),
         (Tree, [[row], row], {"result": [[shown], shown]}),

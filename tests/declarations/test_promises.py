@@ -110,6 +110,7 @@ def test_any_result_fits_its_published_schema(returning, generated, data):
         (datetime | str, "2026-07-01 09:00", "2026-07-01 09:00"),
         (bytes, memoryview(BINARY), base64.urlsafe_b64encode(BINARY).decode()),
         (dict, {"a": [BINARY]}, {"a": [base64.urlsafe_b64encode(BINARY).decode()]}),
+        (dict, {1: 2, date(2026, 7, 1): 3}, {"1": 2, "2026-07-01": 3}),
         (Base64Bytes, b"YQ==", "YQ=="),
     ],
 )

@@ -71,6 +71,7 @@ TAKEN = [
     (list[int] | None, "null", None),
     (timedelta, 90, timedelta(seconds=90)),
     (Literal[Plain.X, "z"], "x", Plain.X),
+    (dict[Literal[Plain.X], int], {"x": 1}, {Plain.X: 1}),
     (list[Decimal], f"[{EXACT}]", [Decimal(EXACT)]),
     (int, "9007199254740993.0", 9007199254740993),
 ]
@@ -79,6 +80,7 @@ REFUSED = [
     (float | None, False, "not true or false"),
     (Literal[1, 2], True, "not true or false"),
     (timedelta, True, "not true or false"),
+    (float, 10**400, "finite number"),
     (float, "NaN", "finite number"),
     (float, " -inf", "finite number"),
     (float | None, "1e999", "finite number"),
@@ -185,6 +187,18 @@ def test_a_bad_field_is_not_dropped_by_falling_back_on_a_smaller_member(receive)
     short = create_model("Short", name=str)
     long = create_model("Long", name=str, age=(int, Field(ge=0)))
     assert "value.age: Input should be greater" in receive(short | long, {"name": "a", "age": -1})
+
+
+def test_no_key_is_dropped_where_members_fit_equally_well(receive):
+    either = create_model("All", all=int) | create_model("Any", any=int)
+    assert "Unknown argument" in receive(either, {"all": 1, "any": 2})
+    small, large = (create_model(n, size=(int, Field(le=top))) for n, top in [("S", 1), ("L", 9)])
+    union = small | large | create_model("Empty", note=(str, ""))
+    assert receive(union, {"size": 5}) == large(size=5)
+    assert receive(union, {"size": 10}).splitlines()[1:] == [
+        "- value.S.size: Input should be less than or equal to 1",
+        "- value.L.size: Input should be less than or equal to 9",
+    ]
 
 
 class Left(BaseModel):
