@@ -9,6 +9,7 @@ from mcp_tools.calls.redaction import Redaction
 from mcp_tools.calls.state import CallState
 from mcp_tools.declarations.questions import form_question
 from mcp_tools.protocol import JSON
+from mcp_tools.protocol.numbers import with_digits
 
 
 def confirm(state: CallState, entry: Entry, arguments: JSON) -> None:
@@ -25,5 +26,5 @@ def _message(entry: Entry, arguments: JSON) -> str:
     message = f"Run {title}?" if entry.confirm is True else str(entry.confirm)
     shown = Redaction(arguments, tool.handler.contract.input_schema, by_name=False).arguments
     # As JSON, so that no argument can pose as another line of the question.
-    listed = json.dumps(shown, ensure_ascii=False, indent=2, sort_keys=True)
+    listed = json.dumps(with_digits(shown), ensure_ascii=False, indent=2, sort_keys=True)
     return f"{message}\n\n{listed}" if shown else message

@@ -6,7 +6,6 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from mcp_types import SERVER_INFO_META_KEY
-from pydantic_core import from_json
 
 from mcp_tools.calls import limits
 from mcp_tools.calls.access import Gate
@@ -20,6 +19,7 @@ from mcp_tools.protocol import JSON, downgrades
 from mcp_tools.protocol.clients import read_log_level
 from mcp_tools.protocol.errors import InvalidParams, MethodNotFound, quoted
 from mcp_tools.protocol.messages import Listing, check_size, is_id, optional, required
+from mcp_tools.protocol.numbers import decode
 from mcp_tools.protocol.revisions import REVISIONS
 from mcp_tools.server.streams import Stream
 from mcp_tools.sessions import cancellation, store, subscriptions
@@ -139,7 +139,7 @@ def _arguments(params: JSON) -> JSON:
     if isinstance(arguments, str):  # The whole object, sent as JSON text.
         check_size(arguments.encode(), get_settings().MAX_VALUES)
         with suppress(ValueError):
-            params = {"arguments": from_json(arguments or "{}", allow_inf_nan=False)}
+            params = {"arguments": decode(arguments.encode() or b"{}")}
     return optional(params, "arguments", dict) or {}
 
 

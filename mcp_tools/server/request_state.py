@@ -11,10 +11,11 @@ from mcp_tools.conf import get_settings
 from mcp_tools.protocol.errors import InvalidParams
 from mcp_tools.protocol.headers import TARGETS
 from mcp_tools.protocol.messages import Request, optional
+from mcp_tools.protocol.numbers import with_digits
 
 
 def seal(answers: Answers, caller: Caller, message: Request) -> str:
-    return signing.dumps(answers.dump(), salt=_binding(caller, message))
+    return signing.dumps(with_digits(answers.dump()), salt=_binding(caller, message))
 
 
 def take_up(answers: Answers, caller: Caller, message: Request, *, read_only: bool) -> None:

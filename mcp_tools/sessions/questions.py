@@ -19,6 +19,7 @@ from mcp_tools.models.base import primary
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InvalidRequest
 from mcp_tools.protocol.messages import Response, encode_request
+from mcp_tools.protocol.numbers import with_digits
 from mcp_tools.sessions.store import request_key, topic_of
 from mcp_tools.threads.pool import on_pool
 
@@ -71,7 +72,7 @@ async def push_questions(
 def receive_reply(session: Session, response: Response) -> None:
     key = request_key(session.digest, response.id)
     waiting = PushedQuestion.live().filter(key=key, reply="")
-    if not waiting.update(reply=json.dumps(response.result)):
+    if not waiting.update(reply=json.dumps(with_digits(response.result))):
         raise InvalidRequest("No question with this id is waiting for an answer in this session.")
     bus.deliver(f"reply:{key}", {})
     bus.publish(f"reply:{key}", {})

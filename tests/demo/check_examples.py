@@ -28,6 +28,7 @@ CALLS = {
     "find_groups": ({"name": "pack"}, '"name":"Packers"'),
     "count_orders": ({"city": "Nowhere"}, "0"),
     "receive_delivery": ({"sku": "teapot", "quantity": 100}, '{"name":"Glass teapot","stock":1'),
+    "export_skus": ({}, "14 products."),
     "check_shelves": ({}, '["'),
     "reprice_product": ({"sku": "teapot"}, "€9.5"),
     "launch_product": (PRODUCT | {"sku": "cup"}, "Mug is on sale."),

@@ -37,7 +37,9 @@ def test_a_row_says_who_did_what_and_outlives_them(http, clerk):
         None,
     )
     assert (row.client, row.revision, row.detail) == ("tests", "2026-07-28", "")
-    assert row.result_size == len('{"content":[{"type":"text","text":"42"}]}')
+    assert row.result_size == len(
+        '{"content":[{"type":"text","text":"42"}],"structuredContent":{"result":42}}'
+    )
 
 
 def test_every_kind_of_attempt_is_recorded(registry, mcp):
