@@ -37,8 +37,9 @@ class Settings(BaseModel, frozen=True):
     ALLOW_ANONYMOUS: bool = False
     ALLOWED_ORIGINS: tuple[str, ...] = ()
     AUTHORIZATION_SERVERS: tuple[str, ...] = ()
-    OAUTH_INITIAL_SCOPES: tuple[str, ...] = (READ_SCOPE,)
+    OAUTH_INITIAL_SCOPES: tuple[str, ...] = (READ_SCOPE, WRITE_SCOPE)
     OAUTH_REGISTRATION_THROTTLE: Rate | None = "60/hour"
+    SELF_SERVICE_TOKENS: bool = False
 
     CALL_MIDDLEWARE: tuple[str, ...] = ()
     IGNORED_ARGUMENTS: frozenset[str] = frozenset()

@@ -93,7 +93,8 @@ def check_toolkit_settings(**kwargs: Any) -> list[CheckMessage]:
     if not (_uses_toolkit() and apps.is_installed("oauth2_provider")):
         return []
     toolkit = {"PKCE_REQUIRED": True, "ROTATE_REFRESH_TOKEN": True, **_toolkit_settings()}
-    required = [name for name in TOOLKIT_SETTINGS if name.startswith(("COMPLIANT_", "REFRESH_"))]
+    required = [name for name in TOOLKIT_SETTINGS if name.startswith("COMPLIANT_")]
+    required.append("REFRESH_TOKEN_REUSE_PROTECTION")
     unsafe = [n for n in ("PKCE_REQUIRED", "ROTATE_REFRESH_TOKEN", *required) if not toolkit.get(n)]
     if toolkit.get("ALLOW_URI_WILDCARDS"):
         unsafe.append("ALLOW_URI_WILDCARDS")

@@ -11,8 +11,12 @@ TOOLKIT_SETTINGS = {
         READ_SCOPE: "Look things up, with the tools that change nothing",
         WRITE_SCOPE: "Make changes, with every tool that you are allowed to use",
     },
+    # For clients that staff made. One that registered itself gets OAUTH_INITIAL_SCOPES.
     "DEFAULT_SCOPES": [READ_SCOPE],
     "OAUTH2_VALIDATOR_CLASS": "mcp_tools.oauth.validators.Validator",
+    "APPLICATION_ADMIN_CLASS": "mcp_tools.oauth.admin.ApplicationAdmin",
+    "ACCESS_TOKEN_ADMIN_CLASS": "mcp_tools.oauth.admin.AccessTokenAdmin",
+    "REFRESH_TOKEN_ADMIN_CLASS": "mcp_tools.oauth.admin.RefreshTokenAdmin",
     # Clients introduce themselves, by registering or with a metadata document.
     "DCR_ENABLED": True,
     "DCR_REGISTRATION_PERMISSION_CLASSES": ["oauth2_provider.dcr.AllowAllDCRPermission"],

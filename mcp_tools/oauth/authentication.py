@@ -1,7 +1,6 @@
 """Access tokens from django-oauth-toolkit, held to what the MCP specification requires."""
 
 from typing import Any
-from urllib.parse import urlsplit
 
 from oauth2_provider.models import get_access_token_model
 from rest_framework.authentication import BaseAuthentication
@@ -9,7 +8,9 @@ from rest_framework.exceptions import AuthenticationFailed
 
 from mcp_tools.auth import bearer_token
 from mcp_tools.http.routes import canonical_url
-from mcp_tools.models.base import digest, primary
+from mcp_tools.models.base import digest, primary, touch
+from mcp_tools.models.credentials import client_key
+from mcp_tools.oauth.resources import normal
 
 __all__ = ["OAuthAuthentication"]
 
@@ -32,16 +33,11 @@ class OAuthAuthentication(BaseAuthentication):
             raise AuthenticationFailed("The token's client is no longer allowed.")
         # The toolkit would take a token with no audience, or with any prefix of this URL.
         url = canonical_url(request, request.path_info)
-        if _normal(url) not in map(_normal, token.resource or ()):
+        if normal(url) not in map(normal, token.resource or ()):
             raise AuthenticationFailed(f"The token was not issued for the resource {url}.")
+        touch(token, "updated")  # Shown as the client's last use.
+        token.credential_key = client_key(token.application_id)
         return token.user, token
 
     def authenticate_header(self, request: Any) -> str:
         return "Bearer"
-
-
-def _normal(url: str) -> tuple[str, ...]:
-    parts = urlsplit(url)
-    default_port = ":443" if parts.scheme == "https" else ":80"
-    host = parts.netloc.lower().removesuffix(default_port)
-    return parts.scheme, host, parts.path.removesuffix("/"), parts.query, parts.fragment

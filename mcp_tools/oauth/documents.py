@@ -6,25 +6,40 @@ from typing import Any
 from oauth2_provider.cimd import SafeMetadataFetcher
 
 from mcp_tools.calls.limits import Limited
-from mcp_tools.oauth.validators import GRANT_TYPES, throttle_registration
+from mcp_tools.oauth import clients
+from mcp_tools.protocol.errors import Unavailable
 
 
 class Throttle:
     """The toolkit asks this before it fetches a document that it has not seen."""
 
     def has_permission(self, request: Any, client_id: str) -> bool:
-        try:  # This is oauthlib's request, whose headers are Django's META.
-            throttle_registration(SimpleNamespace(META=request.headers, headers=request.headers))
-        except Limited:
+        # This is oauthlib's request, whose headers are Django's META.
+        sender = SimpleNamespace(META=request.headers, headers=request.headers)
+        try:
+            clients.throttle_registration(sender)
+        except (Limited, Unavailable):
             return False
         return True
 
 
 class Fetcher(SafeMetadataFetcher):  # type: ignore[misc]
+    """Leaves out what we do not support. The toolkit refuses a value of the wrong type."""
+
     def fetch(self, client_id: str) -> tuple[dict[str, Any], int]:
-        document, max_age = super().fetch(client_id)
-        # A document serves many servers, so it may list grants for which the toolkit refuses it.
+        fetched, max_age = super().fetch(client_id)
+        document = {name: value for name, value in fetched.items() if value is not None}
+        if method := clients.shared_method(document, ["none"]):
+            document["token_endpoint_auth_method"] = method
         grants = document.get("grant_types")
         if isinstance(grants, list) and "authorization_code" in grants:
-            document = {**document, "grant_types": GRANT_TYPES}
+            document["grant_types"] = clients.GRANT_TYPES
+        if isinstance(uris := document.get("redirect_uris"), list):
+            document["redirect_uris"] = [uri for uri in uris if clients.is_usable_redirect(uri)]
+        if isinstance(name := document.get("client_name"), str):
+            # A document's author is not there to be told, and its user can do nothing about it.
+            document["client_name"] = "".join(
+                "\N{REPLACEMENT CHARACTER}" if clients.is_unfit_for_name(each) else each
+                for each in name.strip()
+            )
         return document, max_age

@@ -1,16 +1,14 @@
 """Protected resource metadata (RFC 9728), for each endpoint and for nothing else."""
 
-import inspect
-
 from django.contrib.auth.decorators import login_not_required
 from django.http import Http404, HttpRequest, JsonResponse
-from django.urls import Resolver404, get_script_prefix, resolve
+from django.urls import get_script_prefix
 from django.views.decorators.http import require_safe
 
 from mcp_tools.conf import OAUTH_AUTHENTICATION, get_settings
 from mcp_tools.http.routes import canonical_url
-from mcp_tools.http.views import Endpoint
 from mcp_tools.oauth.cors import for_allowed_origins
+from mcp_tools.oauth.resources import endpoint_at
 
 
 @login_not_required
@@ -20,7 +18,7 @@ def resource_metadata(request: HttpRequest, path: str = "") -> JsonResponse:
     settings = get_settings()
     # Our challenge gives the path within the site. A client that guesses gives all of it.
     paths = (f"/{path}", f"/{path}".removeprefix(get_script_prefix().rstrip("/")))
-    found = [(each, view) for each in paths if (view := _endpoint_at(each))]
+    found = [(each, view) for each in paths if (view := endpoint_at(each))]
     if not (found and settings.uses_oauth):
         raise Http404("No MCP endpoint has this path.")
     path_info, endpoint = found[0]
@@ -37,11 +35,3 @@ def resource_metadata(request: HttpRequest, path: str = "") -> JsonResponse:
         "bearer_methods_supported": ["header"],
     }
     return JsonResponse(document, headers={"Access-Control-Allow-Origin": "*"})
-
-
-def _endpoint_at(path: str) -> Endpoint | None:
-    try:
-        view = inspect.unwrap(resolve(path).func)
-    except Resolver404:
-        return None
-    return view if isinstance(view, Endpoint) else None

@@ -1,16 +1,21 @@
 """Dynamic client registration: the toolkit's views, throttled, and with their input checked."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
 from django.core.exceptions import RequestDataTooBig
 from django.http import JsonResponse
 from oauth2_provider import views
+from oauth2_provider.settings import oauth2_settings
 from pydantic import BaseModel, Field, ValidationError
 
 from mcp_tools.calls.limits import Limited
 from mcp_tools.declarations.arguments import problems_of
-from mcp_tools.oauth.validators import GRANT_TYPES, is_safe_redirect, throttle_registration
+from mcp_tools.oauth import clients
+from mcp_tools.protocol.errors import Unavailable
+
+METHODS = ["none", "client_secret_basic", "client_secret_post"]
 
 
 class RegistrationView(views.DynamicClientRegistrationView):  # type: ignore[misc]
@@ -24,31 +29,72 @@ class ManagementView(views.DynamicClientRegistrationManagementView):  # type: ig
 
 
 class _Registration(BaseModel, extra="allow"):
-    client_name: str = Field("", pattern=r"^[^\p{Cc}\p{Cf}]*$")
+    client_name: str | None = None
     redirect_uris: list[str] = Field(min_length=1, max_length=20)
-    grant_types: list[str] = GRANT_TYPES
+    grant_types: list[str] | None = None
+    token_endpoint_auth_method: str | None = None
+
+
+class _Refused(ValueError):
+    def __init__(self, description: str, error: str = "invalid_client_metadata") -> None:
+        super().__init__(description)
+        self.error = error
 
 
 def _checked(view: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> Any:
     try:
-        throttle_registration(request)
-        client = _Registration.model_validate_json(request.body)
-        if "authorization_code" not in client.grant_types:
-            return _refusal("invalid_client_metadata", "Use the authorization_code grant.")
-        if not all(uri.isprintable() and is_safe_redirect(uri) for uri in client.redirect_uris):
-            return _refusal("invalid_redirect_uri", "Use https, or http on a loopback address.")
-    except Limited as error:
-        response = _refusal("temporarily_unavailable", str(error), status=429)
+        clients.throttle_registration(request)
+        client = _supported(_Registration.model_validate_json(request.body))
+    except (Limited, Unavailable) as error:
+        status = 429 if isinstance(error, Limited) else 503
+        response = _refusal("temporarily_unavailable", str(error), status)
         response["Retry-After"] = error.retry_after
         return response
     except ValidationError as error:
         return _refusal("invalid_client_metadata", "; ".join(problems_of(error)))
-    except (RequestDataTooBig, ValueError) as error:
+    except _Refused as error:
+        return _refusal(error.error, str(error))
+    except RequestDataTooBig as error:
         return _refusal("invalid_client_metadata", str(error))
-    # Some clients list further grants, which RFC 7591 lets us drop and the toolkit refuses.
-    client.grant_types = GRANT_TYPES
     request._body = client.model_dump_json(exclude_none=True).encode()
-    return view(request, *args, **kwargs)
+    response = view(request, *args, **kwargs)
+    if response.status_code < 300:
+        response.content = json.dumps(_completed(json.loads(response.content), client))
+    return response
+
+
+def _supported(client: _Registration) -> _Registration:
+    if client.grant_types is not None and "authorization_code" not in client.grant_types:
+        raise _Refused("Use the authorization_code grant.")
+    name = (client.client_name or "").strip()
+    if unfit := next(filter(clients.is_unfit_for_name, name), None):
+        raise _Refused(
+            f"client_name has the control character U+{ord(unfit):04X}. Send one line of text."
+        )
+    uris = [uri for uri in client.redirect_uris if clients.is_usable_redirect(uri)]
+    if not uris:
+        schemes = [each for each in oauth2_settings.ALLOWED_REDIRECT_URI_SCHEMES if each != "http"]
+        raise _Refused(
+            "No redirect URI can be used. Give a whole URI with no fragment, using http on a "
+            f"loopback address or one of these schemes: {', '.join(schemes)}.",
+            "invalid_redirect_uri",
+        )
+    supported = {
+        "client_name": name,
+        "redirect_uris": uris,
+        "grant_types": clients.GRANT_TYPES,
+        "token_endpoint_auth_method": clients.shared_method(client.model_dump(), METHODS),
+    }
+    return client.model_copy(update=supported)
+
+
+def _completed(reply: dict[str, Any], client: _Registration) -> dict[str, Any]:
+    # The toolkit takes a secret in either place, and always answers "client_secret_basic".
+    if client.token_endpoint_auth_method:
+        reply["token_endpoint_auth_method"] = client.token_endpoint_auth_method
+    if "client_secret" in reply:
+        reply["client_secret_expires_at"] = 0  # RFC 7591 requires it. 0 means never.
+    return reply
 
 
 def _refusal(error: str, description: str, status: int = 400) -> JsonResponse:

@@ -17,22 +17,21 @@ urlpatterns: list[URLPattern | URLResolver] = [
 ]
 
 if apps.is_installed("oauth2_provider"):
-    from oauth2_provider import views as toolkit
-
-    from mcp_tools.oauth import registration, views
+    from mcp_tools.oauth import consent, registration, views
 
     metadata = for_allowed_origins(views.ServerMetadataView.as_view())
     register = for_allowed_origins(registration.RegistrationView.as_view())
-    token = for_allowed_origins(toolkit.TokenView.as_view())
+    token = for_allowed_origins(views.TokenView.as_view())
     management = registration.ManagementView.as_view()
     # The toolkit finds its own views by these names, in this namespace.
     patterns = [
         path(".well-known/oauth-authorization-server", metadata, name="oauth-server-metadata"),
         path(".well-known/oauth-authorization-server/<path:issuer_path>", metadata),
-        path("oauth/authorize/", views.ConsentView.as_view(), name="authorize"),
+        path("oauth/authorize/", consent.ConsentView.as_view(), name="authorize"),
         path("oauth/token/", token, name="token"),
-        path("oauth/revoke/", toolkit.RevokeTokenView.as_view(), name="revoke-token"),
+        path("oauth/revoke/", views.RevokeTokenView.as_view(), name="revoke-token"),
         path("oauth/register/", register, name="dcr-register"),
         path("oauth/register/<str:client_id>/", management, name="dcr-register-management"),
+        path("oauth/applications/<slug:pk>/", views.application_detail, name="detail"),
     ]
     urlpatterns.append(path("", include((patterns, "oauth2_provider"))))

@@ -1,36 +1,124 @@
-"""Limits on clients that registered themselves. Those that staff made keep the toolkit's rules."""
+"""The toolkit's validator, with limits on strangers and allowances for real clients."""
 
 from typing import Any
-from urllib.parse import urlsplit
 
+from django.db.models import F
+from oauth2_provider.models import get_access_token_model, get_grant_model, get_refresh_token_model
 from oauth2_provider.oauth2_validators import OAuth2Validator
+from oauthlib.oauth2 import InvalidGrantError
 
-from mcp_tools.calls import limits
-from mcp_tools.calls.callers import address_of
-from mcp_tools.conf import READ_SCOPE, WRITE_SCOPE, get_settings
+from mcp_tools.conf import get_settings
+from mcp_tools.models.base import digest, primary
+from mcp_tools.models.transactions import writing
+from mcp_tools.oauth import grants, resources
+from mcp_tools.oauth.clients import GRANT_TYPES, is_safe_redirect, is_self_registered
+from mcp_tools.oauth.scopes import MCP_SCOPES, is_for_mcp_only, on_offer, split
 
 __all__ = ["Validator"]
 
-GRANT_TYPES = ["authorization_code", "refresh_token"]
-LOOPBACK_HOSTS = {"localhost", "127.0.0.1", "::1"}
+
+class _Tokens(OAuth2Validator):  # type: ignore[misc]
+    """Issues and revokes tokens, one request at a time for each user."""
+
+    def save_authorization_code(self, *args: Any, **kwargs: Any) -> None:
+        with writing(get_grant_model()):
+            super().save_authorization_code(*args, **kwargs)
+
+    def invalidate_authorization_code(self, *args: Any, **kwargs: Any) -> None:
+        with writing(get_grant_model()):
+            super().invalidate_authorization_code(*args, **kwargs)
+
+    def validate_code(
+        self, client_id: str, code: str, client: Any, request: Any, *args: Any, **kwargs: Any
+    ) -> bool:
+        if not code.isprintable():
+            return False
+        valid = super().validate_code(client_id, code, client, request, *args, **kwargs)
+        return bool(valid and request.user.is_active)
+
+    def validate_refresh_token(
+        self, refresh_token: str, client: Any, request: Any, *args: Any, **kwargs: Any
+    ) -> bool:
+        matches = grants.refresh_tokens().filter(token_checksum=digest(refresh_token))
+        matches = matches.select_related("user").order_by(F("revoked").desc(nulls_first=True))
+        if (row := matches.first()) is None:
+            return False
+        with grants.locked(row.user_id):
+            row = matches.first()
+            if row is None or not row.user.is_active:
+                return False
+            if is_self_registered(client) and not (
+                row.resource or getattr(request, "resource", "")
+            ):
+                return False  # The new token would open nothing. Signing in again mends that.
+            if row.application_id == client.pk and (successor := grants.successor(row)):
+                request.user, request.refresh_token_instance = row.user, row
+                request.successor = successor
+                return True
+            return bool(
+                super().validate_refresh_token(refresh_token, client, request, *args, **kwargs)
+            )
+
+    def get_original_scopes(
+        self, refresh_token: str, request: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if successor := _successor(request):
+            return successor.access_token.scope
+        return super().get_original_scopes(refresh_token, request, *args, **kwargs)
+
+    def is_within_original_scope(
+        self, request_scopes: list[str], refresh_token: str, request: Any, *args: Any, **kwargs: Any
+    ) -> bool:
+        # A client repeats what it first asked for, though the user may have granted less.
+        granted = split([self.get_original_scopes(refresh_token, request) or ""])
+        if MCP_SCOPES.isdisjoint(granted):
+            return False
+        asked = split(request_scopes)
+        kept = [scope for scope in granted if scope in asked]
+        request.scopes = kept or granted
+        return bool(kept) or MCP_SCOPES.isdisjoint(asked)
+
+    def save_bearer_token(self, token: Any, request: Any, *args: Any, **kwargs: Any) -> None:
+        with grants.locked(getattr(request.user, "pk", None)):
+            if request.grant_type in GRANT_TYPES:
+                _use_granted_spelling(request, self._still_granted(request))
+            super().save_bearer_token(token, request, *args, **kwargs)
+
+    def revoke_token(
+        self, token: str, token_type_hint: Any, request: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        own = grants.refresh_tokens().filter(application=getattr(request.client, "pk", None))
+        row = (
+            own.filter(token_checksum=digest(token)).first()
+            or own.filter(access_token__token_checksum=digest(token)).first()
+        )
+        with grants.locked(row.user_id if row else None):
+            super().revoke_token(token, token_type_hint, request, *args, **kwargs)
+            if row:  # Refreshes made in parallel leave pairs that the client did not keep.
+                get_refresh_token_model().revoke_family(row.token_family)
+
+    def _still_granted(self, request: Any) -> Any:
+        """The code or refresh token, which may have been used or withdrawn since it was checked."""
+        if request.grant_type == "authorization_code":
+            codes = primary(get_grant_model()).filter(application=request.client)
+            if code := codes.filter(code=request.code).first():
+                return code
+        elif self.validate_refresh_token(request.refresh_token, request.client, request):
+            row = request.refresh_token_instance
+            if _successor(request):
+                # The toolkit would answer with the first pair again, of which it has only hashes.
+                first = primary(get_access_token_model()).filter(source_refresh_token=row)
+                first.update(source_refresh_token=None)
+            return row
+        raise InvalidGrantError(request=request)
 
 
-def is_self_registered(application: Any) -> bool:
-    return bool(application.registration_source != application.RegistrationSource.MANUAL)
+class Validator(_Tokens):
+    """Clients that staff made keep the toolkit's rules on grants, scopes and redirects."""
 
+    def validate_client_id(self, client_id: str, *args: Any, **kwargs: Any) -> bool:
+        return client_id.isprintable() and super().validate_client_id(client_id, *args, **kwargs)
 
-def is_safe_redirect(uri: str) -> bool:
-    """Plain HTTP would show the code to the network, unless it stays on the user's machine."""
-    parts = urlsplit(uri)
-    return parts.scheme != "http" or parts.hostname in LOOPBACK_HOSTS
-
-
-def throttle_registration(request: Any) -> None:
-    if rate := get_settings().OAUTH_REGISTRATION_THROTTLE:
-        limits.throttle(rate, address_of(request), "client registration")
-
-
-class Validator(OAuth2Validator):  # type: ignore[misc]
     def validate_grant_type(
         self, client_id: str, grant_type: str, client: Any, *args: Any, **kwargs: Any
     ) -> bool:
@@ -41,15 +129,33 @@ class Validator(OAuth2Validator):  # type: ignore[misc]
 
     def validate_bearer_token(self, token: str, scopes: Any, request: Any) -> bool:
         # The endpoints never ask this. The rest of the site does, and the user agreed to MCP only.
-        valid = super().validate_bearer_token(token, scopes, request)
-        return bool(valid) and not (request.client and is_self_registered(request.client))
+        if not super().validate_bearer_token(token, scopes, request):
+            return False
+        if request.client and is_self_registered(request.client):
+            return False
+        # To the toolkit, an endpoint's URL also stands for every URL below it.
+        audience = request.access_token.resource
+        if audience and is_for_mcp_only(request.scopes):
+            for_endpoints = all(map(resources.has_endpoint_path, audience))
+            return not for_endpoints or resources.has_endpoint_path(request.uri)
+        return True
+
+    def get_default_scopes(self, client_id: str, request: Any, *args: Any, **kwargs: Any) -> Any:
+        if request.client and is_self_registered(request.client):
+            return [scope for scope in get_settings().OAUTH_INITIAL_SCOPES if scope in MCP_SCOPES]
+        return super().get_default_scopes(client_id, request, *args, **kwargs)
 
     def validate_scopes(
-        self, client_id: str, scopes: list[str], client: Any, *args: Any, **kwargs: Any
+        self, client_id: str, scopes: Any, client: Any, request: Any, *args: Any, **kwargs: Any
     ) -> bool:
-        if is_self_registered(client) and not {READ_SCOPE, WRITE_SCOPE}.issuperset(scopes):
+        if request.response_type:  # The user is about to be asked, and will see what is left.
+            scopes = on_offer(scopes, client, request) or self.get_default_scopes(
+                client_id, request
+            )
+            request.scopes = scopes
+        if is_self_registered(client) and not is_for_mcp_only(scopes):
             return False
-        return bool(super().validate_scopes(client_id, scopes, client, *args, **kwargs))
+        return bool(super().validate_scopes(client_id, scopes, client, request, *args, **kwargs))
 
     def validate_redirect_uri(
         self, client_id: str, redirect_uri: str, request: Any, *args: Any, **kwargs: Any
@@ -65,3 +171,16 @@ class Validator(OAuth2Validator):  # type: ignore[misc]
     ) -> Any:
         uri = super().get_default_redirect_uri(client_id, request, *args, **kwargs)
         return None if is_self_registered(request.client) and not is_safe_redirect(uri) else uri
+
+
+def _successor(request: Any) -> Any:
+    # Not getattr(): oauthlib's request would answer with a parameter of that name.
+    return vars(request).get("successor")
+
+
+def _use_granted_spelling(request: Any, granted: Any) -> None:
+    """The toolkit compares resources letter by letter, and clients add and drop the last slash."""
+    spellings = {resources.normal(url): url for url in granted.resource or ()}
+    asked = [url for name, url in request.decoded_body or () if name == "resource" and url]
+    if asked:
+        request.resource = [spellings.get(resources.normal(url), url) for url in asked]

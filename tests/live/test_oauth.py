@@ -84,7 +84,7 @@ def test_from_a_bare_url_to_a_call_a_refresh_and_a_step_up(sites, entry, documen
             assert memory.tokens.access_token != first and person.granted == [{"mcp:read"}]
             assert not (await client.call_tool("write_note", {"text": "stepped up"})).is_error
 
-    with sites(MCP_TOOLS=AUTHENTICATORS) as site:
+    with sites(MCP_TOOLS={**AUTHENTICATORS, "OAUTH_INITIAL_SCOPES": ["mcp:read"]}) as site:
         asyncio.run(drive(f"{site.serve('daphne', entry).url}/mcp"))
         assert person.granted == [{"mcp:read"}, {"mcp:read", "mcp:write"}]
         assert site.sql("SELECT registration_source FROM oauth2_provider_application") == [

@@ -10,6 +10,7 @@ from tests.support.http import SESSION
 
 WELL_KNOWN = "/.well-known/oauth-protected-resource"
 METADATA = f'resource_metadata="http://testserver{WELL_KNOWN}/mcp"'
+SCOPE = 'scope="mcp:read mcp:write"'
 
 
 def challenge(reply):
@@ -19,7 +20,7 @@ def challenge(reply):
 def test_a_bare_request_is_pointed_at_its_own_endpoints_metadata(http):
     assert challenge(http.but(token=None).send("tools/list")) == (
         401,
-        f'Bearer scope="mcp:read", {METADATA}',
+        f"Bearer {SCOPE}, {METADATA}",
     )
     assert http.tools()  # The app's own tokens still work.
 
@@ -48,14 +49,14 @@ def test_a_token_that_does_not_hold_gets_a_401(http, clerk, changes):
         token.revoke()
     clerk.is_active = changes != "inactive"
     clerk.save()
-    expected = f'Bearer error="invalid_token", scope="mcp:read", {METADATA}'
+    expected = f'Bearer error="invalid_token", {SCOPE}, {METADATA}'
     assert challenge(client.send("tools/list")) == (401, expected)
 
 
 def test_a_token_in_the_query_string_is_refused(http, clerk, configure):
     configure(ALLOW_ANONYMOUS=True)
     reply = http.but(token=None, path=f"/mcp?access_token={issue(clerk).token}").send("tools/list")
-    assert challenge(reply) == (401, f'Bearer scope="mcp:read", {METADATA}')
+    assert challenge(reply) == (401, f"Bearer {SCOPE}, {METADATA}")
 
 
 @pytest.mark.parametrize("path", ["/mcp", "/mcp/"])

@@ -192,8 +192,8 @@ def test_a_bad_request_is_no_way_to_send_a_browser_to_a_strangers_site(client, c
     client.force_login(clerk)
     target = "https://stranger.example/"
     client_id = register(client, redirect_uris=[target]).json()["client_id"]
-    page = authorize(client, client_id, redirect_uri=target, scope="nonsense")
-    assert page.status_code == 400 and f'href="{target}?error=invalid_scope' in page.text
+    page = authorize(client, client_id, redirect_uri=target, code_challenge=None)
+    assert page.status_code == 400 and f'href="{target}?error=invalid_request' in page.text
 
 
 def test_consent_to_a_client_that_has_since_gone_is_refused(client, clerk):

@@ -1,0 +1,67 @@
+"""What a client may say about itself, in a registration or in a metadata document.
+
+A client describes itself once for many servers. So what it offers beside something that we support
+is left out, as RFC 7591 allows, and is no reason to refuse it.
+"""
+
+import unicodedata
+from typing import Any
+from urllib.parse import urlsplit
+
+from django.core.exceptions import ValidationError
+from oauth2_provider.settings import oauth2_settings
+from oauth2_provider.validators import AllowedURIValidator
+
+from mcp_tools.calls import limits
+from mcp_tools.calls.callers import address_of
+from mcp_tools.conf import get_settings
+
+GRANT_TYPES = ["authorization_code", "refresh_token"]
+LOOPBACK_HOSTS = {"localhost", "127.0.0.1", "::1"}
+
+# Unicode's classes for the characters that reorder the text which follows them.
+_REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
+
+
+def is_self_registered(application: Any) -> bool:
+    return bool(application.registration_source != application.RegistrationSource.MANUAL)
+
+
+def throttle_registration(request: Any) -> None:
+    if rate := get_settings().OAUTH_REGISTRATION_THROTTLE:
+        limits.throttle(rate, address_of(request), "client registration")
+
+
+def is_safe_redirect(uri: str) -> bool:
+    """Plain HTTP would show the code to the network, unless it stays on the user's machine."""
+    parts = urlsplit(uri)
+    return parts.scheme != "http" or parts.hostname in LOOPBACK_HOSTS
+
+
+def is_usable_redirect(uri: Any) -> bool:
+    # The toolkit stores the list with spaces between, so a space would make two URIs of one.
+    if not (isinstance(uri, str) and uri.isprintable() and " " not in uri):
+        return False
+    schemes = {scheme.lower() for scheme in oauth2_settings.ALLOWED_REDIRECT_URI_SCHEMES}
+    try:
+        AllowedURIValidator(schemes, "redirect", allow_path=True, allow_query=True)(uri)
+    except (ValidationError, ValueError):
+        return False
+    return is_safe_redirect(uri)
+
+
+def is_unfit_for_name(character: str) -> bool:
+    """Joiners and direction marks are fit: emoji and many languages need them."""
+    return (
+        unicodedata.category(character) in {"Cc", "Cs", "Zl", "Zp"}
+        or unicodedata.bidirectional(character) in _REORDERING
+    )
+
+
+def shared_method(metadata: dict[str, Any], ours: list[str]) -> Any:
+    """How the client will authenticate: as it prefers, or else in another way that it lists."""
+    preferred = metadata.get("token_endpoint_auth_method")
+    listed = metadata.get("token_endpoint_auth_methods_supported")
+    if preferred in ours or not isinstance(listed, list):
+        return preferred
+    return next((method for method in ours if method in listed), preferred)

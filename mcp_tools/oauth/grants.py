@@ -1,0 +1,75 @@
+"""What users have granted to clients: the toolkit's codes, access tokens and refresh tokens."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from django.contrib.auth import get_user_model
+from django.db import connections, router, transaction
+from django.db.models import Q, QuerySet
+from django.utils import timezone
+from oauth2_provider import models
+from oauth2_provider.settings import oauth2_settings
+
+from mcp_tools.conf import READ_SCOPE, WRITE_SCOPE
+from mcp_tools.models.base import primary
+from mcp_tools.models.transactions import writing
+
+# For this long after a refresh token is used, using it again gives another pair of tokens.
+REUSE_WINDOW = timedelta(seconds=30)
+
+_HAS_MCP_SCOPE = Q(scope__contains=READ_SCOPE) | Q(scope__contains=WRITE_SCOPE)
+
+
+@contextmanager
+def locked(user_id: Any) -> Iterator[None]:
+    """A transaction in which nobody else issues or ends this user's tokens.
+
+    Without it, a refresh that is under way would leave new tokens behind a withdrawal.
+    """
+    tokens, users = models.get_access_token_model(), primary(get_user_model())
+    no_key = connections[users.db].features.has_select_for_no_key_update
+    with writing(tokens), transaction.atomic(router.db_for_write(tokens)):
+        list(users.select_for_update(no_key=no_key).filter(pk=user_id).values_list("pk"))
+        yield
+
+
+def live_tokens() -> QuerySet[Any]:
+    """Access tokens for MCP that work, or that can be refreshed."""
+    refreshable = Q(refresh_token__isnull=False, refresh_token__revoked=None)
+    rows: QuerySet[Any] = primary(models.get_access_token_model())
+    return rows.filter(_HAS_MCP_SCOPE, Q(expires__gt=timezone.now()) | refreshable)
+
+
+def live_codes() -> QuerySet[Any]:
+    rows: QuerySet[Any] = primary(models.get_grant_model())
+    return rows.filter(_HAS_MCP_SCOPE, expires__gt=timezone.now())
+
+
+def refresh_tokens() -> QuerySet[Any]:
+    rows: QuerySet[Any] = primary(models.get_refresh_token_model())
+    return rows
+
+
+def successor(spent: Any) -> Any:
+    """The live refresh token that replaced one which was used within REUSE_WINDOW, if any."""
+    if not (spent.revoked and spent.token_family):
+        return None
+    if timezone.now() - spent.revoked > REUSE_WINDOW:
+        return None
+    # Revoking sets the same column as using does, but is followed by no new token.
+    later = refresh_tokens().filter(token_family=spent.token_family, created__gte=spent.revoked)
+    return later.filter(revoked=None, access_token__isnull=False).order_by("created").first()
+
+
+def end(user_id: Any, application_id: Any) -> None:
+    """Delete all that lets a client act as a user."""
+    held = {"user": user_id, "application": application_id}
+    with locked(user_id):
+        primary(models.get_grant_model()).filter(**held).delete()
+        refresh_tokens().filter(**held).delete()
+        # A client that registered from a signed-in browser manages itself with a token of theirs.
+        tokens = primary(models.get_access_token_model()).filter(**held)
+        tokens.exclude(scope=oauth2_settings.DCR_REGISTRATION_SCOPE).delete()
+        primary(models.get_id_token_model()).filter(**held).delete()

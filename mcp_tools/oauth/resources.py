@@ -1,0 +1,70 @@
+"""Resource indicators (RFC 8707): which endpoints a token is for."""
+
+import inspect
+from urllib.parse import unquote, urlsplit
+
+from django.conf import settings
+from django.http import HttpRequest
+from django.http.request import split_domain_port, validate_host
+from django.urls import Resolver404, get_script_prefix, resolve
+
+from mcp_tools.conf import get_settings
+from mcp_tools.http.routes import all_views, canonical_url
+from mcp_tools.http.views import Endpoint
+
+
+def normal(url: str) -> tuple[str, ...]:
+    """Equal for every spelling of one resource."""
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        return "", "", "", url, ""
+    default_port = ":443" if parts.scheme == "https" else ":80"
+    host = parts.netloc.lower().removesuffix(default_port)
+    return parts.scheme, host, parts.path.removesuffix("/"), parts.query, parts.fragment
+
+
+def endpoint_at(path_info: str) -> Endpoint | None:
+    try:
+        view = inspect.unwrap(resolve(path_info).func)
+    except Resolver404:
+        return None
+    return view if isinstance(view, Endpoint) else None
+
+
+def all_endpoints(request: HttpRequest) -> list[str]:
+    """The URL of each endpoint whose route has no parameters."""
+    routes = [route for view, route in all_views() if isinstance(inspect.unwrap(view), Endpoint)]
+    urls = [
+        canonical_url(request, route)
+        for route in routes
+        if "<" not in route and endpoint_at(f"/{route}")
+    ]
+    return list({normal(url): url for url in reversed(urls)}.values())[::-1]
+
+
+def has_endpoint_path(url: str) -> bool:
+    path, prefix = unquote(normal(url)[2]), get_script_prefix()
+    if not f"{path}/".startswith(prefix):
+        return False
+    path_info = path.removeprefix(prefix.rstrip("/"))
+    return bool(endpoint_at(path_info) or endpoint_at(f"{path_info}/"))
+
+
+def is_endpoint(request: HttpRequest, url: str) -> bool:
+    scheme, host, _, query, _ = normal(url)
+    if query or "#" in url or url.split() != [url] or not url.isprintable():
+        return False
+    return _is_our_origin(request, scheme, host) and has_endpoint_path(url)
+
+
+def _is_our_origin(request: HttpRequest, scheme: str, host: str) -> bool:
+    own_scheme, own_host, *_ = normal(request.build_absolute_uri("/"))
+    if (scheme, host) == (own_scheme, own_host):
+        return True
+    # A site that names its issuer may sign people in on one of its hosts, and serve on another.
+    toolkit = getattr(settings, "OAUTH2_PROVIDER", {})
+    if not (get_settings().AUTHORIZATION_SERVERS or toolkit.get("OIDC_ISS_ENDPOINT")):
+        return False
+    domain, _port = split_domain_port(host)
+    return scheme == own_scheme and bool(domain) and validate_host(domain, settings.ALLOWED_HOSTS)
