@@ -67,5 +67,6 @@ MCP_TOOLS = {
         "mcp_tools.auth.TokenAuthentication",
         "mcp_tools.oauth.authentication.OAuthAuthentication",
     ],
+    "SELF_SERVICE_TOKENS": True,
 }
 OAUTH2_PROVIDER = {**TOOLKIT_SETTINGS}

@@ -4,14 +4,16 @@ from django.apps import apps
 from django.contrib import admin
 
 from mcp_tools.admin.calls import ToolCallAdmin
+from mcp_tools.admin.connected_apps import ConnectedAppAdmin
 from mcp_tools.admin.overview import OverviewAdmin
 from mcp_tools.admin.sessions import SessionAdmin
 from mcp_tools.admin.tokens import AccessTokenAdmin
 from mcp_tools.admin.tools import ToolSettingAdmin
-from mcp_tools.models import AccessToken, Overview, Session, ToolCall, ToolSetting
+from mcp_tools.models import AccessToken, ConnectedApp, Overview, Session, ToolCall, ToolSetting
 
 __all__ = [
     "AccessTokenAdmin",
+    "ConnectedAppAdmin",
     "OverviewAdmin",
     "SessionAdmin",
     "ToolCallAdmin",
@@ -22,6 +24,7 @@ __all__ = [
 
 def register(site: admin.AdminSite) -> None:
     site.register(AccessToken, AccessTokenAdmin)
+    site.register(ConnectedApp, ConnectedAppAdmin)
     site.register(Overview, OverviewAdmin)
     site.register(Session, SessionAdmin)
     site.register(ToolCall, ToolCallAdmin)

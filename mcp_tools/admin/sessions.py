@@ -44,8 +44,10 @@ class SessionAdmin(ReadOnlyAdmin):
         self.log_deletions(request, sessions)
         count = sessions.delete()[1].get(Session._meta.label, 0)
         message = ngettext(
-            "Ended %d session. Its client can open another, unless you revoke its token.",
-            "Ended %d sessions. Their clients can open others, unless you revoke their tokens.",
+            "Ended %d session. Its client can open another, unless you withdraw it under "
+            "Connected apps.",
+            "Ended %d sessions. Their clients can open others, unless you withdraw them under "
+            "Connected apps.",
             count,
         )
         self.message_user(request, message % count)

@@ -9,7 +9,6 @@ from django.contrib.admin.widgets import (
 from django.contrib.auth import get_user_model
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
-from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 
@@ -122,9 +121,8 @@ class AccessTokenAdmin(BaseAdmin):
     @admin.action(description=_("Revoke selected tokens"), permissions=["change"])
     def revoke(self, request: HttpRequest, tokens: QuerySet[AccessToken]) -> None:
         live = list(tokens.filter(revoked_at=None))
-        AccessToken.objects.filter(pk__in=[each.pk for each in live]).update(
-            revoked_at=timezone.now()
-        )
+        for token in live:
+            token.revoke()
         self.log_changes(request, live, _("Revoked."))
         message = ngettext("Revoked %d token.", "Revoked %d tokens.", len(live))
         self.message_user(request, message % len(live))

@@ -7,6 +7,8 @@ from django.apps import apps
 from django.conf import settings
 from django.core.checks import CheckMessage, Error, Warning
 from django.shortcuts import resolve_url
+from django.template import TemplateDoesNotExist
+from django.template.loader import get_template
 from django.urls import NoReverseMatch, Resolver404, get_script_prefix, resolve, reverse
 from django.utils.module_loading import import_string
 
@@ -76,6 +78,9 @@ def check_browser_policies(**kwargs: Any) -> list[CheckMessage]:
     if _uses("LoginRequiredMiddleware") and getattr(view, "login_required", True):
         hint = "Decorate the view at LOGIN_URL with login_not_required."
         problems.append(Warning("The login page itself needs a login.", hint, id="mcp_tools.W021"))
+    if not _has_template(view):
+        hint = "Write it, or use LoginView.as_view(template_name='mcp_tools/login.html')."
+        problems.append(Warning("The login page has no template.", hint, id="mcp_tools.W024"))
     isolates = settings.SECURE_CROSS_ORIGIN_OPENER_POLICY not in (None, "unsafe-none")
     if _uses("SecurityMiddleware") and isolates and not getattr(view, "keeps_opener", False):
         problems.append(
@@ -105,6 +110,18 @@ def check_toolkit_settings(**kwargs: Any) -> list[CheckMessage]:
         return []
     message = f"These OAUTH2_PROVIDER settings are unsafe for MCP: {', '.join(unsafe)}."
     return [Warning(message, _MERGE, id="mcp_tools.W013")]
+
+
+def _has_template(view: Any) -> bool:
+    from django.contrib.auth.views import LoginView  # Costly, and needed only with OAuth on.
+
+    if getattr(view, "view_class", None) is not LoginView:  # Any other may choose as it renders.
+        return True
+    try:
+        get_template(view.view_initkwargs.get("template_name", LoginView.template_name))
+    except TemplateDoesNotExist:
+        return False
+    return True
 
 
 def _uses(middleware: str) -> bool:

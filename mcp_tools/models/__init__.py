@@ -1,12 +1,13 @@
 from mcp_tools.models.audit import Overview, ToolCall
 from mcp_tools.models.coordination import Cancellation, Event, PushedQuestion, SpentState
 from mcp_tools.models.sessions import Session, Subscription
-from mcp_tools.models.tokens import AccessToken
+from mcp_tools.models.tokens import AccessToken, ConnectedApp
 from mcp_tools.models.tool_settings import ToolSetting
 
 __all__ = [
     "AccessToken",
     "Cancellation",
+    "ConnectedApp",
     "Event",
     "Overview",
     "PushedQuestion",

@@ -20,6 +20,8 @@ class Session(Expiring):
         related_name="mcp_sessions",
         verbose_name=_("user"),
     )
+    # The key of the token or client that uses it, so that withdrawing one ends its sessions.
+    credential = models.CharField(max_length=64, blank=True, db_default="", editable=False)
     registry = models.CharField(_("server"), max_length=MAX_KEY_LENGTH)
     revision = models.CharField(_("revision"), max_length=10)
     client_name = models.CharField(_("client"), max_length=200, blank=True)

@@ -8,6 +8,7 @@ from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.models.base import digest
 from mcp_tools.models.sqlite import QueuedModel, QueuedQuerySet
+from mcp_tools.models.credentials import token_key, withdrawn
 
 PREFIX = "mcp_"
 
@@ -56,6 +57,10 @@ class AccessToken(QueuedModel):
     def is_expired(self) -> bool:
         return self.expires_at is not None and self.expires_at <= timezone.now()
 
+    @property
+    def credential_key(self) -> str:
+        return token_key(self.pk)
+
     def generate_secret(self) -> str:
         secret = PREFIX + secrets.token_urlsafe(32)
         self.digest, self.preview = digest(secret), secret[:10]
@@ -64,3 +69,14 @@ class AccessToken(QueuedModel):
     def revoke(self) -> None:
         self.revoked_at = self.revoked_at or timezone.now()
         self.save(update_fields=["revoked_at"])
+        withdrawn.send(AccessToken, key=self.credential_key, user_id=self.user_id)
+
+
+class ConnectedApp(AccessToken):
+    """Gives the admin's list of connected apps its place in the menu."""
+
+    class Meta:
+        proxy = True
+        verbose_name = _("connected app")
+        verbose_name_plural = _("connected apps")
+        default_permissions = ()

@@ -14,7 +14,7 @@ from oauth2_provider.settings import oauth2_settings
 
 from mcp_tools.conf import READ_SCOPE, WRITE_SCOPE
 from mcp_tools.models.base import primary
-from mcp_tools.models.transactions import writing
+from mcp_tools.models.sqlite import writing
 
 # For this long after a refresh token is used, using it again gives another pair of tokens.
 REUSE_WINDOW = timedelta(seconds=30)

@@ -9,7 +9,7 @@ from oauthlib.oauth2 import InvalidGrantError
 
 from mcp_tools.conf import get_settings
 from mcp_tools.models.base import digest, primary
-from mcp_tools.models.transactions import writing
+from mcp_tools.models.sqlite import writing
 from mcp_tools.oauth import grants, resources
 from mcp_tools.oauth.clients import GRANT_TYPES, is_safe_redirect, is_self_registered
 from mcp_tools.oauth.scopes import MCP_SCOPES, is_for_mcp_only, on_offer, split

@@ -16,6 +16,7 @@ urlpatterns = [
     path("", include("mcp_tools.urls")),
     path("", include("mcp_tools.oauth.urls")),
     *endpoint("staff/mcp", registry=staff),
+    path("connected-apps/", include("mcp_tools.connected_apps.urls")),
     path("admin/", admin.site.urls),
     path("other/", other_site.urls),
     path("login/", keep_opener(login), name="login"),

@@ -1,13 +1,19 @@
 """Access to the endpoints."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
+from django.contrib.auth import get_user_model
+from django.core.exceptions import ObjectDoesNotExist
 from django.core.management.base import CommandError
+from django.core.paginator import Paginator
 from django.utils import timezone
 
+from mcp_tools.connected_apps import listing
+from mcp_tools.connected_apps.base import App
 from mcp_tools.management.actions.base import Actions, find_tool, find_user
 from mcp_tools.models import AccessToken
+from mcp_tools.models.base import BATCH_SIZE
 
 
 class TokenActions(Actions):
@@ -17,6 +23,10 @@ class TokenActions(Actions):
         token.add_argument("--days", type=float, help="Expire after this many days.")
         token.add_argument("--read-only", action="store_true")
         token.add_argument("--tool", action="append", default=[], help="Allow only this tool.")
+        self.add(parsers, "tokens").add_argument("username", nargs="?", help="Only this user's.")
+        revoke = self.add(parsers, "revoke", "username")
+        revoke.add_argument("app", nargs="*", help="Its key from 'mcp tokens', name or client ID.")
+        revoke.add_argument("--all", action="store_true", help="Everything that acts as the user.")
 
     def handle_token(
         self, username: str, name: str, days: float | None, tool: list[str], **options: Any
@@ -33,3 +43,64 @@ class TokenActions(Actions):
             tools=[find_tool(each)[1].label for each in tool],
         )
         self.stdout.write(secret)
+
+    def handle_tokens(self, username: str | None, **options: Any) -> None:
+        """List the tokens and OAuth clients that act as users."""
+        if username is None:
+            batches = Paginator(listing.users_with_apps(), BATCH_SIZE)
+            apps = [app for users in batches for app in listing.apps_of(list(users))]
+        else:
+            apps = listing.apps_of([_any_user(username)])
+        if not apps:
+            self.stdout.write("Nothing is connected.")
+            return
+        rows = [("USER", "KEY", "SINCE", "LAST USED", "NAME", "ACCESS"), *map(_cells, apps)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            self.stdout.write("  ".join(map(str.ljust, row, widths)).rstrip())
+
+    def handle_revoke(self, username: str, app: list[str], **options: Any) -> None:
+        """Withdraw a user's token or OAuth client, and end its sessions and streams."""
+        if bool(app) == options["all"]:
+            raise CommandError("Either name what to withdraw, as 'mcp tokens' does, or give --all.")
+        connected = listing.apps_of([_any_user(username)])
+        named = {found.key: found for found in (_find_app(connected, each) for each in app)}
+        for each in named.values() or connected:
+            each.withdraw()
+            self.stdout.write(f"Withdrew {each.key}: {_one_line(each.name)}")
+        if not connected:
+            self.stdout.write("Nothing is connected.")
+
+
+def _any_user(username: str) -> Any:
+    """Unlike find_user(), also an inactive one, whose apps would come back with them."""
+    try:
+        return get_user_model()._default_manager.get_by_natural_key(username)
+    except ObjectDoesNotExist:
+        raise CommandError(f"There is no user named {username!r}.") from None
+
+
+def _find_app(connected: list[App], wanted: str) -> App:
+    # Keys first: a client chooses its own name, and could take another's key as that.
+    matches = [app for app in connected if app.key == wanted]
+    matches = matches or [app for app in connected if wanted in (app.name, app.identifier)]
+    if not matches:
+        raise CommandError(f"The user has nothing connected as {wanted!r}. See 'mcp tokens'.")
+    if len(matches) > 1:
+        keys = ", ".join(app.key for app in matches)
+        raise CommandError(f"Several are named {wanted!r}. Give one of their keys: {keys}.")
+    return matches[0]
+
+
+def _cells(app: App) -> tuple[str, ...]:
+    times = (_time(app.since), _time(app.last_used) if app.last_used else "never")
+    return tuple(map(_one_line, (app.user.get_username(), app.key, *times, app.name, app.access)))
+
+
+def _time(moment: datetime) -> str:
+    return f"{timezone.localtime(moment) if timezone.is_aware(moment) else moment:%Y-%m-%d %H:%M}"
+
+
+def _one_line(text: Any) -> str:
+    """A name is a stranger's text, which must not start a row or steer the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))

@@ -1,0 +1,71 @@
+"""OAuth clients, as connected apps. They are read from the toolkit's own rows."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from django.contrib.auth import get_user_model
+from django.db.models import Min, Q, QuerySet
+from django.utils.translation import gettext as _
+
+from mcp_tools.conf import WRITE_SCOPE
+from mcp_tools.connected_apps.base import App
+from mcp_tools.models.credentials import client_key, withdrawn
+from mcp_tools.oauth import grants
+
+
+@dataclass(frozen=True, kw_only=True)
+class Client(App):
+    application: Any  # The toolkit also allows a token that belongs to no client.
+
+    @property
+    def kind(self) -> str:
+        return _("OAuth client")
+
+    @property
+    def identifier(self) -> str:
+        return str(self.application.client_id) if self.application else ""
+
+    def withdraw(self) -> None:
+        grants.end(self.user.pk, self.application.pk if self.application else None)
+        withdrawn.send(type(self), key=self.key, user_id=self.user.pk)
+
+
+def rows(search: str) -> list[QuerySet[Any]]:
+    wanted = Q(user__isnull=False)
+    if search:
+        username = {f"user__{get_user_model().USERNAME_FIELD}__icontains": search}
+        client = Q(application__name__icontains=search) | Q(application__client_id=search)
+        wanted &= client | Q(**username)
+    return [grants.live_tokens().filter(wanted), grants.live_codes().filter(wanted)]
+
+
+def apps_of(users: list[Any], search: str) -> Iterator[App]:
+    tokens, codes = (
+        each.filter(user__in=users).select_related("user", "application") for each in rows(search)
+    )
+    held = defaultdict(list)
+    for row in (*tokens, *codes):
+        held[row.user_id, row.application_id].append(row)
+    began = _first_issued(tokens)
+    for pair, group in held.items():
+        application, since = group[0].application, min(row.created for row in group)
+        uses = [row.updated for row in group if isinstance(row, tokens.model)]
+        yield Client(
+            key=client_key(group[0].application_id),
+            user=group[0].user,
+            name=(application and application.name) or _("An unnamed application"),
+            can_write=any(WRITE_SCOPE in row.scope.split() for row in group),
+            since=min(since, began.get(pair, since)),
+            last_used=max(uses, default=None),
+            application=application,
+        )
+
+
+def _first_issued(tokens: QuerySet[Any]) -> dict[tuple[Any, Any], Any]:
+    """A refresh deletes the access token, but the spent refresh token stays in its family."""
+    families = tokens.values("refresh_token__token_family")
+    pairs = grants.refresh_tokens().filter(token_family__in=families).order_by()
+    firsts = pairs.values_list("user", "application").annotate(Min("created"))
+    return {(user, application): created for user, application, created in firsts}

@@ -1,0 +1,7 @@
+"""include() this wherever users should find their connected apps."""
+
+from django.urls import path
+
+from mcp_tools.connected_apps.views import ConnectedAppsView
+
+urlpatterns = [path("", ConnectedAppsView.as_view(), name="mcp-connected-apps")]
