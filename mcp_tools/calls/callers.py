@@ -18,6 +18,7 @@ from mcp_tools.declarations.context import Context, Link
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.models import AccessToken, Session
 from mcp_tools.models.base import primary
+from mcp_tools.models.credentials import is_oauth_token
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import InsufficientScope
 from mcp_tools.protocol.revisions import Revision
@@ -75,8 +76,11 @@ class Caller:
 
     def _successor(self) -> Any:
         """The OAuth token that has taken this one's place: a refresh deletes the old one."""
-        if not hasattr(type(self.auth), "source_refresh_token"):
+        if not is_oauth_token(self.auth):
             return None
+        if family := getattr(self.auth, "token_family", None):
+            return primary(type(self.auth)).filter(refresh_token__token_family=family).first()
+        # Another authenticator than ours has not noted the family.
         tokens = primary(type(self.auth)).filter(
             user=self.auth.user_id,
             application=self.auth.application_id,

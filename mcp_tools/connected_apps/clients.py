@@ -8,6 +8,7 @@ from typing import Any
 from django.contrib.auth import get_user_model
 from django.db.models import Min, Q, QuerySet
 from django.utils.translation import gettext as _
+from oauth2_provider.models import get_access_token_model
 
 from mcp_tools.conf import WRITE_SCOPE
 from mcp_tools.connected_apps.base import App
@@ -29,7 +30,7 @@ class Client(App):
 
     def withdraw(self) -> None:
         grants.end(self.user.pk, self.application.pk if self.application else None)
-        withdrawn.send(type(self), key=self.key, user_id=self.user.pk)
+        withdrawn.send(get_access_token_model(), key=self.key, user_id=self.user.pk)
 
 
 def rows(search: str) -> list[QuerySet[Any]]:

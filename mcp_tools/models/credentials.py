@@ -7,7 +7,7 @@ from typing import Any
 
 from django.dispatch import Signal
 
-# Sent with `key`, and with `user_id`, which is None when a client is gone for everyone.
+# Sent by the model that was written, with `key` and `user_id`. It is None for a deleted client.
 withdrawn = Signal()
 
 
@@ -20,5 +20,12 @@ def client_key(application_id: Any) -> str:
 
 
 def key_of(auth: Any) -> str:
-    """The key of a request's `auth`, or "" if the project's own authenticator made it."""
+    """The key of a request's `auth`, or "" if it is nothing that can be withdrawn here."""
+    if is_oauth_token(auth):
+        return client_key(auth.application_id)
     return str(getattr(auth, "credential_key", ""))
+
+
+def is_oauth_token(auth: Any) -> bool:
+    """Told by its shape, since the toolkit is optional and its models can be swapped."""
+    return hasattr(type(auth), "source_refresh_token")

@@ -3,12 +3,14 @@ from typing import Any, ClassVar
 
 from django.conf import settings
 from django.db import models
+from django.db.models.signals import post_delete
+from django.dispatch import receiver
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.models.base import digest
-from mcp_tools.models.sqlite import QueuedModel, QueuedQuerySet
 from mcp_tools.models.credentials import token_key, withdrawn
+from mcp_tools.models.sqlite import QueuedModel, QueuedQuerySet
 
 PREFIX = "mcp_"
 
@@ -80,3 +82,8 @@ class ConnectedApp(AccessToken):
         verbose_name = _("connected app")
         verbose_name_plural = _("connected apps")
         default_permissions = ()
+
+
+@receiver(post_delete, sender=AccessToken)
+def _deleted(*, instance: AccessToken, **kwargs: Any) -> None:
+    withdrawn.send(AccessToken, key=instance.credential_key, user_id=instance.user_id)

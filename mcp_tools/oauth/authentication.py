@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from django.db.models import F
 from oauth2_provider.models import get_access_token_model
 from rest_framework.authentication import BaseAuthentication
 from rest_framework.exceptions import AuthenticationFailed
@@ -9,7 +10,6 @@ from rest_framework.exceptions import AuthenticationFailed
 from mcp_tools.auth import bearer_token
 from mcp_tools.http.routes import canonical_url
 from mcp_tools.models.base import digest, primary, touch
-from mcp_tools.models.credentials import client_key
 from mcp_tools.oauth.resources import normal
 
 __all__ = ["OAuthAuthentication"]
@@ -22,6 +22,8 @@ class OAuthAuthentication(BaseAuthentication):
         if not (secret := bearer_token(request)):
             return None
         tokens = primary(get_access_token_model()).select_related("application", "user")
+        # By its family, a call that outlasts a refresh finds the token that replaced this one.
+        tokens = tokens.annotate(token_family=F("refresh_token__token_family"))
         token = next(iter(tokens.filter(token_checksum=digest(secret))), None)
         if token is None:
             return None
@@ -36,7 +38,6 @@ class OAuthAuthentication(BaseAuthentication):
         if normal(url) not in map(normal, token.resource or ()):
             raise AuthenticationFailed(f"The token was not issued for the resource {url}.")
         touch(token, "updated")  # Shown as the client's last use.
-        token.credential_key = client_key(token.application_id)
         return token.user, token
 
     def authenticate_header(self, request: Any) -> str:

@@ -32,6 +32,14 @@ def throttle_registration(request: Any) -> None:
         limits.throttle(rate, address_of(request), "client registration")
 
 
+def is_well_formed(uri: str) -> bool:
+    """The toolkit crashes on a URI whose host or port cannot be parsed."""
+    try:
+        return urlsplit(uri).port != 0
+    except ValueError:
+        return False
+
+
 def is_safe_redirect(uri: str) -> bool:
     """Plain HTTP would show the code to the network, unless it stays on the user's machine."""
     parts = urlsplit(uri)
@@ -47,7 +55,7 @@ def is_usable_redirect(uri: Any) -> bool:
         AllowedURIValidator(schemes, "redirect", allow_path=True, allow_query=True)(uri)
     except (ValidationError, ValueError):
         return False
-    return is_safe_redirect(uri)
+    return is_well_formed(uri) and is_safe_redirect(uri)
 
 
 def is_unfit_for_name(character: str) -> bool:

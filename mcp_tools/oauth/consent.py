@@ -25,7 +25,12 @@ from oauthlib.oauth2.rfc6749.errors import CustomOAuth2Error
 from mcp_tools.conf import READ_SCOPE, WRITE_SCOPE
 from mcp_tools.declarations.registry import registry
 from mcp_tools.oauth import explanations, resources
-from mcp_tools.oauth.clients import LOOPBACK_HOSTS, is_safe_redirect, is_self_registered
+from mcp_tools.oauth.clients import (
+    LOOPBACK_HOSTS,
+    is_safe_redirect,
+    is_self_registered,
+    is_well_formed,
+)
 from mcp_tools.oauth.popups import keep_opener
 from mcp_tools.oauth.scopes import MCP_SCOPES, is_for_mcp_only
 
@@ -153,7 +158,7 @@ class ConsentView(views.AuthorizationView):  # type: ignore[misc]
             urls = urls or resources.all_endpoints(self.request)
             is_valid = bool(urls) and all(resources.is_endpoint(self.request, url) for url in urls)
         else:  # A client that staff made for the site's other APIs too.
-            is_valid = all(resources.normal(url)[0] for url in urls)
+            is_valid = all(map(is_well_formed, urls))
         if not is_valid:
             description = "The resource must be the URL of one of this site's MCP endpoints."
             error = CustomOAuth2Error("invalid_target", description, state=sent.get("state"))
@@ -171,7 +176,7 @@ class ConsentView(views.AuthorizationView):  # type: ignore[misc]
 
     def _may_return_to(self, uri: str | None) -> bool:
         client = self._client()
-        if not (client and uri and resources.normal(uri)[0] and client.redirect_uri_allowed(uri)):
+        if not (client and uri and is_well_formed(uri) and client.redirect_uri_allowed(uri)):
             return False
         return is_safe_redirect(uri) or not is_self_registered(client)
 

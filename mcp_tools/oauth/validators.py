@@ -5,13 +5,18 @@ from typing import Any
 from django.db.models import F
 from oauth2_provider.models import get_access_token_model, get_grant_model, get_refresh_token_model
 from oauth2_provider.oauth2_validators import OAuth2Validator
-from oauthlib.oauth2 import InvalidGrantError
+from oauthlib.oauth2.rfc6749.errors import CustomOAuth2Error, InvalidGrantError
 
 from mcp_tools.conf import get_settings
 from mcp_tools.models.base import digest, primary
 from mcp_tools.models.sqlite import writing
 from mcp_tools.oauth import grants, resources
-from mcp_tools.oauth.clients import GRANT_TYPES, is_safe_redirect, is_self_registered
+from mcp_tools.oauth.clients import (
+    GRANT_TYPES,
+    is_safe_redirect,
+    is_self_registered,
+    is_well_formed,
+)
 from mcp_tools.oauth.scopes import MCP_SCOPES, is_for_mcp_only, on_offer, split
 
 __all__ = ["Validator"]
@@ -160,6 +165,8 @@ class Validator(_Tokens):
     def validate_redirect_uri(
         self, client_id: str, redirect_uri: str, request: Any, *args: Any, **kwargs: Any
     ) -> bool:
+        if not is_well_formed(redirect_uri):
+            return False
         if is_self_registered(request.client) and not is_safe_redirect(redirect_uri):
             return False
         return bool(
@@ -182,5 +189,7 @@ def _use_granted_spelling(request: Any, granted: Any) -> None:
     """The toolkit compares resources letter by letter, and clients add and drop the last slash."""
     spellings = {resources.normal(url): url for url in granted.resource or ()}
     asked = [url for name, url in request.decoded_body or () if name == "resource" and url]
+    if not all(map(is_well_formed, asked)):
+        raise CustomOAuth2Error("invalid_target", "The resource is not a URL.", request=request)
     if asked:
         request.resource = [spellings.get(resources.normal(url), url) for url in asked]

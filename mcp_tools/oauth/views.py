@@ -32,9 +32,12 @@ class ServerMetadataView(views.OAuthServerMetadataView):  # type: ignore[misc]
 class TokenView(views.TokenView):  # type: ignore[misc]
     def post(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
         try:
-            return super().post(request, *args, **kwargs)
+            response = super().post(request, *args, **kwargs)
         except ObjectDoesNotExist:  # It was used or withdrawn between two of the toolkit's reads.
             return JsonResponse({"error": "invalid_grant"}, status=400)
+        # The toolkit labels some refusals as HTML, though they are JSON and quote the request.
+        response["Content-Type"] = "application/json"
+        return response
 
 
 @method_decorator(non_atomic_requests, "dispatch")

@@ -9,12 +9,13 @@ from mcp_tools import bus
 from mcp_tools.calls import catalog, limits
 from mcp_tools.calls.callers import Caller
 from mcp_tools.models import Session
+from mcp_tools.models.credentials import key_of
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InvalidParams
 from mcp_tools.protocol.messages import Request, encode_request, optional
 from mcp_tools.server.notifications import TOOLS_CHANGED, registry_topic
 from mcp_tools.server.outbox import Outbox
-from mcp_tools.sessions.store import topic_of
+from mcp_tools.sessions.store import credential_topic, topic_of
 from mcp_tools.sessions.subscriptions import MAX_SUBSCRIPTIONS, readable
 from mcp_tools.threads.alarms import Alarm
 from mcp_tools.threads.pool import on_pool
@@ -67,6 +68,7 @@ class Stream:
         with (
             limits.stream_slot(caller.identity),
             bus.Listener(registry_topic(caller.registry.key), self._relay),
+            bus.Listener(credential_topic(key_of(caller.auth)), self._withdrawn),
             own or nullcontext(),
         ):
             await bus.connect()
@@ -110,6 +112,10 @@ class Stream:
         elif "unsubscribe" in message:
             self._uris.discard(message["unsubscribe"])
         elif "ended" in message or message["opened_at"] > self._opened_at:
+            self._end()
+
+    def _withdrawn(self, message: JSON) -> None:
+        if message["user"] in (None, str(self._caller.request.user.pk)):
             self._end()
 
     def _send(self, method: str, params: JSON) -> None:

@@ -4,9 +4,12 @@ import secrets
 from datetime import timedelta
 from typing import Any
 
+from django.db import router
 from django.db.models import Model
+from django.dispatch import receiver
 from django.utils import timezone
 
+from mcp_tools import bus
 from mcp_tools.calls import limits
 from mcp_tools.calls.callers import Caller
 from mcp_tools.calls.redaction import bounded, storable
@@ -14,6 +17,7 @@ from mcp_tools.conf import get_settings
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.models import Session
 from mcp_tools.models.base import BATCH_SIZE, digest, primary, touch
+from mcp_tools.models.credentials import key_of, withdrawn
 from mcp_tools.protocol.errors import InvalidRequest
 
 # Long, and renewed by use: some clients never recover from the 404 of an expired session.
@@ -31,6 +35,7 @@ def create(caller: Caller) -> str:
         LIFETIME.total_seconds(),
         digest=digest(session_id),
         user_id=_owner(caller.request.user),
+        credential=key_of(caller.auth),
         registry=caller.registry.key,
         revision=caller.revision.name,
         client_name=storable(caller.client.name, 200),
@@ -63,9 +68,23 @@ def topic_of(session: Session) -> str:
     return f"session:{session.digest}"
 
 
+def credential_topic(key: str) -> str:
+    """Where the bus says that a token or a client was withdrawn."""
+    return f"credential:{key}"
+
+
 def request_key(session_digest: str, request_id: object) -> str:
     """What a row about one request of one session is stored under."""
     return digest(f"{session_digest} {request_id!r}")
+
+
+@receiver(withdrawn)
+def _end_withdrawn(sender: type[Model], *, key: str, user_id: Any, **kwargs: Any) -> None:
+    sessions = primary(Session).filter(credential=key)
+    (sessions if user_id is None else sessions.filter(user=user_id)).delete()
+    # For the streams that belong to no session.
+    message = {"user": None if user_id is None else str(user_id)}
+    bus.publish_on_commit(credential_topic(key), message, router.db_for_write(sender))
 
 
 def _end_surplus(user_id: Any) -> None:

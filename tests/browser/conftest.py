@@ -1,9 +1,33 @@
 import pytest
 
 from tests.browser.chromium import chromium
+from tests.oauth.conftest import AUTHENTICATORS
 
 
 @pytest.fixture(scope="module")
 def browser():
     with chromium() as browser:
         yield browser
+
+
+@pytest.fixture(scope="module")
+def server(sites):
+    policy = ["tests.site.stand_ins.StrictPolicy"]
+    with sites(MORE_MIDDLEWARE=policy, MCP_TOOLS=AUTHENTICATORS) as site:
+        yield site.serve("daphne", "view")
+
+
+@pytest.fixture
+def page(browser, server):
+    complaints = []
+    with browser.new_context(
+        base_url=server.url, permissions=["clipboard-read", "clipboard-write"]
+    ) as context:
+        page = context.new_page()
+        page.on(
+            "console", lambda line: "Security Policy" in line.text and complaints.append(line.text)
+        )
+        page.on("pageerror", complaints.append)
+        page.on("dialog", complaints.append)
+        yield page
+    assert complaints == []

@@ -103,18 +103,33 @@ def tour(page, client, shoot):
     shoot("token-add")
     page.get_by_role("button", name="Save", exact=True).click()
     shoot("token-issued")
-    metadata = {"client_name": "Demo agent", "redirect_uris": ["http://localhost:4000/callback"]}
+    callback = f"http://127.0.0.1:{client.port}/"  # The demo's home stands in for the client.
+    metadata = {"client_name": "Demo agent", "redirect_uris": [callback]}
     registered = client.but(path="/oauth/register/").post(json.dumps(metadata).encode()).final
     query = {
         "client_id": registered["client_id"],
         "response_type": "code",
         "code_challenge": "c" * 43,
+        "code_challenge_method": "S256",
     }
     query |= {"scope": "mcp:read mcp:write", "resource": f"http://127.0.0.1:{client.port}/mcp"}
     page.goto(f"/oauth/authorize/?{urlencode(query)}")
     shoot("consent")
+    page.get_by_role("button", name="Allow").click()
+    page.wait_for_url(f"{callback}?code=*")
+    page.goto("/oauth/authorize/?client_id=gone")
+    shoot("consent-error")
+    page.goto("/connected-apps/")
+    page.get_by_label("Name").fill("Notebook")
+    page.get_by_role("button", name="Issue token").click()
+    shoot("connected-apps")
+    page.goto("/admin/mcp_tools/connectedapp/")
+    shoot("connectedapp-list")
     page.goto("/")
     shoot("home")
+    page.get_by_role("button", name="Sign out").click()
+    page.get_by_role("link", name="Sign in").click()
+    shoot("login")
 
 
 def photograph(browser, client, password, look):

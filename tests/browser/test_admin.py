@@ -13,34 +13,10 @@ from mcp.client.streamable_http import streamable_http_client
 from playwright.sync_api import expect
 
 from tests.browser.chromium import sign_in
-from tests.oauth.conftest import AUTHENTICATORS
 from tests.oauth.test_sign_in import CHALLENGE
 from tests.support.sites import eventually
 
 pytestmark = pytest.mark.browser
-
-
-@pytest.fixture(scope="module")
-def server(sites):
-    policy = ["tests.site.stand_ins.StrictPolicy"]
-    with sites(MORE_MIDDLEWARE=policy, MCP_TOOLS=AUTHENTICATORS) as site:
-        yield site.serve("daphne", "view")
-
-
-@pytest.fixture
-def page(browser, server):
-    complaints = []
-    with browser.new_context(
-        base_url=server.url, permissions=["clipboard-read", "clipboard-write"]
-    ) as context:
-        page = context.new_page()
-        page.on(
-            "console", lambda line: "Security Policy" in line.text and complaints.append(line.text)
-        )
-        page.on("pageerror", complaints.append)
-        page.on("dialog", complaints.append)
-        yield page
-    assert complaints == []
 
 
 @pytest.fixture

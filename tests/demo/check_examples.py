@@ -17,8 +17,9 @@ from mcp_tools.conf import Settings
 from mcp_tools.models import AccessToken
 from mcp_tools.signals import tool_finished
 from mcp_tools.testing import MCPClient
+from tests.oauth.flows import Agent
 from tests.support.docs import blocks_of
-from tests.support.http import InProcess, text_of
+from tests.support.http import SESSION, InProcess, text_of
 from tests.support.sites import ROOT
 
 PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted((ROOT / "docs").glob("*.md")))]
@@ -125,3 +126,23 @@ def test_the_demo(admin_user, client):
     assert not agent.call_tool("report_sales", weeks=2).is_error and len(agent.progress) == 2
     assert agent.read_resource("shop://products/teapot").contents[0].text.startswith("# Glass")
     assert "brewing" in agent.get_prompt("plan_restock", category="gear").messages[0].content.text
+
+
+def test_the_demos_home_and_login(client, admin_client):
+    call_command("mcp", "disable", "refund_order", stdout=io.StringIO())
+    for url in ("/", "/login/"):
+        assert "<b>admin</b>, with the password" in client.get(url).text
+    home = admin_client.get("/").text
+    assert "place_order" in home and "refund_order" not in home
+    assert 'href="/connected-apps/"' in home and "Sign out" in home
+    assert "Sign out" not in admin_client.post("/logout/", follow=True).text
+
+
+def test_a_superuser_deletes_a_user_who_has_used_oauth(admin_client, django_user_model):
+    user = django_user_model.objects.create_user("leaver")
+    agent = Agent.of(user)
+    tokens = agent.refresh(agent.sign_in())
+    for token in (tokens["access_token"], AccessToken.objects.issue(user)[1]):
+        InProcess(token=token).on(SESSION).call("list_product")
+    admin_client.post(f"/admin/auth/user/{user.pk}/delete/", {"post": "yes"})
+    assert not django_user_model.objects.filter(username="leaver").exists()

@@ -4,6 +4,7 @@ import asyncio
 import html
 import json
 import re
+from contextlib import asynccontextmanager
 from urllib.parse import parse_qsl, urlsplit
 
 import httpx2
@@ -59,25 +60,48 @@ class Person:
         return {name: html.unescape(value) for name, value in hidden}
 
 
+@asynccontextmanager
+async def connected(url, person, memory, document=None):
+    metadata = OAuthClientMetadata(
+        client_name="SDK",
+        redirect_uris=["http://localhost:4000/callback"],
+        token_endpoint_auth_method="none",
+    )
+    auth = OAuthClientProvider(
+        url, metadata, memory, person.visit, person.come_back, client_metadata_url=document
+    )
+    async with (
+        httpx2.AsyncClient(auth=auth, timeout=60, trust_env=False) as http,
+        mcp.Client(
+            streamable_http_client(url, http_client=http), mode="legacy" if document else "auto"
+        ) as client,
+    ):
+        yield client, auth
+
+
+def sign_in_with_the_sdk(url, tool, /, **arguments):
+    """Goes from the bare URL to one call. Returns who consented, and the call's text."""
+    person = Person()
+
+    async def drive():
+        async with connected(url, person, Memory()) as (client, _):
+            return text_of(await client.call_tool(tool, arguments))
+
+    return person, asyncio.run(drive())
+
+
+def test_by_default_one_consent_is_enough_to_write(sites):
+    with sites(MCP_TOOLS=AUTHENTICATORS) as site:
+        person, _ = sign_in_with_the_sdk(f"{site.serve().url}/mcp", "write_note", text="at once")
+        assert person.granted == [{"mcp:read", "mcp:write"}] and site.notes("at once") == 1
+
+
 @pytest.mark.parametrize("document", [None, "https://agent.example/client.json"])
 def test_from_a_bare_url_to_a_call_a_refresh_and_a_step_up(sites, entry, document):
     person, memory = Person(), Memory()
 
     async def drive(url):
-        metadata = OAuthClientMetadata(
-            client_name="SDK",
-            redirect_uris=["http://localhost:4000/callback"],
-            token_endpoint_auth_method="none",
-        )
-        auth = OAuthClientProvider(
-            url, metadata, memory, person.visit, person.come_back, client_metadata_url=document
-        )
-        async with (
-            httpx2.AsyncClient(auth=auth, timeout=60, trust_env=False) as http,
-            mcp.Client(
-                streamable_http_client(url, http_client=http), mode="legacy" if document else "auto"
-            ) as client,
-        ):
+        async with connected(url, person, memory, document) as (client, auth):
             assert "clerk@example.com" in text_of(await client.call_tool("describe_caller"))
             first, auth.context.token_expiry_time = memory.tokens.access_token, 1
             assert text_of(await client.call_tool("add_numbers", {"a": 1})) == "2"

@@ -15,6 +15,8 @@ from mcp_tools.management.actions.base import Actions, find_tool, find_user
 from mcp_tools.models import AccessToken
 from mcp_tools.models.base import BATCH_SIZE
 
+JOINERS = "\N{ZERO WIDTH JOINER}\N{ZERO WIDTH NON-JOINER}"
+
 
 class TokenActions(Actions):
     def add_parsers(self, parsers: Any) -> None:
@@ -103,4 +105,6 @@ def _time(moment: datetime) -> str:
 
 def _one_line(text: Any) -> str:
     """A name is a stranger's text, which must not start a row or steer the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))
+    return "".join(
+        each if each.isprintable() or each in JOINERS else ascii(each)[1:-1] for each in str(text)
+    )
