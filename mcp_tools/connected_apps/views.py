@@ -1,6 +1,7 @@
 """The page on which any signed-in user sees and withdraws what acts as them."""
 
 import json
+from operator import attrgetter
 from typing import Any
 
 from django.contrib.auth.decorators import login_required
@@ -70,6 +71,8 @@ class ConnectedAppsView(View):
 
 def _recent_calls(user: Any) -> list[dict[str, Any]]:
     """Without each row's detail, which is written for staff and may describe a crash."""
+    # By key, which the index on the user gives in order. By time, all their rows would be sorted.
+    latest = ToolCall.objects.filter(user=user).order_by("-pk")[:RECENT_CALLS]
     return [
         {
             "started_at": call.started_at,
@@ -79,5 +82,5 @@ def _recent_calls(user: Any) -> list[dict[str, Any]]:
             and json.dumps(call.arguments, indent=2, ensure_ascii=False),
             "outcome": call.get_outcome_display(),
         }
-        for call in ToolCall.objects.filter(user=user).order_by("-pk")[:RECENT_CALLS]
+        for call in sorted(latest, key=attrgetter("started_at"), reverse=True)
     ]

@@ -52,7 +52,8 @@ def for_code(code: str, detail: str = "") -> dict[str, Any]:
 
 
 def for_error(error: Any, client_id: str) -> dict[str, Any]:
-    explained = for_code(error.error, error.description)
     if isinstance(error, errors.InvalidClientIdError) and client_id.startswith("https://"):
-        return {**explained, "description": UNUSABLE_DOCUMENT}
-    return {**explained, "description": _BY_KIND.get(type(error), explained["description"])}
+        return {"error": error.error, "description": UNUSABLE_DOCUMENT}
+    if type(error) in _BY_KIND:
+        return {"error": error.error, "description": _BY_KIND[type(error)]}
+    return for_code(error.error, error.description)

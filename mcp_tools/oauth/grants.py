@@ -60,7 +60,8 @@ def successor(spent: Any) -> Any:
         return None
     # Revoking sets the same column as using does, but is followed by no new token.
     later = refresh_tokens().filter(token_family=spent.token_family, created__gte=spent.revoked)
-    return later.filter(revoked=None, access_token__isnull=False).order_by("created").first()
+    live = later.filter(revoked=None, access_token__isnull=False)
+    return live.select_related("access_token").order_by("created").first()
 
 
 def end(user_id: Any, application_id: Any) -> None:

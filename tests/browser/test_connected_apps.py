@@ -78,7 +78,7 @@ def test_connecting_finding_and_withdrawing_a_client(page, server, callback):
     page.goto(link)
     app = page.get_by_role("region", name="<b>Mine</b>")
     expect(app).to_contain_text("Read only")
-    expect(page.get_by_role("row", name="add_numbers")).to_contain_text("<b>Mine</b>")
+    expect(page.get_by_role("row").filter(has_text="add_numbers")).to_contain_text("<b>Mine</b>")
     expect(page.get_by_role("main")).not_to_contain_text("Boss's agent")
     app.get_by_role("button").evaluate("(button, key) => { button.value = key }", their_key)
     app.get_by_role("button", name="Withdraw").click()

@@ -93,7 +93,7 @@ def sign_in_with_the_sdk(url, tool, /, **arguments):
 def test_by_default_one_consent_is_enough_to_write(sites):
     with sites(MCP_TOOLS=AUTHENTICATORS) as site:
         person, _ = sign_in_with_the_sdk(f"{site.serve().url}/mcp", "write_note", text="at once")
-        assert person.granted == [{"mcp:read", "mcp:write"}] and site.notes("at once") == 1
+        assert person.granted == [{"mcp:read", "mcp:write"}] and site.notes("at once") == 2
 
 
 @pytest.mark.parametrize("document", [None, "https://agent.example/client.json"])

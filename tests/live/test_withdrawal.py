@@ -1,12 +1,14 @@
 """Refreshing and withdrawing while other things go on, across real workers."""
 
 import asyncio
+import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import httpx2
 import pytest
 
+from mcp_tools.calls.access import RECHECK_AFTER
 from tests.live.test_oauth import Person
 from tests.oauth.conftest import AUTHENTICATORS
 from tests.oauth.test_sign_in import CALLBACK, CHALLENGE, VERIFIER
@@ -90,3 +92,20 @@ def test_a_withdrawal_in_another_process_ends_that_clients_streams_only(server, 
     assert next(kept)["method"] == "notifications/tools/list_changed"
     assert not any("method" in message for message in stream)
     kept.close()
+
+
+@pytest.mark.parametrize("meanwhile, commits", [("refresh", True), ("withdraw", False)])
+def test_a_running_call_outlasts_a_refresh_but_not_a_withdrawal(server, meanwhile, commits):
+    agent, gate = Agent(server), server.site.gate()
+    tokens = agent.sign_in()
+    call = agent.holding(tokens).start("hold_sync", gate=gate.name)
+    gate.reached()
+    if meanwhile == "refresh":
+        agent.refresh(agent.refresh(tokens).json())
+    else:
+        agent.withdraw()
+        agent.refresh(agent.sign_in())  # A new consent is none for the call that began before.
+    time.sleep(RECHECK_AFTER.total_seconds())
+    gate.open()
+    assert (text_of(call.final["result"]) == gate.name) is commits
+    assert server.site.notes(gate.name) == commits
