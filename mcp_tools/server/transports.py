@@ -56,7 +56,7 @@ class Transport:
         return self._caller(request)(revision, Client.described_by(info, offers))
 
     def caller_in_session(self, request: HttpRequest, session_id: str) -> Caller:
-        session = store.find(session_id, self.registry, request.user)
+        session = store.find(session_id, self.registry, request)
         client = Client(session.client_name, session.client_version, session.capabilities)
         revision = REVISIONS[session.revision]
         return self._caller(request)(revision, client, session, session.log_level)

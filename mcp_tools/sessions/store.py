@@ -7,6 +7,7 @@ from typing import Any
 from django.db import router
 from django.db.models import Model
 from django.dispatch import receiver
+from django.http import HttpRequest
 from django.utils import timezone
 
 from mcp_tools import bus
@@ -46,12 +47,14 @@ def create(caller: Caller) -> str:
     return session_id
 
 
-def find(session_id: str, registry: Registry, user: Any) -> Session:
+def find(session_id: str, registry: Registry, request: HttpRequest) -> Session:
     """To anyone but its owner, a session does not exist."""
+    user, key = request.user, key_of(getattr(request, "auth", None))
     session = next(iter(Session.live().filter(digest=digest(session_id))), None)
     if session is None or (session.registry, session.user_id) != (registry.key, _owner(user)):
         raise InvalidRequest("The session has ended. Send initialize again.", status=404)
-    touch(session, "last_seen_at", expires_at=timezone.now() + LIFETIME)
+    # It may have been opened with another of the user's credentials, or before they were noted.
+    touch(session, "last_seen_at", expires_at=timezone.now() + LIFETIME, credential=key)
     return session
 
 
