@@ -10,7 +10,7 @@ from django.utils.html import format_html
 from django.utils.translation import gettext as _
 
 from mcp_tools.declarations.registry import Registry
-from mcp_tools.http.clients import CLIENTS, PLACEHOLDER, client_settings
+from mcp_tools.http.clients import HTTP_CLIENTS, PLACEHOLDER, client_settings, stdio_config_command
 from mcp_tools.http.routes import endpoint_path, routed
 from mcp_tools.models.sqlite import writing
 
@@ -87,9 +87,11 @@ def connections(request: HttpRequest, token: str = PLACEHOLDER) -> list[dict[str
     def describe(registry: Registry) -> dict[str, Any]:
         url = request.build_absolute_uri(endpoint_path(registry))
         clients = [
-            {"name": name, "where": where, "text": client_settings(key, registry, url, token)}
-            for key, (name, where) in CLIENTS.items()
+            {"client": client, "text": client_settings(key, registry, url, token)}
+            for key, client in HTTP_CLIENTS.items()
         ]
-        return {"name": registry.name, "url": url, "clients": clients}
+        # Settings for stdio hold paths, and this server's are of no use on the reader's computer.
+        desktop = stdio_config_command(registry, request.user.get_username())
+        return {"name": registry.name, "url": url, "clients": clients, "desktop": desktop}
 
     return [describe(registry) for registry in routed()]
