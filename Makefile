@@ -2,11 +2,12 @@ PYTHON ?= python3
 PORT ?= 8000
 VENV ?= .venv
 DJANGO ?= django
+EXTRAS := drf,oauth,otel,redis
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: run test test-services test-browser test-install conformance conformance-server lint \
-	benchmark screenshots
+.PHONY: run test test-services test-browser test-install test-clients test-lowest conformance \
+	conformance-server lint benchmark screenshots
 
 run: $(VENV)/demo.stamp
 	$(BIN)/python manage.py migrate --verbosity 0
@@ -24,6 +25,16 @@ test-browser: $(VENV)/test.stamp
 
 test-install: $(VENV)/test.stamp
 	$(PYTEST) -m install
+
+test-clients: $(VENV)/test.stamp tests/clients/node_modules/installed.stamp
+	tests/clients/isolated $(PYTEST) -m clients tests/clients
+
+# A new environment each time, as uv would keep a version that is installed already.
+test-lowest: $(VENV)/uv.stamp
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-lowest
+	$(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct \
+		--compile-bytecode --editable '.[$(EXTRAS)]' --group test
+	.venv-lowest/bin/python -m pytest -n 3 --ignore tests/live
 
 conformance: $(VENV)/test.stamp tests/conformance/node_modules
 	$(PYTEST) -m node -rP
@@ -49,9 +60,16 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --upgrade 'pip>=25.1'
 
 $(VENV)/%.stamp: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[drf,oauth,otel,redis]' --group $* '$(DJANGO)'
+	$(BIN)/python -m pip install --quiet --editable '.[$(EXTRAS)]' --group $* '$(DJANGO)'
 	touch $@
 
 tests/conformance/node_modules: tests/conformance/package.json
 	cd tests/conformance && npm install --no-package-lock --no-audit --no-fund
+	touch $@
+
+# An install script may start its client, so the scripts run apart, with no network.
+tests/clients/node_modules/installed.stamp: tests/clients/package.json
+	cd tests/clients && npm install --ignore-scripts --no-package-lock --no-audit --no-fund
+	cd tests/clients && ./isolated env -i PATH="$$PATH" HOME="$$PWD/node_modules/.home" \
+		npm rebuild @anthropic-ai/claude-code opencode-ai
 	touch $@
