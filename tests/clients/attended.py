@@ -23,7 +23,7 @@ def json_lines(program, *command):
 
 def attend_claude_code(program, answer):
     formats = ["--input-format", "stream-json", "--output-format", "stream-json", "--verbose"]
-    with json_lines(program, "claude", "-p", *formats, *program.approvals) as (send, messages):
+    with json_lines(program, "claude", "-p", *formats, *program.options) as (send, messages):
         send(type="user", message={"role": "user", "content": "go"})
         for message in messages:
             if message["type"] == "control_request":
@@ -40,7 +40,7 @@ def attend_claude_code(program, answer):
 
 
 def attend_codex(program, answer):
-    with json_lines(program, "codex", "app-server", *program.approvals) as (send, messages):
+    with json_lines(program, "codex", "app-server", *program.options) as (send, messages):
         editor = {"name": "editor", "version": "1"}
         send(id="hello", method="initialize", params={"clientInfo": editor})
         for message in messages:

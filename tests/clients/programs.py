@@ -32,7 +32,7 @@ class Program:
     key = ""  # Its name in `manage.py mcp config`.
     prefix = ""  # What it puts before our tools' names.
     command = ()  # One conversation, with nobody present.
-    approvals = ()  # Options that answer its own "may I use this tool?" in advance.
+    options = ()  # These answer its own "may I use this tool?" in advance.
     wrapping = r"(.*)"  # What it puts around a result.
 
     def __init__(self, folder, model):
@@ -59,7 +59,7 @@ class Program:
     def converse(self, *calls, options=()):
         """Have the model make these calls. Returns what it was given for each."""
         self.model.expect(self.prefix, calls)
-        self.run(*self.command, *self.approvals, *options)
+        self.run(*self.command, *self.options, *options)
         return self.results()
 
     def results(self):
@@ -104,7 +104,7 @@ class Program:
 class ClaudeCode(Program):
     key, prefix = "claude-code", f"mcp__{SERVER}__"
     command = ("claude", "-p", "go")
-    approvals = ("--allowedTools", f"mcp__{SERVER}")
+    options = ("--allowedTools", f"mcp__{SERVER}")
     login = ("claude", "mcp", "login", SERVER)
 
     def prepare(self):
@@ -112,6 +112,8 @@ class ClaudeCode(Program):
             "ANTHROPIC_API_KEY": KEY,
             "ANTHROPIC_BASE_URL": self.model.url,
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+            # On a busy machine, it would otherwise begin before it has listed our tools.
+            "CLAUDE_CODE_MCP_STARTUP_WAIT_MS": str(DEADLINE * 1000),
             "ENABLE_TOOL_SEARCH": "false",  # So that the model is given each schema at once.
         }
 
@@ -122,7 +124,11 @@ class ClaudeCode(Program):
 class Codex(Program):
     key, prefix = "codex", f"mcp__{SERVER}."
     command = ("codex", "exec", "--skip-git-repo-check", "go")
-    approvals = ("-c", f'mcp_servers.{SERVER}.default_tools_approval_mode="approve"')
+    options = (
+        f'--config=mcp_servers.{SERVER}.default_tools_approval_mode="approve"',
+        # On a busy machine, it would otherwise begin before it has listed our tools.
+        f"--config=mcp_servers.{SERVER}.required=true",
+    )
     wrapping = r"Wall time: .*?\nOutput:\n(.*)"
     login = ("codex", "mcp", "login", SERVER)
 
@@ -152,7 +158,7 @@ class Codex(Program):
 class GeminiCLI(Program):
     key, prefix = "gemini-cli", f"mcp_{SERVER}_"
     command = ("gemini", "--model", "gemini-2.5-flash", "--prompt", "go")
-    approvals = ("--yolo",)
+    options = ("--yolo",)
     wrapping = r"(?:<untrusted_context>\n)?(.*?)(?:\n</untrusted_context>)?"
 
     def prepare(self):
