@@ -28,7 +28,7 @@ class Server:
 
 
 @dataclass(frozen=True)
-class Client:
+class Format:
     name: str
     file: str | None  # Where the settings go, or None if they are a command to run.
     write: Callable[[Server], str]
@@ -60,26 +60,26 @@ def _codex_toml(server: Server) -> str:
 
 
 HTTP_CLIENTS = {
-    "claude-code": Client(
+    "claude-code": Format(
         "Claude Code", None, _command("claude", "mcp", "add", "--transport", "http")
     ),
-    "codex": Client("Codex", "~/.codex/config.toml", _codex_toml),
-    "cursor": Client("Cursor", "~/.cursor/mcp.json", _json_file("mcpServers")),
-    "gemini-cli": Client(
+    "codex": Format("Codex", "~/.codex/config.toml", _codex_toml),
+    "cursor": Format("Cursor", "~/.cursor/mcp.json", _json_file("mcpServers")),
+    "gemini-cli": Format(
         "Gemini CLI",
         None,
         _command("gemini", "mcp", "add", "--scope", "user", "--transport", "http"),
     ),
-    "opencode": Client(
+    "opencode": Format(
         "opencode", "~/.config/opencode/opencode.json", _json_file("mcp", type="remote")
     ),
-    "vscode": Client("VS Code", ".vscode/mcp.json", _json_file("servers", type="http")),
-    "windsurf": Client(
+    "vscode": Format("VS Code", ".vscode/mcp.json", _json_file("servers", type="http")),
+    "windsurf": Format(
         "Windsurf",
         "~/.codeium/windsurf/mcp_config.json",
         _json_file("mcpServers", url_key="serverUrl"),
     ),
-    "zed": Client("Zed", "~/.config/zed/settings.json", _json_file("context_servers")),
+    "zed": Format("Zed", "~/.config/zed/settings.json", _json_file("context_servers")),
 }
 
 
