@@ -22,8 +22,6 @@ TAG = Tag(pk=1, name="a")
 FILES = [Ticket(attachment="a.png").attachment, Ticket().attachment]
 # Each field, and stored values for it, among them some that it would refuse as input.
 FIELDS = [
-    (s.BigIntegerField(), [2**60]),
-    (s.BigIntegerField(coerce_to_string=True), [2**60]),
     (s.BooleanField(), [True, 0]),
     (s.CharField(min_length=2, max_length=3), ["", "too long", 5]),
     (s.ChoiceField([1, 2]), [1, "", "retired"]),
@@ -62,6 +60,8 @@ FIELDS = [
     (api.TagSerializer(), [TAG]),
     (api.TagSerializer(many=True), [[TAG], []]),
 ]
+if hasattr(s, "BigIntegerField"):  # New in DRF 3.17.
+    FIELDS += [(s.BigIntegerField(), [2**60]), (s.BigIntegerField(coerce_to_string=True), [2**60])]
 
 
 def test_the_table_has_every_standard_field():
