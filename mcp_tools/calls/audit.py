@@ -18,10 +18,12 @@ from mcp_tools.calls.state import CallState
 from mcp_tools.conf import get_settings
 from mcp_tools.models import ToolCall
 from mcp_tools.models.audit import Outcome
+from mcp_tools.models.base import is_in_a_test
 from mcp_tools.models.sqlite import insert_without_waiting
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.revisions import LATEST
 from mcp_tools.signals import tool_called, tool_finished
+from mcp_tools.threads import pool
 
 REFUSALS_PER_MINUTE = 60
 
@@ -54,10 +56,8 @@ class Record:
         mode = get_settings().AUDIT
         self.is_stored = mode == "all" or (mode == "writes" and not (entry and entry.read_only))
         self.is_admitted = False  # Whether it got past the gate and the limits.
-        # As in a test, whose transaction no other thread can write in.
-        self._is_in_transaction = (
-            self.is_stored and connections[router.db_for_write(ToolCall)].in_atomic_block
-        )
+        self._database = router.db_for_write(ToolCall)
+        self._is_in_a_test = self.is_stored and is_in_a_test(self._database)
 
     @property
     def blocks(self) -> bool:
@@ -90,8 +90,7 @@ class Record:
         if row is None:
             row = self._row(outcome, result, detail, reference)
             if self.is_stored and (self.is_admitted or self._has_room_for_refusal(row)):
-                # The call is over. To report it as failed now would invite a second run.
-                insert_without_waiting(row)
+                self._store(row)
         self._log(row)
         if tool_finished.receivers:
             context = self._caller.context()
@@ -101,8 +100,17 @@ class Record:
 
     def abandon(self, detail: str) -> None:
         """From another thread: end the record of a handler that may never return."""
-        if not self._is_in_transaction:
+        if not self._is_in_a_test:  # No other thread can write in a test's transaction.
             self.finish(Outcome.CANCELLED, detail=detail)
+
+    def _store(self, row: ToolCall) -> None:
+        """It never raises. The call is over, and to fail it now would invite a second run."""
+        is_nested = connections[self._database].in_atomic_block and not self._is_in_a_test
+        if is_nested and row.outcome == Outcome.CANCELLED:
+            # A transaction of the site's middleware, which rolls back if the client has left.
+            pool.shared().submit(insert_without_waiting, row)
+        else:
+            insert_without_waiting(row)
 
     def _has_room_for_refusal(self, row: ToolCall) -> bool:
         """No rate limit holds refusals back, so this keeps them from filling the table."""

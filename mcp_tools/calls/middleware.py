@@ -11,6 +11,7 @@ from django.utils.module_loading import import_string
 from mcp_types import CallToolResult
 
 from mcp_tools.calls.handlers import invoke, invoke_async
+from mcp_tools.calls.transactions import check_intact
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound
@@ -62,7 +63,7 @@ class _Core:
 
     def __init__(self, tool_run: "ToolRun", bound: Bound) -> None:
         self._run, self._bound, self._contract = tool_run, bound, tool_run.tool.handler.contract
-        self._structured: Any = self  # What the handler gave. No result can hold this stand-in.
+        self._original: JSON = {}  # The handler's result, as it was before any middleware saw it.
 
     def call(self) -> Call:
         run = self._run
@@ -72,7 +73,10 @@ class _Core:
 
     def invoke(self, call: Call) -> CallToolResult:
         handler = self._handler(call)
-        return self._as_model(invoke(self._run.state, handler, self._contract.tool_result))
+        result = invoke(self._run.state, handler, self._contract.tool_result)
+        if not result.get("isError"):  # Now, or a middleware's savepoint would hide its rollback.
+            check_intact()
+        return self._as_model(result)
 
     async def invoke_async(self, call: Call) -> CallToolResult:
         return self._as_model(await invoke_async(self._handler(call), self._contract.tool_result))
@@ -85,8 +89,19 @@ class _Core:
             )
         encoded, schema = ready_result(result), self._contract.output_schema
         structured = encoded.get("structuredContent")
-        is_new = schema and not result.is_error and structured != self._structured
-        if is_new and (problems := raw_validator(schema or {})(structured)):
+        is_new = not self._original or structured != self._original.get("structuredContent")
+        is_a_copy = (
+            not (schema or is_new) and isinstance(structured, dict) and [*structured] == ["result"]
+        )
+        if is_a_copy and encoded["content"] != self._original["content"]:
+            # That is only the text over again, and must not give away what was cut from it.
+            return ready_result(result.model_copy(update={"structured_content": None}))
+        if (
+            schema
+            and is_new
+            and not result.is_error
+            and (problems := raw_validator(schema)(structured))
+        ):
             raise TypeError(f"CALL_MIDDLEWARE broke the tool's output schema: {problems[0]}")
         return encoded
 
@@ -97,7 +112,7 @@ class _Core:
 
     def _as_model(self, result: JSON) -> CallToolResult:
         model = CallToolResult.model_validate(result)
-        self._structured = ready_result(model).get("structuredContent")  # A copy, not to be edited.
+        self._original = ready_result(model)
         return model
 
 

@@ -147,7 +147,7 @@ class ToolRun:
         if result.get("isError"):
             raise ErrorResult(result)
         if self.tool.is_atomic:
-            transactions.check_intact(self._databases)
+            transactions.check_intact()
 
     def recheck(self) -> None:
         if self._needs_recheck:

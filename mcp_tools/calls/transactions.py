@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, connections, router, transaction
 
@@ -60,14 +61,13 @@ def atomic(aliases: list[str], give_up: Callable[[], bool], subject: str) -> Ite
             raise
 
 
-def check_intact(aliases: list[str]) -> None:
+def check_intact() -> None:
     """A transaction in which an error was swallowed rolls back at its commit, with no word."""
-    for alias in aliases:
-        connection = connections[alias]
-        if connection.needs_rollback or sqlite.has_rolled_back(connection) or _is_aborted(alias):
+    for connection in connections.all(initialized_only=True):
+        if connection.in_atomic_block and _is_doomed(connection):
             raise transaction.TransactionManagementError(
-                f"The tool returned, but its transaction on {alias!r} can only roll back. Wrap a "
-                "query whose error you catch in transaction.atomic()."
+                f"The tool returned, but its transaction on {connection.alias!r} can only roll "
+                "back. Wrap a query whose error you catch in transaction.atomic()."
             )
 
 
@@ -96,11 +96,11 @@ def _check_constraints(aliases: list[str]) -> None:
             connections[alias].check_constraints()
 
 
-def _is_aborted(alias: str) -> bool:
-    connection = connections[alias]
-    if connection.vendor != "postgresql":
-        return False
-    return bool(connection.connection.info.transaction_status == _POSTGRES_ABORTED)
+def _is_doomed(connection: Any) -> bool:
+    if connection.needs_rollback or sqlite.has_rolled_back(connection):
+        return True
+    is_postgres = connection.vendor == "postgresql"
+    return is_postgres and bool(connection.connection.info.transaction_status == _POSTGRES_ABORTED)
 
 
 def _configured() -> list[str]:

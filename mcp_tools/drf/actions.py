@@ -137,8 +137,8 @@ class Action:
             for alias in aliases:
                 stack.enter_context(sqlite.atomic(alias, give_up))
             response = self.view_function(request, **request.resolver_match.kwargs)
-            if response.status_code < 400:
-                check_intact(aliases)
+            if aliases and response.status_code < 400:
+                check_intact()
             return response.render() if hasattr(response, "render") else response
 
     def make_view(self, context: Context) -> Any:

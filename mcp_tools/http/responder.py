@@ -80,7 +80,7 @@ class Responder:
             raise InvalidRequest(f"This MCP endpoint does not take {method}.", status=405)
         if not has_loop:
             return self._whole_reply(await self._answer())
-        self.task = task = start_task(self._answer())
+        self.task = task = start_task(self._answer(), self._runner.context)
         if on_wait:
             on_wait()
         while not (outbox.is_open or outbox.is_closed):

@@ -9,6 +9,7 @@ import inspect
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
+from contextvars import Context, copy_context
 from functools import cache
 from typing import Any, TypeVar
 
@@ -22,7 +23,7 @@ from django.utils.module_loading import import_string
 from mcp_tools.calls.state import CallState
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.server.runners import Place, PoolRunner, Runner, Work
-from mcp_tools.site.handler import Errand, describe, send
+from mcp_tools.site.handler import Errand, describe
 
 T = TypeVar("T")
 
@@ -30,12 +31,21 @@ _thread = threading.local()
 
 
 class ViewRunner(PoolRunner):
+    context: Context
+
     def __init__(self, request: HttpRequest) -> None:
         super().__init__(request)
         # Sync-only middleware waits for the view on the request's thread, and its state is gone
         # once the view returns. So the view cannot return while a handler runs there.
         self.holds_response = _has_sync_only(tuple(settings.MIDDLEWARE))
         self._at_rest: asyncio.Future[None] = self.loop.create_future()
+        self.context = copy_context()
+
+    def pass_context_back(self) -> None:
+        """Middleware, such as django-reversion's, reads what a view left in context variables."""
+        if not self.is_at_rest:  # After that, the work had a pass through it of its own.
+            for variable, value in self.context.items():
+                variable.set(value)
 
     @property
     def is_at_rest(self) -> bool:
@@ -83,9 +93,9 @@ class ViewRunner(PoolRunner):
         # Not signed in. As the first time, the credentials are checked inside the middleware.
         errand, match = Errand(self.request, work), self.request.resolver_match
         if match and inspect.unwrap(match.func) is not match.func:
-            errand.aim_at(match.func, match)  # Through its decorators too.
+            errand.match = match  # Through the endpoint's decorators too.
         with self._as_request():
-            response = send(errand)
+            response = errand.send()
         if not errand.outcome.done():
             raise MCPError(f"The site refused to go on. It answered {describe(response)}.")
         result: T = errand.outcome.result()

@@ -17,7 +17,7 @@ from mcp_tools.http.replies import Reply
 from mcp_tools.http.responder import Responder
 from mcp_tools.http.view_runner import ViewRunner, close_connections
 from mcp_tools.server.runners import Runner
-from mcp_tools.site.handler import Errand, exempt
+from mcp_tools.site.handler import errand_of, exempt
 from mcp_tools.threads import pool
 from mcp_tools.threads.coroutines import run_without_loop, running_loop
 
@@ -34,8 +34,8 @@ class Endpoint:
 
 class SyncEndpoint(Endpoint):
     def __call__(self, request: HttpRequest, *args: Any, **route: Any) -> HttpResponse:
-        if isinstance(request, Errand):
-            return request.run()
+        if errand := errand_of(request):
+            return errand.run(request)
         reply = run_without_loop(Responder(self.registry, Runner(request)).respond())
         return HttpResponse(reply.body, status=reply.status, headers=reply.headers)
 
@@ -59,6 +59,8 @@ class AsyncEndpoint(Endpoint):
             await _abandon(responder, runner)
             raise
         is_busy = not runner.is_free(responder.task)
+        if not is_busy:
+            runner.pass_context_back()
         if reply.stream is None and not is_busy:
             return HttpResponse(reply.body, status=reply.status, headers=reply.headers)
         way_out = _WayOut()

@@ -2,9 +2,10 @@ import hashlib
 import time
 from contextlib import suppress
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any, ClassVar, Self
 
-from django.db import Error, OperationalError, models, router, transaction
+from django.db import Error, OperationalError, connections, models, router, transaction
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
@@ -38,9 +39,23 @@ def touch(row: models.Model, field: str, **others: Any) -> None:
     last: datetime | None = getattr(row, field)
     now = timezone.now()
     if last is None or now - last > TOUCH_INTERVAL:
-        # Not worth waiting for. If the database is busy, the next request tries again.
-        with suppress(OperationalError), writing(type(row), patience=0):
-            primary(type(row)).filter(pk=row.pk).update(**{field: now}, **others)
+        write, using = partial(_touch, row, {field: now, **others}), router.db_for_write(type(row))
+        if is_in_a_test(using):
+            write()
+        else:  # The site's middleware may have a transaction open, which would keep the row locked.
+            transaction.on_commit(write, using)
+
+
+def is_in_a_test(using: str) -> bool:
+    """Whether this thread is in a TestCase's transaction, which never commits."""
+    blocks: list[Any] = connections[using].atomic_blocks
+    return bool(blocks and blocks[0]._from_testcase)
+
+
+def _touch(row: models.Model, values: dict[str, Any]) -> None:
+    # Not worth waiting for. If the database is busy, the next request tries again.
+    with suppress(OperationalError), writing(type(row), patience=0):
+        primary(type(row)).filter(pk=row.pk).update(**values)
 
 
 class Expiring(QueuedModel):

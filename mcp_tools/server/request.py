@@ -73,6 +73,8 @@ class MCPRequest(CallState):
             try:
                 return await self._converse()
             except Stopped:
+                if self.stopped is Stop.SHUTDOWN and self._run and self._runner.loop:
+                    await pool.on_pool(self._run.abandon)  # The process is about to exit.
                 return self._after_stop()
             except MCPError:
                 raise

@@ -43,6 +43,7 @@ class Runner:
     loop: asyncio.AbstractEventLoop | None = None
     locator: Locator | None = None  # Of the thread that is running the request's code, if one is.
     task: asyncio.Task[Any] | None = None  # That of the latest round.
+    context: Context | None = None  # For the request's tasks to share, if not a copy each.
 
     def __init__(self, request: HttpRequest) -> None:
         self.request = request
@@ -114,7 +115,7 @@ class PoolRunner(Runner):
             lease.release(when_idle)
 
     async def until_stopped(self, work: Coroutine[Any, Any, T], state: CallState) -> T:
-        self.task = task = start_task(work)
+        self.task = task = start_task(work, self.context)
         with state.interruptible():
             await asyncio.wait([task])  # To await the task itself would be to cancel it.
         self.task = None
@@ -143,9 +144,11 @@ class PoolRunner(Runner):
             request_finished.send_robust(type(self))  # What a tool has done by now stands.
 
 
-def start_task(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+def start_task(
+    coroutine: Coroutine[Any, Any, T], context: Context | None = None
+) -> asyncio.Task[T]:
     """A task that may outlive whoever was waiting for it."""
-    task = asyncio.create_task(coroutine)
+    task = asyncio.create_task(coroutine, context=context)
     _running.add(task)
     task.add_done_callback(_forget)
     return task

@@ -16,8 +16,8 @@ from mcp_tools.site.requests import SiteRequest
 T = TypeVar("T")
 
 
-class Errand(SiteRequest):
-    """A request whose view is a piece of our own work."""
+class Errand:
+    """A piece of our own work, which takes the place of a request's view."""
 
     def __init__(
         self,
@@ -25,27 +25,37 @@ class Errand(SiteRequest):
         work: Callable[[HttpRequest], Any],
         is_failure: Callable[[Any], bool] = lambda result: False,
     ) -> None:
-        super().__init__(original)
-        self._work, self._is_failure, self.outcome = work, is_failure, Future[Any]()
-        self.aim_at(_run_errand, original.resolver_match)
+        self._work, self._is_failure = work, is_failure
+        self.outcome: Future[Any] = Future()
+        self.request = SiteRequest(original)
+        # To middleware it has the URL's own name and variables.
+        self.match = ResolverMatch(_run_errand, (), {})
+        if original.resolver_match is not None:
+            vars(self.match).update(vars(original.resolver_match), func=_run_errand)
 
-    def aim_at(self, view: Callable[..., Any], match: ResolverMatch | None) -> None:
-        """To middleware it has the URL's own name and variables. `view` must call run()."""
-        self.target = ResolverMatch(view, (), {})
-        if match is not None:
-            vars(self.target).update(vars(match), func=view)
+    def send(self) -> HttpResponseBase:
+        """The work has no outcome if the middleware answered by itself."""
+        vars(self.request)["mcp_errand"] = self
+        try:
+            return send(self.request)
+        finally:
+            del vars(self.request)["mcp_errand"]
 
-    def run(self) -> HttpResponse:
+    def run(self, request: HttpRequest) -> HttpResponse:
         # An exception is ours to handle, and one that asks a question would skip the middleware's
         # way out. So all that it sees of a failure is the status.
         try:
-            self.outcome.set_result(self._work(self))
+            self.outcome.set_result(self._work(request))
         except BaseException as error:
             self.outcome.set_exception(error)
         failed = self.outcome.exception() or self._is_failure(self.outcome.result())
         response = HttpResponse(status=400 if failed else 200)
         response._has_been_logged = True  # type: ignore[attr-defined]
         return response
+
+
+def errand_of(request: HttpRequest) -> Errand | None:
+    return getattr(request, "mcp_errand", None)
 
 
 class _EveryDatabase:
@@ -78,19 +88,20 @@ def describe(response: HttpResponseBase) -> str:
 
 
 @exempt
-def _run_errand(request: Errand, *args: Any, **kwargs: Any) -> HttpResponse:
-    return request.run()
+def _run_errand(request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+    errand = errand_of(request)
+    assert errand is not None
+    return errand.run(request)
 
 
 class _Handler(BaseHandler):
     def resolve_request(self, request: Any) -> ResolverMatch:
-        if request.target is None:
+        if (errand := errand_of(request)) is None:
             return super().resolve_request(request)
         if hasattr(request, "urlconf"):
             set_urlconf(request.urlconf)
-        match: ResolverMatch = request.target
-        request.resolver_match = match
-        return match
+        request.resolver_match = errand.match
+        return errand.match
 
 
 @cache

@@ -4,28 +4,32 @@ This is the one module that relies on how Django's own middleware knows a user a
 """
 
 import io
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from django.conf import settings
+from django.contrib.auth import BACKEND_SESSION_KEY
 from django.contrib.sessions.backends import signed_cookies
 from django.core.handlers.wsgi import WSGIRequest
 from django.http import HttpRequest
-from django.urls import ResolverMatch, get_script_prefix
+from django.urls import get_script_prefix
+from django.utils.module_loading import import_string
 
 _FORMS = ("application/x-www-form-urlencoded", "multipart/form-data")
 
 
 class SiteRequest(WSGIRequest):
-    """Another request from the sender of `original`: its host, scheme and headers are the same."""
+    """Another request from the sender of `original`: its host, scheme and headers are the same.
 
-    target: ResolverMatch | None = None  # What serves it, if not the view at its URL.
+    Middleware may give it another class, so what is needed afterwards is kept on the instance.
+    """
 
     def __init__(self, original: HttpRequest) -> None:
         body = b"" if original.content_type in _FORMS else original.body  # A form is read once.
         super().__init__(
             {
-                **original.META,
+                # Not the objects that middleware keeps there for the length of its own request.
+                **{k: v for k, v in original.META.items() if isinstance(v, str | int)},
                 "PATH_INFO": _for_wsgi(original.path_info),
                 "SCRIPT_NAME": _for_wsgi(original.path.removesuffix(original.path_info)),
                 "CONTENT_LENGTH": str(len(body)),
@@ -33,6 +37,7 @@ class SiteRequest(WSGIRequest):
                 "wsgi.url_scheme": original.scheme,
             }
         )
+        self._session_data: dict[str, str] = {}
         if hasattr(original, "scope"):
             self.scope = original.scope
 
@@ -41,11 +46,18 @@ class SiteRequest(WSGIRequest):
         set_user(self, user, auth)
         self._cached_user = self._acached_user = user
         self._dont_enforce_csrf_checks = True
+        # RemoteUserMiddleware signs out whoever its header and the session do not vouch for.
+        for header in _remote_user_headers(tuple(settings.MIDDLEWARE)):
+            self.META.pop(header, None)
+            if user.is_authenticated:
+                self.META[header] = user.get_username()
+                self._session_data[BACKEND_SESSION_KEY] = "django.contrib.auth.backends.BaseBackend"
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "session" and getattr(value, "session_key", "") is None:
             # No browser would get its cookie, so a stored session would only be left behind.
             value = signed_cookies.SessionStore()
+            value.update(self._session_data)
         super().__setattr__(name, value)
 
 
@@ -77,6 +89,14 @@ def set_user(request: Any, user: Any, auth: Any) -> None:
 
 async def _awaitable(user: Any) -> Any:
     return user
+
+
+@cache
+def _remote_user_headers(middleware: tuple[str, ...]) -> list[str]:
+    from django.contrib.auth.middleware import RemoteUserMiddleware
+
+    classes = [each for each in map(import_string, middleware) if isinstance(each, type)]
+    return [each.header for each in classes if issubclass(each, RemoteUserMiddleware)]
 
 
 def _for_wsgi(text: str) -> str:

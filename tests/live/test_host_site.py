@@ -1,12 +1,11 @@
 """Nothing that agents do may take the site's other pages down."""
 
-import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.http import SESSION, STATELESS, text_of
+from tests.support.http import SESSION, raw_call, text_of
 from tests.support.sites import FAULTS, eventually, needs_services
 
 
@@ -38,16 +37,6 @@ def test_streamed_calls_through_the_view_give_their_connections_back(sites):
                 gate.reached()
         assert page_status(server) == 302 and client.text("add_numbers", a=1) == "2"
         assert "Traceback" not in server.log
-
-
-def raw_call(client, tool, **arguments):
-    params = {"name": tool, "arguments": arguments, "_meta": {"progressToken": 1}}
-    body = json.dumps(client.envelope("tools/call", params))
-    return (
-        f"POST /mcp HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {client.token}\r\n"
-        f"MCP-Protocol-Version: {STATELESS}\r\nMcp-Method: tools/call\r\nMcp-Name: {tool}\r\n"
-        f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}"
-    ).encode()
 
 
 def test_under_gevent_tools_and_pages_run_side_by_side(sites):
@@ -158,4 +147,4 @@ def test_a_decorator_around_an_endpoint_is_never_skipped(sites, program):
         if program == "uvicorn":
             asking = client.start("report_key", ask=True)
             client.answer(next(asking))
-            assert text_of(asking.final["result"]) == "brass Errand"
+            assert text_of(asking.final["result"]) == "brass SiteRequest"

@@ -1,11 +1,12 @@
 """What a reply or an audit row says happened, happened."""
 
 import secrets
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.http import text_of
+from tests.support.http import raw_call, text_of
 from tests.support.sites import FAULTS, ON_POSTGRES, eventually
 
 LOGGING = {
@@ -121,3 +122,26 @@ def test_a_slow_tool_may_close_its_own_callers_account(sites):
     with sites(**FAULTS) as site:
         assert site.serve().client("clerk").text("close_account_slowly") == "Done."
         assert site.sql("SELECT email FROM desk_member") == ["boss@example.com"]
+
+
+def test_a_call_stopped_at_shutdown_has_its_row(sites):
+    with sites(**FAULTS) as site, ThreadPoolExecutor(1) as pool:
+        server, gate = site.serve(), site.gate()
+        call = pool.submit(lambda: server.client().start("hold_for_long", gate=gate.name).final)
+        gate.reached()
+        server.process.terminate()
+        server.process.wait(45)
+        assert "shutting down" in call.result()["error"]["message"]
+        assert site.outcomes(gate.name) == ["cancelled"]
+
+
+def test_middleware_that_opens_a_transaction_locks_no_token_and_loses_no_row(sites):
+    with sites(**FAULTS, MORE_MIDDLEWARE=["tests.site.faults.middleware.in_a_transaction"]) as site:
+        server, gate = site.serve(entry="view"), site.gate()
+        with socket.create_connection(("127.0.0.1", server.port)) as connection:
+            connection.sendall(raw_call(server.client("clerk"), "hold_sync", gate=gate.name))
+            gate.reached()
+            if ON_POSTGRES:  # SQLite lets nobody commit while that transaction reads.
+                site.sql("SELECT id FROM mcp_tools_accesstoken FOR UPDATE NOWAIT")
+        assert eventually(lambda: site.outcomes(gate.name)) == ["cancelled"]
+        assert server.client().start("leave_context").headers["Left"] == "something"

@@ -1,12 +1,16 @@
 """CALL_MIDDLEWARE, and running tools inside the site's own middleware."""
 
 import threading
+from contextlib import suppress
 from datetime import date
 
 import pytest
 from asgiref.sync import iscoroutinefunction
+from django.contrib.auth import logout
 from django.contrib.sessions.models import Session as LoginSession
 from django.core.exceptions import MiddlewareNotUsed
+from django.core.handlers.wsgi import WSGIRequest
+from django.db import IntegrityError, transaction
 from django.http import HttpResponseForbidden, HttpResponseRedirect
 from django.utils.decorators import async_only_middleware, sync_and_async_middleware
 from mcp_types import CallToolResult, TextContent
@@ -14,7 +18,7 @@ from pydantic import BaseModel
 
 from mcp_tools import Context, ToolError
 from mcp_tools.models import ToolCall
-from tests.site.desk.models import Note
+from tests.site.desk.models import Note, Tag
 from tests.support.http import Routed, text_of
 
 RUN_IN_SITE = "mcp_tools.middleware.run_in_site"
@@ -151,6 +155,25 @@ def test_each_kind_wraps_each_kind_of_tool_in_order(http, configure, named, kind
             assert client.text(tool, **arguments) == expected
 
 
+def test_its_savepoint_does_not_hide_a_swallowed_database_error(registry, mcp, around):
+    @registry.tool
+    def write():
+        Tag.objects.create(name="twice")
+        with suppress(IntegrityError):
+            Tag.objects.create(name="twice")
+        return "saved"
+
+    around(lambda call, call_next: transaction.atomic(call_next)(call))
+    assert mcp.call_tool("write").is_error and not Tag.objects.exists()
+
+
+def test_text_that_it_rewrites_leaves_no_copy_behind(registry, mcp, around):
+    registry.tool(lambda: ["public", "secret"], name="read")
+    cut = [TextContent(text='["public"]')]
+    around(lambda call, call_next: call_next(call).model_copy(update={"content": cut}))
+    assert "secret" not in mcp.call_tool("read").model_dump_json()
+
+
 class TestRunInSite:
     @pytest.fixture
     def in_site(self, settings, configure, named):
@@ -211,3 +234,42 @@ class TestRunInSite:
         assert text_of(mcp_client.call_tool("name_note")) == "named"
         assert "failed after" in text_of(mcp_client.call_tool("write_note", text="x", fail=True))
         assert statuses == [("/mcp", 400), ("/mcp", 200), ("/mcp", 400)] and not caplog.records
+
+    def test_it_may_give_the_request_another_class(self, mcp_client, in_site):
+        @in_site
+        def reclass(request, get_response):
+            request.__class__ = type("Tracked", (WSGIRequest,), {})
+            return get_response(request)
+
+        assert mcp_client.call_tool("write_note", text="x").structured_content == {"before": 0}
+
+    def test_it_does_not_get_the_objects_of_its_first_pass(self, http, in_site):
+        found = []
+
+        @in_site
+        def keep(request, get_response):
+            found.append("kept" in request.META)
+            request.META["kept"] = object()
+            return get_response(request)
+
+        assert http.text("add_numbers", a=1) == "2" and found == [False, False]
+
+    @pytest.mark.parametrize("signs_out", [False, True])
+    def test_the_caller_stays_signed_in_or_is_refused(
+        self, mcp, registry, settings, in_site, signs_out
+    ):
+        remote = "django.contrib.auth.middleware.RemoteUserMiddleware"
+        settings.MIDDLEWARE = [*settings.MIDDLEWARE, remote]
+
+        @in_site
+        def guard(request, get_response):
+            if signs_out:
+                logout(request)
+            return get_response(request)
+
+        @registry.tool
+        def report(ctx: Context):
+            return str(ctx.request.user)
+
+        said = "signed the caller out" if signs_out else "clerk@example.com"
+        assert said in text_of(mcp.call_tool("report"))

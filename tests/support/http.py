@@ -28,6 +28,16 @@ def text_of(result):
     return "\n".join(block["text"] for block in result["content"] if block["type"] == "text")
 
 
+def raw_call(client, tool, **arguments):
+    params = {"name": tool, "arguments": arguments, "_meta": {"progressToken": 1}}
+    body = json.dumps(client.envelope("tools/call", params))
+    return (
+        f"POST /mcp HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {client.token}\r\n"
+        f"MCP-Protocol-Version: {STATELESS}\r\nMcp-Method: tools/call\r\nMcp-Name: {tool}\r\n"
+        f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+    ).encode()
+
+
 class Reply:
     def __init__(self, status, headers, lines, close=lambda: None):
         self.status, self.headers, self.lines, self.close = status, headers, iter(lines), close

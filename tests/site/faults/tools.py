@@ -16,6 +16,7 @@ from django.dispatch import receiver
 from mcp_tools import Context, Hint, ToolError, registry, tool
 from tests.site.desk.models import Member, Note, Tag, Ticket
 from tests.site.desk.tools import is_open
+from tests.site.faults.middleware import left
 
 print(
     "Loading the faulty tools.", file=sys.stdout if "serve" in sys.argv else sys.stderr, flush=True
@@ -156,6 +157,12 @@ def hold_for_long(gate: str) -> None:
 def find_event_loop() -> list[str]:
     """The threads that asgiref would have started for one."""
     return [each.name for each in threading.enumerate() if "ThreadPoolExecutor" in each.name]
+
+
+@tool
+def leave_context() -> None:
+    """Set a context variable for middleware to read."""
+    left.set("something")
 
 
 @tool
