@@ -1,6 +1,6 @@
 """The MCP_TOOLS setting: its names, types and defaults. docs/settings.md describes each."""
 
-from functools import cache
+from functools import cache, cached_property
 from typing import Annotated, Any, Literal
 
 from django.conf import settings
@@ -66,7 +66,7 @@ class Settings(BaseModel, frozen=True):
     BUS: Literal["database", "channels"] = "database"
     TRACING: bool = False
 
-    @property
+    @cached_property
     def uses_oauth(self) -> bool:
         return bool(self.AUTHORIZATION_SERVERS) or (
             OAUTH_AUTHENTICATION in self.AUTHENTICATION_CLASSES

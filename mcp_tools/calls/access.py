@@ -2,12 +2,10 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 
 from django.core.exceptions import PermissionDenied
 from django.db import Error as DatabaseError
 from django.db import connections
-from django.utils import timezone
 from django.utils.translation import get_language
 from rest_framework.exceptions import APIException
 
@@ -19,8 +17,6 @@ from mcp_tools.declarations.resources import Resource
 from mcp_tools.declarations.tools import Declaration
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InvalidParams, MCPError, quoted
-
-RECHECK_AFTER = timedelta(seconds=1)
 
 logger = logging.getLogger("mcp_tools")
 
@@ -105,10 +101,6 @@ class Gate:
         except Exception:
             logger.exception("The permission of %r crashed, so it denies.", declaration.name)
             return False
-
-
-def is_due_a_recheck(caller: Caller) -> bool:
-    return timezone.now() - caller.checked_at > RECHECK_AFTER
 
 
 def recheck(caller: Caller, entry: Entry, effect: str) -> None:

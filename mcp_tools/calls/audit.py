@@ -13,7 +13,7 @@ from pydantic_core import to_json
 
 from mcp_tools.calls import limits
 from mcp_tools.calls.catalog import Entry
-from mcp_tools.calls.redaction import Redaction, bounded, storable
+from mcp_tools.calls.redaction import Redaction, SecretMap, bounded, storable
 from mcp_tools.calls.state import CallState
 from mcp_tools.conf import get_settings
 from mcp_tools.models import ToolCall
@@ -21,7 +21,6 @@ from mcp_tools.models.audit import Outcome
 from mcp_tools.models.base import is_in_a_test
 from mcp_tools.models.sqlite import insert_without_waiting
 from mcp_tools.protocol import JSON
-from mcp_tools.protocol.revisions import LATEST
 from mcp_tools.signals import tool_called, tool_finished
 from mcp_tools.threads import pool
 
@@ -56,22 +55,18 @@ class Record:
         mode = get_settings().AUDIT
         self.is_stored = mode == "all" or (mode == "writes" and not (entry and entry.read_only))
         self.is_admitted = False  # Whether it got past the gate and the limits.
-        self._database = router.db_for_write(ToolCall)
-        self._is_in_a_test = self.is_stored and is_in_a_test(self._database)
-
-    @property
-    def blocks(self) -> bool:
-        """Whether finish() needs a thread."""
-        return self.is_stored or bool(tool_finished.receivers)
+        database = router.db_for_write(ToolCall)
+        self._is_nested = self.is_stored and connections[database].in_atomic_block
+        self._is_in_a_test = self._is_nested and is_in_a_test(database)
+        self.blocks = self.is_stored or bool(tool_finished.receivers)  # So finish() needs a thread.
 
     def announce(self) -> None:
-        if tool_called.receivers:
-            tool_called.send_robust(
-                self._tool,
-                call_id=self._answers.id,
-                context=self._caller.context(),
-                arguments=self._redaction.arguments,
-            )
+        tool_called.send_robust(
+            self._tool,
+            call_id=self._answers.id,
+            context=self._caller.context(),
+            arguments=self._redaction.arguments,
+        )
 
     def save_in_transaction(self, result: JSON) -> None:
         """Write a success's row beside the tool's own writes, so that both commit or neither."""
@@ -91,7 +86,8 @@ class Record:
             row = self._row(outcome, result, detail, reference)
             if self.is_stored and (self.is_admitted or self._has_room_for_refusal(row)):
                 self._store(row)
-        self._log(row)
+        if logger.isEnabledFor(logging.INFO):
+            self._log(row)
         if tool_finished.receivers:
             context = self._caller.context()
             tool_finished.send_robust(
@@ -105,8 +101,7 @@ class Record:
 
     def _store(self, row: ToolCall) -> None:
         """It never raises. The call is over, and to fail it now would invite a second run."""
-        is_nested = connections[self._database].in_atomic_block and not self._is_in_a_test
-        if is_nested and row.outcome == Outcome.CANCELLED:
+        if self._is_nested and not self._is_in_a_test and row.outcome == Outcome.CANCELLED:
             # A transaction of the site's middleware, which rolls back if the client has left.
             pool.shared().submit(insert_without_waiting, row)
         else:
@@ -121,9 +116,7 @@ class Record:
 
     @cached_property
     def _redaction(self) -> Redaction:
-        offered = self._entry and self._entry.is_offered_on(LATEST)
-        schema = self._tool.handler.contract.input_schema if self._tool and offered else {}
-        return Redaction(self._arguments, schema)
+        return Redaction(self._arguments, self._entry.secrets if self._entry else SecretMap({}))
 
     def _row(
         self, outcome: Outcome, result: JSON | None, detail: str = "", reference: str = ""
@@ -150,13 +143,12 @@ class Record:
         )
 
     def _log(self, row: ToolCall) -> None:
-        if logger.isEnabledFor(logging.INFO):
-            fields = {name: getattr(row, name) for name in _LOGGED}
-            logger.info(
-                "%r called by %r: %s in %.1f ms",
-                row.tool,
-                row.username,
-                row.outcome,
-                row.duration_ms,
-                extra={"mcp_call": {"call_id": self._answers.id, **fields}},
-            )
+        fields = {name: getattr(row, name) for name in _LOGGED}
+        logger.info(
+            "%r called by %r: %s in %.1f ms",
+            row.tool,
+            row.username,
+            row.outcome,
+            row.duration_ms,
+            extra={"mcp_call": {"call_id": self._answers.id, **fields}},
+        )

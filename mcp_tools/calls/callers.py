@@ -2,6 +2,7 @@ import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from django.core.exceptions import ObjectDoesNotExist
@@ -39,11 +40,14 @@ class Caller:
     checked_at: datetime = field(default_factory=timezone.now)
     auth: Any = field(init=False)
     token: AccessToken | None = field(init=False)
+    scopes: list[str] | None = field(init=False)  # None if its credential has no such limit.
     identity: str = field(init=False)  # Whom limits are counted against.
 
     def __post_init__(self) -> None:
         user, self.auth = self.request.user, getattr(self.request, "auth", None)
         self.token = self.auth if isinstance(self.auth, AccessToken) else None
+        has_scopes = self.auth is not None and get_settings().uses_oauth
+        self.scopes = _scopes_of(self.auth) if has_scopes else None
         self.identity = f"user-{user.pk}" if user.is_authenticated else address_of(self.request)
 
     def context(self, link: Link | None = None) -> Context:
@@ -67,11 +71,11 @@ class Caller:
         return replace(self, request=request, catalog=load(), checked_at=timezone.now())
 
     def has_scope(self, *, write: bool) -> bool:
-        scopes = _scopes_of(self.auth)
+        scopes = self.scopes
         return scopes is None or WRITE_SCOPE in scopes or (READ_SCOPE in scopes and not write)
 
     def require_scope(self, *, write: bool = False) -> None:
-        if not self.has_scope(write=write):
+        if self.scopes is not None and not self.has_scope(write=write):
             raise InsufficientScope(*((READ_SCOPE, WRITE_SCOPE) if write else (READ_SCOPE,)))
 
     def _successor(self) -> Any:
@@ -90,11 +94,19 @@ class Caller:
         return tokens.first()
 
 
+def set_user(request: Any, user: Any, auth: Any) -> None:
+    request.user, request.auser, request.auth = user, partial(_awaitable, user), auth
+
+
 def address_of(request: Any) -> str:
     # Without NUM_PROXIES, DRF would believe whatever X-Forwarded-For the client made up.
     if api_settings.NUM_PROXIES is None:
         return str(request.META.get("REMOTE_ADDR"))
     return str(BaseThrottle().get_ident(request))
+
+
+async def _awaitable(user: Any) -> Any:
+    return user
 
 
 def _reloaded(row: Any) -> Any:
@@ -110,8 +122,6 @@ def _reloaded(row: Any) -> Any:
 
 def _scopes_of(auth: Any) -> list[str] | None:
     """The scopes of an OAuth token or a set of JWT claims. Other credentials have no such limit."""
-    if auth is None or not get_settings().uses_oauth:
-        return None
     claims = getattr(auth, "payload", auth)  # Simple JWT wraps its claims.
     if isinstance(claims, Mapping):
         if not get_settings().AUTHORIZATION_SERVERS:  # The project's own JWTs, beside the toolkit.

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from functools import cached_property
 from typing import Any
 
 from django.core.signals import setting_changed
@@ -10,6 +11,7 @@ from django.db import connections, router
 from django.dispatch import receiver
 from pydantic_core import to_json
 
+from mcp_tools.calls.redaction import SecretMap
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.tools import Tool
@@ -18,7 +20,7 @@ from mcp_tools.models import ToolSetting
 from mcp_tools.models.base import primary
 from mcp_tools.models.tool_settings import HINTS, INHERITED, IS_INHERITED, qualified
 from mcp_tools.protocol import JSON, downgrades
-from mcp_tools.protocol.revisions import Revision
+from mcp_tools.protocol.revisions import LATEST, Revision
 from mcp_tools.protocol.schemas import portable
 
 MAX_AGE = 0.9  # So that a change reaches every worker within a second.
@@ -41,6 +43,10 @@ class Entry:
         self.read_only = tool.read_only and overrides["read_only"] is not False
         self.confirm = tool.confirm or overrides["confirm"]
         self.throttle: str = overrides["throttle"] or tool.throttle
+        self.is_atomic, self.time_limit = tool.is_atomic, tool.time_limit
+        # What a tool has done without a transaction stands, so there is nothing to hold back.
+        self.is_rechecked = tool.is_atomic or tool.read_only
+        self._offered_on: set[Revision] = set()
         self._encoded: dict[tuple[Revision, str | None], bytes | None] = {}
 
     def definition(self, revision: Revision) -> JSON | None:
@@ -70,12 +76,22 @@ class Entry:
             return self._encoded.setdefault((revision, language), encoded)
 
     def is_offered_on(self, revision: Revision) -> bool:
+        if revision in self._offered_on:
+            return True
         try:
             self.tool.prepare()
         except DeclarationError:  # Only a viewset gets this far, and must not hide the others.
             logger.exception("The tool %r is hidden, as it cannot be described.", self.label)
             return False
-        return self.tool.is_offered_on(revision)
+        if self.tool.is_offered_on(revision):
+            self._offered_on.add(revision)
+        return revision in self._offered_on
+
+    @cached_property
+    def secrets(self) -> SecretMap:
+        """Where its arguments hold secrets."""
+        is_described = self.is_offered_on(LATEST)
+        return SecretMap(self.tool.handler.contract.input_schema if is_described else {})
 
 
 class Catalog:

@@ -24,7 +24,7 @@ def _message(entry: Entry, arguments: JSON) -> str:
     tool = entry.tool
     title = entry.overrides["title"] or tool.title or tool.name
     message = f"Run {title}?" if entry.confirm is True else str(entry.confirm)
-    shown = Redaction(arguments, tool.handler.contract.input_schema, by_name=False).arguments
+    shown = Redaction(arguments, entry.secrets, by_name=False).arguments
     # As JSON, so that no argument can pose as another line of the question.
     listed = json.dumps(with_digits(shown), ensure_ascii=False, indent=2, sort_keys=True)
     return f"{message}\n\n{listed}" if shown else message

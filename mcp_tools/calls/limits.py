@@ -4,12 +4,10 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, ClassVar
+from contextlib import suppress
+from typing import ClassVar
 
 from django.core.cache import cache
-from rest_framework.throttling import SimpleRateThrottle
 
 from mcp_tools.conf import get_settings
 from mcp_tools.models.base import digest
@@ -17,7 +15,8 @@ from mcp_tools.protocol.errors import Unavailable
 
 logger = logging.getLogger("mcp_tools")
 
-# DRF reads and then writes its history, so parallel calls would overwrite each other's.
+_SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400}
+# A history is read and then written, so parallel calls would overwrite each other's.
 _locks = [threading.Lock() for _ in range(64)]
 
 
@@ -30,12 +29,21 @@ class Limited(Exception):
 
 def throttle(rate: str, identity: str, scope: str = "") -> None:
     """Count one call against a rate. Raises Limited, or Unavailable if the cache is down."""
-    limiter: Any = _Throttle(rate, f"mcp_tools.throttle.{digest(f'{identity} {scope}')}")
-    with _using_the_cache(), _locks[hash(limiter.key) % len(_locks)]:
-        if limiter.allow_request(None, None):
-            return
-    # The history is newest first, and can be longer than a rate that staff have just lowered.
-    wait = limiter.history[limiter.num_requests - 1] + limiter.duration - limiter.now
+    count, period = rate.split("/")
+    limit, seconds, now = int(count), _SECONDS[period[0]], time.time()
+    key = f"mcp_tools.throttle.{digest(f'{identity} {scope}')}"
+    try:
+        with _locks[hash(key) % len(_locks)]:
+            history = cache.get(key, [])  # Newest first.
+            while history and history[-1] <= now - seconds:
+                history.pop()
+            if len(history) < limit:
+                cache.set(key, [now, *history], seconds)
+                return
+    except Exception as error:  # Each backend has errors of its own.
+        raise _outage(error) from None
+    # The history can be longer than a rate that staff have just lowered.
+    wait = history[limit - 1] + seconds - now
     raise Limited(f"The rate limit{f' of {scope}' if scope else ''}, {rate}, is used up.", wait)
 
 
@@ -52,8 +60,10 @@ def throttle_upkeep(identity: str, what: str) -> None:
 
 
 def is_first_use(key: str, seconds: float) -> bool:
-    with _using_the_cache():
+    try:
         return cache.add(f"mcp_tools.once.{key}", True, math.ceil(seconds))
+    except Exception as error:
+        raise _outage(error) from None
 
 
 def count_refusal(identity: str) -> int | None:
@@ -68,22 +78,9 @@ def _minute() -> int:
     return int(time.time() // 60)
 
 
-@contextmanager
-def _using_the_cache() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # Each backend has errors of its own.
-        logger.exception("The default cache, which counts rate limits, failed: %r", error)
-        raise Unavailable("The site's cache is down, so the call did not run. Retry.") from None
-
-
-class _Throttle(SimpleRateThrottle):
-    def __init__(self, rate: str, key: str) -> None:
-        self.rate, self.key = rate, key
-        super().__init__()
-
-    def get_cache_key(self, request: Any, view: Any) -> str | None:
-        return self.key
+def _outage(error: Exception) -> Unavailable:
+    logger.error("The default cache, which counts rate limits, failed: %r", error, exc_info=error)
+    return Unavailable("The site's cache is down, so the call did not run. Retry.")
 
 
 class Slot:

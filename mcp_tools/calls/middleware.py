@@ -12,7 +12,6 @@ from mcp_types import CallToolResult
 
 from mcp_tools.calls.handlers import invoke, invoke_async
 from mcp_tools.calls.transactions import check_intact
-from mcp_tools.conf import get_settings
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound
 from mcp_tools.declarations.results import ready_result
@@ -37,24 +36,19 @@ class Call:
     _core: "_Core" = field(repr=False)
 
 
-def can_await() -> bool:
+def can_await(paths: tuple[str, ...]) -> bool:
     """Whether an async tool can stay on the event loop. Sync middleware needs it on a thread."""
-    paths = get_settings().CALL_MIDDLEWARE
-    return not paths or _async_chain(paths) is not None
+    return _async_chain(paths) is not None
 
 
 def run(tool_run: "ToolRun", bound: Bound) -> JSON:
-    if not (paths := get_settings().CALL_MIDDLEWARE):
-        return invoke(tool_run.state, bound.run, tool_run.tool.handler.contract.tool_result)
     core = _Core(tool_run, bound)
-    return core.as_json(_sync_chain(paths)(core.call()))
+    return core.as_json(_sync_chain(tool_run.middleware)(core.call()))
 
 
 async def run_async(tool_run: "ToolRun", bound: Bound) -> JSON:
-    chain = _async_chain(paths) if (paths := get_settings().CALL_MIDDLEWARE) else None
-    if chain is None:
-        return await invoke_async(bound.run, tool_run.tool.handler.contract.tool_result)
-    core = _Core(tool_run, bound)
+    core, chain = _Core(tool_run, bound), _async_chain(tool_run.middleware)
+    assert chain is not None
     return core.as_json(await chain(core.call()))
 
 

@@ -4,17 +4,21 @@ A tool that asks a question unwinds, and gets a new run, with every check, once 
 """
 
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
+from datetime import timedelta
 from functools import partial
 
 from asgiref.sync import sync_to_async
+from django.utils import timezone
 
 from mcp_tools.calls import failures, limits, middleware, transactions
-from mcp_tools.calls.access import Gate, Refused, is_due_a_recheck, recheck
+from mcp_tools.calls.access import Gate, Refused, recheck
 from mcp_tools.calls.audit import Record
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.confirmation import confirm
+from mcp_tools.calls.handlers import invoke, invoke_async
 from mcp_tools.calls.state import CallState, Stop, Stopped
+from mcp_tools.conf import get_settings
 from mcp_tools.declarations.handlers import Bound
 from mcp_tools.declarations.questions import Pending
 from mcp_tools.declarations.results import error_result
@@ -22,6 +26,8 @@ from mcp_tools.models.audit import Outcome
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InsufficientScope, MCPError, Unavailable
 from mcp_tools.signals import tool_called
+
+RECHECK_AFTER = timedelta(seconds=1)
 
 OnThread = Callable[[Callable[[], JSON]], Awaitable[JSON]]
 
@@ -44,24 +50,33 @@ class ToolRun:
         self.state, self.caller, self.arguments = state, state.caller, arguments
         self.entry, self.tool, self.name = entry, entry.tool, entry.tool.name
         self.context = self.caller.context(state)
-        self.record = Record(state, entry.tool.name, entry, arguments)
+        self.record = Record(state, self.name, entry, arguments)
         self.slot = limits.call_slot(self.caller.identity)
-        self.time_limit, self.streams = self.tool.time_limit, self.tool.streaming
-        self.is_async = self.tool.handler.is_async and middleware.can_await()
+        self.time_limit, self.streams = entry.time_limit, self.tool.streaming
+        self.middleware = get_settings().CALL_MIDDLEWARE
+        self.is_async = self.tool.handler.is_async and middleware.can_await(self.middleware)
         self._bound: Bound | None = None
+        self._databases = transactions.databases(self.record.is_stored) if entry.is_atomic else []
         self._has_spent = False
 
     def run(self) -> JSON:
         try:
             self.admit()
-            with self.transaction():
+            with transactions.atomic(self._databases, self.state, self.name):
                 # In here, as a validator may lock rows or write. Its writes must roll back too.
                 bound = self._bound or self.prepare()
-                result = middleware.run(self, bound)
-                self.check(result)
-                self.recheck()
+                if self.middleware:
+                    result = middleware.run(self, bound)
+                else:
+                    result = invoke(self.state, bound.run, self.tool.handler.contract.tool_result)
+                if result.get("isError"):
+                    raise ErrorResult(result)
+                if self.entry.is_atomic:
+                    transactions.check_intact()
+                if self.needs_recheck:
+                    recheck(self.caller, self.entry, self.effect_of_stopping)
                 self.state.settle()
-                if self.tool.is_atomic:
+                if self.entry.is_atomic:
                     self.record.save_in_transaction(result)
         except BaseException as error:
             return self.fail(error)
@@ -82,10 +97,15 @@ class ToolRun:
         assert self._bound is not None
         try:
             with self.state.interruptible():
-                result = await middleware.run_async(self, self._bound)
-                self.check(result)
-                if self._needs_recheck:
-                    await sync_to_async(self.recheck)()
+                if self.middleware:
+                    result = await middleware.run_async(self, self._bound)
+                else:
+                    encode = self.tool.handler.contract.tool_result
+                    result = await invoke_async(self._bound.run, encode)
+                if result.get("isError"):
+                    raise ErrorResult(result)
+                if self.needs_recheck:
+                    await sync_to_async(recheck)(self.caller, self.entry, self.effect_of_stopping)
             self.state.settle()
             end = partial(self.succeed, result)
         except GeneratorExit:
@@ -102,16 +122,10 @@ class ToolRun:
         self.record.is_admitted = True
         if self.streams:
             self.state.open_stream()
-        if not self.tool.is_atomic:
+        if not self.entry.is_atomic:
             self._bound = self.prepare()
-        elif tool_called.receivers:
-            # They hear only of calls that will run, and outside the transaction. So try it first.
-            with suppress(_TrialOver), self.transaction():
-                self.prepare()
-                raise _TrialOver
-        if self.state.cancelled:
-            raise Stopped
-        self.record.announce()
+        if tool_called.receivers:
+            self.announce()
 
     def authorize(self) -> None:
         if reason := Gate(self.caller).refusal(self.entry):
@@ -127,31 +141,27 @@ class ToolRun:
             limits.throttle(self.entry.throttle, identity, self.entry.label)
         self.slot.take()
 
-    def transaction(self) -> AbstractContextManager[None]:
-        aliases = self._databases if self.tool.is_atomic else []
-        return transactions.atomic(aliases, lambda: self.state.cancelled, self.name)
-
     def prepare(self) -> Bound:
         """Use up the answers, validate, and only then confirm: no one confirms what cannot work."""
         answers = self.state.answers
         answers.begin_run()
         if answers.is_replayable:
             answers.spend()
-            self._has_spent = not self.tool.is_atomic  # Or it rolls back with everything else.
+            self._has_spent = not self.entry.is_atomic  # Or it rolls back with everything else.
         bound = self.tool.handler.contract.bind(self.arguments, self.context)
         if self.entry.confirm:
             confirm(self.state, self.entry, self.arguments)
         return bound
 
-    def check(self, result: JSON) -> None:
-        if result.get("isError"):
-            raise ErrorResult(result)
-        if self.tool.is_atomic:
-            transactions.check_intact()
-
-    def recheck(self) -> None:
-        if self._needs_recheck:
-            recheck(self.caller, self.entry, self.effect_of_stopping)
+    def announce(self) -> None:
+        """tool_called is only for a call that will run, and is sent outside its transaction."""
+        if self._bound is None:  # So it has to be tried first.
+            with suppress(_TrialOver), transactions.atomic(self._databases, self.state, self.name):
+                self.prepare()
+                raise _TrialOver
+        if self.state.cancelled:
+            raise Stopped
+        self.record.announce()
 
     def succeed(self, result: JSON) -> JSON:
         self.record.finish(Outcome.OK, result)
@@ -190,20 +200,14 @@ class ToolRun:
         self.record.abandon(f"{self.state.stopped.value} Its handler was still running.")
 
     @property
+    def needs_recheck(self) -> bool:
+        return self.entry.is_rechecked and timezone.now() - self.caller.checked_at > RECHECK_AFTER
+
+    @property
     def effect_of_stopping(self) -> str:
         if self.tool.read_only:
             return transactions.NO_EFFECT
-        return transactions.effect_of_rollback(self._databases if self.tool.is_atomic else [])
-
-    @property
-    def _needs_recheck(self) -> bool:
-        # What a tool did without a transaction stands, so its caller is told of it.
-        return (self.tool.is_atomic or self.tool.read_only) and is_due_a_recheck(self.caller)
-
-    @property
-    def _databases(self) -> list[str]:
-        is_replayable = self.state.answers.is_replayable
-        return transactions.databases(with_audit=self.record.is_stored, with_state=is_replayable)
+        return transactions.effect_of_rollback(self._databases)
 
 
 def find_run(state: CallState, name: str, arguments: JSON) -> ToolRun:

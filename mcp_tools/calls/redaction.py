@@ -54,17 +54,34 @@ def bounded(value: Any) -> Any:
     return visit(value, 0)
 
 
+class SecretMap:
+    """What one input schema says of secrets. It is worked out as needed, and kept."""
+
+    def __init__(self, schema: JSON) -> None:
+        self.root = schema
+        self.has_secrets = any(node.get("format") == "password" for node in subschemas(schema))
+        self._known_options: dict[frozenset[int], list[JSON]] = {}
+
+    def options(self, schemas: list[Any]) -> list[JSON]:
+        """What a value may be, each once: a recursive union would double them at every level."""
+        key = frozenset(map(id, schemas))
+        if key not in self._known_options:
+            options = [option for schema in schemas for option in branches(schema, self.root)]
+            parts = [part for option in options for part in option.get("allOf", ())]
+            options += [option for part in parts for option in branches(part, self.root)]
+            self._known_options[key] = list({id(each): each for each in options if each}.values())
+        return self._known_options[key]
+
+
 class Redaction:
     """Arguments with their secrets masked, and the means to mask those in a message too."""
 
-    def __init__(self, arguments: JSON, schema: JSON, *, by_name: bool = True) -> None:
-        self._root = schema
+    def __init__(self, arguments: JSON, schema: SecretMap, *, by_name: bool = True) -> None:
+        self._schema = schema
         self._names = _secret_names() if by_name else None
-        self._has_secrets = any(node.get("format") == "password" for node in subschemas(schema))
         self._secrets: set[str] = set()
-        self._known_options: dict[frozenset[int], list[JSON]] = {}
         self._values_left = get_settings().MAX_VALUES
-        self.arguments: JSON = self._visit(arguments, [schema], 0)
+        self.arguments: JSON = self._visit(arguments, [schema.root], 0)
 
     def scrub(self, message: str) -> str:
         # Secrets are cut to a length beyond what is stored, so even part of a long one is caught.
@@ -78,13 +95,15 @@ class Redaction:
         return message
 
     def _visit(self, value: Any, schemas: list[Any], depth: int) -> Any:
-        options = self._options(schemas)
+        options = self._schema.options(schemas)
         if any(option.get("format") == "password" for option in options):
             return self._hide(value)
         if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
             self._values_left -= count_values(value.encode(errors="replace"))
             if self._values_left < 0:  # Too much to look through, so it may hold anything.
-                may_be_secret = self._has_secrets or (self._names and self._names.search(value))
+                may_be_secret = self._schema.has_secrets or (
+                    self._names and self._names.search(value)
+                )
                 return self._hide(value) if may_be_secret else value
             with suppress(ValueError):  # Objects also arrive as JSON text.
                 decoded = from_json(value, allow_inf_nan=False)
@@ -102,7 +121,7 @@ class Redaction:
         masked, known = {}, {name for option in options for name in option.get("properties", ())}
         for key, item in value.items():
             # A misspelt or misplaced secret is still one.
-            is_stray = self._has_secrets and known and key not in known
+            is_stray = self._schema.has_secrets and known and key not in known
             if is_stray or (self._names and self._names.search(key)):
                 masked[key] = self._hide(item)
                 continue
@@ -111,16 +130,6 @@ class Redaction:
             )
             masked[key] = self._visit(item, [field for field in fields if field], depth + 1)
         return masked
-
-    def _options(self, schemas: list[Any]) -> list[JSON]:
-        """What a value may be, each once: a recursive union would double them at every level."""
-        key = frozenset(map(id, schemas))
-        if key not in self._known_options:
-            options = [option for schema in schemas for option in branches(schema, self._root)]
-            parts = [part for option in options for part in option.get("allOf", ())]
-            options += [option for part in parts for option in branches(part, self._root)]
-            self._known_options[key] = list({id(each): each for each in options if each}.values())
-        return self._known_options[key]
 
     def _hide(self, value: Any) -> str:
         waiting = [value]

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, connections, router, transaction
 
 from mcp_tools.calls import failures
+from mcp_tools.calls.state import CallState
 from mcp_tools.models import SpentState, ToolCall, sqlite
 
 NO_EFFECT = "It changed nothing."
@@ -14,16 +16,15 @@ _CHECK = "so check before calling it again."
 _POSTGRES_ABORTED = 3  # libpq's PQTRANS_INERROR.
 
 
-def databases(*, with_audit: bool, with_state: bool) -> list[str]:
+def databases(with_audit: bool) -> list[str]:
     """Those that a tool's transaction covers, in the order in which they commit."""
     configured = _configured()
     if DEFAULT_DB_ALIAS in configured:
         aliases = [alias for alias in configured if connections.settings[alias]["ATOMIC_REQUESTS"]]
         aliases.append(DEFAULT_DB_ALIAS)
     else:
-        aliases = configured
-    if with_state:
-        aliases.append(router.db_for_write(SpentState))
+        aliases = list(configured)
+    aliases.append(router.db_for_write(SpentState))
     if with_audit:  # Last, so that no row claims a write that failed.
         aliases.append(router.db_for_write(ToolCall))
     return [alias for index, alias in enumerate(aliases) if alias not in aliases[index + 1 :]]
@@ -38,15 +39,16 @@ def effect_of_rollback(aliases: list[str]) -> str:
 
 
 @contextmanager
-def atomic(aliases: list[str], give_up: Callable[[], bool], subject: str) -> Iterator[None]:
+def atomic(aliases: list[str], state: CallState, subject: str) -> Iterator[None]:
     """Raises CommitFailed if an error at the commit leaves some writes in place, or in doubt."""
     own = [alias for alias in aliases if not connections[alias].in_atomic_block]
     committed: list[str] = []
     is_committing = False
     try:
-        with _nested(aliases, give_up, own, committed):
+        with _nested(aliases, lambda: state.cancelled, own, committed):
             yield
-            _check_constraints(own)
+            if len(own) > 1:
+                _check_constraints(own)
             is_committing = True
     except Exception as error:
         if own and committed == own:
@@ -103,6 +105,7 @@ def _is_doomed(connection: Any) -> bool:
     return is_postgres and bool(connection.connection.info.transaction_status == _POSTGRES_ABORTED)
 
 
+@cache
 def _configured() -> list[str]:
     """Every alias but an empty "default": {}, which a project with routers may have."""
     settings = connections.settings.items()

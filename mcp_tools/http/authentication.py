@@ -12,9 +12,9 @@ from rest_framework.parsers import JSONParser
 from rest_framework.request import Request
 
 from mcp_tools.auth import bearer_token
+from mcp_tools.calls.callers import set_user
 from mcp_tools.conf import OAUTH_AUTHENTICATION, TOKEN_AUTHENTICATION, get_settings
 from mcp_tools.protocol.errors import InsufficientScope, InvalidRequest, MCPError, Unauthenticated
-from mcp_tools.site.requests import set_user
 
 METADATA_URL_NAME = "mcp-resource-metadata"
 

@@ -37,6 +37,7 @@ from mcp_tools.server.runners import Runner, start_task
 from mcp_tools.sessions import questions
 
 SILENCE = 15  # Seconds without a byte, after which proxies and clients start to give up.
+QUICK = 0.02  # Seconds in which most calls end. Until then, nothing else is watched.
 SMALL_BODY = 8_192  # Bytes that cost less to parse than a hop to a thread does.
 REQUEST_CANCELLED = -32800
 
@@ -81,7 +82,8 @@ class Responder:
         if not has_loop:
             return self._whole_reply(await self._answer())
         self.task = task = start_task(self._answer(), self._runner.context)
-        if on_wait:
+        await asyncio.wait([task], timeout=QUICK)
+        if on_wait and not task.done():
             on_wait()
         while not (outbox.is_open or outbox.is_closed):
             await outbox.wait(SILENCE, until_open=True)
@@ -121,7 +123,11 @@ class Responder:
     async def _answer(self) -> bytes | None:
         try:
             if self._request.method == "POST":
-                return await self._post()
+                message = await self._read()
+                if isinstance(message, list):
+                    return await self._batch(message)
+                self._id = message.id if isinstance(message, Request) else None
+                return await self._single(message)
             if self._request.method == "GET":
                 return await self._get()
             await self._in_session(Session.delete)
@@ -138,14 +144,6 @@ class Responder:
             await self._runner.run(authenticate)
             raise InvalidRequest(f"GET needs 'Accept: {rules.SSE_TYPE}'.", status=406)
         return await self._serve(Request("GET", {}), self._transport(None), listen_to_session)
-
-    async def _post(self) -> bytes | None:
-        message = await self._read()
-        if isinstance(message, list):
-            return await self._batch(message)
-        if isinstance(message, Request):
-            self._id = message.id
-        return await self._single(message)
 
     async def _read(self) -> Message | list[Message | MCPError]:
         """A body of any size is parsed only for a known caller, and off the event loop."""

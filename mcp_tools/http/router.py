@@ -23,8 +23,6 @@ Scope = Mapping[str, Any]
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[Mapping[str, Any]], Awaitable[None]]
 
-WATCH_DELAY = 0.05
-
 
 def claim(scope: Scope) -> ASGIRequest | None:
     """The request, if it is for an endpoint and can do without the middleware."""
@@ -77,45 +75,27 @@ async def serve(request: Any, receive: Receive, send: Send) -> None:
         refusal = error
     responder = Responder(request.resolver_match.func.registry, PoolRunner(request))
 
-    watcher = _Watcher(receive, responder)
+    watchers: list[asyncio.Task[None]] = []
+
+    def watch() -> None:
+        watchers.append(asyncio.create_task(_watch_for_disconnect(receive, responder)))
+
     try:
-        reply = await responder.respond(refusal, on_wait=watcher.start)
-        if reply.stream is not None:
-            watcher.start()
-        await _send_reply(reply, send)
+        await _send_reply(await responder.respond(refusal, on_wait=watch), send)
     except OSError:  # How some servers say that the client has gone.
         responder.disconnected()
     except asyncio.CancelledError:
         responder.disconnected()
         raise
     finally:
-        watcher.stop()
+        for watcher in watchers:
+            watcher.cancel()
 
 
-class _Watcher:
-    """Notices a disconnect. Most calls are over before it has needed a task."""
-
-    __slots__ = ("_receive", "_responder", "_work")
-
-    def __init__(self, receive: Receive, responder: Responder) -> None:
-        self._receive, self._responder = receive, responder
-        self._work: asyncio.Handle | asyncio.Task[None] | None = None
-
-    def start(self) -> None:
-        if self._work is None:
-            self._work = asyncio.get_running_loop().call_later(WATCH_DELAY, self._begin)
-
-    def stop(self) -> None:
-        if self._work is not None:
-            self._work.cancel()
-
-    def _begin(self) -> None:
-        self._work = asyncio.create_task(self._watch())
-
-    async def _watch(self) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
-        self._responder.disconnected()
+async def _watch_for_disconnect(receive: Receive, responder: Responder) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    responder.disconnected()
 
 
 async def _read_body(request: ASGIRequest, receive: Receive) -> bytes | None:

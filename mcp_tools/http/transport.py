@@ -16,7 +16,7 @@ from mcp_tools.protocol.headers import check_argument_headers, check_standard_he
 from mcp_tools.protocol.messages import Request, required
 from mcp_tools.protocol.revisions import REVISIONS, SESSION_REVISIONS, get_revision
 from mcp_tools.server.outbox import Outbox
-from mcp_tools.server.transports import Asker, Transport, claimed_version, is_stateless
+from mcp_tools.server.transports import SESSION_CLAIMS, Asker, Transport, claimed_version
 from mcp_tools.sessions import questions, store
 
 _meta_key = cache(HttpHeaders.to_wsgi_name)  # request.headers would convert every one of them.
@@ -36,9 +36,10 @@ class HTTPTransport(Transport):
         self._message, self._header = message, partial(_get_header, request)
         self._version = self._header("MCP-Protocol-Version") or None
         is_initialize = message is not None and message.method == "initialize"
-        if is_initialize and claimed_version(message) is None:
+        self._claimed = claimed_version(message)
+        if is_initialize and self._claimed is None:
             self._version = None
-        self._is_stateless = is_stateless(message) or (
+        self._is_stateless = self._claimed not in SESSION_CLAIMS or (
             self._version in REVISIONS and self._version not in SESSION_REVISIONS
         )
         if not (self._is_stateless or is_initialize):
@@ -70,7 +71,7 @@ class HTTPTransport(Transport):
         self.new_session_id = store.create(caller)
 
     def check_arguments(self, tool: Tool, arguments: JSON) -> None:
-        if self._is_stateless and tool.mirrors:
+        if self._is_stateless:
             check_argument_headers(tool.mirrors, arguments, self._header)
 
     def _stateless_caller(self, request: HttpRequest) -> Caller:
@@ -86,9 +87,7 @@ class HTTPTransport(Transport):
                 raise HeaderMismatch("The MCP-Protocol-Version header must match the one in _meta.")
             get_revision(version)
             check_standard_headers(message, self._header)
-        return self.stateless_caller(
-            request, message, self._version or claimed_version(message) or ""
-        )
+        return self.stateless_caller(request, message, self._version or self._claimed or "")
 
 
 def _get_header(request: HttpRequest, name: str) -> str | None:

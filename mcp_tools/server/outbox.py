@@ -10,7 +10,7 @@ class Outbox:
 
     def __init__(self) -> None:
         self._messages: list[bytes] = []
-        self._alarm = Alarm()
+        self._alarm: Alarm | None = None  # Until someone waits.
         self._sent = 0
         self.is_open = False  # Whether the reply has to be a stream.
         self.is_closed = False
@@ -30,11 +30,13 @@ class Outbox:
 
     def open(self) -> None:
         self.is_open = True
-        self._alarm.ring()
+        if self._alarm:
+            self._alarm.ring()
 
     def close(self) -> None:
         self.is_closed = True
-        self._alarm.ring()
+        if self._alarm:
+            self._alarm.ring()
 
     def take(self) -> list[bytes]:
         # Not a swap for a new list: another thread may be about to append to this one.
@@ -44,6 +46,7 @@ class Outbox:
 
     async def wait(self, timeout: float, *, until_open: bool = False) -> None:
         """Until there is something to send, or the time is up."""
+        self._alarm = self._alarm or Alarm()
         self._alarm.set()  # First, so that a message added after the look below rings.
         if not (self._messages or self.is_closed or (until_open and self.is_open)):
             await self._alarm.sleep(timeout)

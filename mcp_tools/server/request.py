@@ -6,11 +6,12 @@ round starts afresh, so a token revoked or a tool disabled while the user was th
 
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
 
 from django.http import HttpRequest
+from django.utils.module_loading import import_string
 
 from mcp_tools.calls import failures, limits
 from mcp_tools.calls.state import CallState, Stop, Stopped
@@ -56,7 +57,8 @@ class MCPRequest(CallState):
         self.transport = transport
         self.outbox = outbox
         self.result: JSON | Listing | None = None
-        self._runner, self._handle, self._reporter = runner, handle, Reporter(outbox)
+        self._runner, self._handle = runner, handle
+        self._reporter: Reporter | None = None
         self._run: Run | None = None
         self._stream: Stream | None = None
         self._timer: Timer | None = None  # Set for the length of a round.
@@ -69,7 +71,16 @@ class MCPRequest(CallState):
 
     async def respond(self) -> bytes | None:
         """The response, or None if the request was cancelled. Raises MCPError."""
-        with self._traced(), self._watched(), shutdown.Watch(self._runner.loop, self.shut_down):
+        message, session_id = self.message, self.transport.session_id
+        with ExitStack() as stack:
+            if get_settings().TRACING and self._handle is dispatch:
+                stack.enter_context(import_string("mcp_tools.server.tracing.span_of")(self))
+            if session_id and message.id is not None and message.method in TARGETS:
+                cancel = partial(self.stop, Stop.CANCELLED)
+                stack.enter_context(Watch(session_id, message.id, cancel))
+            if self._runner.loop:
+                shutdown.register(self._runner.loop, self.shut_down)
+                stack.callback(shutdown.unregister, self.shut_down)
             try:
                 return await self._converse()
             except Stopped:
@@ -79,7 +90,7 @@ class MCPRequest(CallState):
             except MCPError:
                 raise
             except Exception as error:
-                raise failures.as_protocol_error(error, self.message.method) from None
+                raise failures.as_protocol_error(error, message.method) from None
 
     async def _converse(self) -> bytes:
         while True:
@@ -159,9 +170,10 @@ class MCPRequest(CallState):
     # What a running handler's Context reaches.
 
     def check_request(self, target: Declaration, arguments: JSON, *, read_only: bool) -> None:
-        if isinstance(target, Tool):
+        if isinstance(target, Tool) and target.mirrors:
             self.transport.check_arguments(target, arguments)
-        if not (self.caller.revision.has_sessions or self.answers.rounds):
+        has_state = not request_state.FIELDS.isdisjoint(self.message.params)
+        if has_state and not (self.caller.revision.has_sessions or self.answers.rounds):
             request_state.take_up(self.answers, self.caller, self.message, read_only=read_only)
 
     def open_stream(self) -> None:
@@ -170,10 +182,12 @@ class MCPRequest(CallState):
 
     def progress(self, done: float, total: float | None, message: str | None) -> None:
         if self.caller.can_stream and not self.stopped:
+            self._reporter = self._reporter or Reporter(self.outbox)
             self._reporter.progress(self.message.meta.get("progressToken"), done, total, message)
 
     def log(self, level: str, data: Any) -> None:
         if self.caller.can_stream and not self.stopped:
+            self._reporter = self._reporter or Reporter(self.outbox)
             self._reporter.log(self.caller.log_level, level, data)
 
     @property
@@ -218,19 +232,6 @@ class MCPRequest(CallState):
         if self._run is not None:
             pool.shared().submit(self._run.abandon)
 
-    def _watched(self) -> AbstractContextManager[None]:
-        session_id, id = self.transport.session_id, self.message.id
-        if session_id and id is not None and self.message.method in TARGETS:
-            return Watch(session_id, id, partial(self.stop, Stop.CANCELLED))
-        return nullcontext()
-
-    def _traced(self) -> AbstractContextManager[None]:
-        if not get_settings().TRACING or self._handle is not dispatch:
-            return nullcontext()
-        from mcp_tools.server.tracing import span_of  # Imports OpenTelemetry.
-
-        return span_of(self)
-
     # The response.
 
     @property
@@ -259,7 +260,8 @@ class MCPRequest(CallState):
 
     def _encode(self, result: JSON | Listing, *, complete: bool = True) -> bytes:
         caller, method, self.result = self.caller, self.message.method, result
-        self._reporter.flush()
+        if self._reporter:
+            self._reporter.flush()
         if method in TARGETS and isinstance(result, dict):
             result = downgrades.result(result, caller.revision)
         common = common_fields(caller, method, complete=complete)

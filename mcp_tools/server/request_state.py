@@ -13,6 +13,8 @@ from mcp_tools.protocol.headers import TARGETS
 from mcp_tools.protocol.messages import Request, optional
 from mcp_tools.protocol.numbers import with_digits
 
+FIELDS = frozenset({"requestState", "inputResponses"})
+
 
 def seal(answers: Answers, caller: Caller, message: Request) -> str:
     return signing.dumps(with_digits(answers.dump()), salt=_binding(caller, message))

@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import enum
+import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ from django.http import HttpRequest
 from mcp_tools.calls.state import CallState
 from mcp_tools.conf import get_settings
 from mcp_tools.protocol.errors import Unavailable
-from mcp_tools.server.stacks import Locator, locate_me
+from mcp_tools.server.stacks import Locator, frame_of, locate_me
 from mcp_tools.threads import pool
 from mcp_tools.threads.coroutines import run_without_loop
 
@@ -133,7 +134,7 @@ class PoolRunner(Runner):
     def _as_request(self) -> Iterator[None]:
         """On these signals Django closes old connections, and libraries clear thread-locals."""
         scope = getattr(self.request, "scope", None)
-        self.locator = locator = locate_me()
+        self.locator = locator = partial(frame_of, threading.get_ident())
         try:
             details = {"environ": self.request.META} if scope is None else {"scope": scope}
             request_started.send(type(self), **details)

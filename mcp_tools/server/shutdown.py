@@ -21,25 +21,16 @@ _open: dict[Callable[[float], None], float] = {}  # With the grace that each has
 _loop: asyncio.AbstractEventLoop | None = None
 
 
-class Watch:
-    """Inside this, `callback` is told how many seconds are left if the worker is to exit."""
-
-    __slots__ = ("_callback",)
-
-    def __init__(
-        self, loop: asyncio.AbstractEventLoop | None, callback: Callable[[float], None]
-    ) -> None:
-        self._callback = callback
-        # Only the main thread may handle signals. A WSGI worker has no stream to end.
-        if loop is not None and threading.current_thread() is threading.main_thread():
+def register(loop: asyncio.AbstractEventLoop, callback: Callable[[float], None]) -> None:
+    """`callback` is told how many seconds are left, if the worker is to exit."""
+    if threading.current_thread() is threading.main_thread():  # No other may handle signals.
+        _open[callback] = float("inf")
+        if loop is not _loop:
             _watch(loop)
-            _open[callback] = float("inf")
 
-    def __enter__(self) -> None:
-        pass
 
-    def __exit__(self, *error: object) -> None:
-        _open.pop(self._callback, None)
+def unregister(callback: Callable[[float], None]) -> None:
+    _open.pop(callback, None)
 
 
 def _watch(loop: asyncio.AbstractEventLoop) -> None:

@@ -5,19 +5,24 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
+from functools import partial
 from types import FrameType
 from typing import Any
 
 Locator = Callable[[], FrameType | None]
 
 
+def frame_of(thread_id: int) -> FrameType | None:
+    return sys._current_frames().get(thread_id)
+
+
 def locate_me() -> Locator:
-    """A function with which another thread can see what this one is running by then."""
+    """A function with which another thread can see what this thread or greenlet is running."""
     thread_id = threading.get_ident()
-    if "gevent" in sys.modules and thread_id not in sys._current_frames():  # It is a greenlet.
+    if "gevent" in sys.modules and frame_of(thread_id) is None:
         greenlet = sys.modules["gevent"].getcurrent()
         return lambda: greenlet.gr_frame
-    return lambda: sys._current_frames().get(thread_id)
+    return partial(frame_of, thread_id)
 
 
 def format_stack(locator: Locator | None, task: asyncio.Task[Any] | None) -> str:

@@ -24,6 +24,9 @@ from mcp_tools.sessions import store
 
 Asker = Callable[[dict[str, JSON]], Awaitable[dict[str, JSON | None]]]
 
+# A message that claims any other version, known or not, is meant to stand without a session.
+SESSION_CLAIMS = (None, *SESSION_REVISIONS)
+
 
 class Transport:
     """Made for one message. Its methods that take a Caller or a request run on a thread."""
@@ -80,7 +83,3 @@ def claimed_version(message: Request | None) -> str | None:
     meta = message.params.get("_meta") if message else None
     version = meta.get(PROTOCOL_VERSION_META_KEY) if isinstance(meta, dict) else None
     return None if version is None else str(version)
-
-
-def is_stateless(message: Request | None) -> bool:
-    return claimed_version(message) not in (None, *SESSION_REVISIONS)

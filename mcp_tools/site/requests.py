@@ -4,7 +4,7 @@ This is the one module that relies on how Django's own middleware knows a user a
 """
 
 import io
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from django.conf import settings
@@ -14,6 +14,8 @@ from django.core.handlers.wsgi import WSGIRequest
 from django.http import HttpRequest
 from django.urls import get_script_prefix
 from django.utils.module_loading import import_string
+
+from mcp_tools.calls.callers import set_user
 
 _FORMS = ("application/x-www-form-urlencoded", "multipart/form-data")
 
@@ -81,14 +83,6 @@ def make_request(user: Any, auth: Any = None, path: str | None = None) -> HttpRe
     request = WSGIRequest(environ)
     set_user(request, user or AnonymousUser(), auth)
     return request
-
-
-def set_user(request: Any, user: Any, auth: Any) -> None:
-    request.user, request.auser, request.auth = user, partial(_awaitable, user), auth
-
-
-async def _awaitable(user: Any) -> Any:
-    return user
 
 
 @cache

@@ -8,7 +8,7 @@ from typing import Any
 
 from django.http import HttpRequest
 
-from mcp_tools.calls.callers import Caller
+from mcp_tools.calls.callers import Caller, set_user
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.models.base import primary
@@ -17,9 +17,8 @@ from mcp_tools.protocol.errors import InvalidRequest, Unauthenticated
 from mcp_tools.protocol.messages import Request, encode_request
 from mcp_tools.protocol.revisions import Revision
 from mcp_tools.server.outbox import Outbox
-from mcp_tools.server.transports import Asker, Transport, claimed_version, is_stateless
+from mcp_tools.server.transports import SESSION_CLAIMS, Asker, Transport, claimed_version
 from mcp_tools.sessions import store
-from mcp_tools.site.requests import set_user
 
 
 @dataclass
@@ -48,8 +47,8 @@ class StdioTransport(Transport):
             raise Unauthenticated("The user is inactive.")
         set_user(request, user, None)
         message = self._message
-        if is_stateless(message):
-            return self.stateless_caller(request, message, claimed_version(message) or "")
+        if (version := claimed_version(message)) not in SESSION_CLAIMS:
+            return self.stateless_caller(request, message, version or "")
         if message.method == "initialize":
             return self.caller_in_handshake(request, message)
         if self._connection.session_id is None:

@@ -79,7 +79,7 @@ class Pool(Executor):
         return bool(self._free_seats) or len(self._waiting) < queue
 
     def _fill_seat(self) -> None:
-        if self._waiting and self._free_seats:
+        if self._free_seats:
             self._free_seats -= 1
             self._start(self._waiting.popleft())
 
@@ -105,7 +105,8 @@ class Pool(Executor):
             if (thread := threading.get_ident()) in self._seated:
                 self._seated.remove(thread)
                 self._free_seats += 1
-                self._fill_seat()
+                if self._waiting:
+                    self._fill_seat()
 
 
 class _Door(Executor):
