@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 import httpx2
 import pytest
 
-from mcp_tools.calls.access import RECHECK_AFTER
+from mcp_tools.calls.pipeline import RECHECK_AFTER
 from tests.live.test_oauth import Person
 from tests.oauth.conftest import AUTHENTICATORS
 from tests.oauth.test_sign_in import CALLBACK, CHALLENGE, VERIFIER
