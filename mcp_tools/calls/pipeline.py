@@ -11,12 +11,11 @@ from functools import partial
 from asgiref.sync import sync_to_async
 from django.utils import timezone
 
-from mcp_tools.calls import failures, limits, middleware, transactions
+from mcp_tools.calls import failures, handlers, limits, middleware, transactions
 from mcp_tools.calls.access import Gate, Refused, recheck
 from mcp_tools.calls.audit import Record
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.confirmation import confirm
-from mcp_tools.calls.handlers import invoke, invoke_async
 from mcp_tools.calls.state import CallState, Stop, Stopped
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.handlers import Bound
@@ -64,15 +63,7 @@ class ToolRun:
             self.admit()
             with transactions.atomic(self._databases, self.state, self.name):
                 # In here, as a validator may lock rows or write. Its writes must roll back too.
-                bound = self._bound or self.prepare()
-                if self.middleware:
-                    result = middleware.run(self, bound)
-                else:
-                    result = invoke(self.state, bound.run, self.tool.handler.contract.tool_result)
-                if result.get("isError"):
-                    raise ErrorResult(result)
-                if self.entry.is_atomic:
-                    transactions.check_intact()
+                result = self.invoke(self._bound or self.prepare())
                 if self.needs_recheck:
                     recheck(self.caller, self.entry, self.effect_of_stopping)
                 self.state.settle()
@@ -97,13 +88,7 @@ class ToolRun:
         assert self._bound is not None
         try:
             with self.state.interruptible():
-                if self.middleware:
-                    result = await middleware.run_async(self, self._bound)
-                else:
-                    encode = self.tool.handler.contract.tool_result
-                    result = await invoke_async(self._bound.run, encode)
-                if result.get("isError"):
-                    raise ErrorResult(result)
+                result = await self.invoke_async(self._bound)
                 if self.needs_recheck:
                     await sync_to_async(recheck)(self.caller, self.entry, self.effect_of_stopping)
             self.state.settle()
@@ -162,6 +147,26 @@ class ToolRun:
         if self.state.cancelled:
             raise Stopped
         self.record.announce()
+
+    def invoke(self, bound: Bound) -> JSON:
+        if self.middleware:
+            result = middleware.run(self, bound)
+        else:
+            result = handlers.invoke(self.state, bound.run, self.tool.handler.contract.tool_result)
+        if result.get("isError"):
+            raise ErrorResult(result)
+        if self.entry.is_atomic:
+            transactions.check_intact()
+        return result
+
+    async def invoke_async(self, bound: Bound) -> JSON:
+        if self.middleware:
+            result = await middleware.run_async(self, bound)
+        else:
+            result = await handlers.invoke_async(bound.run, self.tool.handler.contract.tool_result)
+        if result.get("isError"):
+            raise ErrorResult(result)
+        return result
 
     def succeed(self, result: JSON) -> JSON:
         self.record.finish(Outcome.OK, result)
