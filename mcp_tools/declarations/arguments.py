@@ -5,12 +5,18 @@ from contextlib import suppress
 from typing import Any
 
 from mcp_tools.conf import get_settings
-from mcp_tools.declarations.problems import MAX_COLLECTED, Path, dotted, problems_of, refuse
+from mcp_tools.declarations.problems import (
+    MAX_COLLECTED,
+    Path,
+    dotted,
+    problems_of,
+    refuse,
+    unknown_argument,
+)
 from mcp_tools.declarations.scalars import Misfit, can_mean, tidy_scalar
 from mcp_tools.declarations.unions import closest, field_for, missing_from, name_for
 from mcp_tools.exceptions import InvalidArguments
 from mcp_tools.protocol import JSON
-from mcp_tools.protocol.errors import quoted
 from mcp_tools.protocol.messages import count_values
 from mcp_tools.protocol.numbers import decode
 from mcp_tools.protocol.schemas import branches, type_of, types_of
@@ -173,9 +179,8 @@ class Tidier:
             raise refuse([*self.problems, f"{path[0]}: {problem}"])
 
     def _refuse_key(self, path: Path, option: JSON) -> None:
-        names = ", ".join(option.get("properties", ()))
-        valid = f"Valid ones: {names}." if names else "There are none."
-        self._note(self.problems, f"{quoted(dotted(path))}: Unknown argument. {valid}")
+        problem = unknown_argument(path, option.get("properties", ()), len(self.problems))
+        self._note(self.problems, problem)
 
     def _note(self, problems: list[str], problem: str) -> None:
         problems.append(problem)

@@ -1,11 +1,16 @@
 """What was wrong with some arguments, in words for the model."""
 
+from collections.abc import Collection
+from difflib import get_close_matches
+
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from mcp_tools.exceptions import InvalidArguments
+from mcp_tools.protocol.errors import quoted
 
 MAX_SHOWN = 30
+MAX_NAMES = 20  # With more valid names than this, only the nearest are given.
 MAX_COLLECTED = 1_000  # A check stops here, as only the first few are shown.
 
 Path = tuple[str | int, ...]
@@ -41,6 +46,19 @@ def problems_of(error: ValidationError) -> list[str]:
         return [f"arguments: There are {count:,} problems. Send a small part, to see which."]
     errors = error.errors(include_url=False, include_input=False)
     return [_problem(each) for each in errors if each["type"] != OTHER_MEMBER]
+
+
+def unknown_argument(path: Path, names: Collection[str], earlier: int = 0) -> str:
+    """`earlier` counts the problems before it. No names are sought for one that is not shown."""
+    problem = f"{quoted(dotted(path))}: Unknown argument."
+    if not names:
+        return f"{problem} There are none."
+    if len(names) <= MAX_NAMES:
+        return f"{problem} Valid ones: {', '.join(names)}."
+    key = str(path[-1])[:100].lower()
+    if earlier < MAX_SHOWN and (nearest := get_close_matches(key, names, n=5, cutoff=0.5)):
+        return f"{problem} The nearest of the {len(names):,} valid ones: {', '.join(nearest)}."
+    return f"{problem} See the tool's schema for the {len(names):,} valid ones."
 
 
 def refuse(problems: list[str]) -> InvalidArguments:
