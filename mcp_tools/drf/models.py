@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from django.core.exceptions import FieldDoesNotExist
-from django.db import IntegrityError, models
+from django.db import models
 from rest_framework import exceptions, filters, pagination, permissions, serializers, viewsets
 from rest_framework.parsers import JSONParser
 from rest_framework.renderers import JSONRenderer
@@ -13,6 +13,9 @@ from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import blame
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
+from mcp_tools.drf.model_filters import Lookups, Ordering, lookups_for
+from mcp_tools.drf.saving import saving
+from mcp_tools.drf.scopeless import ScopelessSerializer
 from mcp_tools.drf.viewsets import Actions, register_viewset
 
 Rows = Callable[[Context], models.QuerySet[Any]]
@@ -29,6 +32,8 @@ def register_model(
     defaults: Callable[[Context], Mapping[str, Any]] | None = None,
     search_fields: Sequence[str] | None = None,
     filter_fields: Sequence[str] | None = None,
+    range_fields: Sequence[str] | None = None,
+    read_only_fields: Sequence[str] = (),
     page_size: int = 25,
     registry: Registry = default_registry,
 ) -> None:
@@ -43,26 +48,33 @@ def register_model(
         names = list(dict.fromkeys([model._meta.pk.name, *fields]))
         columns = [column for name in names if (column := _column(model, name))]
         if "create" in actions and defaults is None:
-            _check_creatable(model, names)
+            _check_creatable(model, [name for name in names if name not in read_only_fields])
         if search_fields is None:
             search_fields = [each.name for each in columns if _is_text(each)]
         if filter_fields is None:
             filter_fields = [each.name for each in columns if _is_category(each)]
-        if unlisted := {*filter_fields, *(related or ())} - {each.name for each in columns}:
+        if range_fields is None:
+            range_fields = [each.name for each in columns if _is_quantity(each)]
+        unlisted = {*filter_fields, *range_fields, *(related or ())} - {
+            each.name for each in columns
+        }
+        if unlisted := unlisted | ({*read_only_fields} - {*names}):
             raise ValueError(f"{min(unlisted)!r} must be one of the listed model fields.")
     relations = [each for each in columns if each.is_relation]
     ordering = [each.name for each in columns if each.concrete and not each.is_relation]
-    attributes = {
+    attributes: dict[str, Any] = {
         "__module__": model.__module__,
         "__doc__": None,
-        "queryset": model._default_manager.all(),
-        "serializer_class": _serializer_for(model, names, relations, related or {}),
+        "queryset": models.QuerySet(model).none(),  # The manager may need a request's scope.
+        "serializer_class": _serializer_for(
+            model, names, relations, related or {}, read_only_fields
+        ),
         "pagination_class": type(
             "Pages", (pagination.PageNumberPagination,), {"page_size": page_size}
         ),
-        "filter_backends": [_Equals, *[filters.SearchFilter] * bool(search_fields), _Ordering],
+        "filter_backends": [Lookups, *[filters.SearchFilter] * bool(search_fields), Ordering],
         "search_fields": search_fields,
-        "filter_fields": filter_fields,
+        "lookups": lookups_for(filter_fields, range_fields),
         "ordering_fields": ordering,
         "listed": fields,
         "prefetched": list(_prefetches(relations)),
@@ -79,26 +91,35 @@ class _ModelPermissions(permissions.DjangoModelPermissions):
         "GET": ["%(app_label)s.view_%(model_name)s"],
     }
 
+    def has_permission(self, request: Any, view: Any) -> bool:
+        # DRF's would call get_queryset(), which may need a scope that a listing does not have.
+        needed = self.get_required_permissions(request.method, view.queryset.model)
+        return bool(
+            request.user and request.user.is_authenticated and request.user.has_perms(needed)
+        )
+
 
 class _ModelTools(viewsets.ModelViewSet[Any]):
     permission_classes = [_ModelPermissions]
     # Whatever the project's REST API uses, which may be nothing like this.
     parser_classes, renderer_classes, versioning_class = [JSONParser], [JSONRenderer], None
     request: Any
+    queryset: Any
     prefetched: list[str]
     rows: Any
     defaults: Any
 
     def get_queryset(self) -> models.QuerySet[Any]:
-        rows = self.rows(self.request.mcp_context).all() if self.rows else super().get_queryset()
-        return rows.prefetch_related(*self.prefetched)
+        manager = self.queryset.model._default_manager
+        rows: models.QuerySet[Any] = self.rows(self.request.mcp_context) if self.rows else manager
+        return rows.all().prefetch_related(*self.prefetched)
 
     def perform_create(self, serializer: Any) -> None:
         defaults = self.defaults(self.request.mcp_context) if self.defaults else {}
-        self._save(serializer, **defaults)
+        self._save(serializer, defaults)
 
     def perform_update(self, serializer: Any) -> None:
-        self._save(serializer)
+        self._save(serializer, {})
 
     def perform_destroy(self, instance: Any) -> None:
         try:
@@ -106,73 +127,20 @@ class _ModelTools(viewsets.ModelViewSet[Any]):
         except (models.ProtectedError, models.RestrictedError):
             raise exceptions.ValidationError("Other rows depend on this one.") from None
 
-    def _save(self, serializer: Any, **values: Any) -> None:
-        try:
-            instance = serializer.save(**values)
-        except IntegrityError:  # The serializer cannot check a constraint on a field it lacks.
-            raise exceptions.ValidationError("Those values clash with a row or a rule.") from None
-        if self.rows and not self.get_queryset().filter(pk=instance.pk).exists():
-            raise exceptions.PermissionDenied("Those values would put the row out of your reach.")
-
-
-class _Equals(filters.BaseFilterBackend):
-    def filter_queryset(self, request: Any, queryset: Any, view: Any) -> Any:
-        for name in view.filter_fields:
-            if (text := request.query_params.get(name)) is not None:
-                column = queryset.model._meta.get_field(name)
-                try:
-                    value = _value_field(column).run_validation(text)
-                except exceptions.ValidationError as error:
-                    raise exceptions.ValidationError({name: error.detail}) from None
-                queryset = queryset.filter(**{name + "__pk" * column.is_relation: value})
-        return queryset
-
-    def get_schema_operation_parameters(self, view: Any) -> list[Any]:
-        from mcp_tools.drf.openapi import inspecting  # Imports drf-spectacular.
-
-        with inspecting(view, "GET") as inspector:
-            columns = map(view.queryset.model._meta.get_field, view.filter_fields)
-            return [
-                {
-                    "name": column.name,
-                    "in": "query",
-                    "description": f"Only rows with this {column.attname}.",
-                    "schema": inspector._map_serializer_field(_value_field(column), "request"),
-                }
-                for column in columns
-            ]
-
-
-class _Ordering(filters.OrderingFilter):
-    def get_ordering(self, request: Any, queryset: Any, view: Any) -> list[Any]:
-        given = request.query_params.get(self.ordering_param)
-        terms = [term.strip() for term in given.split(",")] if given else []
-        if any(term.removeprefix("-") not in view.ordering_fields for term in terms):
-            raise exceptions.ValidationError({self.ordering_param: self._help(view)})
-        # Ends with the primary key, or rows that tie could repeat or vanish between pages.
-        return [*(terms or queryset.query.order_by or queryset.model._meta.ordering), "pk"]
-
-    def get_schema_operation_parameters(self, view: Any) -> list[Any]:
-        (parameter,) = super().get_schema_operation_parameters(view)
-        return [{**parameter, "description": self._help(view)}]
-
-    def _help(self, view: Any) -> str:
-        return f"Sort by one of: {', '.join(view.ordering_fields)}. Start with - to reverse."
-
-
-def _value_field(column: Any) -> serializers.Field[Any, Any, Any, Any]:
-    """A serializer field for a column's values. A relation's are its ids, existing or not."""
-    while column.is_relation:
-        column = column.related_model._meta.pk
-    kind, options = serializers.ModelSerializer().build_standard_field(column.name, column)
-    kept = ("choices", "max_digits", "decimal_places", "model_field")
-    field: Any = kind(**{key: value for key, value in options.items() if key in kept})
-    field.field_name = column.name
-    return field  # type: ignore[no-any-return]
+    def _save(self, serializer: Any, defaults: Mapping[str, Any]) -> None:
+        with saving(serializer, defaults) as row:
+            if self.rows and not self.get_queryset().filter(pk=row.pk).exists():
+                raise exceptions.PermissionDenied(
+                    "Those values would put the row out of your reach."
+                )
 
 
 def _serializer_for(
-    model: Any, names: list[str], relations: list[Any], related: Mapping[str, Rows]
+    model: Any,
+    names: list[str],
+    relations: list[Any],
+    related: Mapping[str, Rows],
+    read_only: Sequence[str],
 ) -> type[serializers.ModelSerializer[Any]]:
     labels: dict[str, Any] = {}
     for relation in relations:
@@ -198,9 +166,13 @@ def _serializer_for(
 
     # Writing a reverse relation would change rows of another model, under no permission of its.
     reverse = [_attribute_of(each) for each in relations if _is_reverse(each)]
-    options = {"model": model, "fields": [*names, *labels], "read_only_fields": reverse}
+    options = {
+        "model": model,
+        "fields": [*names, *labels],
+        "read_only_fields": [*reverse, *read_only],
+    }
     attributes = {"Meta": type("Meta", (), options), "get_fields": get_fields, **labels}
-    return type(f"{model.__name__}Serializer", (serializers.ModelSerializer,), attributes)
+    return type(f"{model.__name__}Serializer", (ScopelessSerializer,), attributes)
 
 
 def _prefetches(relations: list[Any], prefix: str = "", depth: int = 3) -> Iterator[str]:
@@ -246,6 +218,11 @@ def _is_category(column: Any) -> bool:
     return isinstance(column, models.BooleanField | models.ForeignKey) or bool(
         getattr(column, "choices", None)
     )
+
+
+def _is_quantity(column: Any) -> bool:
+    kinds = models.DateField | models.DecimalField | models.FloatField | models.IntegerField
+    return isinstance(column, kinds) and not (column.choices or column.primary_key)
 
 
 def _is_reverse(relation: Any) -> bool:
