@@ -28,9 +28,11 @@ from mcp_tools.calls.transactions import check_intact
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.instances import too_many_rows
+from mcp_tools.drf.ordering import check_ordering
 from mcp_tools.drf.permissions import is_refused_outright
 from mcp_tools.drf.routes import Route, routes_of
 from mcp_tools.drf.stand_ins import stand_in_users
+from mcp_tools.drf.watching import Reads, WatchedQuery
 from mcp_tools.models import sqlite
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.revisions import LATEST
@@ -57,6 +59,8 @@ class Payload:
     query: QueryDict = field(default_factory=lambda: QueryDict(mutable=True))
     body: Any = None
     has_files: bool = False
+    renamed_paging: dict[str, str] = field(default_factory=dict)  # Attributes for the paginator.
+    reads: Reads | None = None  # If given, it is told which keys of the query the view reads.
     base_url: str = ""  # Filled in on dispatch: the request's URL, less its query.
 
 
@@ -70,6 +74,7 @@ class Action:
     own_initkwargs: dict[str, Any]
     url_path: str = ""
     serializer: Any = None
+    parameters: tuple[Any, ...] = ()
     url_kwargs: tuple[str, ...] | None = None
     version: str | None = None
 
@@ -200,6 +205,8 @@ class Action:
         request.method, request.path = self.method.upper(), self._path(kwargs)
         request.path_info = "/" + request.path.removeprefix(get_script_prefix())
         request.GET, request._body, request._stream = payload.query, body, io.BytesIO(body)
+        if payload.reads:
+            request.GET = WatchedQuery.of(payload.query, payload.reads)
         request.content_type, request.content_params = "application/json", {}
         request.META = {
             **{k: v for k, v in request.META.items() if not k.startswith("HTTP_IF_")},
@@ -251,6 +258,11 @@ class _ForMCP:
                 request.META["CONTENT_TYPE"] = "multipart/form-data"
         return wrapped
 
+    def initial(self: Any, request: Any, *args: Any, **kwargs: Any) -> None:
+        super().initial(request, *args, **kwargs)  # type: ignore[misc]
+        for attribute, name in request.mcp_payload.renamed_paging.items():
+            setattr(self.paginator, attribute, name)
+
     def determine_version(self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
         if self.mcp_action.version and self.versioning_class:
             return self.mcp_action.version, self.versioning_class()
@@ -258,6 +270,11 @@ class _ForMCP:
 
     def get_serializer_class(self) -> Any:
         return self.mcp_action.serializer or super().get_serializer_class()  # type: ignore[misc]
+
+    def filter_queryset(self, queryset: Any) -> Any:
+        queryset = super().filter_queryset(queryset)  # type: ignore[misc]
+        check_ordering(self, queryset)
+        return queryset
 
     def paginate_queryset(self, queryset: Any) -> Any:
         page, limit = super().paginate_queryset(queryset), get_settings().MAX_ROWS  # type: ignore[misc]

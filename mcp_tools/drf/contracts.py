@@ -1,28 +1,34 @@
 """An action as a tool: flat arguments in, and the viewset's response out."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
+from django.utils.datastructures import MultiValueDictKeyError
 from rest_framework.fields import HiddenField
 
+from mcp_tools.conf import get_settings
 from mcp_tools.declarations.arguments import Tidier, refuse
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound
-from mcp_tools.declarations.results import json_text
-from mcp_tools.declarations.schemas import published_input, raw_validator
+from mcp_tools.declarations.problems import unknown_argument
+from mcp_tools.declarations.scalars import Misfit
+from mcp_tools.declarations.schemas import ALIASES, published_input, raw_validator
 from mcp_tools.drf.actions import Action, Payload
-from mcp_tools.drf.descriptions import Description, Parameter
+from mcp_tools.drf.descriptions import Description
 from mcp_tools.drf.files import FILE_SCHEMA, with_uploads
 from mcp_tools.drf.openapi import inspecting
 from mcp_tools.drf.outputs import output_schema
+from mcp_tools.drf.queries import BLANK, SINGLE, Parameter, as_text, is_blank
 from mcp_tools.drf.responses import result_of
+from mcp_tools.drf.watching import Reads
 from mcp_tools.protocol import JSON
-from mcp_tools.protocol.numbers import with_digits
 from mcp_tools.protocol.schemas import subschemas
 
 WHOLE_BODY = "data"  # The argument for a body that is not an object, such as a list.
+
+Query = dict[str, list[str]]
 
 
 class ActionContract:
@@ -46,7 +52,8 @@ class ActionContract:
         # Each argument's name, and where it goes: a parameter, or a field of the body.
         self._parameters: dict[str, Parameter] = {}
         self._fields: dict[str, str] = {}
-        self._schema = self._flatten(parameters)
+        self._schema = self._flatten(parameters.all)
+        self._reserved, self._renamed_paging = parameters.reserved, parameters.renamed_paging
         self.input_schema = published_input(self._schema)
         self.is_recursive = "$defs" in self.input_schema or "$defs" in (self.output_schema or {})
         self.hides_arguments = self.input_schema.get("additionalProperties") is True
@@ -59,12 +66,17 @@ class ActionContract:
         schema, is_patch = self._schema, self._action.method == "patch"
         if arguments.keys() - schema["properties"].keys():
             schema = {**schema, "properties": {**self._own_fields(context), **schema["properties"]}}
+        # A read is harmless to try, so the view itself shows whether it takes these.
+        undescribed: JSON = {name: {} for name in self._undescribed(arguments)}
+        if undescribed:
+            schema = {**schema, "properties": schema["properties"] | undescribed}
         if is_patch:  # Here a null is a change, never a way to leave it out.
             nulls = [name for name in self._fields if arguments.get(name, "") in (None, "null")]
             schema = {**schema, "required": [*schema.get("required", ()), *nulls]}
         # To a filter, the text "null" may ask for the rows that have no value.
         verbatim = [name for name in self._parameters if arguments.get(name) == "null"]
         tidier = Tidier(schema, partial=is_patch)
+        tidier.problems += self._blank_filters(arguments)
         arguments = tidier.tidy(arguments, verbatim)
         payload = self._sort(arguments, tidier.problems)
         if tidier.problems:
@@ -75,8 +87,15 @@ class ActionContract:
         return value
 
     def _call(self, context: Context, payload: Payload, arguments: JSON) -> JSON:
-        response = self._action.dispatch(context, payload)
-        arguments_for = partial(self._arguments_for, arguments)
+        try:
+            response = self._action.dispatch(context, payload)
+        except MultiValueDictKeyError:  # The key that it lacks may be one that was misspelt.
+            self._check_reads(payload, arguments)
+            raise
+        # A view reads nothing for a page from its cache, which has an age, and little if it fails.
+        if response.status_code < 400 and not response.has_header("Age"):
+            self._check_reads(payload, arguments)
+        arguments_for = partial(self._arguments_for, arguments, dict(payload.query.lists()))
         result = result_of(response, context.request, payload.base_url, arguments_for)
         # A wrong @extend_schema must not let a write commit and then fail the client's check.
         checked = self.output_schema and self._action.method != "get"
@@ -90,6 +109,7 @@ class ActionContract:
 
     def _flatten(self, parameters: list[Parameter]) -> JSON:
         body, properties, required = self._body or {}, {}, []
+        aliases: dict[str, str] = {}
         field, variable = self._action.lookup
         for parameter in sorted(parameters, key=lambda each: not each.in_url):
             name = parameter.name
@@ -97,7 +117,10 @@ class ActionContract:
                 name = (
                     "id" if field == "pk" else field.partition("__")[0] if "__i" in field else field
                 )
-            name = f"query_{name}" if name in properties else name
+            is_field = parameter.origin == "guess" and name in body.get("properties", ())
+            if is_field:
+                aliases[f"new_{name}"] = name
+            name = f"query_{name}" if name in properties or is_field else name
             self._parameters[name], properties[name] = parameter, parameter.schema
             required += [name] * parameter.required
         if body and body.get("type") != "object":
@@ -108,28 +131,70 @@ class ActionContract:
                 # Such as a slug that both finds the object and can be changed.
                 name = f"new_{field}" if field in properties else field
                 self._fields[name], properties[name] = field, schema
-                required += [name] * (name == field and field in body.get("required", ()))
+                if field in body.get("required", ()) and not self._fills(field):
+                    required.append(name)
         flat: JSON = {"type": "object", "properties": properties, "required": required}
         flat |= {key: body[key] for key in ("$defs", "additionalProperties") if key in body}
+        if aliases:
+            flat[ALIASES] = aliases
+            self._fields = aliases | self._fields
         flat |= {"additionalProperties": True} if self._has_open_query else {}
         return {key: value for key, value in flat.items() if key != "required" or value}
 
+    def _fills(self, field: str) -> bool:
+        """Whether a parameter of the field's name also gives it its value, by default."""
+        return field in self._parameters and self._parameters[field].origin == "view"
+
+    def _undescribed(self, arguments: JSON) -> list[str]:
+        """The arguments to pass on in the query, though no such parameters are known."""
+        known = self._schema["properties"]
+        lacks_some = any(name not in arguments for name in self._schema.get("required", ()))
+        if self._action.method != "get" or (lacks_some and not self._has_open_query):
+            return []
+        withheld = {*get_settings().IGNORED_ARGUMENTS}
+        if not self._has_open_query:
+            withheld |= self._reserved
+        return [name for name in arguments if name not in known and name not in withheld]
+
+    def _blank_filters(self, arguments: JSON) -> list[str]:
+        """Elsewhere a blank is as good as left out. Here it would widen a write to every row."""
+        if self._action.method == "get":
+            return []
+        return [
+            f"{name}: {BLANK}"
+            for name, parameter in self._parameters.items()
+            if parameter.origin == "filter" and is_blank(arguments.get(name))
+        ]
+
+    def _check_reads(self, payload: Payload, arguments: JSON) -> None:
+        reads = payload.reads
+        if reads is None or reads.everything:
+            return
+        problems: list[str] = []
+        for name in self._undescribed(arguments):
+            values = payload.query.getlist(name)
+            if name not in reads.keys:
+                names = self._schema["properties"]
+                problems.append(unknown_argument((name,), names, len(problems)))
+            elif len(values) > 1 and name not in reads.lists:
+                problems.append(f"{name}: {SINGLE}")
+        if problems:
+            raise refuse(problems)
+
     def _sort(self, arguments: JSON, problems: list[str]) -> Payload:
-        payload = Payload(has_files=self._has_files)
-        for name, parameter in self._with_undescribed(arguments).items():
+        payload = Payload(has_files=self._has_files, renamed_paging=self._renamed_paging)
+        others = {n: Parameter(n, False, {}, origin="guess") for n in self._undescribed(arguments)}
+        if others:
+            payload.reads = Reads()
+        for name, parameter in (self._parameters | others).items():
             value = arguments.get(name)
             if value is None or (value == "" and parameter.in_url):
                 problems += [f"{name}: Field required"] * parameter.required
                 continue
-            if not parameter.in_url:
-                texts = [_text(each) for each in (value if isinstance(value, list) else [value])]
-                texts = [",".join(texts)] if parameter.is_comma_separated else texts
-                payload.query.setlist(parameter.name, texts)
-                continue
             try:
-                payload.url[parameter.name] = self._action.convert(parameter.name, _segment(value))
-            except ValueError:
-                problems.append(f"{name}: No URL of this API has such a value.")
+                self._place(parameter, value, payload)
+            except Misfit as misfit:
+                problems.append(f"{name}: {misfit}")
         if self._body is None:
             return payload
         if self._has_files:
@@ -139,14 +204,27 @@ class ActionContract:
             return payload
         kept = {
             field: arguments[field]
-            for name, field in self._fields.items()
-            if name != field and field in arguments and field in self._body.get("required", ())
+            for field in self._fields.values()
+            if self._fills(field) and field in arguments and field in self._body.get("required", ())
         }
         sent = {
             self._fields.get(k, k): v for k, v in arguments.items() if k not in self._parameters
         }
         payload.body = kept | sent
         return payload
+
+    def _place(self, parameter: Parameter, value: Any, payload: Payload) -> None:
+        if parameter.in_url:
+            try:
+                payload.url[parameter.name] = self._action.convert(parameter.name, _segment(value))
+            except ValueError:
+                raise Misfit("No URL of this API has such a value.") from None
+            return
+        pairs = list(parameter.pairs(value))
+        if taken := {key for key, _ in pairs if key in payload.query}:
+            raise Misfit(f"Another argument also sets {min(taken)!r}. Send only one of the two.")
+        for key, text in pairs:
+            payload.query.appendlist(key, text)
 
     def _own_fields(self, context: Context) -> JSON:
         """Fields that this caller's serializer has, and the one that was described lacks."""
@@ -156,41 +234,26 @@ class ActionContract:
                 return {n: {} for n, f in fields.items() if not f.read_only and not _is_hidden(f)}
         return {}
 
-    def _with_undescribed(self, names: Iterable[str]) -> dict[str, Parameter]:
-        others = {name: Parameter(name, False, {}) for name in names if self._has_open_query}
-        return others | self._parameters
-
-    def _arguments_for(self, arguments: JSON, query: dict[str, list[str]]) -> JSON:
+    def _arguments_for(self, arguments: JSON, sent: Query, query: Query) -> JSON:
         """The arguments that would make the request which a page's link makes."""
+        names = {each.name: name for name, each in self._parameters.items() if not each.in_url}
         linked = dict(arguments)
-        for name, parameter in self._with_undescribed([*arguments, *query]).items():
-            values = query.get(parameter.name)
-            if parameter.in_url or (
-                values and name in arguments and _same(values, arguments[name])
-            ):
+        for key in sent | query:
+            values, name = query.get(key), names.get(key, key)
+            if values == sent.get(key) or (key not in names and self._action.method != "get"):
                 continue
             linked.pop(name, None)
             if values:
-                is_number = parameter.schema.get("type") == "integer" and values[0].isdecimal()
-                linked[name] = int(values[0]) if is_number else values[0]
+                kind = self._schema["properties"].get(name, {}).get("type")
+                first = int(values[0]) if kind == "integer" and values[0].isdecimal() else values[0]
+                linked[name] = values if len(values) > 1 else first
         return linked
-
-
-def _text(value: Any) -> str:
-    value = with_digits(value)
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return value if isinstance(value, str) else json_text(value)
 
 
 def _segment(value: Any) -> str:
     if isinstance(value, bool | list | dict):
         raise ValueError(value)
-    return _text(value)
-
-
-def _same(values: list[str], argument: Any) -> bool:
-    return isinstance(argument, list) or values == [_text(argument)]
+    return as_text(value)
 
 
 def _is_hidden(field: Any) -> bool:

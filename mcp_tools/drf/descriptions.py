@@ -2,7 +2,6 @@
 
 import inspect
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +12,7 @@ from rest_framework import mixins
 
 from mcp_tools.drf.actions import Action
 from mcp_tools.drf.files import FILE_SCHEMA
+from mcp_tools.drf.parameters import Parameters, listed
 from mcp_tools.drf.sources import VIEWS_OWN, usage_of
 from mcp_tools.protocol import JSON
 
@@ -29,15 +29,6 @@ _SUMMARIES = {
 }
 
 
-@dataclass(frozen=True)
-class Parameter:
-    name: str
-    in_url: bool
-    schema: JSON
-    required: bool = False
-    is_comma_separated: bool = False
-
-
 class Description:
     """Raises ValueError, with the fix, for an action that cannot be described."""
 
@@ -50,10 +41,11 @@ class Description:
     @cached_property
     def text(self) -> str:
         action = self.action
-        own, general = get_doc(getattr(self.view, action.name)), get_doc(action.viewset)
+        handler = getattr(self.view, action.name)
         declared = self.inspector.get_description()
-        if declared and declared not in (own, general):
+        if declared and declared not in (get_doc(handler), get_doc(action.viewset)):
             return str(declared)
+        own, general = _docs_of(action.viewset, action.name)
         summary = self.inspector.get_summary()
         if own:
             return "\n\n".join(filter(None, (summary, own)))
@@ -64,45 +56,8 @@ class Description:
         return f"{summary}\n\n{general}".strip()
 
     @cached_property
-    def parameters(self) -> list[Parameter]:
-        view, inspector, calls = self.view, self.inspector, self._usage.calls
-        lists = "filter_queryset" in calls and "get_object" not in calls
-        filters = getattr(view, "filter_backends", ()) if lists else ()
-        filterset = any(getattr(view, f"filterset_{kind}", None) for kind in ("class", "fields"))
-        if filters and filterset and self._model is None:
-            raise ValueError(
-                "its filters cannot be described without the model. Add "
-                "'queryset = Model.objects.none()' to the viewset."
-            )
-        if self._model:
-            # Or spectacular calls get_queryset(), and drops the filters if that needs a user.
-            view.queryset = self._model._default_manager.none()
-        if filters and self.action.name != "list":
-            inspector.get_filter_backends = lambda: filters
-        pages = bool({"paginate_queryset", "paginator"} & calls)
-        inspector._is_list_view = lambda serializer=None: self.action.name == "list"
-        if not pages or self.action.name != "list":
-            paginator = inspector._get_paginator() if pages else None
-            paging = paginator.get_schema_operation_parameters(view) if paginator else []
-            inspector._get_pagination_parameters = lambda: paging
-        inspector._get_format_parameters = list
-        declared = {
-            (each["in"], each["name"]): Parameter(
-                each["name"],
-                each["in"] == "path",
-                inspector.json_schema({**each["schema"], "description": each.get("description")}),
-                each.get("required", False),
-                each.get("explode") is False,
-            )
-            for each in inspector._get_parameters()
-            if each["in"] == "query" or each["name"] in self.action.variables
-        }
-        by_hand = [
-            Parameter(name, False, _listed({"type": "string"}, many))
-            for name, many in self._usage.keys["query"].items()
-            if ("query", name) not in declared
-        ]
-        return [*declared.values(), *by_hand]
+    def parameters(self) -> Parameters:
+        return Parameters(self.action, self.inspector, self._model, self._usage)
 
     @property
     def has_open_query(self) -> bool:
@@ -131,11 +86,29 @@ class Description:
 
     def declared(self, getter: str) -> Any:
         """What @extend_schema says, if anything."""
-        self.inspector._get_serializer = lambda: UNDECLARED
+        guesses = []
+
+        def guess() -> Any:
+            # A project's own AutoSchema may look into it, so it is what spectacular would give.
+            guesses.append(type(self.inspector)._get_serializer(self.inspector))
+            return guesses[-1]
+
+        self.inspector._get_serializer = guess
         try:
-            return getattr(self.inspector, getter)()
+            found = getattr(self.inspector, getter)()
+        except Exception:
+            if not guesses:
+                raise
+            return UNDECLARED
         finally:
             del self.inspector._get_serializer
+        if not guesses:
+            return found
+        # The view's serializer, or a variant of it, says nothing about this action in particular.
+        is_variant = isinstance(getattr(found, "child", found), type(guesses[-1]))
+        if found is guesses[-1] or is_variant or getter == "get_response_serializers":
+            return UNDECLARED
+        return found
 
     def serializer(self, **options: Any) -> Any:
         view = self.view
@@ -177,7 +150,7 @@ class Description:
             return schema
         for part, kind in (("body", {}), ("files", FILE_SCHEMA)):
             for name, many in usage.keys[part].items():
-                schema["properties"].setdefault(name, _listed(kind, many))
+                schema["properties"].setdefault(name, listed(kind, many))
         if is_open or len(validators) > 1:
             schema["additionalProperties"] = True
             schema.pop("required", None)  # The code may well fill those in itself.
@@ -197,5 +170,19 @@ class Description:
         return None
 
 
-def _listed(schema: JSON, many: bool) -> JSON:
-    return {"type": "array", "items": schema} if many else dict(schema)
+def _docs_of(viewset: type, name: str) -> tuple[str, str]:
+    """The action's docstring and the viewset's, unless they come from a class for general use.
+
+    That of a mixin or a base class tells a programmer about the class, and not about these rows.
+    """
+    shared = [
+        base
+        for base in viewset.__mro__[1:]
+        if all(getattr(base, each, None) is None for each in ("queryset", "serializer_class"))
+    ]
+    own, general = get_doc(getattr(viewset, name)), get_doc(viewset)
+    if name in _SUMMARIES and any(own == get_doc(vars(base).get(name)) for base in shared):
+        own = ""
+    if not viewset.__doc__ and any(general == get_doc(base) for base in shared):
+        general = ""
+    return own, general

@@ -4,15 +4,14 @@ This only keeps an action off the list. In any doubt it is listed, and the real 
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NoReturn
 
 from django.core.exceptions import PermissionDenied
-from rest_framework import exceptions, permissions, views
+from rest_framework import exceptions, permissions
 
 from mcp_tools.declarations.context import Context
-
-# A view that overrides one of these may set things up for its permissions to look at.
-_SET_UP = ("dispatch", "initial", "setup", "check_permissions", "perform_authentication")
+from mcp_tools.drf.set_up import prepared_by
 
 
 def is_refused_outright(
@@ -25,9 +24,16 @@ def is_refused_outright(
         if variables:
             view.kwargs = request.parser_context["kwargs"] = _Unknown()
             request.resolver_match.kwargs = view.kwargs
-        rules = view.get_permissions()
-        if any(getattr(type(view), name) is not getattr(views.APIView, name) for name in _SET_UP):
-            rules = [rule for rule in rules if type(rule) in _STOCK]
+        rules, prepared = view.get_permissions(), prepared_by(view.__class__)
+        if prepared != frozenset():
+            stock = [rule for rule in rules if type(rule).has_permission in _STOCK]
+            if not all(rule.has_permission(request, view) for rule in stock):
+                return True
+            if prepared is None:
+                return False
+            for each in (view, request, request._request):
+                each.__class__ = _blind_to(each.__class__, prepared)
+            rules = view.get_permissions()
         return not all(rule.has_permission(request, view) for rule in rules)
     except (PermissionDenied, exceptions.PermissionDenied, exceptions.NotAuthenticated):
         return True
@@ -36,11 +42,18 @@ def is_refused_outright(
 
 
 _STOCK = (
-    permissions.DjangoModelPermissions,
-    permissions.IsAdminUser,
-    permissions.IsAuthenticated,
-    permissions.IsAuthenticatedOrReadOnly,
+    permissions.DjangoModelPermissions.has_permission,
+    permissions.IsAdminUser.has_permission,
+    permissions.IsAuthenticated.has_permission,
+    permissions.IsAuthenticatedOrReadOnly.has_permission,
 )
+
+
+@cache
+def _blind_to(kind: type, attributes: frozenset[str]) -> type:
+    """A rule that looks at what is yet to be prepared cannot be decided now."""
+    unknown = property(_Unknown.__getattr__)
+    return type(kind.__name__, (kind,), dict.fromkeys(attributes, unknown))
 
 
 class _Unknown:

@@ -18,6 +18,12 @@ VIEWS_OWN: Any = object()  # Stands for whatever get_serializer() gives.
 
 _PARTS = {"query_params": "query", "GET": "query", "data": "body", "POST": "body", "FILES": "files"}
 _OWN_MAKERS = {"self.get_serializer", "self.serializer_class", "self.get_serializer_class()"}
+# DRF calls these for every action.
+_HOOKS = ("dispatch", "initialize_request", "initial", "finalize_response")
+_FOLLOWED = (ast.Assign, ast.Attribute, ast.Call, ast.Compare, ast.keyword)
+_MAX_DEPTH = 4  # Of functions that hand the request on to one another.
+
+Slot = int | str  # Where a call has the request: a position, or a keyword.
 
 
 @dataclass
@@ -29,101 +35,172 @@ class Usage:
     opaque: set[str] = field(default_factory=set)  # The parts that are also used in other ways.
     validators: set[tuple[Any, bool]] = field(default_factory=set)  # Each with its `many`.
     calls: set[str] = field(default_factory=set)  # The view's attributes that are reached.
+    handed: set[tuple[str, Slot]] = field(default_factory=set)  # Its methods that get the request.
+
+    def note(self, part: str, keys: dict[str, bool]) -> None:
+        for key, many in keys.items():
+            self.keys[part][key] = many or self.keys[part].get(key, False)
+
+    def absorb(self, other: "Usage") -> None:
+        for part, keys in other.keys.items():
+            self.note(part, keys)
+        self.opaque |= other.opaque
+        self.validators |= other.validators
 
 
 def usage_of(viewset: type, action: str, helpers: list[Any]) -> Usage:
     """Follows the action through the view's own methods. `helpers` are filters and permissions."""
-    usage = Usage()
-    _follow(usage, viewset, action)
+    usage, around = Usage(), Usage()
+    _follow(usage, viewset, action, frozenset([0]))
+    for hook in _HOOKS:
+        _follow(around, viewset, hook, frozenset([0]))
+    usage.note("query", around.keys["query"])
     for helper in helpers:
         for name in ("filter_queryset", "has_permission"):
             function = getattr(helper, name, None)
             is_library = getattr(function, "__module__", "").startswith(("rest_fr", "django_filt"))
             if function and not is_library:
-                usage.keys["query"] |= _read(function).keys["query"]
+                usage.note("query", _read(function, frozenset([1])).keys["query"])
     return usage
 
 
-def _follow(usage: Usage, viewset: type, name: str) -> None:
-    if name in usage.calls:
+@cache
+def parsed(function: Any) -> ast.Module | None:
+    try:
+        return ast.parse(textwrap.dedent(inspect.getsource(function)))
+    except (OSError, SyntaxError, TypeError):
+        return None
+
+
+def _follow(usage: Usage, viewset: type, name: str, slots: frozenset[Slot]) -> None:
+    handed = {(name, slot) for slot in slots}
+    if name in usage.calls and handed <= usage.handed:
         return
     usage.calls.add(name)
+    usage.handed |= handed
     for base in viewset.__mro__:
-        function = vars(base).get(name)
-        if not inspect.isfunction(function := getattr(function, "fget", function)):
+        member = vars(base).get(name)
+        if not (function := _function_behind(member)):
             continue
         is_drf = function.__module__.startswith("rest_framework.")
         if is_drf and function.__module__ not in (mixins.__name__, generics.__name__):
             return
-        own = _read(inspect.unwrap(function))
+        shift = 0 if isinstance(member, staticmethod) else 1
+        own_slots = frozenset(slot + shift if isinstance(slot, int) else slot for slot in slots)
+        own = _read(inspect.unwrap(function), own_slots)
         if function.__module__ != generics.__name__:  # Which only passes the request along.
-            for part, keys in own.keys.items():
-                usage.keys[part] |= keys
-            usage.opaque |= own.opaque
-            usage.validators |= own.validators
-        for other in own.calls - {"super"}:
-            _follow(usage, viewset, other)
+            usage.absorb(own)
+        for other in sorted(own.calls - {"super"}):
+            _follow(usage, viewset, other, frozenset(s for n, s in own.handed if n == other))
         if "super" not in own.calls:
             return
 
 
+def _function_behind(member: Any) -> Any:
+    """That of a method, a property or a cached property."""
+    for attribute in ("fget", "func", "__func__"):
+        member = getattr(member, attribute, member)
+    return member if inspect.isfunction(member) else None
+
+
 @cache
-def _read(function: Any) -> Usage:
-    usage = Usage()
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    except (OSError, SyntaxError, TypeError):
+def _read(function: Any, slots: frozenset[Slot], depth: int = 0) -> Usage:
+    tree = parsed(function)
+    if tree is None or depth > _MAX_DEPTH:
         return Usage(opaque={"query", "body"})
+    usage, requests = Usage(), _names_for_request(function, tree, slots)
     parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
     for node in _attributes_and_names(tree):
         text, parent = ast.unparse(node), parents[node]
         if text == "super":
             usage.calls.add("super")
-        elif text in ("request", "self.request"):
+        elif text in requests:
             usage.calls.add("request")
-            _read_request(usage, parent, parents)
+            if isinstance(parent, ast.Attribute) and parent.attr in _PARTS:
+                _read_part(usage, parent, _PARTS[parent.attr], parents)
+            elif depth and not isinstance(parent, _FOLLOWED):  # Such as a serializer's context.
+                usage.opaque |= {"query", "body"}
         elif isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("self", "super()"):
             usage.calls.add(node.attr)
     for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
-        _read_validation(usage, call, function)
+        _read_validation(usage, call, function, requests)
+        _read_handover(usage, call, function, requests, depth)
     return usage
+
+
+def _names_for_request(function: Any, tree: ast.AST, slots: frozenset[Slot]) -> set[str]:
+    parameters = list(inspect.signature(function).parameters)
+    names = {"request", "self.request"}
+    names |= {name for index, name in enumerate(parameters) if slots & {index, name}}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assign):
+            value = ast.unparse(node.value)
+            if value in names or value.startswith("super().initialize_request("):
+                names |= {ast.unparse(target) for target in node.targets}
+    return names
 
 
 def _attributes_and_names(tree: ast.AST) -> Iterator[ast.expr]:
     return (node for node in ast.walk(tree) if isinstance(node, ast.Attribute | ast.Name))
 
 
-def _read_request(usage: Usage, use: ast.AST, parents: dict[ast.AST, ast.AST]) -> None:
-    if isinstance(use, ast.Call) and not ast.unparse(use.func).startswith(("self.", "super()")):
-        usage.opaque |= {"query", "body"}  # The whole request is handed to something else.
-    if not (isinstance(use, ast.Attribute) and (part := _PARTS.get(use.attr))):
-        return
+def _read_part(usage: Usage, use: ast.AST, part: str, parents: dict[ast.AST, ast.AST]) -> None:
     match parents[use], parents[parents[use]]:
         case ast.Subscript(slice=ast.Constant(str(key))), _:
-            usage.keys[part][key] = False
+            usage.note(part, {key: False})
         case ast.Compare(left=ast.Constant(str(key))), _:
-            usage.keys[part].setdefault(key, False)
+            usage.note(part, {key: False})
         case ast.Attribute(attr="get" | "getlist" as how), ast.Call(
             args=[ast.Constant(str(key)), *_]
         ):
-            usage.keys[part][key] = how == "getlist"
+            usage.note(part, {key: how == "getlist"})
         case ast.keyword(arg="data"), _ if part == "body":
             pass  # See _read_validation().
+        case ast.Assign(targets=[ast.Name(id=alias)]), _ if part == "query":
+            usage.opaque.add("query")
+            for node in parents:
+                is_alias = isinstance(node, ast.Name) and node.id == alias
+                if is_alias and not isinstance(parents[node], ast.Assign):
+                    _read_part(usage, node, part, parents)
         case _:
             usage.opaque.add("query" if part == "query" else "body")
 
 
-def _read_validation(usage: Usage, call: ast.Call, function: Any) -> None:
+def _read_handover(
+    usage: Usage, call: ast.Call, function: Any, requests: set[str], depth: int
+) -> None:
+    """A call that is given the whole request."""
+    given: list[tuple[Slot, ast.expr]] = [*enumerate(call.args)]
+    given += [(keyword.arg or "", keyword.value) for keyword in call.keywords]
+    slots = frozenset(slot for slot, value in given if ast.unparse(value) in requests)
+    if not slots:
+        return
+    name = ast.unparse(call.func)
+    if not depth and name.startswith(("self.", "super()")):
+        usage.handed |= {(name.rpartition(".")[2], slot) for slot in slots}
+    elif inspect.isfunction(helper := _resolved(name, function)):
+        usage.absorb(_read(inspect.unwrap(helper), slots, depth + 1))
+    else:
+        usage.opaque |= {"query", "body"}
+
+
+def _resolved(name: str, function: Any) -> Any:
+    """What a dotted name means inside the function, if that is settled before it runs."""
+    first, *others = name.split(".")
+    found = inspect.getclosurevars(function).nonlocals.get(first, function.__globals__.get(first))
+    for other in others:
+        found = getattr(found, other, None)
+    return found
+
+
+def _read_validation(usage: Usage, call: ast.Call, function: Any, requests: set[str]) -> None:
     keywords = {keyword.arg: ast.unparse(keyword.value) for keyword in call.keywords}
     maker, many = ast.unparse(call.func), keywords.get("many") == "True"
-    is_whole_body = keywords.get("data") in ("request.data", "self.request.data")
+    is_whole_body = keywords.get("data") in {f"{name}.data" for name in requests}
     if maker in _OWN_MAKERS and "data" in keywords and "request.data[" not in keywords["data"]:
         usage.validators.add((VIEWS_OWN, many))
     elif is_whole_body:
-        first, *others = maker.split(".")
-        found = {**function.__globals__, **inspect.getclosurevars(function).nonlocals}.get(first)
-        for name in others:
-            found = getattr(found, name, None)
+        found = _resolved(maker, function)
         if isinstance(found, type) and issubclass(found, serializers.BaseSerializer):
             usage.validators.add((found, many))
         else:

@@ -1,6 +1,6 @@
 """Which tools a viewset gives, and what they are called."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -26,6 +26,7 @@ _HINTS = {
 
 class ActionOptions(ToolOptions, total=False):
     serializer: type[BaseSerializer[Any]]
+    parameters: Sequence[Any]  # As @extend_schema takes them.
 
 
 Actions = Iterable[str] | Mapping[str, ActionOptions]
@@ -67,6 +68,7 @@ def register_viewset(
                 own_initkwargs=initkwargs,
                 url_path=url_path,
                 serializer=options.pop("serializer", None),
+                parameters=_parameters_in(options.pop("parameters", ())),
                 url_kwargs=None if url_kwargs is None else tuple(url_kwargs),
                 version=version,
             )
@@ -101,6 +103,12 @@ def _basename_of(viewset: Any) -> str:
     if (queryset := getattr(viewset, "queryset", None)) is None:
         raise ValueError("the viewset has no queryset to name it by. Pass basename='...'.")
     return str(queryset.model._meta.model_name)
+
+
+def _parameters_in(option: Sequence[Any]) -> tuple[Any, ...]:
+    if isinstance(option, Mapping) or any(isinstance(each, str | Mapping) for each in option):
+        raise ValueError("parameters takes a list, such as [OpenApiParameter('brief', bool)].")
+    return tuple(option)
 
 
 def _actions_of(viewset: Any) -> Iterator[tuple[Any, ...]]:
