@@ -28,10 +28,10 @@ from mcp_tools.calls.transactions import check_intact
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.instances import too_many_rows
-from mcp_tools.drf.ordering import check_ordering
 from mcp_tools.drf.permissions import is_refused_outright
 from mcp_tools.drf.routes import Route, routes_of
 from mcp_tools.drf.stand_ins import stand_in_users
+from mcp_tools.drf.strictness import refuse_skipped
 from mcp_tools.drf.watching import Reads, WatchedQuery
 from mcp_tools.models import sqlite
 from mcp_tools.protocol.clients import Client
@@ -273,7 +273,7 @@ class _ForMCP:
 
     def filter_queryset(self, queryset: Any) -> Any:
         queryset = super().filter_queryset(queryset)  # type: ignore[misc]
-        check_ordering(self, queryset)
+        refuse_skipped(self, queryset)
         return queryset
 
     def paginate_queryset(self, queryset: Any) -> Any:

@@ -119,11 +119,13 @@ def test_a_blank_never_widens_a_write(registry, mcp, tickets):
     assert value(mcp.call_tool("purge_ticket", closed="yes")) == 1
 
 
-def test_a_backend_that_would_skip_a_wrong_value_never_gets_one(registry, mcp, tickets):
+def test_a_backend_that_would_skip_a_wrong_value_refuses_it(registry, mcp, tickets):
     lenient = type("Lenient", (DjangoFilterBackend,), {"raise_exception": False})
     register_viewset(type("V", (Tickets,), {"filter_backends": [lenient]}), registry=registry)
     assert "one of: 1, 2" in text_of(mcp.call_tool("list_ticket", priority=7))
     assert "YYYY-MM-DD" in text_of(mcp.call_tool("list_ticket", due_after="soon"))
+    assert "project: Select a valid" in text_of(mcp.call_tool("list_ticket", project=404))
+    assert value(mcp.call_tool("list_ticket", priority=1)) == [{"title": "a"}]
 
 
 def test_paging_is_checked_and_no_filter_offers_null(registry, mcp):
