@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import JsonSchemaMode
 from pydantic_core import SchemaSerializer, SchemaValidator, core_schema, to_json
 
+from mcp_tools.declarations.conversions import without_rewriting, without_timestamps
 from mcp_tools.declarations.encoding import encoding
 from mcp_tools.declarations.generator import WITH_FIELDS, Generator, paths_of
 from mcp_tools.declarations.problems import MAX_COLLECTED, OTHER_MEMBER, UNSHOWN_STEP
@@ -23,7 +24,8 @@ from mcp_tools.protocol.schemas import branches
 
 T = TypeVar("T")
 Node = Any  # A part of a core schema.
-Change = Callable[[Node, Node], Node]  # Gets a copy whose parts are changed, and the original.
+# Gets a copy whose parts are changed, the original, and the config that applies to it.
+Change = Callable[[Node, Node, JSON], Node]
 
 _PARTS = {
     *("arguments_schema", "choices", "computed_fields", "definitions", "extras_schema", "fields"),
@@ -32,7 +34,10 @@ _PARTS = {
 }
 _OBJECTS = {"dataclass", "dict", "model", "tagged-union", "typed-dict", "union"}
 _CONTAINERS = {"dict", "frozenset", "list", "set", "tuple"}
+_NAMED_TYPES = {"bool", "date", "datetime", "decimal", "float", "int", "str", "uuid", *_CONTAINERS}
 _ANY_MEMBER = UNSHOWN_STEP
+_UNFINISHED = f"{UNSHOWN_STEP}unfinished"
+_EARLY_VALIDATORS = ("function-before", "function-wrap")
 
 
 class Adapter:
@@ -43,7 +48,7 @@ class Adapter:
         self._definitions = {each["ref"]: each for each in self._core.get("definitions", ())}
 
     def schema(self, mode: JsonSchemaMode = "validation") -> JSON:
-        return plain_schema(self._pydantic.json_schema(mode=mode, schema_generator=Generator))
+        return plain_schema(Generator().generate(_changed(self._core, _configured, {}), mode))
 
     def validate_arguments(self, arguments: JSON, size: int, context: Any = None) -> Any:
         """In a large input, only the first bad item of each list is reported."""
@@ -54,6 +59,10 @@ class Adapter:
     def validate_result(self, value: Any, **options: Any) -> Any:
         return self._for_results.validate_python(value, from_attributes=True, **options)
 
+    def validate_columns(self, value: Any, **options: Any) -> Any:
+        """For what a Django instance holds, which is converted to whatever the shape declares."""
+        return self._for_columns.validate_python(value, from_attributes=True, **options)
+
     def dump(self, value: Any, *, is_promised: bool = False, **options: Any) -> Any:
         """As JSON data. With `is_promised`, it also keeps to the schema that was published."""
         serializer = self._for_promises if is_promised else self._serializer
@@ -61,15 +70,19 @@ class Adapter:
 
     @cached_property
     def _for_arguments(self) -> SchemaValidator:
-        return self._validator(argument_distance, fail_fast=False)
+        return self._validator(argument_distance, _for_argument, fail_fast=False)
 
     @cached_property
     def _for_many_arguments(self) -> SchemaValidator:
-        return self._validator(argument_distance, fail_fast=True)
+        return self._validator(argument_distance, _for_argument, fail_fast=True)
 
     @cached_property
     def _for_results(self) -> SchemaValidator:
-        return self._validator(result_distance, fail_fast=True)
+        return self._validator(result_distance, without_rewriting, self._once, fail_fast=True)
+
+    @cached_property
+    def _for_columns(self) -> SchemaValidator:
+        return self._validator(result_distance, self._once, fail_fast=True)
 
     @cached_property
     def _serializer(self) -> SchemaSerializer:
@@ -79,12 +92,16 @@ class Adapter:
     def _for_promises(self) -> SchemaSerializer:
         return self._build(SchemaSerializer, partial(encoding, is_promised=True))
 
-    def _validator(self, distance: Distance, *, fail_fast: bool) -> SchemaValidator:
-        def change(node: Node, original: Node) -> Node:
+    def _validator(
+        self, distance: Distance, *steps: Callable[[Node], Node], fail_fast: bool
+    ) -> SchemaValidator:
+        def change(node: Node, original: Node, config: JSON) -> Node:
             if node["type"] == "union":
                 return self._discriminated(node, original, distance)
             if node["type"] in _CONTAINERS and fail_fast:
                 return {**node, "fail_fast": True}
+            for step in steps:
+                node = step(node)
             return _taking_what_is_published(node)
 
         return self._build(SchemaValidator, change)
@@ -92,7 +109,24 @@ class Adapter:
     def _build(self, kind: Callable[..., T], change: Change) -> T:
         config = self._innermost(self._core).get("config")
         # Otherwise each model inside would bring the validator that its class already has.
-        return kind(_changed(self._core, change), config, _use_prebuilt=False)
+        return kind(_changed(self._core, change, {}), config, _use_prebuilt=False)
+
+    def _once(self, node: Node) -> Node:
+        """Pydantic would run a model's own validators again on a finished instance."""
+        if node["type"] not in ("function-after", "function-wrap"):
+            return node
+        shape = self._innermost(node)
+        decorators = getattr(shape.get("cls"), "__pydantic_decorators__", None)
+        own = [each.func for each in decorators.model_validators.values()] if decorators else []
+        asks_again = shape.get("config", {}).get("revalidate_instances", "never") != "never"
+        if asks_again or node["function"]["function"] not in own:
+            return node
+        cls, reference = shape["cls"], node.pop("ref", None)
+        return core_schema.tagged_union_schema(
+            {"instance": core_schema.is_instance_schema(cls), _UNFINISHED: node},
+            lambda value: "instance" if isinstance(value, cls) else _UNFINISHED,
+            ref=reference,
+        )
 
     def _discriminated(self, union: Node, original: Node, distance: Distance) -> Node:
         """Give an object only to the members that it fits best.
@@ -100,14 +134,17 @@ class Adapter:
         Pydantic tries every member in full. That takes exponential time if they recurse, and a
         smaller member would take an object by dropping the very field that is wrong.
         """
-        choices = list(union["choices"])
+        choices = [
+            (_unlabelled(choice), self._label(before))
+            for choice, before in zip(union["choices"], original["choices"], strict=True)
+        ]
         members = {
             index: member
             for index, member in enumerate(map(_unlabelled, original["choices"]))
             if self._innermost(member)["type"] in _OBJECTS
         }
         if len(members) < 2:
-            return union
+            return {**union, "choices": choices}
         classes = {self._innermost(member).get("cls"): index for index, member in members.items()}
 
         @cache
@@ -126,13 +163,21 @@ class Adapter:
             return _ANY_MEMBER if others else f"{UNSHOWN_STEP}{first}"
 
         sole = {f"{UNSHOWN_STEP}{index}": _unlabelled(choices[index]) for index in members}
-        for index, member in members.items():
-            shape = self._innermost(member)
-            label = shape["cls"].__name__ if "cls" in shape else shape["type"]
-            choices[index] = (_gated(_unlabelled(choices[index]), index, candidates), label)
+        for index in members:
+            member, label = choices[index]
+            choices[index] = (_gated(member, index, candidates), label)
         reference = union.pop("ref", None)
         several = {_ANY_MEMBER: {**union, "choices": choices}}
         return core_schema.tagged_union_schema(sole | several, choose, ref=reference)
+
+    def _label(self, choice: Any) -> str:
+        """A member's step in the location of an error. Pydantic's own spells out its validators."""
+        if isinstance(choice, tuple):
+            return str(choice[1])
+        shape = self._innermost(choice)
+        if shape["type"] in _OBJECTS and "cls" in shape:
+            return str(shape["cls"].__name__)
+        return str(shape["type"]) if shape["type"] in _NAMED_TYPES else UNSHOWN_STEP
 
     def _options(self, member: Node, by_name: bool) -> list[JSON]:
         generator = _MemberGenerator()
@@ -145,6 +190,8 @@ class Adapter:
         """What is under any references and validator functions."""
         if node["type"] == "definition-ref":
             return self._innermost(self._definitions[node["schema_ref"]])
+        if _UNFINISHED in node.get("choices", ()):
+            return self._innermost(node["choices"][_UNFINISHED])
         is_wrapper = "schema" in node and "cls" not in node
         return self._innermost(node["schema"]) if is_wrapper else node
 
@@ -159,20 +206,37 @@ def adapter_for(shape: Any) -> Adapter:
     return Adapter(shape)
 
 
-def _changed(part: Any, change: Change) -> Any:
+def _changed(part: Any, change: Change, config: JSON) -> Any:
     if isinstance(part, list | tuple):
-        return type(part)(_changed(each, change) for each in part)
+        return type(part)(_changed(each, change, config) for each in part)
     if not isinstance(part, dict):
         return part
     if not isinstance(part.get("type"), str):  # Fields or members, by name.
-        return {key: _changed(each, change) for key, each in part.items()}
-    node = {key: _changed(each, change) if key in _PARTS else each for key, each in part.items()}
+        return {key: _changed(each, change, config) for key, each in part.items()}
+    config = part.get("config", config)
+    node = part | {key: _changed(part[key], change, config) for key in _PARTS & part.keys()}
     if "schema" in (serialization := part.get("serialization", {})):
         node["serialization"] = {
             **serialization,
-            "schema": _changed(serialization["schema"], change),
+            "schema": _changed(serialization["schema"], change, config),
         }
-    return change(node, part)
+    return change(node, part, config)
+
+
+def _configured(node: Node, original: Node, config: JSON) -> Node:
+    """With what its model's config says of it, for the JSON Schema."""
+    if node["type"] == "float" and config.get("allow_inf_nan"):
+        return {"allow_inf_nan": True, **node}
+    if node["type"] == "bytes":
+        return {**node, "config": config}
+    return node
+
+
+def _for_argument(node: Node) -> Node:
+    if node["type"] not in _EARLY_VALIDATORS:
+        return node
+    inner = _changed(node["schema"], lambda each, *_: without_timestamps(each), {})
+    return {**node, "schema": inner}
 
 
 def _gated(member: Node, index: int, candidates: Callable[[Any], Collection[int]]) -> Node:

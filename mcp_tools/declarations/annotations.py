@@ -13,6 +13,8 @@ import typing_extensions
 from django.utils.functional import Promise
 from typing_inspection.typing_objects import is_newtype, is_typealiastype
 
+_QUALIFIERS = (typing.NotRequired, typing.Required, typing_extensions.ReadOnly)
+
 
 def resolve(annotation: Any, namespace: dict[str, Any]) -> Any:
     """With the names that it has as text looked up. Raises NameError."""
@@ -66,6 +68,33 @@ def note_in(metadata: Iterable[Any]) -> str:
         each.documentation if isinstance(each, typing_extensions.Doc) else each for each in metadata
     ]
     return " ".join(str(note) for note in notes if isinstance(note, str | Promise))
+
+
+def field_note(hint: Any) -> str:
+    """The note on a type, or on one that it wraps, as `Annotated[str, "text"] | None` does."""
+    hint = unaliased(hint)
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        return note_in(arguments[1:]) or field_note(arguments[0])
+    is_optional = origin in (typing.Union, types.UnionType) and arguments[1:] == (type(None),)
+    return field_note(arguments[0]) if is_optional or origin in _QUALIFIERS else ""
+
+
+def inner_notes(hint: Any) -> str:
+    """The other notes in a type, such as those on a list's items, each with what it describes."""
+    waiting, seen, notes = [hint], [], {}
+    while waiting:
+        if (current := unaliased(waiting.pop(0))) in seen:  # An alias may be recursive.
+            continue
+        seen.append(current)
+        origin, arguments = get_origin(current), get_args(current)
+        if origin is Annotated:
+            notes[note_in(arguments[1:])] = getattr(bare(current), "__name__", "value")
+        if origin is not Literal:
+            waiting += arguments[:1] if origin is Annotated else arguments
+    known = ("", field_note(hint))
+    text = "; ".join(f"{kind}: {note}" for note, kind in notes.items() if note not in known)
+    return f"({text})" if text else ""
 
 
 def readable(annotation: Any) -> Any:

@@ -13,13 +13,14 @@ from mcp_tools.declarations.problems import (
     refuse,
     unknown_argument,
 )
-from mcp_tools.declarations.scalars import Misfit, can_mean, tidy_scalar
+from mcp_tools.declarations.scalars import Misfit, can_mean, key_identity, tidy_scalar
+from mcp_tools.declarations.schemas import CONVERTED, HOLDERS, KEYS
 from mcp_tools.declarations.unions import closest, field_for, missing_from, name_for
 from mcp_tools.exceptions import InvalidArguments
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.messages import count_values
-from mcp_tools.protocol.numbers import decode
-from mcp_tools.protocol.schemas import branches, type_of, types_of
+from mcp_tools.protocol.numbers import decode, encode
+from mcp_tools.protocol.schemas import ALL_TYPES, branches, type_of, types_of
 
 __all__ = ["Tidier", "problems_of", "refuse"]
 
@@ -66,7 +67,12 @@ class Tidier:
                 return None
             if "string" not in types:
                 value = self._decoded(value, types, path)
+            elif len(options) == 1 and "contentSchema" in options[0]:
+                return self._json_text(value, options[0]["contentSchema"], path, readings)
         if isinstance(value, dict):
+            if types - {"null"} == {"array"} and not any(CONVERTED in each for each in options):
+                # A serializer would take its keys. In pydantic's words, so it is said once.
+                self._note(self.problems, f"{dotted(path)}: Input should be a valid array")
             return self._member(value, options, path, readings)
         if isinstance(value, list):
             fitting = [option for option in options if "array" in types_of(option)]
@@ -76,6 +82,14 @@ class Tidier:
         except Misfit as misfit:
             self._note(self.problems, f"{dotted(path)}: {misfit}")
             return value
+
+    def _json_text(self, text: str, schema: Any, path: Path, readings: int) -> str:
+        """Text that its field will decode, as pydantic's Json does."""
+        value = self._decoded(text, ALL_TYPES, path)
+        if value is text:
+            return text
+        tidied = self._value(value, [schema], path, readings)
+        return text if tidied == value else encode(tidied)
 
     def _member(self, value: JSON, options: list[JSON], path: Path, readings: int) -> JSON:
         if not (fitting := closest(value, options)):
@@ -99,7 +113,7 @@ class Tidier:
 
     def _object(self, value: JSON, options: list[JSON], path: Path, readings: int) -> JSON:
         """There are several options if it fits them equally well. Validation then tries each."""
-        tidied, keys_by_name = {}, dict[str, str]()
+        tidied, filled = {}, dict[Any, Path]()
         for key, item in value.items():
             fields = [field_for(key, option) for option in options]
             schemas = [
@@ -108,16 +122,59 @@ class Tidier:
             ]
             if schemas[0] is False:
                 self._refuse_key((*path, key), options[0])
+            elif key in options[0].get(HOLDERS, ()):
+                routes = options[0][HOLDERS][key]
+                tidied[key] = self._holder(item, routes, options[0], (*path, key), filled)
             elif None in fields or not self._is_left_out(item, key, options, schemas):
                 schemas = [schema for schema in schemas if schema is not False]
-                tidied[key] = self._value(item, schemas, (*path, key), readings * len(schemas))
-                if (other := keys_by_name.setdefault(name_for(key, options[0]), key)) != key:
-                    problem = f"It is another name for {other}. Send only one of the two."
-                    self._note(self.problems, f"{dotted((*path, key))}: {problem}")
+                new_key, name = self._key(key, options, path)
+                tidied[new_key] = self._value(item, schemas, (*path, key), readings * len(schemas))
+                self._fill(name, (*path, key), filled)
         if path and not self.partial:
             # Validation reports these, unless there are so many that it must not start.
             for name in missing_from(tidied, options[0]):
                 self._note(self._missing, f"{dotted((*path, name))}: Field required")
+        return tidied
+
+    def _key(self, key: str, objects: list[JSON], path: Path) -> tuple[str, Any]:
+        """The key as it is passed on, and the field or entry that it fills."""
+        if len(objects) > 1 or KEYS not in objects[0]:
+            return key, name_for(key, objects[0])
+        options, types = self._options([objects[0][KEYS]])
+        try:
+            key = tidy_scalar(key, options, types)
+        except Misfit as misfit:
+            self._note(self.problems, f"{dotted((*path, key))}: {misfit}")
+        return key, key_identity(key, options, types)
+
+    def _fill(self, name: Any, path: Path, filled: dict[Any, Path]) -> None:
+        if (other := filled.setdefault(name, path)) != path:
+            shared = next(i for i, step in enumerate(other) if step != path[i])
+            problem = f"It is another name for {dotted(other[shared:])}. Send only one of the two."
+            self._note(self.problems, f"{dotted(path)}: {problem}")
+
+    def _holder(
+        self, value: Any, routes: list[Any], owner: JSON, path: Path, filled: dict[Any, Path]
+    ) -> Any:
+        """A value on the way to fields that have an AliasPath. A route is a name and its steps."""
+        if names := [name for name, *steps in routes if not steps]:
+            self._fill(names[0], path, filled)
+            return self._value(value, [owner["properties"][names[0]]], path, 1)
+        self._count(path, 1)
+        if isinstance(value, str):
+            value = self._decoded(value, frozenset({"array", "object"}), path)
+        if not isinstance(value, dict | list):
+            if value not in (None, "", "null"):
+                self._note(self.problems, f"{dotted(path)}: Input should be an object or an array.")
+            return value
+        tidied = value.copy()
+        for key in value if isinstance(value, dict) else range(len(value)):
+            steps = (key, key - len(value)) if isinstance(key, int) else (key,)
+            if inner := [[name, *rest] for name, step, *rest in routes if step in steps]:
+                tidied[key] = self._holder(value[key], inner, owner, (*path, key), filled)
+            elif self.strict:
+                valid = dict.fromkeys(str(route[1]) for route in routes)
+                self._refuse_key((*path, key), {"properties": valid})
         return tidied
 
     def _is_left_out(self, value: Any, key: str, objects: list[JSON], fields: list[Any]) -> bool:

@@ -2,6 +2,7 @@
 
 import base64
 import datetime
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,6 +13,8 @@ from pydantic_core import core_schema
 
 from mcp_tools.declarations.generator import without_lazy_text
 
+logger = logging.getLogger("mcp_tools")
+
 Node = Any  # A part of a core schema.
 
 _NEVER_NULL = {
@@ -21,7 +24,14 @@ _NEVER_NULL = {
 }
 
 
-def encoding(node: Node, original: Node, *, is_promised: bool) -> Node:
+class Binary:
+    """Bytes that are not UTF-8 text. The serializer's fallback gets them, and so can tell."""
+
+    def __init__(self, value: bytes) -> None:
+        self.base64 = base64.urlsafe_b64encode(value).decode()
+
+
+def encoding(node: Node, original: Node, config: dict[str, Any], *, is_promised: bool) -> Node:
     """One part of a core schema, with the serializer that it needs."""
     kind = node["type"]
     if kind == "default" and _may_be_lazy(node):
@@ -29,9 +39,10 @@ def encoding(node: Node, original: Node, *, is_promised: bool) -> Node:
         return {**node, "schema": core_schema.any_schema(serialization=lazy)}
     if "serialization" in node:
         return node
-    if kind == "any":
+    is_utf8 = config.get("ser_json_bytes", "utf8") == "utf8"
+    if kind == "any" and is_utf8:
         return {**node, "serialization": core_schema.plain_serializer_function_ser_schema(_binary)}
-    if kind == "bytes":
+    if kind == "bytes" and is_utf8:
         return {**node, "serialization": core_schema.wrap_serializer_function_ser_schema(_bytes)}
     if kind == "datetime" and is_promised and node.get("tz_constraint") != "naive":
         return {**node, "serialization": core_schema.wrap_serializer_function_ser_schema(_moment)}
@@ -55,7 +66,12 @@ def _filled(shape: type, names: list[str], value: Any, encode: Callable[[Any], A
     """Nothing validates an instance of a dataclass, and pydantic writes null for any None."""
     for name in names if isinstance(value, shape) else ():
         if getattr(value, name) is None:
-            raise TypeError(f"{shape.__name__}.{name} is None, which its type does not allow.")
+            logger.warning(
+                "%s.%s is None, so clients that check the output schema will reject the result. "
+                "Add '| None' to its type.",
+                shape.__name__,
+                name,
+            )
     return encode(value)
 
 
@@ -82,7 +98,10 @@ def _bytes(value: Any, encode: Callable[[Any], Any]) -> Any:
 def _binary(value: Any) -> Any:
     """A model would decode bytes as UTF-8, which most of them are not."""
     if isinstance(value, bytes | bytearray | memoryview):
-        return base64.urlsafe_b64encode(value).decode()
+        try:
+            return bytes(value).decode()
+        except UnicodeDecodeError:
+            return Binary(bytes(value))
     if type(value) is dict:
         return {key: _binary(each) for key, each in value.items()}
     return type(value)(map(_binary, value)) if type(value) in (list, tuple) else value

@@ -3,27 +3,31 @@
 import base64
 import re
 from contextlib import suppress
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from enum import Flag
+from typing import Annotated, Any, get_type_hints
 
 from django.db.models import Choices
 from django.utils.functional import Promise
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import core_schema
-from typing_extensions import NotRequired, ReadOnly, Required  # noqa: UP035
 
-from mcp_tools.declarations.annotations import note_in, unaliased
+from mcp_tools.declarations.annotations import field_note, inner_notes
 from mcp_tools.declarations.schemas import (
     ALIASES,
+    CONVERTED,
     DECIMAL,
     HOLDERS,
+    KEYS,
     LOCAL_MOMENT,
     NOTE,
     TAG,
     TIME_OF_DAY,
+    UNBOUNDED,
     describe_choices,
     pattern_of,
 )
 from mcp_tools.protocol import JSON
+from mcp_tools.protocol.schemas import described, map_children, subschemas
 
 WITH_FIELDS = ("dataclass-args", "model-fields", "typed-dict")  # Kinds of core schema.
 
@@ -37,6 +41,10 @@ class Generator(GenerateJsonSchema):
         result = super().enum_schema(schema)
         if issubclass(schema["cls"], Choices):
             result[NOTE] = describe_choices({item.value: item.label for item in schema["members"]})
+        elif issubclass(schema["cls"], Flag):
+            flags = "; ".join(f"{item.value} = {item.name}" for item in schema["members"])
+            result = {key: value for key, value in result.items() if key not in ("const", "enum")}
+            result |= {"type": "integer", NOTE: f"A sum of flags ({flags})."}
         return result
 
     def str_schema(self, schema: core_schema.StringSchema) -> JSON:
@@ -45,10 +53,41 @@ class Generator(GenerateJsonSchema):
             result["pattern"] = pattern_of(pattern)
         return result
 
-    def bytes_schema(self, schema: core_schema.BytesSchema) -> JSON:
-        if self.mode == "serialization" and "serialization" not in schema:
-            return {"type": "string", NOTE: "In URL-safe base64."}
-        return super().bytes_schema(schema)
+    def bytes_schema(self, schema: Any) -> JSON:
+        result, config = super().bytes_schema(schema), schema.get("config", {})
+        is_result = self.mode == "serialization"
+        form = config.get("ser_json_bytes" if is_result else "val_json_bytes", "utf8")
+        if "serialization" in schema:
+            return result
+        if form != "utf8":
+            return {**result, NOTE: "In hexadecimal." if form == "hex" else "In URL-safe base64."}
+        if is_result:
+            return {**result, NOTE: "UTF-8 text, or URL-safe base64 where the result says so."}
+        return result
+
+    def float_schema(self, schema: core_schema.FloatSchema) -> JSON:
+        result = super().float_schema(schema)
+        return {**result, UNBOUNDED: True} if schema.get("allow_inf_nan") else result
+
+    def dict_schema(self, schema: core_schema.DictSchema) -> JSON:
+        result, keys = super().dict_schema(schema), schema.get("keys_schema", {"type": "any"})
+        if self.mode == "validation" and keys["type"] not in ("any", "str"):
+            key_schema = self.generate_inner(keys)
+            if not any("$ref" in node for node in subschemas(key_schema)):
+                result[KEYS] = key_schema
+        return result
+
+    def dataclass_args_schema(self, schema: core_schema.DataclassArgsSchema) -> JSON:
+        if self.mode == "validation":
+            fields = [field for field in schema["fields"] if field.get("init", True)]
+            schema = {**schema, "fields": fields}
+        return super().dataclass_args_schema(schema)
+
+    def function_before_schema(self, schema: core_schema.BeforeValidatorFunctionSchema) -> JSON:
+        return _converted(super().function_before_schema(schema))
+
+    def function_wrap_schema(self, schema: core_schema.WrapValidatorFunctionSchema) -> JSON:
+        return _converted(super().function_wrap_schema(schema))
 
     def decimal_schema(self, schema: core_schema.DecimalSchema) -> JSON:
         # Some pydantic versions add a pattern which "2E-8", their own output, does not match.
@@ -60,9 +99,9 @@ class Generator(GenerateJsonSchema):
     def json_or_python_schema(self, schema: core_schema.JsonOrPythonSchema) -> JSON:
         result = super().json_or_python_schema(schema)
         # Secret[...], unlike SecretStr, leaves no mark on its schema for redaction to find.
-        serializer = getattr(schema.get("serialization", {}).get("function"), "__name__", "")
-        is_secret = self.mode == "validation" and serializer == "_serialize_secret"
-        return {**result, "format": "password"} if is_secret else result
+        return (
+            {**result, "format": "password"} if _is_secret(schema.get("serialization")) else result
+        )
 
     def datetime_schema(self, schema: core_schema.DatetimeSchema) -> JSON:
         if schema.get("tz_constraint") == "naive":
@@ -90,10 +129,14 @@ class Generator(GenerateJsonSchema):
 
     def encode_default(self, dft: Any) -> Any:
         if isinstance(dft, bytes) and self.mode == "serialization":
+            with suppress(ValueError):  # Unless it is not UTF-8.
+                return super().encode_default(dft)
             return base64.urlsafe_b64encode(dft).decode()
         return super().encode_default(without_lazy_text(dft))
 
     def ser_schema(self, schema: Any) -> JSON | None:
+        if _is_secret(schema):  # Asterisks, whatever it holds.
+            return {"type": "string"}
         result = super().ser_schema(schema)
         function = schema.get("function")
         if function is None or (getattr(function, "__module__", "") or "").startswith("pydantic."):
@@ -112,7 +155,7 @@ class Generator(GenerateJsonSchema):
 
     def _with_fields(self, result: JSON, shape: Any) -> JSON:
         """Add each field's note, and the other keys that it is taken by."""
-        config, notes = shape.get("config", {}), _notes_of(shape.get("cls"))
+        config, hints = shape.get("config", {}), _hints_of(shape.get("cls"))
         properties = result.get("properties", {})
         for name, field in _fields_of(shape).items():
             if self.mode == "serialization":
@@ -122,13 +165,15 @@ class Generator(GenerateJsonSchema):
             known_as = next((path[0] for path in paths if len(path) == 1), name)
             if known_as not in properties:
                 continue
-            if notes.get(name):
-                properties[known_as].setdefault("description", notes[name])
+            if note := field_note(hints.get(name)):
+                properties[known_as].setdefault("description", note)
+            if notes := inner_notes(hints.get(name)):
+                properties[known_as] = described(properties[known_as], notes)
             if self.by_name or config.get("validate_by_name"):
                 paths.append([name])
             for key, *inside in paths:
                 if inside and key not in properties:
-                    result.setdefault(HOLDERS, {}).setdefault(key, []).append(known_as)
+                    result.setdefault(HOLDERS, {}).setdefault(key, []).append([known_as, *inside])
                 elif key not in properties:
                     result.setdefault(ALIASES, {})[key] = known_as
         return result
@@ -160,25 +205,25 @@ def _fields_of(shape: Any) -> dict[str, Any]:
     return fields if isinstance(fields, dict) else {field["name"]: field for field in fields}
 
 
-def _notes_of(shape: Any) -> dict[str, str]:
+def _hints_of(shape: Any) -> dict[str, Any]:
     if fields := getattr(shape, "__pydantic_fields__", None):
         return {
-            name: note_in(each.metadata) or _note(each.annotation) for name, each in fields.items()
+            name: Annotated[(each.annotation, *each.metadata)] if each.metadata else each.annotation
+            for name, each in fields.items()
         }
     with suppress(NameError, TypeError):  # A name that only pydantic can find, or no class at all.
-        hints = get_type_hints(
+        return get_type_hints(
             shape, localns={shape.__name__: shape} if shape else {}, include_extras=True
         )
-        return {name: _note(hint) for name, hint in hints.items()}
     return {}
 
 
-def _note(hint: Any) -> str:
-    """The note on a type, or on one that it wraps, as `Annotated[str, "text"] | None` does."""
-    hint = unaliased(hint)
-    origin, arguments = get_origin(hint), get_args(hint)
-    if origin is Annotated:
-        return note_in(arguments[1:]) or _note(arguments[0])
-    if origin in (NotRequired, ReadOnly, Required) or arguments[1:] == (type(None),):
-        return _note(arguments[0])
-    return ""
+def _is_secret(serialization: Any) -> bool:
+    function = (serialization or {}).get("function")
+    return getattr(function, "__name__", "") == "_serialize_secret"
+
+
+def _converted(schema: JSON) -> JSON:
+    node = map_children(schema, _converted)
+    is_checked = node.get("type") in ("array", "integer", "string")
+    return {**node, CONVERTED: True} if is_checked else node

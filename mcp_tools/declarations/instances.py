@@ -28,6 +28,7 @@ from typing_extensions import is_typeddict
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.adapters import adapter_for
 from mcp_tools.declarations.annotations import bare
+from mcp_tools.declarations.encoding import Binary
 from mcp_tools.exceptions import ToolError
 
 _MISSING = object()
@@ -63,6 +64,8 @@ def simpler(value: Any) -> Any:
     """The fallback for a value that pydantic cannot encode."""
     if isinstance(value, Promise):
         return str(value)
+    if isinstance(value, Binary):
+        return value.base64
     if isinstance(value, QuerySet | RawQuerySet):
         return rows_of(value)
     if isinstance(value, FieldFile):
@@ -140,14 +143,26 @@ def _has_tags(instance: Any, shape: Any) -> bool:
 def _read_instance(instance: Any, shape: Any) -> Any:
     data, raw = {}, _converted_by_validators(shape)
     if "__all__" in raw:
-        return adapter_for(shape).validate_result(instance)
+        return adapter_for(shape).validate_columns(instance)
+    if _reads_instances(shape):
+        with suppress(ValidationError):  # Its validator may leave managers and files to us.
+            return adapter_for(shape).validate_columns(instance, by_name=True)
     for name, hint, paths in _fields(shape):
         for path in paths:
             # If none leads anywhere, validation uses the default or names the field.
             if (value := _follow(instance, path)) is not _MISSING:
                 data[name] = value if name in raw else read(value, hint)
                 break
-    return adapter_for(shape).validate_result(data, by_alias=False, by_name=True)
+    return adapter_for(shape).validate_columns(data, by_alias=False, by_name=True)
+
+
+@cache
+def _reads_instances(shape: Any) -> bool:
+    """Whether a model has its own way to read an object, as a django-ninja schema does."""
+    if not issubclass(shape, BaseModel) or not shape.model_config.get("from_attributes"):
+        return False
+    validators = shape.__pydantic_decorators__.model_validators.values()
+    return any(each.info.mode == "wrap" for each in validators)
 
 
 @cache

@@ -1,7 +1,7 @@
 """What a tool returned, as a CallToolResult for the latest revision."""
 
 import inspect
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from enum import Enum
 from types import GenericAlias, UnionType
@@ -18,7 +18,9 @@ from pydantic_core import from_json, to_json, to_jsonable_python
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.adapters import Adapter, adapter_for
 from mcp_tools.declarations.annotations import bare, mentions, readable
+from mcp_tools.declarations.encoding import Binary
 from mcp_tools.declarations.instances import is_shape, read, simpler
+from mcp_tools.declarations.problems import Path
 from mcp_tools.declarations.schemas import is_finite, published_output
 from mcp_tools.exceptions import ToolError
 from mcp_tools.files.results import ReturnedFile, is_file
@@ -51,10 +53,10 @@ class Returns:
             is_promised = schema.get("type") == "object" and not mentions(self.annotation, _is_file)
             self.schema = schema if is_promised else None
 
-    def data(self, value: Any) -> Any:
+    def data(self, value: Any, fallback: Callable[[Any], Any] = simpler) -> Any:
         """The value as plain JSON data."""
         if self._adapter is None:
-            return jsonable(value)
+            return jsonable(value, fallback)
         try:
             value = read(value, self.annotation)
             value = self._adapter.validate_result(value, by_name=True)
@@ -62,7 +64,7 @@ class Returns:
             # Not the model's mistake, so it must not look like one.
             raise TypeError(f"The result does not fit the return annotation: {error}") from None
         return self._adapter.dump(
-            value, is_promised=self.schema is not None, fallback=simpler, warnings="error"
+            value, is_promised=self.schema is not None, fallback=fallback, warnings="error"
         )
 
     def tool_result(self, value: Any) -> JSON:
@@ -80,10 +82,33 @@ class Returns:
             items = value if isinstance(value, list | tuple) else [value]
             if any(isinstance(item, _BLOCKS) for item in items):
                 return _with_wrapped_text({"content": [content_block(item) for item in items]})
-        data = self.data(value)
+        return self._data_result(value)
+
+    def _data_result(self, value: Any) -> JSON:
+        encoded: set[str] = set()
+
+        def fallback(part: Any) -> Any:
+            if isinstance(part, Binary):
+                encoded.add(part.base64)
+            return simpler(part)
+
+        data = self.data(value, fallback)
         if isinstance(data, dict) and self._adapter is None and not is_shape(type(value)):
-            return {"content": [_text_block(json_text(data))]}
-        return data_result(data)
+            result = {"content": [_text_block(json_text(data))]}
+        else:
+            result = data_result(data)
+        if encoded:  # Nothing in the data itself tells these from bytes that are text.
+            places = ", ".join(".".join(map(str, path)) for path in _paths_to(encoded, data))
+            result["content"].append(_text_block(f"Binary, in URL-safe base64: {places}"))
+        return result
+
+
+def _paths_to(texts: set[str], data: Any, path: Path = ()) -> Iterator[Path]:
+    if isinstance(data, dict | list):
+        for step, item in data.items() if isinstance(data, dict) else enumerate(data):
+            yield from _paths_to(texts, item, (*path, step))
+    elif data in texts:
+        yield path
 
 
 def with_files(value: Any, request: HttpRequest) -> Any:
@@ -110,12 +135,12 @@ def as_text(value: Any) -> str | None:
     return str(value) if isinstance(value, str | Promise) else None
 
 
-def jsonable(value: Any) -> Any:
+def jsonable(value: Any, fallback: Callable[[Any], Any] = simpler) -> Any:
     if isinstance(value, BaseModel):  # Its own serializer would take neither bytes nor lazy text.
-        return adapter_for(type(value)).dump(value, fallback=simpler)
+        return adapter_for(type(value)).dump(value, fallback=fallback)
     if type(value) is list and value and isinstance(value[0], BaseModel):
-        return list(map(jsonable, value))
-    return to_jsonable_python(value, by_alias=True, fallback=simpler, bytes_mode="base64")
+        return [jsonable(item, fallback) for item in value]
+    return to_jsonable_python(value, by_alias=True, fallback=fallback, bytes_mode="base64")
 
 
 def json_text(data: Any) -> str:

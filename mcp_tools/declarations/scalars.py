@@ -9,6 +9,7 @@ import sys
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from typing import Any
+from uuid import UUID
 
 from django.conf import settings
 from django.core.exceptions import ValidationError
@@ -17,7 +18,15 @@ from django.utils import timezone
 from django.utils.dateparse import parse_datetime
 
 from mcp_tools.declarations.problems import FORMS
-from mcp_tools.declarations.schemas import DECIMAL, LOCAL_MOMENT, TIME_OF_DAY, VERBATIM
+from mcp_tools.declarations.schemas import (
+    CONVERTED,
+    DECIMAL,
+    LOCAL_MOMENT,
+    TIME_OF_DAY,
+    UNBOUNDED,
+    UNZONED,
+    VERBATIM,
+)
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.numbers import LongNumber
 from mcp_tools.protocol.schemas import choices_of, types_of
@@ -25,6 +34,8 @@ from mcp_tools.protocol.schemas import choices_of, types_of
 _TEMPORAL = {"date": "date", "date-time": "datetime", LOCAL_MOMENT: "datetime", TIME_OF_DAY: "time"}
 # Formats that the word "null" does not have.
 _CLOSED_FORMAT = re.compile("date|time|duration|decimal|uuid|ip|(name-)?email|(multi-host-)?uri$")
+_NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?", re.I)
+_OFFSET = re.compile(r"\d\s*(z|[-+][\d:]+)\s*$", re.I)
 _NOT_FINITE = "Input should be a finite number."
 _MAX_DIGITS = 4_300  # Of an integer, as in Python itself.
 
@@ -39,10 +50,36 @@ def tidy_scalar(value: Any, options: list[JSON], types: frozenset[str]) -> Any:
         takes_number = types & {"integer", "number"} or any(map(_is_duration, options))
         if takes_number and "boolean" not in types:
             raise Misfit("Input should be a number, not true or false.")
+        if "boolean" not in types and any(map(_is_only_text, options)):
+            raise Misfit("Input should be text, not true or false.")
         return value
     if isinstance(value, str):
         return _text(value, options, types)
     return _number(value, options, types)
+
+
+def key_identity(key: str, options: list[JSON], types: frozenset[str]) -> Any:
+    """What two keys of an object have in common if they would become the same one."""
+    formats = {option.get("format") for option in options}
+    with suppress(ValueError, InvalidOperation):
+        if "uuid" in formats:
+            return UUID(key)
+        if "date-time" in formats:
+            return parse_datetime(key) or key
+        if types & {"integer", "number"} and not can_mean(key, options):
+            return Decimal(key) if Decimal(key).is_finite() else key
+    return key
+
+
+def is_timestamp(value: Any) -> bool:
+    """Pydantic would count seconds since 1970, and so read the year 2026 as 33 minutes."""
+    if isinstance(value, str):
+        return _NUMBER.fullmatch(value.strip()) is not None
+    return isinstance(value, int | float | Decimal)
+
+
+def timestamp_problem(kind: str) -> str:
+    return f"A number is ambiguous here. Use ISO 8601 text: {FORMS[kind]}."
 
 
 def can_mean(text: str, options: list[JSON]) -> bool:
@@ -66,11 +103,13 @@ def _holds(text: str, option: JSON) -> bool:
         return True
 
 
-def _text(text: str, options: list[JSON], types: frozenset[str]) -> str:
+def _text(text: str, options: list[JSON], types: frozenset[str]) -> Any:
     texts = [option for option in options if "string" in types_of(option)]
     if texts and all(map(_temporal_kind, texts)):
         return _moment(text, texts)
-    if "number" in types and _is_not_finite(text):
+    if _any_has(UNZONED, texts) and _OFFSET.search(text):
+        raise Misfit(f"This time cannot have a UTC offset. Use {FORMS['time']}.")
+    if "number" in types and _is_not_finite(text) and not _any_has(UNBOUNDED, options):
         if any(DECIMAL in each or _holds(text, each) for each in texts):
             return text
         raise Misfit(_NOT_FINITE)
@@ -79,18 +118,23 @@ def _text(text: str, options: list[JSON], types: frozenset[str]) -> str:
 
 def _number(number: float, options: list[JSON], types: frozenset[str]) -> Any:
     if isinstance(number, LongNumber):
-        if any(DECIMAL in option for option in options):
+        if _any_has(DECIMAL, options):
             return number.text
         if "integer" in types and "number" not in types:
             return _whole(number.text)
     is_exact = isinstance(number, int) and any(map(_holds_any_integer, options))
     if "number" in types and not is_exact and abs(number) > sys.float_info.max:
+        if _any_has(UNBOUNDED, options) and isinstance(number, LongNumber):
+            return number.text
         raise Misfit(_NOT_FINITE)
+    if types - {"null"} == {"integer"} and number % 1 and not _any_has(CONVERTED, options):
+        # A serializer's related field would round it. In pydantic's words, so it is said once.
+        raise Misfit("Input should be a valid integer, got a number with a fractional part")
     if types & {"integer", "number"}:
         return number
     texts = [option for option in options if "string" in types_of(option)]
     if texts and all(map(_temporal_kind, texts)):
-        raise _timestamp(texts)
+        return _as_timestamp(number, texts)
     # A number is a duration's seconds, and 0 and 1 are a boolean's values.
     is_taken = any(map(_is_duration, texts)) or ("boolean" in types and number in (0, 1))
     if isinstance(number, int) and texts and not is_taken:
@@ -117,6 +161,10 @@ def _holds_any_integer(option: JSON) -> bool:
     return DECIMAL in option or "integer" in types_of(option)
 
 
+def _is_only_text(option: JSON) -> bool:
+    return CONVERTED not in option and _CLOSED_FORMAT.match(option.get("format", "")) is not None
+
+
 def _is_duration(option: JSON) -> bool:
     return option.get("format") == "duration"
 
@@ -127,16 +175,20 @@ def _temporal_kind(option: JSON) -> str | None:
     return _TEMPORAL.get(option.get("format", "")) or _TEMPORAL.get(option.get("pattern", ""))
 
 
-def _timestamp(options: list[JSON]) -> Misfit:
-    # Pydantic would count seconds since 1970, and so read the year 2026 as 33 minutes.
-    form = FORMS[_temporal_kind(options[0]) or "date"]
-    return Misfit(f"A number is ambiguous here. Use ISO 8601 text: {form}.")
+def _any_has(keyword: str, options: list[JSON]) -> bool:
+    return any(keyword in option for option in options)
 
 
-def _moment(text: str, options: list[JSON]) -> str:
+def _as_timestamp(value: Any, options: list[JSON]) -> Any:
+    if _any_has(CONVERTED, options):  # Validation refuses it if the validator passes it on.
+        return value
+    raise Misfit(timestamp_problem(_temporal_kind(options[0]) or "date"))
+
+
+def _moment(text: str, options: list[JSON]) -> Any:
+    if is_timestamp(text):
+        return _as_timestamp(text, options)
     formats = {option.get("format") for option in options}
-    if re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?", text.strip(), re.I):
-        raise _timestamp(options)
     if "date-time" not in formats or ("date" in formats and ":" not in text):
         return text
     try:

@@ -31,7 +31,7 @@ def missing_from(keys: Collection[str], option: JSON) -> list[str]:
     missing = [name for name in option.get("required", ()) if name not in keys]
     if missing and (ALIASES in option or HOLDERS in option):
         filled = {name_for(key, option) for key in keys}
-        filled.update(name for key in keys for name in option.get(HOLDERS, {}).get(key, ()))
+        filled.update(route[0] for key in keys for route in option.get(HOLDERS, {}).get(key, ()))
         return [name for name in missing if name not in filled]
     return missing
 

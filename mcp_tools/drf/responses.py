@@ -11,7 +11,7 @@ from rest_framework.exceptions import APIException
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.instances import too_many_rows
 from mcp_tools.declarations.results import data_result, text_result
-from mcp_tools.files.results import ReturnedFile, chunks_of
+from mcp_tools.files.results import ReturnedFile, chunks_of, error_text
 from mcp_tools.protocol import JSON
 
 ArgumentsFor = Callable[[dict[str, list[str]]], JSON]
@@ -30,7 +30,7 @@ def result_of(response: Any, request: HttpRequest, url: str, arguments_for: Argu
     is_json = content and media_type.endswith(("/json", "+json"))
     data = from_json(content) if is_json else None
     if response.status_code >= 400:
-        raise Refusal(response.status_code, data if is_json else response.reason_phrase)
+        raise Refusal(response.status_code, data if is_json else error_text(response))
     if response.has_header("Location") and response.status_code >= 300:
         return text_result(f"See {response['Location']}")
     if not content or response.status_code == 204:
@@ -53,7 +53,7 @@ def _is_file(response: Any, media_type: str) -> bool:
 
 
 def _content_of(response: Any) -> bytes:
-    if not response.streaming:
+    if not response.streaming and not response.has_header("Content-Encoding"):
         return bytes(response.content)
     return b"".join(chunks_of(response, 4 * get_settings().MAX_TEXT_LENGTH))
 

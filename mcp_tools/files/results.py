@@ -4,9 +4,11 @@ import base64
 import mimetypes
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from email.header import decode_header, make_header
 from email.message import Message
+from gzip import GzipFile
 from pathlib import PurePosixPath
-from tempfile import SpooledTemporaryFile
+from tempfile import SpooledTemporaryFile, TemporaryFile
 from typing import Any
 from urllib.parse import quote
 
@@ -21,6 +23,7 @@ from mcp_tools.protocol import JSON
 
 MAX_SIZE = 2**30  # A response may stream for ever, and must not fill the disk.
 
+_MAX_MESSAGE = 1_000  # Bytes. A longer error body is a page, not a message.
 _BINARY = "application/octet-stream"
 _IMAGES = ("image/gif", "image/jpeg", "image/png", "image/webp")  # Those that models can see.
 
@@ -41,13 +44,18 @@ class ReturnedFile:
             _refuse_failure(source)
             for header in ("Content-Type", "Content-Disposition"):
                 headers[header] = source.get(header, "")
+            if (disposition := headers["Content-Disposition"]).startswith("=?"):
+                # Django's encoding for a whole header that is not Latin-1.
+                headers.replace_header(
+                    "Content-Disposition", str(make_header(decode_header(disposition)))
+                )
             name = headers.get_filename()
         name = PurePosixPath(str(name or "").replace("\\", "/")).name
         guessed, compression = mimetypes.guess_type(name)
         fallback = _BINARY if compression else guessed or _BINARY
         self.media_type = headers.get_content_type() if headers["Content-Type"] else fallback
         self.name = name or f"file{mimetypes.guess_extension(self.media_type) or ''}"
-        self._charset = headers.get_content_charset("utf-8")
+        self._charset = headers.get_content_charset()
 
     def block(self) -> JSON:
         limit = get_settings().MAX_EMBEDDED_FILE_SIZE
@@ -73,11 +81,15 @@ class ReturnedFile:
             ("json", "/xml", "+xml")
         ):
             with suppress(UnicodeError, LookupError):
-                return {"mimeType": self.media_type, "text": content.decode(self._charset)}
+                return {
+                    "mimeType": self.media_type,
+                    "text": content.decode(self._charset or "utf-8"),
+                }
         return {"mimeType": self.media_type, "blob": base64.b64encode(content).decode()}
 
     def _link(self, content: "File[bytes]", size: int) -> JSON:
-        ticket = storage.Ticket.issue(self.name, self.media_type)
+        charset = f"; charset={self._charset}" if self._charset else ""
+        ticket = storage.Ticket.issue(self.name, self.media_type + charset)
         url = link_to(ticket, self._request)
         if url is None:
             raise ToolError(
@@ -97,8 +109,37 @@ class ReturnedFile:
 
 def chunks_of(source: Any, limit: int) -> Iterator[bytes]:
     """The content of a response or a File, which is then closed. Raises ToolError past `limit`."""
+    if isinstance(source, File):
+        return _limited(_file_chunks(source), limit)
+    chunks = _limited(_body(source), limit)
+    encoding = source.get("Content-Encoding", "identity").lower()
+    if encoding in ("gzip", "x-gzip"):
+        return _limited(_unzipped(chunks), limit)
+    if encoding not in ("", "identity"):
+        raise ToolError(f"The response has the Content-Encoding {encoding!r}. Only gzip is read.")
+    return chunks
+
+
+def error_text(response: Any) -> str:
+    """A refusal's own words, if it has a short message and not a page, or else its reason."""
+    is_plain = not response.streaming and not response.has_header("Content-Encoding")
+    if is_plain and response.status_code < 500 and getattr(response, "is_rendered", True):
+        content = response.content.strip()
+        if 0 < len(content) <= _MAX_MESSAGE and not content.startswith(b"<"):
+            return str(content.decode(response.charset, "replace"))
+    return str(response.reason_phrase)
+
+
+def _unzipped(chunks: Iterator[bytes]) -> Any:
+    with TemporaryFile() as zipped:
+        zipped.writelines(chunks)
+        zipped.seek(0)
+        yield from File(GzipFile(fileobj=zipped, mode="rb")).chunks()
+
+
+def _limited(chunks: Any, limit: int) -> Iterator[bytes]:
     size = 0
-    with closing(_file_chunks(source) if isinstance(source, File) else _body(source)) as chunks:
+    with closing(chunks):
         for chunk in chunks:
             if (size := size + len(chunk)) > limit:
                 raise ToolError(
@@ -130,4 +171,4 @@ def _exists(file: "File[Any]") -> bool:
 
 def _refuse_failure(response: HttpResponseBase) -> None:
     if response.status_code >= 400:
-        raise ToolError(f"{response.status_code} {response.reason_phrase}")
+        raise ToolError(f"{response.status_code} {error_text(response)}")

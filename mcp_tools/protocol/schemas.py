@@ -146,7 +146,7 @@ def inclusive(schema: JSON) -> JSON:
 
 def described(schema: JSON, *notes: str) -> JSON:
     """The schema with more sentences at the end of its description."""
-    text = " ".join(filter(None, (schema.get("description"), *notes)))
+    text = " ".join(map(str, filter(None, (schema.get("description"), *notes))))
     return {**schema, "description": text} if text else schema
 
 
@@ -174,7 +174,8 @@ def _merge(inner: JSON, outer: JSON) -> JSON:
     own = outer.keys() - _ANNOTATIONS
     if own & (inner.keys() | _ONE | _MANY | _NAMED):
         return {**outer, "allOf": [inner, *outer.get("allOf", ())]}
-    return {**inner, **outer}
+    merged, text = {**inner, **outer}, str(inner.get("description", ""))
+    return merged if text in str(merged.get("description", "")) else described(merged, text)
 
 
 def _fold_null(node: JSON) -> JSON:

@@ -1,6 +1,7 @@
 """Responses and files as results."""
 
 import base64
+import gzip
 import io
 import time
 from urllib.parse import urlsplit
@@ -93,9 +94,34 @@ def test_files_come_from_async_tools_fields_lists_and_unions(declared, returning
 
 
 def test_a_response_that_is_no_success_is_no_file(returning):
-    _, result = returning(..., HttpResponse("A whole page", status=403))
+    _, result = returning(..., HttpResponse("<html>A whole page</html>", status=403))
     assert result["isError"] and text_of(result) == "403 Forbidden"
     assert text_of(returning(..., HttpResponseRedirect("/there"))[1]) == "See /there"
+
+
+def test_a_refusal_keeps_its_own_words(returning):
+    _, result = returning(..., HttpResponse("No such invoice", status=404))
+    assert result["isError"] and text_of(result) == "404 No such invoice"
+    _, result = returning(..., HttpResponse("KeyError at /", status=500))
+    assert text_of(result) == "500 Internal Server Error"
+
+
+def test_a_compressed_body_is_read_as_a_browser_would(returning):
+    def csv(encoding):
+        headers = {"Content-Encoding": encoding}
+        return HttpResponse(gzip.compress(b"a,b"), "text/csv", headers=headers)
+
+    assert returning(..., csv("gzip"))[1]["content"][0]["resource"]["text"] == "a,b"
+    assert "Content-Encoding 'br'" in text_of(returning(..., csv("br"))[1])
+
+
+@pytest.mark.parametrize("name", ["日本.csv", "é.csv", "日本" * 40 + ".csv"])
+def test_a_link_keeps_a_handwritten_name_and_a_charset(returning, client, name):
+    headers = {"Content-Disposition": f'attachment; filename="{name}"'}
+    response = HttpResponse("é" * 101, "text/csv; charset=latin-1", headers=headers)
+    (link,) = returning(..., response)[1]["content"]
+    assert (link["name"], link["mimeType"]) == (name, "text/csv")
+    assert client.get(link["uri"])["Content-Type"] == "text/csv; charset=latin-1"
 
 
 def test_a_resource_or_a_prompt_may_be_a_file(registry, mcp):

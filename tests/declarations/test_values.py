@@ -2,17 +2,29 @@
 
 import enum
 import json
-from dataclasses import dataclass
-from datetime import date, datetime, time, timedelta
+import math
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
-from typing import Annotated, Any, Literal, TypedDict
+from ipaddress import IPv4Address
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 from uuid import UUID
 
 import pytest
-from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field, create_model
+from pydantic import (
+    AliasChoices,
+    AliasPath,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    Json,
+    create_model,
+)
 from rest_framework import serializers
 
 from mcp_tools.protocol.numbers import LongNumber, decode
+from tests.site.desk.models import Tag
 from tests.support.http import text_of
 
 EXACT = "12345678901234567.89"
@@ -21,6 +33,29 @@ EXACT = "12345678901234567.89"
 class Plain(enum.Enum):
     X = "x"
     Y = "y"
+
+
+class Pair(NamedTuple):
+    a: int
+
+
+@dataclass
+class Counted:
+    total: int = field(init=False, default=0)
+    name: str = ""
+
+
+def compact_date(value):
+    return datetime.strptime(value, "%Y%m%d").date() if len(str(value)) == 8 else value
+
+
+CompactDate = Annotated[date, BeforeValidator(compact_date)]
+
+
+def in_path(kind):
+    path = Field(validation_alias=AliasPath("outer", "items", -1))
+    holder = create_model("Holder", inner=(kind, path))
+    return holder, lambda v: {"outer": {"items": [v]}}, lambda got: got.inner
 
 
 def in_model(kind):
@@ -56,6 +91,7 @@ PLACES = {
     "model": in_model,
     "dataclass": in_dataclass,
     "union": in_union,
+    "alias path": in_path,
 }
 TAKEN = [
     (str, 90210, "90210"),
@@ -74,6 +110,11 @@ TAKEN = [
     (dict[Literal[Plain.X], int], {"x": 1}, {Plain.X: 1}),
     (list[Decimal], f"[{EXACT}]", [Decimal(EXACT)]),
     (int, "9007199254740993.0", 9007199254740993),
+    (Annotated[float, Field(allow_inf_nan=True)], "-inf", -math.inf),
+    (CompactDate, "20240201", date(2024, 2, 1)),
+    (Annotated[int, BeforeValidator(round)], 1.9, 2),
+    (Json[dict[str, Decimal]], f'{{"a": {EXACT}}}', {"a": Decimal(EXACT)}),
+    (bytes, "aGk=", b"aGk="),
 ]
 REFUSED = [
     (int, True, "not true or false"),
@@ -92,6 +133,15 @@ REFUSED = [
     (date, 20260301, "YYYY-MM-DD"),
     (datetime, "tomorrow", "Use YYYY-MM-DDTHH:MM:SS"),
     (time, "9pm", "Use HH:MM:SS"),
+    (CompactDate, "86400", "A number is ambiguous"),
+    (CompactDate, 0, "A number is ambiguous"),
+    (IPv4Address, True, "not true or false"),
+    (Pair, {"a": True}, "valid array"),
+    (Counted, {"total": 1}, "Unknown argument"),
+    (Json[list[int]], "[true]", "not true or false"),
+    (dict[float, int], {"NaN": 1}, "finite number"),
+    (dict[datetime, int], {"5": 1}, "A number is ambiguous"),
+    (dict[int, int], {"1": 1, "01": 2}, "another name for 1"),
 ]
 
 
@@ -161,6 +211,45 @@ def test_aliases_follow_the_rules_of_their_field(receive):
     assert "not true or false" in receive(Paging, {"limit": True})
     assert "another name for limit" in receive(Paging, {"limit": 1, "size": 2})
     assert receive(Located, {"city": "Faro"}).city == "Faro"  # As it is published.
+
+
+def test_nothing_on_an_alias_path_is_dropped(receive):
+    assert "another name for limit" in receive(Paging, {"limit": 1, "page": {"size": 2}})
+    assert "value.page.z': Unknown argument" in receive(Paging, {"page": {"size": 2, "z": 2}})
+    assert "value.page: Input should be an object" in receive(Paging, {"limit": 1, "page": 2})
+
+
+def test_a_moment_as_a_key_gets_the_time_zone(receive):
+    received = receive(dict[datetime, int], {"2026-07-01T09:00": 1})
+    assert received == {datetime(2026, 7, 1, 8, tzinfo=UTC): 1}
+
+
+def test_a_models_config_may_allow_infinities(receive):
+    limit = create_model("Limit", top=float, __config__=ConfigDict(allow_inf_nan=True))
+    assert receive(limit, {"top": "inf"}).top == math.inf
+
+
+def test_a_refusal_does_not_spell_out_validators(receive):
+    assert receive(list[CompactDate] | CompactDate, "x").splitlines()[1:] == [
+        "- value.list: Input should be a valid array",
+        "- value.date: Input should be a valid date or datetime, input is too short. "
+        "Use YYYY-MM-DD.",
+    ]
+
+
+class Links(serializers.Serializer):
+    tag = serializers.PrimaryKeyRelatedField(queryset=Tag.objects.all(), required=False)
+    tags = serializers.PrimaryKeyRelatedField(queryset=Tag.objects.all(), many=True, required=False)
+    key = serializers.UUIDField(required=False)
+
+
+def test_a_serializer_is_not_given_what_it_would_quietly_change(receive):
+    tag = Tag.objects.create(name="a")
+    assert receive(Links, {"tag": float(tag.pk)}).validated_data == {"tag": tag}
+    assert "fractional part" in receive(Links, {"tag": tag.pk + 0.9})
+    assert "fractional part" in receive(Links, {"tags": [tag.pk + 0.9]})
+    assert "valid array" in receive(Links, {"tags": {str(tag.pk): 2}})
+    assert "not true or false" in receive(Links, {"key": True})
 
 
 class Meeting(BaseModel):
