@@ -17,7 +17,7 @@ from mcp_tools.declarations.conversions import without_rewriting, without_timest
 from mcp_tools.declarations.encoding import encoding
 from mcp_tools.declarations.generator import WITH_FIELDS, Generator, paths_of
 from mcp_tools.declarations.problems import MAX_COLLECTED, OTHER_MEMBER, UNSHOWN_STEP
-from mcp_tools.declarations.schemas import plain_schema
+from mcp_tools.declarations.schemas import ITEM_NAMES, plain_schema
 from mcp_tools.declarations.unions import Distance, argument_distance, closest, result_distance
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import branches
@@ -224,11 +224,15 @@ def _changed(part: Any, change: Change, config: JSON) -> Any:
 
 
 def _configured(node: Node, original: Node, config: JSON) -> Node:
-    """With what its model's config says of it, for the JSON Schema."""
+    """With what its class or its model's config says of it, for the JSON Schema."""
     if node["type"] == "float" and config.get("allow_inf_nan"):
         return {"allow_inf_nan": True, **node}
     if node["type"] == "bytes":
         return {**node, "config": config}
+    if node["type"] in ("call", "named-tuple"):
+        names = getattr(node.get("cls") or node["function"], "_fields", ())
+        updates = {"pydantic_js_updates": {ITEM_NAMES: list(names)}}
+        return {**node, "metadata": updates | node.get("metadata", {})}
     return node
 
 

@@ -14,7 +14,7 @@ from mcp_tools.declarations.problems import (
     unknown_argument,
 )
 from mcp_tools.declarations.scalars import Misfit, can_mean, key_identity, tidy_scalar
-from mcp_tools.declarations.schemas import CONVERTED, HOLDERS, KEYS
+from mcp_tools.declarations.schemas import CONVERTED, HOLDERS, ITEM_NAMES, KEYS
 from mcp_tools.declarations.unions import closest, field_for, missing_from, name_for
 from mcp_tools.exceptions import InvalidArguments
 from mcp_tools.protocol import JSON
@@ -70,6 +70,8 @@ class Tidier:
             elif len(options) == 1 and "contentSchema" in options[0]:
                 return self._json_text(value, options[0]["contentSchema"], path, readings)
         if isinstance(value, dict):
+            if named := [_as_object(each) for each in options if ITEM_NAMES in each]:
+                return self._member(value, options + named, path, readings)
             if types - {"null"} == {"array"} and not any(CONVERTED in each for each in options):
                 # A serializer would take its keys. In pydantic's words, so it is said once.
                 self._note(self.problems, f"{dotted(path)}: Input should be a valid array")
@@ -83,7 +85,7 @@ class Tidier:
             self._note(self.problems, f"{dotted(path)}: {misfit}")
             return value
 
-    def _json_text(self, text: str, schema: Any, path: Path, readings: int) -> str:
+    def _json_text(self, text: str, schema: Any, path: Path, readings: int) -> Any:
         """Text that its field will decode, as pydantic's Json does."""
         value = self._decoded(text, ALL_TYPES, path)
         if value is text:
@@ -243,6 +245,11 @@ class Tidier:
         problems.append(problem)
         if len(problems) >= MAX_COLLECTED:
             raise refuse(self.problems + self._missing)
+
+
+def _as_object(option: JSON) -> JSON:
+    fields = zip(option[ITEM_NAMES], option.get("prefixItems", ()), strict=False)
+    return {"type": "object", "properties": dict(fields)}
 
 
 def _item_schema(option: JSON, index: int) -> Any:

@@ -20,12 +20,13 @@ ALIASES = "x-aliases"  # On an object: each other key that it takes, and the fie
 # On an object: each key that has fields inside it, with each field's name and the steps to it.
 HOLDERS = "x-holders"
 KEYS = "x-keys"  # On an object: the schema of its keys, where they are more than text.
+ITEM_NAMES = "x-item-names"  # On an array: a NamedTuple's fields, as it takes an object too.
 CONVERTED = "x-converted"  # A validator reads it first, and may take more than the schema says.
 UNBOUNDED = "x-unbounded"  # A float that was declared to take infinities and NaN.
 UNZONED = "x-unzoned"  # A time of day whose field would drop a UTC offset.
 DECIMAL = "x-decimal"  # It keeps every digit, and takes them as text.
 VERBATIM = "x-verbatim"  # A date or time that the receiving field reads in its own way.
-_PRIVATE = {ALIASES, CONVERTED, DECIMAL, HOLDERS, KEYS, UNBOUNDED, UNZONED, VERBATIM}
+_PRIVATE = {ALIASES, CONVERTED, DECIMAL, HOLDERS, ITEM_NAMES, KEYS, UNBOUNDED, UNZONED, VERBATIM}
 
 TIME_OF_DAY, LOCAL_MOMENT = "^[0-9]{2}:[0-9]{2}", "^[0-9]{4}-[0-9]{2}-[0-9]{2}"
 

@@ -134,7 +134,9 @@ def _unzipped(chunks: Iterator[bytes]) -> Any:
     with TemporaryFile() as zipped:
         zipped.writelines(chunks)
         zipped.seek(0)
-        yield from File(GzipFile(fileobj=zipped, mode="rb")).chunks()
+        with GzipFile(fileobj=zipped, mode="rb") as content:
+            while chunk := content.read(File.DEFAULT_CHUNK_SIZE):
+                yield chunk
 
 
 def _limited(chunks: Any, limit: int) -> Iterator[bytes]:

@@ -115,6 +115,7 @@ TAKEN = [
     (Annotated[int, BeforeValidator(round)], 1.9, 2),
     (Json[dict[str, Decimal]], f'{{"a": {EXACT}}}', {"a": Decimal(EXACT)}),
     (bytes, "aGk=", b"aGk="),
+    (Pair, {"a": "1"}, Pair(1)),
 ]
 REFUSED = [
     (int, True, "not true or false"),
@@ -136,7 +137,7 @@ REFUSED = [
     (CompactDate, "86400", "A number is ambiguous"),
     (CompactDate, 0, "A number is ambiguous"),
     (IPv4Address, True, "not true or false"),
-    (Pair, {"a": True}, "valid array"),
+    (Pair, {"a": True}, "not true or false"),
     (Counted, {"total": 1}, "Unknown argument"),
     (Json[list[int]], "[true]", "not true or false"),
     (dict[float, int], {"NaN": 1}, "finite number"),
