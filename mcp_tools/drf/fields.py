@@ -7,7 +7,7 @@ from rest_framework import ISO_8601, serializers
 from rest_framework.settings import api_settings
 from rest_framework.utils import humanize_datetime
 
-from mcp_tools.declarations.schemas import DECIMAL, NOTE, VERBATIM, pattern_of
+from mcp_tools.declarations.schemas import DECIMAL, NOTE, UNZONED, VERBATIM, pattern_of
 from mcp_tools.protocol import JSON
 
 # Each kind of field, the setting for its formats, and how to put those in words.
@@ -63,7 +63,7 @@ def _with_json_types(field: Any, schema: JSON) -> JSON:
 def _with_formats(field: Any, schema: JSON, formats: list[str], words: str) -> JSON:
     takes_iso = [each.lower() == ISO_8601 for each in formats]
     if all(takes_iso) and not hasattr(field, "timezone"):
-        return schema
+        return {**schema, UNZONED: True} if isinstance(field, serializers.TimeField) else schema
     if not any(takes_iso):
         schema = {key: value for key, value in schema.items() if key not in ("format", "default")}
         schema[NOTE] = f"Write it as {words}."

@@ -242,6 +242,7 @@ class Links(serializers.Serializer):
     tag = serializers.PrimaryKeyRelatedField(queryset=Tag.objects.all(), required=False)
     tags = serializers.PrimaryKeyRelatedField(queryset=Tag.objects.all(), many=True, required=False)
     key = serializers.UUIDField(required=False)
+    at = serializers.TimeField(required=False)
 
 
 def test_a_serializer_is_not_given_what_it_would_quietly_change(receive):
@@ -251,6 +252,9 @@ def test_a_serializer_is_not_given_what_it_would_quietly_change(receive):
     assert "fractional part" in receive(Links, {"tags": [tag.pk + 0.9]})
     assert "valid array" in receive(Links, {"tags": {str(tag.pk): 2}})
     assert "not true or false" in receive(Links, {"key": True})
+    assert receive(Links, {"at": "10:00"}).validated_data == {"at": time(10)}
+    for text in ("10:00:00+05:00", "10:00Z"):
+        assert "cannot have a UTC offset" in receive(Links, {"at": text})
 
 
 class Meeting(BaseModel):
