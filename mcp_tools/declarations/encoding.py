@@ -2,7 +2,6 @@
 
 import base64
 import datetime
-import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,8 +11,6 @@ from django.utils.functional import Promise
 from pydantic_core import core_schema
 
 from mcp_tools.declarations.generator import without_lazy_text
-
-logger = logging.getLogger("mcp_tools")
 
 Node = Any  # A part of a core schema.
 
@@ -66,12 +63,7 @@ def _filled(shape: type, names: list[str], value: Any, encode: Callable[[Any], A
     """Nothing validates an instance of a dataclass, and pydantic writes null for any None."""
     for name in names if isinstance(value, shape) else ():
         if getattr(value, name) is None:
-            logger.warning(
-                "%s.%s is None, so clients that check the output schema will reject the result. "
-                "Add '| None' to its type.",
-                shape.__name__,
-                name,
-            )
+            raise TypeError(f"{shape.__name__}.{name} is None. Add '| None' to its type.")
     return encode(value)
 
 

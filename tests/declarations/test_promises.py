@@ -143,11 +143,11 @@ def test_defaults_are_not_validated_and_still_fit(returning):
     assert returning(LazyData, {})[1]["structuredContent"] == {"label": "Yes"}
 
 
-def test_a_none_that_a_dataclass_does_not_declare_is_sent_and_logged(returning, caplog):
+def test_a_none_that_a_dataclass_does_not_declare_is_an_error(returning, caplog):
     row = make_dataclass("Row", [("name", str), ("note", str | None)])
     assert returning(row, row("a", None))[1]["structuredContent"] == {"name": "a", "note": None}
     assert not caplog.text
-    assert returning(row, row(None, None))[1]["structuredContent"] == {"name": None, "note": None}
+    assert returning(row, row(None, None))[1]["isError"]
     assert "Row.name is None" in caplog.text
 
 
