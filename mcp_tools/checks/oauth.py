@@ -51,7 +51,8 @@ def check_setup(**kwargs: Any) -> list[CheckMessage]:
         problems.append(
             Warning(
                 "The toolkit's own consent or registration view is routed, without our limits.",
-                "Include mcp_tools.oauth.urls instead of oauth2_provider.urls.",
+                "Include mcp_tools.oauth.urls instead of oauth2_provider.urls. To keep the "
+                "toolkit's URLs, replace both with mcp_tools.oauth.urls.with_toolkit_urls(prefix).",
                 id="mcp_tools.W023",
             )
         )
@@ -86,8 +87,8 @@ def check_browser_policies(**kwargs: Any) -> list[CheckMessage]:
         problems.append(
             Warning(
                 "The login page's Cross-Origin-Opener-Policy breaks sign-in from a popup.",
-                "Wrap the view at LOGIN_URL in mcp_tools.oauth.keep_opener, or set "
-                "SECURE_CROSS_ORIGIN_OPENER_POLICY to None.",
+                "Wrap the view at LOGIN_URL, or its include(), in mcp_tools.oauth.keep_opener, or "
+                "set SECURE_CROSS_ORIGIN_OPENER_POLICY to None.",
                 id="mcp_tools.W022",
             )
         )

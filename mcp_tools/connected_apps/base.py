@@ -29,6 +29,11 @@ class App:
     def access(self) -> str:
         return _("Read and write") if self.can_write else _("Read only")
 
+    @property
+    def caveat(self) -> str:
+        """What withdrawing it will not do."""
+        return ""
+
     def withdraw(self) -> None:
         """End its tokens, sessions and streams."""
         raise NotImplementedError

@@ -9,16 +9,19 @@ from django.contrib.auth import get_user_model
 from django.db.models import Min, Q, QuerySet
 from django.utils.translation import gettext as _
 from oauth2_provider.models import get_access_token_model
+from oauth2_provider.scopes import get_scopes_backend
 
 from mcp_tools.conf import WRITE_SCOPE
 from mcp_tools.connected_apps.base import App
 from mcp_tools.models.credentials import client_key, withdrawn
-from mcp_tools.oauth import grants
+from mcp_tools.oauth import grants, names
+from mcp_tools.oauth.scopes import MCP_SCOPES
 
 
 @dataclass(frozen=True, kw_only=True)
 class Client(App):
     application: Any  # The toolkit also allows a token that belongs to no client.
+    scopes: frozenset[str]
 
     @property
     def kind(self) -> str:
@@ -27,6 +30,24 @@ class Client(App):
     @property
     def identifier(self) -> str:
         return str(self.application.client_id) if self.application else ""
+
+    @property
+    def access(self) -> str:
+        if self.scopes and self.scopes <= MCP_SCOPES:
+            return super().access
+        described = get_scopes_backend().get_all_scopes()
+        parts = [str(described.get(scope, scope)) for scope in sorted(self.scopes - MCP_SCOPES)]
+        if self.scopes & MCP_SCOPES:
+            parts.append(_("MCP tools: %(access)s") % {"access": super().access})
+        return "; ".join(parts) or _("Whatever needs no scope")
+
+    @property
+    def caveat(self) -> str:
+        if self.application and self.application.skip_authorization:
+            return _(
+                "This site lets it connect without asking, so it can come back once withdrawn."
+            )
+        return ""
 
     def withdraw(self) -> None:
         grants.end(self.user.pk, self.application.pk if self.application else None)
@@ -53,14 +74,16 @@ def apps_of(users: list[Any], search: str) -> Iterator[App]:
     for pair, group in held.items():
         application, since = group[0].application, min(row.created for row in group)
         uses = [row.updated for row in group if isinstance(row, tokens.model)]
+        scopes = frozenset(scope for row in group for scope in row.scope.split())
         yield Client(
             key=client_key(group[0].application_id),
             user=group[0].user,
-            name=(application and application.name) or _("An unnamed application"),
-            can_write=any(WRITE_SCOPE in row.scope.split() for row in group),
+            name=(application and names.visible(application.name)) or _("An unnamed application"),
+            can_write=WRITE_SCOPE in scopes,
             since=min(since, began.get(pair, since)),
             last_used=max(uses, default=None),
             application=application,
+            scopes=scopes,
         )
 
 

@@ -2,10 +2,13 @@ from datetime import timedelta
 from typing import Any
 
 from django import forms
+from django.db.models import QuerySet
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.models import AccessToken
+from mcp_tools.models.base import primary
+from mcp_tools.oauth import names
 
 
 class TokenForm(forms.Form):
@@ -25,6 +28,26 @@ class TokenForm(forms.Form):
         coerce=int,
         initial=90,
     )
+    # The user's newest token when the form was shown, which tells a reload from a new request.
+    newest = forms.IntegerField(required=False, widget=forms.HiddenInput)
+
+    @classmethod
+    def blank(cls, user: Any) -> "TokenForm":
+        keys = primary(AccessToken).filter(user=user).order_by("pk").values_list("pk", flat=True)
+        return cls(initial={"newest": keys.last() or 0})
+
+    def clean_name(self) -> str:
+        if name := names.visible(self.cleaned_data["name"]):
+            return name
+        raise forms.ValidationError(_("Give it a name that can be seen."))
+
+    def already_issued(self, user: Any) -> AccessToken | None:
+        """The token that this same form gave when it was sent before."""
+        name, newest = self.cleaned_data["name"], self.cleaned_data["newest"]
+        if newest is None:
+            return None
+        tokens: QuerySet[AccessToken] = primary(AccessToken)
+        return tokens.filter(user=user, name=name, pk__gt=newest).first()
 
     def issue(self, user: Any) -> tuple[AccessToken, str]:
         days = self.cleaned_data["days"]

@@ -12,6 +12,7 @@ from django.utils.translation import gettext as _
 from mcp_tools.connected_apps.base import App
 from mcp_tools.models import AccessToken
 from mcp_tools.models.base import primary
+from mcp_tools.oauth import names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +52,7 @@ def apps_of(users: list[Any], search: str) -> Iterator[App]:
         yield Token(
             key=token.credential_key,
             user=token.user,
-            name=token.name or _("An unnamed token"),
+            name=names.visible(token.name) or _("An unnamed token"),
             can_write=not token.read_only,
             since=token.created_at,
             last_used=token.last_used_at,

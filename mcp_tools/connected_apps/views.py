@@ -13,7 +13,6 @@ from django.utils.decorators import method_decorator
 from django.views import View
 from django.views.decorators.cache import never_cache
 from django.views.decorators.clickjacking import xframe_options_deny
-from django.views.decorators.csrf import csrf_protect
 
 from mcp_tools.conf import get_settings
 from mcp_tools.connected_apps import listing
@@ -22,12 +21,13 @@ from mcp_tools.declarations.registry import registry
 from mcp_tools.http.routes import endpoint_path, routed
 from mcp_tools.models import ToolCall
 from mcp_tools.models.tool_settings import qualified
+from mcp_tools.oauth.csrf import csrf_protect_in_words
 
 RECENT_CALLS = 25
 
 
 @method_decorator(
-    [non_atomic_requests, never_cache, xframe_options_deny, login_required, csrf_protect],
+    [non_atomic_requests, never_cache, xframe_options_deny, login_required, csrf_protect_in_words],
     "dispatch",
 )
 class ConnectedAppsView(View):
@@ -48,6 +48,8 @@ class ConnectedAppsView(View):
             raise PermissionDenied("This site does not let users issue their own tokens.")
         if not form.is_valid():
             return self._page(status=400, form=form)
+        if earlier := form.already_issued(self.request.user):
+            return self._page(status=409, already_issued=earlier)
         token, secret = form.issue(self.request.user)
         urls = [self.request.build_absolute_uri(endpoint_path(each)) for each in routed()]
         # Shown directly. After a redirect it would have had to be kept in a cookie or a session.
@@ -61,7 +63,7 @@ class ConnectedAppsView(View):
             "apps": listing.apps_of([user]),
             "calls": _recent_calls(user),
             "audit": settings.AUDIT,
-            "form": TokenForm() if settings.SELF_SERVICE_TOKENS else None,
+            "form": TokenForm.blank(user) if settings.SELF_SERVICE_TOKENS else None,
             **context,
         }
         return TemplateResponse(

@@ -1,16 +1,18 @@
-"""The toolkit's admin classes, mended so that clients and users can be deleted.
+"""The toolkit's admin classes, mended so that clients and users can be deleted and streams end.
 
 The toolkit imports this, through TOOLKIT_SETTINGS, once it has defined its own classes.
 """
 
 from typing import Any
 
-from django.contrib.admin import ModelAdmin
+from django.contrib.admin import ModelAdmin, action
 from django.db.models import QuerySet
 from django.http import HttpRequest
+from django.utils.translation import gettext_lazy as _
 from oauth2_provider import admin as toolkit
 
 from mcp_tools.models.credentials import client_key, withdrawn
+from mcp_tools.oauth import grants
 
 
 class _DeletedWithOwner(ModelAdmin):  # type: ignore[type-arg]
@@ -25,11 +27,20 @@ class _DeletedWithOwner(ModelAdmin):  # type: ignore[type-arg]
         return ModelAdmin.has_delete_permission(self, request, obj)
 
 
-class AccessTokenAdmin(_DeletedWithOwner, toolkit.AccessTokenAdmin):  # type: ignore[misc]
+class _EndsStreams(ModelAdmin):  # type: ignore[type-arg]
+    @action(description=_("Revoke selected %(verbose_name_plural)s"))
+    def revoke_tokens(self, request: HttpRequest, queryset: QuerySet[Any]) -> None:
+        holders = set(queryset.values_list("user", "application"))
+        super().revoke_tokens(request, queryset)  # type: ignore[misc]
+        for user_id, application_id in holders:
+            grants.recheck_streams(user_id, application_id)
+
+
+class AccessTokenAdmin(_DeletedWithOwner, _EndsStreams, toolkit.AccessTokenAdmin):  # type: ignore[misc]
     pass
 
 
-class RefreshTokenAdmin(_DeletedWithOwner, toolkit.RefreshTokenAdmin):  # type: ignore[misc]
+class RefreshTokenAdmin(_DeletedWithOwner, _EndsStreams, toolkit.RefreshTokenAdmin):  # type: ignore[misc]
     pass
 
 

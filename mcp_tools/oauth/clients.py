@@ -4,11 +4,11 @@ A client describes itself once for many servers. So what it offers beside someth
 is left out, as RFC 7591 allows, and is no reason to refuse it.
 """
 
-import unicodedata
 from typing import Any
 from urllib.parse import urlsplit
 
 from django.core.exceptions import ValidationError
+from oauth2_provider.models import get_application_model
 from oauth2_provider.settings import oauth2_settings
 from oauth2_provider.validators import AllowedURIValidator
 
@@ -18,9 +18,6 @@ from mcp_tools.conf import get_settings
 
 GRANT_TYPES = ["authorization_code", "refresh_token"]
 LOOPBACK_HOSTS = {"localhost", "127.0.0.1", "::1"}
-
-# Unicode's classes for the characters that reorder the text which follows them.
-_REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
 
 def is_self_registered(application: Any) -> bool:
@@ -58,12 +55,15 @@ def is_usable_redirect(uri: Any) -> bool:
     return is_well_formed(uri) and is_safe_redirect(uri)
 
 
-def is_unfit_for_name(character: str) -> bool:
-    """Joiners and direction marks are fit: emoji and many languages need them."""
-    return (
-        unicodedata.category(character) in {"Cc", "Cs", "Zl", "Zp"}
-        or unicodedata.bidirectional(character) in _REORDERING
-    )
+def may_redirect(application: Any, uri: str) -> bool:
+    """Whether a browser can be sent to one of the client's own redirect URIs."""
+    if not is_well_formed(uri) or urlsplit(uri).scheme not in application.get_allowed_schemes():
+        return False
+    return is_safe_redirect(uri) or not is_self_registered(application)
+
+
+def longest_name() -> int:
+    return int(get_application_model()._meta.get_field("name").max_length)
 
 
 def shared_method(metadata: dict[str, Any], ours: list[str]) -> Any:

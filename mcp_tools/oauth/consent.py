@@ -13,7 +13,6 @@ from django.shortcuts import render
 from django.utils.decorators import method_decorator
 from django.views.decorators.cache import never_cache
 from django.views.decorators.clickjacking import xframe_options_deny
-from django.views.decorators.csrf import csrf_protect
 from oauth2_provider import views
 from oauth2_provider.exceptions import FatalClientError, OAuthToolkitError
 from oauth2_provider.forms import AllowForm
@@ -24,15 +23,16 @@ from oauthlib.oauth2.rfc6749.errors import CustomOAuth2Error
 
 from mcp_tools.conf import READ_SCOPE, WRITE_SCOPE
 from mcp_tools.declarations.registry import registry
-from mcp_tools.oauth import explanations, resources
+from mcp_tools.oauth import explanations, grants, names, resources
 from mcp_tools.oauth.clients import (
     LOOPBACK_HOSTS,
-    is_safe_redirect,
     is_self_registered,
     is_well_formed,
+    may_redirect,
 )
+from mcp_tools.oauth.csrf import csrf_protect_in_words
 from mcp_tools.oauth.popups import keep_opener
-from mcp_tools.oauth.scopes import MCP_SCOPES, is_for_mcp_only
+from mcp_tools.oauth.scopes import MCP_SCOPES, is_for_mcp_only, read_only
 
 
 class ConsentForm(AllowForm):  # type: ignore[misc]
@@ -45,15 +45,14 @@ class ConsentForm(AllowForm):  # type: ignore[misc]
 
     def clean(self) -> None:
         if self.cleaned_data.get("access") == "read":
-            asked = self.cleaned_data.get("scope", "").split()
-            others = [scope for scope in asked if scope not in MCP_SCOPES]
-            self.cleaned_data["scope"] = " ".join([READ_SCOPE, *others])
+            self.cleaned_data["scope"] = read_only(self.cleaned_data.get("scope", ""))
 
 
 @method_decorator(
     [login_not_required, non_atomic_requests, keep_opener, xframe_options_deny, never_cache],
     "dispatch",
 )
+@method_decorator(csrf_protect_in_words, "dispatch")
 class ConsentView(views.AuthorizationView):  # type: ignore[misc]
     template_name = "mcp_tools/consent.html"
     form_class = ConsentForm
@@ -77,6 +76,9 @@ class ConsentView(views.AuthorizationView):  # type: ignore[misc]
         request.GET.pop("resource", None)
         if urls:
             request.GET.setlist("resource", urls)
+        if not any(resources.is_endpoint(request, url) for url in urls):
+            # They would open nothing, so the user is not asked for them.
+            scopes = [scope for scope in scopes if scope not in MCP_SCOPES]
         return scopes, credentials
 
     def form_valid(self, form: Any) -> Any:
@@ -98,7 +100,10 @@ class ConsentView(views.AuthorizationView):  # type: ignore[misc]
     ) -> Any:
         # With none here, the toolkit would store whatever the query string has.
         credentials = {"resource": [], **credentials}
-        return super().create_authorization_response(request, scopes, credentials, allow)
+        response = super().create_authorization_response(request, scopes, credentials, allow)
+        if allow and request.POST.get("access") == "read":
+            grants.make_read_only(request.user.pk, self._client().pk)
+        return response
 
     def handle_prompt_create(self) -> Any:
         if oauth2_settings.OIDC_RP_INITIATED_REGISTRATION_ENABLED:
@@ -110,7 +115,7 @@ class ConsentView(views.AuthorizationView):  # type: ignore[misc]
         cause = error.oauthlib_error
         if isinstance(error, FatalClientError) or not self._may_return_to(cause.redirect_uri):
             return self._stop(explanations.for_error(cause, self._client_id()))
-        return super().error_response(error, application, **kwargs)
+        return super().error_response(error, application or self._client(), **kwargs)
 
     def get_context_data(self, **context: Any) -> Any:
         target, application = urlsplit(context["redirect_uri"]), context["application"]
@@ -120,12 +125,14 @@ class ConsentView(views.AuthorizationView):  # type: ignore[misc]
         fixed = [scope for scope in context["scopes"] if not (can_choose and scope in MCP_SCOPES)]
         return super().get_context_data(
             site_name=registry.name,
+            client_name=names.visible(application.name),
             return_host=target.netloc if target.scheme == "https" else "",
             returns_locally=target.hostname in LOOPBACK_HOSTS or "http" not in target.scheme,
             publisher=urlsplit(application.client_id).hostname if has_document else "",
             unverified=is_self_registered(application),
             resources=context.get("resource", "").split(),
             can_choose=can_choose,
+            writes_already=bool(grants.able_to_write(self.request.user.pk, application.pk)),
             read_description=described.get(READ_SCOPE),
             write_description=described.get(WRITE_SCOPE),
             fixed_descriptions=[described[scope] for scope in fixed],
@@ -159,13 +166,16 @@ class ConsentView(views.AuthorizationView):  # type: ignore[misc]
             is_valid = bool(urls) and all(resources.is_endpoint(self.request, url) for url in urls)
         else:  # A client that staff made for the site's other APIs too.
             is_valid = all(map(is_well_formed, urls))
+            if not (urls or MCP_SCOPES.isdisjoint(scopes)):
+                urls = resources.all_endpoints(self.request)
+            if urls and all(resources.is_endpoint(self.request, url) for url in urls):
+                urls.append(resources.whole_site(self.request))  # Where its other scopes are used.
         if not is_valid:
             description = "The resource must be the URL of one of this site's MCP endpoints."
             error = CustomOAuth2Error("invalid_target", description, state=sent.get("state"))
             raise OAuthToolkitError(error, sent["redirect_uri"])
         return urls
 
-    @method_decorator(csrf_protect)
     def _switch_account(self, request: Any) -> Any:
         logout(request)
         return self.handle_no_permission()
@@ -176,9 +186,9 @@ class ConsentView(views.AuthorizationView):  # type: ignore[misc]
 
     def _may_return_to(self, uri: str | None) -> bool:
         client = self._client()
-        if not (client and uri and is_well_formed(uri) and client.redirect_uri_allowed(uri)):
-            return False
-        return is_safe_redirect(uri) or not is_self_registered(client)
+        return bool(
+            client and uri and may_redirect(client, uri) and client.redirect_uri_allowed(uri)
+        )
 
     def _is_strangers_site(self, url: str) -> bool:
         client = self._client()

@@ -6,7 +6,7 @@ from typing import Any
 from oauth2_provider.cimd import SafeMetadataFetcher
 
 from mcp_tools.calls.limits import Limited
-from mcp_tools.oauth import clients
+from mcp_tools.oauth import clients, names
 from mcp_tools.protocol.errors import Unavailable
 
 
@@ -37,9 +37,15 @@ class Fetcher(SafeMetadataFetcher):  # type: ignore[misc]
         if isinstance(uris := document.get("redirect_uris"), list):
             document["redirect_uris"] = [uri for uri in uris if clients.is_usable_redirect(uri)]
         if isinstance(name := document.get("client_name"), str):
-            # A document's author is not there to be told, and its user can do nothing about it.
-            document["client_name"] = "".join(
-                "\N{REPLACEMENT CHARACTER}" if clients.is_unfit_for_name(each) else each
-                for each in name.strip()
-            )
+            document["client_name"] = _mended(name)
         return document, max_age
+
+
+def _mended(name: str) -> str:
+    """A document's author is not there to be told, and its user can do nothing about it."""
+    name = "".join(
+        "\N{REPLACEMENT CHARACTER}" if names.is_unfit(each) else each
+        for each in names.visible(name)
+    )
+    limit = clients.longest_name()
+    return name if len(name) <= limit else f"{name[: limit - 1]}…"

@@ -12,9 +12,13 @@ from django.utils import timezone
 from oauth2_provider import models
 from oauth2_provider.settings import oauth2_settings
 
+from mcp_tools import bus
 from mcp_tools.conf import READ_SCOPE, WRITE_SCOPE
 from mcp_tools.models.base import primary
+from mcp_tools.models.credentials import client_key
 from mcp_tools.models.sqlite import writing
+from mcp_tools.oauth.scopes import read_only
+from mcp_tools.sessions.store import credential_topic
 
 # For this long after a refresh token is used, using it again gives another pair of tokens.
 REUSE_WINDOW = timedelta(seconds=30)
@@ -35,16 +39,23 @@ def locked(user_id: Any) -> Iterator[None]:
         yield
 
 
-def live_tokens() -> QuerySet[Any]:
-    """Access tokens for MCP that work, or that can be refreshed."""
-    refreshable = Q(refresh_token__isnull=False, refresh_token__revoked=None)
+def access_tokens() -> QuerySet[Any]:
+    """Those that a user can withdraw: any of a client's, and those for MCP that have no client."""
     rows: QuerySet[Any] = primary(models.get_access_token_model())
-    return rows.filter(_HAS_MCP_SCOPE, Q(expires__gt=timezone.now()) | refreshable)
+    # A client that registered from a signed-in browser manages itself with a token of theirs.
+    rows = rows.exclude(scope=oauth2_settings.DCR_REGISTRATION_SCOPE)
+    return rows.filter(Q(application__isnull=False) | _HAS_MCP_SCOPE)
+
+
+def live_tokens() -> QuerySet[Any]:
+    """Access tokens that work, or that can be refreshed."""
+    refreshable = Q(refresh_token__isnull=False, refresh_token__revoked=None)
+    return access_tokens().filter(Q(expires__gt=timezone.now()) | refreshable)
 
 
 def live_codes() -> QuerySet[Any]:
     rows: QuerySet[Any] = primary(models.get_grant_model())
-    return rows.filter(_HAS_MCP_SCOPE, expires__gt=timezone.now())
+    return rows.filter(expires__gt=timezone.now())
 
 
 def refresh_tokens() -> QuerySet[Any]:
@@ -64,13 +75,31 @@ def successor(spent: Any) -> Any:
     return live.select_related("access_token").order_by("created").first()
 
 
+def able_to_write(user_id: Any, application_id: Any) -> list[Any]:
+    """The tokens and codes with which a client may write as a user."""
+    held = {"user": user_id, "application": application_id, "scope__contains": WRITE_SCOPE}
+    return [*live_tokens().filter(**held), *live_codes().filter(**held)]
+
+
+def make_read_only(user_id: Any, application_id: Any) -> None:
+    """A refresh token has the scopes of its access token, so this holds for refreshes too."""
+    with locked(user_id):
+        for row in able_to_write(user_id, application_id):
+            primary(type(row)).filter(pk=row.pk).update(scope=read_only(row.scope))
+
+
+def recheck_streams(user_id: Any, application_id: Any) -> None:
+    """After some of a client's tokens are revoked. Its sessions stay, for those that are left."""
+    topic = credential_topic(client_key(application_id))
+    database = router.db_for_write(models.get_access_token_model())
+    bus.publish_on_commit(topic, {"user": str(user_id), "recheck": True}, database)
+
+
 def end(user_id: Any, application_id: Any) -> None:
     """Delete all that lets a client act as a user."""
     held = {"user": user_id, "application": application_id}
     with locked(user_id):
         primary(models.get_grant_model()).filter(**held).delete()
         refresh_tokens().filter(**held).delete()
-        # A client that registered from a signed-in browser manages itself with a token of theirs.
-        tokens = primary(models.get_access_token_model()).filter(**held)
-        tokens.exclude(scope=oauth2_settings.DCR_REGISTRATION_SCOPE).delete()
+        access_tokens().filter(**held).delete()
         primary(models.get_id_token_model()).filter(**held).delete()

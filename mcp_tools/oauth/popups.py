@@ -2,19 +2,45 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
 
-View = TypeVar("View", bound=Callable[..., Any])
+from asgiref.sync import iscoroutinefunction
+from django.urls import URLPattern, URLResolver
+
+Pages = TypeVar("Pages", bound=Callable[..., Any] | tuple[Any, str | None, str | None])
+
+_HEADER = "Cross-Origin-Opener-Policy"
 
 
-def keep_opener(view: View) -> View:
-    """For each page of the sign-in. A client that opened it in a popup must hear back from it,
-    and Django's default Cross-Origin-Opener-Policy cuts that tie for good.
+def keep_opener(view: Pages) -> Pages:
+    """For each page of the sign-in: a view, or an include() of them. A client that opened it in a
+    popup must hear back from it, and Django's default policy cuts that tie for good.
     """
+    if not isinstance(view, tuple):
+        return cast(Pages, _decorated(view))
+    urlconf, app_name, namespace = view
+    patterns: Any = getattr(urlconf, "urlpatterns", urlconf)
+    return cast(Pages, ([_copy(each) for each in patterns], app_name, namespace))
 
-    @wraps(view)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+
+def _copy(route: URLPattern | URLResolver) -> URLPattern | URLResolver:
+    if isinstance(route, URLPattern):
+        return URLPattern(route.pattern, _decorated(route.callback), route.default_args, route.name)
+    patterns = [_copy(each) for each in route.url_patterns]
+    return URLResolver(
+        route.pattern, patterns, route.default_kwargs, route.app_name, route.namespace
+    )
+
+
+def _decorated(view: Callable[..., Any]) -> Callable[..., Any]:
+    def plain(*args: Any, **kwargs: Any) -> Any:
         response = view(*args, **kwargs)
-        response["Cross-Origin-Opener-Policy"] = "unsafe-none"
+        response[_HEADER] = "unsafe-none"
         return response
 
+    async def awaiting(*args: Any, **kwargs: Any) -> Any:
+        response = await view(*args, **kwargs)
+        response[_HEADER] = "unsafe-none"
+        return response
+
+    wrapper = wraps(view)(awaiting if iscoroutinefunction(view) else plain)
     wrapper.keeps_opener = True  # type: ignore[attr-defined]
-    return cast(View, wrapper)
+    return wrapper

@@ -7,12 +7,15 @@ from typing import Any
 from django.core.exceptions import RequestDataTooBig
 from django.http import JsonResponse
 from oauth2_provider import views
+from oauth2_provider.models import get_application_model
 from oauth2_provider.settings import oauth2_settings
 from pydantic import BaseModel, Field, ValidationError
 
 from mcp_tools.calls.limits import Limited
 from mcp_tools.declarations.arguments import problems_of
-from mcp_tools.oauth import clients
+from mcp_tools.models.base import primary
+from mcp_tools.models.credentials import client_key, withdrawn
+from mcp_tools.oauth import clients, names
 from mcp_tools.protocol.errors import Unavailable
 
 METHODS = ["none", "client_secret_basic", "client_secret_post"]
@@ -26,6 +29,14 @@ class RegistrationView(views.DynamicClientRegistrationView):  # type: ignore[mis
 class ManagementView(views.DynamicClientRegistrationManagementView):  # type: ignore[misc]
     def put(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         return _checked(super().put, request, *args, **kwargs)
+
+    def delete(self, request: Any, client_id: str, *args: Any, **kwargs: Any) -> Any:
+        model = get_application_model()
+        client = client_id.isprintable() and primary(model).filter(client_id=client_id).first()
+        response = super().delete(request, client_id, *args, **kwargs)
+        if client and response.status_code == 204:
+            withdrawn.send(model, key=client_key(client.pk), user_id=None)
+        return response
 
 
 class _Registration(BaseModel, extra="allow"):
@@ -67,10 +78,12 @@ def _supported(client: _Registration) -> _Registration:
     if client.grant_types is not None and "authorization_code" not in client.grant_types:
         raise _Refused("Use the authorization_code grant.")
     name = (client.client_name or "").strip()
-    if unfit := next(filter(clients.is_unfit_for_name, name), None):
+    if unfit := next(filter(names.is_unfit, name), None):
         raise _Refused(
             f"client_name has the control character U+{ord(unfit):04X}. Send one line of text."
         )
+    if len(name) > (limit := clients.longest_name()):
+        raise _Refused(f"client_name has {len(name)} characters. Send at most {limit}.")
     uris = [uri for uri in client.redirect_uris if clients.is_usable_redirect(uri)]
     if not uris:
         schemes = [each for each in oauth2_settings.ALLOWED_REDIRECT_URI_SCHEMES if each != "http"]
@@ -80,7 +93,7 @@ def _supported(client: _Registration) -> _Registration:
             "invalid_redirect_uri",
         )
     supported = {
-        "client_name": name,
+        "client_name": names.visible(name),
         "redirect_uris": uris,
         "grant_types": clients.GRANT_TYPES,
         "token_endpoint_auth_method": clients.shared_method(client.model_dump(), METHODS),

@@ -43,6 +43,15 @@ def all_endpoints(request: HttpRequest) -> list[str]:
     return list({normal(url): url for url in reversed(urls)}.values())[::-1]
 
 
+def whole_site(request: HttpRequest) -> str:
+    """To the toolkit, this stands for every URL on the host. It opens no endpoint."""
+    return request.build_absolute_uri("/")
+
+
+def is_whole_site(url: str) -> bool:
+    return not normal(url)[2]
+
+
 def has_endpoint_path(url: str) -> bool:
     path, prefix = unquote(normal(url)[2]), get_script_prefix()
     if not f"{path}/".startswith(prefix):

@@ -16,6 +16,12 @@ def is_for_mcp_only(scopes: Iterable[str]) -> bool:
     return bool(wanted) and wanted <= MCP_SCOPES
 
 
+def read_only(scope: str) -> str:
+    """The same scopes, with leave to read in place of leave to write."""
+    names = (READ_SCOPE if name == WRITE_SCOPE else name for name in scope.split())
+    return " ".join(dict.fromkeys(names))
+
+
 def split(scopes: list[str]) -> list[str]:
     """Each name once. Some clients put commas between them."""
     return list(dict.fromkeys(" ".join(scopes).replace(",", " ").split()))

@@ -7,7 +7,7 @@ from mcp_tools.http.authentication import METADATA_URL_NAME
 from mcp_tools.oauth.cors import for_allowed_origins
 from mcp_tools.oauth.metadata import resource_metadata
 
-urlpatterns: list[URLPattern | URLResolver] = [
+_resource_patterns: list[URLPattern | URLResolver] = [
     re_path(
         r"^\.well-known/oauth-protected-resource/(?P<path>.*)$",
         resource_metadata,
@@ -15,6 +15,7 @@ urlpatterns: list[URLPattern | URLResolver] = [
     ),
     path(".well-known/oauth-protected-resource", resource_metadata),
 ]
+urlpatterns = list(_resource_patterns)
 
 if apps.is_installed("oauth2_provider"):
     from mcp_tools.oauth import consent, registration, views
@@ -35,3 +36,20 @@ if apps.is_installed("oauth2_provider"):
         path("oauth/applications/<slug:pk>/", views.application_detail, name="detail"),
     ]
     urlpatterns.append(path("", include((patterns, "oauth2_provider"))))
+
+
+def with_toolkit_urls(prefix: str) -> list[URLPattern | URLResolver]:
+    """These URLs, and the toolkit's under `prefix`, for a site whose clients already use those.
+
+    They share one namespace. Where we have a view of our own, it serves the toolkit's URL too.
+    """
+    from oauth2_provider.urls import urlpatterns as toolkit
+
+    # The toolkit's pages for managing applications need their own "detail".
+    ours = {each.name: each.callback for each in patterns if each.name != "detail"}
+    # Those are left unnamed, so that the metadata goes on giving our URLs.
+    kept = [
+        URLPattern(each.pattern, ours[each.name]) if each.name in ours else each for each in toolkit
+    ]
+    both = [*patterns, path(prefix, include(kept))]
+    return [*_resource_patterns, path("", include((both, "oauth2_provider")))]

@@ -3,21 +3,22 @@
 from typing import Any
 
 from django.db.models import F
+from django.urls import Resolver404, resolve
 from oauth2_provider.models import get_access_token_model, get_grant_model, get_refresh_token_model
 from oauth2_provider.oauth2_validators import OAuth2Validator
 from oauthlib.oauth2.rfc6749.errors import CustomOAuth2Error, InvalidGrantError
 
-from mcp_tools.conf import get_settings
+from mcp_tools.conf import WRITE_SCOPE, get_settings
 from mcp_tools.models.base import digest, primary
 from mcp_tools.models.sqlite import writing
 from mcp_tools.oauth import grants, resources
 from mcp_tools.oauth.clients import (
     GRANT_TYPES,
-    is_safe_redirect,
     is_self_registered,
     is_well_formed,
+    may_redirect,
 )
-from mcp_tools.oauth.scopes import MCP_SCOPES, is_for_mcp_only, on_offer, split
+from mcp_tools.oauth.scopes import MCP_SCOPES, is_for_mcp_only, on_offer, read_only, split
 
 __all__ = ["Validator"]
 
@@ -60,9 +61,10 @@ class _Tokens(OAuth2Validator):  # type: ignore[misc]
                 request.user, request.refresh_token_instance = row.user, row
                 request.successor = successor
                 return True
-            return bool(
-                super().validate_refresh_token(refresh_token, client, request, *args, **kwargs)
-            )
+            valid = super().validate_refresh_token(refresh_token, client, request, *args, **kwargs)
+            if row.revoked and not valid:  # Its reuse may have ended the whole family.
+                grants.recheck_streams(row.user_id, row.application_id)
+            return bool(valid)
 
     def get_original_scopes(
         self, refresh_token: str, request: Any, *args: Any, **kwargs: Any
@@ -86,7 +88,11 @@ class _Tokens(OAuth2Validator):  # type: ignore[misc]
     def save_bearer_token(self, token: Any, request: Any, *args: Any, **kwargs: Any) -> None:
         with grants.locked(getattr(request.user, "pk", None)):
             if request.grant_type in GRANT_TYPES:
-                _use_granted_spelling(request, self._still_granted(request))
+                granted = self._still_granted(request)
+                _use_granted_resources(request, granted)
+                # The user may have chosen "Read only" since this request's scopes were read.
+                if WRITE_SCOPE in request.scopes and not self._may_write(request, granted):
+                    token["scope"] = read_only(token["scope"])
             super().save_bearer_token(token, request, *args, **kwargs)
 
     def revoke_token(
@@ -97,10 +103,21 @@ class _Tokens(OAuth2Validator):  # type: ignore[misc]
             own.filter(token_checksum=digest(token)).first()
             or own.filter(access_token__token_checksum=digest(token)).first()
         )
+        issued = grants.access_tokens().filter(application=getattr(request.client, "pk", None))
+        held = row or issued.filter(token_checksum=digest(token)).first()
         with grants.locked(row.user_id if row else None):
             super().revoke_token(token, token_type_hint, request, *args, **kwargs)
             if row:  # Refreshes made in parallel leave pairs that the client did not keep.
                 get_refresh_token_model().revoke_family(row.token_family)
+        if held:
+            grants.recheck_streams(held.user_id, held.application_id)
+
+    def _may_write(self, request: Any, granted: Any) -> bool:
+        if request.grant_type == "authorization_code":
+            return WRITE_SCOPE in granted.scope.split()
+        return WRITE_SCOPE in split(
+            [self.get_original_scopes(request.refresh_token, request) or ""]
+        )
 
     def _still_granted(self, request: Any) -> Any:
         """The code or refresh token, which may have been used or withdrawn since it was checked."""
@@ -123,6 +140,12 @@ class Validator(_Tokens):
 
     def validate_client_id(self, client_id: str, *args: Any, **kwargs: Any) -> bool:
         return client_id.isprintable() and super().validate_client_id(client_id, *args, **kwargs)
+
+    def authenticate_client(self, request: Any, *args: Any, **kwargs: Any) -> bool:
+        # Introspection, and a site's own views, may ask for no more than a client's secret.
+        if not super().authenticate_client(request, *args, **kwargs):
+            return False
+        return not is_self_registered(request.client) or _is_about_own_tokens(request)
 
     def validate_grant_type(
         self, client_id: str, grant_type: str, client: Any, *args: Any, **kwargs: Any
@@ -165,9 +188,7 @@ class Validator(_Tokens):
     def validate_redirect_uri(
         self, client_id: str, redirect_uri: str, request: Any, *args: Any, **kwargs: Any
     ) -> bool:
-        if not is_well_formed(redirect_uri):
-            return False
-        if is_self_registered(request.client) and not is_safe_redirect(redirect_uri):
+        if not may_redirect(request.client, redirect_uri):
             return False
         return bool(
             super().validate_redirect_uri(client_id, redirect_uri, request, *args, **kwargs)
@@ -177,7 +198,7 @@ class Validator(_Tokens):
         self, client_id: str, request: Any, *args: Any, **kwargs: Any
     ) -> Any:
         uri = super().get_default_redirect_uri(client_id, request, *args, **kwargs)
-        return None if is_self_registered(request.client) and not is_safe_redirect(uri) else uri
+        return uri if uri and may_redirect(request.client, uri) else None
 
 
 def _successor(request: Any) -> Any:
@@ -185,11 +206,25 @@ def _successor(request: Any) -> Any:
     return vars(request).get("successor")
 
 
-def _use_granted_spelling(request: Any, granted: Any) -> None:
+def _is_about_own_tokens(request: Any) -> bool:
+    from oauth2_provider.views import RevokeTokenView, TokenView  # They import the validator.
+
+    try:  # This is oauthlib's request, whose headers are Django's META.
+        view = resolve(request.headers.get("PATH_INFO", "")).func
+    except Resolver404:
+        return False
+    return issubclass(getattr(view, "view_class", object), (TokenView, RevokeTokenView))
+
+
+def _use_granted_resources(request: Any, granted: Any) -> None:
     """The toolkit compares resources letter by letter, and clients add and drop the last slash."""
     spellings = {resources.normal(url): url for url in granted.resource or ()}
     asked = [url for name, url in request.decoded_body or () if name == "resource" and url]
     if not all(map(is_well_formed, asked)):
         raise CustomOAuth2Error("invalid_target", "The resource is not a URL.", request=request)
-    if asked:
-        request.resource = [spellings.get(resources.normal(url), url) for url in asked]
+    if not asked:
+        return
+    request.resource = [spellings.get(resources.normal(url), url) for url in asked]
+    if not is_for_mcp_only(request.scopes) and all(map(resources.has_endpoint_path, asked)):
+        # Its other scopes were allowed for the whole site, and are of no use without it.
+        request.resource += filter(resources.is_whole_site, spellings.values())

@@ -2,6 +2,7 @@
 
 import threading
 from http.server import ThreadingHTTPServer
+from itertools import pairwise
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import httpx2
@@ -94,3 +95,29 @@ def test_connecting_finding_and_withdrawing_a_client(page, server, callback):
     for stream in streams:
         assert stream.is_stream and not any("method" in message for message in stream)
     assert bosses.tools()
+
+
+@pytest.mark.parametrize("width", [360, 800])
+def test_staff_see_all_of_an_entry_on_a_narrow_screen(page, server, callback, width):
+    agent = Agent(server, callback, f"Pocket{width}" * 20)
+    page.set_viewport_size({"width": width, "height": 800})
+    page.goto(agent.consent_url)
+    sign_in(page, "boss@example.com", "boss")
+    agent.be_allowed(page)
+    page.goto(f"/admin/mcp_tools/connectedapp/?q=Pocket{width}")
+    boxes = [cell.bounding_box() for cell in page.locator(".mcp-connected tbody tr > *").all()]
+    assert len(boxes) == 6 and all(box["x"] + box["width"] <= width for box in boxes)
+    assert all(one["y"] + one["height"] <= below["y"] + 1 for one, below in pairwise(boxes))
+
+
+def test_consent_that_was_left_open_through_a_change_of_account(page, server, callback):
+    agent = Agent(server, callback, "Patient")
+    page.goto(agent.consent_url)
+    sign_in(page, "boss@example.com", "boss")
+    tab = page.context.new_page()
+    tab.goto("/login/?next=/connected-apps/")
+    sign_in(tab, "clerk@example.com", "clerk")
+    page.get_by_role("button", name="Allow").click()
+    page.get_by_role("link", name="Open the page again").click()
+    expect(page.get_by_text("clerk@example.com")).to_be_visible()
+    assert agent.be_allowed(page)["access_token"]

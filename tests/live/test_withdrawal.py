@@ -22,7 +22,8 @@ class Agent:
         self.server, self.person = server, Person()
         self.http = httpx2.Client(base_url=server.url, timeout=60, trust_env=False)
         metadata = {"redirect_uris": [CALLBACK], "token_endpoint_auth_method": "none"}
-        self.client_id = self.http.post("/oauth/register/", json=metadata).json()["client_id"]
+        self.registration = self.http.post("/oauth/register/", json=metadata).json()
+        self.client_id = self.registration["client_id"]
 
     def sign_in(self):
         query = {
@@ -92,6 +93,54 @@ def test_a_withdrawal_in_another_process_ends_that_clients_streams_only(server, 
     assert next(kept)["method"] == "notifications/tools/list_changed"
     assert not any("method" in message for message in stream)
     kept.close()
+
+
+def revoke(agent, tokens):
+    form = {"client_id": agent.client_id, "token": tokens["refresh_token"]}
+    assert agent.http.post("/oauth/revoke/", data=form).status_code == 200
+
+
+def unregister(agent, tokens):
+    headers = {"Authorization": f"Bearer {agent.registration['registration_access_token']}"}
+    url = agent.registration["registration_client_uri"]
+    assert agent.http.delete(url, headers=headers).status_code == 204
+
+
+def reuse_late(agent, tokens):
+    agent.refresh(tokens)
+    spent = "UPDATE oauth2_provider_refreshtoken SET revoked = '2020-01-01' WHERE revoked NOTNULL"
+    agent.server.site.sql(spent)
+    assert agent.refresh(tokens).status_code == 400
+
+
+def revoke_in_the_admin(agent, tokens):
+    staff, url = Person(), f"{agent.server.url}/admin/oauth2_provider/accesstoken/"
+    page = staff.browser.get(url, follow_redirects=True)
+    form = staff.fields(page) | {"username": "boss@example.com", "password": "boss"}
+    page = staff.browser.post(page.url, data=form, follow_redirects=True)
+    (newest,) = agent.server.site.sql("SELECT MAX(id) FROM oauth2_provider_accesstoken")
+    form = staff.fields(page) | {"action": "revoke_tokens", "_selected_action": newest}
+    assert staff.browser.post(url, data=form).status_code == 302
+
+
+@pytest.mark.parametrize("end", [revoke, unregister, reuse_late, revoke_in_the_admin])
+def test_every_other_end_of_a_token_ends_its_streams_at_once(server, end):
+    other, agent = Agent(server), Agent(server)
+    kept, tokens = other.holding(other.sign_in()).listen(), agent.sign_in()
+    streams = [agent.holding(tokens).on(revision).listen() for revision in (SESSION, STATELESS)]
+    end(agent, tokens)
+    for switch in ("disable", "enable"):
+        server.site.manage("mcp", switch, "add_numbers")
+    assert next(kept)["method"] == "notifications/tools/list_changed"
+    assert not any("method" in message for stream in streams for message in stream)
+    kept.close()
+
+
+def test_revoking_one_sign_in_leaves_the_sessions_of_another(server):
+    agent = Agent(server)
+    session = agent.holding(agent.sign_in()).on(SESSION)
+    revoke(agent, agent.sign_in())
+    assert session.tools()
 
 
 @pytest.mark.parametrize("meanwhile, commits", [("refresh", True), ("withdraw", False)])

@@ -79,6 +79,26 @@ def test_a_control_character_in_a_name_is_named(client, character):
     assert f"control character U+{ord(character):04X}" in refusal["error_description"]
 
 
+@pytest.mark.parametrize("name", ["\u200b", "\u3164", "\u2800 \ufe0f\u200d", "\uffa0"], ids=ascii)
+@pytest.mark.parametrize("how", ["registration", "document", "stored"])
+def test_a_name_that_cannot_be_seen_is_no_name(documented, clerk, how, name):
+    agent = documented(client_name=name) if how == "document" else Agent.of(clerk, client_name=name)
+    agent.sign_in()
+    assert Application.objects.get().name == ""
+    if how == "stored":
+        Application.objects.update(name=name)
+    for page in (agent.ask(), agent.browser.get("/connected-apps/")):
+        assert "<bdi>An unnamed application</bdi>" in page.text
+
+
+def test_a_long_name_is_refused_in_a_request_and_shortened_in_a_document(client, documented):
+    assert register(client, client_name="n" * 255).status_code == 201
+    refusal = register(client, client_name="n" * 256).json()["error_description"]
+    assert refusal == "client_name has 256 characters. Send at most 255."
+    assert works(documented(client_name="n" * 400).sign_in())
+    assert Application.objects.get(client_id=URL).name == "n" * 254 + "…"
+
+
 @pytest.mark.parametrize("uri", UNUSABLE)
 def test_with_no_usable_redirect_the_refusal_says_what_would_do(client, uri):
     refusal = register(client, redirect_uris=[uri]).json()

@@ -165,6 +165,22 @@ def test_users_issue_their_own_tokens_only_where_that_is_on(clerk, boss, configu
     assert secret not in browser.get(PAGE).text
 
 
+def test_sending_the_same_form_again_issues_no_second_token(clerk, configure):
+    configure(SELF_SERVICE_TOKENS=True)
+    browser = signed_in(clerk)
+
+    def filled(page):
+        hidden = dict(re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', page.text))
+        return {**hidden, "name": "Mine", "access": "read", "days": 30}
+
+    form = filled(browser.get(PAGE))
+    assert "can be seen" in browser.post(PAGE, form | {"name": "\u3164"}).text
+    first, again = browser.post(PAGE, form), browser.post(PAGE, form)
+    assert "issued already" in again.text and 'id="secret"' not in again.text
+    assert AccessToken.objects.count() == 1
+    assert 'id="secret"' in browser.post(PAGE, filled(first)).text
+
+
 def test_the_page_extends_a_base_that_a_project_can_replace(clerk, settings, tmp_path):
     (tmp_path / "mcp_tools").mkdir()
     (tmp_path / "mcp_tools/base.html").write_text("Ours {% block content %}{% endblock %}")

@@ -12,6 +12,7 @@ from django.utils import timezone
 from oauth2_provider.models import AccessToken, Application, Grant
 from oauth2_provider.oauth2_backends import get_oauthlib_core
 
+from mcp_tools.oauth.validators import Validator
 from tests.oauth.flows import Agent, holding, works
 from tests.oauth.test_sign_in import CALLBACK, decide
 
@@ -37,6 +38,56 @@ def test_the_user_chooses_between_reading_and_writing(agent):
     assert holding(reader).start("write_note", text="x").status == 403
     assert holding(writer).text("write_note", text="x")
     assert agent.sign_in("read", scope="mcp:write")["scope"] == "mcp:read"
+
+
+def test_choosing_read_only_narrows_what_the_client_already_holds(agent, clerk, boss):
+    assert "takes that back" not in agent.ask().text
+    spent, code = agent.sign_in(scope="mcp:write"), agent.code()
+    first = agent.refresh(spent)
+    others = [Agent.of(clerk).sign_in(), Agent.of(boss, agent.client_id).sign_in()]
+    assert "takes that back" in agent.ask().text
+    decide(agent.browser, agent.ask(), access="read")  # Deny.
+    agent.sign_in(scope="mcp:read")  # No choice is offered.
+    assert holding(first).text("write_note", text="x")
+    agent.code("read")
+    assert works(first) and holding(first).start("write_note", text="x").status == 403
+    later = [agent.refresh(spent), agent.refresh(first), agent.redeem(code)]
+    assert [tokens["scope"] for tokens in later] == ["mcp:read"] * 3
+    assert all(holding(tokens).text("write_note", text="x") for tokens in others)
+
+
+@pytest.mark.parametrize("grant", ["code", "refresh"])
+def test_read_only_holds_for_a_token_that_is_being_issued(agent, monkeypatch, grant):
+    tokens, code, save = agent.sign_in(), agent.code(), Validator.save_bearer_token
+
+    def save_after_the_choice(*args):
+        agent.code("read")
+        save(*args)
+
+    monkeypatch.setattr(Validator, "save_bearer_token", save_after_the_choice)
+    tokens = agent.redeem(code) if grant == "code" else agent.refresh(tokens)
+    assert tokens["scope"] == "mcp:read"
+    assert holding(tokens).start("write_note", text="x").status == 403
+
+
+@pytest.mark.parametrize("has_middleware", [True, False])
+@pytest.mark.parametrize("button", ["allow", "switch_account", "withdraw"])
+def test_a_page_from_before_a_change_of_account_says_so(
+    agent, clerk, boss, settings, has_middleware, button
+):
+    if not has_middleware:
+        settings.MIDDLEWARE = [each for each in settings.MIDDLEWARE if "csrf" not in each]
+    agent.sign_in()
+    agent.browser = browser = Client(enforce_csrf_checks=True)
+    browser.force_login(clerk)
+    page = browser.get("/connected-apps/") if button == "withdraw" else agent.ask()
+    url = page.wsgi_request.get_full_path()
+    form = dict(re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', page.text))
+    login = {"username": boss.email, "password": "boss"}
+    browser.post("/login/", {**login, "csrfmiddlewaretoken": form["csrfmiddlewaretoken"]})
+    refusal = browser.post(url, {**form, button: "true"})
+    assert refusal.status_code == 403 and "switched account" in refusal.text
+    assert not Grant.objects.exists() and boss.email in browser.get(url).text
 
 
 def test_a_client_gets_no_more_than_it_asked_for(agent):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import httpx2
 from django.contrib.auth.views import LoginView
 from django.core.checks import run_checks
 from django.urls import include, path
@@ -21,11 +22,34 @@ user = User.objects.create_user("clerk@example.com", password="clerk")
 user.user_permissions.add(Permission.objects.get(codename="view_group"))
 Group.objects.create(name="Packers")
 """
+TOOLKIT_SITE = {
+    "settings.py": """
+INSTALLED_APPS += ["oauth2_provider"]
+OAUTH2_PROVIDER = {"SCOPES": {"orders": "Read your orders"}}
+LOGIN_URL = "login"
+""",
+    "urls.py": """
+from django.contrib.auth.views import LoginView
+from mcp_tools.oauth import keep_opener
+login = keep_opener(LoginView.as_view(template_name="mcp_tools/login.html"))
+urlpatterns += [path("login/", login, name="login")]
+""",
+}
+OWN_CLIENTS = """
+for grant in ("password", "client-credentials"):
+    Application.objects.create(
+        client_id=grant, client_secret="s", client_type="confidential", user=user,
+        authorization_grant_type=grant,
+    )
+"""
 
 
 @contextmanager
-def serving(folder, page):
-    """A new project with the README's steps and those of one more page. Yields its URL."""
+def serving(folder, page, before=None, comment="", seed=""):
+    """A new project with the README's steps and those of one more page. Yields its URL.
+
+    `comment` picks the page's steps by what follows the file's name in their first line.
+    """
 
     def run(*command):
         subprocess.run([sys.executable, *command], cwd=folder, env=ENV, check=True)
@@ -38,13 +62,15 @@ def serving(folder, page):
     run("manage.py", "startapp", "any_app")
     append("mysite/settings.py", "INSTALLED_APPS += ['any_app']\n")
     append("any_app/tools.py", block_of("README.md", "python", "# any_app/tools.py"))
-    for each in ("README.md", page):
+    for name, text in (before or {}).items():
+        append(f"mysite/{name}", text)
+    for each, rest in (("README.md", ""), (page, comment)):
         for name in ("settings.py", "urls.py"):
-            blocks = [block for block in blocks_of(each, "python") if f"# {name}" in block]
+            blocks = [block for block in blocks_of(each, "python") if f"# {name}{rest}" in block]
             append(f"mysite/{name}", "".join(blocks[:1]))
     run("manage.py", "check", "--fail-level", "WARNING")
     run("manage.py", "migrate", "--verbosity", "0")
-    run("manage.py", "shell", "-c", SEED)
+    run("manage.py", "shell", "-c", SEED + seed)
     port = free_port()
     command = [sys.executable, "manage.py", "runserver", "--noreload", f"127.0.0.1:{port}"]
     with subprocess.Popen(command, cwd=folder, env=ENV) as server:
@@ -61,6 +87,36 @@ def test_oauths_steps_lead_from_a_bare_url_to_a_call(tmp_path):
         assert json.loads(found) == [{"id": 1, "name": "Packers"}]
         assert person.granted == [{"mcp:read", "mcp:write"}]
         assert "find_groups" in person.browser.get(f"{site}/connected-apps/").text
+
+
+def test_a_site_that_uses_the_toolkit_keeps_its_clients(tmp_path):
+    with (
+        serving(tmp_path, "docs/oauth.md", TOOLKIT_SITE, ", ", OWN_CLIENTS) as site,
+        httpx2.Client(base_url=site, trust_env=False) as http,
+    ):
+
+        def post(url, client, secret="s", **form):
+            return http.post(url, data=form, auth=(client, secret))
+
+        login = {"username": "clerk@example.com", "password": "clerk"}
+        users = post("/o/token/", "password", grant_type="password", **login).json()
+        own = post("/o/token/", "client-credentials", grant_type="client_credentials").json()
+        assert users["scope"] == own["scope"] == "orders"
+        token = users["access_token"]
+        assert post("/o/introspect/", "client-credentials", token=token).json()["active"]
+        stranger = http.post("/oauth/register/", json={"redirect_uris": ["https://a.example/"]})
+        stranger = stranger.json()["client_id"], stranger.json()["client_secret"]
+        assert post("/o/introspect/", *stranger, token=token).status_code == 403
+        assert post("/oauth/revoke/", *stranger, token=token).status_code == 200
+        post("/o/revoke_token/", "password", token=token)
+        assert not post("/o/introspect/", "client-credentials", token=token).json()["active"]
+
+        metadata = http.get("/.well-known/oauth-authorization-server").json()
+        assert (metadata["issuer"], metadata["token_endpoint"]) == (site, f"{site}/oauth/token/")
+        person, found = sign_in_with_the_sdk(f"{site}/mcp", "find_groups", name="pack")
+        assert "Packers" in found
+        assert "cannot go on" in person.browser.get(f"{site}/o/authorize/").text
+        assert 'href="/o/applications/' in person.browser.get(f"{site}/o/applications/").text
 
 
 def test_connected_apps_works_without_oauth(tmp_path):

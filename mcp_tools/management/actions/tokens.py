@@ -70,6 +70,8 @@ class TokenActions(Actions):
         for each in named.values() or connected:
             each.withdraw()
             self.stdout.write(f"Withdrew {each.key}: {_one_line(each.name)}")
+            if each.caveat:
+                self.stdout.write(each.caveat)
         if not connected:
             self.stdout.write("Nothing is connected.")
 
