@@ -65,6 +65,7 @@ class Stream:
         """Relay notifications until `recheck` raises or the stream is otherwise ended."""
         caller, session = self._caller, self._caller.session
         own = session and bus.Listener(topic_of(session), self._session_changed)
+        self._alarm.set()
         with (
             limits.stream_slot(caller.identity),
             bus.Listener(registry_topic(caller.registry.key), self._relay),
@@ -76,8 +77,8 @@ class Stream:
                 await recheck()  # It may have subscribed just before this stream began to listen.
             await self._begin(session)
             while not self._has_ended:
-                self._alarm.set()
                 await self._alarm.sleep(RECHECK_INTERVAL)
+                self._alarm.set()  # Before the check, so that a ring during it is not lost.
                 if not self._has_ended:
                     await recheck()
         return self.farewell
@@ -115,7 +116,11 @@ class Stream:
             self._end()
 
     def _withdrawn(self, message: JSON) -> None:
-        if message["user"] in (None, str(self._caller.request.user.pk)):
+        if message["user"] not in (None, str(self._caller.request.user.pk)):
+            return
+        if message.get("recheck"):  # Only some of the client's tokens have ended.
+            self._alarm.ring()
+        else:
             self._end()
 
     def _send(self, method: str, params: JSON) -> None:

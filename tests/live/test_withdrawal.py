@@ -136,11 +136,15 @@ def test_every_other_end_of_a_token_ends_its_streams_at_once(server, end):
     kept.close()
 
 
-def test_revoking_one_sign_in_leaves_the_sessions_of_another(server):
+def test_revoking_one_sign_in_leaves_the_sessions_and_streams_of_another(server):
     agent = Agent(server)
     session = agent.holding(agent.sign_in()).on(SESSION)
+    stream = session.listen()
     revoke(agent, agent.sign_in())
-    assert session.tools()
+    for switch in ("disable", "enable"):
+        server.site.manage("mcp", switch, "add_numbers")
+    assert session.tools() and next(stream)["method"] == "notifications/tools/list_changed"
+    stream.close()
 
 
 @pytest.mark.parametrize("meanwhile, commits", [("refresh", True), ("withdraw", False)])
