@@ -3,7 +3,7 @@
 import asyncio
 import enum
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -34,7 +34,7 @@ class CallState:
         self.stopped: Stop | None = None
         self._is_settled = False
         self._lock = threading.RLock()
-        self._interrupts: list[Callable[[], object]] = []
+        self._interruptible: list[asyncio.Task[Any]] = []
 
     @property
     def cancelled(self) -> bool:
@@ -46,8 +46,9 @@ class CallState:
             if self._is_settled or self.stopped:
                 return False
             self.stopped = reason
-        for interrupt in self._interrupts.copy():
-            interrupt()
+        for task in self._interruptible.copy():
+            with suppress(RuntimeError):  # Its loop has closed.
+                task.get_loop().call_soon_threadsafe(self._interrupt, task)
         return True
 
     def settle(self) -> None:
@@ -63,15 +64,7 @@ class CallState:
         task = asyncio.current_task()
         assert task is not None
 
-        def cancel() -> None:
-            if interrupt in self._interrupts:
-                task.cancel()
-
-        def interrupt() -> None:
-            with suppress(RuntimeError):  # The loop has closed.
-                task.get_loop().call_soon_threadsafe(cancel)
-
-        self._interrupts.append(interrupt)
+        self._interruptible.append(task)
         try:
             if self.stopped:
                 raise Stopped
@@ -84,7 +77,11 @@ class CallState:
             task.uncancel()
             raise Stopped from None
         finally:
-            self._interrupts.remove(interrupt)
+            self._interruptible.remove(task)
+
+    def _interrupt(self, task: asyncio.Task[Any]) -> None:
+        if task in self._interruptible:  # Or it has moved on to what must not be cancelled.
+            task.cancel()
 
     def can_ask(self, question: Question) -> bool:
         return self.answers.missing_capability(self.caller, question) is None

@@ -91,6 +91,11 @@ class MCPRequest(CallState):
                 raise
             except Exception as error:
                 raise failures.as_protocol_error(error, message.method) from None
+            finally:
+                if (
+                    not self.stopped
+                ):  # It refers back to this, so both would wait for the collector.
+                    self._run = None
 
     async def _converse(self) -> bytes:
         while True:
@@ -229,8 +234,8 @@ class MCPRequest(CallState):
             logger.warning("%r is past its %g seconds, at:\n%s", name, self._time_limit, stack)
 
     def _abandon(self) -> None:
-        if self._run is not None:
-            pool.shared().submit(self._run.abandon)
+        if (run := self._run) is not None:
+            pool.shared().submit(run.abandon)
 
     # The response.
 
