@@ -86,8 +86,8 @@ COMPARISONS = {
     ),
     "session": Comparison(
         f"The same in a session, {SESSION}",
-        "Each connection has its own session. MCPRouter reads an anonymous session from the "
-        "database at most once a second. django-mcpz has no sessions.",
+        "Each connection has its own session. MCPRouter reads it from the database for each "
+        "request. django-mcpz has no sessions.",
         lambda tools: operations.add,
         {
             "router": replace(_router, label="**MCPRouter**, PostgreSQL"),
