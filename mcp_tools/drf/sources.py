@@ -10,6 +10,7 @@ import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
+from tokenize import TokenError
 from typing import Any
 
 from rest_framework import generics, mixins, serializers
@@ -68,7 +69,7 @@ def usage_of(viewset: type, action: str, helpers: list[Any]) -> Usage:
 def parsed(function: Any) -> ast.Module | None:
     try:
         return ast.parse(textwrap.dedent(inspect.getsource(function)))
-    except (OSError, SyntaxError, TypeError):
+    except (OSError, SyntaxError, TokenError, TypeError):
         return None
 
 
