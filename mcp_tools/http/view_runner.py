@@ -40,6 +40,7 @@ class ViewRunner(PoolRunner):
         self.holds_response = _has_sync_only(tuple(settings.MIDDLEWARE))
         self._at_rest: asyncio.Future[None] = self.loop.create_future()
         self.context = copy_context()
+        self.has_outlived_request = False
 
     def pass_context_back(self) -> None:
         """Middleware, such as django-reversion's, reads what a view left in context variables."""
@@ -87,7 +88,11 @@ class ViewRunner(PoolRunner):
 
     def _on_thread(self, work: Work[T]) -> T:
         _close_connections_at_thread_exit()
-        return super()._on_thread(work)
+        try:
+            return super()._on_thread(work)
+        finally:
+            if self.has_outlived_request:  # So this may be a thread that nothing will clean up.
+                close_connections()
 
     def _in_pool(self, work: Work[T]) -> T:
         # Not signed in. As the first time, the credentials are checked inside the middleware.

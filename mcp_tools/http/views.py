@@ -2,12 +2,16 @@
 
 import asyncio
 import weakref
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack, suppress
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from asgiref.sync import ThreadSensitiveContext, markcoroutinefunction, sync_to_async
 from django.core.handlers.asgi import ASGIRequest
+from django.core.signals import request_finished
+from django.dispatch import receiver
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.urls import ResolverMatch, URLPattern
 from django.urls.resolvers import RoutePattern
@@ -20,6 +24,8 @@ from mcp_tools.server.runners import Runner
 from mcp_tools.site.handler import errand_of, exempt
 from mcp_tools.threads import pool
 from mcp_tools.threads.coroutines import run_without_loop, running_loop
+
+_on_request_finished: ContextVar[Callable[[], None] | None] = ContextVar("drop", default=None)
 
 
 class Endpoint:
@@ -70,7 +76,10 @@ class AsyncEndpoint(Endpoint):
             reply.headers["Content-Length"] = str(len(reply.body))
         body = _send(reply, responder, runner, way_out)
         # Django never starts on it if the client has left, or if middleware sends something else.
-        weakref.finalize(body, _drop, runner.loop, responder).atexit = False
+        # Django 6.1 then ends the request in this context. On 5.2, the body is just let go.
+        drop = partial(_drop, runner, responder)
+        _on_request_finished.set(drop)
+        weakref.finalize(body, drop).atexit = False
         return StreamingHttpResponse(body, status=reply.status, headers=reply.headers)
 
 
@@ -132,7 +141,14 @@ async def _abandon(responder: Responder, runner: ViewRunner) -> None:
         await asyncio.wait([runner.task])
 
 
-def _drop(loop: asyncio.AbstractEventLoop, responder: Responder) -> None:
+@receiver(request_finished)
+def _request_finished(**kwargs: Any) -> None:
+    if drop := _on_request_finished.get():
+        drop()
+
+
+def _drop(runner: ViewRunner, responder: Responder) -> None:
+    runner.has_outlived_request = True
     if responder.task and not responder.task.done():
         with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(responder.disconnected)
+            runner.loop.call_soon_threadsafe(responder.disconnected)

@@ -1,6 +1,7 @@
 """Nothing that agents do may take the site's other pages down."""
 
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -20,7 +21,8 @@ def page_status(server):
 @needs_services
 def test_streamed_calls_through_the_view_give_their_connections_back(sites):
     with sites(
-        DATABASE={"OPTIONS": {"pool": {"min_size": 1, "max_size": 4, "timeout": 20}}}
+        DATABASE={"OPTIONS": {"pool": {"min_size": 1, "max_size": 4, "timeout": 20}}},
+        NO_COLLECTOR=True,
     ) as site:
         server = site.serve(entry="view")
         client = server.client()
@@ -31,10 +33,11 @@ def test_streamed_calls_through_the_view_give_their_connections_back(sites):
             assert text_of(reply.final["result"]) == gate.name
         for tool in ("hurry_sync", "hurry_async") * 3:
             assert "timed out" in text_of(client.call(tool, gate="never"))
-        for tool in ("hold_sync", "hold_async") * 5:  # Gone while the reply is on its way out.
+        # Gone before, while and after the reply is on its way out through the middleware.
+        for step, tool in enumerate(("hold_sync", "hold_async") * 40):
             with socket.create_connection(("127.0.0.1", server.port)) as connection:
-                connection.sendall(raw_call(client, tool, gate=(gate := site.gate()).name))
-                gate.reached()
+                connection.sendall(raw_call(client, tool, gate="never"))
+                time.sleep(0.015 + step * 0.0003)
         assert page_status(server) == 302 and client.text("add_numbers", a=1) == "2"
         assert "Traceback" not in server.log
 

@@ -1,3 +1,4 @@
+import gc
 import importlib
 
 from django.conf import settings
@@ -13,6 +14,9 @@ for target, value in getattr(settings, "CONSTANTS", {}).items():
     module, _, name = target.rpartition(".")
     assert hasattr(importlib.import_module(module), name)
     setattr(importlib.import_module(module), name, value)
+
+if getattr(settings, "NO_COLLECTOR", False):  # It would tidy up after a leak, now and then.
+    gc.disable()
 
 
 def __getattr__(name):
