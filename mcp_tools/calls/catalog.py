@@ -35,6 +35,7 @@ class Entry:
         self.tool, self.overrides = tool, overrides
         self.label = qualified(registry_key, tool.name)
         self.enabled: bool = tool.enabled if overrides["enabled"] is None else overrides["enabled"]
+        self.pinned: bool = tool.pinned if overrides["pinned"] is None else overrides["pinned"]
         self.hints = {
             **tool.annotations,
             **{key: overrides[name] for name, key in HINTS.items() if overrides[name] is not None},

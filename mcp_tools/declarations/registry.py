@@ -57,6 +57,7 @@ class Registry:
         self._tools: dict[str, Tool] = {}
         self._sources: list[Callable[[], Iterable[Tool]]] = []
         self._loading, self._is_loading = threading.RLock(), False
+        self.left_out: dict[str, str] = {}  # What a source could make no tools of, and why.
         self.resources: dict[str, Resource] = {}
         self.prompts: dict[str, Prompt] = {}
         if discovery.in_progress():

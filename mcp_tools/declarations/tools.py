@@ -42,6 +42,7 @@ class ToolOptions(Options, total=False):
     confirm: bool | Text
     streaming: bool
     min_revision: str
+    pinned: bool
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -105,6 +106,7 @@ class Tool(Declaration):
     confirm: bool | Text = False
     streaming: bool = False
     min_revision: str = OLDEST.name
+    pinned: bool = False
 
     def __post_init__(self) -> None:
         with blame(self.handler.location):

@@ -16,9 +16,10 @@ HINTS = {
 }
 # The value of each column that leaves the decision to the code.
 INHERITED = {
-    **dict.fromkeys(["enabled", *HINTS]),
+    **dict.fromkeys(["enabled", "pinned", *HINTS]),
     **dict.fromkeys(["title", "guidance", "throttle"], ""),
     "confirm": False,
+    "approval": False,
 }
 IS_INHERITED = models.Q(**INHERITED)
 
@@ -34,6 +35,12 @@ class ToolSetting(QueuedModel):
     registry = models.CharField(_("server"), max_length=MAX_KEY_LENGTH, default=DEFAULT_KEY)
     name = models.CharField(_("name"), max_length=MAX_NAME_LENGTH)
     enabled = models.BooleanField(_("enabled"), null=True, blank=True)
+    pinned = models.BooleanField(
+        _("pinned"),
+        null=True,
+        blank=True,
+        help_text=_("Where agents search for tools, list this one all the same."),
+    )
     read_only = models.BooleanField(_("read-only"), null=True, blank=True)
     destructive = models.BooleanField(_("destructive"), null=True, blank=True)
     idempotent = models.BooleanField(_("idempotent"), null=True, blank=True)
@@ -48,6 +55,12 @@ class ToolSetting(QueuedModel):
         _("require confirmation"),
         default=False,
         help_text=_("Ask the user before each call. Clients that cannot ask cannot use the tool."),
+    )
+    approval = models.BooleanField(
+        _("require approval"),
+        default=False,
+        db_default=False,
+        help_text=_("Each call waits until someone else approves it."),
     )
     throttle = models.CharField(
         _("rate limit"),

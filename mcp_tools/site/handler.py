@@ -14,6 +14,7 @@ from django.urls import ResolverMatch, get_urlconf, set_urlconf
 from mcp_tools.site.requests import SiteRequest
 
 T = TypeVar("T")
+Around = Callable[..., HttpResponseBase]
 
 
 class Errand:
@@ -79,6 +80,18 @@ def send(request: SiteRequest) -> HttpResponseBase:
         set_urlconf(urlconf)
 
 
+def visit(request: SiteRequest, around: Around) -> HttpResponseBase:
+    """As send(), but where the URL's view would be called, around(view, request, ...) is.
+
+    Middleware still sees the real view. If it answers by itself, `around` is never called.
+    """
+    vars(request)["mcp_around"] = around
+    try:
+        return send(request)
+    finally:
+        del vars(request)["mcp_around"]
+
+
 def describe(response: HttpResponseBase) -> str:
     """What the site answered, for a message."""
     status = f"{response.status_code} {response.reason_phrase}"
@@ -102,6 +115,15 @@ class _Handler(BaseHandler):
             set_urlconf(request.urlconf)
         request.resolver_match = errand.match
         return errand.match
+
+    def make_view_atomic(self, view: Any) -> Any:
+        # The one hook between process_view() and the view. A tool has its own transaction.
+        def call(request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+            if (around := getattr(request, "mcp_around", None)) is None:
+                return view(request, *args, **kwargs)
+            return around(view, request, *args, **kwargs)
+
+        return call
 
 
 @cache

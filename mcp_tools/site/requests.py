@@ -4,6 +4,7 @@ This is the one module that relies on how Django's own middleware knows a user a
 """
 
 import io
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -20,20 +21,51 @@ from mcp_tools.calls.callers import set_user
 _FORMS = ("application/x-www-form-urlencoded", "multipart/form-data")
 
 
+@dataclass(frozen=True)
+class Target:
+    """What to ask the site for."""
+
+    method: str
+    path: str  # With the script prefix, and not quoted.
+    query: str = ""
+    body: bytes = b""
+    content_type: str = ""
+    accept: str = "*/*"
+
+    def environ(self) -> dict[str, str]:
+        prefix = get_script_prefix().rstrip("/")
+        return {
+            "REQUEST_METHOD": self.method.upper(),
+            "SCRIPT_NAME": _for_wsgi(prefix),
+            "PATH_INFO": _for_wsgi(self.path.removeprefix(prefix)),
+            "QUERY_STRING": self.query,
+            "CONTENT_TYPE": self.content_type,
+            "HTTP_ACCEPT": self.accept,
+            "HTTP_ACCEPT_ENCODING": "identity",
+        }
+
+
 class SiteRequest(WSGIRequest):
     """Another request from the sender of `original`: its host, scheme and headers are the same.
 
     Middleware may give it another class, so what is needed afterwards is kept on the instance.
     """
 
-    def __init__(self, original: HttpRequest) -> None:
-        body = b"" if original.content_type in _FORMS else original.body  # A form is read once.
+    def __init__(self, original: HttpRequest, target: Target | None = None) -> None:
+        """Without a target, it asks for the same URL again."""
+        # Not the objects that middleware keeps there for the length of its own request.
+        environ = {k: v for k, v in original.META.items() if isinstance(v, str | int)}
+        if target is None:
+            body = b"" if original.content_type in _FORMS else original.body  # Forms are read once.
+            environ["PATH_INFO"] = _for_wsgi(original.path_info)
+            environ["SCRIPT_NAME"] = _for_wsgi(original.path.removesuffix(original.path_info))
+        else:
+            body = target.body
+            environ = {k: v for k, v in environ.items() if not k.startswith("HTTP_IF_")}
+            environ |= target.environ()
         super().__init__(
             {
-                # Not the objects that middleware keeps there for the length of its own request.
-                **{k: v for k, v in original.META.items() if isinstance(v, str | int)},
-                "PATH_INFO": _for_wsgi(original.path_info),
-                "SCRIPT_NAME": _for_wsgi(original.path.removesuffix(original.path_info)),
+                **environ,
                 "CONTENT_LENGTH": str(len(body)),
                 "wsgi.input": io.BytesIO(body),
                 "wsgi.url_scheme": original.scheme,
