@@ -61,6 +61,12 @@ class Settings(BaseModel, frozen=True):
     THREADS: PositiveInt = 32
     MAX_QUEUED_CALLS: NonNegativeInt = 128
 
+    BACKGROUND_TIMEOUT: PositiveFloat | None = 3600
+    APPROVAL_TIMEOUT: PositiveFloat = 3 * 86_400
+    RESULT_LIFETIME: PositiveFloat = 86_400
+    MAX_STORED_CALLS_PER_USER: PositiveInt | None = 20
+    TASK_OPTIONS: dict[str, Any] = {}
+
     AUDIT: Literal["all", "writes", "off"] = "all"
     AUDIT_RETENTION_DAYS: PositiveInt | None = 90
     BUS: Literal["database", "channels"] = "database"

@@ -1,10 +1,14 @@
-"""Signals for operators. Both are sent outside the tool's transaction, with the Tool as sender."""
+"""Signals for operators. Each is sent outside the tool's transaction."""
 
 from django.dispatch import Signal
 
-# A valid, confirmed call is about to run. Arguments: call_id, context, arguments (redacted).
+# A valid, confirmed call is about to run. The sender is the Tool. Arguments: call_id, context,
+# arguments (redacted).
 tool_called = Signal()
 
 # A call ended, whatever its outcome. Arguments: call_id, context, call (a ToolCall, saved if
 # audited). The sender is None when the call named a tool that does not exist.
 tool_finished = Signal()
+
+# A call has begun to wait for approval. Arguments: call (a StoredCall).
+approval_requested = Signal()

@@ -4,17 +4,22 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import mcp_types
+from django.contrib.auth.models import AnonymousUser
 from pydantic import BaseModel
 
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
 from mcp_tools.http.routes import endpoint_path
+from mcp_tools.models.stored import Status
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.protocol.revisions import LATEST, get_revision
+from mcp_tools.server.call_tools import MAX_WAIT
+from mcp_tools.server.following import name_of
 from mcp_tools.server.local import LocalTransport
 from mcp_tools.site.requests import make_request
+from mcp_tools.stored import approvals, lifecycle, worker
 
 __all__ = ["MCPClient", "MCPError"]
 
@@ -58,6 +63,30 @@ class MCPClient:
         params = {"name": name, "arguments": {**(arguments or {}), **keywords}}
         return mcp_types.CallToolResult.model_validate(self.request("tools/call", params))
 
+    def finish(self, call_id: str) -> mcp_types.CallToolResult:
+        """Run a stored call here and now, as far as it can go, and give what check_call would."""
+        check_call = name_of(self.registry, "check_call")
+        questions: list[JSON] = []
+        while True:
+            worker.run(call_id)
+            result = self.call_tool(check_call, call_id=call_id, wait=MAX_WAIT)
+            questions += self.questions
+            call = lifecycle.fetch(call_id)
+            if (
+                result.is_error
+                or call is None
+                or call.status not in (Status.QUEUED, Status.RUNNING)
+            ):
+                self.questions = questions
+                return result
+
+    def approve(self, call_id: str) -> None:
+        """As this client's user would in the admin. Raises PermissionDenied if they cannot."""
+        approvals.approve(call_id, self._user)
+
+    def reject(self, call_id: str, reason: str = "") -> None:
+        approvals.reject(call_id, self._user, reason)
+
     def read_resource(self, uri: str) -> mcp_types.ReadResourceResult:
         result = self.request("resources/read", {"uri": uri})
         return mcp_types.ReadResourceResult.model_validate(result)
@@ -79,10 +108,9 @@ class MCPClient:
             unscripted.append(question)
             return None
 
-        user = self.user or getattr(self.auth, "user", None)
         transport = LocalTransport(
             self.registry,
-            make_request(user, self.auth, endpoint_path(self.registry)),
+            make_request(self._user, self.auth, endpoint_path(self.registry)),
             Client("mcp_tools.testing", capabilities=self.capabilities),
             get_revision(self.revision),
             answer,
@@ -95,6 +123,10 @@ class MCPClient:
             self.logs = [mcp_types.LoggingMessageNotificationParams(**each) for each in logs]
             if unscripted:
                 raise AssertionError(f"No answer was scripted for {unscripted[0]}. Set `answers`.")
+
+    @property
+    def _user(self) -> Any:
+        return self.user or getattr(self.auth, "user", None) or AnonymousUser()
 
 
 def _as_result(scripted: Scripted) -> JSON:

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from django.core.exceptions import PermissionDenied
 from django.db import Error as DatabaseError
 from django.db import connections
-from django.utils.translation import get_language
 from rest_framework.exceptions import APIException
 
 from mcp_tools.calls.callers import Caller
@@ -37,27 +36,29 @@ class Gate:
         token = caller.token
         self._read_only = bool(token and token.read_only)
         self._only = frozenset(token.tools if token else ())
+        self._is_limited = self._read_only or bool(self._only)
         self._context: Context | None = None
 
     def refusal(self, entry: Entry) -> str:
         """Why the caller may not use this tool, for the audit log, or "" if they may."""
         if not entry.enabled:
             return "The tool is disabled."
-        if self._read_only and not entry.read_only:
-            return "The token is read-only."
-        if self._only and entry.label not in self._only:
-            return "The token is limited to other tools."
+        if self._is_limited and (reason := self.token_refusal(entry.label, entry.read_only)):
+            return reason
         if entry.tool.permission is not None and not self._permits(entry.tool):
             return "The user lacks permission."
         return ""
 
-    def tools(self) -> list[bytes]:
-        revision, language = self.caller.revision, get_language()
-        return [
-            encoded
-            for entry in self.caller.catalog.entries(self.caller.registry)
-            if not self.refusal(entry) and (encoded := entry.encoded(revision, language))
-        ]
+    def token_refusal(self, label: str, read_only: bool) -> str:
+        if self._read_only and not read_only:
+            return "The token is read-only."
+        if self._only and label not in self._only:
+            return "The token is limited to other tools."
+        return ""
+
+    def tools(self) -> list[Entry]:
+        entries = self.caller.catalog.entries(self.caller.registry)
+        return [entry for entry in entries if not self.refusal(entry)]
 
     def allows(self, declaration: Prompt | Resource) -> bool:
         # A token that is limited to chosen tools reaches nothing else.

@@ -50,6 +50,12 @@ class Caller:
         self.scopes = _scopes_of(self.auth) if has_scopes else None
         self.identity = f"user-{user.pk}" if user.is_authenticated else address_of(self.request)
 
+    @property
+    def user_id(self) -> Any:
+        """None unless the user is a row."""
+        user = self.request.user
+        return user.pk if isinstance(user, Model) else None
+
     def context(self, link: Link | None = None) -> Context:
         return Context(self.request, self.revision.name, self.client, link)
 
@@ -75,7 +81,7 @@ class Caller:
         return scopes is None or WRITE_SCOPE in scopes or (READ_SCOPE in scopes and not write)
 
     def require_scope(self, *, write: bool = False) -> None:
-        if self.scopes is not None and not self.has_scope(write=write):
+        if not self.has_scope(write=write):
             raise InsufficientScope(*((READ_SCOPE, WRITE_SCOPE) if write else (READ_SCOPE,)))
 
     def _successor(self) -> Any:

@@ -14,7 +14,7 @@ from pydantic_core import to_json
 from mcp_tools.calls.redaction import SecretMap
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.registry import Registry
-from mcp_tools.declarations.tools import Tool
+from mcp_tools.declarations.tools import APPROVE_CALL, Tool
 from mcp_tools.exceptions import DeclarationError
 from mcp_tools.models import ToolSetting
 from mcp_tools.models.base import primary
@@ -43,6 +43,10 @@ class Entry:
         # Staff can tighten what is enforced. Their hint alone never loosens it.
         self.read_only = tool.read_only and overrides["read_only"] is not False
         self.confirm = tool.confirm or overrides["confirm"]
+        approval = tool.approval or overrides["approval"]
+        self.approval: str = APPROVE_CALL if approval is True else approval or ""  # A permission.
+        self.is_deferrable = bool(self.approval or tool.background)
+        self.is_deferred = bool(self.approval) or tool.background in (True, "required")
         self.throttle: str = overrides["throttle"] or tool.throttle
         self.is_atomic, self.time_limit = tool.is_atomic, tool.time_limit
         # What a tool has done without a transaction stands, so there is nothing to hold back.
@@ -55,6 +59,8 @@ class Entry:
         if not self.is_offered_on(revision):
             return None
         definition = self.tool.definition()
+        if self.is_deferrable:  # Its first result may be only the call's status.
+            definition.pop("outputSchema", None)
         if self.hints:
             definition["annotations"] = self.hints
         if self.overrides["title"]:

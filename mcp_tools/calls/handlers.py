@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
 from asgiref.sync import sync_to_async
@@ -15,18 +16,28 @@ from mcp_tools.threads.coroutines import wait_for
 
 Encode = Callable[[Any], JSON]
 
+in_handler = ContextVar("in_handler", default=False)  # For what only a person may do.
+
 
 def invoke(state: CallState, handler: Callable[[], Any], encode: Encode) -> JSON:
     if state.cancelled:
         raise Stopped
-    value = handler()
-    if inspect.isawaitable(value):
-        value = wait_for(_interruptibly(state, value))
+    token = in_handler.set(True)
+    try:
+        value = handler()
+        if inspect.isawaitable(value):
+            value = wait_for(_interruptibly(state, value))
+    finally:
+        in_handler.reset(token)
     return encode(value)
 
 
 async def invoke_async(handler: Callable[[], Any], encode: Encode) -> JSON:
-    value = await handler()
+    token = in_handler.set(True)
+    try:
+        value = await handler()
+    finally:
+        in_handler.reset(token)
     # Only what can be read twice is tried on the loop: a generator that failed half-way cannot.
     if _is_inert(value):
         with suppress(SynchronousOnlyOperation):  # A validator or serializer of it may query.

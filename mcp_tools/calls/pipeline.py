@@ -16,7 +16,7 @@ from mcp_tools.calls.access import Gate, Refused, recheck
 from mcp_tools.calls.audit import Record
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.confirmation import confirm
-from mcp_tools.calls.state import CallState, Stop, Stopped
+from mcp_tools.calls.state import CallState, Deferred, Stop, Stopped
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.handlers import Bound
 from mcp_tools.declarations.questions import Pending
@@ -43,7 +43,7 @@ class _TrialOver(Exception):
 
 
 class ToolRun:
-    """It ends with a result, or raises Pending, Stopped or MCPError."""
+    """It ends with a result, or raises Pending, Deferred, Stopped or MCPError."""
 
     def __init__(self, state: CallState, entry: Entry, arguments: JSON) -> None:
         self.state, self.caller, self.arguments = state, state.caller, arguments
@@ -56,7 +56,7 @@ class ToolRun:
         self.is_async = self.tool.handler.is_async and middleware.can_await(self.middleware)
         self._bound: Bound | None = None
         self._databases = transactions.databases(self.record.is_stored) if entry.is_atomic else []
-        self._has_spent = False
+        self.has_spent = self.has_run = self.has_crashed = False
 
     def run(self) -> JSON:
         try:
@@ -66,9 +66,7 @@ class ToolRun:
                 result = self.invoke(self._bound or self.prepare())
                 if self.needs_recheck:
                     recheck(self.caller, self.entry, self.effect_of_stopping)
-                self.state.settle()
-                if self.entry.is_atomic:
-                    self.record.save_in_transaction(result)
+                self.settle(result)
         except BaseException as error:
             return self.fail(error)
         finally:
@@ -97,7 +95,7 @@ class ToolRun:
             raise
         except BaseException as error:
             end = partial(self.fail, error)
-        blocks = self.record.blocks or self._has_spent or self.state.stopped
+        blocks = self.record.blocks or self.has_spent or self.state.stopped
         return await on_thread(end) if blocks else end()
 
     def admit(self) -> None:
@@ -132,11 +130,17 @@ class ToolRun:
         answers.begin_run()
         if answers.is_replayable:
             answers.spend()
-            self._has_spent = not self.entry.is_atomic  # Or it rolls back with everything else.
+            self.has_spent = not self.entry.is_atomic  # Or it rolls back with everything else.
         bound = self.tool.handler.contract.bind(self.arguments, self.context)
         if self.entry.confirm:
             confirm(self.state, self.entry, self.arguments)
+        if self.entry.is_deferred:
+            self.approve_or_defer()
         return bound
+
+    def approve_or_defer(self) -> None:
+        """Only a worker's run of a stored call gets past this."""
+        raise Deferred
 
     def announce(self) -> None:
         """tool_called is only for a call that will run, and is sent outside its transaction."""
@@ -149,6 +153,7 @@ class ToolRun:
         self.record.announce()
 
     def invoke(self, bound: Bound) -> JSON:
+        self.has_run = True
         if self.middleware:
             result = middleware.run(self, bound)
         else:
@@ -168,6 +173,11 @@ class ToolRun:
             raise ErrorResult(result)
         return result
 
+    def settle(self, result: JSON) -> None:
+        self.state.settle()
+        if self.entry.is_atomic:
+            self.record.save_in_transaction(result)
+
     def succeed(self, result: JSON) -> JSON:
         self.record.finish(Outcome.OK, result)
         return result
@@ -180,9 +190,11 @@ class ToolRun:
         match error:
             case Pending():
                 # After any other failure it stays spent: with no transaction, the work may be done.
-                if self._has_spent:
+                if self.has_spent:
                     self.state.answers.refund()
                 record.finish(Outcome.ASKED)
+            case Deferred() if self.entry.is_deferrable:
+                pass
             case Refused():
                 record.finish(Outcome.DENIED, detail=error.reason)
             case InsufficientScope() | Unavailable():
@@ -194,7 +206,7 @@ class ToolRun:
                 return error.result
             case _:
                 failure = failures.explain(error, self.name)
-                result = error_result(failure.message)
+                result, self.has_crashed = error_result(failure.message), bool(failure.reference)
                 record.finish(failure.outcome, result, failure.detail, failure.reference)
                 return result
         raise error

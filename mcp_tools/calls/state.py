@@ -24,6 +24,10 @@ class Stopped(BaseException):
     """The call was stopped, so whatever it has come up with is too late."""
 
 
+class Deferred(BaseException):
+    """Unwinds a call that is to be stored, and to run later."""
+
+
 class CallState:
     """What a Context talks to. As it stands it has no client; a subclass may bring one."""
 
@@ -88,6 +92,9 @@ class CallState:
 
     def ask(self, question: Question, key: str | None) -> Any:
         return self.answers.ask(self.caller, question, key)
+
+    def defer(self) -> None:
+        raise Deferred("ctx.defer() is for a tool that is declared with background='on_demand'.")
 
     def check_request(self, target: Declaration, arguments: JSON, *, read_only: bool) -> None:
         """Take up whatever came with the call besides its arguments. Raises MCPError."""

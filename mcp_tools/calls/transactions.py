@@ -18,12 +18,12 @@ _POSTGRES_ABORTED = 3  # libpq's PQTRANS_INERROR.
 
 def databases(with_audit: bool) -> list[str]:
     """Those that a tool's transaction covers, in the order in which they commit."""
-    configured = _configured()
-    if DEFAULT_DB_ALIAS in configured:
-        aliases = [alias for alias in configured if connections.settings[alias]["ATOMIC_REQUESTS"]]
+    every = configured()
+    if DEFAULT_DB_ALIAS in every:
+        aliases = [alias for alias in every if connections.settings[alias]["ATOMIC_REQUESTS"]]
         aliases.append(DEFAULT_DB_ALIAS)
     else:
-        aliases = list(configured)
+        aliases = list(every)
     aliases.append(router.db_for_write(SpentState))
     if with_audit:  # Last, so that no row claims a write that failed.
         aliases.append(router.db_for_write(ToolCall))
@@ -33,7 +33,7 @@ def databases(with_audit: bool) -> list[str]:
 def effect_of_rollback(aliases: list[str]) -> str:
     if not aliases:
         return f"It may have made changes, {_CHECK}"
-    if others := [alias for alias in _configured() if alias not in aliases]:
+    if others := [alias for alias in configured() if alias not in aliases]:
         return f"It may have made changes to {_named(others)}, though to no other, {_CHECK}"
     return NO_EFFECT
 
@@ -106,7 +106,7 @@ def _is_doomed(connection: Any) -> bool:
 
 
 @cache
-def _configured() -> list[str]:
+def configured() -> list[str]:
     """Every alias but an empty "default": {}, which a project with routers may have."""
     settings = connections.settings.items()
     return [alias for alias, each in settings if each["ENGINE"] != "django.db.backends.dummy"]

@@ -35,6 +35,7 @@ class Link(Protocol):
     def cancelled(self) -> bool: ...
     def progress(self, done: float, total: float | None, message: str | None) -> None: ...
     def log(self, level: str, data: Any) -> None: ...
+    def defer(self) -> None: ...
     def can_ask(self, question: Question) -> bool: ...
     def ask(self, question: Question, key: str | None) -> Any: ...
 
@@ -74,6 +75,14 @@ class Context:
         if level not in LOG_LEVELS:
             raise ValueError(f"The log level must be one of: {', '.join(LOG_LEVELS)}.")
         self._call.log(level, data)
+
+    def defer(self) -> None:
+        """Move a call of a background="on_demand" tool to the background.
+
+        This unwinds the handler, as a question does. A worker runs it again from the top, with
+        the answers so far, and there this does nothing.
+        """
+        self._call.defer()
 
     @overload
     def ask(

@@ -1,6 +1,7 @@
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar, Unpack, overload
+from weakref import WeakValueDictionary
 
 from django.dispatch import Signal
 
@@ -25,6 +26,7 @@ changed = Signal()
 
 # The registries that tools.py files create, whether or not anyone remembered to route them.
 discovered: list["Registry"] = []
+by_key: WeakValueDictionary[str, "Registry"] = WeakValueDictionary()  # Wherever they were made.
 
 
 class FunctionToolOptions(ToolOptions, total=False):
@@ -60,6 +62,7 @@ class Registry:
         self.left_out: dict[str, str] = {}  # What a source could make no tools of, and why.
         self.resources: dict[str, Resource] = {}
         self.prompts: dict[str, Prompt] = {}
+        by_key[name] = self
         if discovery.in_progress():
             discovered.append(self)
 

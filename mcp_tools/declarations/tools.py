@@ -2,7 +2,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from django.utils.functional import Promise
 from mcp_types import Icon, ToolAnnotations
@@ -19,7 +19,10 @@ from mcp_tools.protocol.revisions import OLDEST, REVISIONS, Revision
 
 MAX_NAME_LENGTH = 200
 
+APPROVE_CALL = "mcp_tools.approve_call"
+
 Text = str | Promise
+Background = bool | Literal["required", "on_demand"]
 
 
 class Options(TypedDict, total=False):
@@ -43,6 +46,9 @@ class ToolOptions(Options, total=False):
     streaming: bool
     min_revision: str
     pinned: bool
+    background: Background
+    approval: bool | str
+    rehearse: bool
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -107,6 +113,9 @@ class Tool(Declaration):
     streaming: bool = False
     min_revision: str = OLDEST.name
     pinned: bool = False
+    background: Background = False
+    approval: bool | str = False
+    rehearse: bool = False
 
     def __post_init__(self) -> None:
         with blame(self.handler.location):
@@ -121,7 +130,17 @@ class Tool(Declaration):
                 raise ValueError("timeout must be a number of seconds, or None for no limit.")
             if self.atomic and self.handler.is_async:
                 raise ValueError("Django has no async transactions. Make it sync, or drop atomic.")
+            self._check_deferral()
         super().__post_init__()
+
+    def _check_deferral(self) -> None:
+        if self.background not in (True, False, "required", "on_demand"):
+            raise ValueError("background must be True, 'required' or 'on_demand'.")
+        is_permission = isinstance(self.approval, str) and "." in self.approval
+        if not (is_permission or isinstance(self.approval, bool)):
+            raise ValueError("approval must be True, or a permission such as 'shop.change_order'.")
+        if self.rehearse and not self.is_atomic:
+            raise ValueError("only a tool with a transaction can be rehearsed, as that rolls back.")
 
     def prepare(self) -> None:
         _ = self.mirrors

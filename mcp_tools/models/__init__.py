@@ -1,6 +1,7 @@
 from mcp_tools.models.audit import Overview, ToolCall
 from mcp_tools.models.coordination import Cancellation, Event, PushedQuestion, SpentState
 from mcp_tools.models.sessions import Session, Subscription
+from mcp_tools.models.stored import Heartbeat, StoredCall
 from mcp_tools.models.tokens import AccessToken, ConnectedApp
 from mcp_tools.models.tool_settings import ToolSetting
 
@@ -9,10 +10,12 @@ __all__ = [
     "Cancellation",
     "ConnectedApp",
     "Event",
+    "Heartbeat",
     "Overview",
     "PushedQuestion",
     "Session",
     "SpentState",
+    "StoredCall",
     "Subscription",
     "ToolCall",
     "ToolSetting",

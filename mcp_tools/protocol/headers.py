@@ -16,6 +16,7 @@ Mirrors = dict[str, tuple[str, ...]]
 
 # The parameter that names what each method runs.
 TARGETS = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
+_NAMED = TARGETS | dict.fromkeys(["tasks/cancel", "tasks/get", "tasks/update"], "taskId")
 
 _KEYWORD = "x-mcp-header"
 _ENCODED = re.compile(r"=\?base64\?(.*)\?=")
@@ -25,8 +26,8 @@ _NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^`|~-]+")
 
 def check_standard_headers(request: Request, get_header: GetHeader) -> None:
     _compare("Mcp-Method", get_header("Mcp-Method"), request.method)
-    target = request.params.get(TARGETS.get(request.method, ""))
-    if request.method in TARGETS and isinstance(target, str):
+    target = request.params.get(_NAMED.get(request.method, ""))
+    if request.method in _NAMED and isinstance(target, str):
         _compare("Mcp-Name", _decode("Mcp-Name", get_header), target)
 
 

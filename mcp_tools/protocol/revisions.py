@@ -28,7 +28,13 @@ _SESSION_METHODS = _SHARED_METHODS | {
     "resources/subscribe",
     "resources/unsubscribe",
 }
-_STATELESS_METHODS = _SHARED_METHODS | {"server/discover", "subscriptions/listen"}
+_STATELESS_METHODS = _SHARED_METHODS | {
+    "server/discover",
+    "subscriptions/listen",
+    "tasks/cancel",
+    "tasks/get",
+    "tasks/update",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +51,7 @@ class Revision:
     has_schema_references: bool = False
     has_rich_forms: bool = True  # Defaults, titled choices and multiple choice.
     has_elicitation_ids: bool = False
+    has_tasks: bool = False  # The extension, which a client must also declare.
     elicitation_modes: tuple[str, ...] = ("form", "url")
     # Fields of definitions and content blocks that this revision does not define.
     missing_fields: frozenset[str] = frozenset()
@@ -80,6 +87,7 @@ REVISIONS = {
             methods=_STATELESS_METHODS,
             has_sessions=False,
             has_schema_references=True,
+            has_tasks=True,
             resource_not_found=INVALID_PARAMS,
         ),
     )

@@ -10,6 +10,7 @@ from django.utils import timezone
 from mcp_tools.conf import get_settings
 from mcp_tools.models import Cancellation, Event, PushedQuestion, Session, SpentState, ToolCall
 from mcp_tools.models.base import primary
+from mcp_tools.stored import recovery
 
 
 def stale_rows() -> Iterator[tuple[str, QuerySet[Any]]]:
@@ -18,6 +19,7 @@ def stale_rows() -> Iterator[tuple[str, QuerySet[Any]]]:
     yield "unanswered questions", PushedQuestion.expired()
     yield "cancellations", Cancellation.expired()
     yield "spent request states", SpentState.expired()
+    yield "results of stored calls", recovery.forgotten()
     if days := get_settings().AUDIT_RETENTION_DAYS:
         cutoff = timezone.now() - timedelta(days=days)
         yield f"calls older than {days} days", primary(ToolCall).filter(started_at__lt=cutoff)

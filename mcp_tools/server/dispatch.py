@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
+from django.utils.translation import get_language
 from mcp_types import SERVER_INFO_META_KEY
 
 from mcp_tools.calls import limits
@@ -21,8 +23,11 @@ from mcp_tools.protocol.errors import InvalidParams, MethodNotFound, quoted
 from mcp_tools.protocol.messages import Listing, check_size, is_id, optional, required
 from mcp_tools.protocol.numbers import decode
 from mcp_tools.protocol.revisions import REVISIONS
+from mcp_tools.protocol.tasks import EXTENSION
+from mcp_tools.server import call_tools, following, tasks
 from mcp_tools.server.streams import Stream
 from mcp_tools.sessions import cancellation, store, subscriptions
+from mcp_tools.stored.submission import Submission
 
 if TYPE_CHECKING:
     from mcp_tools.server.request import MCPRequest
@@ -86,6 +91,8 @@ def _introduction(caller: Caller) -> JSON:
         capabilities.update(prompts=changes, completions={})
     if caller.registry.resources:
         capabilities.update(resources={**changes, "subscribe": caller.can_stream}, completions={})
+    if caller.revision.has_tasks:  # Always, as staff may require approval of any tool.
+        capabilities["extensions"] = {EXTENSION: {}}
     instructions = caller.registry.instructions
     return {
         "capabilities": capabilities,
@@ -106,7 +113,12 @@ def _discover(request: "MCPRequest", params: JSON) -> JSON:
 
 def _list_tools(request: "MCPRequest", params: JSON) -> Listing:
     _refuse_cursor(params)
-    return Listing("tools", Gate(request.caller).tools())
+    caller, language = request.caller, get_language()
+    entries = Gate(caller).tools()
+    if any(entry.is_deferrable for entry in entries):
+        entries = sorted(entries + call_tools.entries(caller.registry), key=attrgetter("tool.name"))
+    definitions = (entry.encoded(caller.revision, language) for entry in entries)
+    return Listing("tools", list(filter(None, definitions)))
 
 
 def _list_prompts(request: "MCPRequest", params: JSON) -> JSON:
@@ -144,7 +156,17 @@ def _arguments(params: JSON) -> JSON:
 
 
 def _call_tool(request: "MCPRequest", params: JSON) -> Step:
-    return find_run(request, required(params, "name", str), _arguments(params))
+    name, arguments, registry = (
+        required(params, "name", str),
+        _arguments(params),
+        request.caller.registry,
+    )
+    if name not in registry.tools and (entry := call_tools.find(registry, name)):
+        return call_tools.call(request, entry, arguments)
+    run = find_run(request, name, arguments)
+    if run.entry.is_deferrable:
+        return Submission(run, partial(following.reply_to_call, request))
+    return run
 
 
 def _get_prompt(request: "MCPRequest", params: JSON) -> Step:
@@ -215,6 +237,9 @@ _METHODS: dict[str, Callable[["MCPRequest", JSON], Step]] = {
     "resources/unsubscribe": _unsubscribe,
     "server/discover": _discover,
     "subscriptions/listen": _listen,
+    "tasks/cancel": tasks.cancel,
+    "tasks/get": tasks.get,
+    "tasks/update": tasks.update,
     "tools/call": _call_tool,
     "tools/list": _list_tools,
 }

@@ -6,7 +6,7 @@ round starts afresh, so a token revoked or a tool disabled while the user was th
 
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -26,6 +26,7 @@ from mcp_tools.protocol.headers import TARGETS
 from mcp_tools.protocol.messages import Listing, Request, encode_result
 from mcp_tools.server import request_state, shutdown
 from mcp_tools.server.dispatch import Run, Step, common_fields, dispatch
+from mcp_tools.server.following import Later
 from mcp_tools.server.outbox import Outbox
 from mcp_tools.server.progress import Reporter
 from mcp_tools.server.runners import Place, Runner
@@ -102,6 +103,10 @@ class MCPRequest(CallState):
             try:
                 step = await self._runner.until_stopped(self._round(), self)
                 break
+            except Later as later:
+                if not await self._pause(later):
+                    return self._encode(later.otherwise)
+                continue
             except Pending as pending:
                 questions = self.answers.pose(self.caller, pending)
             if (ask := self.transport.asker(self.caller, self.outbox)) is None:
@@ -166,6 +171,13 @@ class MCPRequest(CallState):
             return await self._runner.wait(wait, self)
         finally:
             self._is_waiting = False
+
+    async def _pause(self, later: Later) -> bool:
+        self._handle = later.then
+        with suppress(limits.Limited), limits.queue_slot(self.caller.identity):
+            await self._wait(partial(self._runner.sleep, later.seconds))
+            return True
+        return False
 
     async def _recheck_stream(self) -> None:
         assert self._stream is not None
@@ -270,6 +282,8 @@ class MCPRequest(CallState):
         if method in TARGETS and isinstance(result, dict):
             result = downgrades.result(result, caller.revision)
         common = common_fields(caller, method, complete=complete)
+        if isinstance(result, dict) and result.get("resultType") == "task":
+            del common["resultType"]
         return encode_result(self.message.id, result, common)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import enum
 import threading
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager
@@ -74,6 +75,12 @@ class Runner:
     async def wait(self, wait: Callable[[], Awaitable[T]], state: CallState) -> T:
         """For a person or for news, which may take long. Stopping the call ends the wait."""
         return await wait()
+
+    async def sleep(self, seconds: float) -> None:
+        if self.loop:
+            await asyncio.sleep(seconds)
+        else:
+            time.sleep(seconds)
 
     def _on_thread(self, work: Work[T]) -> T:
         self.locator = locate_me()

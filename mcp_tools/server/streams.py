@@ -15,6 +15,7 @@ from mcp_tools.protocol.errors import InvalidParams
 from mcp_tools.protocol.messages import Request, encode_request, optional
 from mcp_tools.server.notifications import TOOLS_CHANGED, registry_topic
 from mcp_tools.server.outbox import Outbox
+from mcp_tools.server.tasks import TaskWatch
 from mcp_tools.sessions.store import credential_topic, topic_of
 from mcp_tools.sessions.subscriptions import MAX_SUBSCRIPTIONS, readable
 from mcp_tools.threads.alarms import Alarm
@@ -30,6 +31,8 @@ _LISTS = {
 
 class Stream:
     """Made on a thread, where it may query. Then it only waits, and holds no thread."""
+
+    _tasks: TaskWatch | None = None
 
     def __init__(
         self, caller: Caller, outbox: Outbox, methods: set[str], uris: list[str], meta: JSON
@@ -48,7 +51,10 @@ class Stream:
             raise InvalidParams(f"Subscribe to a list of at most {MAX_SUBSCRIPTIONS} URIs.")
         methods = {method for name, method in _LISTS.items() if wanted.get(name) is True}
         meta = {"_meta": {"io.modelcontextprotocol/subscriptionId": message.id}}
-        return cls(caller, outbox, methods, uris, meta)
+        stream = cls(caller, outbox, methods, uris, meta)
+        if task_ids := optional(wanted, "taskIds", list):
+            stream._tasks = TaskWatch(caller, task_ids)
+        return stream
 
     @classmethod
     def of_session(cls, caller: Caller, outbox: Outbox) -> "Stream":
@@ -60,6 +66,8 @@ class Stream:
         """On a thread: keep only what the caller, as they are now, may read."""
         caller.require_scope()
         self._uris = readable(caller, list(self._uris))
+        if self._tasks:
+            self._tasks.look(caller)
 
     async def serve(self, recheck: Callable[[], Awaitable[None]]) -> JSON:
         """Relay notifications until `recheck` raises or the stream is otherwise ended."""
@@ -71,16 +79,21 @@ class Stream:
             bus.Listener(registry_topic(caller.registry.key), self._relay),
             bus.Listener(credential_topic(key_of(caller.auth)), self._withdrawn),
             own or nullcontext(),
+            self._tasks.listening(self._alarm.ring) if self._tasks else nullcontext(),
         ):
             await bus.connect()
             if session and caller.registry.resources:
                 await recheck()  # It may have subscribed just before this stream began to listen.
             await self._begin(session)
+            if self._tasks:
+                self._alarm.ring()  # One may have changed before this stream began to listen.
             while not self._has_ended:
                 await self._alarm.sleep(RECHECK_INTERVAL)
                 self._alarm.set()  # Before the check, so that a ring during it is not lost.
                 if not self._has_ended:
                     await recheck()
+                    for task in self._tasks.take_news() if self._tasks else ():
+                        self._send("notifications/tasks", task)
         return self.farewell
 
     @property
@@ -98,6 +111,8 @@ class Stream:
         honoured: JSON = {name: True for name, method in _LISTS.items() if method in self._methods}
         if self._uris:
             honoured["resourceSubscriptions"] = sorted(self._uris)
+        if self._tasks:
+            honoured["taskIds"] = self._tasks.ids
         self._send("notifications/subscriptions/acknowledged", {"notifications": honoured})
 
     def _relay(self, message: JSON) -> None:

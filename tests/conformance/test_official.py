@@ -22,6 +22,15 @@ ALSO = {
         "json-schema-2020-12",
         "http-header-validation",
         "http-custom-header-server-validation",
+        "tasks-capability-negotiation",
+        "tasks-dispatch-and-envelope",
+        "tasks-lifecycle",
+        "tasks-mrtr-composition",
+        "tasks-mrtr-input",
+        "tasks-request-headers",
+        "tasks-request-state-removal",
+        "tasks-required-task-error",
+        "tasks-wire-fields",
     ],
 }
 

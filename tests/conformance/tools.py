@@ -318,3 +318,50 @@ def structured_result() -> Reading:
 @fixture
 def linked_result():
     return ResourceLink(name="text", uri="test://static-text")
+
+
+@tool
+def greet(name: str) -> str:
+    """Greet someone."""
+    return f"Hello, {name}!"
+
+
+@tool(background=True)
+async def slow_compute(seconds: float = 0, label: str = "") -> str:
+    """Take a while."""
+    await asyncio.sleep(seconds)
+    return f"Computed {label}."
+
+
+@tool(background="required")
+async def failing_job() -> str:
+    """Fail on purpose."""
+    await asyncio.sleep(1)
+    raise ToolError("The job failed.")
+
+
+@tool(background=True)
+def protocol_error_job() -> str:
+    """Crash."""
+    raise RuntimeError("The job crashed.")
+
+
+@tool(background=True)
+def confirm_delete(ctx: Context, filename: str = "") -> str:
+    """Ask before deleting."""
+    return "Deleted." if ctx.ask(f"Delete {filename}?") else "Kept."
+
+
+@tool(background=True)
+def multi_input(ctx: Context) -> str:
+    """Ask two things at once."""
+    name, agreed = ctx.gather(lambda: ctx.ask("Who?", form("name")), lambda: ctx.ask("Go on?"))
+    return f"{name.data.name}: {agreed.action}"
+
+
+@tool(background="on_demand")
+def test_tool_with_task(ctx: Context) -> str:
+    """Ask for a name, and then go on in the background."""
+    name = ctx.ask("What is your name?", form("name"), key="user_name").data.name
+    ctx.defer()
+    return f"Hello, {name}!"

@@ -105,7 +105,7 @@ class Client:
     def send(self, method, params=None, headers=None, id=None):
         mirrored = {}
         if self.revision == STATELESS:
-            target = (params or {}).get("name") or (params or {}).get("uri")
+            target = next(filter(None, map((params or {}).get, ("name", "uri", "taskId"))), None)
             mirrored = {"Mcp-Method": method, "Mcp-Name": target}
         return self.post(self.envelope(method, params, id), {**mirrored, **(headers or {})})
 

@@ -28,6 +28,7 @@ def test_the_server_introduces_itself_and_promises_no_stream_under_wsgi(http, co
             "prompts": {},
             "completions": {},
             "resources": {"subscribe": False},
+            "extensions": {"io.modelcontextprotocol/tasks": {}},
         },
         "instructions": "Be brief.",
         "ttlMs": 0,

@@ -10,6 +10,7 @@ from mcp_tools.files.storage import delete_expired
 from mcp_tools.management.actions.base import Actions
 from mcp_tools.models.base import delete_batch
 from mcp_tools.server import cleanup
+from mcp_tools.stored import recovery
 
 
 class CleanupActions(Actions):
@@ -18,6 +19,7 @@ class CleanupActions(Actions):
 
     def handle_cleanup(self, **options: Any) -> None:
         """Delete expired sessions, old audit rows and other leftovers. Run it daily."""
+        recovery.sweep()
         stale = list(cleanup.stale_rows())
         if apps.is_installed("oauth2_provider"):
             stale += import_string("mcp_tools.oauth.cleanup.stale_rows")()

@@ -7,6 +7,7 @@ from mcp_tools.management.actions.config import ConfigActions
 from mcp_tools.management.actions.serve import ServeActions
 from mcp_tools.management.actions.tokens import TokenActions
 from mcp_tools.management.actions.tools import ToolActions
+from mcp_tools.stored import queue
 
 GROUPS = [ToolActions, TokenActions, ConfigActions, ServeActions, CleanupActions]
 
@@ -24,3 +25,4 @@ class Command(BaseCommand):
         name = f"handle_{action}"
         group = next(group for group in GROUPS if hasattr(group, name))
         getattr(group(self), name)(**options)
+        queue.drain()

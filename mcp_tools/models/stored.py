@@ -1,0 +1,120 @@
+"""Calls that outlive their request.
+
+JSON that holds a client's text is stored escaped in a text column: jsonb refuses NUL.
+"""
+
+import json
+from typing import Any
+
+from django.conf import settings
+from django.db import models
+from django.utils import timezone
+from django.utils.translation import gettext_lazy as _
+
+from mcp_tools.declarations.registry import DEFAULT_KEY, MAX_KEY_LENGTH
+from mcp_tools.declarations.tools import MAX_NAME_LENGTH
+from mcp_tools.models.sqlite import QueuedModel
+from mcp_tools.models.tool_settings import qualified
+
+
+class Status(models.TextChoices):
+    AWAITING_APPROVAL = "awaiting_approval", _("Awaiting approval")
+    QUEUED = "queued", _("Queued")
+    RUNNING = "running", _("Running")
+    INPUT_REQUIRED = "input_required", _("Waiting for an answer")
+    FINISHED = "finished", _("Finished")  # With the tool's result, which may be an error.
+    REJECTED = "rejected", _("Rejected")
+    FAILED = "failed", _("Failed")
+    CANCELLED = "cancelled", _("Cancelled")
+
+
+OPEN = (Status.AWAITING_APPROVAL, Status.QUEUED, Status.RUNNING, Status.INPUT_REQUIRED)
+
+
+class StoredCall(QueuedModel):
+    """A call that runs in the background or waits for approval. Only stored/ may change one."""
+
+    id = models.CharField(_("call id"), max_length=32, primary_key=True)
+    registry = models.CharField(_("server"), max_length=MAX_KEY_LENGTH, default=DEFAULT_KEY)
+    tool = models.CharField(_("tool"), max_length=MAX_NAME_LENGTH)
+    fingerprint = models.CharField(max_length=64)  # Of the tool's code, as it was when called.
+    read_only = models.BooleanField(_("read-only"))
+    is_repeatable = models.BooleanField()  # Whether a run that was killed has left nothing behind.
+    has_run = models.BooleanField(default=False)  # As far as a question, or ctx.defer().
+
+    # No constraint: the call stays, and fails, if its user is deleted.
+    user = models.ForeignKey(
+        settings.AUTH_USER_MODEL,
+        models.DO_NOTHING,
+        null=True,
+        db_constraint=False,
+        related_name="+",
+    )
+    identity = models.CharField(max_length=100)  # Whom limits are counted against.
+    username = models.CharField(_("user"), max_length=255, blank=True)
+    token_name = models.CharField(_("token"), max_length=255, blank=True)
+    client = models.CharField(_("client"), max_length=200, blank=True)
+    masked_arguments = models.TextField()
+
+    # What a run needs. These may hold secrets, so they are erased when the call ends.
+    caller = models.TextField(blank=True)
+    arguments = models.TextField(blank=True)
+    answers = models.TextField(blank=True)
+    questions = models.TextField(blank=True)  # Those that are open.
+    replies = models.TextField(blank=True)  # Those that no run has seen yet.
+
+    permission = models.CharField(_("approval needs"), max_length=255, blank=True)
+    rehearsal = models.TextField(blank=True)
+    approver = models.CharField(_("decided by"), max_length=255, blank=True)
+    seal = models.TextField(blank=True)  # A signature of what was approved.
+
+    status = models.CharField(_("status"), max_length=20, choices=Status)
+    version = models.PositiveIntegerField(default=0)  # Grows with each change to the row.
+    crashes = models.PositiveSmallIntegerField(default=0)
+    message = models.TextField(_("message"), blank=True)
+    result = models.TextField(blank=True)  # Or the JSON-RPC error of a call that failed.
+    created_at = models.DateTimeField(_("asked"), default=timezone.now)
+    updated_at = models.DateTimeField(_("updated"), default=timezone.now)
+    # When an open call has been in its status for too long, and when an ended one is forgotten.
+    expires_at = models.DateTimeField(_("expires"), null=True, db_index=True)
+
+    class Meta:
+        verbose_name = _("background call")
+        verbose_name_plural = _("background calls")
+        default_permissions = ("view",)
+        permissions = [
+            ("approve_call", "Can approve other users' calls"),
+            ("cancel_call", "Can cancel other users' calls"),
+        ]
+        indexes = [models.Index(fields=["status", "identity"], name="mcp_tools_stored_by_status")]
+
+    def __str__(self) -> str:
+        return f"{self.label} {self.id}"
+
+    @property
+    def label(self) -> str:
+        return qualified(self.registry, self.tool)
+
+    @property
+    def is_open(self) -> bool:
+        return self.status in OPEN
+
+    @property
+    def shown_arguments(self) -> dict[str, Any]:
+        """Every argument in full, with secrets masked."""
+        arguments: dict[str, Any] = json.loads(self.masked_arguments)
+        return arguments
+
+
+class Heartbeat(QueuedModel):
+    """The last sign of life of a stored call.
+
+    It is a row apart, so that it never conflicts with the transaction that stores the result.
+    """
+
+    call = models.OneToOneField(StoredCall, models.CASCADE, primary_key=True)
+    sent_at = models.DateTimeField()
+    progress = models.TextField(blank=True)
+
+    class Meta:
+        default_permissions = ()

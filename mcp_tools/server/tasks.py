@@ -1,0 +1,136 @@
+"""The Tasks extension: a stored call, for a client that knows how to follow one."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING, Any
+
+from mcp_tools import bus
+from mcp_tools.calls.callers import Caller
+from mcp_tools.conf import get_settings
+from mcp_tools.declarations.results import error_result
+from mcp_tools.models import StoredCall
+from mcp_tools.models.stored import Status
+from mcp_tools.protocol import JSON
+from mcp_tools.protocol.errors import InvalidParams, MCPError, quoted
+from mcp_tools.protocol.messages import required
+from mcp_tools.protocol.tasks import require_tasks
+from mcp_tools.server.stored_calls import describe, find_own
+from mcp_tools.stored import lifecycle
+
+if TYPE_CHECKING:
+    from mcp_tools.server.request import MCPRequest
+
+MAX_WATCHED = 100
+
+_STATUSES: dict[str, str] = {
+    Status.AWAITING_APPROVAL: "working",
+    Status.QUEUED: "working",
+    Status.RUNNING: "working",
+    Status.INPUT_REQUIRED: "input_required",
+    Status.FINISHED: "completed",
+    Status.REJECTED: "completed",  # With an error result, so that the model reads the reason.
+    Status.FAILED: "failed",
+    Status.CANCELLED: "cancelled",
+}
+
+
+def created(call: StoredCall) -> JSON:
+    return {"resultType": "task", **_summary(call)}
+
+
+def detailed(call: StoredCall) -> JSON:
+    task = _summary(call)
+    match call.status:
+        case Status.INPUT_REQUIRED:
+            task["inputRequests"] = json.loads(call.questions)
+        case Status.FINISHED:
+            task["result"] = {"resultType": "complete", **json.loads(call.result)}
+        case Status.REJECTED:
+            task["result"] = {"resultType": "complete", **error_result(call.message)}
+        case Status.FAILED:
+            error = json.loads(call.result) if call.result else MCPError(call.message).as_json()
+            task["error"] = error
+    return task
+
+
+def get(request: "MCPRequest", params: JSON) -> JSON:
+    return detailed(_find(request.caller, params))
+
+
+def update(request: "MCPRequest", params: JSON) -> JSON:
+    call, replies = _find(request.caller, params), required(params, "inputResponses", dict)
+    if not all(isinstance(reply, dict) for reply in replies.values()):
+        raise InvalidParams('Each value of "inputResponses" must be an object.', status=400)
+    lifecycle.answer(call, replies)
+    return {}
+
+
+def cancel(request: "MCPRequest", params: JSON) -> JSON:
+    lifecycle.cancel(_find(request.caller, params), "The client cancelled the call.")
+    return {}
+
+
+class TaskWatch:
+    """The tasks that a subscriptions/listen stream follows. It is made, and looks, on a thread."""
+
+    def __init__(self, caller: Caller, ids: list[Any]) -> None:
+        require_tasks(caller.revision, caller.client)
+        if len(ids) > MAX_WATCHED or not all(isinstance(each, str) for each in ids):
+            raise InvalidParams(f"Subscribe to a list of at most {MAX_WATCHED} task ids.")
+        self.ids = [each for each in dict.fromkeys(ids) if find_own(caller, each)]
+        self._told: dict[str, int | None] = dict.fromkeys(self.ids)  # Each one's version.
+        self._news: list[JSON] = []
+
+    @contextmanager
+    def listening(self, ring: Callable[[], None]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for each in self.ids:
+                stack.enter_context(bus.Listener(lifecycle.topic_of(each), lambda _: ring()))
+            yield
+
+    def look(self, caller: Caller) -> None:
+        for task_id, version in list(self._told.items()):
+            call = find_own(caller, task_id)
+            if call and call.version != version:
+                self._told[task_id] = call.version
+                self._news.append(detailed(call))
+            if not (call and call.is_open):
+                del self._told[task_id]
+
+    def take_news(self) -> list[JSON]:
+        news, self._news = self._news, []
+        return news
+
+
+def _find(caller: Caller, params: JSON) -> StoredCall:
+    require_tasks(caller.revision, caller.client)
+    task_id = required(params, "taskId", str)
+    if (call := find_own(caller, task_id)) is None:
+        raise InvalidParams(f"There is no task {quoted(task_id)}, or it has expired.")
+    return call
+
+
+def _summary(call: StoredCall) -> JSON:
+    task = {
+        "taskId": call.pk,
+        "status": _STATUSES[call.status],
+        "createdAt": _timestamp(call.created_at),
+        "lastUpdatedAt": _timestamp(call.updated_at),
+        "ttlMs": _lifetime(call),
+        "pollIntervalMs": 5_000 if call.status == Status.AWAITING_APPROVAL else 1_000,
+    }
+    message = describe(call)
+    return {**task, "statusMessage": message} if message else task
+
+
+def _lifetime(call: StoredCall) -> int | None:
+    if call.expires_at is None:
+        return None
+    kept = timedelta(seconds=get_settings().RESULT_LIFETIME if call.is_open else 0)
+    return (call.expires_at + kept - call.created_at) // timedelta(milliseconds=1)
+
+
+def _timestamp(moment: datetime) -> str:
+    return moment.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")

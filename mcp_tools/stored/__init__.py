@@ -1,0 +1,1 @@
+"""Calls that outlive their request: background work, and approval by someone else."""

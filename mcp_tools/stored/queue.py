@@ -1,0 +1,63 @@
+"""Gets a stored call to a worker: one of Django's task framework, or else a thread of this process.
+
+A message holds only the call's id. Losing one, or delivering it twice, does no harm.
+"""
+
+import logging
+from concurrent.futures import Future, wait
+from functools import cache, partial
+
+from django.conf import settings
+from django.db import router, transaction
+from django.utils.module_loading import import_string
+
+from mcp_tools.conf import get_settings
+from mcp_tools.models import StoredCall
+from mcp_tools.threads.pool import Pool
+
+THREADS = 8
+
+logger = logging.getLogger("mcp_tools")
+
+_local: set[Future[None]] = set()
+
+
+def enqueue(call_id: str) -> None:
+    """Once the current transaction commits."""
+    transaction.on_commit(partial(_send, call_id), router.db_for_write(StoredCall))
+
+
+def has_backend() -> bool:
+    alias = get_settings().TASK_OPTIONS.get("backend", "default")
+    backend: str = getattr(settings, "TASKS", {}).get(alias, {}).get("BACKEND", "")
+    # Django's default would run the call inside the request that stores it.
+    return bool(backend) and not backend.endswith(".ImmediateBackend")
+
+
+def drain() -> None:
+    """Wait for the calls on this process's own threads, which would die with it."""
+    while waiting := _local.copy():
+        wait(waiting)
+
+
+def _send(call_id: str) -> None:
+    if not has_backend():
+        _local.add(future := _threads().submit(_run, call_id))
+        future.add_done_callback(_local.discard)
+        return
+    try:
+        import_string("mcp_tools.stored.tasks.run_stored_call").enqueue(call_id)
+    except Exception:
+        logger.exception("Could not queue the call %s. That will be tried again.", call_id)
+
+
+def _run(call_id: str) -> None:
+    try:
+        import_string("mcp_tools.stored.worker.run")(call_id)
+    except Exception:
+        logger.exception("Could not run the call %s.", call_id)
+
+
+@cache
+def _threads() -> Pool:
+    return Pool("mcp-background", THREADS)
