@@ -26,6 +26,8 @@ from mcp_tools.stored.fingerprints import fingerprint
 from mcp_tools.stored.runs import RunInSite
 from mcp_tools.threads.timers import Timer
 
+HANG_GRACE = 5
+
 
 class CannotRun(Exception):
     """Something that the call needs has gone while it waited."""
@@ -42,7 +44,9 @@ def run(call_id: str) -> None:
         message = f"{error} {lifecycle.effect_of_ending(call)}"
         lifecycle.end(call, Status.FAILED, Outcome.DENIED, message)
         return
-    if lifecycle.move(call, Status.RUNNING, expires_at=lifecycle.after(stored_run.time_limit)):
+    # A run ends itself at its time limit. The row's is for one that has hung.
+    limit = stored_run.time_limit and stored_run.time_limit + HANG_GRACE
+    if lifecycle.move(call, Status.RUNNING, expires_at=lifecycle.after(limit)):
         stored_run.run_to_rest()
 
 
