@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
 
 from django.conf import settings
-from django.db.models import Avg, Case, Count, Max, Q, When
+from django.db.models import Avg, Case, Count, Max, Q, QuerySet, When
 from django.utils import timezone
 
 from mcp_tools.models import ToolCall
-from mcp_tools.models.audit import Outcome
+from mcp_tools.models.audit import IS_NO_CALL, Outcome
 from mcp_tools.models.tool_settings import qualified
 
 WEEK = timedelta(days=7)
@@ -47,7 +47,7 @@ class Day:
 
 def by_tool(names: Iterable[str] | None = None) -> dict[str, Usage]:
     """The past week, by qualified name."""
-    rows = ToolCall.objects.filter(started_at__gte=timezone.now() - WEEK)
+    rows = _calls_since(timezone.now() - WEEK)
     if names is not None:
         rows = rows.filter(tool__in=names)
     figures = rows.values("registry", "tool").annotate(
@@ -63,6 +63,10 @@ def by_day(count: int) -> list[Day]:
     starts = [datetime.combine(day, time.min, zone) for day in dates]
     # Comparing with each midnight is several times quicker than converting each row's time zone.
     ago = Case(*(When(started_at__gte=start, then=index) for index, start in enumerate(starts)))
-    rows = ToolCall.objects.filter(started_at__gte=starts[-1]).values(ago=ago).annotate(**_COUNTS)
+    rows = _calls_since(starts[-1]).values(ago=ago).annotate(**_COUNTS)
     found = {row[0]: row[1:] for row in rows.values_list("ago", *_COUNTS)}
     return [Day(day, *found.get(index, ())) for index, day in reversed(list(enumerate(dates)))]
+
+
+def _calls_since(start: datetime) -> QuerySet[ToolCall]:
+    return ToolCall.objects.filter(started_at__gte=start).exclude(IS_NO_CALL)

@@ -16,7 +16,7 @@ from mcp_tools.calls import limits
 from mcp_tools.calls.callers import Caller
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.arguments import problems_of
-from mcp_tools.declarations.questions import Pending, Question
+from mcp_tools.declarations.questions import Answer, Pending, Question
 from mcp_tools.exceptions import ToolError
 from mcp_tools.models import SpentState
 from mcp_tools.models.base import primary
@@ -32,6 +32,9 @@ class Answers:
     def __init__(self) -> None:
         self.rounds = 0
         self.is_replayable = False  # Whether they came from the client, who can send them again.
+        self.is_continued = False  # Whether an earlier round may have left the call a row.
+        self.is_used_up = False  # Whether another round has run with them.
+        self.was_declined = False  # Whether the last that the handler read was the user's "no".
         self._asked: dict[str, str] = {}  # Key to the digest of the question.
         self._replies: dict[str, JSON | None] = {}  # None if the client replied with an error.
         self._rewordings = 0  # Rounds whose answers were for a question no longer asked.
@@ -51,13 +54,14 @@ class Answers:
 
     def load(self, data: list[Any]) -> None:
         self.id, self.rounds, self._rewordings, self._asked, self._replies = data
+        self.is_continued = True
 
     def take_ahead(self, replies: JSON) -> None:
         """Keep replies to questions that have not been asked yet."""
         self._ahead = replies
 
     def begin_run(self) -> None:
-        self._repeats = {}
+        self._repeats, self.was_declined = {}, False
 
     def continues_a_call(self) -> bool:
         """However many questions a call asks, it counts once. But each replay is another call."""
@@ -76,12 +80,15 @@ class Answers:
             if (reply := self._replies[key]) is None:
                 raise ToolError(f"The client refused the {question.method} request.")
             try:
-                return question.read(reply)
+                answer = question.read(reply)
             except ValueError as error:
                 problems = (
                     problems_of(error) if isinstance(error, ValidationError) else [str(error)]
                 )
                 self._problems[key] = "; ".join(problems[:5])
+            else:
+                self.was_declined = isinstance(answer, Answer) and not answer.accepted
+                return answer
         if missing := self.missing_capability(caller, question):
             message = f"This call needs {', '.join(missing)}, which the client does not offer here."
             if caller.revision.has_sessions:
@@ -144,6 +151,7 @@ class Answers:
             with transaction.atomic(using) if is_nested else nullcontext():
                 SpentState.add(_spent_lifetime(), nonce=self.id)
         except IntegrityError:
+            self.is_used_up = True
             raise InvalidParams(
                 "This requestState was already used, so the call has not run again."
             ) from None

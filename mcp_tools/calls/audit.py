@@ -4,22 +4,23 @@ import logging
 import threading
 import time
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 
 from django.db import connections, router
 from django.db.models import Model
 from django.utils import timezone
 from pydantic_core import to_json
 
-from mcp_tools.calls import limits
+from mcp_tools.calls import history, limits
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.redaction import Redaction, SecretMap, bounded, storable
+from mcp_tools.calls.secret_text import mask_text
 from mcp_tools.calls.state import CallState
 from mcp_tools.conf import get_settings
 from mcp_tools.models import ToolCall
-from mcp_tools.models.audit import Outcome
+from mcp_tools.models.audit import OPEN, Outcome
 from mcp_tools.models.base import is_in_a_test
-from mcp_tools.models.sqlite import insert_without_waiting
+from mcp_tools.models.sqlite import insert_without_waiting, write_without_waiting
 from mcp_tools.protocol import JSON
 from mcp_tools.signals import tool_called, tool_finished
 from mcp_tools.threads import pool
@@ -43,14 +44,18 @@ logger = logging.getLogger("mcp_tools.calls")
 
 
 class Record:
-    """One attempt to call a tool. There is no entry if no tool has that name."""
+    """One round of a call. There is no entry if no tool has that name."""
+
+    approver = ""  # The name of whoever approved the call.
+    can_lapse = True  # Whether a question that it asks ends the call after ASK_TIMEOUT.
+    row: ToolCall | None = None  # This round's, once it has ended. If saved, its key is the call's.
+    _question: "threading.Lock | None" = None  # Whoever takes it ends the call left asking.
 
     def __init__(self, state: CallState, name: str, entry: Entry | None, arguments: JSON) -> None:
         self._answers, self._caller = state.answers, state.caller
         self._name, self._entry, self._arguments = name, entry, arguments
         self._tool = entry.tool if entry else None
         self._started = time.monotonic()
-        self._committed: ToolCall | None = None
         self._ending = threading.Lock()  # Never released: whoever takes it writes the one row.
         mode = get_settings().AUDIT
         self.is_stored = mode == "all" or (mode == "writes" and not (entry and entry.read_only))
@@ -68,11 +73,16 @@ class Record:
             arguments=self._redaction.arguments,
         )
 
-    def save_in_transaction(self, result: JSON) -> None:
-        """Write a success's row beside the tool's own writes, so that both commit or neither."""
-        if self.is_stored:
-            self._committed = self._row(Outcome.OK, result)
-            self._committed.save(force_insert=True)
+    def save_in_transaction(self, result: JSON, outcome: Outcome = Outcome.OK) -> None:
+        """Write the row beside the round's own writes, so that both commit or neither."""
+        if not self.is_stored:
+            return
+        row = self._row(outcome, result)
+        if attempt := self._attempt(row):
+            history.add(attempt)
+        else:
+            row.save(force_insert=True)
+        self.row = row
 
     def finish(
         self, outcome: Outcome, result: JSON | None = None, detail: str = "", reference: str = ""
@@ -81,11 +91,39 @@ class Record:
             return
         if not self._ending.acquire(blocking=False):
             return
-        row = self._committed if outcome == Outcome.OK else None
-        if row is None:
-            row = self._row(outcome, result, detail, reference)
-            if self.is_stored and (self.is_admitted or self._has_room_for_refusal(row)):
-                self._store(row)
+        if outcome == Outcome.ERROR and not reference:
+            detail = detail or _text_of(result)
+            if self._answers.was_declined:  # To say so with an error is no failure of the tool.
+                outcome = Outcome.CANCELLED
+        if self.row is None or self.row.outcome != outcome:
+            self.row = self._row(outcome, result, detail, reference)
+            if self.is_stored and (self.is_admitted or self._has_room_for_refusal(self.row)):
+                self._store(self.row)
+        if outcome == Outcome.ASKED:
+            self._question = threading.Lock()
+        self._report(self.row)
+
+    @property
+    def is_asking(self) -> bool:
+        return self._question is not None and not self._question.locked()
+
+    def end_question(self, detail: str) -> None:
+        """The round ended with a question, and no other round will follow."""
+        if self._question is None or not self._question.acquire(blocking=False):
+            return
+        self._started, self.is_admitted = time.monotonic(), False
+        row = self._row(Outcome.CANCELLED, None, detail)
+        if self.is_stored:
+            self._store(row)
+        self._report(row)
+
+    def abandon(self, reason: str) -> None:
+        """From another thread: the call was stopped, and its handler may never return."""
+        if not self._is_in_a_test:  # No other thread can write in a test's transaction.
+            self.finish(Outcome.CANCELLED, detail=f"{reason} Its handler was still running.")
+            self.end_question(reason)
+
+    def _report(self, row: ToolCall) -> None:
         if logger.isEnabledFor(logging.INFO):
             self._log(row)
         if tool_finished.receivers:
@@ -94,18 +132,36 @@ class Record:
                 self._tool, call_id=self._answers.id, context=context, call=row
             )
 
-    def abandon(self, detail: str) -> None:
-        """From another thread: end the record of a handler that may never return."""
-        if not self._is_in_a_test:  # No other thread can write in a test's transaction.
-            self.finish(Outcome.CANCELLED, detail=detail)
-
     def _store(self, row: ToolCall) -> None:
         """It never raises. The call is over, and to fail it now would invite a second run."""
+        if attempt := self._attempt(row):
+            store = partial(write_without_waiting, row, partial(history.add, attempt))
+        else:
+            store = partial(insert_without_waiting, row)
         if self._is_nested and not self._is_in_a_test and row.outcome == Outcome.CANCELLED:
             # A transaction of the site's middleware, which rolls back if the client has left.
-            pool.shared().submit(insert_without_waiting, row)
+            pool.shared().submit(store)
         else:
-            insert_without_waiting(row)
+            store()
+        if row.outcome == Outcome.ASKED:
+            history.sweep_now_and_then()
+
+    def _attempt(self, row: ToolCall) -> history.Attempt | None:
+        """None for a row that stands by itself: a whole call in one round, or a rehearsal."""
+        answers = self._answers
+        if row.outcome == Outcome.REHEARSED or not (answers.is_continued or row.outcome in OPEN):
+            return None
+        answers.is_continued = True
+        answer_by = None
+        if row.outcome == Outcome.ASKED and self.can_lapse:
+            answer_by = timezone.now() + timedelta(seconds=get_settings().ASK_TIMEOUT)
+        return history.Attempt(
+            row=row,
+            questions=answers.rounds,
+            is_admitted=self.is_admitted,
+            is_used_up=answers.is_used_up,
+            answer_by=answer_by,
+        )
 
     def _has_room_for_refusal(self, row: ToolCall) -> bool:
         """No rate limit holds refusals back, so this keeps them from filling the table."""
@@ -125,13 +181,15 @@ class Record:
         elapsed = time.monotonic() - self._started
         credential = caller.token or getattr(caller.auth, "application", None) or ""
         return ToolCall(
+            call_id=self._answers.id,
             started_at=timezone.now() - timedelta(seconds=elapsed),
             registry=caller.registry.key,
-            tool=storable(self._name, 200),
+            tool=storable(self._name if self._entry else mask_text(self._name), 200),
             user_id=user.pk if isinstance(user, Model) else None,
             username=storable(str(user.get_username()), 255) if user.is_authenticated else "",
             token_id=caller.token.pk if caller.token else None,
             token_name=storable(str(credential), 255),
+            approver=self.approver and storable(self.approver, 255),
             client=storable(caller.client.name, 200),
             revision=caller.revision.name,
             arguments=bounded(self._redaction.arguments),
@@ -152,3 +210,8 @@ class Record:
             row.duration_ms,
             extra={"mcp_call": {"call_id": self._answers.id, **fields}},
         )
+
+
+def _text_of(result: JSON | None) -> str:
+    blocks = result.get("content", ()) if result else ()
+    return "\n".join(block["text"] for block in blocks if block.get("type") == "text")

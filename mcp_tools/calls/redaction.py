@@ -1,23 +1,25 @@
 """A client's values, made safe to store: no secrets, no NUL, and bounded with a visible mark."""
 
+import html
 import json
 import math
 import re
 from contextlib import suppress
 from typing import Any
+from urllib.parse import quote_plus, unquote, unquote_plus
 
-from django.views.debug import SafeExceptionReporterFilter, get_default_exception_reporter_filter
 from pydantic_core import from_json
 
+from mcp_tools.calls.secret_text import MASK, is_secret_header, is_secret_name, mask_text
 from mcp_tools.conf import get_settings
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.messages import count_values
 from mcp_tools.protocol.schemas import branches, subschemas
 
-MASK = "********"
 MAX_TEXT = 2_000
 MAX_TOTAL = 20_000
 MAX_DEPTH = 20
+MAX_SECRETS = 200
 
 
 def storable(text: str, limit: int = MAX_TEXT) -> str:
@@ -78,21 +80,30 @@ class Redaction:
 
     def __init__(self, arguments: JSON, schema: SecretMap, *, by_name: bool = True) -> None:
         self._schema = schema
-        self._names = _secret_names() if by_name else None
+        self._by_name = by_name
         self._secrets: set[str] = set()
         self._values_left = get_settings().MAX_VALUES
-        self.arguments: JSON = self._visit(arguments, [schema.root], 0)
+        self.arguments: JSON
+        if schema.root:
+            self.arguments = self._visit(arguments, [schema.root], 0)
+        else:  # As when the tool's name is misspelt. Any of the values may be a secret.
+            self.arguments = dict.fromkeys(map(mask_text, arguments), MASK)
 
     def scrub(self, message: str) -> str:
         # Secrets are cut to a length beyond what is stored, so even part of a long one is caught.
         message = message[: MAX_TEXT * 2]
-        for secret in sorted(self._secrets, key=len, reverse=True):
-            for form in (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], secret.strip()):
-                if len(form) > 3:
-                    message = message.replace(form[:MAX_TEXT], MASK)
-                elif form:  # Or a secret "1" would blot out half of every number.
-                    message = re.sub(rf"(?<!\w){re.escape(form)}(?!\w)", MASK, message)
-        return message
+        known = {form[:MAX_TEXT] for secret in self._secrets for form in _forms(secret) if form}
+        forms = sorted(known, key=len, reverse=True)
+
+        def without_encoded(word: re.Match[str]) -> str:
+            # Encoders differ in what they escape, so the message is decoded instead.
+            for plain in (unquote(word[0]), unquote_plus(word[0]), unquote_plus(unquote(word[0]))):
+                if (masked := _without(forms, plain)) != plain:
+                    return masked
+            return word[0]
+
+        message = _without(forms, message)
+        return mask_text(re.sub(r"(?<!\S)\S*[%+]\S*", without_encoded, message))
 
     def _visit(self, value: Any, schemas: list[Any], depth: int) -> Any:
         options = self._schema.options(schemas)
@@ -101,39 +112,52 @@ class Redaction:
         if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
             self._values_left -= count_values(value.encode(errors="replace"))
             if self._values_left < 0:  # Too much to look through, so it may hold anything.
-                may_be_secret = self._schema.has_secrets or (
-                    self._names and self._names.search(value)
-                )
-                return self._hide(value) if may_be_secret else value
+                may_be_secret = self._schema.has_secrets or self._is_secret(value)
+                return self._hide(value) if may_be_secret else self._masked(value)
             with suppress(ValueError):  # Objects also arrive as JSON text.
                 decoded = from_json(value, allow_inf_nan=False)
                 masked = self._visit(decoded, schemas, depth + 1)
                 return value if masked == decoded else masked
-            if self._names and self._names.search(value):  # Broken JSON, which may hold anything.
+            if self._is_secret(value):  # Broken JSON, which may hold anything.
                 return self._hide(value)
+        if isinstance(value, str):
+            return self._masked(value)
         if not isinstance(value, dict | list):
             return value
         if depth > 4 * MAX_DEPTH:
             return self._hide(value)
         if isinstance(value, list):
+            if len(value) == 2 and self._is_secret_header(value[0]):
+                return [value[0], self._hide(value[1])]
             items = [s for o in options for s in (o.get("items"), *o.get("prefixItems", ())) if s]
             return [self._visit(item, items, depth + 1) for item in value]
         masked, known = {}, {name for option in options for name in option.get("properties", ())}
         for key, item in value.items():
             # A misspelt or misplaced secret is still one.
             is_stray = self._schema.has_secrets and known and key not in known
-            if is_stray or (self._names and self._names.search(key)):
-                masked[key] = self._hide(item)
+            is_named = key == "value" and self._is_secret(value.get("name") or value.get("key"))
+            if is_stray or is_named or self._is_secret(key):
+                masked[self._masked(key)] = self._hide(item)
                 continue
             fields = (
                 o.get("properties", {}).get(key, o.get("additionalProperties")) for o in options
             )
-            masked[key] = self._visit(item, [field for field in fields if field], depth + 1)
+            masked[self._masked(key)] = self._visit(item, list(filter(None, fields)), depth + 1)
         return masked
+
+    def _is_secret(self, name: Any) -> bool:
+        return self._by_name and isinstance(name, str) and is_secret_name(name)
+
+    def _is_secret_header(self, name: Any) -> bool:
+        """For the first of a pair, which in a list such as ["key", "ring"] is not a name at all."""
+        return self._by_name and isinstance(name, str) and is_secret_header(name)
+
+    def _masked(self, text: str) -> str:
+        return mask_text(text, self._hide) if self._by_name else text
 
     def _hide(self, value: Any) -> str:
         waiting = [value]
-        while waiting and len(self._secrets) < 200:
+        while waiting and len(self._secrets) < MAX_SECRETS:
             item = waiting.pop()
             if isinstance(item, dict | list):
                 waiting += item.values() if isinstance(item, dict) else item
@@ -142,7 +166,20 @@ class Redaction:
         return MASK
 
 
-def _secret_names() -> re.Pattern[str]:
-    """The names that the project's error reports would hide."""
-    default = SafeExceptionReporterFilter.hidden_settings
-    return getattr(get_default_exception_reporter_filter(), "hidden_settings", default)
+def _forms(secret: str) -> list[str]:
+    """The ways in which a message may repeat it."""
+    secret = secret[:MAX_TEXT]
+    escaped = [repr(secret)[1:-1], json.dumps(secret)[1:-1], html.escape(secret)]
+    encoded = [quote_plus(secret, errors="replace"), unquote(secret)]
+    # The credential in "Bearer abc" or "id=abc; theme=dark", without the rest.
+    parts = re.findall(r"(?:^(?:Bearer|Basic|Token) |=)([^\s;=]{8,})", secret)[:10]
+    return [secret, secret.strip(), *escaped, *encoded, *parts]
+
+
+def _without(secrets: list[str], message: str) -> str:
+    for secret in secrets:
+        if len(secret) > 3:
+            message = message.replace(secret, MASK)
+        elif secret in message:  # Or a secret "1" would blot out half of every number.
+            message = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", MASK, message)
+    return message

@@ -1,4 +1,4 @@
-from mcp_tools.models.audit import Overview, ToolCall
+from mcp_tools.models.audit import CallHistory, Overview, ToolCall
 from mcp_tools.models.coordination import Cancellation, Event, PushedQuestion, SpentState
 from mcp_tools.models.sessions import Session, Subscription
 from mcp_tools.models.stored import Heartbeat, StoredCall
@@ -7,6 +7,7 @@ from mcp_tools.models.tool_settings import ToolSetting
 
 __all__ = [
     "AccessToken",
+    "CallHistory",
     "Cancellation",
     "ConnectedApp",
     "Event",

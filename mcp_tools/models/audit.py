@@ -1,3 +1,6 @@
+from dataclasses import dataclass
+from datetime import datetime
+
 from django.conf import settings
 from django.db import models
 from django.utils import timezone
@@ -16,12 +19,36 @@ class Outcome(models.TextChoices):
     INVALID = "invalid", _("Invalid")
     DENIED = "denied", _("Denied")
     ASKED = "asked", _("Asked")
+    WAITING = "waiting", _("Waiting")
     CANCELLED = "cancelled", _("Cancelled")
+    REHEARSED = "rehearsed", _("Rehearsed")
+
+
+OPEN = frozenset({Outcome.ASKED, Outcome.WAITING})  # The call has not ended yet.
+# The rows that figures leave out: rehearsals, refused requests that named no tool, and the rows
+# that the first release wrote for each question, beside one for the ending.
+IS_NO_CALL = (
+    models.Q(outcome=Outcome.REHEARSED)
+    | models.Q(outcome=Outcome.DENIED, tool="")
+    | models.Q(outcome=Outcome.ASKED, call_id="")
+)
+
+
+@dataclass(frozen=True)
+class Round:
+    number: int
+    started_at: datetime
+    outcome: Outcome
+    detail: str
+    reference: str
+    duration_ms: float
 
 
 class ToolCall(QueuedModel):
-    """One attempt to call a tool. Names are copied in, so the row outlives its user and token."""
+    """One call of a tool. Names are copied in, so the row outlives its user and token."""
 
+    # With no index, which every call would pay for. CallHistory has one for those that need it.
+    call_id = models.CharField(_("call ID"), max_length=32, blank=True, db_default="", default="")
     started_at = models.DateTimeField(_("when"), default=timezone.now, db_index=True)
     registry = models.CharField(_("server"), max_length=MAX_KEY_LENGTH, default=DEFAULT_KEY)
     tool = models.CharField(_("tool"), max_length=MAX_NAME_LENGTH)
@@ -34,6 +61,9 @@ class ToolCall(QueuedModel):
     )
     username = models.CharField(_("user"), max_length=255, blank=True)
     token_name = models.CharField(_("token"), max_length=255, blank=True)
+    approver = models.CharField(
+        _("approver"), max_length=255, blank=True, db_default="", default=""
+    )
     client = models.CharField(_("client"), max_length=200, blank=True)
     revision = models.CharField(_("revision"), max_length=10)
     arguments = models.JSONField(_("arguments"), default=dict)
@@ -51,6 +81,40 @@ class ToolCall(QueuedModel):
 
     def __str__(self) -> str:
         return f"{qualified(self.registry, self.tool)} #{self.pk}"
+
+    @property
+    def rounds(self) -> list[Round]:
+        """Oldest first. A call that neither asked nor waited has none."""
+        return [
+            Round(
+                each["number"],
+                datetime.fromisoformat(each["started_at"]),
+                Outcome(each["outcome"]),
+                each["detail"],
+                each["reference"],
+                each["duration_ms"],
+            )
+            for each in (self.history.rounds if hasattr(self, "history") else ())
+        ]
+
+
+class CallHistory(QueuedModel):
+    """The rounds of a call that asked or waited, and the way back to its row for the next."""
+
+    call = models.OneToOneField(ToolCall, models.CASCADE, primary_key=True, related_name="history")
+    key = models.CharField(max_length=32, unique=True)  # The call's id.
+    rounds = models.JSONField(default=list)
+    answer_by = models.DateTimeField(null=True, db_index=True)  # Set while a question is open.
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.key
+
+    @property
+    def has_lapsed(self) -> bool:
+        return self.answer_by is not None and self.answer_by <= timezone.now()
 
 
 class Overview(ToolCall):

@@ -1,4 +1,5 @@
 import secrets
+from datetime import MAXYEAR, datetime
 from typing import Any, ClassVar
 
 from django.conf import settings
@@ -13,6 +14,7 @@ from mcp_tools.models.credentials import token_key, withdrawn
 from mcp_tools.models.sqlite import QueuedModel, QueuedQuerySet
 
 PREFIX = "mcp_"
+MAX_DAYS = 36_500  # The furthest expiry that a form or the command takes.
 
 
 class AccessTokenManager(models.Manager["AccessToken"]):
@@ -37,6 +39,10 @@ class AccessToken(QueuedModel):
     # The secret is random, so a fast hash protects it as well as a slow one would.
     digest = models.CharField(max_length=64, unique=True, editable=False)
     preview = models.CharField(_("starts with"), max_length=10, editable=False)
+    # Of the form that issued it, so that sending that form twice cannot issue another.
+    form_digest = models.CharField(
+        max_length=64, unique=True, null=True, blank=True, editable=False
+    )
     read_only = models.BooleanField(
         _("read-only"), default=False, help_text=_("Allow only tools that change nothing.")
     )
@@ -58,6 +64,11 @@ class AccessToken(QueuedModel):
     @property
     def is_expired(self) -> bool:
         return self.expires_at is not None and self.expires_at <= timezone.now()
+
+    @property
+    def expiry(self) -> datetime | None:
+        """To show. The year 9999 stands for never, and overflows in some time zones."""
+        return self.expires_at if self.expires_at and self.expires_at.year < MAXYEAR else None
 
     @property
     def credential_key(self) -> str:

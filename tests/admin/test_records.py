@@ -61,6 +61,22 @@ def test_the_overview_counts_by_day_and_ranks_tools(browser):
     assert "http://testserver/staff/mcp" in response.text
 
 
+def test_each_call_counts_once_in_the_figures(browser, http):
+    asked = http.call("name_note")
+    declined = {key: {"action": "decline"} for key in asked["inputRequests"]}
+    retry = {"requestState": asked["requestState"], "inputResponses": declined}
+    http.result("tools/call", {"name": "name_note", **retry})
+    http.call("name_note")
+    # As the first release stored a call, with a row for each round.
+    old = [ToolCall.objects.create(tool="name_note", outcome=each) for each in ("asked", "ok")]
+    ToolCall.objects.create(tool="name_note", outcome="rehearsed")
+    ToolCall.objects.create(outcome="denied", detail="The token was revoked.")
+    figures = browser.get(url("overview_changelist")).context
+    assert (figures["calls"], figures["errors"]) == (3, 0)
+    assert [(tool.tool, tool.calls) for tool in figures["busiest"]] == [("name_note", 3)]
+    assert all(browser.get(url("toolcall_change", row.pk)).status_code == 200 for row in old)
+
+
 def test_ending_a_session(browser, http):
     client = http.on(SESSION)
     assert "clerk@example.com" in browser.get(url("session_changelist"), {"q": "clerk"}).text

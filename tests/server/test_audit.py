@@ -52,7 +52,7 @@ def test_every_kind_of_attempt_is_recorded(registry, mcp):
     mcp.call_tool("careful")
     mcp.call_tool("careful", extra=1)
     outcomes = ToolCall.objects.order_by("pk").values_list("outcome", flat=True)
-    assert list(outcomes) == ["denied", "invalid", "asked", "cancelled", "invalid"]
+    assert list(outcomes) == ["denied", "invalid", "cancelled", "invalid"]
 
 
 def test_a_write_does_not_commit_without_its_row(registry, mcp, connect):
