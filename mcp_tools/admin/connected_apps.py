@@ -4,12 +4,12 @@ from django.contrib import messages
 from django.contrib.auth import get_user_model
 from django.core.exceptions import PermissionDenied, ValidationError
 from django.core.paginator import Paginator
-from django.db.transaction import non_atomic_requests
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern, path
 from django.utils.translation import gettext as _
 
 from mcp_tools.admin.base import ReadOnlyAdmin
+from mcp_tools.admin.writes import queued
 from mcp_tools.connected_apps import listing
 from mcp_tools.connected_apps.base import App
 from mcp_tools.models.base import primary
@@ -27,9 +27,10 @@ class ConnectedAppAdmin(ReadOnlyAdmin):
         return False
 
     def get_urls(self) -> list[URLPattern]:
-        view = non_atomic_requests(self.admin_site.admin_view(self.changelist_view))
+        view = self.admin_site.admin_view(self.changelist_view)
         return [path("", view, name="mcp_tools_connectedapp_changelist")]
 
+    @queued
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         if not self.has_view_permission(request):
             raise PermissionDenied

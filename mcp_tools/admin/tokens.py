@@ -1,37 +1,28 @@
+import re
 from typing import Any
 
-from django import forms
-from django.contrib import admin
+from django.contrib import admin, messages
+from django.contrib.admin.utils import unquote
 from django.contrib.admin.widgets import (
     AutocompleteSelect,
     ForeignKeyRawIdWidget,
 )
 from django.contrib.auth import get_user_model
+from django.core.exceptions import PermissionDenied
 from django.db.models import QuerySet
-from django.http import HttpRequest, HttpResponse
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
+from django.urls import URLPattern, path
+from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 
-from mcp_tools.admin.base import BaseAdmin, badge, connections
-from mcp_tools.admin.tool_lists import declared_tools
+from mcp_tools.admin.base import badge, connections, shown_time, time_column
+from mcp_tools.admin.token_forms import EDITABLE, TokenForm
+from mcp_tools.admin.writes import QueuedAdmin, queued
+from mcp_tools.connected_apps.forms import AlreadyIssued, issue_once
+from mcp_tools.connected_apps.reach import warning_for
 from mcp_tools.models import AccessToken
-
-
-class TokenForm(forms.ModelForm):  # type: ignore[type-arg]
-    tools = forms.MultipleChoiceField(
-        label=_("Only these tools"),
-        required=False,
-        widget=forms.CheckboxSelectMultiple,
-        help_text=_("Choose none to allow everything that the user may use."),
-    )
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if isinstance(field := self.fields.get("tools"), forms.MultipleChoiceField):
-            # A tool that left the code stays on offer: dropping the last would lift the limit.
-            field.choices = [
-                (name, name) for name in sorted({*declared_tools(), *self.instance.tools})
-            ]
+from mcp_tools.models.tokens import PREFIX
 
 
 class RevokedFilter(admin.SimpleListFilter):
@@ -46,13 +37,24 @@ class RevokedFilter(admin.SimpleListFilter):
         )
 
 
-class AccessTokenAdmin(BaseAdmin):
+class AccessTokenAdmin(QueuedAdmin):
     form = TokenForm
-    list_display = ["__str__", "user", "preview", "state", "limits", "last_used_at", "expires_at"]
+    list_display = ["token", "owner", "state", "limits", "last_used", "expires"]
     list_filter = ["read_only", RevokedFilter]
     list_select_related = ["user"]
     ordering = ["-created_at"]
     actions = ["revoke"]
+
+    created = time_column("created_at", _("created"))
+    last_used = time_column("last_used_at", _("last used"))
+
+    class Media:
+        css = {"all": ["mcp_tools/records.css"]}
+
+    def get_urls(self) -> list[URLPattern]:
+        view = self.admin_site.admin_view(self.revoke_view)
+        revoke = path("<path:object_id>/revoke/", view, name="mcp_tools_accesstoken_revoke")
+        return [revoke, *super().get_urls()]
 
     def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         # Whoever can widen a token's limits can as good as issue one.
@@ -62,14 +64,27 @@ class AccessTokenAdmin(BaseAdmin):
     def get_search_fields(self, request: HttpRequest) -> list[str]:
         return ["name", "preview", f"user__{get_user_model().USERNAME_FIELD}"]
 
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
+    ) -> tuple[QuerySet[Any], bool]:
+        """A whole token, or its start as the list shows it, is found by that start."""
+        search_term = re.sub(rf"\b({PREFIX}[\w-]{{6}})(?:[\w-]{{37}}|…)", r"\1", search_term)
+        return super().get_search_results(request, queryset, search_term)
+
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
-        editable = ["name", "expires_at", "read_only", "tools"]
-        if obj:
-            return ["user", *editable, "preview", "state", "created_at", "last_used_at"]
-        return ["user", *editable] if request.user.is_superuser else editable
+        facts = ["preview", "state", "created", "last_used"]
+        if obj is None:
+            return (
+                ["user", *EDITABLE, "form_key"]
+                if request.user.is_superuser
+                else [*EDITABLE, "form_key"]
+            )
+        if self.has_change_permission(request, obj):
+            return ["user", *EDITABLE, *facts, "shown"]
+        return ["user", "name", "expires", "read_only", "tools", *facts]
 
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> list[str]:
-        return ["user", "preview", "state", "created_at", "last_used_at"] if obj else []
+        return ["user", "preview", "state", "created", "last_used", "expires"] if obj else []
 
     def formfield_for_foreignkey(self, db_field: Any, request: HttpRequest, **kwargs: Any) -> Any:
         # Never a plain select, which would load every user.
@@ -83,14 +98,44 @@ class AccessTokenAdmin(BaseAdmin):
             db_field, request, initial=request.user.pk, **kwargs
         )
 
+    def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        try:
+            return super().changeform_view(request, *args, **kwargs)
+        except AlreadyIssued as earlier:
+            message = _(
+                "This token was issued already, and cannot be shown again. If you did not copy "
+                "it, revoke it and issue another."
+            )
+            self.message_user(request, message, messages.WARNING)
+            can_see = self.has_view_permission(request)
+            page = self.url("accesstoken_change", earlier.token.pk) if can_see else request.path
+            return HttpResponseRedirect(page)
+
+    @queued
+    def revoke_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        if not self.has_change_permission(request):
+            raise PermissionDenied
+        if (token := self.get_object(request, unquote(object_id))) is None:
+            raise Http404
+        back = self.url("accesstoken_change", token.pk)
+        if request.method == "POST" and not token.revoked_at:
+            self.revoke(request, self.get_queryset(request).filter(pk=token.pk))
+        if request.method == "POST" or token.revoked_at:
+            return HttpResponseRedirect(back)
+        trail = [(_("Tokens"), self.url("accesstoken_changelist")), (str(token), back)]
+        context = {"title": _("Revoke this token?"), "token": token, "back": back}
+        return self.render(request, "accesstoken/revoke.html", *trail, **context)
+
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
-        if change:  # Only what was edited: a revocation made meanwhile must stand.
+        if change:  # Only what was edited: a revocation or a limit set meanwhile must stand.
             obj.save(update_fields=form.changed_data)
-            return
-        if not request.user.is_superuser:
-            obj.user = request.user
-        obj.secret = obj.generate_secret()
-        obj.save()
+            obj.refresh_from_db()
+        else:
+            if not request.user.is_superuser:
+                obj.user = request.user
+            obj.secret = issue_once(obj, form.cleaned_data.get("form_key", ""))
+        if not obj.revoked_at and (warning := warning_for(obj)):
+            self.message_user(request, warning, messages.WARNING)
 
     def response_add(
         self, request: HttpRequest, obj: Any, *args: Any, **kwargs: Any
@@ -104,6 +149,18 @@ class AccessTokenAdmin(BaseAdmin):
             token=obj,
             connections=connections(request, obj.secret),
         )
+
+    @admin.display(description=_("token"), ordering="name")
+    def token(self, token: AccessToken) -> str:
+        return format_html('{} <code class="mcp-start">{}…</code>', token.name, token.preview)
+
+    @admin.display(description=_("user"), ordering="user")
+    def owner(self, token: AccessToken) -> str:
+        return str(token.user.get_username())
+
+    @admin.display(description=_("expires"), ordering="expires_at")
+    def expires(self, token: AccessToken) -> str:
+        return shown_time(token.expiry) if token.expiry else str(_("Never"))
 
     @admin.display(description=_("state"))
     def state(self, token: AccessToken) -> str:

@@ -82,7 +82,7 @@ class Redaction:
         self._schema = schema
         self._by_name = by_name
         self._secrets: set[str] = set()
-        self._values_left = get_settings().MAX_VALUES
+        self._values_left = self._pairs_left = get_settings().MAX_VALUES
         self.arguments: JSON
         if schema.root:
             self.arguments = self._visit(arguments, [schema.root], 0)
@@ -93,11 +93,12 @@ class Redaction:
         # Secrets are cut to a length beyond what is stored, so even part of a long one is caught.
         message = message[: MAX_TEXT * 2]
         known = {form[:MAX_TEXT] for secret in self._secrets for form in _forms(secret) if form}
-        forms = sorted(known, key=len, reverse=True)
+        readings = "\n".join([message, *_decodings(message)])
+        forms = sorted((form for form in known if form in readings), key=len, reverse=True)
 
         def without_encoded(word: re.Match[str]) -> str:
             # Encoders differ in what they escape, so the message is decoded instead.
-            for plain in (unquote(word[0]), unquote_plus(word[0]), unquote_plus(unquote(word[0]))):
+            for plain in _decodings(word[0]):
                 if (masked := _without(forms, plain)) != plain:
                     return masked
             return word[0]
@@ -153,7 +154,11 @@ class Redaction:
         return self._by_name and isinstance(name, str) and is_secret_header(name)
 
     def _masked(self, text: str) -> str:
-        return mask_text(text, self._hide) if self._by_name else text
+        if not self._by_name:
+            return text
+        self._pairs_left -= text.count("=") + text.count(":")
+        # With too much to look through, only the part that would be stored is kept.
+        return mask_text(text if self._pairs_left >= 0 else storable(text), self._hide)
 
     def _hide(self, value: Any) -> str:
         waiting = [value]
@@ -174,6 +179,10 @@ def _forms(secret: str) -> list[str]:
     # The credential in "Bearer abc" or "id=abc; theme=dark", without the rest.
     parts = re.findall(r"(?:^(?:Bearer|Basic|Token) |=)([^\s;=]{8,})", secret)[:10]
     return [secret, secret.strip(), *escaped, *encoded, *parts]
+
+
+def _decodings(text: str) -> list[str]:
+    return [unquote(text), unquote_plus(text), unquote_plus(unquote(text))]
 
 
 def _without(secrets: list[str], message: str) -> str:

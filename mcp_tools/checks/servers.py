@@ -8,10 +8,12 @@ from typing import Any
 from django.apps import apps
 from django.conf import settings
 from django.core.checks import CheckMessage, Warning
+from django.db import connections, router
 from django.urls import Resolver404, resolve
 
 from mcp_tools.http.routes import all_views
 from mcp_tools.http.views import Endpoint
+from mcp_tools.models import ToolCall
 
 
 def check_hidden_endpoints(**kwargs: Any) -> list[CheckMessage]:
@@ -41,6 +43,26 @@ def check_connections(**kwargs: Any) -> list[CheckMessage]:
 def check_deployed_connections(**kwargs: Any) -> list[CheckMessage]:
     """A project that runs on uvicorn need not say so in any setting."""
     return [] if _is_known_to_use_asgi() else _persistent_connections()
+
+
+def check_sqlite(**kwargs: Any) -> list[CheckMessage]:
+    """Our own writes take the lock first. The site's need the same, now that agents write too."""
+    alias = router.db_for_write(ToolCall)
+    database = connections[alias]
+    if database.vendor != "sqlite" or database.is_in_memory_db():  # type: ignore[attr-defined]
+        return []
+    mode = database.settings_dict["OPTIONS"].get("transaction_mode") or "DEFERRED"
+    if mode.upper() != "DEFERRED":
+        return []
+    return [
+        Warning(
+            f"DATABASES[{alias!r}] is SQLite with deferred transactions. While an agent calls a "
+            'tool, a save in the admin can fail at once with "database is locked".',
+            'Add "OPTIONS": {"transaction_mode": "IMMEDIATE", "timeout": 20} to it, so that such a '
+            "save waits its turn.",
+            id="mcp_tools.W017",
+        )
+    ]
 
 
 def _is_known_to_use_asgi() -> bool:

@@ -14,6 +14,7 @@ from oauth2_provider.scopes import get_scopes_backend
 from mcp_tools.conf import WRITE_SCOPE
 from mcp_tools.connected_apps.base import App
 from mcp_tools.models.credentials import client_key, withdrawn
+from mcp_tools.models.search import contains, search_terms
 from mcp_tools.oauth import grants, names
 from mcp_tools.oauth.scopes import MCP_SCOPES
 
@@ -56,10 +57,10 @@ class Client(App):
 
 def rows(search: str) -> list[QuerySet[Any]]:
     wanted = Q(user__isnull=False)
-    if search:
-        username = {f"user__{get_user_model().USERNAME_FIELD}__icontains": search}
-        client = Q(application__name__icontains=search) | Q(application__client_id=search)
-        wanted &= client | Q(**username)
+    username = f"user__{get_user_model().USERNAME_FIELD}"
+    for term in search_terms(search):
+        client = contains("application__name", term) | Q(application__client_id=term)
+        wanted &= client | contains(username, term)
     return [grants.live_tokens().filter(wanted), grants.live_codes().filter(wanted)]
 
 

@@ -1,14 +1,33 @@
+import secrets
 from datetime import timedelta
 from typing import Any
 
 from django import forms
-from django.db.models import QuerySet
+from django.db import IntegrityError, router, transaction
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.models import AccessToken
-from mcp_tools.models.base import primary
+from mcp_tools.models.base import digest, primary
+from mcp_tools.models.sqlite import writing
 from mcp_tools.oauth import names
+
+
+class AlreadyIssued(Exception):
+    """The same form was sent before, by a double click or a reload."""
+
+    def __init__(self, token: AccessToken) -> None:
+        self.token = token
+
+
+class FormKeyField(forms.CharField):
+    """New each time that the form is shown."""
+
+    def __init__(self) -> None:
+        super().__init__(required=False, widget=forms.HiddenInput)
+
+    def prepare_value(self, value: Any) -> str:
+        return str(value or secrets.token_hex(16))
 
 
 class TokenForm(forms.Form):
@@ -28,32 +47,36 @@ class TokenForm(forms.Form):
         coerce=int,
         initial=90,
     )
-    # The user's newest token when the form was shown, which tells a reload from a new request.
-    newest = forms.IntegerField(required=False, widget=forms.HiddenInput)
-
-    @classmethod
-    def blank(cls, user: Any) -> "TokenForm":
-        keys = primary(AccessToken).filter(user=user).order_by("pk").values_list("pk", flat=True)
-        return cls(initial={"newest": keys.last() or 0})
+    form_key = FormKeyField()
 
     def clean_name(self) -> str:
         if name := names.visible(self.cleaned_data["name"]):
             return name
         raise forms.ValidationError(_("Give it a name that can be seen."))
 
-    def already_issued(self, user: Any) -> AccessToken | None:
-        """The token that this same form gave when it was sent before."""
-        name, newest = self.cleaned_data["name"], self.cleaned_data["newest"]
-        if newest is None:
-            return None
-        tokens: QuerySet[AccessToken] = primary(AccessToken)
-        return tokens.filter(user=user, name=name, pk__gt=newest).first()
-
     def issue(self, user: Any) -> tuple[AccessToken, str]:
+        """Raises AlreadyIssued."""
         days = self.cleaned_data["days"]
-        return AccessToken.objects.issue(
-            user,
-            self.cleaned_data["name"],
+        token = AccessToken(
+            user=user,
+            name=self.cleaned_data["name"],
             read_only=self.cleaned_data["access"] == "read",
             expires_at=timezone.now() + timedelta(days) if days else None,
         )
+        return token, issue_once(token, self.cleaned_data["form_key"])
+
+
+def issue_once(token: AccessToken, form_key: str) -> str:
+    """Save a new token and return its secret. Of two posts at once, the index lets one through."""
+    secret = token.generate_secret()
+    if form_key:  # With another name, it is a form that was gone back to and filled in anew.
+        token.form_digest = digest(f"{form_key} {token.user_id} {token.name}")
+    try:
+        with writing(AccessToken), transaction.atomic(router.db_for_write(AccessToken)):
+            token.save()
+    except IntegrityError:
+        earlier = primary(AccessToken).filter(form_digest=token.form_digest or "").first()
+        if earlier is None:
+            raise
+        raise AlreadyIssued(earlier) from None
+    return secret

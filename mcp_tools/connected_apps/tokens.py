@@ -12,6 +12,7 @@ from django.utils.translation import gettext as _
 from mcp_tools.connected_apps.base import App
 from mcp_tools.models import AccessToken
 from mcp_tools.models.base import primary
+from mcp_tools.models.search import contains, search_terms
 from mcp_tools.oauth import names
 
 
@@ -40,9 +41,10 @@ class Token(App):
 
 def rows(search: str) -> list[QuerySet[Any]]:
     live = primary(AccessToken).filter(revoked_at=None).exclude(expires_at__lte=timezone.now())
-    if search:
-        username = {f"user__{get_user_model().USERNAME_FIELD}__icontains": search}
-        live = live.filter(Q(name__icontains=search) | Q(preview=search[:10]) | Q(**username))
+    username = f"user__{get_user_model().USERNAME_FIELD}"
+    for term in search_terms(search):
+        preview = Q(preview=term[:10])
+        live = live.filter(contains("name", term) | contains(username, term) | preview)
     return [live]
 
 

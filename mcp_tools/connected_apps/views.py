@@ -14,12 +14,15 @@ from django.views import View
 from django.views.decorators.cache import never_cache
 from django.views.decorators.clickjacking import xframe_options_deny
 
+from mcp_tools.calls.history import end_unanswered
 from mcp_tools.conf import get_settings
 from mcp_tools.connected_apps import listing
-from mcp_tools.connected_apps.forms import TokenForm
+from mcp_tools.connected_apps.forms import AlreadyIssued, TokenForm
+from mcp_tools.connected_apps.reach import warning_for
 from mcp_tools.declarations.registry import registry
 from mcp_tools.http.routes import endpoint_path, routed
 from mcp_tools.models import ToolCall
+from mcp_tools.models.audit import Outcome
 from mcp_tools.models.tool_settings import qualified
 from mcp_tools.oauth.csrf import csrf_protect_in_words
 
@@ -48,12 +51,13 @@ class ConnectedAppsView(View):
             raise PermissionDenied("This site does not let users issue their own tokens.")
         if not form.is_valid():
             return self._page(status=400, form=form)
-        if earlier := form.already_issued(self.request.user):
-            return self._page(status=409, already_issued=earlier)
-        token, secret = form.issue(self.request.user)
+        try:
+            token, secret = form.issue(self.request.user)
+        except AlreadyIssued as earlier:
+            return self._page(status=409, already_issued=earlier.token)
         urls = [self.request.build_absolute_uri(endpoint_path(each)) for each in routed()]
         # Shown directly. After a redirect it would have had to be kept in a cookie or a session.
-        return self._page(issued=token, secret=secret, endpoints=urls)
+        return self._page(issued=token, secret=secret, endpoints=urls, warning=warning_for(token))
 
     def _page(self, status: int = 200, **context: Any) -> HttpResponse:
         user, settings = self.request.user, get_settings()
@@ -63,7 +67,7 @@ class ConnectedAppsView(View):
             "apps": listing.apps_of([user]),
             "calls": _recent_calls(user),
             "audit": settings.AUDIT,
-            "form": TokenForm.blank(user) if settings.SELF_SERVICE_TOKENS else None,
+            "form": TokenForm() if settings.SELF_SERVICE_TOKENS else None,
             **context,
         }
         return TemplateResponse(
@@ -73,8 +77,10 @@ class ConnectedAppsView(View):
 
 def _recent_calls(user: Any) -> list[dict[str, Any]]:
     """Without each row's detail, which is written for staff and may describe a crash."""
+    end_unanswered(RECENT_CALLS)
     # By key, which the index on the user gives in order. By time, all their rows would be sorted.
-    latest = ToolCall.objects.filter(user=user).order_by("-pk")[:RECENT_CALLS]
+    calls = ToolCall.objects.filter(user=user).exclude(outcome=Outcome.REHEARSED)
+    latest = calls.order_by("-pk")[:RECENT_CALLS]
     return [
         {
             "started_at": call.started_at,

@@ -127,3 +127,8 @@ def test_our_own_token_is_masked_anywhere(stored, mcp, clerk):
 )
 def test_ordinary_text_is_stored_as_it_is(stored, data):
     assert stored(data, str(data)) == (data, str(data))
+
+
+def test_text_with_too_much_to_look_through_is_cut_and_masked(stored):
+    data, _ = stored("token=hunter2&" + "a=1&" * 60_000)
+    assert data.startswith(f"token={MASK}&a=1") and "[cut: " in data

@@ -11,9 +11,11 @@ from django.utils import timezone
 
 from mcp_tools.connected_apps import listing
 from mcp_tools.connected_apps.base import App
+from mcp_tools.connected_apps.reach import warning_for
 from mcp_tools.management.actions.base import Actions, find_tool, find_user
 from mcp_tools.models import AccessToken
 from mcp_tools.models.base import BATCH_SIZE
+from mcp_tools.models.tokens import MAX_DAYS
 
 JOINERS = "\N{ZERO WIDTH JOINER}\N{ZERO WIDTH NON-JOINER}"
 
@@ -35,9 +37,9 @@ class TokenActions(Actions):
     ) -> None:
         """Issue a token for a user. Only the token goes to standard output."""
         user = find_user(username)
-        if len(name) > 100 or not (days is None or 0 < days <= 36_500):
+        if len(name) > 100 or not (days is None or 0 < days <= MAX_DAYS):
             raise CommandError("--name takes up to 100 characters, and --days from 0 to 36500.")
-        _, secret = AccessToken.objects.issue(
+        token, secret = AccessToken.objects.issue(
             user,
             name,
             expires_at=timezone.now() + timedelta(days) if days else None,
@@ -45,6 +47,8 @@ class TokenActions(Actions):
             tools=[find_tool(each)[1].label for each in tool],
         )
         self.stdout.write(secret)
+        if warning := warning_for(token):
+            self._command.stderr.write(warning)
 
     def handle_tokens(self, username: str | None, **options: Any) -> None:
         """List the tokens and OAuth clients that act as users."""
