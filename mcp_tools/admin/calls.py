@@ -7,6 +7,8 @@ from django.utils.text import Truncator
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.admin.base import ReadOnlyAdmin, badge, code_block, pretty
+from mcp_tools.admin.rounds import rounds_list
+from mcp_tools.calls.history import end_unanswered
 from mcp_tools.models import ToolCall
 from mcp_tools.models.tool_settings import qualified
 
@@ -26,10 +28,15 @@ class ToolCallAdmin(ReadOnlyAdmin):
     fields = readonly_fields = (
         *("started_at", "name", "result", "detail", "reference", "shown_arguments"),
         *("username", "token_name", "client", "revision", "duration", "result_size"),
+        *("approver", "call_id", "shown_rounds"),
     )
 
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return False
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[ToolCall]:
+        end_unanswered(limit=200)
+        return super().get_queryset(request)
 
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[ToolCall], search_term: str
@@ -62,6 +69,10 @@ class ToolCallAdmin(ReadOnlyAdmin):
     @admin.display(description=_("detail"))
     def summary(self, call: ToolCall) -> str:
         return Truncator(f"{call.reference} {call.detail}".strip()).chars(60)
+
+    @admin.display(description=_("rounds"))
+    def shown_rounds(self, call: ToolCall) -> str:
+        return rounds_list(call) or self.get_empty_value_display()
 
     @admin.display(description=_("arguments"))
     def shown_arguments(self, call: ToolCall) -> str:

@@ -214,7 +214,7 @@ class ToolRun:
     def abandon(self) -> None:
         """From another thread: the call was stopped, and its handler has not noticed."""
         assert self.state.stopped is not None
-        self.record.abandon(f"{self.state.stopped.value} Its handler was still running.")
+        self.record.abandon(self.state.stopped.value)
 
     @property
     def needs_recheck(self) -> bool:

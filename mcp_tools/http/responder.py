@@ -14,6 +14,7 @@ from mcp_tools.calls.failures import as_protocol_error
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.http import rules
+from mcp_tools.http.attempts import record_dead_token
 from mcp_tools.http.authentication import authenticate
 from mcp_tools.http.replies import (
     KEEP_ALIVE,
@@ -26,7 +27,7 @@ from mcp_tools.http.replies import (
 )
 from mcp_tools.http.transport import HTTPTransport
 from mcp_tools.models import Session
-from mcp_tools.protocol.errors import InvalidRequest, MCPError
+from mcp_tools.protocol.errors import InvalidRequest, MCPError, Unauthenticated
 from mcp_tools.protocol.messages import Message, Request, RequestId, Response, encode_error, parse
 from mcp_tools.protocol.revisions import REVISIONS
 from mcp_tools.server import batches
@@ -132,6 +133,11 @@ class Responder:
                 return await self._get()
             await self._in_session(Session.delete)
             return None
+        except Unauthenticated:
+            if not (self._current and self._current.is_identified):
+                refused = self._current.message if self._current else None
+                await self._runner.run(partial(record_dead_token, self._registry, refused))
+            raise
         except MCPError:
             raise
         except Exception as error:

@@ -10,13 +10,15 @@ from django.dispatch import Signal
 # Sent by the model that was written, with `key` and `user_id`. It is None for a deleted client.
 withdrawn = Signal()
 
+TOKEN_KEY, CLIENT_KEY = "token-", "client-"  # How the keys begin.
+
 
 def token_key(token_id: Any) -> str:
-    return f"token-{token_id}"
+    return f"{TOKEN_KEY}{token_id}"
 
 
 def client_key(application_id: Any) -> str:
-    return f"client-{application_id or 'unknown'}"
+    return f"{CLIENT_KEY}{application_id or 'unknown'}"
 
 
 def key_of(auth: Any) -> str:

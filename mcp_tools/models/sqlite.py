@@ -65,6 +65,17 @@ def insert_without_waiting(row: models.Model, patience: float = 0) -> None:
         logger.exception("Could not write the row %r.", row)
 
 
+def write_without_waiting(row: models.Model, write: Callable[[], Any], patience: float = 0) -> None:
+    """As insert_without_waiting(), for a write that is more than one insert."""
+    try:
+        with writing(type(row), patience):
+            write()
+    except Locked:
+        _backlog().submit(write_without_waiting, row, write, float("inf"))
+    except Exception:
+        logger.exception("Could not write the row %r.", row)
+
+
 def has_rolled_back(connection: Any) -> bool:
     """Whether SQLite has ended the transaction by itself, as it does after some errors."""
     return connection.vendor == "sqlite" and not connection.connection.in_transaction

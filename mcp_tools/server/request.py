@@ -14,6 +14,7 @@ from django.http import HttpRequest
 from django.utils.module_loading import import_string
 
 from mcp_tools.calls import failures, limits
+from mcp_tools.calls.pipeline import ToolRun
 from mcp_tools.calls.state import CallState, Stop, Stopped
 from mcp_tools.calls.transactions import NO_EFFECT
 from mcp_tools.conf import get_settings
@@ -88,10 +89,13 @@ class MCPRequest(CallState):
                 if self.stopped is Stop.SHUTDOWN and self._run and self._runner.loop:
                     await pool.on_pool(self._run.abandon)  # The process is about to exit.
                 return self._after_stop()
-            except MCPError:
+            except MCPError as error:
+                await self._end_question(error.message)
                 raise
             except Exception as error:
-                raise failures.as_protocol_error(error, message.method) from None
+                failure = failures.as_protocol_error(error, message.method)
+                await self._end_question(failure.message)
+                raise failure from None
             finally:
                 if (
                     not self.stopped
@@ -117,15 +121,23 @@ class MCPRequest(CallState):
                 with limits.question_slot(self.caller.identity):
                     self.answers.receive(await self._wait(partial(ask, questions)))
             except limits.Limited as error:
-                return self._failure(f"{error} Or answer one of them. {self._effect}")
+                return await self._unanswered(f"{error} Or answer one of them. {self._effect}")
             except TimeoutError:
                 limit = get_settings().ASK_TIMEOUT
-                return self._failure(f"The user did not answer within {limit:g} seconds.")
+                return await self._unanswered(f"The user did not answer within {limit:g} seconds.")
         if isinstance(step, Stream):
             self._stream = step
             step = await self._wait(partial(step.serve, self._recheck_stream))
         assert not isinstance(step, Run)
         return self._encode(step)
+
+    async def _unanswered(self, reason: str) -> bytes:
+        await self._end_question(reason)
+        return self._failure(reason)
+
+    async def _end_question(self, reason: str) -> None:
+        if isinstance(run := self._run, ToolRun) and run.record.is_asking:
+            await self._runner.run(lambda request: run.record.end_question(reason))
 
     async def _round(self) -> Step:
         """A sync handler takes one hop to a thread, for every step from identify to audit."""
@@ -152,6 +164,8 @@ class MCPRequest(CallState):
         if self.stopped:
             raise Stopped
         self.caller = self.transport.identify(request)
+        if "requestState" in self.message.params:
+            request_state.recognize(self.answers, self.caller, self.message)
         step = self._handle(self)
         if not isinstance(step, Run):
             return step

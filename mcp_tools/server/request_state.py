@@ -1,6 +1,7 @@
 """How a call's answers travel, on the stateless revision, in a signed requestState."""
 
 import json
+from contextlib import suppress
 from datetime import timedelta
 
 from django.core import signing
@@ -18,6 +19,19 @@ FIELDS = frozenset({"requestState", "inputResponses"})
 
 def seal(answers: Answers, caller: Caller, message: Request) -> str:
     return signing.dumps(with_digits(answers.dump()), salt=_binding(caller, message))
+
+
+def recognize(answers: Answers, caller: Caller, message: Request) -> None:
+    """Note which call a request continues, for the audit log, even if it is then refused."""
+    state = message.params["requestState"]
+    if (
+        message.method == "tools/call"
+        and isinstance(state, str)
+        and not caller.revision.has_sessions
+    ):
+        with suppress(signing.BadSignature):
+            answers.id = signing.loads(state, salt=_binding(caller, message))[0]
+            answers.is_continued = True
 
 
 def take_up(answers: Answers, caller: Caller, message: Request, *, read_only: bool) -> None:

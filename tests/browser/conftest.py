@@ -13,7 +13,9 @@ def browser():
 @pytest.fixture(scope="module")
 def server(sites):
     policy = ["tests.site.stand_ins.StrictPolicy"]
-    with sites(MORE_MIDDLEWARE=policy, MCP_TOOLS=AUTHENTICATORS) as site:
+    with sites(
+        MORE_MIDDLEWARE=policy, MCP_TOOLS={**AUTHENTICATORS, "SELF_SERVICE_TOKENS": True}
+    ) as site:
         yield site.serve("daphne", "view")
 
 

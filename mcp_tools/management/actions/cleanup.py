@@ -6,9 +6,11 @@ from typing import Any
 from django.apps import apps
 from django.utils.module_loading import import_string
 
+from mcp_tools.calls.history import end_unanswered
 from mcp_tools.files.storage import delete_expired
 from mcp_tools.management.actions.base import Actions
 from mcp_tools.models.base import delete_batch
+from mcp_tools.models.sqlite import PATIENCE
 from mcp_tools.server import cleanup
 from mcp_tools.stored import recovery
 
@@ -20,6 +22,7 @@ class CleanupActions(Actions):
     def handle_cleanup(self, **options: Any) -> None:
         """Delete expired sessions, old audit rows and other leftovers. Run it daily."""
         recovery.sweep()
+        end_unanswered(patience=PATIENCE)
         stale = list(cleanup.stale_rows())
         if apps.is_installed("oauth2_provider"):
             stale += import_string("mcp_tools.oauth.cleanup.stale_rows")()
