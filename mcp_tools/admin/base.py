@@ -1,17 +1,21 @@
 import json
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 import django
 from django.contrib import admin
+from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 from django.template.response import TemplateResponse
 from django.urls import NoReverseMatch, reverse
+from django.utils import dateformat, timezone
 from django.utils.html import format_html
 from django.utils.translation import gettext as _
 
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.http.clients import HTTP_CLIENTS, PLACEHOLDER, client_settings, stdio_config_command
 from mcp_tools.http.routes import endpoint_path, routed
+from mcp_tools.models.search import contains, search_terms
 from mcp_tools.models.sqlite import writing
 
 if TYPE_CHECKING:
@@ -55,6 +59,15 @@ class BaseAdmin(ModelAdmin):
         with writing(LogEntry):
             LogEntry.objects.log_actions(request.user.pk, rows, CHANGE, str(message))
 
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
+    ) -> tuple[QuerySet[Any], bool]:
+        """Each word or quoted phrase must be in one of the search fields, in any case."""
+        fields = self.get_search_fields(request)
+        for term in search_terms(search_term):
+            queryset = queryset.filter(Q(*(contains(f, term) for f in fields), _connector=Q.OR))
+        return queryset, False
+
     def get_actions(self, request: HttpRequest, action_location: Any = None) -> dict[str, Any]:
         since_6_1 = () if action_location is None else (action_location,)
         actions = super().get_actions(request, *since_6_1)
@@ -79,6 +92,28 @@ def code_block(text: str) -> str:
 
 def badge(text: Any, kind: str = "") -> str:
     return format_html('<span class="mcp-badge {}">{}</span>', kind, text)
+
+
+def shown_time(moment: datetime) -> str:
+    """With seconds and zone, so that it can be matched with a log. It may wrap after the date."""
+    local = timezone.localtime(moment) if timezone.is_aware(moment) else moment
+    return format_html(
+        '<time datetime="{}"><span class="nowrap">{}</span> <span class="nowrap">{}</span></time>',
+        local.isoformat(timespec="seconds"),
+        dateformat.format(local, "Y-m-d"),
+        dateformat.format(local, "H:i:s T"),
+    )
+
+
+def time_column(field: str, label: Any) -> Any:
+    """A ModelAdmin's method that shows a DateTimeField, for list_display or readonly_fields."""
+
+    @admin.display(description=label, ordering=field)
+    def column(model_admin: ModelAdmin, row: Any) -> str:
+        moment = getattr(row, field)
+        return shown_time(moment) if moment else model_admin.get_empty_value_display()
+
+    return column
 
 
 def connections(request: HttpRequest, token: str = PLACEHOLDER) -> list[dict[str, Any]]:
