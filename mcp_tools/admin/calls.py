@@ -1,51 +1,96 @@
 from typing import Any
 
 from django.contrib import admin
-from django.db.models import Q, QuerySet
+from django.contrib.admin.views.main import PAGE_VAR, ChangeList
+from django.db.models import QuerySet
 from django.http import HttpRequest
+from django.utils.html import format_html
 from django.utils.text import Truncator
 from django.utils.translation import gettext_lazy as _
 
-from mcp_tools.admin.base import ReadOnlyAdmin, badge, code_block, pretty
+from mcp_tools.admin.base import ReadOnlyAdmin, badge, code_block, pretty, time_column
+from mcp_tools.admin.changes import present_changes, viewable_labels
+from mcp_tools.admin.tool_lists import declared_tools
+from mcp_tools.calls.changes import finding
+from mcp_tools.calls.changes.log import changes_of, summaries
 from mcp_tools.models import ToolCall
 from mcp_tools.models.tool_settings import qualified
 
-FEW = 500
+
+class ToolFilter(admin.SimpleListFilter):
+    title, parameter_name = _("tool"), "tool"
+    template = "admin/mcp_tools/toolcall/tool_filter.html"
+
+    def __init__(self, request: HttpRequest, *args: Any, **kwargs: Any) -> None:
+        # Other pages link here with the registry as a parameter of its own.
+        name, registry = request.GET.get("tool", ""), request.GET.get("registry")
+        self.label = qualified(registry, name) if name and registry else name
+        own = ("tool", "registry", PAGE_VAR)
+        self.others = [(key, value) for key, value in request.GET.items() if key not in own]
+        super().__init__(request, *args, **kwargs)
+
+    def has_output(self) -> bool:
+        return True
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [(label, label) for label in sorted({*declared_tools(), self.label} - {""})]
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        return queryset.filter(finding.of_tool(self.label)) if self.label else queryset
+
+
+class CallChangeList(ChangeList):
+    def get_results(self, request: HttpRequest) -> None:
+        super().get_results(request)
+        changed = summaries(self.result_list)
+        for call in self.result_list:
+            call.changed = changed.get(call.pk, "")
 
 
 class ToolCallAdmin(ReadOnlyAdmin):
-    list_display = ["started_at", "name", "result", "username", "client", "duration", "summary"]
-    list_filter = ["outcome", "started_at"]
+    list_display = ["when", "name", "result", "caller", "duration", "summary"]
+    list_filter = [ToolFilter, "outcome", "started_at"]
     ordering = ["-started_at"]
-    sortable_by = ["started_at", "duration"]
-    search_fields = ["tool", "username", "token_name", "client", "reference"]
+    sortable_by = ["when", "duration"]
+    search_fields = finding.SEARCHED
     search_help_text = _(
-        "By tool, user, token, client or error reference. Among one tool's calls, by argument too."
+        "By a changed object's name, ID or app.Model:ID, or by tool, user, token, client or "
+        "error. Among one tool's calls, by argument too."
     )
     show_full_result_count = False
     fields = readonly_fields = (
-        *("started_at", "name", "result", "detail", "reference", "shown_arguments"),
+        *("when", "name", "result", "detail", "reference", "shown_arguments"),
         *("username", "token_name", "client", "revision", "duration", "result_size"),
     )
+
+    class Media:
+        css = {"all": ["mcp_tools/admin.css", "mcp_tools/calls.css"]}
 
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return False
 
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
+        return CallChangeList
+
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[ToolCall], search_term: str
     ) -> tuple[QuerySet[ToolCall], bool]:
-        for term in search_term.split():
-            # Folding the case of a million rows takes seconds, so the term's is varied instead.
-            forms = {term, term.lower(), term.capitalize()}
-            tests = [(f"{name}__contains", form) for name in self.search_fields for form in forms]
-            if "tool" in request.GET:
-                tests += [("arguments__icontains", term), ("detail__icontains", term)]
-            queryset = queryset.filter(Q(*tests, _connector=Q.OR))
-        if search_term.strip():
-            # A rare term costs a scan of the whole log, which the count and the page can share.
-            keys = list(queryset.order_by().values_list("pk", flat=True)[:FEW])
-            queryset = queryset.filter(pk__in=keys) if len(keys) < FEW else queryset
-        return queryset, False
+        if not search_term:
+            return queryset, False
+        labels = viewable_labels(request, self.admin_site)
+        in_arguments = bool(request.GET.get("tool"))
+        return finding.search(
+            queryset, search_term, labels=labels, in_arguments=in_arguments
+        ), False
+
+    def render_change_form(
+        self, request: HttpRequest, context: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        changes = changes_of(context["original"])
+        context["changes"] = present_changes(changes, request, self.admin_site)
+        return super().render_change_form(request, context, *args, **kwargs)
+
+    when = time_column("started_at", _("when"))
 
     @admin.display(description=_("tool"))
     def name(self, call: ToolCall) -> str:
@@ -55,13 +100,19 @@ class ToolCallAdmin(ReadOnlyAdmin):
     def result(self, call: ToolCall) -> str:
         return badge(call.get_outcome_display(), f"mcp-{call.outcome}")
 
+    @admin.display(description=_("user and client"))
+    def caller(self, call: ToolCall) -> str:
+        user = call.username or _("Anonymous")
+        return format_html('<bdi>{}</bdi><div class="mcp-summary">{}</div>', user, call.client)
+
     @admin.display(description=_("duration"), ordering="duration_ms")
     def duration(self, call: ToolCall) -> str:
         return _("%(count).0f ms") % {"count": call.duration_ms}
 
-    @admin.display(description=_("detail"))
-    def summary(self, call: ToolCall) -> str:
-        return Truncator(f"{call.reference} {call.detail}".strip()).chars(60)
+    @admin.display(description=_("summary"))
+    def summary(self, call: Any) -> str:
+        parts = filter(None, [call.changed, f"{call.reference} {call.detail}".strip()])
+        return " · ".join(Truncator(part).chars(60) for part in parts)
 
     @admin.display(description=_("arguments"))
     def shown_arguments(self, call: ToolCall) -> str:

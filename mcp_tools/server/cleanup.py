@@ -10,6 +10,7 @@ from django.utils import timezone
 from mcp_tools.conf import get_settings
 from mcp_tools.models import Cancellation, Event, PushedQuestion, Session, SpentState, ToolCall
 from mcp_tools.models.base import primary
+from mcp_tools.models.changes import Change
 from mcp_tools.stored import recovery
 
 
@@ -22,4 +23,6 @@ def stale_rows() -> Iterator[tuple[str, QuerySet[Any]]]:
     yield "results of stored calls", recovery.forgotten()
     if days := get_settings().AUDIT_RETENTION_DAYS:
         cutoff = timezone.now() - timedelta(days=days)
+        # First, or each batch of calls would take all of its changes with it, under one lock.
+        yield "recorded changes", primary(Change).filter(call__started_at__lt=cutoff)
         yield f"calls older than {days} days", primary(ToolCall).filter(started_at__lt=cutoff)

@@ -1,0 +1,110 @@
+"""Showing what a call changed to one member of staff, who may not be allowed to see it all."""
+
+from typing import Any
+
+from django.apps import apps
+from django.contrib.admin import AdminSite
+from django.contrib.admin.utils import quote
+from django.contrib.auth import get_permission_codename
+from django.core.exceptions import FieldDoesNotExist
+from django.db import router
+from django.http import HttpRequest
+from django.urls import NoReverseMatch, reverse
+from django.utils.http import urlencode
+from django.utils.text import capfirst
+
+from mcp_tools.admin.base import pretty
+from mcp_tools.calls.changes import data
+from mcp_tools.calls.changes.data import Changes, FieldChange, RowChange
+from mcp_tools.calls.redaction import MASK
+from mcp_tools.models.changes import Action
+
+TEMPLATE = "admin/mcp_tools/changes.html"
+
+
+def present_changes(changes: Changes, request: HttpRequest, site: AdminSite) -> dict[str, Any]:
+    """What TEMPLATE takes as `changes`. It has values only of models that the user may view."""
+    labels = {row["model"] for row in changes["rows"]}
+    viewable = {label for label in labels if may_view(data.find_model(label), request, site)}
+    has_calls = request.user.has_perm("mcp_tools.view_toolcall")
+    calls_url = _url(site, "mcp_tools_toolcall_changelist") if has_calls else ""
+    return {
+        "rows": [
+            _row(row, site, calls_url) if row["model"] in viewable else _hidden_row(row)
+            for row in changes["rows"]
+        ],
+        "unlisted": list(map(data.describe_unlisted, changes["unlisted"])),
+    }
+
+
+def may_view(model: Any, request: HttpRequest, site: AdminSite) -> bool:
+    if model is None:  # It has left the code, and its permissions mean nothing any more.
+        return bool(request.user.is_superuser)
+    if site.is_registered(model):
+        return site.get_model_admin(model).has_view_or_change_permission(request)
+    codenames = (get_permission_codename(action, model._meta) for action in ("view", "change"))
+    return any(request.user.has_perm(f"{model._meta.app_label}.{each}") for each in codenames)
+
+
+def viewable_labels(request: HttpRequest, site: AdminSite) -> list[str]:
+    return [model._meta.label for model in apps.get_models() if may_view(model, request, site)]
+
+
+def _hidden_row(row: RowChange) -> dict[str, Any]:
+    model = data.find_model(row["model"])
+    return {
+        "action": Action(row["action"]),
+        "model": capfirst(data.model_name(row["model"])),
+        "fields": [{"label": _label(model, field["name"])} for field in row["fields"]],
+    }
+
+
+def _row(row: RowChange, site: AdminSite, calls_url: str) -> dict[str, Any]:
+    model = data.find_model(row["model"])
+    # Elsewhere, the same key may be another object's.
+    is_usual = model is not None and row["database"] == router.db_for_write(model)
+    shown = {
+        **_hidden_row(row),
+        "is_viewable": True,
+        "pk": row["pk"],
+        "name": row["name"],
+        "database": "" if is_usual else row["database"],
+        "fields": [_field(model, field) for field in row["fields"]],
+    }
+    if model and row["pk"] != MASK:
+        if is_usual and row["action"] != Action.DELETED:
+            page = f"{model._meta.app_label}_{model._meta.model_name}_change"
+            shown["url"] = _url(site, page, quote(row["pk"]))
+        reference = f"{row['model']}:{row['pk']}"
+        query = urlencode({"q": f'"{reference}"' if " " in reference else reference})
+        shown["calls_url"] = calls_url and f"{calls_url}?{query}"
+    return shown
+
+
+def _field(model: Any, field: FieldChange) -> dict[str, Any]:
+    values: dict[str, Any] = {**field}
+    return {
+        "label": _label(model, field["name"]),
+        **{side: _value(values[side]) for side in ("old", "new") if side in values},
+        **{side: ", ".join(map(str, values.get(side, ()))) for side in ("added", "removed")},
+    }
+
+
+def _value(value: Any) -> dict[str, Any]:
+    if isinstance(value, str):
+        return {"text": value, "is_empty": not value}
+    return {"text": pretty(value), "is_null": value is None}
+
+
+def _label(model: Any, name: str) -> Any:
+    try:
+        return capfirst(model._meta.get_field(name).verbose_name) if model else name
+    except (FieldDoesNotExist, AttributeError):  # The field has left the code since.
+        return name
+
+
+def _url(site: AdminSite, page: str, *args: Any) -> str:
+    try:
+        return reverse(f"admin:{page}", args=args, current_app=site.name)
+    except NoReverseMatch:
+        return ""

@@ -1,0 +1,117 @@
+"""All that recording needs of Django's private names. tests/changes fails if one of them moves."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from django.core.exceptions import FullResultSet
+from django.db.models import Field
+from django.db.models.constants import OnConflict
+from django.db.models.sql import Query, compiler
+
+COMPILERS: dict[str, type[Any]] = {
+    "INSERT": compiler.SQLInsertCompiler,
+    "UPDATE": compiler.SQLUpdateCompiler,
+    "DELETE": compiler.SQLDeleteCompiler,
+}
+_EXECUTORS = {"execute_sql", "execute_returning_sql"}
+
+Sql = tuple[str, list[Any]]
+
+
+class Statement:
+    """An INSERT, UPDATE or DELETE that the ORM is about to run."""
+
+    def __init__(self, source: Any, verb: str, sql: str, params: Any) -> None:
+        self._compiler, self._query = source, source.query
+        self.verb, self.sql, self._params = verb, sql, params
+        self.model = self._query.model._meta.concrete_model
+
+    @classmethod
+    def find(cls, verb: str, sql: str, params: Any) -> "Statement | None":
+        """None for raw SQL.
+
+        An execute wrapper is given only text, which differs by database and by version of Django.
+        The compiler that wrote it knows the same for all of them, and is a few frames up.
+        """
+        frame = inspect.currentframe()
+        while frame and frame.f_code.co_name not in _EXECUTORS:
+            frame = frame.f_back
+        source: Any = frame and frame.f_locals.get("self")
+        if not isinstance(source, COMPILERS.get(verb, ())):
+            return None
+        # A field may run raw SQL of its own while a statement is being compiled.
+        table = source.connection.ops.quote_name(source.query.model._meta.db_table)
+        return cls(source, verb, sql, params) if table in sql[: len(table) + 30] else None
+
+    def source(self) -> Sql:
+        """What follows FROM in a query for the rows that an UPDATE or DELETE will affect."""
+        if self.verb == "DELETE":  # On MySQL it may have joins.
+            return self.sql.partition(" FROM ")[2], list(self._params)
+        table = self._compiler.connection.ops.quote_name(self.model._meta.db_table)
+        try:
+            where, params = self._compiler.compile(self._query.where)
+        except FullResultSet:
+            return table, []
+        return f"{table} WHERE {where}", list(params)
+
+    @property
+    def assigned(self) -> list[Any]:
+        """The fields that an UPDATE sets."""
+        return [field for field, _, _ in self._query.values]
+
+    @property
+    def objects(self) -> list[Any]:
+        """Those of an INSERT."""
+        return list(self._query.objs)
+
+    @property
+    def may_conflict(self) -> bool:
+        return self._query.on_conflict is not None
+
+    @property
+    def is_upsert(self) -> bool:
+        return bool(self._query.on_conflict == OnConflict.UPDATE)
+
+    def returned(self, rows: list[Any]) -> list[dict[str, Any]]:
+        """The rows of an INSERT's RETURNING clause, by attribute name."""
+        fields = self._compiler.returning_fields
+        columns = Columns(self.model, fields, self._compiler.connection)
+        return [columns.values(row, self._compiler.connection) for row in rows]
+
+
+class Columns:
+    """How to select some of a table's fields, and to convert what comes back."""
+
+    def __init__(self, model: Any, fields: "list[Field[Any, Any]]", connection: Any) -> None:
+        writer: Any = Query(model).get_compiler(connection=connection)
+        columns = [field.get_col(model._meta.db_table) for field in fields]
+        selected = [each.select_format(writer, *writer.compile(each)) for each in columns]
+        self.sql = ", ".join(sql for sql, _ in selected)
+        self.params = [param for _, params in selected for param in params]
+        self._names = [field.attname for field in fields]
+        self._converters = writer.get_converters(columns)
+
+    def values(self, row: Any, connection: Any) -> dict[str, Any]:
+        values = list(row)
+        for index, (converters, column) in self._converters.items():
+            for convert in converters:
+                values[index] = convert(values[index], column, connection)
+        return dict(zip(self._names, values, strict=True))
+
+
+def peek(cursor: Any) -> list[Any]:
+    """The rows that a statement returned, which are left for the ORM to fetch as well."""
+    rows: list[Any] = cursor.fetchall()
+    unread = iter(rows)
+    cursor.fetchall, cursor.fetchone = lambda: list(unread), lambda: next(unread, None)
+    return rows
+
+
+def first_on_commit(connection: Any, hook: Callable[[], None]) -> None:
+    """As on_commit(), but neither a savepoint nor the failure of another hook can drop it."""
+    connection.run_on_commit.insert(0, (set(), hook, False))
+
+
+def awaits_commit(connection: Any, hook: Callable[[], None]) -> bool:
+    return any(each[1] == hook for each in connection.run_on_commit)

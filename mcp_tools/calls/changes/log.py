@@ -1,0 +1,139 @@
+"""Keeping a call's changes with its audit row, and reading them back."""
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+
+from django.db import router, transaction
+from django.db.models import Count, Min
+
+from mcp_tools.calls.catalog import Entry
+from mcp_tools.calls.changes.data import Changes, RowChange, Unlisted, summary
+from mcp_tools.calls.changes.recorder import Recorder
+from mcp_tools.calls.redaction import Redaction
+from mcp_tools.conf import get_settings
+from mcp_tools.models import ToolCall, sqlite
+from mcp_tools.models.changes import Action, Change
+from mcp_tools.protocol import JSON
+from mcp_tools.threads import pool
+
+
+class ChangeLog:
+    """The changes of one run of a tool. Each round of a call that asks adds its own."""
+
+    def __init__(self, *, is_async: bool, scrub: Callable[[str], str]) -> None:
+        self._all = Recorder(is_async=is_async, scrub=scrub)
+        self._since_saving = Recorder(is_async=is_async, scrub=scrub)
+        self._saved: ToolCall | None = None
+        self._recording: ExitStack | None = None
+        self._abandoned: ToolCall | None = None
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        try:
+            with ExitStack() as self._recording:
+                self._recording.enter_context(self._all)
+                yield
+        finally:
+            with self._lock:
+                self._recording, call = None, self._abandoned
+            if call:  # This may be the event loop.
+                pool.shared().submit(_store_when_free, call, self._all)
+
+    def save_in_transaction(self, call: ToolCall) -> None:
+        """Beside the tool's own writes. What its on_commit() hooks write is left for finish()."""
+        assert self._recording is not None
+        _store(call, self._all.changes())
+        self._saved = call
+        self._recording.enter_context(self._since_saving)
+
+    def finish(self, call: ToolCall) -> None:
+        """Store whatever else stands, even if the tool failed. It never raises."""
+        with self._lock:
+            if self._recording:  # It was given up on, and what stands is known only when it ends.
+                self._abandoned = call
+                return
+        # After a failed commit, the call has another row than the one that was saved.
+        _store_when_free(call, self._since_saving if call is self._saved else self._all)
+
+
+def log_for(entry: Entry, arguments: JSON) -> ChangeLog | None:
+    if entry.read_only or not get_settings().RECORD_CHANGES:
+        return None
+    redaction = cache(lambda: Redaction(arguments, entry.secrets))
+    return ChangeLog(
+        is_async=entry.tool.handler.is_async, scrub=lambda text: redaction().scrub(text)
+    )
+
+
+def changes_of(call: ToolCall) -> Changes:
+    rows: list[RowChange] = []
+    unlisted: list[Unlisted] = []
+    for each in sorted(call.changes.all(), key=lambda change: change.pk):
+        if each.action == Action.UNLISTED:
+            unlisted.append({"model": each.model, "count": each.count})
+            continue
+        rows.append(
+            RowChange(
+                database=each.database,
+                model=each.model,
+                pk=each.object_pk,
+                name=each.name,
+                keywords=each.keywords,
+                action=each.action,
+                fields=each.fields,
+            )
+        )
+    return {"rows": rows, "unlisted": unlisted, "complete": not unlisted}
+
+
+def summaries(calls: Iterable[ToolCall]) -> dict[int, str]:
+    """By the call's primary key, in one query."""
+    changes = Change.objects.filter(call__in=[call.pk for call in calls])
+    groups = changes.values_list("call", "action", "model").annotate(Count("pk"), first=Min("pk"))
+    counts: defaultdict[int, Counter[tuple[str, str]]] = defaultdict(Counter)
+    for call, action, model, count, _ in groups.order_by("first"):
+        counts[call][action, model] = count
+    return {call: summary(each) for call, each in counts.items()}
+
+
+def _store(call: ToolCall, changes: Changes) -> None:
+    rows = [
+        Change(
+            call_id=call.pk,
+            database=row["database"],
+            model=row["model"],
+            object_pk=row["pk"],
+            name=row["name"],
+            keywords=row["keywords"],
+            action=row["action"],
+            fields=row["fields"],
+        )
+        for row in changes["rows"]
+    ]
+    rows += [
+        Change(call_id=call.pk, action=Action.UNLISTED, model=each["model"], count=each["count"])
+        for each in changes["unlisted"]
+    ]
+    if rows:
+        Change.objects.using(router.db_for_write(ToolCall)).bulk_create(rows)
+
+
+def _store_when_free(call: ToolCall, recorder: Recorder) -> None:
+    is_first_try = True
+
+    def write() -> None:
+        nonlocal is_first_try
+        if is_first_try and call.pk is None:  # The call's own row is waiting. Queue behind it.
+            is_first_try = False
+            raise sqlite.Locked
+        # A failure must not spoil a transaction that the site has open around the call.
+        with transaction.atomic(router.db_for_write(ToolCall)):
+            _store(call, recorder.changes())
+
+    changes = recorder.changes()
+    if changes["rows"] or changes["unlisted"]:
+        sqlite.write_without_waiting(call, write)

@@ -1,0 +1,148 @@
+"""Recording what some code writes to the database. It stores nothing, and never fails that code."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Self
+
+from mcp_tools.calls.changes import entries, watching, writes
+from mcp_tools.calls.changes.data import Changes, RowChange
+from mcp_tools.calls.changes.internals import Statement, peek
+from mcp_tools.calls.changes.ledger import Layer, Ledger
+from mcp_tools.calls.changes.tables import TransactionLost, is_a_cache, table_named, table_of
+from mcp_tools.calls.changes.values import Masking
+
+MAX_ROWS = 500
+MAX_CHARACTERS = 1_000_000
+
+_VERB = re.compile(r"(?:\s|\(|--[^\n]*\n|/\*.*?\*/)*+(\w*)", re.DOTALL)
+_WRITES = {"INSERT", "UPDATE", "DELETE", "REPLACE", "MERGE"}
+_UNCOUNTABLE = {"ALTER", "CALL", "CREATE", "DO", "DROP", "TRUNCATE"}
+_TARGET = re.compile(
+    r"\b(?:INTO|DELETE\s+FROM|TRUNCATE(?:\s+TABLE)?|(?<!FOR )(?<!KEY )UPDATE)\s+[\"`]?(\w+)",
+    re.IGNORECASE,
+)
+_SAVEPOINT = re.compile(r"\s*(RELEASE|ROLLBACK TO)?\s*SAVEPOINT\s+(\S+)", re.IGNORECASE)
+
+logger = logging.getLogger("mcp_tools")
+
+
+class Recorder:
+    """A context manager, which may be entered again, or inside another.
+
+    With `is_async` it follows sync_to_async() to other threads. `scrub` masks secrets in a text.
+    """
+
+    def __init__(
+        self, *, is_async: bool = False, scrub: Callable[[str], str] | None = None
+    ) -> None:
+        self._is_async, self._masking = is_async, Masking(scrub)
+        self._ledgers: dict[Any, Ledger] = {}
+        self._watching: list[AbstractContextManager[None]] = []
+
+    def __enter__(self) -> Self:
+        self._watching.append(watching.watch(self._watch, is_async=self._is_async))
+        self._watching[-1].__enter__()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._watching.pop().__exit__(None, None, None)
+
+    def changes(self) -> Changes:
+        """All that has not been rolled back so far. For a rehearsal, ask before rolling back."""
+        databases: dict[str, Layer] = {}
+        for ledger in list(self._ledgers.values()):
+            databases.setdefault(ledger.connection.alias, Layer()).absorb(*ledger.layers())
+        rows: list[RowChange] = []
+        rest = Layer()
+        for alias, layer in databases.items():
+            rows += entries.as_data(layer.entries.values(), alias)
+            rest.absorb(Layer(unlisted=layer.unlisted))
+        return {
+            "rows": rows,
+            "unlisted": [{"model": label, "count": n} for label, n in rest.unlisted.items()],
+            "complete": not rest.unlisted,
+        }
+
+    def _watch(self, execute: Any, sql: Any, params: Any, many: bool, context: Any) -> Any:
+        connection, cursor = context["connection"], context["cursor"]
+        text = _text(sql, connection)
+        # A task that a tool left running still has its context.
+        if text.startswith("SELECT") or not self._watching:
+            return execute(sql, params, many, context)
+        verb = match[1].upper() if (match := _VERB.match(text)) else ""
+        statement = Statement.find(verb, text, params) if verb in _WRITES else None
+        if statement is None:
+            result = execute(sql, params, many, context)
+            self._note_raw(verb, text, connection, cursor)
+            return result
+        table = table_of(statement.model)
+        if not table.is_recorded:
+            return execute(sql, params, many, context)
+        write = writes.Write(statement, connection, 0)
+        with _harmless(table.label):
+            write = writes.begin(statement, connection, self._room())
+        result = execute(sql, params, many, context)
+        returned = peek(cursor) if cursor.description else []
+        if count := len(returned) or cursor.rowcount:
+            layer = self._ledger(connection).current()
+            with _harmless(table.label, lambda: layer.count(table.label, count)):
+                for effect in write.effects(count, returned, getattr(cursor, "lastrowid", None)):
+                    self._note(effect, connection, layer)
+        return result
+
+    def _note(self, effect: writes.Effect, connection: Any, layer: Layer) -> None:
+        if not effect.table.is_recorded:
+            return
+        layer.count(effect.table.label, effect.unlisted)
+        for entry in entries.entries_of(effect, connection, self._masking):
+            if self._room():
+                layer.add(entry)
+            else:
+                layer.count(effect.table.label, 1)
+
+    def _note_raw(self, verb: str, text: str, connection: Any, cursor: Any) -> None:
+        if match := _SAVEPOINT.match(text):
+            ledger = self._ledger(connection)
+            steps = {"RELEASE": ledger.release, "ROLLBACK": ledger.roll_back_to}
+            steps.get(verb, ledger.savepoint)(match[2])
+        elif verb in _WRITES or verb in _UNCOUNTABLE or (verb == "WITH" and _TARGET.search(text)):
+            name = match[1] if (match := _TARGET.search(text)) else ""
+            table = table_named(name)
+            if table.is_recorded if table else not is_a_cache(name):
+                # SQLite counts what a statement returns only once that has been fetched.
+                is_counted = verb in _WRITES and not cursor.description and cursor.rowcount >= 0
+                count = cursor.rowcount if is_counted else None
+                self._ledger(connection).current().count(table.label if table else "", count)
+
+    def _ledger(self, connection: Any) -> Ledger:
+        if connection not in self._ledgers:
+            self._ledgers[connection] = Ledger(connection)
+        return self._ledgers[connection]
+
+    def _room(self) -> int:
+        """For how many more rows."""
+        layers = [layer for ledger in list(self._ledgers.values()) for layer in ledger.layers()]
+        if sum(layer.size for layer in layers) >= MAX_CHARACTERS:
+            return 0
+        return max(0, MAX_ROWS - sum(len(layer.entries) for layer in layers))
+
+
+def _text(sql: Any, connection: Any) -> str:
+    if isinstance(sql, bytes):
+        return sql.decode(errors="replace")
+    # Composed with psycopg.sql.
+    return str(sql.as_string(connection.connection) if hasattr(sql, "as_string") else sql)
+
+
+@contextmanager
+def _harmless(label: str, instead: Callable[[], None] = lambda: None) -> Iterator[None]:
+    try:
+        yield
+    except TransactionLost as lost:
+        raise lost.error from lost.error.__cause__
+    except Exception as error:
+        # With no message or traceback, which might hold the row's values.
+        logger.warning("Changes to %s are only counted: %s.", label, type(error).__name__)
+        instead()

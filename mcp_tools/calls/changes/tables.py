@@ -1,0 +1,175 @@
+"""The tables that are recorded, and reading their rows without harm to the tool's transaction."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, cached_property
+from typing import Any
+
+from django.apps import apps
+from django.conf import settings
+from django.core.signals import setting_changed
+from django.db import DatabaseError, models
+from django.dispatch import receiver
+
+from mcp_tools.calls.changes.internals import Columns, Sql
+from mcp_tools.conf import get_settings
+
+Key = tuple[Any, ...]
+Values = dict[str, Any]  # By the fields' attribute names.
+Rows = dict[Key, Values]
+
+MAX_PROVEN = 1_000
+_POSTGRES_ABORTED = 3  # libpq's PQTRANS_INERROR.
+_MYSQL_DEADLOCK = 1213
+
+_proven: set[int] = set()  # The hashes of queries that have worked on PostgreSQL.
+
+
+class TransactionLost(Exception):
+    """A read met an error that ended the transaction, as the write after it would have."""
+
+    def __init__(self, error: DatabaseError) -> None:
+        self.error = error
+
+
+class Table:
+    """One model's own columns. Those that it inherits are in its parent's table."""
+
+    def __init__(self, model: Any) -> None:
+        meta = model._meta
+        self.model, self.label = model, meta.label
+        self.fields: list[Any] = list(meta.local_concrete_fields)
+        self.pk_fields: list[Any] = list(meta.pk_fields)
+        is_child = meta.pk.remote_field and meta.pk.remote_field.parent_link
+        self.parent = table_of(meta.pk.related_model) if is_child else None
+        # The many-to-many field whose links it holds, if Django made it for one.
+        candidates = meta.auto_created._meta.local_many_to_many if meta.auto_created else ()
+        self.link: Any = next((f for f in candidates if f.remote_field.through is model), None)
+        self._columns: dict[str, Columns] = {}
+
+    @cached_property
+    def is_recorded(self) -> bool:
+        meta = (self.link.model if self.link else self.model)._meta
+        left_out = {"mcp_tools", *map(str.lower, get_settings().CHANGES_EXCLUDE)}
+        return not {meta.app_label.lower(), meta.label_lower} & left_out
+
+    @cached_property
+    def unique_fields(self) -> list[list[Any]]:
+        """Each set of fields that tells its rows apart."""
+        meta = self.model._meta
+        together = [*meta.unique_together, *(each.fields for each in meta.total_unique_constraints)]
+        alone = [[field] for field in self.fields if field.unique and not field.primary_key]
+        return [self.pk_fields, *alone, *([*map(meta.get_field, names)] for names in together)]
+
+    @cached_property
+    def database_cascades(self) -> list[Any]:
+        """The foreign keys to it that the database follows by itself on a delete."""
+        return [
+            relation.field
+            for relation in self.model._meta.get_fields(include_parents=False, include_hidden=True)
+            if isinstance(relation, models.ManyToOneRel)
+            and str(relation.on_delete) in ("DB_CASCADE", "DB_SET_DEFAULT", "DB_SET_NULL")
+        ]
+
+    def key(self, values: Values) -> Key:
+        return tuple(values[field.attname] for field in self.pk_fields)
+
+    def matching(self, connection: Any, fields: list[Any], keys: Sequence[Key]) -> Sql:
+        """What follows FROM in a query for the rows in which `fields` equal one of `keys`."""
+        quote = connection.ops.quote_name
+        if len(fields) == 1:
+            where = f"{quote(fields[0].column)} IN ({', '.join(['%s'] * len(keys))})"
+        else:
+            one = " AND ".join(f"{quote(field.column)} = %s" for field in fields)
+            where = " OR ".join([f"({one})"] * len(keys))
+        params = [
+            field.get_db_prep_value(value, connection)
+            for key in keys
+            for field, value in zip(fields, key, strict=True)
+        ]
+        return f"{quote(self.model._meta.db_table)} WHERE {where}", params
+
+    def get(self, connection: Any, keys: Sequence[Key], *, lock: bool = False) -> Rows:
+        if not keys:
+            return {}
+        source = self.matching(connection, self.pk_fields, keys)
+        return self.read(connection, source, len(keys), lock=lock)
+
+    def read(self, connection: Any, source: Sql, limit: int, *, lock: bool = False) -> Rows:
+        """With `lock`, no one can change the rows between this and the write that follows."""
+        if connection.alias not in self._columns:
+            self._columns[connection.alias] = Columns(self.model, self.fields, connection)
+        columns, features = self._columns[connection.alias], connection.features
+        sql, end = (
+            f"SELECT {columns.sql} FROM {source[0]}",
+            connection.ops.limit_offset_sql(0, limit),
+        )
+        if lock and features.has_select_for_update and not connection.autocommit:
+            end += " " + connection.ops.for_update_sql(no_key=features.has_select_for_no_key_update)
+        with _contained(connection, hash((connection.alias, sql, lock))):
+            with connection.cursor() as cursor:
+                cursor.execute(f"{sql} {end}", columns.params + source[1])
+                rows = [columns.values(row, connection) for row in cursor.fetchall()]
+        return {self.key(values): values for values in rows}
+
+
+@cache
+def table_of(model: Any) -> Table:
+    concrete = model._meta.concrete_model
+    return Table(model) if model is concrete else table_of(concrete)
+
+
+def table_named(name: str) -> Table | None:
+    for model in apps.get_models(include_auto_created=True):
+        if model._meta.db_table.lower() == name.lower():
+            return table_of(model)
+    return None
+
+
+def is_a_cache(name: str) -> bool:
+    """Django's database cache writes with raw SQL."""
+    return any(each.get("LOCATION") == name for each in settings.CACHES.values())
+
+
+@contextmanager
+def _contained(connection: Any, query: int) -> Iterator[None]:
+    """On PostgreSQL any error ends the transaction, such as a column that is yet to be migrated.
+
+    A savepoint costs two more round trips, so a query has one only until it has worked once.
+    """
+    is_fragile = connection.vendor == "postgresql" and not connection.autocommit
+    try:
+        if is_fragile and query not in _proven:
+            with _savepoint(connection):
+                yield
+            if len(_proven) >= MAX_PROVEN:
+                _proven.clear()
+            _proven.add(query)
+        else:
+            yield
+    except DatabaseError as error:
+        _proven.discard(query)
+        if is_fragile and connection.connection.info.transaction_status == _POSTGRES_ABORTED:
+            raise TransactionLost(error) from None
+        if connection.vendor == "mysql" and error.args[:1] == (_MYSQL_DEADLOCK,):
+            raise TransactionLost(error) from None
+        raise
+
+
+@contextmanager
+def _savepoint(connection: Any) -> Iterator[None]:
+    # Not through Django, where it would make a test's count of queries depend on earlier tests.
+    with connection.wrap_database_errors, connection.connection.cursor() as cursor:
+        cursor.execute("SAVEPOINT mcp_tools_read")
+        try:
+            yield
+        except Exception:
+            cursor.execute("ROLLBACK TO SAVEPOINT mcp_tools_read")
+            raise
+        finally:
+            cursor.execute("RELEASE SAVEPOINT mcp_tools_read")
+
+
+@receiver(setting_changed)
+def _forget(**kwargs: Any) -> None:
+    table_of.cache_clear()

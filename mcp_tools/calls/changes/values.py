@@ -1,0 +1,109 @@
+"""A row's values and its name, made safe to store."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import date
+from functools import cache
+from typing import Any, NamedTuple
+
+from django.db.models import CharField, Model, TextField
+
+from mcp_tools.calls.changes import watching
+from mcp_tools.calls.changes.tables import Values
+from mcp_tools.calls.redaction import MASK, Redaction, SecretMap, bounded, storable
+
+MAX_NAME = 200
+
+_NO_SCHEMA = SecretMap({"type": "object"})
+
+
+class Cell(NamedTuple):
+    plain: Any
+    fingerprint: int  # Of the whole value, since two that are masked or cut may look the same.
+    size: int
+
+
+class Masking:
+    """`scrub` takes a call's own secrets out of a text, wherever the tool has put them."""
+
+    def __init__(self, scrub: Callable[[str], str] | None) -> None:
+        self._scrub = scrub
+
+    def cell(self, field: Any, value: Any) -> Cell:
+        if isinstance(value, memoryview):
+            value = bytes(value)
+        plain = MASK if _hides(field, value) else self.plain(value)
+        return Cell(plain, hash(repr(value)), len(str(plain)))
+
+    def plain(self, value: Any) -> Any:
+        if value is None or isinstance(value, bool):
+            return value
+        if isinstance(value, bytes):
+            return f"[{len(value):,} bytes]"
+        masked = Redaction({"value": _as_json(value)}, _NO_SCHEMA).arguments["value"]
+        return bounded(self._scrubbed(masked))
+
+    def name(self, model: Any, values: Values, database: str) -> str:
+        """What __str__() says, if it needs no query. Or else the row's first text."""
+        fields = [field for field in model._meta.concrete_fields if field.attname in values]
+        safe = [MASK if _hides(f, values[f.attname]) else values[f.attname] for f in fields]
+        texts = (v for f, v in zip(fields, safe, strict=True) if _is_text(f) and v and v != MASK)
+        name = next(texts, "")
+        if model.__str__ is not Model.__str__:
+            with suppress(Exception), watching.only(_refuse):
+                name = str(model.from_db(database, [field.attname for field in fields], safe))
+        return storable(str(self.plain(name)), MAX_NAME)
+
+    def unique_texts(self, model: Any, values: Values) -> list[str]:
+        """Such as a product's SKU."""
+        texts = (values.get(field.attname) for field in _unique_text_fields(model))
+        return [storable(str(self.plain(text)), MAX_NAME) for text in texts if text]
+
+    def _scrubbed(self, value: Any) -> Any:
+        if self._scrub is None:
+            return value
+        if isinstance(value, dict):
+            return {key: self._scrubbed(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._scrubbed(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        scrubbed = self._scrub(value)  # It also shortens, and bounded() should do that, visibly.
+        return value if value.startswith(scrubbed) else scrubbed
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    return value if value is None or type(value) in (str, int, float, bool) else str(value)
+
+
+def _hides(field: Any, value: Any) -> bool:
+    """That a password is unset, or when a token was last used, is no secret."""
+    return _is_secret(field) and not (value is None or isinstance(value, bool | date))
+
+
+@cache
+def _is_secret(field: Any) -> bool:
+    # An encrypted field gives its value in clear, and the log is not encrypted.
+    if any("crypt" in f"{kind.__module__}.{kind.__name__}".lower() for kind in type(field).__mro__):
+        return True
+    if field.is_relation:
+        return _is_secret(field.target_field)
+    return bool(Redaction({field.name: "value"}, _NO_SCHEMA).arguments[field.name] == MASK)
+
+
+def _is_text(field: Any) -> bool:
+    return isinstance(field, CharField | TextField)
+
+
+@cache
+def _unique_text_fields(model: Any) -> list[Any]:
+    fields = model._meta.concrete_fields
+    return [field for field in fields if field.unique and _is_text(field) and not _is_secret(field)]
+
+
+def _refuse(*statement: Any) -> None:
+    raise RuntimeError("Recording runs none of the project's queries, which might fail or write.")

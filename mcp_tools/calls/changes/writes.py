@@ -1,0 +1,134 @@
+"""Finding the rows that one statement affects, as they are before it and after it."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from mcp_tools.calls.changes.internals import Statement
+from mcp_tools.calls.changes.tables import Key, Rows, Table, table_of
+
+# Asked twice, such a condition gives different rows.
+_VOLATILE = re.compile(r"\bRAND(OM)?\(|\bSKIP LOCKED\b")
+
+
+@dataclass
+class Effect:
+    table: Table
+    before: Rows
+    after: Rows
+    unlisted: int | None = 0  # How many more rows were written, if that is known.
+
+
+class Write:
+    """It is made just before the statement runs. This one reads nothing, and only counts."""
+
+    def __init__(self, statement: Statement, connection: Any, limit: int) -> None:
+        self.statement, self.connection, self.limit = statement, connection, limit
+        self.table = table_of(statement.model)
+        self.before = self.read_before()
+
+    def read_before(self) -> Rows:
+        return {}
+
+    def effects(self, count: int, returned: list[Any], last_id: Any) -> Iterator[Effect]:
+        yield Effect(self.table, {}, {}, count)
+
+
+class Update(Write):
+    def read_before(self) -> Rows:
+        return self.table.read(self.connection, self.statement.source(), self.limit, lock=True)
+
+    def effects(self, count: int, returned: list[Any], last_id: Any) -> Iterator[Effect]:
+        after = self.table.get(self.connection, list(self.before), lock=True)
+        before = {key: self.before[key] for key in after}
+        if self.connection.autocommit:
+            # Nothing was locked, so a difference in any other column is someone else's work.
+            assigned = self.statement.assigned
+            others = [f.attname for f in self.table.fields if not (f in assigned or f.generated)]
+            for key, values in before.items():
+                values.update({name: after[key][name] for name in others})
+        # A row whose primary key was changed cannot be found again, and so is counted.
+        yield Effect(self.table, before, after, max(0, count - len(after)))
+
+
+class Delete(Write):
+    def read_before(self) -> Rows:
+        rows = self.table.read(self.connection, self.statement.source(), self.limit, lock=True)
+        self.dependents: list[Effect] = []
+        self._follow(self.table, rows, is_whole=len(rows) < self.limit)
+        return rows
+
+    def effects(self, count: int, returned: list[Any], last_id: Any) -> Iterator[Effect]:
+        yield Effect(self.table, self.before, {}, max(0, count - len(self.before)))
+        for effect in self.dependents:
+            effect.after = effect.table.get(self.connection, list(effect.before))
+            yield effect
+
+    def _follow(self, table: Table, rows: Rows, *, is_whole: bool) -> None:
+        for field in table.database_cascades if rows else ():
+            other = table_of(field.model)
+            room = self.limit - sum(len(effect.before) for effect in self.dependents)
+            keys = [(values[field.target_field.attname],) for values in rows.values()]
+            source = other.matching(self.connection, [field], keys)
+            found = other.read(self.connection, source, room, lock=True) if room else {}
+            has_all = is_whole and len(found) < room
+            seen = {key for each in self.dependents if each.table is other for key in each.before}
+            new = {key: values for key, values in found.items() if key not in seen}
+            self.dependents.append(Effect(other, new, {}, 0 if has_all else None))
+            if str(field.remote_field.on_delete) == "DB_CASCADE":
+                self._follow(other, new, is_whole=has_all)
+
+
+class Insert(Write):
+    def read_before(self) -> Rows:
+        return self._read_by_unique_values() if self.statement.may_conflict else {}
+
+    def effects(self, count: int, returned: list[Any], last_id: Any) -> Iterator[Effect]:
+        statement, table = self.statement, self.table
+        if not statement.may_conflict and (keys := self._new_keys(returned, last_id)):
+            after = table.get(self.connection, keys)
+        else:
+            after = self._read_by_unique_values()
+        if statement.is_upsert:  # MySQL counts a row that it updated twice.
+            before = {key: values for key, values in self.before.items() if key in after}
+            yield Effect(table, before, after, max(0, len(statement.objects) - len(after)))
+        else:
+            created = {key: values for key, values in after.items() if key not in self.before}
+            yield Effect(table, {}, created, max(0, count - len(created)))
+
+    def _new_keys(self, returned: list[Any], last_id: Any) -> list[Key]:
+        table, objects = self.table, self.statement.objects[: self.limit]
+        given = self.statement.returned(returned[: self.limit]) if returned else [{}] * len(objects)
+        keys = [
+            tuple(
+                values.get(field.attname, getattr(obj, field.attname)) for field in table.pk_fields
+            )
+            for obj, values in zip(objects, given, strict=True)
+        ]
+        if keys == [(None,)] and len(self.statement.objects) == 1 and last_id:
+            return [(last_id,)]
+        return keys if all(map(_is_known, keys)) else []
+
+    def _read_by_unique_values(self) -> Rows:
+        """The rows that the objects became, or conflict with."""
+        rows: Rows = {}
+        objects = self.statement.objects[: self.limit]
+        for fields in self.table.unique_fields:
+            values = (tuple(getattr(obj, field.attname) for field in fields) for obj in objects)
+            if keys := list(filter(_is_known, values)):
+                source = self.table.matching(self.connection, fields, keys)
+                rows |= self.table.read(self.connection, source, len(keys))
+        return rows
+
+
+def begin(statement: Statement, connection: Any, limit: int) -> Write:
+    """At most `limit` rows are read, apart from those that the database cascades to."""
+    if not limit or (statement.verb != "INSERT" and _VOLATILE.search(statement.sql)):
+        return Write(statement, connection, limit)
+    kind = {"INSERT": Insert, "UPDATE": Update, "DELETE": Delete}[statement.verb]
+    return kind(statement, connection, limit)
+
+
+def _is_known(key: Key) -> bool:
+    return not any(part is None or hasattr(part, "resolve_expression") for part in key)
