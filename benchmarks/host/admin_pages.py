@@ -56,6 +56,11 @@ def pages() -> Iterator[tuple[str, str]]:
     yield "Calls: search for a user", url("toolcall_changelist", q=call.username)
     yield "Calls: search for an old error reference", url("toolcall_changelist", q=call.reference)
     yield "Calls: search that finds nothing", url("toolcall_changelist", q="a-search-term")
+    change = call.changes.get()
+    reference = f"{change.model}:{change.object_pk}"
+    yield "Calls: search for an object's name", url("toolcall_changelist", q=f'"{change.name}"')
+    yield "Calls: search for an object's ID", url("toolcall_changelist", q=reference)
+    yield "Calls: one tool's", url("toolcall_changelist", tool=call.tool)
     yield "Calls: errors only", url("toolcall_changelist", outcome__exact="error")
     yield "One call", url("toolcall_change", call.pk)
     yield "Sessions", url("session_changelist")

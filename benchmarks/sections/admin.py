@@ -39,6 +39,16 @@ FROM generate_series(1, %(rows)s) AS n,
     (SELECT date_trunc('day', now(), 'UTC') - make_interval(days => %(days)s - 1) AS oldest) AS span
 """
 
+# One change for each call, so that a search for an object has as many rows again to go through.
+_INSERT_CHANGES = """
+INSERT INTO mcp_tools_change (call_id, action, database, model, object_pk, name, keywords, fields)
+SELECT id, 'updated', 'default', 'host.Product', key, 'Item ' || word,
+    'Item ' || word || E'\\nSKU-' || key, '[{"name": "stock", "old": 5, "new": 4}]'
+FROM mcp_tools_toolcall,
+    LATERAL (SELECT mod(id, 50000)::text AS key) AS product,
+    LATERAL (SELECT left(md5('name' || key), 10) AS word) AS naming
+"""
+
 
 def run(options: Options) -> None:
     rows, repeats = (100_000, 3) if options.quick else (1_000_000, 5)
@@ -46,6 +56,7 @@ def run(options: Options) -> None:
         report.progress(f"Writing {rows:,} audit rows")
         values = {"rows": rows, "days": DAYS, "registry": DEFAULT_KEY}
         site.database.execute(_INSERT_CALLS, {**values, "tools": catalog_names(TOOLS)})
+        site.database.execute(_INSERT_CHANGES)
         site.database.execute("VACUUM ANALYZE")
         site.database.execute("CHECKPOINT")  # Or it would be written during the measurements.
         report.progress("Opening the admin's pages")
@@ -54,7 +65,8 @@ def run(options: Options) -> None:
     report.heading("Admin pages")
     report.paragraph(
         f"{TOOLS:,} tools, as many tokens and sessions, and {rows:,} audit rows spread evenly over "
-        f"the last {DAYS} days, on PostgreSQL {version} with its default settings. A superuser "
+        f"the last {DAYS} days, each with one change, on PostgreSQL {version} with its default "
+        "settings. A superuser "
         "opens each page through Django's test client. The first visit also loads templates and "
         f"fills caches; the target applies to the median of the next {repeats}."
     )

@@ -46,9 +46,8 @@ class Ledger:
         self._is_hooked = False
 
     def layers(self) -> list[Layer]:
-        """Those that stand so far, oldest first."""
-        self._notice_rollback()
-        return [self._committed, *self._open]
+        """Those that stand so far, oldest first. Any thread may ask."""
+        return [self._committed] if self._has_rolled_back() else [self._committed, *self._open]
 
     def current(self) -> Layer:
         """Where a write that has just been made belongs."""
@@ -81,9 +80,12 @@ class Ledger:
             (n for n, each in enumerate(self._open) if each.savepoint == savepoint), default=0
         )
 
+    def _has_rolled_back(self) -> bool:
+        # Django has no signal for that, but it forgets the hooks that awaited the commit.
+        return self._is_hooked and not awaits_commit(self.connection, self._commit)
+
     def _notice_rollback(self) -> None:
-        # Django has no signal for one, but it forgets the hooks that awaited the commit.
-        if self._is_hooked and not awaits_commit(self.connection, self._commit):
+        if self._has_rolled_back():
             self._open, self._is_hooked = [], False
 
     def _commit(self) -> None:

@@ -5,11 +5,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from typing import Any
 
-from django.db import router, transaction
+from django.db import connections, router
 from django.db.models import Count, Min
 
 from mcp_tools.calls.catalog import Entry
+from mcp_tools.calls.changes import watching
+from mcp_tools.calls.changes.containment import contained, harmless
 from mcp_tools.calls.changes.data import Changes, RowChange, Unlisted, summary
 from mcp_tools.calls.changes.recorder import Recorder
 from mcp_tools.calls.redaction import Redaction
@@ -18,6 +21,9 @@ from mcp_tools.models import ToolCall, sqlite
 from mcp_tools.models.changes import Action, Change
 from mcp_tools.protocol import JSON
 from mcp_tools.threads import pool
+
+_PLAIN_COLUMNS = ["action", "database", "model", "object_pk", "name", "keywords", "count"]
+_BATCH_SIZE = 100  # Older SQLite takes 999 parameters.
 
 
 class ChangeLog:
@@ -46,7 +52,8 @@ class ChangeLog:
     def save_in_transaction(self, call: ToolCall) -> None:
         """Beside the tool's own writes. What its on_commit() hooks write is left for finish()."""
         assert self._recording is not None
-        _store(call, self._all.changes())
+        with harmless(f"the changes of {call}"):
+            _store(call, self._all.changes())
         self._saved = call
         self._recording.enter_context(self._since_saving)
 
@@ -101,25 +108,23 @@ def summaries(calls: Iterable[ToolCall]) -> dict[int, str]:
 
 
 def _store(call: ToolCall, changes: Changes) -> None:
-    rows = [
-        Change(
-            call_id=call.pk,
-            database=row["database"],
-            model=row["model"],
-            object_pk=row["pk"],
-            name=row["name"],
-            keywords=row["keywords"],
-            action=row["action"],
-            fields=row["fields"],
-        )
-        for row in changes["rows"]
-    ]
+    """In plain SQL, as bulk_create() is slower, and any error in it dooms the transaction."""
+    rows = [{**row, "object_pk": row["pk"], "count": None} for row in changes["rows"]]
     rows += [
-        Change(call_id=call.pk, action=Action.UNLISTED, model=each["model"], count=each["count"])
-        for each in changes["unlisted"]
+        {**each, "action": Action.UNLISTED.value, "fields": []} for each in changes["unlisted"]
     ]
-    if rows:
-        Change.objects.using(router.db_for_write(ToolCall)).bulk_create(rows)
+    connection: Any = connections[router.db_for_write(ToolCall)]
+    quote, as_json = connection.ops.quote_name, Change._meta.get_field("fields").get_db_prep_save
+    columns = ["call_id", "fields", *_PLAIN_COLUMNS]
+    insert = f"INSERT INTO {quote(Change._meta.db_table)} ({', '.join(map(quote, columns))})"
+    for start in range(0, len(rows), _BATCH_SIZE):
+        batch, params = rows[start : start + _BATCH_SIZE], []
+        for row in batch:
+            params += [call.pk, as_json(row["fields"], connection)]
+            params += [row.get(column, "") for column in _PLAIN_COLUMNS]
+        values = ", ".join([f"({', '.join(['%s'] * len(columns))})"] * len(batch))
+        with watching.only(), contained(connection, insert), connection.cursor() as cursor:
+            cursor.execute(f"{insert} VALUES {values}", params)
 
 
 def _store_when_free(call: ToolCall, recorder: Recorder) -> None:
@@ -130,10 +135,7 @@ def _store_when_free(call: ToolCall, recorder: Recorder) -> None:
         if is_first_try and call.pk is None:  # The call's own row is waiting. Queue behind it.
             is_first_try = False
             raise sqlite.Locked
-        # A failure must not spoil a transaction that the site has open around the call.
-        with transaction.atomic(router.db_for_write(ToolCall)):
-            _store(call, recorder.changes())
+        _store(call, recorder.changes())
 
-    changes = recorder.changes()
-    if changes["rows"] or changes["unlisted"]:
+    if not recorder.is_empty:
         sqlite.write_without_waiting(call, write)

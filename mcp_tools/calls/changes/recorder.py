@@ -1,16 +1,16 @@
 """Recording what some code writes to the database. It stores nothing, and never fails that code."""
 
-import logging
 import re
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 from mcp_tools.calls.changes import entries, watching, writes
+from mcp_tools.calls.changes.containment import harmless
 from mcp_tools.calls.changes.data import Changes, RowChange
 from mcp_tools.calls.changes.internals import Statement, peek
 from mcp_tools.calls.changes.ledger import Layer, Ledger
-from mcp_tools.calls.changes.tables import TransactionLost, is_a_cache, table_named, table_of
+from mcp_tools.calls.changes.tables import is_a_cache, table_named, table_of
 from mcp_tools.calls.changes.values import Masking
 
 MAX_ROWS = 500
@@ -24,8 +24,6 @@ _TARGET = re.compile(
     re.IGNORECASE,
 )
 _SAVEPOINT = re.compile(r"\s*(RELEASE|ROLLBACK TO)?\s*SAVEPOINT\s+(\S+)", re.IGNORECASE)
-
-logger = logging.getLogger("mcp_tools")
 
 
 class Recorder:
@@ -48,6 +46,10 @@ class Recorder:
 
     def __exit__(self, *error: object) -> None:
         self._watching.pop().__exit__(None, None, None)
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(layer.entries or layer.unlisted for layer in self._layers())
 
     def changes(self) -> Changes:
         """All that has not been rolled back so far. For a rehearsal, ask before rolling back."""
@@ -81,13 +83,13 @@ class Recorder:
         if not table.is_recorded:
             return execute(sql, params, many, context)
         write = writes.Write(statement, connection, 0)
-        with _harmless(table.label):
+        with harmless(f"the rows of {table.label}"):
             write = writes.begin(statement, connection, self._room())
         result = execute(sql, params, many, context)
         returned = peek(cursor) if cursor.description else []
         if count := len(returned) or cursor.rowcount:
             layer = self._ledger(connection).current()
-            with _harmless(table.label, lambda: layer.count(table.label, count)):
+            with harmless(f"the rows of {table.label}", lambda: layer.count(table.label, count)):
                 for effect in write.effects(count, returned, getattr(cursor, "lastrowid", None)):
                     self._note(effect, connection, layer)
         return result
@@ -121,9 +123,12 @@ class Recorder:
             self._ledgers[connection] = Ledger(connection)
         return self._ledgers[connection]
 
+    def _layers(self) -> list[Layer]:
+        return [layer for ledger in list(self._ledgers.values()) for layer in ledger.layers()]
+
     def _room(self) -> int:
         """For how many more rows."""
-        layers = [layer for ledger in list(self._ledgers.values()) for layer in ledger.layers()]
+        layers = self._layers()
         if sum(layer.size for layer in layers) >= MAX_CHARACTERS:
             return 0
         return max(0, MAX_ROWS - sum(len(layer.entries) for layer in layers))
@@ -134,15 +139,3 @@ def _text(sql: Any, connection: Any) -> str:
         return sql.decode(errors="replace")
     # Composed with psycopg.sql.
     return str(sql.as_string(connection.connection) if hasattr(sql, "as_string") else sql)
-
-
-@contextmanager
-def _harmless(label: str, instead: Callable[[], None] = lambda: None) -> Iterator[None]:
-    try:
-        yield
-    except TransactionLost as lost:
-        raise lost.error from lost.error.__cause__
-    except Exception as error:
-        # With no message or traceback, which might hold the row's values.
-        logger.warning("Changes to %s are only counted: %s.", label, type(error).__name__)
-        instead()

@@ -1,16 +1,16 @@
-"""The tables that are recorded, and reading their rows without harm to the tool's transaction."""
+"""The tables that are recorded, and reading their rows."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cache, cached_property
 from typing import Any
 
 from django.apps import apps
 from django.conf import settings
 from django.core.signals import setting_changed
-from django.db import DatabaseError, models
+from django.db import models
 from django.dispatch import receiver
 
+from mcp_tools.calls.changes.containment import contained
 from mcp_tools.calls.changes.internals import Columns, Sql
 from mcp_tools.conf import get_settings
 
@@ -18,18 +18,7 @@ Key = tuple[Any, ...]
 Values = dict[str, Any]  # By the fields' attribute names.
 Rows = dict[Key, Values]
 
-MAX_PROVEN = 1_000
-_POSTGRES_ABORTED = 3  # libpq's PQTRANS_INERROR.
-_MYSQL_DEADLOCK = 1213
-
-_proven: set[int] = set()  # The hashes of queries that have worked on PostgreSQL.
-
-
-class TransactionLost(Exception):
-    """A read met an error that ended the transaction, as the write after it would have."""
-
-    def __init__(self, error: DatabaseError) -> None:
-        self.error = error
+NEVER_RECORDED = ("mcp_tools", "sessions")  # A login session is a secret from end to end.
 
 
 class Table:
@@ -50,7 +39,7 @@ class Table:
     @cached_property
     def is_recorded(self) -> bool:
         meta = (self.link.model if self.link else self.model)._meta
-        left_out = {"mcp_tools", *map(str.lower, get_settings().CHANGES_EXCLUDE)}
+        left_out = {*NEVER_RECORDED, *map(str.lower, get_settings().CHANGES_EXCLUDE)}
         return not {meta.app_label.lower(), meta.label_lower} & left_out
 
     @cached_property
@@ -106,10 +95,9 @@ class Table:
         )
         if lock and features.has_select_for_update and not connection.autocommit:
             end += " " + connection.ops.for_update_sql(no_key=features.has_select_for_no_key_update)
-        with _contained(connection, hash((connection.alias, sql, lock))):
-            with connection.cursor() as cursor:
-                cursor.execute(f"{sql} {end}", columns.params + source[1])
-                rows = [columns.values(row, connection) for row in cursor.fetchall()]
+        with contained(connection, f"{sql} {lock}"), connection.cursor() as cursor:
+            cursor.execute(f"{sql} {end}", columns.params + source[1])
+            rows = [columns.values(row, connection) for row in cursor.fetchall()]
         return {self.key(values): values for values in rows}
 
 
@@ -129,45 +117,6 @@ def table_named(name: str) -> Table | None:
 def is_a_cache(name: str) -> bool:
     """Django's database cache writes with raw SQL."""
     return any(each.get("LOCATION") == name for each in settings.CACHES.values())
-
-
-@contextmanager
-def _contained(connection: Any, query: int) -> Iterator[None]:
-    """On PostgreSQL any error ends the transaction, such as a column that is yet to be migrated.
-
-    A savepoint costs two more round trips, so a query has one only until it has worked once.
-    """
-    is_fragile = connection.vendor == "postgresql" and not connection.autocommit
-    try:
-        if is_fragile and query not in _proven:
-            with _savepoint(connection):
-                yield
-            if len(_proven) >= MAX_PROVEN:
-                _proven.clear()
-            _proven.add(query)
-        else:
-            yield
-    except DatabaseError as error:
-        _proven.discard(query)
-        if is_fragile and connection.connection.info.transaction_status == _POSTGRES_ABORTED:
-            raise TransactionLost(error) from None
-        if connection.vendor == "mysql" and error.args[:1] == (_MYSQL_DEADLOCK,):
-            raise TransactionLost(error) from None
-        raise
-
-
-@contextmanager
-def _savepoint(connection: Any) -> Iterator[None]:
-    # Not through Django, where it would make a test's count of queries depend on earlier tests.
-    with connection.wrap_database_errors, connection.connection.cursor() as cursor:
-        cursor.execute("SAVEPOINT mcp_tools_read")
-        try:
-            yield
-        except Exception:
-            cursor.execute("ROLLBACK TO SAVEPOINT mcp_tools_read")
-            raise
-        finally:
-            cursor.execute("RELEASE SAVEPOINT mcp_tools_read")
 
 
 @receiver(setting_changed)

@@ -36,8 +36,8 @@ class Masking:
         return Cell(plain, hash(repr(value)), len(str(plain)))
 
     def plain(self, value: Any) -> Any:
-        if value is None or isinstance(value, bool):
-            return value
+        if value is None or type(value) in (bool, int, float):
+            return bounded(value)
         if isinstance(value, bytes):
             return f"[{len(value):,} bytes]"
         masked = Redaction({"value": _as_json(value)}, _NO_SCHEMA).arguments["value"]

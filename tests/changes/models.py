@@ -1,0 +1,81 @@
+"""Every kind of table that recording must cope with. conftest.py installs them for these tests."""
+
+# ruff: noqa: DJ008
+
+import uuid
+
+import django
+from django.db import models
+
+
+class Base(models.Model):
+    class Meta:
+        abstract = True
+        app_label = "changes"
+
+
+class Label(Base):
+    id = models.UUIDField(primary_key=True, default=uuid.uuid4)
+    text = models.CharField(max_length=20)
+
+
+class Shelf(Base):
+    code = models.CharField(max_length=20, unique=True)
+    name = models.CharField(max_length=40, default="")
+    stock = models.IntegerField(db_default=3)
+    doubled = models.GeneratedField(
+        expression=models.F("stock") * 2, output_field=models.IntegerField(), db_persist=True
+    )
+    price = models.DecimalField(max_digits=7, decimal_places=2, null=True)
+    extra = models.JSONField(null=True)
+    checked_at = models.DateTimeField(null=True)
+    labels = models.ManyToManyField(Label)
+
+    def __str__(self):
+        return self.name
+
+
+class Fridge(Shelf):
+    degrees = models.IntegerField(default=4)
+
+    class Meta:
+        app_label = "changes"
+
+
+class Box(Base):
+    shelf = models.ForeignKey(Shelf, models.CASCADE)
+    spare = models.ForeignKey(Shelf, models.SET_NULL, null=True, related_name="+")
+    note = models.TextField(default="")
+
+    def __str__(self):
+        return f"{self.note} on {Shelf.objects.get(pk=self.shelf_id)}"
+
+
+class Slot(Base):
+    pk = models.CompositePrimaryKey("aisle", "number")
+    aisle = models.CharField(max_length=5)
+    number = models.IntegerField()
+    load = models.IntegerField(default=0)
+
+
+class EncryptedText(models.TextField):
+    pass
+
+
+class Safe(Base):
+    key = models.CharField(max_length=40, primary_key=True)
+    password = models.CharField(max_length=40, default="")
+    diary = EncryptedText(default="")
+    photo = models.BinaryField(null=True)
+
+    def __str__(self):
+        return f"{self.key} {self.password}"
+
+
+class Crate(Base):
+    inside = models.ForeignKey(
+        "self", models.DB_CASCADE if django.VERSION >= (6, 1) else models.CASCADE, null=True
+    )
+
+
+MODELS = [Label, Shelf, Fridge, Box, Slot, Safe, Crate]

@@ -1,0 +1,111 @@
+"""The Calls pages and `manage.py mcp calls`."""
+
+import json
+from datetime import UTC, datetime
+from io import StringIO
+
+import pytest
+from django.contrib.auth.models import Group
+from django.core.management import CommandError, call_command
+from django.urls import reverse
+
+from mcp_tools.models import ToolCall
+from mcp_tools.models.changes import Change
+from tests.changes.models import Fridge, Shelf, Slot
+from tests.site.desk.models import Member
+
+pytestmark = [pytest.mark.usefixtures("tables"), pytest.mark.django_db]
+
+LIST = "/admin/mcp_tools/toolcall/"
+
+
+@pytest.fixture
+def found(client, boss):
+    client.force_login(boss)
+    return lambda **query: [call.tool for call in client.get(LIST, query).context["cl"].result_list]
+
+
+def calls(*arguments):
+    call_command("mcp", "calls", *arguments, stdout=(output := StringIO()), stderr=output)
+    return output.getvalue()
+
+
+def page(client):
+    return client.get(f"{LIST}{ToolCall.objects.latest('pk').pk}/change/").text
+
+
+def test_calls_are_found_by_the_object_that_they_changed(run, found):
+    Shelf.objects.create(id=71, code="SKU-9", name="Café crème")
+    Fridge.objects.create(id=72, code="F", name="Dairy")
+    run(lambda: Shelf.objects.filter(pk=71).update(name="Green tea"))
+    run(lambda: Fridge.objects.update(stock=9))
+    run(lambda: Slot(aisle="a b", number=2).save())
+    for text in ("CAFÉ", '"green tea"', "sku-9", "71", "#71", "changes.shelf:071", "clerk tea"):
+        assert found(q=text) == ["tool0"], text
+    assert found(q="changes.Fridge:72") == found(q="changes.Shelf:72") == ["tool1"]
+    assert found(q='"changes.Slot:a b,2"') == ["tool2"]
+    assert found(q='"tea green"') == found(q="changes.Shelf:7") == found(q="changes.Shelf:x") == []
+
+
+def test_search_finds_what_the_list_shows(found, client):
+    moment = datetime(2026, 7, 1, 12, 34, 56, tzinfo=UTC)
+    ToolCall.objects.create(tool="count_products", client="Claude Code", detail="Out of stock.")
+    ToolCall.objects.create(registry="staff", tool="count", client="ChatGPT", started_at=moment)
+    ToolCall.objects.create(tool="greet", client="Code Claude", arguments={"to": "Café"})
+    assert found(q="staff:count") == found(q="chatgpt") == found(tool="staff:count") == ["count"]
+    assert found(tool="count", registry="staff") == ["count"] and found(tool="count") == []
+    assert found(q='"claude code"') == found(q="stock") == ["count_products"]
+    assert found(q="CAFÉ", tool="greet") == ["greet"]
+    assert len(found(tool="")) == 3
+    assert "13:34:56 WEST" in client.get(LIST).text
+
+
+def test_values_are_only_for_staff_who_may_view_the_model(run, found, client, clerk):
+    run(lambda: Member.objects.filter(pk=clerk.pk).update(team="<b>blue</b>"))
+    assert "Updated 1 member" in client.get(LIST).text
+    client.force_login(Member.objects.make("auditor", "view_toolcall", is_staff=True))
+    hidden = page(client)
+    assert "Team" in hidden and "blue" not in hidden and str(clerk.pk) not in hidden
+    assert found(q=f"desk.Member:{clerk.pk}") == found(q=str(clerk.pk)) == []
+    client.force_login(Member.objects.make("hr", "view_toolcall", "view_member", is_staff=True))
+    assert ">red<" in page(client) and "&lt;b&gt;blue&lt;/b&gt;" in page(client)
+    assert found(q=f"desk.Member:{clerk.pk.hex}") == ["tool0"]
+
+
+def test_an_object_is_linked_to_its_page_unless_it_was_deleted(run, found, client):
+    run(lambda: Group.objects.create(id=5, name="Buyers").pk)
+    link = reverse("admin:auth_group_change", args=[5])
+    assert link in page(client)
+    run(lambda: Group.objects.all().delete()[0])
+    assert "Buyers" in page(client) and link not in page(client)
+
+
+def test_changes_outlive_their_model(run, found, client):
+    run(lambda: Shelf.objects.create(id=1, name="Tea").pk)
+    Change.objects.update(model="gone.Shelf")
+    assert "Tea" in page(client) and "Tea" in calls("--object", "gone.Shelf:1")
+
+
+def test_the_command_lists_calls_with_their_changes(run):
+    Shelf.objects.bulk_create([Shelf(id=1, code="a", name="Tea"), Shelf(id=2, code="b")])
+    run(lambda: Shelf.objects.update(price=5))
+    run(lambda: Shelf.objects.filter(pk=2).update(name="Hot cocoa"))
+    heading, *lines = calls("--object", "changes.Shelf:1").splitlines()
+    assert "test:tool0" in heading and "clerk@example.com" in heading
+    assert lines == ['  Updated changes.Shelf:1 "Tea"', '    price: null → "5.00"']
+    (call,) = json.loads(calls("hot cocoa", "--json"))
+    assert call["changes"]["rows"][0]["fields"] == [{"name": "name", "old": "", "new": "Hot cocoa"}]
+    assert "tool1" not in calls("--tool", "test:tool0")
+    assert "older calls" in calls("--limit", "1") and "older calls" not in calls()
+    assert calls("nothing") == "No calls were found.\n"
+    for wrong, message in [("changes.Shelf", "primary key"), ("changes.Shelve:1", "no model")]:
+        with pytest.raises(CommandError, match=message):
+            calls("--object", wrong)
+
+
+def test_changes_expire_with_their_call(run):
+    run(lambda: Shelf.objects.create(code="old").pk)
+    ToolCall.objects.update(started_at="2020-01-01T00:00Z")
+    run(lambda: Shelf.objects.create(code="new").pk)
+    call_command("mcp", "cleanup", stdout=StringIO())
+    assert Change.objects.get().call == ToolCall.objects.get()

@@ -1,0 +1,255 @@
+import json
+import logging
+import threading
+
+import pytest
+from asgiref.sync import sync_to_async
+from django.core.cache import caches
+from django.core.management import call_command
+from django.db import DataError, connection, connections, transaction
+from django.db.models import F
+from pydantic import SecretStr
+
+from mcp_tools import Context, Hint, ToolError
+from mcp_tools.calls.changes import containment, recorder
+from mcp_tools.calls.changes.data import as_lines
+from mcp_tools.calls.changes.log import changes_of
+from mcp_tools.calls.changes.recorder import Recorder
+from mcp_tools.models import AccessToken, ToolCall
+from mcp_tools.models.changes import Change
+from tests.changes.models import Box, Fridge, Label, Safe, Shelf
+
+pytestmark = [pytest.mark.usefixtures("tables"), pytest.mark.django_db]
+committing = pytest.mark.django_db(transaction=True)
+on_postgres = pytest.mark.skipif(connection.vendor != "postgresql", reason="needs PostgreSQL")
+
+NOTHING = {"rows": [], "unlisted": [], "complete": True}
+
+
+@pytest.fixture
+def shelf():
+    return Shelf.objects.create(code="A-1", name="Tea")
+
+
+def rename(name="Coffee"):
+    return Shelf.objects.update(name=name)
+
+
+def sql(statement, *params):
+    with connection.cursor() as cursor:
+        cursor.execute(statement, params)
+
+
+def in_thread(work):
+    def body():
+        try:
+            work()
+        finally:
+            connections.close_all()
+
+    thread = threading.Thread(target=body)
+    thread.start()
+    thread.join()
+
+
+def test_a_rehearsal_gives_plain_data_and_leaves_nothing(shelf):
+    label = Label.objects.create()
+    with Recorder() as outer, Recorder() as recording, transaction.atomic():
+        rename("Two\nlines\x1b")
+        shelf.labels.add(label)
+        changes = recording.changes()
+        assert outer.changes() == changes == json.loads(json.dumps(changes))
+        transaction.set_rollback(True)
+    assert as_lines(changes) == [
+        rf'Updated changes.Shelf:{shelf.pk} "Two\nlines\u001b"',
+        r'  name: "Tea" → "Two\nlines\u001b"',
+        f'  labels: added ["{label.pk}"]',
+    ]
+    assert changes["complete"] and recording.changes() == NOTHING
+    assert not Change.objects.exists()
+
+
+def test_a_child_and_its_parent_are_one_object(run):
+    (created,) = run(lambda: Fridge.objects.create(code="F", name="Dairy").pk)["rows"]
+    assert (created["model"], created["action"]) == ("changes.Fridge", "created")
+    assert {"code", "degrees"} < {field["name"] for field in created["fields"]}
+    (updated,) = run(lambda: Fridge.objects.update(degrees=1))["rows"]
+    assert (updated["name"], updated["keywords"]) == ("Dairy", "Dairy\nF")
+
+
+def test_a_name_that_needs_a_query_is_the_first_text(run, shelf):
+    (row,) = run(lambda: Box.objects.create(shelf=shelf, note="Lids").pk)["rows"]
+    assert row["name"] == "Lids"
+
+
+def test_secrets_are_masked_and_still_seen_to_change(registry, mcp, shelf):
+    @registry.tool
+    def lock(pin: SecretStr) -> None:
+        Safe.objects.update(password="hunter3", diary="Dear diary", photo=b"12345")
+        Shelf.objects.update(name=f"Open with {pin.get_secret_value()}", extra={"api_key": "k-77"})
+
+    Safe.objects.create(key="skeleton", password="hunter2")
+    mcp.call_tool("lock", pin="8675309")
+    stored = str(list(Change.objects.values()))
+    for secret in ("hunter", "skeleton", "Dear", "8675309", "k-77"):
+        assert secret not in stored
+    assert as_lines(changes_of(ToolCall.objects.get()))[1:4] == [
+        '  password: "********" → "********"',
+        '  diary: "********" → "********"',
+        '  photo: null → "[5 bytes]"',
+    ]
+
+
+def test_a_change_beyond_the_cut_is_recorded_with_a_mark(run, shelf):
+    Box.objects.create(shelf=shelf, note="x" * 9000 + "a")
+    (row,) = run(lambda: Box.objects.update(note="x" * 9000 + "b"))["rows"]
+    assert row["fields"][0]["new"].endswith("x… [cut: 9,001 characters]")
+
+
+def test_rows_past_the_limit_are_counted(run):
+    Shelf.objects.bulk_create(Shelf(code=n) for n in range(620))
+    changes = run(lambda: rename() + Label.objects.create().pk.version)
+    assert len(changes["rows"]) == 500 and not changes["complete"]
+    assert as_lines(changes)[-2:] == [
+        "Not listed: 120 rows (changes.Shelf).",
+        "Not listed: 1 row (changes.Label).",
+    ]
+
+
+def test_text_past_the_limit_is_counted(run, shelf, monkeypatch):
+    monkeypatch.setattr(recorder, "MAX_CHARACTERS", 2_500)
+    Box.objects.bulk_create(Box(shelf=shelf) for _ in range(5))
+    changes = run(lambda: Box.objects.update(note="x" * 1_000))
+    assert (len(changes["rows"]), changes["unlisted"][0]["count"]) == (3, 2)
+
+
+def test_a_row_that_is_written_again_takes_no_more_room(run, shelf, monkeypatch):
+    monkeypatch.setattr(recorder, "MAX_ROWS", 3)
+    changes = run(lambda: [Shelf.objects.update(stock=F("stock") + 1) for _ in range(10)])
+    assert as_lines(changes)[1:] == ["  stock: 3 → 13", "  doubled: 6 → 26"]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda: sql("/* Why */ update changes_shelf set name = %s", "Raw"),
+        lambda: Shelf.objects.update(id=F("id") + 1000),
+    ],
+)
+def test_what_cannot_be_itemised_is_counted(run, shelf, write):
+    unlisted = [{"model": "changes.Shelf", "count": 1}]
+    assert run(write) == {"rows": [], "unlisted": unlisted, "complete": False}
+
+
+@committing
+def test_reads_our_own_tables_and_the_cache_are_not_changes(run, clerk, settings):
+    backend = "django.core.cache.backends.db.DatabaseCache"
+    settings.CACHES = {**settings.CACHES, "rows": {"BACKEND": backend, "LOCATION": "cached"}}
+    call_command("createcachetable")
+
+    def tool() -> None:
+        sql("with one as (select 1) select * from one")
+        AccessToken.objects.issue(clerk, "new")
+        caches["rows"].set("a", 1)
+
+    assert run(tool) == NOTHING
+    sql("DROP TABLE cached")
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"RECORD_CHANGES": False},
+        {"CHANGES_EXCLUDE": ["changes"]},
+        {"CHANGES_EXCLUDE": ["changes.shelf"]},
+    ],
+)
+def test_settings_leave_changes_out(run, shelf, configure, setting):
+    label = Label.objects.create()
+    configure(**setting)
+    assert run(lambda: shelf.labels.add(label) or rename()) == NOTHING
+
+
+def test_a_read_only_tool_is_not_watched(run, shelf):
+    assert run(lambda: rename(), annotations=Hint.READ_ONLY) == NOTHING
+
+
+def test_a_table_that_cannot_be_read_fails_no_call(transactional_db, run, shelf, caplog):
+    containment._proven.clear()  # As in a worker that started ahead of a migration.
+    label = Label.objects.create()
+    with connection.schema_editor() as editor:
+        editor.execute("ALTER TABLE changes_label RENAME COLUMN text TO former")
+    try:
+        changes = run(lambda: Label.objects.filter(pk=label.pk).only("pk").delete()[0] + rename())
+    finally:
+        with connection.schema_editor() as editor:
+            editor.execute("ALTER TABLE changes_label RENAME COLUMN former TO text")
+    assert changes["unlisted"] == [{"model": "changes.Label", "count": 1}]
+    assert Shelf.objects.get().name == changes["rows"][0]["name"] == "Coffee"
+    assert any(record.levelno == logging.WARNING for record in caplog.records)
+
+
+def test_changes_that_cannot_be_stored_fail_no_call(registry, mcp, shelf, monkeypatch):
+    containment._proven.clear()
+    monkeypatch.setattr(Change._meta, "db_table", "not_migrated_yet")
+    registry.tool(lambda: rename(), name="rename")
+    assert not mcp.call_tool("rename").is_error
+    assert (Shelf.objects.get().name, ToolCall.objects.get().outcome) == ("Coffee", "ok")
+
+
+@on_postgres
+def test_a_statement_raises_its_own_error(shelf):
+    def divide(by):
+        with Recorder(), transaction.atomic():
+            Shelf.objects.filter(stock=F("stock") / by).update(name="Divided")
+
+    for _ in range(2):  # Before its read has ever worked, and after.
+        with pytest.raises(DataError, match="division by zero"):
+            divide(0)
+        divide(1)
+
+
+@committing
+def test_what_a_commit_hook_writes_is_recorded_too(run, shelf):
+    def tool() -> None:
+        rename()
+        transaction.on_commit(lambda: rename("Cocoa"))
+
+    assert [row["name"] for row in run(tool)["rows"]] == ["Coffee", "Cocoa"]
+
+
+@committing
+def test_a_failing_commit_hook_hides_nothing(run, shelf):
+    def tool() -> None:
+        with transaction.atomic():
+            transaction.on_commit(lambda: 1 / 0)
+            rename()
+
+    assert run(tool, atomic=False, fails=True)["rows"][0]["name"] == "Coffee"
+
+
+@committing
+def test_an_async_tool_is_followed_to_other_threads_and_others_are_not(run, shelf):
+    def elsewhere():
+        Label.objects.create(text="Mine")
+        connections.close_all()
+
+    async def tool() -> None:
+        await Shelf.objects.aupdate(name="Coffee")
+        await sync_to_async(elsewhere, thread_sensitive=False)()
+        in_thread(lambda: Label.objects.create(text="Someone else's"))
+        raise ToolError("Too late.")
+
+    assert [row["name"] for row in run(tool, fails=True)["rows"]] == ["Coffee", "Mine"]
+
+
+@pytest.mark.parametrize(("atomic", "stocks"), [(True, [4]), (False, [4, 5])])
+def test_each_round_adds_what_it_left_behind(registry, mcp, shelf, atomic, stocks):
+    @registry.tool(atomic=atomic)
+    def restock(ctx: Context) -> bool:
+        Shelf.objects.update(stock=F("stock") + 1)
+        return ctx.ask("Sure?").accepted
+
+    mcp.answers = [True]
+    mcp.call_tool("restock")
+    assert [change.fields[0]["new"] for change in Change.objects.order_by("pk")] == stocks

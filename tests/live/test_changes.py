@@ -1,0 +1,52 @@
+"""What calls changed, where that takes real threads, locks and a second database."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.sites import FAULTS, eventually
+
+
+@pytest.fixture(scope="module")
+def site(sites):
+    with sites() as other:
+        settings = {
+            "MORE_DATABASES": {"other": {"URL": other.url}},
+            "DATABASE": {"CONN_MAX_AGE": 60},
+        }
+        with sites(**FAULTS, **settings) as site:
+            site.client = site.serve().client()
+            yield site
+
+
+def changes(site, name):
+    """The outcome and the database of each recorded change to a note with that text."""
+    return site.sql(
+        "SELECT outcome || ' ' || c.database FROM mcp_tools_change c "
+        f"JOIN mcp_tools_toolcall t ON t.id = c.call_id WHERE name = '{name}' ORDER BY 1"
+    )
+
+
+def test_each_database_has_what_stands_in_it(site):
+    site.client.call("write_twice", text="both")
+    site.client.call("write_twice", text="failed", fail=True)
+    site.client.call("write_elsewhere_and_stall", text="stalled")
+    assert changes(site, "both") == ["ok default", "ok other"]
+    assert changes(site, "failed") == ["error other"]
+    assert eventually(lambda: changes(site, "stalled")) == ["cancelled other"]
+
+
+def test_calls_at_the_same_time_keep_their_own_changes(site):
+    def call(number):
+        if number % 2:
+            return site.client.call("act_then_write", gate=f"note-{number}")
+        return site.client.call("write_and_announce", text=f"note-{number}")
+
+    with ThreadPoolExecutor(6) as pool:
+        assert not any(result.get("isError") for result in pool.map(call, range(12)))
+    eventually(lambda: all(changes(site, f"note-{number}") for number in range(12)))
+    calls = json.loads(site.manage("mcp", "calls", "note-", "--json"))
+    assert len(calls) == 12
+    for each in calls:
+        assert [row["name"] for row in each["changes"]["rows"]] == [*each["arguments"].values()]
