@@ -51,11 +51,11 @@ class ChangeLog:
 
     def save_in_transaction(self, call: ToolCall) -> None:
         """Beside the tool's own writes. What its on_commit() hooks write is left for finish()."""
-        assert self._recording is not None
         with harmless(f"the changes of {call}"):
             _store(call, self._all.changes())
         self._saved = call
-        self._recording.enter_context(self._since_saving)
+        if self._recording:
+            self._recording.enter_context(self._since_saving)
 
     def finish(self, call: ToolCall) -> None:
         """Store whatever else stands, even if the tool failed. It never raises."""

@@ -7,7 +7,7 @@ from django.db import migrations, models
 class Migration(migrations.Migration):
 
     dependencies = [
-        ('mcp_tools', '0003_pins_and_approvals'),
+        ('mcp_tools', '0004_stored_calls'),
     ]
 
     operations = [
