@@ -41,7 +41,7 @@ def populate(count: int) -> None:
 
 
 def pages() -> Iterator[tuple[str, str]]:
-    from mcp_tools.models import ToolCall, ToolSetting
+    from mcp_tools.models import Change, ToolCall, ToolSetting
 
     def url(name: str, *args: int, **query: str) -> str:
         return f"{reverse(f'admin:mcp_tools_{name}', args=args)}?{urlencode(query)}"
@@ -56,7 +56,7 @@ def pages() -> Iterator[tuple[str, str]]:
     yield "Calls: search for a user", url("toolcall_changelist", q=call.username)
     yield "Calls: search for an old error reference", url("toolcall_changelist", q=call.reference)
     yield "Calls: search that finds nothing", url("toolcall_changelist", q="a-search-term")
-    change = call.changes.get()
+    change = Change.objects.get(call=call)
     reference = f"{change.model}:{change.object_pk}"
     yield "Calls: search for an object's name", url("toolcall_changelist", q=f'"{change.name}"')
     yield "Calls: search for an object's ID", url("toolcall_changelist", q=reference)

@@ -69,7 +69,7 @@ def timings(client: Client, name: str, rounds: int) -> list[dict[str, float]]:
 
 def peak(client: Client, rows: int) -> dict[str, Any]:
     from benchmarks.host.models import Product
-    from mcp_tools.models import ToolCall
+    from mcp_tools.models import Change, ToolCall
 
     missing = range(Product.objects.latest("pk").pk + 1, rows + 1)
     Product.objects.bulk_create((Product(n, f"Item {n}", 0) for n in missing), 5_000)
@@ -77,7 +77,7 @@ def peak(client: Client, rows: int) -> dict[str, Any]:
     call(client, "update_all")
     size = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    changes = ToolCall.objects.latest("pk").changes
+    changes = Change.objects.filter(call=ToolCall.objects.latest("pk"))
     listed, counted = changes.filter(count=None).count(), changes.exclude(count=None).get().count
     return {"rows": rows, "bytes": size, "listed": listed, "counted": counted}
 

@@ -1,10 +1,12 @@
+import re
 from typing import Any
 
 from django.contrib import admin
 from django.contrib.admin.views.main import PAGE_VAR, ChangeList
 from django.db.models import QuerySet
 from django.http import HttpRequest
-from django.utils.html import format_html
+from django.utils.html import format_html, format_html_join
+from django.utils.safestring import mark_safe
 from django.utils.text import Truncator
 from django.utils.translation import gettext_lazy as _
 
@@ -94,13 +96,15 @@ class ToolCallAdmin(ReadOnlyAdmin):
 
     @admin.display(description=_("tool"))
     def name(self, call: ToolCall) -> str:
-        return qualified(call.registry, call.tool)
+        # So that a long name wraps between its words.
+        words = re.split(r"(?<=[_:])", qualified(call.registry, call.tool))
+        return format_html_join(mark_safe("<wbr>"), "{}", zip(words))
 
     @admin.display(description=_("outcome"))
     def result(self, call: ToolCall) -> str:
         return badge(call.get_outcome_display(), f"mcp-{call.outcome}")
 
-    @admin.display(description=_("user and client"))
+    @admin.display(description=_("caller"))
     def caller(self, call: ToolCall) -> str:
         user = call.username or _("Anonymous")
         return format_html('<bdi>{}</bdi><div class="mcp-summary">{}</div>', user, call.client)

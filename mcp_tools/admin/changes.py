@@ -63,11 +63,11 @@ def _row(row: RowChange, site: AdminSite, calls_url: str) -> dict[str, Any]:
     model = data.find_model(row["model"])
     # Elsewhere, the same key may be another object's.
     is_usual = model is not None and row["database"] == router.db_for_write(model)
-    shown = {
-        **_hidden_row(row),
+    shown = _hidden_row(row)
+    shown |= {
         "is_viewable": True,
         "pk": row["pk"],
-        "name": row["name"],
+        "name": "" if row["name"] == f"{shown['model']} {row['pk']}" else row["name"],
         "database": "" if is_usual else row["database"],
         "fields": [_field(model, field) for field in row["fields"]],
     }

@@ -8,8 +8,9 @@ from typing import Any
 from django.apps import apps
 from django.core.exceptions import ValidationError
 from django.db import connections
-from django.db.models import F, Func, Q, QuerySet, TextField, Value
+from django.db.models import F, Func, IntegerField, Q, QuerySet
 from django.db.models.functions import Collate
+from django.db.models.lookups import GreaterThanOrEqual, IContains
 
 from mcp_tools.calls.changes.data import find_model
 from mcp_tools.declarations.registry import DEFAULT_KEY
@@ -47,15 +48,16 @@ def search(
 ) -> QuerySet[ToolCall]:
     """Objects are searched only among the models with these labels, or all if that is None."""
     changes = Change.objects.all() if labels is None else Change.objects.filter(model__in=labels)
-    changes = changes.alias(text=_quick_to_fold(F("keywords"), changes))
-    calls = calls.alias(text=_quick_to_fold(_joined(SEARCHED, calls), calls))
     terms = search_terms(text)
     for term in terms:
         if (match := _OBJECT.fullmatch(term)) and find_model(match[1]):
             calls = calls.filter(pk__in=changes.filter(changes_to(*match.groups())).values("call"))
             continue
-        found = changes.filter(contains("text", term) | Q(object_pk=term.removeprefix("#")))
-        test = contains("text", term) | Q(pk__in=_few_or_all(found, "call"))
+        found = changes.filter(
+            _has(changes, "keywords", term) | Q(object_pk=term.removeprefix("#"))
+        )
+        test = Q(*(_has(calls, field, term) for field in SEARCHED), _connector=Q.OR)
+        test |= Q(pk__in=_few_or_all(found, "call"))
         if ":" in term:
             registry, _, name = term.partition(":")
             test |= Q(registry__iexact=registry, tool__istartswith=name)
@@ -74,14 +76,9 @@ def _few_or_all(rows: QuerySet[Any], field: str) -> Any:
     return first if len(first) < FEW else values
 
 
-def _joined(names: list[str], rows: QuerySet[Any]) -> Func:
-    """One text is searched several times faster than its parts."""
-    parts = [part for name in names for part in (Value("\n"), F(name))][1:]
-    if connections[rows.db].vendor == "mysql":
-        return Func(*parts, function="CONCAT", output_field=TextField())
-    return Func(*parts, template="(%(expressions)s)", arg_joiner=" || ", output_field=TextField())
-
-
-def _quick_to_fold(text: Any, rows: QuerySet[Any]) -> Any:
-    """By the rules of a language, PostgreSQL takes seconds to fold the case of a million rows."""
-    return Collate(text, "C") if connections[rows.db].vendor == "postgresql" else text
+def _has(rows: QuerySet[Any], field: str, term: str) -> Q:
+    """As contains(). PostgreSQL would take seconds to fold a million rows by a language's rules."""
+    if connections[rows.db].vendor != "postgresql" or not term.isascii():
+        return contains(field, term)
+    size = Func(F(field), function="OCTET_LENGTH", output_field=IntegerField())
+    return Q(GreaterThanOrEqual(size, len(term)), IContains(Collate(F(field), "C"), term))

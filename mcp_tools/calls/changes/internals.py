@@ -38,7 +38,7 @@ class Statement:
         while frame and frame.f_code.co_name not in _EXECUTORS:
             frame = frame.f_back
         source: Any = frame and frame.f_locals.get("self")
-        if not isinstance(source, COMPILERS.get(verb, ())):
+        if verb not in COMPILERS or not isinstance(source, COMPILERS[verb]):
             return None
         # A field may run raw SQL of its own while a statement is being compiled.
         table = source.connection.ops.quote_name(source.query.model._meta.db_table)

@@ -76,7 +76,8 @@ def log_for(entry: Entry, arguments: JSON) -> ChangeLog | None:
     )
 
 
-def changes_of(call: ToolCall) -> Changes:
+def changes_of(call: Any) -> Changes:
+    """Those that are stored for a ToolCall, or that were prefetched for it."""
     rows: list[RowChange] = []
     unlisted: list[Unlisted] = []
     for each in sorted(call.changes.all(), key=lambda change: change.pk):

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from django.core.management.base import CommandError
-from django.db.models import Prefetch
+from django.db.models import Prefetch, QuerySet
 from django.utils import dateformat, timezone
 
 from mcp_tools.calls.changes import finding
@@ -41,7 +41,8 @@ class CallActions(Actions):
         """List the latest calls, with what each changed."""
         if not 0 < limit <= 10_000:
             raise CommandError("--limit takes a number from 1 to 10000.")
-        calls, changes = ToolCall.objects.order_by("-started_at", "-pk"), Change.objects.all()
+        calls: QuerySet[ToolCall] = ToolCall.objects.order_by("-started_at", "-pk")
+        changes: QuerySet[Change] = Change.objects.all()
         if options["object"] is not None:
             changes = _changes_to(options["object"])
             calls = calls.filter(pk__in=changes.values("call"))
@@ -59,7 +60,7 @@ class CallActions(Actions):
             self._command.stderr.write("There are older calls. Raise --limit to see them.")
 
 
-def _changes_to(reference: str) -> Any:
+def _changes_to(reference: str) -> QuerySet[Change]:
     label, _, pk = (part.strip() for part in reference.partition(":"))
     if not pk:
         raise CommandError("--object takes a model and a primary key, such as shop.Product:7.")
