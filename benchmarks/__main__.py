@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.options import Options
-from benchmarks.sections import admin, peers, soak, startup, streams
+from benchmarks.sections import admin, changes, peers, soak, startup, streams
 from tests.support.services import find_program
 
 SECTIONS = {
@@ -15,6 +15,7 @@ SECTIONS = {
     "streams": streams.run,
     "soak": soak.run,
     "admin": admin.run,
+    "changes": changes.run,
     "startup": startup.run,
 }
 PACKAGES = ["django-mcp-tools", "django", "djangorestframework", "psycopg", "uvicorn", "mcp"]

@@ -69,6 +69,8 @@ class Settings(BaseModel, frozen=True):
 
     AUDIT: Literal["all", "writes", "off"] = "all"
     AUDIT_RETENTION_DAYS: PositiveInt | None = 90
+    RECORD_CHANGES: bool = True
+    CHANGES_EXCLUDE: tuple[str, ...] = ()
     BUS: Literal["database", "channels"] = "database"
     TRACING: bool = False
 

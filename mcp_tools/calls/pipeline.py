@@ -61,7 +61,10 @@ class ToolRun:
     def run(self) -> JSON:
         try:
             self.admit()
-            with transactions.atomic(self._databases, self.state, self.name):
+            with (
+                self.record.recording(),
+                transactions.atomic(self._databases, self.state, self.name),
+            ):
                 # In here, as a validator may lock rows or write. Its writes must roll back too.
                 result = self.invoke(self._bound or self.prepare())
                 if self.needs_recheck:
@@ -85,7 +88,7 @@ class ToolRun:
     async def run_async(self, on_thread: OnThread) -> JSON:
         assert self._bound is not None
         try:
-            with self.state.interruptible():
+            with self.state.interruptible(), self.record.recording():
                 result = await self.invoke_async(self._bound)
                 if self.needs_recheck:
                     await sync_to_async(recheck)(self.caller, self.entry, self.effect_of_stopping)
@@ -106,7 +109,8 @@ class ToolRun:
         if self.streams:
             self.state.open_stream()
         if not self.entry.is_atomic:
-            self._bound = self.prepare()
+            with self.record.recording():  # A validator may write.
+                self._bound = self.prepare()
         if tool_called.receivers:
             self.announce()
 

@@ -1,4 +1,5 @@
 from mcp_tools.models.audit import Overview, ToolCall
+from mcp_tools.models.changes import Change
 from mcp_tools.models.coordination import Cancellation, Event, PushedQuestion, SpentState
 from mcp_tools.models.sessions import Session, Subscription
 from mcp_tools.models.stored import Heartbeat, StoredCall
@@ -8,6 +9,7 @@ from mcp_tools.models.tool_settings import ToolSetting
 __all__ = [
     "AccessToken",
     "Cancellation",
+    "Change",
     "ConnectedApp",
     "Event",
     "Heartbeat",

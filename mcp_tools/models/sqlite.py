@@ -54,13 +54,17 @@ def writing(model: type[models.Model], patience: float = PATIENCE) -> AbstractCo
     return _atomic(connection, lambda: time.monotonic() > deadline)
 
 
-def insert_without_waiting(row: models.Model, patience: float = 0) -> None:
-    """Save a row now or, if a slow tool has the lock, as soon as it is free. Never raises."""
+def insert_without_waiting(row: models.Model) -> None:
+    write_without_waiting(row, partial(row.save, force_insert=True))
+
+
+def write_without_waiting(row: models.Model, write: Callable[[], Any], patience: float = 0) -> None:
+    """Write a row now or, if a slow tool has the lock, as soon as it is free. Never raises."""
     try:
         with writing(type(row), patience):
-            row.save(force_insert=True)
+            write()
     except Locked:
-        _backlog().submit(insert_without_waiting, row, math.inf)
+        _backlog().submit(write_without_waiting, row, write, math.inf)
     except Exception:
         logger.exception("Could not write the row %r.", row)
 

@@ -2,6 +2,7 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandParser
 
+from mcp_tools.management.actions.calls import CallActions
 from mcp_tools.management.actions.cleanup import CleanupActions
 from mcp_tools.management.actions.config import ConfigActions
 from mcp_tools.management.actions.serve import ServeActions
@@ -9,7 +10,7 @@ from mcp_tools.management.actions.tokens import TokenActions
 from mcp_tools.management.actions.tools import ToolActions
 from mcp_tools.stored import queue
 
-GROUPS = [ToolActions, TokenActions, ConfigActions, ServeActions, CleanupActions]
+GROUPS = [ToolActions, CallActions, TokenActions, ConfigActions, ServeActions, CleanupActions]
 
 
 class Command(BaseCommand):
