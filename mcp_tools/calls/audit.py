@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import cached_property, partial
 
@@ -13,6 +14,7 @@ from pydantic_core import to_json
 
 from mcp_tools.calls import history, limits
 from mcp_tools.calls.catalog import Entry
+from mcp_tools.calls.changes.log import log_for
 from mcp_tools.calls.redaction import Redaction, SecretMap, bounded, storable
 from mcp_tools.calls.secret_text import mask_text
 from mcp_tools.calls.state import CallState
@@ -64,6 +66,8 @@ class Record:
         self._is_nested = self.is_stored and connections[database].in_atomic_block
         self._is_in_a_test = self._is_nested and is_in_a_test(database)
         self.blocks = self.is_stored or bool(tool_finished.receivers)  # So finish() needs a thread.
+        self._changes = log_for(entry, arguments) if entry and self.is_stored else None
+        self.recording = self._changes.recording if self._changes else nullcontext
 
     def announce(self) -> None:
         tool_called.send_robust(
@@ -83,6 +87,8 @@ class Record:
         else:
             row.save(force_insert=True)
         self.row = row
+        if self._changes:
+            self._changes.save_in_transaction(row)
 
     def finish(
         self, outcome: Outcome, result: JSON | None = None, detail: str = "", reference: str = ""
@@ -99,6 +105,8 @@ class Record:
             self.row = self._row(outcome, result, detail, reference)
             if self.is_stored and (self.is_admitted or self._has_room_for_refusal(self.row)):
                 self._store(self.row)
+        if self._changes:
+            self._changes.finish(self.row)
         if outcome == Outcome.ASKED:
             self._question = threading.Lock()
         self._report(self.row)

@@ -47,6 +47,7 @@ class Entry:
         self.approval: str = APPROVE_CALL if approval is True else approval or ""  # A permission.
         self.is_deferrable = bool(self.approval or tool.background)
         self.is_deferred = bool(self.approval) or tool.background in (True, "required")
+        self.is_rehearsed = tool.rehearse and bool(self.confirm or self.approval)
         self.throttle: str = overrides["throttle"] or tool.throttle
         self.is_atomic, self.time_limit = tool.is_atomic, tool.time_limit
         # What a tool has done without a transaction stands, so there is nothing to hold back.

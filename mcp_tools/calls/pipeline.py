@@ -4,17 +4,18 @@ A tool that asks a question unwinds, and gets a new run, with every check, once 
 """
 
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 
 from asgiref.sync import sync_to_async
 from django.utils import timezone
 
-from mcp_tools.calls import failures, handlers, limits, middleware, transactions
+from mcp_tools.calls import failures, handlers, limits, middleware, rehearsal, transactions
 from mcp_tools.calls.access import Gate, Refused, recheck
 from mcp_tools.calls.audit import Record
 from mcp_tools.calls.catalog import Entry
+from mcp_tools.calls.changes.data import Changes
 from mcp_tools.calls.confirmation import confirm
 from mcp_tools.calls.state import CallState, Deferred, Stop, Stopped
 from mcp_tools.conf import get_settings
@@ -38,10 +39,6 @@ class ErrorResult(Exception):
         self.result = result
 
 
-class _TrialOver(Exception):
-    pass
-
-
 class ToolRun:
     """It ends with a result, or raises Pending, Deferred, Stopped or MCPError."""
 
@@ -54,6 +51,7 @@ class ToolRun:
         self.time_limit, self.streams = entry.time_limit, self.tool.streaming
         self.middleware = get_settings().CALL_MIDDLEWARE
         self.is_async = self.tool.handler.is_async and middleware.can_await(self.middleware)
+        self.shown: Changes | None = None  # What a rehearsal changed.
         self._bound: Bound | None = None
         self._databases = transactions.databases(self.record.is_stored) if entry.is_atomic else []
         self.has_spent = self.has_run = self.has_crashed = False
@@ -61,9 +59,13 @@ class ToolRun:
     def run(self) -> JSON:
         try:
             self.admit()
-            with transactions.atomic(self._databases, self.state, self.name):
+            with (
+                self.record.recording(),
+                transactions.atomic(self._databases, self.state, self.name),
+            ):
                 # In here, as a validator may lock rows or write. Its writes must roll back too.
-                result = self.invoke(self._bound or self.prepare())
+                with rehearsal.holding_to(self.shown, self) if self.shown else nullcontext():
+                    result = self.invoke(self._bound or self.prepare())
                 if self.needs_recheck:
                     recheck(self.caller, self.entry, self.effect_of_stopping)
                 self.settle(result)
@@ -85,7 +87,7 @@ class ToolRun:
     async def run_async(self, on_thread: OnThread) -> JSON:
         assert self._bound is not None
         try:
-            with self.state.interruptible():
+            with self.state.interruptible(), self.record.recording():
                 result = await self.invoke_async(self._bound)
                 if self.needs_recheck:
                     await sync_to_async(recheck)(self.caller, self.entry, self.effect_of_stopping)
@@ -105,8 +107,11 @@ class ToolRun:
         self.record.is_admitted = True
         if self.streams:
             self.state.open_stream()
+        if self.entry.is_rehearsed and self.shown is None:
+            self.shown = rehearsal.rehearse(self)
         if not self.entry.is_atomic:
-            self._bound = self.prepare()
+            with self.record.recording():  # A validator may write.
+                self._bound = self.prepare()
         if tool_called.receivers:
             self.announce()
 
@@ -133,7 +138,7 @@ class ToolRun:
             self.has_spent = not self.entry.is_atomic  # Or it rolls back with everything else.
         bound = self.tool.handler.contract.bind(self.arguments, self.context)
         if self.entry.confirm:
-            confirm(self.state, self.entry, self.arguments)
+            confirm(self.state, self.entry, self.arguments, self.shown)
         if self.entry.is_deferred:
             self.approve_or_defer()
         return bound
@@ -145,9 +150,8 @@ class ToolRun:
     def announce(self) -> None:
         """tool_called is only for a call that will run, and is sent outside its transaction."""
         if self._bound is None:  # So it has to be tried first.
-            with suppress(_TrialOver), transactions.atomic(self._databases, self.state, self.name):
+            with transactions.rolled_back(self._databases, self.state, self.name):
                 self.prepare()
-                raise _TrialOver
         if self.state.cancelled:
             raise Stopped
         self.record.announce()

@@ -32,6 +32,7 @@ class CallState:
     """What a Context talks to. As it stands it has no client; a subclass may bring one."""
 
     caller: Caller  # Identified afresh for each run.
+    is_rehearsing = False
 
     def __init__(self) -> None:
         self.answers = Answers()
@@ -94,7 +95,8 @@ class CallState:
         return self.answers.ask(self.caller, question, key)
 
     def defer(self) -> None:
-        raise Deferred("ctx.defer() is for a tool that is declared with background='on_demand'.")
+        if not self.is_rehearsing:
+            raise Deferred("ctx.defer() is for a tool with background='on_demand'.")
 
     def check_request(self, target: Declaration, arguments: JSON, *, read_only: bool) -> None:
         """Take up whatever came with the call besides its arguments. Raises MCPError."""

@@ -1,7 +1,7 @@
 """A tool's transaction, which may span databases, and what can truly be said of how it ended."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -14,6 +14,10 @@ from mcp_tools.models import SpentState, ToolCall, sqlite
 NO_EFFECT = "It changed nothing."
 _CHECK = "so check before calling it again."
 _POSTGRES_ABORTED = 3  # libpq's PQTRANS_INERROR.
+
+
+class _RollBack(Exception):
+    pass
 
 
 def databases(with_audit: bool) -> list[str]:
@@ -61,6 +65,13 @@ def atomic(aliases: list[str], state: CallState, subject: str) -> Iterator[None]
             raise failures.CommitFailed(effect) from error
         else:
             raise
+
+
+@contextmanager
+def rolled_back(aliases: list[str], state: CallState, subject: str) -> Iterator[None]:
+    with suppress(_RollBack), atomic(aliases, state, subject):
+        yield
+        raise _RollBack
 
 
 def check_intact() -> None:

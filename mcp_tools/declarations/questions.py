@@ -44,10 +44,11 @@ class Question:
     params: JSON
     # Turns the client's result into the handler's. Raises ValueError if it is not valid.
     read: Callable[[JSON], Any]
+    gist: str = ""  # What an answer is for, if the message has parts that may change meanwhile.
 
     @cached_property
     def digest(self) -> str:
-        params = self.params
+        params = {**self.params, "message": self.gist} if self.gist else self.params
         if params.get("requestedSchema") == YES_OR_NO:
             # A requestState from a server that asks with an empty form must still be answerable.
             params = {**params, "requestedSchema": _EMPTY_FORM}

@@ -1,4 +1,5 @@
 from mcp_tools.models.audit import CallHistory, Overview, ToolCall
+from mcp_tools.models.changes import Change
 from mcp_tools.models.coordination import Cancellation, Event, PushedQuestion, SpentState
 from mcp_tools.models.sessions import Session, Subscription
 from mcp_tools.models.stored import Heartbeat, StoredCall
@@ -9,6 +10,7 @@ __all__ = [
     "AccessToken",
     "CallHistory",
     "Cancellation",
+    "Change",
     "ConnectedApp",
     "Event",
     "Heartbeat",

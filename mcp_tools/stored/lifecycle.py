@@ -14,16 +14,17 @@ from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
-from django.db import router
+from django.db import router, transaction
 from django.utils import timezone
 
 from mcp_tools import bus
-from mcp_tools.calls import transactions
+from mcp_tools.calls import history, transactions
 from mcp_tools.calls.redaction import storable
 from mcp_tools.conf import get_settings
 from mcp_tools.models import StoredCall
 from mcp_tools.models.audit import Outcome
 from mcp_tools.models.base import primary
+from mcp_tools.models.sqlite import writing
 from mcp_tools.models.stored import OPEN, Status
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.numbers import with_digits
@@ -76,7 +77,10 @@ def move(call: StoredCall, status: Status, **values: Any) -> bool:
 
 def end(call: StoredCall, status: Status, outcome: Outcome, message: str, **values: Any) -> bool:
     """End a call from outside its run, and its audit row with it."""
-    return move(call, status, message=storable(message), **values)
+    with writing(StoredCall), transaction.atomic(router.db_for_write(StoredCall)):
+        if has_ended := move(call, status, message=storable(message), **values):
+            history.end_call(call.pk, outcome, message, approver=call.approver)
+    return has_ended
 
 
 def cancel(call: StoredCall, reason: str) -> StoredCall:

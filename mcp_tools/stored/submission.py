@@ -50,16 +50,17 @@ class Submission(RunInSite):
         _check_room(self.caller)
         call, answers = self._row(), self.state.answers
         databases = transactions.databases(self.record.is_stored)
-        with transactions.atomic(databases, self.state, self.name):
+        with self.record.recording(), transactions.atomic(databases, self.state, self.name):
             if answers.is_replayable and not self.has_spent:
                 answers.spend()
             call.save(force_insert=True)
             self.state.settle()
-            self.record.finish(Outcome.ASKED)
+            self.record.save_in_transaction({}, Outcome.WAITING)
             if call.status == Status.QUEUED:
                 queue.enqueue(call.pk)
             else:
                 approvals.announce(call)
+        self.record.finish(Outcome.WAITING)
         return call
 
     def _row(self) -> StoredCall:
@@ -85,6 +86,7 @@ class Submission(RunInSite):
             arguments=numbers.encode(self.arguments),
             answers=json.dumps(numbers.with_digits(self.state.answers.dump())),
             permission=entry.approval,
+            rehearsal=json.dumps(self.shown) if self.shown else "",
             status=status,
             expires_at=lifecycle.deadline(status),
         )

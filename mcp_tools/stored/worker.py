@@ -12,6 +12,7 @@ from mcp_tools.calls import transactions
 from mcp_tools.calls.access import Refused
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.redaction import storable
+from mcp_tools.calls.rehearsal import Diverged
 from mcp_tools.calls.state import CallState, Deferred, Stop, Stopped
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.questions import Pending
@@ -27,6 +28,7 @@ from mcp_tools.stored.runs import RunInSite
 from mcp_tools.threads.timers import Timer
 
 HANG_GRACE = 5
+DIVERGED = "It was approved, but would by then have changed other rows than were shown."
 
 
 class CannotRun(Exception):
@@ -84,12 +86,18 @@ class StoredState(CallState):
 
 class StoredRun(RunInSite):
     state: StoredState
+    _note = ""  # Why it needs approval once more.
 
     def __init__(self, state: StoredState, entry: Entry, call: StoredCall) -> None:
         super().__init__(state, entry, numbers.decode(call.arguments.encode()))
         self.call, timeout = call, entry.tool.timeout
         self.time_limit = get_settings().BACKGROUND_TIMEOUT if timeout == -1 else timeout
         self._claim = 0  # The version of the row for as long as this run has it.
+        self._is_approved = approvals.is_approved(call, entry.approval or call.permission)
+        self.record.is_admitted, self.record.can_lapse = True, False
+        if self._is_approved:
+            self.record.approver = call.approver
+            self.shown = json.loads(call.rehearsal) if call.rehearsal else None
 
     def run_to_rest(self) -> None:
         """Run until the call ends, or has to wait for someone."""
@@ -125,8 +133,14 @@ class StoredRun(RunInSite):
         pass  # The call was counted when it was stored.
 
     def approve_or_defer(self) -> None:
-        if self.entry.approval and not approvals.is_approved(self.call, self.entry.approval):
+        if self.entry.approval and not self._is_approved:
             raise Deferred
+
+    def fail(self, error: BaseException) -> JSON:
+        if isinstance(error, Diverged) and self.entry.approval and not self.state.stopped:
+            self.shown, self._note = error.changes, DIVERGED
+            raise Deferred from error
+        return super().fail(error)
 
     def settle(self, result: JSON) -> None:
         self.state.settle()
@@ -144,7 +158,15 @@ class StoredRun(RunInSite):
         self._wait(Status.INPUT_REQUIRED, questions=json.dumps(questions))
 
     def _await_approval(self) -> None:
-        if self._wait(Status.AWAITING_APPROVAL, permission=self.entry.approval, seal=""):
+        self.record.finish(Outcome.WAITING, detail=self._note)
+        if self._wait(
+            Status.AWAITING_APPROVAL,
+            permission=self.entry.approval,
+            rehearsal=json.dumps(self.shown) if self.shown else "",
+            message=self._note,
+            approver="",
+            seal="",
+        ):
             approvals.announce(self.call)
 
     def _wait(self, status: Status, **values: Any) -> bool:
