@@ -1,9 +1,11 @@
+import csv
 import time
 from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Annotated
 
 from django.db.models import F, Q, Sum
+from django.http import HttpResponse
 from django.utils import timezone
 from pydantic import AliasPath, BaseModel, Field
 
@@ -113,6 +115,53 @@ def report_sales(ctx: Context, weeks: Annotated[int, Field(ge=1, le=26)] = 4) ->
             break
         time.sleep(0.4)  # The shop is too small to be slow, and there is progress to show.
     return totals
+
+
+@tool(annotations=Hint.READ_ONLY | ~Hint.OPEN_WORLD, permission="shop.view_order", background=True)
+def export_orders(ctx: Context, status: Order.Status | None = None) -> HttpResponse:
+    """Export orders as a CSV file. This runs in the background.
+
+    Args:
+        status: Only orders in this state.
+    """
+    orders = Order.objects.prefetch_related("lines")
+    if status:
+        orders = orders.filter(status=status)
+    disposition = {"Content-Disposition": 'attachment; filename="orders.csv"'}
+    response = HttpResponse(content_type="text/csv", headers=disposition)
+    writer = csv.writer(response)
+    writer.writerow(["order", "customer", "placed", "status", "total"])
+    for done, order in enumerate(orders, 1):
+        placed = order.placed_at.date()
+        writer.writerow([order.pk, order.customer_id, placed, order.status, order.total])
+        ctx.progress(done, len(orders), "Exporting orders")
+        if ctx.cancelled:
+            break
+        time.sleep(0.2)  # As above: long enough to watch in the admin.
+    return response
+
+
+@tool(
+    annotations=Hint.DESTRUCTIVE | ~Hint.OPEN_WORLD,
+    permission="shop.change_product",
+    approval="shop.change_product",
+    rehearse=True,
+)
+def change_prices(
+    category: Product.Category, percent: Annotated[Decimal, Field(ge=-90, le=100)]
+) -> dict[str, Decimal]:
+    """Change the price of every product in a category, once someone else approves.
+
+    Args:
+        category: Which shelf to reprice.
+        percent: How much to add. A negative number lowers the prices.
+    """
+    products = Product.objects.select_for_update().filter(category=category)
+    for product in products:
+        product.price = round(product.price * (100 + percent) / 100, 2)
+        product.full_clean()
+        product.save(update_fields=["price"])
+    return {product.sku: product.price for product in products}
 
 
 @resource("shop://products/{sku}", permission="shop.view_product", mime_type="text/markdown")

@@ -133,6 +133,8 @@ class Model(ThreadingHTTPServer):
         if turn == len(self.calls):
             return format.say(DONE)
         name, arguments = self.calls[turn]
+        if callable(arguments):  # They depend on what the calls before it gave.
+            arguments = arguments(self.results)
         return format.call(f"call_{turn}", self.prefix + name, arguments)
 
 

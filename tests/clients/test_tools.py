@@ -1,6 +1,7 @@
 """Each real client, set up from `manage.py mcp config`, against a stand-in model."""
 
 import json
+import re
 
 import pytest
 
@@ -38,7 +39,7 @@ def test_a_client_lists_reads_writes_and_is_refused(client, site, revision, unco
         ("track_parcel", {"recipient": "José", "code": "LIS-42"}),
     )
 
-    assert client.model.tools.keys() == notes.tools.keys()
+    assert client.model.tools.keys() == {*notes.tools, "check_call", "cancel_call"}
     schema = client.model.tools["track_parcel"]
     assert schema["required"] == ["recipient", "code"]
     assert schema["properties"]["max_price"]["type"] == "number"
@@ -73,6 +74,25 @@ def test_codex_does_not_confirm_by_itself_when_set_never_to_ask(client, site):
     never = ["-c", 'approval_policy="never"', "--sandbox", "danger-full-access"]
     assert client.converse(("delete_notes", {}), options=never) == [DECLINED]
     assert site.sql(NOTES) == ["Buy milk"]
+
+
+@pytest.mark.parametrize("kind", [GeminiCLI, Opencode])
+def test_a_client_that_cannot_ask_gets_the_result_of_an_approved_call(client, site):
+    before = []
+
+    def once_approved(results):
+        call_id = re.search(r'"call_id": ?"(\w+)"', results[0])[1]
+        before.extend(site.sql(NOTES))
+        site.manage("mcp", "approve", call_id, "--user", "boss@example.com")
+        return {"call_id": call_id, "wait": 30}
+
+    asked, result = client.converse(
+        ("rewrite_notes", {"text": "Buy tea"}), ("check_call", once_approved)
+    )
+
+    assert json.loads(asked)["status"] == "awaiting_approval" and before == ["Buy milk"]
+    assert result == "Rewrote 1."
+    assert site.sql(NOTES) == ["Buy tea"]
 
 
 @pytest.mark.parametrize("kind", ATTEND)

@@ -76,6 +76,12 @@ def add_note(text: Annotated[str, AfterValidator(_not_shouted)]) -> NewNote:
     return NewNote(text=Note.objects.create(text=text).text)
 
 
+@notes.tool(annotations=Hint.DESTRUCTIVE, approval=True)
+def rewrite_notes(text: str) -> str:
+    """Give every note the same text."""
+    return f"Rewrote {Note.objects.update(text=text)}."
+
+
 @notes.tool(annotations=Hint.DESTRUCTIVE, confirm="Delete every note?")
 def delete_notes() -> str:
     """Delete every note."""

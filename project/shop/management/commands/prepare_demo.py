@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from django.conf import settings
-from django.contrib.auth.models import User
+from django.contrib.auth.models import Permission, User
 from django.core.management import call_command
 from django.core.management.base import BaseCommand, CommandParser
 from django.db import transaction
@@ -47,12 +47,17 @@ class Command(BaseCommand):
         saved = settings.DATA_DIR / "credentials"
         if not (saved.exists() and User.objects.filter(username="admin").exists()):
             saved.write_text("\n".join(self._make_admin()))
+        second = settings.DATA_DIR / "manager-password"
+        if not (second.exists() and User.objects.filter(username="manager").exists()):
+            second.write_text(self._make_manager())
         if not Product.objects.exists():
             self._stock_the_shop()
         password, token = saved.read_text().split()
         site = f"http://127.0.0.1:{port}"
         self.stdout.write(f"\nShop:   {site}/\nAdmin:  {site}/admin/  (admin / {password})")
-        self.stdout.write(f"Token:  {token}\n\nConnect Claude Code:\n")
+        self.stdout.write(f"Token:  {token}")
+        self.stdout.write(f"\nTo approve admin's price changes: manager / {second.read_text()}")
+        self.stdout.write("\nConnect Claude Code:\n")
         call_command(
             "mcp", "config", "claude-code", "--url", site, "--token", token, stdout=self.stdout
         )
@@ -64,6 +69,16 @@ class Command(BaseCommand):
         admin.save()
         call_command("mcp", "token", "admin", "--name", "Demo", stdout=(token := io.StringIO()))
         return password, token.getvalue().strip()
+
+    def _make_manager(self) -> str:
+        """Nobody may approve their own call, so the shop needs a second person."""
+        manager, _ = User.objects.get_or_create(username="manager", is_staff=True)
+        manager.set_password(password := secrets.token_urlsafe(12))
+        manager.save()
+        manager.user_permissions.add(
+            Permission.objects.get_by_natural_key("change_product", "shop", "product")
+        )
+        return password
 
     @transaction.atomic
     def _stock_the_shop(self) -> None:

@@ -1,0 +1,156 @@
+"""The calls that await approval. The permission that a call names is all that it takes."""
+
+from functools import wraps
+from typing import Any
+
+from django import forms
+from django.contrib import admin, messages
+from django.db.models import Count, QuerySet
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.utils.text import normalize_newlines
+from django.utils.translation import gettext_lazy as _
+
+from mcp_tools.admin.base import time_column
+from mcp_tools.admin.stored_pages import VIEW_CALLS, StoredCallPages
+from mcp_tools.admin.tool_lists import declared_tools
+from mcp_tools.admin.writes import queued
+from mcp_tools.declarations.tools import APPROVE_CALL
+from mcp_tools.models import Approval, StoredCall
+from mcp_tools.models.base import primary
+from mcp_tools.models.stored import Status
+from mcp_tools.stored import approvals
+
+
+class DecisionForm(forms.Form):
+    decision = forms.ChoiceField(choices=[("approve", "approve"), ("reject", "reject")])
+    version = forms.IntegerField()
+    reason = forms.CharField(required=False)
+
+
+class ApprovalAdmin(StoredCallPages):
+    list_display = ["name", "caller_and_client", "decider", "asked", "expires"]
+    ordering = ["created_at"]
+
+    def has_module_permission(self, request: HttpRequest) -> bool:
+        return True  # The permission that a call names may be any app's.
+
+    def get_model_perms(self, request: HttpRequest) -> dict[str, bool]:
+        """For the menu, which every admin page builds. Only the index and our own may query."""
+        is_listed = request.user.has_perm(APPROVE_CALL) or request.user.has_perm(VIEW_CALLS)
+        if not is_listed and _page_name(request).startswith("mcp_tools_approval_"):
+            is_listed = self.has_view_permission(request)
+        elif not is_listed and _is_an_index(request):
+            is_listed = bool(_count_for(request))
+        return {"add": False, "change": False, "delete": False, "view": is_listed}
+
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        user = request.user
+        if user.has_perm(APPROVE_CALL) or user.has_perm(VIEW_CALLS):
+            return True
+        declared = {tool.approval for _registry, tool in declared_tools().values()}
+        named = (each for each in declared if isinstance(each, str))
+        return any(map(user.has_perm, named)) or self.visible_calls(request).exists()
+
+    def visible_calls(self, request: HttpRequest) -> QuerySet[Any]:
+        """Decided ones too, so that an approver can see how a call ended."""
+        calls: QuerySet[Any] = primary(Approval).exclude(permission="")
+        return calls if request.user.has_perm(VIEW_CALLS) else _held_by(request.user, calls)
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
+        return super().get_queryset(request).filter(pk__in=approvals.pending())
+
+    @queued
+    def call_view(self, request: HttpRequest, call_id: str) -> HttpResponse:
+        if (call := self.find(request, call_id)) is None:
+            return self.not_found(request)
+        if request.method == "POST":
+            try:
+                self._decide(request, call)
+                return HttpResponseRedirect(request.path)
+            except approvals.CannotDecide as refusal:
+                self.message_user(request, str(refusal), messages.ERROR)
+                call = self.find(request, call_id) or call
+        is_awaiting = call.status == Status.AWAITING_APPROVAL
+        obstacle = approvals.obstacle(call, request.user)
+        return self.render_call(
+            request,
+            "approval/call.html",
+            call,
+            may_decide=is_awaiting and not obstacle,
+            obstacle=obstacle if is_awaiting else "",
+            reason=request.POST.get("reason", ""),
+            max_reason_length=approvals.MAX_REASON_LENGTH,
+        )
+
+    def _decide(self, request: HttpRequest, call: StoredCall) -> None:
+        form, user = DecisionForm(request.POST), request.user
+        if not form.is_valid():
+            default = _("The form was incomplete, so nothing was decided.")
+            raise approvals.CannotDecide(form.errors.get("reason", [default])[0])
+        is_approval = form.cleaned_data["decision"] == "approve"
+        version = form.cleaned_data["version"]
+        # A browser shows the reply to the second click of two, so that has to say the same.
+        if not _has_decided(user, call, is_approval=is_approval):
+            if is_approval:
+                approvals.approve(call.pk, user, version)
+            else:
+                reason = normalize_newlines(form.cleaned_data["reason"])
+                approvals.reject(call.pk, user, reason, version)
+            history = _("Approved.") if is_approval else _("Rejected.")
+            self.log_changes(request, [call], history)
+        message = _("You approved this call.") if is_approval else _("You rejected this call.")
+        self.message_user(request, message)
+
+    expires = time_column("expires_at", _("expires"))
+
+    @admin.display(description=_("approval needs"), ordering="permission")
+    def decider(self, call: StoredCall) -> str:
+        return call.permission
+
+
+def show_count(site: admin.AdminSite) -> None:
+    """On the site's index, put the number of calls that the user can decide beside Approvals."""
+    get_app_list = site.get_app_list
+
+    # Django has no hook for one entry's label, and a template of ours would lose to the admin's.
+    @wraps(get_app_list)
+    def get_app_list_with_count(request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+        app_list = get_app_list(request, *args, **kwargs)
+        if _is_an_index(request):
+            for entry in (entry for app in app_list for entry in app["models"]):
+                if entry.get("model") is Approval and (count := _count_for(request)):
+                    entry["name"] = f"{entry['name']} ({count})"
+        return app_list
+
+    site.get_app_list = get_app_list_with_count  # type: ignore[method-assign]
+
+
+def _count_for(request: Any) -> int:
+    if not hasattr(request, "_mcp_approvals"):  # An index builds its menu twice.
+        others = approvals.pending().exclude(user_id=request.user.pk).order_by()
+        counts = others.values_list("permission").annotate(Count("pk"))
+        request._mcp_approvals = sum(n for needed, n in counts if request.user.has_perm(needed))
+    count: int = request._mcp_approvals
+    return count
+
+
+def _held_by(user: Any, calls: QuerySet[Any]) -> QuerySet[Any]:
+    named = calls.order_by().values_list("permission", flat=True).distinct()
+    return calls.filter(permission__in=[each for each in named if user.has_perm(each)])
+
+
+def _has_decided(user: Any, call: StoredCall, *, is_approval: bool) -> bool:
+    if call.status == Status.AWAITING_APPROVAL or call.approver != user.get_username():
+        return False
+    return bool(call.seal) if is_approval else call.status == Status.REJECTED
+
+
+def _is_an_index(request: HttpRequest) -> bool:
+    match = request.resolver_match
+    is_ours = match is not None and match.kwargs.get("app_label") == "mcp_tools"
+    return _page_name(request) == "index" or (_page_name(request) == "app_list" and is_ours)
+
+
+def _page_name(request: HttpRequest) -> str:
+    match = request.resolver_match
+    return (match.url_name or "") if match and "admin" in match.app_names else ""
