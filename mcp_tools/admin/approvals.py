@@ -1,5 +1,6 @@
 """The calls that await approval. The permission that a call names is all that it takes."""
 
+import json
 from functools import wraps
 from typing import Any
 
@@ -7,10 +8,12 @@ from django import forms
 from django.contrib import admin, messages
 from django.db.models import Count, QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
-from django.utils.text import normalize_newlines
+from django.utils.html import format_html
+from django.utils.text import Truncator, normalize_newlines
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.admin.base import time_column
+from mcp_tools.admin.changes import present_changes
 from mcp_tools.admin.stored_pages import VIEW_CALLS, StoredCallPages
 from mcp_tools.admin.tool_lists import declared_tools
 from mcp_tools.admin.writes import queued
@@ -19,6 +22,7 @@ from mcp_tools.models import Approval, StoredCall
 from mcp_tools.models.base import primary
 from mcp_tools.models.stored import Status
 from mcp_tools.stored import approvals
+from mcp_tools.stored.display import visible, visible_data
 
 
 class DecisionForm(forms.Form):
@@ -28,7 +32,7 @@ class DecisionForm(forms.Form):
 
 
 class ApprovalAdmin(StoredCallPages):
-    list_display = ["name", "caller_and_client", "decider", "asked", "expires"]
+    list_display = ["name", "summary", "caller_and_client", "asked", "expires"]
     ordering = ["created_at"]
 
     def has_module_permission(self, request: HttpRequest) -> bool:
@@ -78,9 +82,17 @@ class ApprovalAdmin(StoredCallPages):
             call,
             may_decide=is_awaiting and not obstacle,
             obstacle=obstacle if is_awaiting else "",
+            changes=self._rehearsal(request, call, is_approver=not obstacle),
             reason=request.POST.get("reason", ""),
             max_reason_length=approvals.MAX_REASON_LENGTH,
         )
+
+    def _rehearsal(self, request: HttpRequest, call: StoredCall, *, is_approver: bool) -> Any:
+        """An approver sees the values of any model, since those are what they agree to."""
+        if not call.rehearsal:
+            return None
+        changes = visible_data(json.loads(call.rehearsal))
+        return present_changes(changes, request, self.admin_site, with_all_values=is_approver)
 
     def _decide(self, request: HttpRequest, call: StoredCall) -> None:
         form, user = DecisionForm(request.POST), request.user
@@ -103,9 +115,10 @@ class ApprovalAdmin(StoredCallPages):
 
     expires = time_column("expires_at", _("expires"))
 
-    @admin.display(description=_("approval needs"), ordering="permission")
-    def decider(self, call: StoredCall) -> str:
-        return call.permission
+    @admin.display(description=_("arguments"))
+    def summary(self, call: StoredCall) -> str:
+        text = json.dumps(call.shown_arguments, ensure_ascii=False)
+        return format_html('<code dir="ltr">{}</code>', visible(Truncator(text).chars(80)))
 
 
 def show_count(site: admin.AdminSite) -> None:

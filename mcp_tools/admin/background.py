@@ -39,6 +39,9 @@ class StoredCallAdmin(StoredCallPages):
         kept: QuerySet[Any] = calls.filter(status__in=OPEN)
         return kept | calls.filter(expires_at__gt=timezone.now())
 
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
+        return super().get_queryset(request).defer("masked_arguments")
+
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         if self.has_view_permission(request):
             recovery.sweep()

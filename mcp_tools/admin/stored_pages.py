@@ -22,7 +22,7 @@ from mcp_tools.stored.display import has_error_result, visible, visible_json
 VIEW_CALLS = "mcp_tools.view_storedcall"
 
 # A list needs none of these, and each may be megabytes long.
-_BULKY = ["arguments", "masked_arguments", "answers", "questions", "replies", "rehearsal", "result"]
+_BULKY = ["arguments", "answers", "questions", "replies", "rehearsal", "result"]
 _TINTS: dict[str, str] = {
     Status.AWAITING_APPROVAL: "mcp-invalid",
     Status.INPUT_REQUIRED: "mcp-invalid",
@@ -37,7 +37,6 @@ class StoredCallPages(ReadOnlyAdmin):
     list_per_page = 50
     search_fields = ["id", "tool", "username", "client", "token_name"]
     search_help_text = _("By tool, user, client, token or call ID.")
-    show_full_result_count = False
 
     class Media:
         css = {"all": ["mcp_tools/admin.css", "mcp_tools/stored.css"]}
@@ -81,7 +80,9 @@ class StoredCallPages(ReadOnlyAdmin):
         ids = [each for each in request.GET.getlist("id")[: self.list_per_page] if each.isalnum()]
         calls = self.visible_calls(request).filter(pk__in=ids)
         recovery.sweep(calls)
-        return JsonResponse({call.pk: self.state(call) for call in calls.defer(*_BULKY)})
+        return JsonResponse(
+            {call.pk: self.state(call) for call in calls.defer(*_BULKY, "masked_arguments")}
+        )
 
     def find(self, request: HttpRequest, call_id: str) -> StoredCall | None:
         if not self.has_view_permission(request):

@@ -27,6 +27,15 @@ def visible_json(value: Any) -> str:
     return "\n".join(map(visible, lines))
 
 
+def visible_data(value: Any) -> Any:
+    """JSON data for a page that lays it out itself. Text keeps its line breaks."""
+    if isinstance(value, dict):
+        return {visible(key): visible_data(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(visible_data, value))
+    return "\n".join(map(visible, value.split("\n"))) if isinstance(value, str) else value
+
+
 def has_error_result(call: StoredCall) -> bool:
     return call.status == Status.FINISHED and bool(json.loads(call.result).get("isError"))
 

@@ -9,6 +9,7 @@ from pydantic import SecretStr
 from mcp_tools.models import Heartbeat, StoredCall
 from mcp_tools.testing import MCPClient
 from tests.admin.conftest import url
+from tests.site.desk.models import Note
 from tests.stored.conftest import age, notes, start, write
 from tests.support.http import text_of
 
@@ -155,6 +156,24 @@ def test_an_agents_text_is_shown_whole_and_hides_nothing(browser, registry, mcp)
     assert "hunter2" not in page and "hides a value" in page
     for shown in (page, browser.get(url(LIST)).text):
         assert r"&lt;i&gt;\u202e" in shown and "\u202e" not in shown
+
+
+def test_an_approver_sees_a_rehearsals_values_and_a_viewer_only_their_models(
+    browser, become, registry, mcp
+):
+    @registry.tool(approval=True, rehearse=True)
+    def shout() -> None:
+        Note.objects.update(text="<b>MILK\u202e")
+
+    Note.objects.create(text="Buy milk")
+    address = url("approval_change", start(mcp, "shout"))
+    for codenames in (["approve_call"], ["view_storedcall", "view_note"]):
+        become(*codenames)
+        page = browser.get(address).text
+        assert "Buy milk" in page and r"&lt;b&gt;MILK\u202e" in page and "\u202e" not in page
+    become("view_storedcall")
+    page = browser.get(address).text
+    assert "in a rehearsal" in page and "milk" not in page.lower()
 
 
 class TestBackgroundCalls:

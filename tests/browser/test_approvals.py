@@ -36,6 +36,9 @@ def result_of(server, call_id):
 def test_approving(page, server):
     call_id = open_request(page, server, "<script>alert(1)</script>")
     expect(page.locator(".mcp-arguments")).to_contain_text('"<script>alert(1)</script>"')
+    expect(page.locator(".mcp-changes tbody td")).to_have_text(
+        ["Buy milk", "<script>alert(1)</script>"]
+    )
     page.get_by_role("button", name="Approve").dblclick()
     expect(page.locator(".mcp-state")).to_have_text("Finished", timeout=PATIENCE)
     expect(page.locator(".messagelist .error")).to_have_count(0)

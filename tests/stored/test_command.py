@@ -6,6 +6,7 @@ from django.core.management import CommandError, call_command
 
 from mcp_tools.models import StoredCall
 from mcp_tools.testing import MCPClient
+from tests.site.desk.models import Note
 from tests.stored.conftest import notes, start, write
 from tests.support.http import text_of
 
@@ -40,6 +41,18 @@ def test_pending_lists_requests_and_on_request_the_running_calls(registry, mcp, 
         (call_id, "awaiting_approval", {"text": "a"}),
         (queued, "queued", {"text": "b"}),
     ]
+
+
+def test_pending_shows_what_a_rehearsal_changed(registry, mcp):
+    @registry.tool(approval=True, rehearse=True)
+    def shout() -> None:
+        Note.objects.update(text="MILK")
+
+    Note.objects.create(text="milk")
+    start(mcp, "shout")
+    assert '  |   text: "milk" → "MILK"' in command("pending").splitlines()
+    (row,) = json.loads(command("pending", "--json"))[0]["rehearsal"]["rows"]
+    assert row["fields"] == [{"name": "text", "old": "milk", "new": "MILK"}]
 
 
 def test_pending_says_when_there_is_nothing(db):

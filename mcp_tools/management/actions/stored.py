@@ -10,6 +10,7 @@ from typing import Any
 from django.core.management.base import CommandError
 from django.utils import dateformat, timezone
 
+from mcp_tools.calls.changes.data import as_lines
 from mcp_tools.management.actions.base import Actions, find_user
 from mcp_tools.management.following import text_of
 from mcp_tools.models import StoredCall
@@ -114,6 +115,9 @@ class StoredCallActions(Actions):
             self._quoted([f"{name}: {visible_json(v)}" for name, v in facts.items() if v != ""])
         )
         lines += ["  Arguments:", self._quoted(visible_json(call.shown_arguments).split("\n"))]
+        if call.rehearsal:
+            changes = as_lines(json.loads(call.rehearsal)) or ["Nothing."]
+            lines += ["  It would change:", self._quoted(changes)]
         return "\n".join(lines)
 
     def _quoted(self, lines: list[str]) -> str:
@@ -134,6 +138,7 @@ def _as_json(call: StoredCall) -> JSON:
         "client": call.client,
         "token_name": call.token_name,
         "arguments": call.shown_arguments,
+        "rehearsal": json.loads(call.rehearsal or "null"),
         "permission": call.permission,
         "approver": call.approver,
         "progress": _progress(call),
