@@ -4,7 +4,7 @@ from django.db import migrations
 class Migration(migrations.Migration):
 
     dependencies = [
-        ('mcp_tools', '0004_stored_calls'),
+        ('mcp_tools', '0006_changes'),
     ]
 
     operations = [
