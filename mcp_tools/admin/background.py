@@ -2,7 +2,7 @@ from typing import Any
 
 from django.contrib import admin, messages
 from django.core.exceptions import PermissionDenied
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseNotAllowed, HttpResponseRedirect
 from django.urls import URLPattern
 from django.utils import timezone
@@ -35,9 +35,8 @@ class StoredCallAdmin(StoredCallPages):
         return [*super().get_urls(), cancel]
 
     def visible_calls(self, request: HttpRequest) -> QuerySet[Any]:
-        calls = primary(StoredCall)
-        kept: QuerySet[Any] = calls.filter(status__in=OPEN)
-        return kept | calls.filter(expires_at__gt=timezone.now())
+        calls: QuerySet[Any] = primary(StoredCall)
+        return calls.filter(Q(status__in=OPEN) | Q(expires_at__gt=timezone.now()))
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
         return super().get_queryset(request).defer("masked_arguments")

@@ -13,7 +13,7 @@ from django.utils.text import capfirst
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.admin.base import ReadOnlyAdmin, badge, shown_time, time_column
-from mcp_tools.calls.redaction import MASK
+from mcp_tools.calls.secret_text import MASK
 from mcp_tools.models import StoredCall
 from mcp_tools.models.stored import Status
 from mcp_tools.stored import heartbeats, recovery
@@ -55,7 +55,8 @@ class StoredCallPages(ReadOnlyAdmin):
     def route(self, pattern: str, view: Any, name: str) -> URLPattern:
         # Looking at a call may move it on, and on SQLite that write has to begin its transaction.
         view = non_atomic_requests(self.admin_site.admin_view(view))
-        return path(pattern, view, name=f"mcp_tools_{self.opts.model_name}_{name}")
+        route: URLPattern = path(pattern, view, name=f"mcp_tools_{self.opts.model_name}_{name}")
+        return route
 
     def own_url(self, name: str, *args: Any) -> str:
         return self.url(f"{self.opts.model_name}_{name}", *args)

@@ -119,7 +119,7 @@ def test_approval_can_be_required_and_lifted_but_not_the_codes(declare, clerk):
     agent = MCPClient(clerk)
     assert "write needs approval." in command("require_approval", "write*")
     assert agent.call_tool("write", text="a").structured_content["status"] == "awaiting_approval"
-    assert command("lift_approval", "write*").splitlines() == [
+    assert command("lift_approval", "write", "*_guarded").splitlines() == [
         "write needs no approval.",
         "write_guarded still needs approval, because its code requires that.",
     ]
