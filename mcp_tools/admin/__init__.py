@@ -3,19 +3,32 @@
 from django.apps import apps
 from django.contrib import admin
 
+from mcp_tools.admin.approvals import ApprovalAdmin, show_count
+from mcp_tools.admin.background import StoredCallAdmin
 from mcp_tools.admin.calls import ToolCallAdmin
 from mcp_tools.admin.connected_apps import ConnectedAppAdmin
 from mcp_tools.admin.overview import OverviewAdmin
 from mcp_tools.admin.sessions import SessionAdmin
 from mcp_tools.admin.tokens import AccessTokenAdmin
 from mcp_tools.admin.tools import ToolSettingAdmin
-from mcp_tools.models import AccessToken, ConnectedApp, Overview, Session, ToolCall, ToolSetting
+from mcp_tools.models import (
+    AccessToken,
+    Approval,
+    ConnectedApp,
+    Overview,
+    Session,
+    StoredCall,
+    ToolCall,
+    ToolSetting,
+)
 
 __all__ = [
     "AccessTokenAdmin",
+    "ApprovalAdmin",
     "ConnectedAppAdmin",
     "OverviewAdmin",
     "SessionAdmin",
+    "StoredCallAdmin",
     "ToolCallAdmin",
     "ToolSettingAdmin",
     "register",
@@ -24,11 +37,14 @@ __all__ = [
 
 def register(site: admin.AdminSite) -> None:
     site.register(AccessToken, AccessTokenAdmin)
+    site.register(Approval, ApprovalAdmin)
     site.register(ConnectedApp, ConnectedAppAdmin)
     site.register(Overview, OverviewAdmin)
     site.register(Session, SessionAdmin)
+    site.register(StoredCall, StoredCallAdmin)
     site.register(ToolCall, ToolCallAdmin)
     site.register(ToolSetting, ToolSettingAdmin)
+    show_count(site)
 
 
 if apps.is_installed("django.contrib.admin"):

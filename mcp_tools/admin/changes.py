@@ -22,10 +22,16 @@ from mcp_tools.models.changes import Action
 TEMPLATE = "admin/mcp_tools/changes.html"
 
 
-def present_changes(changes: Changes, request: HttpRequest, site: AdminSite) -> dict[str, Any]:
-    """What TEMPLATE takes as `changes`. It has values only of models that the user may view."""
+def present_changes(
+    changes: Changes, request: HttpRequest, site: AdminSite, *, with_all_values: bool = False
+) -> dict[str, Any]:
+    """What TEMPLATE takes as `changes`. By default, values only of models the user may view."""
     labels = {row["model"] for row in changes["rows"]}
-    viewable = {label for label in labels if may_view(data.find_model(label), request, site)}
+    viewable = {
+        label
+        for label in labels
+        if with_all_values or may_view(data.find_model(label), request, site)
+    }
     has_calls = request.user.has_perm("mcp_tools.view_toolcall")
     calls_url = _url(site, "mcp_tools_toolcall_changelist") if has_calls else ""
     return {

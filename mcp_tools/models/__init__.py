@@ -1,3 +1,4 @@
+from mcp_tools.models.approvals import Approval
 from mcp_tools.models.audit import CallHistory, Overview, ToolCall
 from mcp_tools.models.changes import Change
 from mcp_tools.models.coordination import Cancellation, Event, PushedQuestion, SpentState
@@ -8,6 +9,7 @@ from mcp_tools.models.tool_settings import ToolSetting
 
 __all__ = [
     "AccessToken",
+    "Approval",
     "CallHistory",
     "Cancellation",
     "Change",

@@ -9,13 +9,15 @@ from importlib import import_module
 
 import pytest
 from django.core.management import call_command
+from django.db.models import Value
+from django.db.models.functions import Concat
 from django.db.models.signals import post_save
 from django.urls import get_resolver
 
 import mcp_tools
 from mcp_tools.conf import Settings
 from mcp_tools.models import AccessToken
-from mcp_tools.signals import tool_finished
+from mcp_tools.signals import approval_requested, tool_finished
 from mcp_tools.testing import MCPClient
 from tests.oauth.flows import Agent
 from tests.support.docs import blocks_of
@@ -34,6 +36,7 @@ CALLS = {
     "check_shelves": ({}, '["'),
     "reprice_product": ({"sku": "teapot"}, "€9.5"),
     "launch_product": (PRODUCT | {"sku": "cup"}, "Mug is on sale."),
+    "set_price": ({"sku": "teapot", "price": "20.00"}, "awaiting_approval"),
     "create_item": (PRODUCT, '"sku":"mug"'),
     "destroy_item": ({"id": 1000}, "Done."),
     "list_item": ({"search": "teapot"}, '"count":1'),
@@ -55,7 +58,7 @@ def _shop(db, monkeypatch):
         monkeypatch.setitem(sys.modules, f"shop{name}", import_module(f"project.shop{name}"))
     for kind in ("tools", "resources", "prompts"):
         monkeypatch.setattr(mcp_tools.registry, kind, dict(getattr(mcp_tools.registry, kind)))
-    for signal in (post_save, tool_finished):
+    for signal in (approval_requested, post_save, tool_finished):
         monkeypatch.setattr(signal, "receivers", list(signal.receivers))
 
 
@@ -127,6 +130,33 @@ def test_the_demo(admin_user, client):
     assert not agent.call_tool("report_sales", weeks=2).is_error and len(agent.progress) == 2
     assert agent.read_resource("shop://products/teapot").contents[0].text.startswith("# Glass")
     assert "brewing" in agent.get_prompt("plan_restock", category="gear").messages[0].content.text
+
+
+def test_the_demos_export(admin_user):
+    agent = MCPClient(admin_user)
+    call_id = agent.call_tool("export_orders", status="paid").structured_content["call_id"]
+    heading, *rows = agent.finish(call_id).content[0].resource.text.splitlines()
+    assert heading.startswith("order,") and rows and all(",paid," in row for row in rows)
+
+
+def test_the_demos_second_login_is_emailed_and_approves_a_price_change(
+    admin_user, client, django_user_model, django_capture_on_commit_callbacks, mailoutbox
+):
+    run("docs/approvals.md")
+    call_command("prepare_demo", stdout=(printed := io.StringIO()))
+    password = printed.getvalue().partition("manager / ")[2].split()[0]
+    assert client.login(username="manager", password=password)
+    django_user_model.objects.create_user("bystander", is_staff=True)
+    django_user_model.objects.update(email=Concat("username", Value("@example.com")))
+    agent = MCPClient(admin_user)
+    with django_capture_on_commit_callbacks(execute=True):
+        asked = agent.call_tool("change_prices", category="tea", percent=10).structured_content
+    (email,) = mailoutbox
+    assert email.to == ["manager@example.com"]
+    link = email.body.split()[-1].removeprefix("https://shop.example")
+    version = client.get(link).context["call"].version
+    client.post(link, {"decision": "approve", "version": version})
+    assert '"assam-100":"5.94"' in text_of(agent.finish(asked["call_id"]))
 
 
 def test_the_demos_home_and_login(client, admin_client):

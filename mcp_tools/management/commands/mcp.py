@@ -6,11 +6,20 @@ from mcp_tools.management.actions.calls import CallActions
 from mcp_tools.management.actions.cleanup import CleanupActions
 from mcp_tools.management.actions.config import ConfigActions
 from mcp_tools.management.actions.serve import ServeActions
+from mcp_tools.management.actions.stored import StoredCallActions
 from mcp_tools.management.actions.tokens import TokenActions
 from mcp_tools.management.actions.tools import ToolActions
 from mcp_tools.stored import queue
 
-GROUPS = [ToolActions, CallActions, TokenActions, ConfigActions, ServeActions, CleanupActions]
+GROUPS = [
+    ToolActions,
+    StoredCallActions,
+    CallActions,
+    TokenActions,
+    ConfigActions,
+    ServeActions,
+    CleanupActions,
+]
 
 
 class Command(BaseCommand):
