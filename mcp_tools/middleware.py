@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest
 from mcp_types import CallToolResult
 
 from mcp_tools.calls.middleware import Call
-from mcp_tools.site.handler import Errand, describe
+from mcp_tools.site.handler import Errand
+from mcp_tools.site.refusals import check_signed_in, refusal
 
 __all__ = ["Call", "run_in_site"]
 
@@ -18,11 +18,12 @@ def run_in_site(call_next: CallNext) -> CallNext:
     """Runs each tool inside the site's MIDDLEWARE, which sees the caller as signed in."""
 
     def middleware(call: Call) -> CallToolResult:
+        if getattr(call._core._run.tool.handler, "has_own_request", False):
+            return call_next(call)  # It passes through the middleware itself, with its real URL.
         context, original = call.context, call.context.request
 
         def work(request: HttpRequest) -> CallToolResult:
-            if context.user.is_authenticated and not request.user.is_authenticated:
-                raise _refusal(403, "It signed the caller out.")
+            check_signed_in(request, context.user)
             context.request = request
             try:
                 return call_next(call)
@@ -33,11 +34,10 @@ def run_in_site(call_next: CallNext) -> CallNext:
         errand.request.sign_in(context.user, context.auth)
         response = errand.send()
         if not errand.outcome.done():
-            raise _refusal(response.status_code, f"It answered {describe(response)}.")
+            raise refusal(response)
         result: CallToolResult = errand.outcome.result()
         if response.status_code >= 400 and not _is_failure(result):  # Say, its change log failed.
-            detail = f"It answered {describe(response)} once the tool had run."
-            raise _refusal(response.status_code, detail)
+            raise refusal(response, "once the tool had run")
         return result
 
     return middleware
@@ -45,9 +45,3 @@ def run_in_site(call_next: CallNext) -> CallNext:
 
 def _is_failure(result: object) -> bool:
     return not isinstance(result, CallToolResult) or result.is_error
-
-
-def _refusal(status: int, detail: str) -> Exception:
-    if status >= 500:
-        return RuntimeError(f"The site's middleware failed. {detail}")
-    return PermissionDenied(f"The site's middleware refused the call. {detail}")

@@ -1,4 +1,4 @@
-"""Existing DRF viewsets, and plain models, as tools."""
+"""Existing DRF views, and plain models, as tools."""
 
 from importlib.util import find_spec
 
@@ -7,7 +7,8 @@ if find_spec("drf_spectacular") is None:
         "mcp_tools.drf needs drf-spectacular. Install django-mcp-tools with its extra: [drf]."
     )
 
+from mcp_tools.drf.api import register_api
 from mcp_tools.drf.models import register_model
 from mcp_tools.drf.viewsets import register_viewset
 
-__all__ = ["register_model", "register_viewset"]
+__all__ = ["register_api", "register_model", "register_viewset"]

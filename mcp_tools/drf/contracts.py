@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,14 +16,19 @@ from mcp_tools.declarations.handlers import Bound
 from mcp_tools.declarations.problems import unknown_argument
 from mcp_tools.declarations.scalars import Misfit
 from mcp_tools.declarations.schemas import ALIASES, published_input, raw_validator
-from mcp_tools.drf.actions import Action, Payload
+from mcp_tools.drf.actions import Action
+from mcp_tools.drf.credentials import credential
 from mcp_tools.drf.descriptions import Description
+from mcp_tools.drf.dispatch import dispatch
 from mcp_tools.drf.files import FILE_SCHEMA, with_uploads
 from mcp_tools.drf.openapi import inspecting
 from mcp_tools.drf.outputs import output_schema
 from mcp_tools.drf.queries import BLANK, SINGLE, Parameter, as_text, is_blank
+from mcp_tools.drf.requests import Payload
 from mcp_tools.drf.responses import result_of
+from mcp_tools.drf.stand_ins import described_view, make_view
 from mcp_tools.drf.watching import Reads
+from mcp_tools.drf.wording import description_of
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import subschemas
 
@@ -36,10 +42,13 @@ class ActionContract:
         self._action = action
         path = "/".join(f"{{{name}}}" for name in action.variables)
         try:
-            view = action.make_described_view()
+            view = described_view(action)
             with inspecting(view, action.method, path) as inspector:
                 described = Description(action, view, inspector)
-                self.description, self.output_schema = described.text, output_schema(described)
+                self.description, self.output_schema = (
+                    description_of(action),
+                    output_schema(described),
+                )
                 self._body, parameters = described.body, described.parameters
                 self._has_open_query = described.has_open_query
         except ValueError:
@@ -88,7 +97,7 @@ class ActionContract:
 
     def _call(self, context: Context, payload: Payload, arguments: JSON) -> JSON:
         try:
-            response = self._action.dispatch(context, payload)
+            response = dispatch(self._action, context, payload)
         except MultiValueDictKeyError:  # The key that it lacks may be one that was misspelt.
             self._check_reads(payload, arguments)
             raise
@@ -228,9 +237,12 @@ class ActionContract:
 
     def _own_fields(self, context: Context) -> JSON:
         """Fields that this caller's serializer has, and the one that was described lacks."""
+        # With what middleware put on the MCP request, as there is no other request yet.
+        action = replace(self._action, middleware=False)
         with suppress(Exception):
-            if self._fields and self._action.name in ("create", "update", "partial_update"):
-                fields = self._action.make_view(context).get_serializer().fields
+            if self._fields and action.name in ("create", "update", "partial_update"):
+                view = make_view(action, context, credential(action.auth, context))
+                fields = view.get_serializer().fields
                 return {n: {} for n, f in fields.items() if not f.read_only and not _is_hidden(f)}
         return {}
 

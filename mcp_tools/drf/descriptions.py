@@ -1,12 +1,9 @@
-"""What an action is for and what it takes, as far as that can be known without running it."""
+"""What an action takes, as far as that can be known without running it."""
 
 import inspect
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from django.db.models import QuerySet
-from drf_spectacular.plumbing import get_doc
 from drf_spectacular.utils import OpenApiRequest
 from rest_framework import mixins
 
@@ -14,19 +11,12 @@ from mcp_tools.drf.actions import Action
 from mcp_tools.drf.files import FILE_SCHEMA
 from mcp_tools.drf.parameters import Parameters, listed
 from mcp_tools.drf.sources import VIEWS_OWN, usage_of
+from mcp_tools.drf.stand_ins import model_of
 from mcp_tools.protocol import JSON
 
 UNDECLARED: Any = object()
 
 _WRITES = ("create", "update", "partial_update")
-_SUMMARIES = {
-    "list": "List {many}.",
-    "retrieve": "Get one {one}.",
-    "create": "Create one {one}.",
-    "update": "Replace one {one}. Send every required field.",
-    "partial_update": "Change one {one}. Send only the fields to change.",
-    "destroy": "Delete one {one}.",
-}
 
 
 class Description:
@@ -39,25 +29,8 @@ class Description:
         self._usage = usage_of(action.viewset, action.name, helpers)
 
     @cached_property
-    def text(self) -> str:
-        action = self.action
-        handler = getattr(self.view, action.name)
-        declared = self.inspector.get_description()
-        if declared and declared not in (get_doc(handler), get_doc(action.viewset)):
-            return str(declared)
-        own, general = _docs_of(action.viewset, action.name)
-        summary = self.inspector.get_summary()
-        if own:
-            return "\n\n".join(filter(None, (summary, own)))
-        one = self._model._meta.verbose_name if self._model else action.basename.replace("_", " ")
-        many = self._model._meta.verbose_name_plural if self._model else f"{one} records"
-        fallback = f"{action.name.replace('_', ' ').capitalize()} ({{one}})."
-        summary = summary or _SUMMARIES.get(action.name, fallback).format(one=one, many=many)
-        return f"{summary}\n\n{general}".strip()
-
-    @cached_property
     def parameters(self) -> Parameters:
-        return Parameters(self.action, self.inspector, self._model, self._usage)
+        return Parameters(self.action, self.inspector, model_of(self.view), self._usage)
 
     @property
     def has_open_query(self) -> bool:
@@ -147,6 +120,9 @@ class Description:
             )
             schema = self.inspector.describe(made, "request") or schema
         if schema.get("type") != "object":
+            if is_open and schema.get("items", {}).get("type") == "object":
+                # Such as a bulk change, which validates the ids first and the rest row by row.
+                schema["items"]["additionalProperties"] = True
             return schema
         for part, kind in (("body", {}), ("files", FILE_SCHEMA)):
             for name, many in usage.keys[part].items():
@@ -155,34 +131,3 @@ class Description:
             schema["additionalProperties"] = True
             schema.pop("required", None)  # The code may well fill those in itself.
         return schema if schema["properties"] or "additionalProperties" in schema else None
-
-    @cached_property
-    def _model(self) -> Any:
-        view = self.view
-        if isinstance(getattr(view, "queryset", None), QuerySet):
-            return view.queryset.model
-        with suppress(Exception):
-            return view.get_queryset().model
-        with suppress(Exception):
-            return view.filterset_class._meta.model or view.get_serializer_class().Meta.model
-        with suppress(Exception):
-            return view.get_serializer_class().Meta.model
-        return None
-
-
-def _docs_of(viewset: type, name: str) -> tuple[str, str]:
-    """The action's docstring and the viewset's, unless they come from a class for general use.
-
-    That of a mixin or a base class tells a programmer about the class, and not about these rows.
-    """
-    shared = [
-        base
-        for base in viewset.__mro__[1:]
-        if all(getattr(base, each, None) is None for each in ("queryset", "serializer_class"))
-    ]
-    own, general = get_doc(getattr(viewset, name)), get_doc(viewset)
-    if name in _SUMMARIES and any(own == get_doc(vars(base).get(name)) for base in shared):
-        own = ""
-    if not viewset.__doc__ and any(general == get_doc(base) for base in shared):
-        general = ""
-    return own, general

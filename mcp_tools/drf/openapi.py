@@ -124,7 +124,7 @@ class Inspector(AutoSchema):
 @contextmanager
 def inspecting(view: Any, method: str, path: str = "/") -> Iterator[Any]:
     """An Inspector for the view, with its @extend_schema layers on top."""
-    handler = getattr(view, getattr(view, "action", None) or "", None)
+    handler = getattr(view, getattr(view, "action", None) or method.lower(), None)
     declared = (
         getattr(handler, "kwargs", {}).get("schema"),
         inspect.getattr_static(type(view), "schema", None),

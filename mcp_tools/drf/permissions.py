@@ -3,43 +3,20 @@
 This only keeps an action off the list. In any doubt it is listed, and the real dispatch decides.
 """
 
-from collections.abc import Callable
+import inspect
+from contextlib import suppress
 from functools import cache
 from typing import Any, NoReturn
 
+from django.conf import settings
 from django.core.exceptions import PermissionDenied
 from rest_framework import exceptions, permissions
 
 from mcp_tools.declarations.context import Context
+from mcp_tools.drf.actions import Action
+from mcp_tools.drf.credentials import credential
 from mcp_tools.drf.set_up import prepared_by
-
-
-def is_refused_outright(
-    make_view: Callable[[Context], Any], context: Context, variables: list[str]
-) -> bool:
-    try:
-        view = make_view(context)
-        request = view.request
-        request._full_data = request._request.GET = _Unknown()
-        if variables:
-            view.kwargs = request.parser_context["kwargs"] = _Unknown()
-            request.resolver_match.kwargs = view.kwargs
-        rules, prepared = view.get_permissions(), prepared_by(view.__class__)
-        if prepared != frozenset():
-            stock = [rule for rule in rules if type(rule).has_permission in _STOCK]
-            if not all(rule.has_permission(request, view) for rule in stock):
-                return True
-            if prepared is None:
-                return False
-            for each in (view, request, request._request):
-                each.__class__ = _blind_to(each.__class__, prepared)
-            rules = view.get_permissions()
-        return not all(rule.has_permission(request, view) for rule in rules)
-    except (PermissionDenied, exceptions.PermissionDenied, exceptions.NotAuthenticated):
-        return True
-    except Exception:
-        return False
-
+from mcp_tools.drf.stand_ins import make_view
 
 _STOCK = (
     permissions.DjangoModelPermissions.has_permission,
@@ -49,6 +26,77 @@ _STOCK = (
 )
 
 
+class MayUse:
+    """The rule that an action's tool has, beside any from permission=."""
+
+    description = "the viewset's permission classes"
+
+    def __init__(self, action: Action) -> None:
+        self._action = action
+
+    def __call__(self, context: Context) -> bool:
+        try:
+            return not _is_refused(self._action, context)
+        except (PermissionDenied, exceptions.PermissionDenied, exceptions.NotAuthenticated):
+            return False
+        except Exception:
+            return True
+
+
+def _is_refused(action: Action, context: Context) -> bool:
+    view = make_view(action, context, credential(action.auth, context))
+    _hide_arguments(view, action)
+    request, rules, prepared = view.request, view.get_permissions(), prepared_by(action.viewset)
+    if prepared != frozenset():
+        stock = [rule for rule in rules if type(rule).has_permission in _STOCK]
+        if not all(rule.has_permission(request, view) for rule in stock):
+            return True
+        if prepared is None:
+            return False
+        for each in (view, request, request._request):
+            each.__class__ = _blind_to(each.__class__, prepared)
+        rules = view.get_permissions()
+    if action.is_routed and not all(path.startswith("django.") for path in settings.MIDDLEWARE):
+        rules = [rule for rule in rules if _is_self_contained(rule)]
+    return not all(rule.has_permission(request, view) for rule in rules)
+
+
+def _hide_arguments(view: Any, action: Action) -> None:
+    request = view.request
+    request._full_data = request._request.GET = _Unknown()
+    if action.variables:
+        view.kwargs = request.parser_context["kwargs"] = _Unknown()
+        request.resolver_match.kwargs = view.kwargs
+    if action.is_routed:
+        request._request.__class__ = _before_middleware(request._request.__class__)
+    if getattr(view, "queryset", None) is not None and hasattr(view, "get_queryset"):
+        view.__class__ = _with_model(view.__class__)
+
+
+@cache
+def _with_model(kind: Any) -> type:
+    """Model permissions ask for the rows only to learn their model, which is known without them."""
+
+    def get_queryset(view: Any) -> Any:
+        with suppress(Exception):
+            return kind.get_queryset(view)
+        return _Unknown(model=view.queryset.model)
+
+    return type(
+        kind.__name__, (kind,), {"__module__": kind.__module__, "get_queryset": get_queryset}
+    )
+
+
+@cache
+def _before_middleware(kind: type) -> type:
+    """What the request lacks, such as a tenant, middleware or a decorator may yet put there."""
+
+    def missing(request: Any, name: str) -> NoReturn:
+        raise (AttributeError if name.startswith("_") else LookupError)(name)
+
+    return type(kind.__name__, (kind,), {"__getattr__": missing})
+
+
 @cache
 def _blind_to(kind: type, attributes: frozenset[str]) -> type:
     """A rule that looks at what is yet to be prepared cannot be decided now."""
@@ -56,8 +104,40 @@ def _blind_to(kind: type, attributes: frozenset[str]) -> type:
     return type(kind.__name__, (kind,), dict.fromkeys(attributes, unknown))
 
 
+def _is_self_contained(rule: Any) -> bool:
+    """Whether it goes by its arguments alone, and not by, say, the current tenant."""
+    operands = [getattr(rule, name) for name in ("op1", "op2") if hasattr(rule, name)]
+    return _uses_no_state(type(rule)) and all(map(_is_self_contained, operands))
+
+
+@cache
+def _uses_no_state(kind: type) -> bool:
+    for base in kind.__mro__:
+        for name, member in vars(base).items():
+            function = getattr(member, "__func__", member)
+            if not inspect.isfunction(function) or name == "has_object_permission":
+                continue
+            if function.__module__ == permissions.__name__:
+                continue
+            used = inspect.getclosurevars(function)
+            values = [*used.globals.values(), *used.nonlocals.values()]
+            # A model's manager may be scoped.
+            if "objects" in function.__code__.co_names or not all(map(_is_constant, values)):
+                return False
+    return True
+
+
+def _is_constant(value: Any) -> bool:
+    if any(value is each for each in (settings, permissions, exceptions)):
+        return True
+    return issubclass(type(value), type | str | int | tuple | frozenset)
+
+
 class _Unknown:
-    """Arguments that are yet to be given. A rule that looks at them cannot be decided now."""
+    """What is yet to be given. A rule that looks at it cannot be decided now."""
+
+    def __init__(self, **known: Any) -> None:
+        vars(self).update(known)
 
     def __getattr__(self, *anything: Any) -> NoReturn:
         raise LookupError("The arguments are not known yet.")

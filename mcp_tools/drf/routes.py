@@ -1,57 +1,107 @@
-"""Where the URLconf serves a viewset over REST, which tells us its URL arguments."""
+"""Where the URLconf serves DRF's views, and the path that reaches each."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
+from urllib.parse import unquote
 
 from django.conf import settings
-from django.urls import URLResolver, get_resolver
+from django.urls import LocalePrefixPattern, URLPattern, URLResolver, get_resolver
+from django.urls.resolvers import RegexPattern
+from rest_framework.settings import api_settings
+from rest_framework.views import APIView
+
+# A group of a regular expression, which may hold one level of others, or a path's variable.
+_VARIABLE = re.compile(r"\(\?P<(\w+)>(?:\\.|\[[^\]]*\]|\([^()]*\)|[^()])*\)|<(?:\w+:)?(\w+)>")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Route:
     # Each variable's name, and the function that converts its text.
     variables: dict[str, Any] = field(default_factory=dict)
     defaults: dict[str, Any] = field(default_factory=dict)
     namespaces: tuple[str, ...] = ()
+    patterns: tuple[Any, ...] = ()  # From the root URLconf down.
     name: str | None = None
-    initkwargs: dict[str, Any] = field(default_factory=dict)
+    view: Any = None  # With its decorators. None for a viewset that is not routed.
+
+    @property
+    def initkwargs(self) -> dict[str, Any]:
+        return getattr(self.view, "initkwargs", {})
+
+    @cached_property
+    def template(self) -> str:
+        """Such as "api/rooms/<pk>/", however it was written, and without a language prefix."""
+        parts = [str(each) for each in self.patterns if not isinstance(each, LocalePrefixPattern)]
+        text = "".join(re.sub(r"^\^|(\$|\\Z)$", "", part) for part in parts)
+        text = _VARIABLE.sub(lambda match: f"<{match[1] or match[2]}>", text)
+        return text.replace("\\", "").replace("/?", "/")
+
+    def path(self, values: dict[str, Any]) -> str:
+        """Unquoted, and without the script prefix. Raises NoReverseMatch."""
+        return "/" + unquote(self._resolver.reverse(self.view, **values))
+
+    @cached_property
+    def _resolver(self) -> URLResolver:
+        """Of this route alone: it may have no name, or one that another route has too."""
+        *outer, last = self.patterns
+        entry: Any = URLPattern(last, self.view)
+        for pattern in reversed(outer):
+            entry = URLResolver(pattern, [entry])
+        return URLResolver(RegexPattern("^/"), [entry])
+
+
+def all_routes() -> list[Route]:
+    """In the URLconf's order, and without those that only add a format suffix to another."""
+    return _routes(get_resolver()) if getattr(settings, "ROOT_URLCONF", None) else []
 
 
 def routes_of(viewset: type, action: str, method: str) -> list[Route]:
     """The routes to an action, those with the fewest variables first."""
-    if not getattr(settings, "ROOT_URLCONF", None):
+    if not all_routes():
         return []
     routes = _index(get_resolver())[viewset, action, method]
     return sorted(routes, key=lambda route: len(route.variables))
 
 
 @lru_cache(maxsize=4)
+def _routes(resolver: URLResolver) -> list[Route]:
+    routes, suffix = list(_walk(resolver.url_patterns, Route())), api_settings.FORMAT_SUFFIX_KWARG
+    plain = {id(route.view) for route in routes if suffix not in route.variables}
+    return [each for each in routes if suffix not in each.variables or id(each.view) not in plain]
+
+
+@lru_cache(maxsize=4)
 def _index(resolver: URLResolver) -> defaultdict[tuple[type, str, str], list[Route]]:
     index = defaultdict(list)
-    for view, route in _walk(resolver.url_patterns, Route()):
-        if "format" not in route.variables:
-            for method, action in getattr(view, "actions", {}).items():
-                index[view.cls, action, method].append(route)
+    for route in _routes(resolver):
+        for method, action in getattr(route.view, "actions", {}).items():
+            index[route.view.cls, action, method].append(route)
     return index
 
 
-def _walk(patterns: Iterable[Any], outer: Route) -> Iterator[tuple[Any, Route]]:
-    for entry in patterns:
+def _walk(entries: Iterable[Any], outer: Route) -> Iterator[Route]:
+    for entry in entries:
         is_include = isinstance(entry, URLResolver)
-        if not (is_include or hasattr(entry.callback, "cls")):
+        if not (is_include or _is_drf(entry.callback)):
             continue
-        converters = entry.pattern.converters
+        converters, patterns = entry.pattern.converters, (*outer.patterns, entry.pattern)
         variables = outer.variables | {
             name: converters[name].to_python if name in converters else str
             for name in entry.pattern.regex.groupindex
         }
         if is_include:
             namespaces = (*outer.namespaces, *filter(None, [entry.namespace]))
-            inner = Route(variables, outer.defaults | entry.default_kwargs, namespaces)
+            inner = Route(variables, outer.defaults | entry.default_kwargs, namespaces, patterns)
             yield from _walk(entry.url_patterns, inner)
         else:
-            defaults, view = outer.defaults | entry.default_args, entry.callback
-            yield view, Route(variables, defaults, outer.namespaces, entry.name, view.initkwargs)
+            defaults = outer.defaults | entry.default_args
+            yield Route(variables, defaults, outer.namespaces, patterns, entry.name, entry.callback)
+
+
+def _is_drf(view: Any) -> bool:
+    kind = getattr(view, "cls", None)
+    return isinstance(kind, type) and issubclass(kind, APIView)

@@ -13,7 +13,7 @@ from functools import cache
 from tokenize import TokenError
 from typing import Any
 
-from rest_framework import generics, mixins, serializers
+from rest_framework import decorators, generics, mixins, serializers
 
 VIEWS_OWN: Any = object()  # Stands for whatever get_serializer() gives.
 
@@ -65,6 +65,14 @@ def usage_of(viewset: type, action: str, helpers: list[Any]) -> Usage:
     return usage
 
 
+def api_view_function(handler: Any) -> Any:
+    """The function that @api_view made this method for, or None."""
+    handler = inspect.unwrap(handler)
+    if getattr(handler, "__module__", "") != decorators.__name__:
+        return None
+    return inspect.getclosurevars(handler).nonlocals.get("func")
+
+
 @cache
 def parsed(function: Any) -> ast.Module | None:
     try:
@@ -83,6 +91,9 @@ def _follow(usage: Usage, viewset: type, name: str, slots: frozenset[Slot]) -> N
         member = vars(base).get(name)
         if not (function := _function_behind(member)):
             continue
+        if plain := api_view_function(function):
+            usage.absorb(_read(inspect.unwrap(plain), slots))
+            return
         is_drf = function.__module__.startswith("rest_framework.")
         if is_drf and function.__module__ not in (mixins.__name__, generics.__name__):
             return

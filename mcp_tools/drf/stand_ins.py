@@ -1,8 +1,19 @@
+"""Views and users to look at, outside any call."""
+
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from django.contrib.auth import get_user_model
 from django.contrib.auth.models import AnonymousUser
+from django.db.models import QuerySet
+
+from mcp_tools.declarations.context import Context
+from mcp_tools.drf.actions import Action
+from mcp_tools.drf.requests import Payload, match_for, request_for
+from mcp_tools.protocol.clients import Client
+from mcp_tools.protocol.revisions import LATEST
+from mcp_tools.site.requests import make_request
 
 
 def stand_in_users() -> Iterator[Any]:
@@ -11,3 +22,48 @@ def stand_in_users() -> Iterator[Any]:
     user: Any = get_user_model()()
     user.pk = 0 if user.pk is None else user.pk  # A queryset refuses to filter by one with no key.
     yield user
+
+
+def make_view(action: Action, context: Context, auth: Any) -> Any:
+    """An instance as it is when dispatch() begins."""
+    function: Any = action.view_function
+    view, payload = function.cls(**function.initkwargs), Payload()
+    request = request_for(action, context, payload, auth)
+    request.resolver_match = match_for(action, payload)
+    if action.is_of_viewset:
+        view.action_map = {action.method: action.name}
+    view.args, view.kwargs, view.format_kwarg = (), request.resolver_match.kwargs, None
+    view.request = request
+    view.request = wrapped = view.initialize_request(request, **view.kwargs)
+    negotiated = view.perform_content_negotiation(wrapped, force=True)
+    wrapped.accepted_renderer, wrapped.accepted_media_type = negotiated
+    wrapped.version, wrapped.versioning_scheme = view.determine_version(wrapped, **view.kwargs)
+    return view
+
+
+def fake_views(action: Action) -> Iterator[Any]:
+    for user in stand_in_users():
+        view = make_view(action, Context(make_request(user), LATEST.name, Client()), None)
+        view.swagger_fake_view = True  # How a view knows that it is only being described.
+        yield view
+
+
+def described_view(action: Action) -> Any:
+    """The first fake view whose serializer can be built, or else the last."""
+    for view in fake_views(action):
+        with suppress(Exception):
+            _ = hasattr(view, "get_serializer") and view.get_serializer().fields
+            break
+    return view
+
+
+def model_of(view: Any) -> Any:
+    if isinstance(getattr(view, "queryset", None), QuerySet):
+        return view.queryset.model
+    with suppress(Exception):
+        return view.get_queryset().model
+    with suppress(Exception):
+        return view.filterset_class._meta.model or view.get_serializer_class().Meta.model
+    with suppress(Exception):
+        return view.get_serializer_class().Meta.model
+    return None

@@ -1,9 +1,12 @@
 """Which tools a viewset gives, and what they are called."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from django import db
 from rest_framework.serializers import BaseSerializer
 from rest_framework.viewsets import ViewSetMixin
 
@@ -14,6 +17,9 @@ from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
 from mcp_tools.declarations.tools import Tool, ToolOptions
 from mcp_tools.drf.actions import STANDARD_ACTIONS, Action
+from mcp_tools.drf.credentials import Auth, callers_own, check_auth
+from mcp_tools.drf.permissions import MayUse
+from mcp_tools.drf.soundness import looks_sound
 
 _HINTS = {
     "get": Hint.READ_ONLY,
@@ -39,16 +45,20 @@ def register_viewset(
     *,
     url_kwargs: Iterable[str] | None = None,
     version: str | None = None,
+    auth: Auth = callers_own,
+    middleware: bool = True,
     registry: Registry = default_registry,
 ) -> None:
     """Declare a tool for each of a viewset's actions, or for the chosen ones.
 
     `actions` lists names, or maps each to options for its tool. One method of an action that has
     several is "name:method". `url_kwargs` are a nested route's, if the URLconf does not show them.
+    `auth` gives what the view sees as request.auth.
     """
     with blame(f"{viewset.__module__}.{viewset.__qualname__}"):
         if not issubclass(viewset, ViewSetMixin):
-            raise ValueError("only a ViewSet can be registered. For another view, write a tool.")
+            raise ValueError("only a ViewSet can be registered. See register_api().")
+        check_auth(auth)
         basename = basename or _basename_of(viewset)
         found = list(_actions_of(viewset))
         chosen = _chosen(actions, found)
@@ -67,17 +77,15 @@ def register_viewset(
                 detail=detail,
                 own_initkwargs=initkwargs,
                 url_path=url_path,
-                serializer=options.pop("serializer", None),
-                parameters=_parameters_in(options.pop("parameters", ())),
                 url_kwargs=None if url_kwargs is None else tuple(url_kwargs),
                 version=version,
+                auth=auth,
+                middleware=middleware,
             )
             shared = sum(other[0] == name for other in found) > 1
             options.setdefault("name", f"{name}_{basename}" + (f"_{method}" if shared else ""))
-            hints = _HINTS[method] | ~Hint.DESTRUCTIVE if name == "create" else _HINTS[method]
-            options["annotations"] = {**hints, **hints_in(options.get("annotations", {}))}
-            options["permission"] = [*Permission(options.get("permission")).rules, action.may_use]
-            registry.add_tool(Tool(handler=ActionHandler(action), **options))
+            options["annotations"] = hints_for(action) | hints_in(options.get("annotations", {}))
+            registry.add_tool(tool_for(action, options, ActionHandler))
 
 
 class ActionHandler:
@@ -88,6 +96,19 @@ class ActionHandler:
     def __init__(self, action: Action) -> None:
         self.action, self.location = action, action.location
 
+    @property
+    def has_own_request(self) -> bool:
+        return self.action.is_routed
+
+    @cached_property
+    def summary(self) -> str:
+        """The description's first paragraph, at a small part of the contract's cost."""
+        from mcp_tools.drf.wording import description_of
+
+        with suppress(Exception):  # The contract says what is wrong, when it is asked for.
+            return description_of(self.action).partition("\n\n")[0]
+        return ""
+
     @cached_property
     def contract(self) -> Contract:
         from mcp_tools.drf.contracts import ActionContract  # Imports drf-spectacular.
@@ -96,7 +117,24 @@ class ActionHandler:
             return ActionContract(self.action)
 
     def is_plainly_sound(self) -> bool:
-        return self.action.is_plainly_sound()
+        with suppress(db.Error):
+            return self.action.name in STANDARD_ACTIONS and looks_sound(self.action)
+        return False
+
+
+def hints_for(action: Action) -> dict[str, Any]:
+    hints = _HINTS[action.method]
+    return dict(hints | ~Hint.DESTRUCTIVE if action.name == "create" else hints)
+
+
+def tool_for(
+    action: Action, options: dict[str, Any], handler: Callable[[Action], ActionHandler]
+) -> Tool:
+    """`options` are any ActionOptions, with the name and the hints settled."""
+    serializer, parameters = options.pop("serializer", None), options.pop("parameters", ())
+    action = replace(action, serializer=serializer, parameters=_parameters_in(parameters))
+    options["permission"] = [*Permission(options.get("permission")).rules, MayUse(action)]
+    return Tool(handler=handler(action), **options)
 
 
 def _basename_of(viewset: Any) -> str:

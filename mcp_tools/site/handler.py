@@ -5,16 +5,23 @@ from concurrent.futures import Future
 from functools import cache
 from typing import Any, TypeVar
 
+from asgiref.sync import iscoroutinefunction
+from django.core.exceptions import PermissionDenied
 from django.core.handlers.base import BaseHandler
 from django.core.signals import setting_changed
 from django.dispatch import receiver
-from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase
 from django.urls import ResolverMatch, get_urlconf, set_urlconf
+from django.utils import timezone, translation
 
-from mcp_tools.site.requests import SiteRequest
+from mcp_tools.exceptions import InvalidArguments, ToolError
+from mcp_tools.site.requests import SiteRequest, keep_out_of_cache
+from mcp_tools.threads.coroutines import wait_for
 
 T = TypeVar("T")
 Around = Callable[..., HttpResponseBase]
+
+_STATUSES: dict[type, int] = {PermissionDenied: 403, Http404: 404}
 
 
 class Errand:
@@ -50,9 +57,7 @@ class Errand:
         except BaseException as error:
             self.outcome.set_exception(error)
         failed = self.outcome.exception() or self._is_failure(self.outcome.result())
-        response = HttpResponse(status=400 if failed else 200)
-        response._has_been_logged = True  # type: ignore[attr-defined]
-        return response
+        return _bare_response(400 if failed else 200)
 
 
 def errand_of(request: HttpRequest) -> Errand | None:
@@ -75,7 +80,12 @@ def send(request: SiteRequest) -> HttpResponseBase:
     """The site's response. No redirect is followed."""
     urlconf = get_urlconf()
     try:
-        return _handler().get_response(request)
+        # Middleware chooses these for its request, and often leaves them to the next to replace.
+        with (
+            translation.override(translation.get_language()),
+            timezone.override(timezone.get_current_timezone()),
+        ):
+            return _handler().get_response(request)
     finally:
         set_urlconf(urlconf)
 
@@ -92,12 +102,38 @@ def visit(request: SiteRequest, around: Around) -> HttpResponseBase:
         del vars(request)["mcp_around"]
 
 
+def contain(error: BaseException, request: HttpRequest) -> tuple[HttpResponseBase, bool]:
+    """What to show the middleware for a view's exception, and whether that settles it.
+
+    Only a 4xx from a process_exception() does. Otherwise the error is the caller's to raise once
+    the request has ended, so that it is logged once and rolls the call back.
+    """
+    if not isinstance(error, Exception) or isinstance(error, ToolError | InvalidArguments):
+        return _bare_response(400), False
+    response = _handler().process_exception_by_middleware(error, request)  # type: ignore[attr-defined]
+    if response is not None and 400 <= response.status_code < 500:
+        return response, True
+    return _bare_response(_STATUSES.get(type(error), 500)), False
+
+
+def as_sync(view: Callable[..., Any]) -> Callable[..., Any]:
+    if not iscoroutinefunction(view):
+        return view
+    return lambda *args, **kwargs: wait_for(view(*args, **kwargs))
+
+
 def describe(response: HttpResponseBase) -> str:
     """What the site answered, for a message."""
     status = f"{response.status_code} {response.reason_phrase}"
     if response.has_header("Location"):
         return f"{status}, a redirect to {response['Location']}"
     return status
+
+
+def _bare_response(status: int) -> HttpResponse:
+    response = HttpResponse(status=status)
+    response._has_been_logged = True  # type: ignore[attr-defined]
+    return response
 
 
 @exempt
@@ -118,10 +154,13 @@ class _Handler(BaseHandler):
 
     def make_view_atomic(self, view: Any) -> Any:
         # The one hook between process_view() and the view. A tool has its own transaction.
-        def call(request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+        def call(request: HttpRequest, /, *args: Any, **kwargs: Any) -> Any:
             if (around := getattr(request, "mcp_around", None)) is None:
-                return view(request, *args, **kwargs)
-            return around(view, request, *args, **kwargs)
+                return as_sync(view)(request, *args, **kwargs)
+            try:
+                return around(as_sync(view), request, *args, **kwargs)
+            finally:
+                keep_out_of_cache(request)
 
         return call
 

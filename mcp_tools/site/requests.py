@@ -1,6 +1,7 @@
 """Requests that did not come over HTTP.
 
-This is the one module that relies on how Django's own middleware knows a user and a CSRF check.
+This is the one module that relies on how Django's middleware and DRF know a user, a CSRF check
+and a page to cache.
 """
 
 import io
@@ -32,14 +33,16 @@ class Target:
     content_type: str = ""
     accept: str = "*/*"
 
-    def environ(self) -> dict[str, str]:
+    def environ_from(self, original: dict[str, Any]) -> dict[str, Any]:
         prefix = get_script_prefix().rstrip("/")
         return {
+            **{key: value for key, value in original.items() if not key.startswith("HTTP_IF_")},
             "REQUEST_METHOD": self.method.upper(),
             "SCRIPT_NAME": _for_wsgi(prefix),
             "PATH_INFO": _for_wsgi(self.path.removeprefix(prefix)),
             "QUERY_STRING": self.query,
             "CONTENT_TYPE": self.content_type,
+            "CONTENT_LENGTH": str(len(self.body)),
             "HTTP_ACCEPT": self.accept,
             "HTTP_ACCEPT_ENCODING": "identity",
         }
@@ -60,9 +63,7 @@ class SiteRequest(WSGIRequest):
             environ["PATH_INFO"] = _for_wsgi(original.path_info)
             environ["SCRIPT_NAME"] = _for_wsgi(original.path.removesuffix(original.path_info))
         else:
-            body = target.body
-            environ = {k: v for k, v in environ.items() if not k.startswith("HTTP_IF_")}
-            environ |= target.environ()
+            body, environ = target.body, target.environ_from(environ)
         super().__init__(
             {
                 **environ,
@@ -78,6 +79,7 @@ class SiteRequest(WSGIRequest):
     def sign_in(self, user: Any, auth: Any) -> None:
         """As far as the site's middleware and views can tell. There is no login session."""
         set_user(self, user, auth)
+        force_authentication(self, user, auth)
         self._cached_user = self._acached_user = user
         self._dont_enforce_csrf_checks = True
         # RemoteUserMiddleware signs out whoever its header and the session do not vouch for.
@@ -93,6 +95,16 @@ class SiteRequest(WSGIRequest):
             value = signed_cookies.SessionStore()
             value.update(self._session_data)
         super().__setattr__(name, value)
+
+
+def force_authentication(request: Any, user: Any, auth: Any) -> None:
+    """Or DRF's SessionAuthentication would find the user again, without the token's limits."""
+    request._force_auth_user, request._force_auth_token = user, auth
+
+
+def keep_out_of_cache(request: Any) -> None:
+    """Of the site-wide one, where a response that was shaped for a tool has no place."""
+    request._cache_update_cache = False
 
 
 def make_request(user: Any, auth: Any = None, path: str | None = None) -> HttpRequest:
@@ -122,7 +134,8 @@ def _remote_user_headers(middleware: tuple[str, ...]) -> list[str]:
     from django.contrib.auth.middleware import RemoteUserMiddleware
 
     classes = [each for each in map(import_string, middleware) if isinstance(each, type)]
-    return [each.header for each in classes if issubclass(each, RemoteUserMiddleware)]
+    remote = [each for each in classes if issubclass(each, RemoteUserMiddleware)]
+    return [object.__new__(each).header for each in remote]  # It may be a property.
 
 
 def _for_wsgi(text: str) -> str:

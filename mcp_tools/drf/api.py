@@ -1,0 +1,111 @@
+"""Every DRF view under a URL prefix, as tools."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from django import db
+
+from mcp_tools.declarations.bulk import Bulk
+from mcp_tools.declarations.handlers import blame
+from mcp_tools.declarations.registry import Registry
+from mcp_tools.declarations.registry import registry as default_registry
+from mcp_tools.declarations.tools import Tool
+from mcp_tools.drf.actions import Action
+from mcp_tools.drf.credentials import Auth, callers_own, check_auth
+from mcp_tools.drf.discovery import actions_at, routes_under
+from mcp_tools.drf.names import names_for
+from mcp_tools.drf.soundness import looks_sound
+from mcp_tools.drf.viewsets import ActionHandler, ActionOptions, hints_for, tool_for
+from mcp_tools.exceptions import DeclarationError
+
+
+def register_api(
+    prefix: str,
+    *,
+    writes: bool = False,
+    exclude: Iterable[str] = (),
+    options: Mapping[str, ActionOptions] | None = None,
+    auth: Auth = callers_own,
+    middleware: bool = True,
+    registry: Registry = default_registry,
+) -> None:
+    """Declare a tool for each action and method of the DRF views that are routed under `prefix`.
+
+    Those that may write start switched off, unless `writes` is true. `exclude` and the keys of
+    `options` are patterns over the tools' names, such as "destroy_*".
+    """
+    with blame(f"register_api({prefix!r})"):
+        if not isinstance(prefix, str):
+            raise ValueError("it takes the start of the API's URLs, such as 'api/'.")
+        check_auth(auth)
+    bulk = Bulk(writes, exclude, options, ActionOptions.__annotations__)
+    registry.add_source(_API(prefix, bulk, registry, auth=auth, middleware=middleware).tools)
+
+
+class _API:
+    def __init__(self, prefix: str, bulk: Bulk, registry: Registry, **settings: Any) -> None:
+        self._prefix, self._bulk, self._registry, self._settings = prefix, bulk, registry, settings
+        self._location = f"register_api({prefix!r})"
+        self._has_database = True
+
+    def tools(self) -> Iterator[Tool]:
+        routes, tools = routes_under(self._prefix), self._registry.tools
+        if not routes:
+            self._registry.left_out[self._location] = "No DRF view is routed under that prefix."
+        actions = [action for route in routes for action in actions_at(route)]
+        # What already has a tool keeps that one alone, with whatever limits it was given.
+        own = {
+            n: t.handler.action for n, t in tools.items() if isinstance(t.handler, ActionHandler)
+        }
+        declared = {(each.route, each.method): name for name, each in own.items()}
+        reserved = {declared.get((each.route, each.method)) for each in actions}
+        names = names_for(actions, tools.keys() - reserved)
+        for action in actions:
+            name = names.get(action)
+            if (action.route, action.method) in declared or (name and self._bulk.excludes(name)):
+                continue
+            if name is None or name in tools:
+                self._leave_out(
+                    action, "Another tool has its name. Give its URL a name of its own."
+                )
+            elif any(len(p.regex.groupindex) == 0 < p.regex.groups for p in action.route.patterns):
+                self._leave_out(action, "Its URL has groups without names. Name them.")
+            else:
+                with blame(self._location):
+                    options = self._bulk.options_for(name, hints_for(action))
+                    yield tool_for(replace(action, **self._settings), options, self._handler)
+
+    def check(self, handler: ActionHandler) -> None:
+        """Note an action that cannot be described. Nothing can be said without the database."""
+        try:
+            if self._has_database and not looks_sound(handler.action):
+                _ = handler.contract
+        except (db.Error, DeclarationError) as error:
+            if _is_from_database(error):
+                self._has_database = False
+            else:
+                self._leave_out(handler.action, str(error).removeprefix(f"{handler.location}: "))
+
+    def _handler(self, action: Action) -> ActionHandler:
+        return _FoundHandler(action, self)
+
+    def _leave_out(self, action: Action, reason: str) -> None:
+        where = f"{action.location} ({action.method.upper()} /{action.route.template})"
+        self._registry.left_out[where] = f"{reason[:1].upper()}{reason[1:]}"
+
+
+class _FoundHandler(ActionHandler):
+    """No one asked for this tool by name, so a fault in it is a warning and never an error."""
+
+    def __init__(self, action: Action, api: _API) -> None:
+        super().__init__(action)
+        self._api = api
+
+    def is_plainly_sound(self) -> bool:
+        self._api.check(self)
+        return True
+
+
+def _is_from_database(error: BaseException | None) -> bool:
+    return error is not None and (isinstance(error, db.Error) or _is_from_database(error.__cause__))
