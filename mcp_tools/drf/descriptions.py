@@ -108,21 +108,13 @@ class Description:
             validators, is_open = {(VIEWS_OWN, (VIEWS_OWN, True) in validators)}, False
         elif has_own and is_open and not validators and action.name in _WRITES:
             validators = {(VIEWS_OWN, False)}
+        lists = [kind for kind, many in validators if many and kind is not VIEWS_OWN]
+        if len(lists) == 1 and validators - {(VIEWS_OWN, False)} == {(lists[0], True)}:
+            return self._rows(lists[0], has_own_fields=len(validators) > 1, is_open=is_open)
         schema: JSON = {"type": "object", "properties": {}}
         if len(validators) == 1:
-            ((kind, many),) = validators
-            options = {"many": True} if many else {}
-            context = {"request": self.view.request, "view": self.view}
-            made = (
-                self.serializer(**options)
-                if kind is VIEWS_OWN
-                else kind(context=context, **options)
-            )
-            schema = self.inspector.describe(made, "request") or schema
+            schema = self._validated_by(*next(iter(validators))) or schema
         if schema.get("type") != "object":
-            if is_open and schema.get("items", {}).get("type") == "object":
-                # Such as a bulk change, which validates the ids first and the rest row by row.
-                schema["items"]["additionalProperties"] = True
             return schema
         for part, kind in (("body", {}), ("files", FILE_SCHEMA)):
             for name, many in usage.keys[part].items():
@@ -131,3 +123,22 @@ class Description:
             schema["additionalProperties"] = True
             schema.pop("required", None)  # The code may well fill those in itself.
         return schema if schema["properties"] or "additionalProperties" in schema else None
+
+    def _rows(self, kind: Any, has_own_fields: bool, is_open: bool) -> JSON | None:
+        """A bulk change may validate the list's ids, and then each row with the view's serializer."""
+        schema = self._validated_by(kind, many=True)
+        row = (schema or {}).get("items", {})
+        own = self._validated_by(VIEWS_OWN, many=False) if has_own_fields else None
+        if own and "$defs" not in own and "properties" in row:
+            for name, field in own.get("properties", {}).items():
+                row["properties"].setdefault(name, {k: field[k] for k in field if k != "default"})
+        if is_open or has_own_fields:
+            row["additionalProperties"] = True
+        return schema
+
+    def _validated_by(self, kind: Any, many: bool) -> JSON | None:
+        options = {"many": True} if many else {}
+        context = {"request": self.view.request, "view": self.view}
+        made = self.serializer(**options) if kind is VIEWS_OWN else kind(context=context, **options)
+        schema: JSON | None = self.inspector.describe(made, "request")
+        return schema

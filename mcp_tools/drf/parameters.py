@@ -89,6 +89,9 @@ class Parameters:
         name = variable["name"]
         converter = getattr(self._action.route.variables[name], "__self__", None)
         is_key = name in ("id", "pk", self._action.lookup[1]) or name.endswith(("_id", "_pk"))
+        if not self._action.is_of_viewset and "get_object" not in self._usage.calls:
+            # Its queryset may be of the rows that it makes, and the key that of their parent.
+            is_key, variable = False, {**variable, "schema": {}}
         if isinstance(converter, converters.IntConverter):
             schema = {"type": "integer"}
         elif isinstance(converter, converters.UUIDConverter):
