@@ -15,6 +15,7 @@ from mcp_tools.drf.actions import Action
 from mcp_tools.drf.credentials import Auth, callers_own, check_auth
 from mcp_tools.drf.discovery import actions_at, routes_under
 from mcp_tools.drf.names import names_for
+from mcp_tools.drf.routes import Route
 from mcp_tools.drf.soundness import looks_sound
 from mcp_tools.drf.viewsets import ActionHandler, ActionOptions, hints_for, tool_for
 from mcp_tools.exceptions import DeclarationError
@@ -50,31 +51,27 @@ class _API:
         self._has_database = True
 
     def tools(self) -> Iterator[Tool]:
-        routes, tools = routes_under(self._prefix), self._registry.tools
+        routes = routes_under(self._prefix)
         if not routes:
             self._registry.left_out[self._location] = "No DRF view is routed under that prefix."
         actions = [action for route in routes for action in actions_at(route)]
-        # What already has a tool keeps that one alone, with whatever limits it was given.
-        own = {
-            n: t.handler.action for n, t in tools.items() if isinstance(t.handler, ActionHandler)
-        }
-        declared = {(each.route, each.method): name for name, each in own.items()}
-        reserved = {declared.get((each.route, each.method)) for each in actions}
-        names = names_for(actions, tools.keys() - reserved)
+        declared = self._declared()
+        # These count in the naming too, so that declaring one by hand renames no other.
+        overridden = {action: declared.get((action.route, action.method)) for action in actions}
+        names = names_for(actions, self._registry.tools.keys() - overridden.values())
         for action in actions:
             name = names.get(action)
-            if (action.route, action.method) in declared or (name and self._bulk.excludes(name)):
+            if overridden[action] or (name and self._bulk.excludes(name)):
                 continue
-            if name is None or name in tools:
-                self._leave_out(
-                    action, "Another tool has its name. Give its URL a name of its own."
-                )
-            elif any(len(p.regex.groupindex) == 0 < p.regex.groups for p in action.route.patterns):
+            if name is None or name in self._registry.tools:
+                self._leave_out(action, "Another tool has its name. Give its URL another name.")
+            elif action.route.has_unnamed_groups:
                 self._leave_out(action, "Its URL has groups without names. Name them.")
             else:
+                options = self._bulk.options_for(name, hints_for(action))
                 with blame(self._location):
-                    options = self._bulk.options_for(name, hints_for(action))
-                    yield tool_for(replace(action, **self._settings), options, self._handler)
+                    tool = tool_for(replace(action, **self._settings), options, self._handler)
+                yield tool
 
     def check(self, handler: ActionHandler) -> None:
         """Note an action that cannot be described. Nothing can be said without the database."""
@@ -86,6 +83,14 @@ class _API:
                 self._has_database = False
             else:
                 self._leave_out(handler.action, str(error).removeprefix(f"{handler.location}: "))
+
+    def _declared(self) -> dict[tuple[Route, str], str]:
+        """What has a tool already keeps that one alone, with whatever limits it was given."""
+        return {
+            (tool.handler.action.route, tool.handler.action.method): name
+            for name, tool in self._registry.tools.items()
+            if isinstance(tool.handler, ActionHandler)
+        }
 
     def _handler(self, action: Action) -> ActionHandler:
         return _FoundHandler(action, self)

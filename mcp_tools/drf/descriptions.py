@@ -125,7 +125,7 @@ class Description:
         return schema if schema["properties"] or "additionalProperties" in schema else None
 
     def _rows(self, kind: Any, has_own_fields: bool, is_open: bool) -> JSON | None:
-        """A bulk change may validate the list's ids, and then each row with the view's serializer."""
+        """A bulk change may validate the ids, and then each row with the view's serializer."""
         schema = self._validated_by(kind, many=True)
         row = (schema or {}).get("items", {})
         own = self._validated_by(VIEWS_OWN, many=False) if has_own_fields else None

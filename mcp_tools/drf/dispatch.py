@@ -25,7 +25,7 @@ def dispatch(action: Action, context: Context, payload: Payload) -> Any:
     """The view's response, rendered. Raises what the view raised."""
     auth = credential(action.auth, context)
     request = request_for(action, context, payload, auth)
-    payload.base_url = request.build_absolute_uri(request.path)
+    payload.base_url = request.build_absolute_uri().partition("?")[0]
     try:
         if action.is_routed:
             _check_url(action, request, payload)
@@ -54,10 +54,11 @@ class _Visit:
             if not self._may_be_cached(response):
                 raise refusal(response)
             self._payload.reads = None
-        elif response.status_code >= 300 and self._status not in (response.status_code, *_FAILED):
+        elif self._status >= 400:
+            if response.status_code < 400:  # A fallback page must not pass for a success.
+                raise refusal(response, f"for the view's {self._status}")
+        elif response.status_code >= 300 and response.status_code != self._status:
             raise refusal(response, "once the view had run")
-        elif self._status in _FAILED and response.status_code not in _FAILED:
-            raise refusal(response, f"for the view's {self._status}")
         return response
 
     def _around(self, view: Any, request: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -81,9 +82,6 @@ class _Visit:
         is_plain_read = self._action.method == "get" and not self._action.serializer
         is_data = response.has_header("Age") or "json" in response.get("Content-Type", "")
         return is_plain_read and response.status_code == 200 and is_data
-
-
-_FAILED = range(400, 600)
 
 
 def _check_url(action: Action, request: Any, payload: Payload) -> None:

@@ -48,7 +48,7 @@ def request_for(action: Action, context: Context, payload: Payload, auth: Any) -
         request = SiteRequest(context.request, target)
         request.sign_in(context.user, auth)
     else:
-        request = _redirected(context.request, target, payload.query)
+        request = _copy_of(context.request, target, payload.query)
         force_authentication(request, context.user, auth)
     # A caller without this header must not share a cache that varies on it with the others.
     request.META.setdefault("HTTP_AUTHORIZATION", f"MCP {context.user.pk}")
@@ -65,7 +65,7 @@ def match_for(action: Action, payload: Payload) -> ResolverMatch:
     )
 
 
-def _redirected(original: Any, target: Target, query: QueryDict) -> Any:
+def _copy_of(original: Any, target: Target, query: QueryDict) -> Any:
     """A copy of the MCP request, so that it keeps whatever middleware put on it."""
     request = copy.copy(original)
     for cached in _CACHED:

@@ -32,6 +32,10 @@ class Route:
     def initkwargs(self) -> dict[str, Any]:
         return getattr(self.view, "initkwargs", {})
 
+    @property
+    def has_unnamed_groups(self) -> bool:
+        return any(each.regex.groups and not each.regex.groupindex for each in self.patterns)
+
     @cached_property
     def template(self) -> str:
         """Such as "api/rooms/<pk>/", however it was written, and without a language prefix."""
@@ -70,8 +74,9 @@ def routes_of(viewset: type, action: str, method: str) -> list[Route]:
 @lru_cache(maxsize=4)
 def _routes(resolver: URLResolver) -> list[Route]:
     routes, suffix = list(_walk(resolver.url_patterns, Route())), api_settings.FORMAT_SUFFIX_KWARG
-    plain = {id(route.view) for route in routes if suffix not in route.variables}
-    return [each for each in routes if suffix not in each.variables or id(each.view) not in plain]
+    # One as_view() has one dict of these, whatever decorates it on each route.
+    plain = {id(route.initkwargs) for route in routes if suffix not in route.variables}
+    return [r for r in routes if suffix not in r.variables or id(r.initkwargs) not in plain]
 
 
 @lru_cache(maxsize=4)

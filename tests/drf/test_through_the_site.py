@@ -2,10 +2,11 @@
 
 import base64
 import threading
-from functools import partial, update_wrapper
+from functools import partial, update_wrapper, wraps
 from types import SimpleNamespace
 
 import pytest
+from asgiref.sync import sync_to_async
 from django.contrib.auth.decorators import user_passes_test
 from django.contrib.auth.middleware import RemoteUserMiddleware
 from django.contrib.auth.models import AnonymousUser
@@ -50,8 +51,7 @@ class Teams:
             response = self.get_response(request)
         finally:
             current.team = None
-        if "/mcp" not in request.path or request.user.is_authenticated:
-            seen.append((request.method, request.path, response.status_code))
+        seen.append((request.method, request.path, response.status_code))
         return HttpResponse(status=409) if request.team == "late" else response
 
     def process_view(self, request, view, args, kwargs):
@@ -165,7 +165,17 @@ class Guard:
         return self.view(request, **kwargs) if request.user.is_staff else HttpResponse(status=403)
 
 
-@pytest.mark.parametrize("decorator", [Guard, user_passes_test(lambda u: u.is_staff, "/login/")])
+def async_guard(view):
+    @wraps(view)
+    async def guarded(request, **kwargs):
+        return await sync_to_async(Guard(view))(request, **kwargs)
+
+    return guarded
+
+
+@pytest.mark.parametrize(
+    "decorator", [Guard, async_guard, user_passes_test(lambda user: user.is_staff, "/login/")]
+)
 def test_a_decorator_in_the_urlconf_applies_and_so_do_the_tools_options(
     route, mcp, boss, decorator
 ):

@@ -8,6 +8,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import OperationalError
 from django.http import HttpResponse
 from django.urls import include, path, re_path
+from django.views.decorators.cache import never_cache
 from drf_spectacular.utils import extend_schema
 from drf_spectacular.views import SpectacularAPIView
 from rest_framework import generics, routers, serializers, views, viewsets
@@ -84,6 +85,8 @@ def shout(request):
 
 def routed(viewset, basename):
     (router := BulkRouter()).register("tags", viewset, basename)
+    for pattern in router.urls:
+        pattern.callback = never_cache(pattern.callback)
     return include(router.urls)
 
 
