@@ -116,10 +116,9 @@ class Action:
     def view_function(self) -> Callable[..., Any]:
         """For where the URLconf's own is not called."""
         initkwargs = self.own_initkwargs | self.route.initkwargs
-        view: Callable[..., Any]
+        arguments = []
         if self.is_of_viewset:
+            arguments.append({self.method: self.name})
             initkwargs = {"basename": self.basename, "detail": self.detail} | initkwargs
-            view = self.view_class.as_view({self.method: self.name}, **initkwargs)
-        else:
-            view = self.view_class.as_view(**initkwargs)
+        view: Callable[..., Any] = self.view_class.as_view(*arguments, **initkwargs)
         return view

@@ -73,5 +73,5 @@ def _worker(kind: Any, method: str) -> str | None:
         return None
     handler = inspect.unwrap(handler)
     if handler.__module__ == generics.__name__:
-        return next(name for name in handler.__code__.co_names if name in STANDARD_ACTIONS)
+        return next(str(name) for name in handler.__code__.co_names if name in STANDARD_ACTIONS)
     return method

@@ -107,7 +107,8 @@ def _blind_to(kind: type, attributes: frozenset[str]) -> type:
 def _is_self_contained(rule: Any) -> bool:
     """Whether it goes by its arguments alone, and not by, say, the current tenant."""
     operands = [getattr(rule, name) for name in ("op1", "op2") if hasattr(rule, name)]
-    return _uses_no_state(type(rule)) and all(map(_is_self_contained, operands))
+    kind: type = type(rule)
+    return _uses_no_state(kind) and all(map(_is_self_contained, operands))
 
 
 @cache

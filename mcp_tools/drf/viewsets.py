@@ -84,7 +84,8 @@ def register_viewset(
             )
             shared = sum(other[0] == name for other in found) > 1
             options.setdefault("name", f"{name}_{basename}" + (f"_{method}" if shared else ""))
-            options["annotations"] = hints_for(action) | hints_in(options.get("annotations", {}))
+            hints = hints_in(options.get("annotations", {}))
+            options["annotations"] = {**hints_for(action), **hints}
             registry.add_tool(tool_for(action, options, ActionHandler))
 
 

@@ -110,7 +110,7 @@ def contain(error: BaseException, request: HttpRequest) -> tuple[HttpResponseBas
     """
     if not isinstance(error, Exception) or isinstance(error, ToolError | InvalidArguments):
         return _bare_response(400), False
-    response = _handler().process_exception_by_middleware(error, request)  # type: ignore[attr-defined]
+    response = _handler().process_exception_by_middleware(error, request)
     if response is not None and 400 <= response.status_code < 500:
         return response, True
     return _bare_response(_STATUSES.get(type(error), 500)), False
