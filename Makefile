@@ -6,8 +6,8 @@ EXTRAS := drf,oauth,otel,redis
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: run test test-services test-browser test-install test-clients test-lowest conformance \
-	conformance-server lint benchmark screenshots
+.PHONY: run test test-services test-browser test-install test-clients test-sites test-lowest \
+	conformance conformance-server lint benchmark screenshots
 
 run: $(VENV)/demo.stamp
 	$(BIN)/python manage.py migrate --verbosity 0
@@ -28,6 +28,12 @@ test-install: $(VENV)/test.stamp
 
 test-clients: $(VENV)/test.stamp tests/clients/node_modules/installed.stamp
 	tests/clients/isolated $(PYTEST) -m clients tests/clients
+
+# pretalx pins Django and much else, so it has an environment of its own. It needs Python 3.13.
+test-sites:
+	$(MAKE) VENV=.venv-sites EXTRAS=drf .venv-sites/sites.stamp
+	.venv-sites/bin/python -m pytest --ds tests.sites.settings --confcutdir tests/sites \
+		tests/sites/check_pretalx.py
 
 # A new environment each time, as uv would keep a version that is installed already.
 test-lowest: $(VENV)/uv.stamp

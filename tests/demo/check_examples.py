@@ -11,6 +11,7 @@ import pytest
 from django.core.management import call_command
 from django.db.models.signals import post_save
 from django.urls import get_resolver
+from rest_framework.routers import SimpleRouter
 
 import mcp_tools
 from mcp_tools.conf import Settings
@@ -53,7 +54,7 @@ def _shop(db, monkeypatch):
     call_command("prepare_demo", stdout=io.StringIO())
     for name in ("", ".api", ".models"):
         monkeypatch.setitem(sys.modules, f"shop{name}", import_module(f"project.shop{name}"))
-    for kind in ("tools", "resources", "prompts"):
+    for kind in ("tools", "resources", "prompts", "left_out"):
         monkeypatch.setattr(mcp_tools.registry, kind, dict(getattr(mcp_tools.registry, kind)))
     for signal in (post_save, tool_finished):
         monkeypatch.setattr(signal, "receivers", list(signal.receivers))
@@ -94,6 +95,16 @@ def test_the_further_server(admin_user, settings):
     settings.ROOT_URLCONF = run("docs/tools.md")
     client = InProcess(token=AccessToken.objects.issue(admin_user)[1], path="/staff/mcp")
     assert client.text("count_products") == "12"
+
+
+def test_the_whole_api(admin_user, settings):
+    from project.shop.api import ProductViewSet
+
+    (router := SimpleRouter()).register("api/wares", type("Wares", (ProductViewSet,), {}), "ware")
+    settings.ROOT_URLCONF = tuple(router.urls)
+    run("docs/drf.md")
+    assert '"count":1' in text_of(MCPClient(admin_user).call_tool("list_ware", search="teapot"))
+    assert mcp_tools.registry.tools["destroy_ware"].confirm
 
 
 def test_the_resource_and_the_prompt(admin_user):
