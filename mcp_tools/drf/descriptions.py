@@ -1,12 +1,9 @@
-"""What an action is for and what it takes, as far as that can be known without running it."""
+"""What an action takes, as far as that can be known without running it."""
 
 import inspect
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from django.db.models import QuerySet
-from drf_spectacular.plumbing import get_doc
 from drf_spectacular.utils import OpenApiRequest
 from rest_framework import mixins
 
@@ -14,19 +11,12 @@ from mcp_tools.drf.actions import Action
 from mcp_tools.drf.files import FILE_SCHEMA
 from mcp_tools.drf.parameters import Parameters, listed
 from mcp_tools.drf.sources import VIEWS_OWN, usage_of
+from mcp_tools.drf.stand_ins import model_of
 from mcp_tools.protocol import JSON
 
 UNDECLARED: Any = object()
 
 _WRITES = ("create", "update", "partial_update")
-_SUMMARIES = {
-    "list": "List {many}.",
-    "retrieve": "Get one {one}.",
-    "create": "Create one {one}.",
-    "update": "Replace one {one}. Send every required field.",
-    "partial_update": "Change one {one}. Send only the fields to change.",
-    "destroy": "Delete one {one}.",
-}
 
 
 class Description:
@@ -39,25 +29,8 @@ class Description:
         self._usage = usage_of(action.viewset, action.name, helpers)
 
     @cached_property
-    def text(self) -> str:
-        action = self.action
-        handler = getattr(self.view, action.name)
-        declared = self.inspector.get_description()
-        if declared and declared not in (get_doc(handler), get_doc(action.viewset)):
-            return str(declared)
-        own, general = _docs_of(action.viewset, action.name)
-        summary = self.inspector.get_summary()
-        if own:
-            return "\n\n".join(filter(None, (summary, own)))
-        one = self._model._meta.verbose_name if self._model else action.basename.replace("_", " ")
-        many = self._model._meta.verbose_name_plural if self._model else f"{one} records"
-        fallback = f"{action.name.replace('_', ' ').capitalize()} ({{one}})."
-        summary = summary or _SUMMARIES.get(action.name, fallback).format(one=one, many=many)
-        return f"{summary}\n\n{general}".strip()
-
-    @cached_property
     def parameters(self) -> Parameters:
-        return Parameters(self.action, self.inspector, self._model, self._usage)
+        return Parameters(self.action, self.inspector, model_of(self.view), self._usage)
 
     @property
     def has_open_query(self) -> bool:
@@ -135,17 +108,12 @@ class Description:
             validators, is_open = {(VIEWS_OWN, (VIEWS_OWN, True) in validators)}, False
         elif has_own and is_open and not validators and action.name in _WRITES:
             validators = {(VIEWS_OWN, False)}
+        lists = [kind for kind, many in validators if many and kind is not VIEWS_OWN]
+        if len(lists) == 1 and validators - {(VIEWS_OWN, False)} == {(lists[0], True)}:
+            return self._rows(lists[0], has_own_fields=len(validators) > 1, is_open=is_open)
         schema: JSON = {"type": "object", "properties": {}}
         if len(validators) == 1:
-            ((kind, many),) = validators
-            options = {"many": True} if many else {}
-            context = {"request": self.view.request, "view": self.view}
-            made = (
-                self.serializer(**options)
-                if kind is VIEWS_OWN
-                else kind(context=context, **options)
-            )
-            schema = self.inspector.describe(made, "request") or schema
+            schema = self._validated_by(*next(iter(validators))) or schema
         if schema.get("type") != "object":
             return schema
         for part, kind in (("body", {}), ("files", FILE_SCHEMA)):
@@ -156,33 +124,21 @@ class Description:
             schema.pop("required", None)  # The code may well fill those in itself.
         return schema if schema["properties"] or "additionalProperties" in schema else None
 
-    @cached_property
-    def _model(self) -> Any:
-        view = self.view
-        if isinstance(getattr(view, "queryset", None), QuerySet):
-            return view.queryset.model
-        with suppress(Exception):
-            return view.get_queryset().model
-        with suppress(Exception):
-            return view.filterset_class._meta.model or view.get_serializer_class().Meta.model
-        with suppress(Exception):
-            return view.get_serializer_class().Meta.model
-        return None
+    def _rows(self, kind: Any, has_own_fields: bool, is_open: bool) -> JSON | None:
+        """A bulk change may validate the ids, and then each row with the view's serializer."""
+        schema = self._validated_by(kind, many=True)
+        row = (schema or {}).get("items", {})
+        own = self._validated_by(VIEWS_OWN, many=False) if has_own_fields else None
+        if own and "$defs" not in own and "properties" in row:
+            for name, field in own.get("properties", {}).items():
+                row["properties"].setdefault(name, {k: field[k] for k in field if k != "default"})
+        if is_open or has_own_fields:
+            row["additionalProperties"] = True
+        return schema
 
-
-def _docs_of(viewset: type, name: str) -> tuple[str, str]:
-    """The action's docstring and the viewset's, unless they come from a class for general use.
-
-    That of a mixin or a base class tells a programmer about the class, and not about these rows.
-    """
-    shared = [
-        base
-        for base in viewset.__mro__[1:]
-        if all(getattr(base, each, None) is None for each in ("queryset", "serializer_class"))
-    ]
-    own, general = get_doc(getattr(viewset, name)), get_doc(viewset)
-    if name in _SUMMARIES and any(own == get_doc(vars(base).get(name)) for base in shared):
-        own = ""
-    if not viewset.__doc__ and any(general == get_doc(base) for base in shared):
-        general = ""
-    return own, general
+    def _validated_by(self, kind: Any, many: bool) -> JSON | None:
+        options = {"many": True} if many else {}
+        context = {"request": self.view.request, "view": self.view}
+        made = self.serializer(**options) if kind is VIEWS_OWN else kind(context=context, **options)
+        schema: JSON | None = self.inspector.describe(made, "request")
+        return schema

@@ -13,6 +13,7 @@ from django.db.models import Value
 from django.db.models.functions import Concat
 from django.db.models.signals import post_save
 from django.urls import get_resolver
+from rest_framework.routers import SimpleRouter
 
 import mcp_tools
 from mcp_tools.conf import Settings
@@ -56,7 +57,7 @@ def _shop(db, monkeypatch):
     call_command("prepare_demo", stdout=io.StringIO())
     for name in ("", ".api", ".models"):
         monkeypatch.setitem(sys.modules, f"shop{name}", import_module(f"project.shop{name}"))
-    for kind in ("tools", "resources", "prompts"):
+    for kind in ("tools", "resources", "prompts", "left_out"):
         monkeypatch.setattr(mcp_tools.registry, kind, dict(getattr(mcp_tools.registry, kind)))
     for signal in (approval_requested, post_save, tool_finished):
         monkeypatch.setattr(signal, "receivers", list(signal.receivers))
@@ -97,6 +98,16 @@ def test_the_further_server(admin_user, settings):
     settings.ROOT_URLCONF = run("docs/tools.md")
     client = InProcess(token=AccessToken.objects.issue(admin_user)[1], path="/staff/mcp")
     assert client.text("count_products") == "12"
+
+
+def test_the_whole_api(admin_user, settings):
+    from project.shop.api import ProductViewSet
+
+    (router := SimpleRouter()).register("api/wares", type("Wares", (ProductViewSet,), {}), "ware")
+    settings.ROOT_URLCONF = tuple(router.urls)
+    run("docs/drf.md")
+    assert '"count":1' in text_of(MCPClient(admin_user).call_tool("list_ware", search="teapot"))
+    assert mcp_tools.registry.tools["destroy_ware"].confirm
 
 
 def test_the_resource_and_the_prompt(admin_user):
