@@ -12,7 +12,8 @@ from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.pipeline import ToolRun
 from mcp_tools.calls.state import CallState
 from mcp_tools.protocol import JSON
-from mcp_tools.site.handler import Errand, describe
+from mcp_tools.site.handler import Errand
+from mcp_tools.site.refusals import check_signed_in, refusal
 
 
 class RunInSite(ToolRun):
@@ -24,8 +25,10 @@ class RunInSite(ToolRun):
         caller, original = self.caller, self.caller.request
 
         def work(request: HttpRequest) -> JSON:
-            if original.user.is_authenticated and not request.user.is_authenticated:
-                return self._refuse("It signed the caller out.")
+            try:
+                check_signed_in(request, original.user)
+            except PermissionDenied as error:
+                return self.fail(error)
             caller.request = self.context.request = request
             try:
                 return ToolRun.run(self)
@@ -36,12 +39,9 @@ class RunInSite(ToolRun):
         errand.request.sign_in(original.user, caller.auth)
         response = errand.send()
         if not errand.outcome.done():
-            return self._refuse(f"It answered {describe(response)}.")
+            return self.fail(refusal(response))
         result: JSON = errand.outcome.result()
         return result
-
-    def _refuse(self, detail: str) -> JSON:
-        return self.fail(PermissionDenied(f"The site's middleware refused the call. {detail}"))
 
 
 def _is_failure(result: Any) -> bool:
