@@ -7,6 +7,7 @@ from mcp_tools.admin.calls import ToolCallAdmin
 from mcp_tools.admin.connected_apps import ConnectedAppAdmin
 from mcp_tools.admin.overview import OverviewAdmin
 from mcp_tools.admin.sessions import SessionAdmin
+from mcp_tools.admin.themes import themed
 from mcp_tools.admin.tokens import AccessTokenAdmin
 from mcp_tools.admin.tools import ToolSettingAdmin
 from mcp_tools.models import AccessToken, ConnectedApp, Overview, Session, ToolCall, ToolSetting
@@ -19,16 +20,17 @@ __all__ = [
     "ToolCallAdmin",
     "ToolSettingAdmin",
     "register",
+    "themed",
 ]
 
 
 def register(site: admin.AdminSite) -> None:
-    site.register(AccessToken, AccessTokenAdmin)
-    site.register(ConnectedApp, ConnectedAppAdmin)
-    site.register(Overview, OverviewAdmin)
-    site.register(Session, SessionAdmin)
-    site.register(ToolCall, ToolCallAdmin)
-    site.register(ToolSetting, ToolSettingAdmin)
+    site.register(AccessToken, themed(AccessTokenAdmin))
+    site.register(ConnectedApp, themed(ConnectedAppAdmin))
+    site.register(Overview, themed(OverviewAdmin))
+    site.register(Session, themed(SessionAdmin))
+    site.register(ToolCall, themed(ToolCallAdmin))
+    site.register(ToolSetting, themed(ToolSettingAdmin))
 
 
 if apps.is_installed("django.contrib.admin"):

@@ -1,33 +1,39 @@
-"""Try it: runs a tool as the signed-in staff user, on the path that a client's call takes."""
+"""Try it: runs a tool as the signed-in staff user, on the path that a client's call takes.
 
-import re
+The arguments stay in their form while a question is open, and are sent again with the answer. So
+no secret among them is kept anywhere else, and the requestState refuses any change to them.
+"""
+
+import secrets
+from functools import partial
 from typing import Any
 
 from django import forms
 from django.core import signing
-from django.http import HttpRequest
+from django.http import HttpRequest, QueryDict
+from django.utils.crypto import salted_hmac
 from django.utils.translation import gettext_lazy as _
 
-from mcp_tools.admin.base import pretty
+from mcp_tools.admin import console_runs
+from mcp_tools.admin.console_results import shown_result, shown_steps
 from mcp_tools.admin.schema_forms import JSONField, SchemaForm
 from mcp_tools.calls.access import Gate
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.declarations.forms import YES_OR_NO
 from mcp_tools.declarations.registry import Registry
-from mcp_tools.declarations.results import json_text
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.protocol.numbers import encode, with_digits
-from mcp_tools.server.local import LocalTransport
+from mcp_tools.server.local import Cancelled, LocalTransport
 
 CLIENT = Client("Django admin", capabilities={"elicitation": {"form": {}, "url": {}}})
-SALT = "mcp_tools.console"
-
-_IMAGE_TYPES = re.compile(r"image/(png|jpeg|gif|webp|avif|bmp)")
+SALT = "mcp_tools.console.question"
 
 
 class RunForm(forms.Form):
+    use_required_attribute = False
+
     raw = JSONField(
         label=_("Raw JSON"),
         required=False,
@@ -42,75 +48,91 @@ class RunForm(forms.Form):
 
 
 class Console:
-    def __init__(self, request: HttpRequest, registry: Registry, entry: Entry) -> None:
-        self._request, self._entry = request, entry
-        self._transport = LocalTransport(registry, request, CLIENT)
+    def __init__(
+        self, registry: Registry, entry: Entry, posted: QueryDict | None, request: HttpRequest
+    ) -> None:
+        self._request, self._entry, self._data = request, entry, posted
+        self._posted = posted or QueryDict()
+        self.transport = LocalTransport(registry, request, CLIENT)
+        # From a page that has dropped its stream, to learn how that run ended.
+        self._is_cancelling = "stop" in self._posted
+        if self._is_cancelling:
+            self.transport.cancel()
 
     def context(self) -> dict[str, Any]:
-        posted, entry = self._request.POST, self._entry
-        data = posted if self._request.method == "POST" and "asked" not in posted else None
-        run = RunForm(data)
-        if entry.read_only:
-            del run.fields["understood"]
-        can_run = run.is_valid()
-        raw = run.cleaned_data.get("raw") if run.is_bound else None
-        schema = entry.tool.handler.contract.input_schema
-        fields = SchemaForm(schema, None if posted.get("raw", "").strip() else data)
-        outcome: JSON = {}
-        if "asked" in posted:
-            outcome = self._answer()
-        elif can_run and (raw is not None or fields.is_valid()):
+        """Acts on what was posted, and describes the page that follows."""
+        posted, entry = self._posted, self._entry
+        run = RunForm(self._data)
+        run.fields["understood"].required = not (entry.read_only or "asked" in posted)
+        is_raw = bool(posted.get("raw", "").strip())
+        fields = SchemaForm(entry.tool.handler.contract.input_schema, self._data, is_ignored=is_raw)
+        arguments = None
+        if run.is_valid() and fields.is_valid():
+            raw = run.cleaned_data["raw"]
             # As JSON text, in which a number keeps every digit.
-            outcome = self._call({"arguments": encode(fields.values() if raw is None else raw)})
+            arguments = encode((raw or {}) if is_raw else fields.values())
+        shown: JSON = {}
+        if "asked" in posted:
+            shown = self._answer(arguments)
+        elif arguments is not None:
+            form_id = posted.get("form_id") or secrets.token_hex(16)
+            shown = self._call_once(form_id, {"arguments": arguments})
         return {
             "fields": fields,
             "run": run,
+            "form_id": secrets.token_hex(16),
             "entry": entry,
             "description": entry.tool.definition().get("description", ""),
-            "refusal": Gate(self._transport.caller()).refusal(entry),
-            **outcome,
+            "refusal": Gate(self.transport.caller()).refusal(entry),
+            **shown,
         }
 
-    def _answer(self) -> JSON:
-        posted = self._request.POST
+    def _answer(self, arguments: str | None) -> JSON:
+        posted = self._posted
         try:
-            params, requests = signing.loads(posted["asked"], salt=SALT)
+            state, requests = signing.loads(posted["asked"], salt=SALT)
         except signing.BadSignature:
             return {"error": _("The question was altered. Run the tool again.")}
         action = posted.get("action", "cancel")
         questions = _questions(requests, posted if action == "accept" else None)
+        if arguments is None or any(each["form"].errors for each in questions.values()):
+            return {"asked": posted["asked"], "questions": questions.values()}
         replies = {key: {"action": action} for key in requests}
         if action == "accept":
-            if not all(question["form"].is_valid() for question in questions.values()):
-                return {"asked": posted["asked"], "questions": questions.values()}
             for key, question in questions.items():
                 replies[key]["content"] = with_digits(question["form"].values())
-        return self._call({**params, "inputResponses": replies})
+        params = {"arguments": arguments, "requestState": state, "inputResponses": replies}
+        return self._call_once(state, params)
+
+    def _call_once(self, form: str, params: JSON) -> JSON:
+        # The Back button brings an old form back. With other arguments, it is another run.
+        sent = f"{self._request.user.pk} {self._entry.label} {form} {params['arguments']}"
+        key = salted_hmac(SALT, sent, algorithm="sha256").hexdigest()
+        shown = console_runs.once(key, partial(self._call, params))
+        if self._is_cancelling:
+            shown.pop("is_repeat", None)
+        if (result := shown.pop("result", None)) is None:
+            return shown
+        if requests := result.get("inputRequests"):
+            asked = signing.dumps([result["requestState"], requests], salt=SALT)
+            return {**shown, "asked": asked, "questions": _questions(requests).values()}
+        return {**shown, **shown_result(result)}
 
     def _call(self, params: JSON) -> JSON:
+        transport = self.transport
+        outcome: JSON
         try:
-            result = self._transport.send("tools/call", {"name": self._entry.tool.name, **params})
+            outcome = {
+                "result": transport.send("tools/call", {"name": self._entry.tool.name, **params})
+            }
+        except Cancelled as error:
+            outcome = {"notice": error.message}
         except MCPError as error:
-            return {"error": error.message}
-        along_the_way = {
-            "progress": self._transport.sent("progress"),
-            "logs": self._transport.sent("message"),
-        }
-        if requests := result.get("inputRequests"):
-            retry = {"arguments": params["arguments"], "requestState": result["requestState"]}
-            asked = signing.dumps([retry, requests], salt=SALT)
-            return {**along_the_way, "asked": asked, "questions": _questions(requests).values()}
-        structured = result.get("structuredContent")
-        # Where the text is the structured result over again, show it once.
-        blocks = [b for b in result["content"] if b.get("text") != json_text(structured)]
-        if blocks and _repeats(structured, blocks[0]):
-            structured = None
+            outcome = {"error": error.message}
         return {
-            **along_the_way,
-            "finished": True,
-            "failed": result.get("isError"),
-            "blocks": [_shown(block) for block in (blocks if structured else result["content"])],
-            "structured": structured is not None and pretty(structured),
+            **outcome,
+            "steps": shown_steps(transport.notifications),
+            "call_id": transport.call_id,
         }
 
 
@@ -130,17 +152,3 @@ def _fields_of(question: JSON) -> JSON:
     """A yes or no needs no field beside its buttons."""
     form: JSON = question.get("requestedSchema", {})
     return {} if form == YES_OR_NO else form
-
-
-def _repeats(structured: Any, block: JSON) -> bool:
-    if not (isinstance(structured, dict) and structured.keys() == {"result"}):
-        return False
-    return block.get("text") in (structured["result"], json_text(structured["result"]))
-
-
-def _shown(block: JSON) -> JSON:
-    if block["type"] == "resource_link" and block["uri"].startswith(("https://", "http://")):
-        return {"link": block}
-    if block["type"] == "image" and _IMAGE_TYPES.fullmatch(block["mimeType"]):
-        return {"image": block}
-    return {"text": block["text"] if block["type"] == "text" else pretty(block)}

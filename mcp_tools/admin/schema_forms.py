@@ -8,6 +8,7 @@ from django import forms
 from django.forms.fields import InvalidJSONInput
 from django.utils.translation import gettext as _
 
+from mcp_tools.admin import skeletons
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.numbers import decode
 from mcp_tools.protocol.schemas import branches, choices_of, types_of
@@ -17,8 +18,12 @@ class SchemaForm(forms.Form):
     use_required_attribute = False  # There are other ways to submit the page: raw, or declining.
     required_css_class = "required"
 
-    def __init__(self, schema: JSON, data: Any = None, prefix: str = "argument") -> None:
+    def __init__(
+        self, schema: JSON, data: Any = None, prefix: str = "argument", is_ignored: bool = False
+    ) -> None:
+        """A form that is ignored shows what was typed, and finds no fault with it."""
         super().__init__(data, prefix=prefix)
+        self._is_ignored = is_ignored
         self._required = set(schema.get("required", ()))
         self._nullable = set()
         for name, node in schema.get("properties", {}).items():
@@ -29,6 +34,17 @@ class SchemaForm(forms.Form):
             self.fields[name] = field = _field(options, node.get("default"))
             field.label, field.help_text = node.get("title", name), node.get("description", "")
             field.required = name in self._required - self._nullable
+            if isinstance(field, JSONField):
+                field.describe(node, schema)
+
+    def full_clean(self) -> None:
+        super().full_clean()
+        if self._is_ignored:
+            self.errors.clear()
+
+    @property
+    def has_secrets(self) -> bool:
+        return any(isinstance(each.widget, forms.PasswordInput) for each in self.fields.values())
 
     def values(self) -> JSON:
         """A field left empty is left out, so that its default applies."""
@@ -87,10 +103,20 @@ class NumberField(forms.FloatField):
 
 class JSONField(forms.JSONField):
     empty_values = [None, ""]  # An empty list or object is a value.
+    skeleton = ""
+    outline: list[skeletons.Part] = []
 
     def __init__(self, initial: Any = None, **kwargs: Any) -> None:
         widget = forms.Textarea({"rows": 3, "class": "vLargeTextField", "placeholder": "JSON"})
         super().__init__(initial=initial, widget=widget, **kwargs)
+
+    def describe(self, schema: JSON, root: JSON) -> None:
+        self.skeleton = json.dumps(skeletons.skeleton(schema, root), indent=2, ensure_ascii=False)
+        self.outline = list(skeletons.outline(schema, root))
+        # An optional field starts empty, or a skeleton that nobody filled in would be sent.
+        if self.required and self.initial is None:
+            self.initial = InvalidJSONInput(self.skeleton)
+        self.widget.attrs["rows"] = min(max(self.skeleton.count("\n") + 1, 3), 12)
 
     def to_python(self, value: Any) -> Any:
         try:

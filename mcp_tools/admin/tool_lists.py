@@ -1,6 +1,6 @@
 """The tool list's rows and filters. Most of what they show is in the code, not in the table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from django.apps import apps
@@ -8,19 +8,24 @@ from django.contrib import admin
 from django.contrib.admin.views.main import ChangeList
 from django.db.models import QuerySet
 from django.http import HttpRequest
+from django.utils.html import format_html
 from django.utils.text import capfirst
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.admin import usage
+from mcp_tools.admin.base import badge
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.tools import Tool
 from mcp_tools.http.routes import registries
 from mcp_tools.models import ToolSetting
 from mcp_tools.models.base import primary
+from mcp_tools.models.search import mentions
 from mcp_tools.models.tool_settings import HINTS, INHERITED, IS_INHERITED, qualified
 
 Declared = dict[str, tuple[Registry, Tool]]
+
+REMOVED = _("No longer in the code")
 
 
 def declared_tools() -> Declared:
@@ -54,6 +59,61 @@ def entry_of(setting: ToolSetting, declared: Declared) -> Entry | None:
 def app_of(tool: Tool) -> str:
     app = apps.get_containing_app_config(tool.handler.location)
     return str(app.verbose_name) if app else tool.handler.location.partition(".")[0]
+
+
+def description_of(entry: Entry) -> str:
+    """Builds no contract, which for a site's every view would take many seconds."""
+    tool, handler = entry.tool, entry.tool.handler
+    in_code = getattr(handler, "summary", "") if handler.is_lazy else handler.contract.description
+    return f"{tool.description or in_code}\n{entry.overrides['guidance']}".strip()
+
+
+def code_requires_approval(tool: Tool) -> bool:
+    return bool(getattr(tool, "approval", False))
+
+
+def needs_approval(entry: Entry) -> bool:
+    return entry.overrides["approval"] or code_requires_approval(entry.tool)
+
+
+def traits(entry: Entry) -> Iterator[tuple[Any, str, bool]]:
+    """Its hints and what is enforced: a label, a badge's kind, and whether staff set it."""
+    overrides = entry.overrides
+    for name, key in HINTS.items():
+        label, is_overridden = label_of(name), overrides[name] is not None
+        if entry.hints.get(key):
+            yield label, f"mcp-{name}", is_overridden
+        elif key in entry.hints:
+            yield _("not %(hint)s") % {"hint": label}, "mcp-negated", is_overridden
+    if entry.confirm:
+        yield _("asks first"), "mcp-asked", overrides["confirm"]
+    if needs_approval(entry):
+        yield _("needs approval"), "mcp-asked", overrides["approval"]
+    if entry.throttle:
+        yield entry.throttle, "", bool(overrides["throttle"])
+    if entry.pinned:
+        yield _("pinned"), "", overrides["pinned"] is not None
+
+
+def badges(entry: Entry) -> Iterator[str]:
+    for label, kind, is_overridden in traits(entry):
+        if is_overridden:
+            label = format_html('{} <abbr title="{}">✎</abbr>', label, _("Set by staff"))
+        yield badge(label, kind)
+
+
+def search(settings: QuerySet[ToolSetting], query: str) -> QuerySet[ToolSetting]:
+    declared = declared_tools()
+
+    def text_of(setting: ToolSetting) -> str:
+        if (entry := entry_of(setting, declared)) is None:
+            return f"{setting} {REMOVED}"
+        # Not "not destructive", which a search for "destructive" would find.
+        labels = [label for label, kind, _by_staff in traits(entry) if kind != "mcp-negated"]
+        parts = [setting, setting.title or entry.tool.title, description_of(entry), *labels]
+        return " ".join(" ".join(map(str, parts)).split())
+
+    return settings.filter(pk__in=[row.pk for row in settings if mentions(text_of(row), query)])
 
 
 def matching(
@@ -92,14 +152,20 @@ class StateFilter(admin.SimpleListFilter):
         return [
             ("on", _("On")),
             ("off", _("Off")),
+            ("approval", _("Needs approval")),
+            ("pinned", _("Pinned")),
             ("overridden", _("Changed by staff")),
-            ("removed", _("No longer in the code")),
+            ("removed", REMOVED),
         ]
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
         match self.value():
             case "on" | "off" as state:
                 return matching(queryset, lambda entry: entry and entry.enabled == (state == "on"))
+            case "approval":
+                return matching(queryset, lambda entry: entry and needs_approval(entry))
+            case "pinned":
+                return matching(queryset, lambda entry: entry and entry.pinned)
             case "overridden":
                 return queryset.exclude(IS_INHERITED)
             case "removed":
@@ -111,7 +177,7 @@ class HintFilter(admin.SimpleListFilter):
     title, parameter_name = _("hint"), "hint"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
-        return [*((name, capfirst(hint_label(name))) for name in HINTS), ("none", _("No hints"))]
+        return [*((name, capfirst(label_of(name))) for name in HINTS), ("none", _("No hints"))]
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
         if self.value() == "none":
@@ -121,5 +187,5 @@ class HintFilter(admin.SimpleListFilter):
         return queryset
 
 
-def hint_label(name: str) -> Any:
+def label_of(name: str) -> Any:
     return getattr(ToolSetting, name).field.verbose_name

@@ -4,36 +4,92 @@ from itertools import groupby
 from typing import Any
 
 from django import forms
+from django.contrib import admin
 from django.utils.translation import gettext as _
 
 from mcp_tools.admin.base import pretty
+from mcp_tools.admin.tool_lists import code_requires_approval, label_of
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.advice import advise, estimate_tokens
-from mcp_tools.models.tool_settings import HINTS
+from mcp_tools.declarations.tools import Tool
+from mcp_tools.models import ToolSetting
+from mcp_tools.models.tool_settings import HINTS, INHERITED
 from mcp_tools.protocol.revisions import LATEST, REVISIONS
 
 
 class ToolSettingForm(forms.ModelForm):  # type: ignore[type-arg]
-    """Shows the code's value beside each override."""
+    """Shows the code's value beside each override, and knows which ones this person changed."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        for name, field in self.fields.items():
+            # A change is a difference from what the page showed, not from what is stored by now.
+            field.show_hidden_initial = (
+                not self.is_bound or self.add_initial_prefix(name) in self.data
+            )
         entry = getattr(self.instance, "entry", None)
         if entry is None or not self.fields:
             return
-        tool, words = entry.tool, {True: _("Yes"), False: _("No")}
-        in_code = {name: tool.annotations.get(key) for name, key in HINTS.items()}
-        for name, value in {"enabled": tool.enabled, **in_code}.items():
-            said = words[bool(value)] if value is not None else _("Not stated")
-            inherit = _("Inherit (in the code: %(value)s)") % {"value": said}
-            choices = [("unknown", inherit), ("true", words[True]), ("false", words[False])]
+        code = in_code(entry.tool)
+        for name in ("enabled", "pinned", *HINTS):
+            inherit = _("Inherit (in the code: %(value)s)") % {"value": _worded(code[name])}
+            choices = [("unknown", inherit), ("true", _("Yes")), ("false", _("No"))]
             self.fields[name].widget.choices = choices
         self.fields["guidance"].widget.attrs["rows"] = 3
         for name in ("title", "throttle"):
-            self.fields[name].widget.attrs["placeholder"] = getattr(tool, name)
-        if tool.confirm:
-            self.fields["confirm"].help_text = _("The code already requires this.")
+            self.fields[name].widget.attrs["placeholder"] = code[name]
+        for name in ("confirm", "approval"):
+            if code[name]:
+                self.fields[name].help_text = _(
+                    "The code already requires this, and staff cannot lift it."
+                )
+
+
+def in_code(tool: Tool) -> dict[str, Any]:
+    """What the code says for each override."""
+    return {
+        **{name: tool.annotations.get(key) for name, key in HINTS.items()},
+        "enabled": bool(tool.enabled),
+        "pinned": bool(tool.pinned),
+        "confirm": bool(tool.confirm),
+        "approval": code_requires_approval(tool),
+        "throttle": tool.throttle,
+        "title": tool.title,
+        "guidance": "",
+    }
+
+
+def overrides_of(setting: ToolSetting) -> list[tuple[str, str]]:
+    """The label and value of each that staff have set."""
+    values = {name: getattr(setting, name) for name in INHERITED}
+    return [
+        (label_of(name), _worded(value))
+        for name, value in values.items()
+        if value != INHERITED[name]
+    ]
+
+
+def in_effect(name: str) -> Any:
+    """For those who may only view: a field with the value that applies, and its source."""
+
+    @admin.display(description=label_of(name))
+    def value_in_effect(setting: Any) -> str:
+        if (value := getattr(setting, name)) != INHERITED[name]:
+            return _("%(value)s (set by staff)") % {"value": _worded(value)}
+        value = in_code(setting.entry.tool)[name] if setting.entry else None
+        if value is None or value == "":
+            return _worded(value)
+        return _("%(value)s (in the code)") % {"value": _worded(value)}
+
+    value_in_effect.__name__ = f"{name}_in_effect"
+    return value_in_effect
+
+
+def _worded(value: Any) -> str:
+    if isinstance(value, bool):
+        return _("Yes") if value else _("No")
+    return _("Not stated") if value is None else str(value or _("None"))
 
 
 def describe(entry: Entry) -> dict[str, Any]:

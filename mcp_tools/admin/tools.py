@@ -1,9 +1,11 @@
-from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
+from django import forms
 from django.contrib import admin
 from django.core.exceptions import PermissionDenied
-from django.db import connections, router
+from django.db import connections
 from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.defaultfilters import floatformat
@@ -12,40 +14,42 @@ from django.utils.decorators import method_decorator
 from django.utils.html import format_html, format_html_join
 from django.utils.http import urlencode
 from django.utils.text import Truncator
-from django.utils.timesince import timesince
 from django.utils.translation import gettext_lazy as _
-from django.utils.translation import ngettext
 from django.views.decorators.debug import sensitive_post_parameters
 from django.views.decorators.http import require_POST
 
-from mcp_tools.admin import tool_lists
-from mcp_tools.admin.base import BaseAdmin, badge
+from mcp_tools.admin import console_stream, tool_lists
+from mcp_tools.admin.base import badge, shown_time
 from mcp_tools.admin.console import Console
-from mcp_tools.admin.tool_pages import ToolSettingForm, describe
-from mcp_tools.calls.catalog import Entry
+from mcp_tools.admin.tool_actions import ToolActions
+from mcp_tools.admin.tool_pages import ToolSettingForm, describe, in_effect, overrides_of
 from mcp_tools.models import ToolSetting
+from mcp_tools.models.sqlite import writing
 from mcp_tools.models.tool_settings import HINTS, INHERITED
 from mcp_tools.protocol.revisions import LATEST
-from mcp_tools.server.notifications import tools_changed
+
+IN_EFFECT = {name: in_effect(name) for name in INHERITED}
 
 
-class ToolSettingAdmin(BaseAdmin):
+class ToolSettingAdmin(ToolActions):
     form = ToolSettingForm
     list_display = ["switch", "tool", "hints", "calls", "error_rate", "last_used"]
     list_display_links = None  # The tool column has its own.
     list_filter = [tool_lists.StateFilter, tool_lists.HintFilter, tool_lists.AppFilter]
     search_fields = ["name"]
-    actions = ["enable", "disable", "reset"]
     fieldsets = [
-        (_("What is enforced"), {"fields": ["enabled", "confirm", "throttle"]}),
+        (_("What is enforced"), {"fields": ["enabled", "confirm", "approval", "throttle"]}),
         (
             _("What clients are told"),
             {
-                "fields": ["title", "guidance", *HINTS],
+                "fields": ["title", "guidance", "pinned", *HINTS],
                 "description": _("A hint informs clients. It never loosens what is enforced."),
             },
         ),
     ]
+
+    class Media:
+        js = [forms.Script("mcp_tools/admin.js", defer=True)]
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
@@ -59,14 +63,20 @@ class ToolSettingAdmin(BaseAdmin):
         return self.has_view_permission(request) and request.user.has_perm("mcp_tools.try_tool")
 
     def get_urls(self) -> list[URLPattern]:
-        switch, console = map(self.admin_site.admin_view, (self.switch_view, self.try_view))
-        # The tool has a transaction of its own, and its audit row must survive a rollback.
-        console._non_atomic_requests = set(connections)  # type: ignore[attr-defined]
-        return [
-            path("<int:pk>/switch/", switch, name="mcp_tools_toolsetting_switch"),
-            path("<int:pk>/try/", console, name="mcp_tools_toolsetting_try"),
-            *super().get_urls(),
-        ]
+        views = {"switch": self.switch_view, "reset": self.reset_view, "try": self.try_view}
+        urls = [
+            path(
+                f"<int:pk>/{name}/",
+                self.admin_site.admin_view(view),
+                name=f"mcp_tools_toolsetting_{name}",
+            )
+            for name, view in views.items()
+        ] + super().get_urls()
+        # ATOMIC_REQUESTS would begin a transaction that cannot wait its turn on SQLite. And a tool
+        # has its own, whose rollback its audit row must survive.
+        for url in urls:
+            vars(url.callback)["_non_atomic_requests"] = set(connections)
+        return urls
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[Any]:
         return tool_lists.ToolChangeList
@@ -80,20 +90,35 @@ class ToolSettingAdmin(BaseAdmin):
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[ToolSetting], search_term: str
     ) -> tuple[QuerySet[ToolSetting], bool]:
-        def mentions(entry: Entry | None) -> bool:
-            told = (entry and entry.definition(LATEST)) or {}
-            text = " ".join(told.get(key, "") for key in ("name", "title", "description"))
-            return all(word in text.casefold() for word in search_term.casefold().split())
+        return (tool_lists.search(queryset, search_term) if search_term else queryset), False
 
-        if not search_term:
-            return queryset, False
-        by_name = queryset.filter(name__icontains=search_term)
-        return by_name | tool_lists.matching(queryset, mentions), False
+    def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> Any:
+        fieldsets = super().get_fieldsets(request, obj)
+        if self.has_change_permission(request, obj):
+            return fieldsets
+        return [
+            (
+                title,
+                {**options, "fields": [IN_EFFECT.get(name, name) for name in options["fields"]]},
+            )
+            for title, options in fieldsets
+        ]
+
+    def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> Any:
+        return [*super().get_readonly_fields(request, obj), *IN_EFFECT.values()]
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         if self.has_view_permission(request):
             tool_lists.add_missing_rows()
         return super().changelist_view(request, {"title": _("Tools"), **(extra_context or {})})
+
+    def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        with _in_turn(request):
+            return super().changeform_view(request, *args, **kwargs)
+
+    def delete_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        with _in_turn(request):
+            return super().delete_view(request, *args, **kwargs)
 
     def render_change_form(
         self, request: HttpRequest, context: Any, *args: Any, **kwargs: Any
@@ -103,6 +128,8 @@ class ToolSettingAdmin(BaseAdmin):
             context.update(describe(setting.entry))
             if self.has_try_permission(request):
                 context["try_url"] = self.url("toolsetting_try", setting.pk)
+        if overrides_of(setting) and self.has_change_permission(request, setting):
+            context["reset_url"] = self.url("toolsetting_reset", setting.pk)
         if request.user.has_perm("mcp_tools.view_toolcall") and self.url("toolcall_changelist"):
             query = urlencode({"registry": setting.registry, "tool": setting.name})
             context["calls_url"] = f"{self.url('toolcall_changelist')}?{query}"
@@ -121,58 +148,59 @@ class ToolSettingAdmin(BaseAdmin):
         query = request.GET.urlencode()
         return HttpResponseRedirect(self.url("toolsetting_changelist") + f"?{query}" * bool(query))
 
+    def reset_view(self, request: HttpRequest, pk: int) -> HttpResponse:
+        if not self.has_change_permission(request, self._get_or_404(request, pk)):
+            raise PermissionDenied
+        page = self.url("toolsetting_change", pk)
+        question = self.ask_then_reset(request, self.get_queryset(request).filter(pk=pk), page)
+        return question or HttpResponseRedirect(page)
+
     @method_decorator(sensitive_post_parameters())
-    def try_view(self, request: HttpRequest, pk: int) -> HttpResponse:
+    def try_view(self, request: HttpRequest, pk: int) -> Any:
         if not self.has_try_permission(request):
             raise PermissionDenied
         setting = self._get_or_404(request, pk)
         if setting.entry is None or not setting.entry.is_offered_on(LATEST):
             raise Http404
         registry, _tool = tool_lists.declared_tools()[str(setting)]
-        context = Console(request, registry, setting.entry).context()
+        posted = request.POST if request.method == "POST" else None
+        open_console = partial(Console, registry, setting.entry, posted)
+        if posted is not None and request.headers.get("Accept") == console_stream.CONTENT_TYPE:
+            return console_stream.stream(request, open_console)
         return self.render(
             request,
             "toolsetting/try.html",
             (_("Tools"), self.url("toolsetting_changelist")),
             (setting, self.url("toolsetting_change", pk)),
             title=_("Try %(tool)s") % {"tool": setting},
-            **context,
+            **open_console(request).context(),
         )
-
-    @admin.action(description=_("Enable selected tools"), permissions=["change"])
-    def enable(self, request: HttpRequest, settings: QuerySet[ToolSetting]) -> None:
-        count = self._update(request, settings, {"enabled": True}, _("Switched on."))
-        self.message_user(request, ngettext("%d tool is on.", "%d tools are on.", count) % count)
-
-    @admin.action(description=_("Disable selected tools"), permissions=["change"])
-    def disable(self, request: HttpRequest, settings: QuerySet[ToolSetting]) -> None:
-        count = self._update(request, settings, {"enabled": False}, _("Switched off."))
-        self.message_user(request, ngettext("%d tool is off.", "%d tools are off.", count) % count)
-
-    @admin.action(description=_("Reset selected tools to the code"), permissions=["change"])
-    def reset(self, request: HttpRequest, settings: QuerySet[ToolSetting]) -> None:
-        count = self._update(request, settings, INHERITED, _("Reset to what the code says."))
-        self.message_user(request, ngettext("Reset %d tool.", "Reset %d tools.", count) % count)
 
     @admin.display(description=_("enabled"))
     def switch(self, row: Any) -> str:
         if row.entry is None:
             return self.get_empty_value_display()
         on = row.entry.enabled
+        # The fragment outlasts the redirect, and brings the reader back to this switch.
         return format_html(
-            '<button class="mcp-switch" role="switch" aria-checked="{}" aria-label="{}" '
-            'name="switch" value="{}" formaction="{}?{}" formnovalidate{}></button>',
-            *("true" if on else "false", row, "off" if on else "on"),
-            *(self.url("toolsetting_switch", row.pk), row.list_query),
-            "" if row.can_change else " disabled",
+            '<button id="mcp-switch-{pk}" class="mcp-switch" role="switch" aria-checked="{on}" '
+            'aria-label="{name}" name="switch" value="{wanted}" '
+            'formaction="{url}?{query}#mcp-switch-{pk}" formnovalidate{disabled}></button>',
+            pk=row.pk,
+            name=row,
+            on="true" if on else "false",
+            wanted="off" if on else "on",
+            url=self.url("toolsetting_switch", row.pk),
+            query=row.list_query,
+            disabled="" if row.can_change else " disabled",
         )
 
     @admin.display(description=_("tool"), ordering="name")
     def tool(self, row: Any) -> str:
         if row.entry is None:
-            summary = badge(_("No longer in the code"), "mcp-error")
+            summary = badge(tool_lists.REMOVED, "mcp-error")
         else:
-            description = (row.entry.definition(LATEST) or {}).get("description", "")
+            description = tool_lists.description_of(row.entry)
             summary = Truncator(description.partition("\n")[0]).chars(60)
         filters = urlencode({"_changelist_filters": row.list_query}) if row.list_query else ""
         return format_html(
@@ -182,11 +210,8 @@ class ToolSettingAdmin(BaseAdmin):
 
     @admin.display(description=_("hints"))
     def hints(self, row: Any) -> str:
-        return (
-            format_html_join(" ", "{}", ([each] for each in _badges(row.entry)))
-            if row.entry
-            else ""
-        )
+        badges = tool_lists.badges(row.entry) if row.entry else ()
+        return format_html_join(" ", "{}", ([each] for each in badges))
 
     @admin.display(description=_("calls, 7 days"))
     def calls(self, row: Any) -> int:
@@ -198,38 +223,14 @@ class ToolSettingAdmin(BaseAdmin):
 
     @admin.display(description=_("last used"))
     def last_used(self, row: Any) -> str | None:
-        when = row.usage.last_used
-        return _("%(time)s ago") % {"time": timesince(when, depth=1)} if when else None
+        return shown_time(row.usage.last_used) if row.usage.last_used else None
 
     def _get_or_404(self, request: HttpRequest, pk: int) -> Any:
         if (setting := self.get_object(request, str(pk))) is None:
             raise Http404
         return setting
 
-    def _update(
-        self, request: HttpRequest, settings: QuerySet[ToolSetting], values: Any, message: Any
-    ) -> int:
-        rows = list(settings)
-        ToolSetting.objects.filter(pk__in=[row.pk for row in rows]).update(**values)
-        self.log_changes(request, rows, message)
-        for key in {row.registry for row in rows}:  # Once, however many tools changed.
-            tools_changed(key, router.db_for_write(ToolSetting))
-        return len(rows)
 
-
-def _badges(entry: Entry) -> Iterator[str]:
-    def shown(label: Any, kind: str, overridden: Any) -> str:
-        if overridden:
-            label = format_html('{} <abbr title="{}">✎</abbr>', label, _("Set by staff"))
-        return badge(label, kind)
-
-    for name, key in HINTS.items():
-        label, overridden = tool_lists.hint_label(name), entry.overrides[name] is not None
-        if entry.hints.get(key):
-            yield shown(label, f"mcp-{name}", overridden)
-        elif key in entry.hints:
-            yield shown(_("not %(hint)s") % {"hint": label}, "mcp-negated", overridden)
-    if entry.confirm:
-        yield shown(_("asks first"), "mcp-asked", entry.overrides["confirm"])
-    if entry.throttle:
-        yield shown(entry.throttle, "", entry.overrides["throttle"])
+def _in_turn(request: HttpRequest) -> AbstractContextManager[None]:
+    """Django's views read and then write in one transaction, which a busy SQLite refuses."""
+    return writing(ToolSetting) if request.method == "POST" else nullcontext()

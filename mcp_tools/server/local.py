@@ -7,6 +7,7 @@ from pydantic_core import from_json, to_json
 
 from mcp_tools.calls import catalog
 from mcp_tools.calls.callers import Caller
+from mcp_tools.calls.state import Stop
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.protocol import JSON
@@ -19,6 +20,26 @@ from mcp_tools.server.request import MCPRequest
 from mcp_tools.server.runners import Runner
 from mcp_tools.server.transports import Asker, Transport
 from mcp_tools.threads.coroutines import run_without_loop
+
+
+class Cancelled(MCPError):
+    """Its message says what the call may have changed."""
+
+
+class _LocalRequest(MCPRequest):
+    def cancellation(self) -> Cancelled:
+        return Cancelled(f"The call was cancelled. {self._effect}")
+
+
+class _Collector(Outbox):
+    def __init__(self, notifications: list[JSON]) -> None:
+        super().__init__()
+        self._notifications = notifications
+
+    def put(self, message: bytes) -> None:
+        if not self.is_closed:
+            super().put(message)
+            self._notifications.append(from_json(message))
 
 
 class LocalTransport(Transport):
@@ -36,7 +57,10 @@ class LocalTransport(Transport):
         super().__init__(registry)
         self._request, self._client, self._revision = request, client, revision
         self._answer = answer
-        self._notifications: list[JSON] = []
+        self._current: _LocalRequest | None = None
+        self._is_cancelled = False
+        self.call_id = ""  # That of the latest request.
+        self.notifications: list[JSON] = []  # Added as they are sent, for other threads to watch.
 
     def send(self, method: str, params: JSON) -> JSON:
         """The result, just as it would look on the wire. Raises MCPError."""
@@ -44,23 +68,31 @@ class LocalTransport(Transport):
             raise MethodNotFound("Only a connection can listen for changes.")
         params = {"_meta": {"progressToken": 1}, **params}
         body = to_json({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
-        message, outbox = parse(body, get_settings().MAX_VALUES), Outbox()
+        message, outbox = parse(body, get_settings().MAX_VALUES), _Collector(self.notifications)
         assert isinstance(message, Request)
-        request = MCPRequest(message, self, Runner(self._request), outbox)
+        self._current = request = _LocalRequest(message, self, Runner(self._request), outbox)
+        if self._is_cancelled:
+            request.stop(Stop.CANCELLED)
         try:
             response = run_without_loop(request.respond())
         finally:
             outbox.close()
-            self._notifications += map(from_json, outbox.take())
+            self._current, self.call_id = None, request.answers.id
         if response is None:
-            raise MCPError("The call was cancelled.")
+            raise request.cancellation()
         result: JSON = from_json(response)["result"]
         return result
+
+    def cancel(self) -> None:
+        """From any thread. Stops the request that is running, and any that follow."""
+        self._is_cancelled = True
+        if request := self._current:
+            request.stop(Stop.CANCELLED)
 
     def sent(self, kind: str) -> list[JSON]:
         """The parameters of each notification of one kind."""
         method = f"notifications/{kind}"
-        return [each["params"] for each in self._notifications if each["method"] == method]
+        return [each["params"] for each in self.notifications if each["method"] == method]
 
     def caller(self) -> Caller:
         return self.identify(self._request)

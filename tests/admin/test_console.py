@@ -1,12 +1,18 @@
+import json
 from decimal import Decimal
 from typing import Literal
 
 import pytest
+from django.core import signing
+from django.core.cache import cache
 from django.core.files.base import ContentFile
 from django.db import connection
 from django.test import Client
+from django.utils.html import strip_tags
+from pydantic import BaseModel, SecretStr
 
 from mcp_tools import Hint
+from mcp_tools.admin.console import SALT
 from mcp_tools.models import ToolCall
 from tests.admin.conftest import tool_url, url
 from tests.site.desk.models import Note
@@ -92,7 +98,10 @@ def test_a_number_keeps_its_digits_and_its_result_is_shown_once(browser, declare
     sent = {"argument-amounts": "[12345678901234567.89]"}
     browser.get(url("toolsetting_changelist"))
     shown = browser.post(tool_url("try", "total"), sent).context
-    assert (shown["blocks"], shown["structured"]) == ([{"text": '["12345678901234567.89"]'}], False)
+    assert (shown["blocks"], shown["structured"]) == (
+        [{"text": '[\n  "12345678901234567.89"\n]'}],
+        False,
+    )
 
 
 def test_a_large_file_is_a_link(
@@ -103,3 +112,101 @@ def test_a_large_file_is_a_link(
     browser.get(url("toolsetting_changelist"))
     page = browser.post(tool_url("try", "dump"), {}).text
     assert '<a href="http://testserver/' in page and "&lt;a&gt;.csv</a>" in page
+
+
+def test_a_form_that_is_sent_again_shows_its_first_run(browser):
+    page = tool_url("try", "write_note")
+    sent = {
+        "form_id": browser.get(page).context["form_id"],
+        "argument-text": "x",
+        "understood": "on",
+    }
+    first, second = browser.post(page, sent), browser.post(page, sent)
+    assert second.context["structured"] == first.context["structured"]
+    assert "has not run again" in second.text and "has not run again" not in first.text
+    cache.clear()  # As on another worker.
+    assert "The run succeeded." in browser.post(page, sent).text
+    assert Note.objects.count() == 2
+    browser.post(page, {**sent, "argument-text": "y"})
+    browser.post(page, {**sent, "form_id": first.context["form_id"]})
+    assert Note.objects.count() == 6
+
+
+def test_a_second_accept_shows_the_finished_result(browser):
+    page = tool_url("try", "name_note")
+    asked = browser.post(page, {"understood": "on"}).context["asked"]
+    for action in ("accept", "accept", "decline"):
+        shown = browser.post(page, {"asked": asked, "action": action, "answer0-text": "done"})
+        assert shown.context["blocks"] == [{"text": "done"}] and "error" not in shown.context
+
+
+def test_a_cancel_that_overtakes_its_run_prevents_it(browser):
+    page = tool_url("try", "write_note")
+    sent = {"form_id": "one", "argument-text": "x", "understood": "on"}
+    for each in ({**sent, "stop": "yes"}, sent):
+        assert "The call was cancelled. It changed nothing." in browser.post(page, each).text
+    assert not Note.objects.exists()
+
+
+def test_a_question_keeps_what_was_typed_and_carries_no_secret(browser, declare):
+    @declare(confirm=True, annotations=Hint.READ_ONLY)
+    def unlock(door: str, pin: SecretStr):
+        return f"{door} {len(pin.get_secret_value())}"
+
+    browser.get(url("toolsetting_changelist"))
+    page, sent = tool_url("try", "unlock"), {"argument-door": "front", "argument-pin": "hunter2"}
+    question = browser.post(page, sent)
+    answer = {"asked": question.context["asked"], "action": "accept"}
+    assert 'value="front"' in question.text
+    assert "hunter2" not in question.text + repr(signing.loads(answer["asked"], salt=SALT))
+    assert "is required" in browser.post(page, {**answer, "argument-door": "front"}).text
+    assert "other arguments" in browser.post(page, {**answer, **sent, "argument-door": "back"}).text
+    done = browser.post(page, {**answer, **sent})
+    assert done.context["blocks"] == [{"text": "front 7"}] and 'value="front"' in done.text
+
+
+def test_fields_that_raw_json_replaces_keep_their_text(browser):
+    shown = browser.post(tool_url("try", "add_numbers"), {"raw": '{"a": 1}', "argument-b": "7.5"})
+    assert shown.context["blocks"] == [{"text": "2"}]
+    assert 'value="7.5"' in shown.text and "errorlist" not in shown.text
+
+
+@pytest.mark.parametrize(
+    "text, shown",
+    [
+        (
+            '{"a":[0.12345678901234567890,{}],"b":[ ]}',
+            '{\n  "a": [\n    0.12345678901234567890,\n    {}\n  ],\n  "b": [ ]\n}',
+        ),
+        (r'["a, \"{b}\": é\\"]', "[\n  " + r'"a, \"{b}\": é\\"' + "\n]"),
+        ("[1] is no JSON, {really}", "[1] is no JSON, {really}"),
+    ],
+)
+def test_json_is_indented_and_otherwise_unchanged(browser, declare, text, shown):
+    declare(lambda: text, name="say", annotations=Hint.READ_ONLY)
+    browser.get(url("toolsetting_changelist"))
+    assert browser.post(tool_url("try", "say"), {}).context["blocks"] == [{"text": shown}]
+
+
+class Part(BaseModel):
+    sku: str
+    size: Literal["small", "large"]
+    weight: float
+    count: int = 1
+    parts: list["Part"] = []
+
+
+def test_lists_and_objects_get_a_skeleton_and_their_choices(browser, declare):
+    @declare(annotations=Hint.READ_ONLY)
+    def pack(parts: list[Part], spare: Part | None = None, days: list[Literal[1, 7]] | None = None):
+        return spare
+
+    browser.get(url("toolsetting_changelist"))
+    page = browser.get(tool_url("try", "pack"))
+    form = page.context["fields"]
+    part = {"sku": "", "size": "small | large", "weight": None, "count": 1, "parts": []}
+    assert json.loads(form["parts"].value()) == [part]
+    assert (form["spare"].value(), json.loads(form.fields["spare"].skeleton)) == ("", part)
+    text = " ".join(strip_tags(page.text).replace("&quot;", '"').split())
+    assert '[].size string required One of: "small", "large"' in text
+    assert "[] integer One of: 1, 7" in text

@@ -1,8 +1,11 @@
 import pytest
 from django.contrib.admin.models import LogEntry
+from django.utils import timezone
+from django.utils.html import strip_tags
 
 import mcp_tools
 from mcp_tools import Hint
+from mcp_tools.declarations.tools import Tool
 from mcp_tools.models import ToolCall, ToolSetting
 from tests.admin.conftest import tool_url, url
 
@@ -13,9 +16,25 @@ def names(browser, **query):
     return [str(row) for row in browser.get(url(LIST), query).context["cl"].result_list]
 
 
-def act(browser, action, *tools):
+def act(browser, action, *tools, **more):
     chosen = ToolSetting.objects.filter(name__in=tools).values_list("pk", flat=True)
-    return browser.post(url(LIST), {"action": action, "_selected_action": list(chosen)})
+    sent = {"action": action, "_selected_action": list(chosen), **more}
+    return browser.post(url(LIST), sent, follow=True)
+
+
+def said(response):
+    return [str(message) for message in response.context["messages"]]
+
+
+def as_shown(page):
+    """What a browser would send from a tool's page, with nothing changed."""
+    form, sent = page.context["adminform"].form, {}
+    for field in form:
+        if field.value() is not None:
+            sent[field.html_name] = sent[field.html_initial_name] = field.value()
+        assert f'name="{field.html_initial_name}"' in page.text
+        sent.setdefault(field.html_initial_name, "")
+    return sent
 
 
 def test_every_tool_is_listed_with_no_sync_step(browser, declare):
@@ -40,7 +59,7 @@ def test_bulk_actions_and_reset(browser, http):
     assert names(browser, state="off") == ["add_numbers", "write_note"]
     act(browser, "enable", "write_note")
     assert names(browser, state="off") == ["add_numbers"]
-    act(browser, "reset", *mcp_tools.registry.tools)
+    act(browser, "reset", *mcp_tools.registry.tools, confirmed="yes")
     assert http.tools() == before and names(browser, state="overridden") == ["staff:count_members"]
     assert LogEntry.objects.count() == 3 + len(mcp_tools.registry.tools)
 
@@ -79,7 +98,9 @@ def test_usage_covers_the_past_week(browser):
     )
     ToolCall.objects.create(tool="add_numbers", outcome="error", started_at="2020-01-01T00:00Z")
     page = browser.get(url(LIST), {"q": "add_numbers"}).text
-    assert '"field-calls">4<' in page and ">25%<" in page and "minutes ago" in page
+    assert '"field-calls">4<' in page and ">25%<" in page
+    last = timezone.localtime(ToolCall.objects.latest("started_at").started_at)
+    assert f"{last:%H:%M:%S %Z}" in page
 
 
 def test_a_tool_that_left_the_code_keeps_its_settings(browser):
@@ -95,7 +116,7 @@ def test_viewing_is_not_changing_or_trying(browser, become):
     become("view_toolsetting")
     assert " disabled></button>" in browser.get(url(LIST)).text
     assert "Try it" not in browser.get(tool_url("change", "add_numbers")).text
-    for page in ("switch", "change", "try"):
+    for page in ("switch", "change", "reset", "try"):
         assert browser.post(tool_url(page, "add_numbers"), {"switch": "off"}).status_code == 403
     act(browser, "disable", "add_numbers")
     assert ToolSetting.objects.get(name="add_numbers").enabled is None
@@ -107,3 +128,109 @@ def test_each_page_needs_a_permission_and_works_on_another_site(browser, become,
     assert other.status_code == 200 and 'href="/admin/' not in other.text
     become()
     assert browser.get(url(f"{page}_changelist")).status_code == 403
+
+
+def test_a_stale_form_saves_only_what_its_reader_changed(browser):
+    setting = ToolSetting.objects.filter(name="add_numbers")
+    setting.update(title="Old", idempotent=True, confirm=True)
+    page = tool_url("change", "add_numbers")
+    sent = as_shown(browser.get(page))
+    setting.update(enabled=False, throttle="5/min", approval=True, confirm=False)
+    sent |= {"guidance": "Mine.", "title": "", "idempotent": "unknown"}
+    assert 'name="initial-title" value="Old"' in browser.post(page, {**sent, "throttle": "x"}).text
+    browser.post(page, sent)
+    assert setting.filter(enabled=False, throttle="5/min", approval=True, confirm=False).exists()
+    assert setting.filter(guidance="Mine.", title="", idempotent=None).exists()
+
+
+def test_the_view_only_page_shows_what_applies_and_who_decided(browser, become, declare):
+    declare(lambda: 1, name="guarded", confirm=True, throttle="3/min")
+    ToolSetting.objects.create(name="guarded", enabled=False, title="<b>Mine</b>")
+    become("view_toolsetting")
+    page = browser.get(tool_url("change", "guarded")).text
+    text = " ".join(strip_tags(page).split())
+    for line in (
+        "Enabled: No (set by staff)",
+        "Require confirmation: Yes (in the code)",
+        "Rate limit: 3/min (in the code)",
+        "Title: &lt;b&gt;Mine&lt;/b&gt; (set by staff)",
+        "Destructive: Not stated",
+    ):
+        assert line in text
+    assert "icon-unknown" not in page and "Reset" not in text
+
+
+@pytest.mark.parametrize(
+    "query, found",
+    [
+        ("staff:count_members", ["staff:count_members"]),
+        ('"two numbers"', ["add_numbers"]),
+        ('"numbers two"', []),
+        ("CAFÉ", ["brew"]),
+        ("destructive", ["delete_notes"]),
+        ("7/day", ["brew"]),
+    ],
+)
+def test_search_finds_what_the_list_shows(browser, declare, query, found):
+    declare(lambda: 1, name="brew", description="From the café.", throttle="7/day")
+    assert names(browser, q=query) == found
+
+
+def test_the_list_and_its_search_build_no_contract(browser, declare):
+    class Lazy:
+        location, summary, is_async, is_lazy = "tests.lazy", "List the pears.", False, True
+
+        @property
+        def contract(self):
+            pytest.fail("The contract was built.")
+
+    mcp_tools.registry.tools["lazy"] = Tool(handler=Lazy(), name="lazy")
+    assert "List the pears." in browser.get(url(LIST)).text
+    assert names(browser, q="pears", state="on", hint="none") == ["lazy"]
+
+
+def test_a_message_names_the_tools(browser):
+    switched = browser.post(tool_url("switch", "count_members"), {"switch": "off"}, follow=True)
+    assert said(switched) == ["Switched off staff:count_members."]
+    (message,) = said(act(browser, "enable", *sorted(mcp_tools.registry.tools)[:7]))
+    assert message.startswith("Switched on add_numbers, ") and message.endswith(" and 2 others.")
+
+
+def test_reset_asks_first_and_says_what_would_be_lost(browser):
+    setting = ToolSetting.objects.filter(name="add_numbers")
+    assert ">Reset<" not in browser.get(tool_url("change", "add_numbers")).text
+    assert said(act(browser, "reset", "add_numbers")) == [
+        "There is nothing to reset for add_numbers."
+    ]
+    setting.update(enabled=False, guidance="Hard-won advice.")
+    page = tool_url("reset", "add_numbers")
+    assert page in browser.get(tool_url("change", "add_numbers")).text
+    for asked in (browser.get(page, {"confirmed": "yes"}), act(browser, "reset", "add_numbers")):
+        assert "Hard-won advice." in asked.text and "This switches the tool on." in asked.text
+    assert setting.get().enabled is False
+    assert browser.post(page, {"confirmed": "yes"}).url == tool_url("change", "add_numbers")
+    assert names(browser, state="overridden") == []
+
+
+def test_pins_and_approval_are_set_on_the_page_and_in_bulk(browser, declare):
+    declare(lambda: 1, name="favourite", pinned=True)
+    assert names(browser, state="pinned") == ["favourite"]
+    browser.post(tool_url("change", "add_numbers"), {"pinned": "true", "approval": "on"})
+    act(browser, "unpin", "favourite")
+    act(browser, "pin", "name_note")
+    act(browser, "require_approval", "write_note")
+    assert names(browser, state="pinned") == ["add_numbers", "name_note"]
+    assert names(browser, state="approval") == ["add_numbers", "write_note"]
+    act(browser, "lift_approval", "write_note")
+    assert names(browser, q='"needs approval"') == ["add_numbers"]
+
+
+def test_staff_cannot_lift_the_approval_that_the_code_requires(browser, declare):
+    declare(lambda: 1, name="risky")
+    vars(mcp_tools.registry.tools["risky"])["approval"] = True
+    assert names(browser, state="approval") == ["risky"]
+    assert "staff cannot lift it" in browser.get(tool_url("change", "risky")).text
+    assert said(act(browser, "lift_approval", "risky")) == [
+        "The code requires approval for risky, and staff cannot lift that."
+    ]
+    assert names(browser, state="approval") == ["risky"]

@@ -1,4 +1,7 @@
-"""Photographs each page of the demo into build/screenshots, and renews the README's picture."""
+"""Photographs each page of the demo into build/screenshots, and renews the README's picture.
+
+The pictures under django-unfold go into a folder of their own.
+"""
 
 import json
 import os
@@ -16,7 +19,8 @@ from tests.support.services import free_port, wait_for_port
 from tests.support.sites import ROOT
 
 OUTPUT = ROOT / "build/screenshots"
-LOOKS = {"light": ("light", 1400), "dark": ("dark", 1400), "narrow": ("light", 390)}
+LOOKS = {"light": ("light", 1280), "dark": ("dark", 1280), "narrow": ("light", 390)}
+THEMES = {"project.settings": OUTPUT, "tests.browser.unfold_demo": OUTPUT / "unfold"}
 # So that the chart has something to show, the calls are spread over the past days.
 BACKDATE = """
 from datetime import timedelta
@@ -28,9 +32,12 @@ for call in ToolCall.objects.all():
 
 
 @contextmanager
-def demo():
+def demo(settings):
     with tempfile.TemporaryDirectory() as folder:
-        port, env = free_port(), {**os.environ, "DEMO_DATA": folder}
+        port, env = (
+            free_port(),
+            {**os.environ, "DEMO_DATA": folder, "DJANGO_SETTINGS_MODULE": settings},
+        )
 
         def manage(*arguments):
             return subprocess.check_output(
@@ -72,37 +79,58 @@ def use(client):
     client.call("report_sales", weeks=2)
 
 
-def tour(page, client, shoot):
+def tour_admin(page, shoot):
     def open_tool(name):
         page.goto("/admin/mcp_tools/toolsetting/")
-        page.get_by_role("link", name=name).click()
+        page.locator("#result_list").get_by_role("link", name=name, exact=True).click()
+
+    def press(name):
+        page.get_by_role("button", name=name, exact=True).click()
+
+    def follow(name):
+        page.goto(
+            page.locator(f".mcp-object-tool a:text-is('{name}')").first.evaluate("a => a.href")
+        )
 
     open_tool("place_order")
     page.get_by_label("Require confirmation").check()
     shoot("tool")
-    page.get_by_role("button", name="Save", exact=True).click()
+    press("Save")
     for name in ("toolsetting", "overview", "session", "accesstoken", "toolcall"):
         page.goto(f"/admin/mcp_tools/{name}/")
         shoot(f"{name}-list")
         if name in ("session", "accesstoken", "toolcall"):
             page.locator("#result_list tbody th a").first.click()
             shoot(name)
+    open_tool("place_order")
+    follow("Reset")
+    shoot("reset")
+    open_tool("place_order")
+    follow("Try it")
+    shoot("try-skeleton")
     open_tool("report_sales")
-    page.get_by_role("link", name="Try it").click()
-    page.get_by_role("button", name="Run").click()
+    follow("Try it")
+    press("Run")
+    page.locator("#mcp-running li").first.wait_for()
+    shoot("try-running")
+    page.locator("#mcp-result").wait_for()
     shoot("try-result")
     open_tool("refund_order")
-    page.get_by_role("link", name="Try it").click()
+    follow("Try it")
     page.get_by_label("order_id").fill("3")
     page.get_by_label("Run it for real").check()
     shoot("try")
-    page.get_by_role("button", name="Run").click()
+    press("Run")
+    page.get_by_role("button", name="Accept").wait_for()
     shoot("try-question")
     page.goto("/admin/mcp_tools/accesstoken/add/")
-    page.get_by_label("Name:").fill("Laptop")
+    page.locator("#id_name").fill("Laptop")
     shoot("token-add")
-    page.get_by_role("button", name="Save", exact=True).click()
+    press("Save")
     shoot("token-issued")
+
+
+def tour_site(page, client, shoot):
     callback = f"http://127.0.0.1:{client.port}/"  # The demo's home stands in for the client.
     metadata = {"client_name": "Demo agent", "redirect_uris": [callback]}
     registered = client.but(path="/oauth/register/").post(json.dumps(metadata).encode()).final
@@ -132,7 +160,7 @@ def tour(page, client, shoot):
     shoot("login")
 
 
-def photograph(browser, client, password, look):
+def photograph(browser, client, password, look, folder):
     scheme, width = LOOKS[look]
     page = browser.new_page(
         base_url=f"http://127.0.0.1:{client.port}",
@@ -145,13 +173,15 @@ def photograph(browser, client, password, look):
     def shoot(name):
         page.wait_for_load_state()
         is_long = name == "toolcall-list"
-        page.screenshot(path=OUTPUT / f"{name}-{look}.png", full_page=not is_long)
+        page.screenshot(path=folder / f"{name}-{look}.png", full_page=not is_long)
 
-    tour(page, client, shoot)
+    tour_admin(page, shoot)
+    tour_site(page, client, shoot)
 
 
 if __name__ == "__main__":
-    with demo() as (client, password), chromium() as browser:
-        for look in LOOKS:
-            photograph(browser, client, password, look)
+    for settings, folder in THEMES.items():
+        with demo(settings) as (client, password), chromium() as browser:
+            for look in LOOKS:
+                photograph(browser, client, password, look, folder)
     shutil.copy(OUTPUT / "toolsetting-list-light.png", ROOT / "docs/tools-page.png")

@@ -93,9 +93,105 @@ def test_trying_a_tool_shows_its_progress_text_and_image(admin):
     admin.get_by_role("link", name="draw_picture").click()
     admin.get_by_role("link", name="Try it").click()
     admin.get_by_role("button", name="Run").click()
-    expect(admin.get_by_text("1 / 2 <em>Sketching</em>")).to_be_visible()
+    expect(
+        admin.locator("#mcp-console-body").get_by_text("1 / 2 <em>Sketching</em>")
+    ).to_be_visible()
     expect(admin.locator("#mcp-result")).to_contain_text("<script>alert(1)</script>")
     expect(admin.get_by_role("img", name="An image from the tool")).to_have_attribute("width", "1")
+
+
+def try_tool(page, name, **arguments):
+    page.get_by_role("link", name=name, exact=True).click()
+    page.get_by_role("link", name="Try it").click()
+    for label, value in arguments.items():
+        page.get_by_label(label, exact=True).fill(value)
+
+
+def test_a_stale_form_leaves_the_changes_of_others(admin, server):
+    admin.get_by_role("link", name="announce_note").click()
+    other = admin.context.new_page()
+    other.goto(admin.url)
+    other.get_by_label("Enabled").select_option("No")
+    other.get_by_label("Rate limit").fill("5/min")
+    for page in (other, admin):
+        if page is admin:
+            page.get_by_label("Guidance").fill("Be brief.")
+        page.get_by_role("button", name="Save", exact=True).click()
+        expect(page.get_by_text("was changed successfully")).to_be_visible()
+    expect(admin.get_by_role("switch", name="announce_note")).not_to_be_checked()
+    expect(admin.get_by_role("row", name="announce_note")).to_contain_text("5/min")
+    assert "Be brief." in server.site.sql("SELECT guidance FROM mcp_tools_toolsetting")
+
+
+@pytest.mark.parametrize("has_script", [True, False])
+def test_a_double_click_or_a_reload_runs_once(admin, server, has_script):
+    if not has_script:
+        admin.route("**/console.js", lambda route: route.abort())
+    text = f"twice {has_script}"
+    try_tool(admin, "write_note", text=text, pause="0.5")
+    admin.get_by_label("Run it for real").check()
+    admin.get_by_role("button", name="Run", exact=True).dblclick(delay=60)
+    expect(admin.locator("#mcp-result")).to_contain_text("before")
+    expect(admin.get_by_label("text", exact=True)).to_have_value(text)
+    admin.reload()
+    assert server.site.outcomes(text) == ["ok"]
+
+
+@pytest.mark.parametrize("has_script", [True, False])
+def test_a_double_accept_shows_the_result(admin, server, has_script):
+    if not has_script:
+        admin.route("**/console.js", lambda route: route.abort())
+    try_tool(admin, "name_note")
+    admin.get_by_label("Run it for real").check()
+    admin.get_by_role("button", name="Run", exact=True).click()
+    admin.get_by_label("Text").fill(text := f"accepted {has_script}")
+    admin.get_by_role("button", name="Accept").dblclick()
+    expect(admin.locator("#mcp-result")).to_contain_text(text)
+    admin.reload()
+    expect(admin.locator(".errornote:visible")).to_have_count(0)
+    assert server.site.notes(text) == 1
+
+
+def test_progress_shows_while_the_tool_runs_and_cancel_stops_it(admin, server):
+    gate = server.site.gate()
+    try_tool(admin, "hold_sync", gate=gate.name)
+    admin.get_by_label("Run it for real").check()
+    admin.get_by_role("button", name="Run", exact=True).click()
+    expect(admin.get_by_role("log")).to_have_text("1")
+    admin.get_by_role("button", name="Cancel the run").click()
+    expect(admin.get_by_text("The call was cancelled. It changed nothing.")).to_be_visible()
+    assert (server.site.outcomes(gate.name), server.site.notes(gate.name)) == (["cancelled"], 0)
+
+
+def test_a_secret_stays_in_its_input_across_a_question(admin, server):
+    server.site.sql("UPDATE mcp_tools_toolsetting SET confirm = true WHERE name = 'echo_booking'")
+    try_tool(admin, "echo_booking", pin="hunter2")
+    admin.get_by_role("button", name="Insert a skeleton").click()
+    expect(admin.get_by_label("extras")).to_have_value('[\n  ""\n]')
+    admin.get_by_role("button", name="Run", exact=True).click()
+    expect(admin.get_by_role("button", name="Accept")).to_be_visible()
+    assert "hunter2" not in admin.content()
+    admin.get_by_role("button", name="Accept").click()
+    expect(admin.locator("#mcp-result")).to_contain_text('"pin": "*')
+    expect(admin.get_by_label("pin")).to_have_value("hunter2")
+
+
+def test_a_switch_keeps_its_place_and_names_its_tool(admin):
+    switch = admin.get_by_role("switch", name="stream_tenant")
+    switch.scroll_into_view_if_needed()
+    before = switch.bounding_box()["y"]
+    switch.click()
+    expect(admin.get_by_text("Switched off stream_tenant.")).to_be_in_viewport()
+    admin.wait_for_load_state()
+    expect(switch).to_be_focused()
+    assert switch.bounding_box()["y"] == pytest.approx(before, abs=2)
+
+
+def test_the_list_of_tools_fits_1280_pixels(admin, connect):
+    connect().call("add_numbers", a=1)
+    admin.set_viewport_size({"width": 1280, "height": 720})
+    admin.reload()
+    assert admin.locator(".results").evaluate("box => box.scrollWidth - box.clientWidth") == 0
 
 
 def test_a_read_only_token_is_refused_a_write_and_that_is_logged(admin, connect):

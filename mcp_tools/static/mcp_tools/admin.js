@@ -10,15 +10,16 @@ for (const button of document.querySelectorAll(".mcp-copyable button")) {
     });
 }
 
-// Drawn on a canvas, because a strict Content-Security-Policy refuses data: and blob: images.
-for (const canvas of document.querySelectorAll("canvas[data-image]")) {
-    draw(canvas).catch(() => canvas.replaceWith(canvas.dataset.failed));
-}
-
-async function draw(canvas) {
-    const bytes = Uint8Array.from(atob(canvas.dataset.image), (byte) => byte.charCodeAt(0));
-    const image = await createImageBitmap(new Blob([bytes]));
-    canvas.width = image.width;
-    canvas.height = image.height;
-    canvas.getContext("2d").drawImage(image, 0, 0);
+// A switch reloads the list of tools, which is then put back where it was in the window.
+{
+    const key = "mcp_tools.list_top";
+    const listTop = () => document.getElementById("result_list")?.getBoundingClientRect().top;
+    for (const button of document.querySelectorAll(".mcp-switch")) {
+        button.addEventListener("click", () => sessionStorage.setItem(key, listTop()));
+    }
+    const before = sessionStorage.getItem(key);
+    sessionStorage.removeItem(key);
+    if (before !== null) {
+        addEventListener("load", () => scrollBy(0, listTop() - before));
+    }
 }

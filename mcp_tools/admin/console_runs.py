@@ -1,0 +1,71 @@
+"""A form of the console is acted on once, however often it is sent and to whichever worker.
+
+That it ran is a row. What it gave is only cached for a few minutes, since results are not stored.
+"""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from django.core.cache import cache
+from django.db import DatabaseError, IntegrityError, router, transaction
+from django.utils.translation import gettext as _
+
+from mcp_tools.models import ConsoleRun
+from mcp_tools.models.base import primary
+from mcp_tools.models.sqlite import writing
+from mcp_tools.protocol import JSON
+
+LIFETIME = 7 * 86_400  # A browser sends a form again when it restores an old tab.
+RESULT_LIFETIME = 300
+PATIENCE = 30  # Seconds that a repeat waits for the first to end.
+
+
+def once(key: str, run: Callable[[], JSON]) -> JSON:
+    """The outcome of run(), or that of the earlier run with this key."""
+    if not _claim(key):
+        return _earlier_outcome(key)
+    outcome = run()
+    with suppress(Exception):  # If the cache is down, a repeat still gets the summary.
+        cache.set(_cache_key(key), outcome, RESULT_LIFETIME)
+    with suppress(DatabaseError):  # The tool has run, so its result must be shown.
+        primary(ConsoleRun).filter(key=key).update(summary=_summary(outcome))
+    return outcome
+
+
+def _claim(key: str) -> bool:
+    """Of two claims at once, the unique index lets one through."""
+    try:
+        with writing(ConsoleRun), transaction.atomic(router.db_for_write(ConsoleRun)):
+            ConsoleRun.add(LIFETIME, key=key)
+    except IntegrityError:
+        return False
+    return True
+
+
+def _earlier_outcome(key: str) -> JSON:
+    ended = primary(ConsoleRun).filter(key=key).exclude(summary="")
+    deadline = time.monotonic() + PATIENCE
+    while (row := ended.first()) is None:
+        if time.monotonic() > deadline:
+            notice = _("The run has not ended yet. Calls will show how it ends.")
+            return {"notice": notice, "is_repeat": True}
+        time.sleep(0.1)
+    outcome = None
+    with suppress(Exception):
+        outcome = cache.get(_cache_key(key))
+    return {**(outcome or {"notice": row.summary}), "is_repeat": True}
+
+
+def _summary(outcome: JSON) -> str:
+    if "notice" in outcome:
+        return str(outcome["notice"])
+    if "error" in outcome or outcome["result"].get("isError"):
+        return _("The run failed. Calls shows why.")
+    if "inputRequests" in outcome["result"]:
+        return _("The run stopped to ask a question. Run the tool again to answer it.")
+    return _("The run succeeded. Its result is no longer kept.")
+
+
+def _cache_key(key: str) -> str:
+    return f"mcp_tools.console.{key}"

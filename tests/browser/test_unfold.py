@@ -1,0 +1,79 @@
+"""The pages under django-unfold, on a site that did no more than install it."""
+
+import pytest
+from django.conf import settings
+from playwright.sync_api import expect
+
+from tests.browser.chromium import sign_in
+
+pytestmark = pytest.mark.browser
+
+
+@pytest.fixture(scope="module")
+def server(sites):
+    with sites(INSTALLED_APPS=["unfold", *settings.INSTALLED_APPS]) as site:
+        site.manage("check")
+        yield site.serve("daphne", "view")
+
+
+@pytest.fixture
+def admin(page):
+    page.goto("/admin/mcp_tools/toolsetting/")
+    sign_in(page, "boss@example.com", "boss")
+    return page
+
+
+def act(page, row, action):
+    page.get_by_role("row", name=row).get_by_role("checkbox").check()
+    page.locator("[name=action]").select_option(action)
+    page.get_by_role("button", name="Run").click()
+
+
+def expect_outline(control):
+    """Unfold leaves a control that it does not know with no border and no background."""
+    expect(control).to_have_css("border-top-width", "1px")
+
+
+def test_tools_are_changed_in_bulk_and_on_their_page(admin):
+    act(admin, "add_numbers", "disable")
+    expect(admin.get_by_role("switch", name="add_numbers")).not_to_be_checked()
+    act(admin, "add_numbers", "reset")
+    admin.get_by_role("button", name="Yes, reset").click()
+    expect(admin.get_by_role("switch", name="add_numbers")).to_be_checked()
+    admin.get_by_role("link", name="add_numbers").click()
+    expect_outline(admin.get_by_label("Rate limit"))
+    admin.get_by_label("Rate limit").fill("5/min")
+    admin.get_by_role("button", name="Save", exact=True).click()
+    expect(admin.get_by_role("row", name="add_numbers")).to_contain_text("5/min")
+
+
+def test_a_tool_is_tried_and_its_call_is_shown(admin):
+    admin.get_by_role("link", name="add_numbers").click()
+    admin.get_by_role("link", name="Try it").click()
+    expect_outline(admin.get_by_label("a", exact=True))
+    admin.get_by_label("a", exact=True).fill("41")
+    admin.get_by_role("button", name="Run", exact=True).click()
+    expect(admin.locator("#mcp-result")).to_contain_text("42")
+    admin.goto("/admin/mcp_tools/toolcall/")
+    admin.get_by_role("row", name="add_numbers").get_by_role("link").first.click()
+    expect(admin.get_by_text('"a": 41')).to_be_visible()
+
+
+def test_a_token_is_issued_and_revoked(admin):
+    admin.goto("/admin/mcp_tools/accesstoken/add/")
+    expect_outline(admin.locator("#id_name"))
+    admin.locator("#id_name").fill("Themed")
+    admin.get_by_role("button", name="Save", exact=True).click()
+    expect(admin.locator("#mcp-token")).to_contain_text("mcp_")
+    admin.goto("/admin/mcp_tools/accesstoken/")
+    act(admin, "Themed", "revoke")
+    expect(admin.get_by_role("row", name="Themed")).to_contain_text("Revoked")
+
+
+def test_every_page_in_the_menu_opens(admin):
+    admin.goto("/admin/mcp_tools/")
+    links = admin.locator("#content a[href^='/admin/mcp_tools/']")
+    pages = links.evaluate_all("links => links.map(link => link.href)")
+    assert len(set(pages)) >= 6
+    for page in set(pages):
+        assert admin.goto(page).ok
