@@ -204,7 +204,7 @@ class ToolSettingAdmin(ToolActions):
             summary = Truncator(description.partition("\n")[0]).chars(60)
         filters = urlencode({"_changelist_filters": row.list_query}) if row.list_query else ""
         return format_html(
-            '<a href="{}?{}">{}</a><div class="mcp-summary">{}</div>',
+            '<div class="mcp-tool"><a href="{}?{}">{}</a><div class="mcp-summary">{}</div></div>',
             *(self.url("toolsetting_change", row.pk), filters, row, summary),
         )
 

@@ -47,9 +47,17 @@ def test_tools_are_changed_in_bulk_and_on_their_page(admin):
     expect(admin.get_by_role("row", name="add_numbers")).to_contain_text("5/min")
 
 
+def test_a_switch_keeps_its_place(admin):
+    switch = admin.get_by_role("switch", name="stream_tenant")
+    switch.click()
+    expect(switch).not_to_be_checked()
+    expect(switch).to_be_in_viewport()
+
+
 def test_a_tool_is_tried_and_its_call_is_shown(admin):
     admin.get_by_role("link", name="add_numbers").click()
     admin.get_by_role("link", name="Try it").click()
+    expect(admin.get_by_role("heading", name="Try add_numbers")).to_be_visible()
     expect_outline(admin.get_by_label("a", exact=True))
     admin.get_by_label("a", exact=True).fill("41")
     admin.get_by_role("button", name="Run", exact=True).click()
