@@ -88,15 +88,15 @@ class Console:
         }
 
     def _answer(self, arguments: str | None) -> JSON:
-        posted = self._posted
+        posted, asked = self._posted, self._posted.get("asked", "")
         try:
-            state, requests = signing.loads(posted["asked"], salt=SALT)
+            state, requests = signing.loads(asked, salt=SALT)
         except signing.BadSignature:
             return {"error": _("The question was altered. Run the tool again.")}
         action = posted.get("action", "cancel")
         questions = _questions(requests, posted if action == "accept" else None)
         if arguments is None or any(each["form"].errors for each in questions.values()):
-            return {"asked": posted["asked"], "questions": questions.values()}
+            return {"asked": asked, "questions": questions.values()}
         replies = {key: {"action": action} for key in requests}
         if action == "accept":
             for key, question in questions.items():

@@ -13,7 +13,7 @@ from django.utils.translation import gettext as _
 
 from mcp_tools.models import ConsoleRun
 from mcp_tools.models.base import primary
-from mcp_tools.models.sqlite import writing
+from mcp_tools.models.sqlite import Locked, writing
 from mcp_tools.protocol import JSON
 
 LIFETIME = 7 * 86_400  # A browser sends a form again when it restores an old tab.
@@ -23,8 +23,11 @@ PATIENCE = 30  # Seconds that a repeat waits for the first to end.
 
 def once(key: str, run: Callable[[], JSON]) -> JSON:
     """The outcome of run(), or that of the earlier run with this key."""
-    if not _claim(key):
-        return _earlier_outcome(key)
+    try:
+        if not _claim(key):
+            return _earlier_outcome(key)
+    except Locked:
+        return {"error": _("The tool has not run, because the database is busy. Try again.")}
     outcome = run()
     with suppress(Exception):  # If the cache is down, a repeat still gets the summary.
         cache.set(_cache_key(key), outcome, RESULT_LIFETIME)
@@ -48,7 +51,7 @@ def _earlier_outcome(key: str) -> JSON:
     deadline = time.monotonic() + PATIENCE
     while (row := ended.first()) is None:
         if time.monotonic() > deadline:
-            notice = _("The run has not ended yet. Calls will show how it ends.")
+            notice = _("The run has not ended, or its server was stopped. Look for it under Calls.")
             return {"notice": notice, "is_repeat": True}
         time.sleep(0.1)
     outcome = None

@@ -3,7 +3,7 @@
 from typing import Any
 
 from django.contrib import admin, messages
-from django.db import router, transaction
+from django.db import router
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils.text import get_text_list
@@ -11,10 +11,9 @@ from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 
 from mcp_tools.admin import tool_lists
-from mcp_tools.admin.base import BaseAdmin
 from mcp_tools.admin.tool_pages import overrides_of
+from mcp_tools.admin.writes import QueuedAdmin
 from mcp_tools.models import ToolSetting
-from mcp_tools.models.sqlite import writing
 from mcp_tools.models.tool_settings import INHERITED
 from mcp_tools.server.notifications import tools_changed
 
@@ -23,7 +22,7 @@ MAX_NAMED = 5
 Settings = QuerySet[ToolSetting]
 
 
-class ToolActions(BaseAdmin):
+class ToolActions(QueuedAdmin):
     actions = ["enable", "disable", "require_approval", "lift_approval", "pin", "unpin", "reset"]
 
     @admin.action(description=_("Enable selected tools"), permissions=["change"])
@@ -112,12 +111,10 @@ class ToolActions(BaseAdmin):
     ) -> None:
         if not (rows := list(settings)):
             return
-        using = router.db_for_write(ToolSetting)
-        with writing(ToolSetting), transaction.atomic(using):
-            ToolSetting.objects.filter(pk__in=[row.pk for row in rows]).update(**values)
-            self.log_changes(request, rows, history)
-            for key in {row.registry for row in rows}:  # Once, however many tools changed.
-                tools_changed(key, using)
+        ToolSetting.objects.filter(pk__in=[row.pk for row in rows]).update(**values)
+        self.log_changes(request, rows, history)
+        for key in {row.registry for row in rows}:  # Once, however many tools changed.
+            tools_changed(key, router.db_for_write(ToolSetting))
         self.message_user(request, message % _named(rows))
 
 

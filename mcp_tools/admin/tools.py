@@ -1,4 +1,3 @@
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -23,8 +22,8 @@ from mcp_tools.admin.base import badge, shown_time
 from mcp_tools.admin.console import Console
 from mcp_tools.admin.tool_actions import ToolActions
 from mcp_tools.admin.tool_pages import ToolSettingForm, describe, in_effect, overrides_of
+from mcp_tools.admin.writes import queued
 from mcp_tools.models import ToolSetting
-from mcp_tools.models.sqlite import writing
 from mcp_tools.models.tool_settings import HINTS, INHERITED
 from mcp_tools.protocol.revisions import LATEST
 
@@ -63,20 +62,16 @@ class ToolSettingAdmin(ToolActions):
         return self.has_view_permission(request) and request.user.has_perm("mcp_tools.try_tool")
 
     def get_urls(self) -> list[URLPattern]:
-        views = {"switch": self.switch_view, "reset": self.reset_view, "try": self.try_view}
-        urls = [
-            path(
-                f"<int:pk>/{name}/",
-                self.admin_site.admin_view(view),
-                name=f"mcp_tools_toolsetting_{name}",
-            )
-            for name, view in views.items()
-        ] + super().get_urls()
-        # ATOMIC_REQUESTS would begin a transaction that cannot wait its turn on SQLite. And a tool
-        # has its own, whose rollback its audit row must survive.
-        for url in urls:
-            vars(url.callback)["_non_atomic_requests"] = set(connections)
-        return urls
+        views = (self.switch_view, self.reset_view, self.try_view)
+        switch, reset, console = map(self.admin_site.admin_view, views)
+        # The tool has a transaction of its own, and its audit row must survive a rollback.
+        vars(console)["_non_atomic_requests"] = set(connections)
+        return [
+            path("<int:pk>/switch/", switch, name="mcp_tools_toolsetting_switch"),
+            path("<int:pk>/reset/", reset, name="mcp_tools_toolsetting_reset"),
+            path("<int:pk>/try/", console, name="mcp_tools_toolsetting_try"),
+            *super().get_urls(),
+        ]
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[Any]:
         return tool_lists.ToolChangeList
@@ -93,7 +88,7 @@ class ToolSettingAdmin(ToolActions):
         return (tool_lists.search(queryset, search_term) if search_term else queryset), False
 
     def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> Any:
-        fieldsets = super().get_fieldsets(request, obj)
+        fieldsets: Any = super().get_fieldsets(request, obj)
         if self.has_change_permission(request, obj):
             return fieldsets
         return [
@@ -107,18 +102,11 @@ class ToolSettingAdmin(ToolActions):
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> Any:
         return [*super().get_readonly_fields(request, obj), *IN_EFFECT.values()]
 
-    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+    @queued
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
         if self.has_view_permission(request):
             tool_lists.add_missing_rows()
         return super().changelist_view(request, {"title": _("Tools"), **(extra_context or {})})
-
-    def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
-        with _in_turn(request):
-            return super().changeform_view(request, *args, **kwargs)
-
-    def delete_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
-        with _in_turn(request):
-            return super().delete_view(request, *args, **kwargs)
 
     def render_change_form(
         self, request: HttpRequest, context: Any, *args: Any, **kwargs: Any
@@ -139,6 +127,7 @@ class ToolSettingAdmin(ToolActions):
         obj.save(update_fields=form.changed_data)
 
     @method_decorator(require_POST)
+    @queued
     def switch_view(self, request: HttpRequest, pk: int) -> HttpResponse:
         if not self.has_change_permission(request, self._get_or_404(request, pk)):
             raise PermissionDenied
@@ -148,6 +137,7 @@ class ToolSettingAdmin(ToolActions):
         query = request.GET.urlencode()
         return HttpResponseRedirect(self.url("toolsetting_changelist") + f"?{query}" * bool(query))
 
+    @queued
     def reset_view(self, request: HttpRequest, pk: int) -> HttpResponse:
         if not self.has_change_permission(request, self._get_or_404(request, pk)):
             raise PermissionDenied
@@ -229,8 +219,3 @@ class ToolSettingAdmin(ToolActions):
         if (setting := self.get_object(request, str(pk))) is None:
             raise Http404
         return setting
-
-
-def _in_turn(request: HttpRequest) -> AbstractContextManager[None]:
-    """Django's views read and then write in one transaction, which a busy SQLite refuses."""
-    return writing(ToolSetting) if request.method == "POST" else nullcontext()
