@@ -44,9 +44,7 @@ class ToolActions(QueuedAdmin):
         description=_("Stop requiring approval for selected tools"), permissions=["change"]
     )
     def lift_approval(self, request: HttpRequest, settings: Settings) -> None:
-        in_code = tool_lists.matching(
-            settings, lambda entry: entry and tool_lists.code_requires_approval(entry.tool)
-        )
+        in_code = tool_lists.matching(settings, lambda entry: entry and entry.tool.approval)
         if kept := list(in_code):
             warning = _("The code requires approval for %s, and staff cannot lift that.")
             self.message_user(request, warning % _named(kept), messages.WARNING)

@@ -68,14 +68,6 @@ def description_of(entry: Entry) -> str:
     return f"{tool.description or in_code}\n{entry.overrides['guidance']}".strip()
 
 
-def code_requires_approval(tool: Tool) -> bool:
-    return bool(getattr(tool, "approval", False))
-
-
-def needs_approval(entry: Entry) -> bool:
-    return entry.overrides["approval"] or code_requires_approval(entry.tool)
-
-
 def traits(entry: Entry) -> Iterator[tuple[Any, str, bool]]:
     """Its hints and what is enforced: a label, a badge's kind, and whether staff set it."""
     overrides = entry.overrides
@@ -87,7 +79,7 @@ def traits(entry: Entry) -> Iterator[tuple[Any, str, bool]]:
             yield _("not %(hint)s") % {"hint": label}, "mcp-negated", is_overridden
     if entry.confirm:
         yield _("asks first"), "mcp-asked", overrides["confirm"]
-    if needs_approval(entry):
+    if entry.approval:
         yield _("needs approval"), "mcp-asked", overrides["approval"]
     if entry.throttle:
         yield entry.throttle, "", bool(overrides["throttle"])
@@ -163,7 +155,7 @@ class StateFilter(admin.SimpleListFilter):
             case "on" | "off" as state:
                 return matching(queryset, lambda entry: entry and entry.enabled == (state == "on"))
             case "approval":
-                return matching(queryset, lambda entry: entry and needs_approval(entry))
+                return matching(queryset, lambda entry: entry and entry.approval)
             case "pinned":
                 return matching(queryset, lambda entry: entry and entry.pinned)
             case "overridden":

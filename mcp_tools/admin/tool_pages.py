@@ -8,7 +8,7 @@ from django.contrib import admin
 from django.utils.translation import gettext as _
 
 from mcp_tools.admin.base import pretty
-from mcp_tools.admin.tool_lists import code_requires_approval, label_of
+from mcp_tools.admin.tool_lists import label_of
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.advice import advise, estimate_tokens
@@ -53,7 +53,7 @@ def in_code(tool: Tool) -> dict[str, Any]:
         "enabled": bool(tool.enabled),
         "pinned": bool(tool.pinned),
         "confirm": bool(tool.confirm),
-        "approval": code_requires_approval(tool),
+        "approval": bool(tool.approval),
         "throttle": tool.throttle,
         "title": tool.title,
         "guidance": "",

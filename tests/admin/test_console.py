@@ -13,7 +13,7 @@ from pydantic import BaseModel, SecretStr
 
 from mcp_tools import Hint
 from mcp_tools.admin.console import SALT
-from mcp_tools.models import ToolCall
+from mcp_tools.models import StoredCall, ToolCall, ToolSetting
 from tests.admin.conftest import tool_url, url
 from tests.site.desk.models import Note
 
@@ -210,3 +210,11 @@ def test_lists_and_objects_get_a_skeleton_and_their_choices(browser, declare):
     text = " ".join(strip_tags(page.text).replace("&quot;", '"').split())
     assert '[].size string required One of: "small", "large"' in text
     assert "[] integer One of: 1, 7" in text
+
+
+def test_a_tool_that_needs_approval_is_stored_once_and_does_not_run(browser):
+    ToolSetting.objects.filter(name="write_note").update(approval=True)
+    sent = {"form_id": "one", "argument-text": "x", "understood": "on"}
+    for _reload in range(2):
+        assert "awaiting_approval" in browser.post(tool_url("try", "write_note"), sent).text
+    assert (StoredCall.objects.count(), Note.objects.count()) == (1, 0)

@@ -226,8 +226,7 @@ def test_pins_and_approval_are_set_on_the_page_and_in_bulk(browser, declare):
 
 
 def test_staff_cannot_lift_the_approval_that_the_code_requires(browser, declare):
-    declare(lambda: 1, name="risky")
-    vars(mcp_tools.registry.tools["risky"])["approval"] = True
+    declare(lambda: 1, name="risky", approval=True)
     assert names(browser, state="approval") == ["risky"]
     assert "staff cannot lift it" in browser.get(tool_url("change", "risky")).text
     assert said(act(browser, "lift_approval", "risky")) == [
