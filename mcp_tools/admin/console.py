@@ -9,18 +9,24 @@ from functools import partial
 from typing import Any
 
 from django import forms
+from django.contrib.admin import AdminSite
 from django.core import signing
 from django.http import HttpRequest, QueryDict
 from django.utils.crypto import salted_hmac
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.admin import console_runs
+from mcp_tools.admin.changes import present_changes
 from mcp_tools.admin.console_results import shown_result, shown_steps
 from mcp_tools.admin.schema_forms import JSONField, SchemaForm
 from mcp_tools.calls.access import Gate
 from mcp_tools.calls.catalog import Entry
+from mcp_tools.calls.changes.log import changes_of
+from mcp_tools.conf import get_settings
 from mcp_tools.declarations.forms import YES_OR_NO
 from mcp_tools.declarations.registry import Registry
+from mcp_tools.models import ToolCall
+from mcp_tools.models.base import primary
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import MCPError
@@ -49,9 +55,14 @@ class RunForm(forms.Form):
 
 class Console:
     def __init__(
-        self, registry: Registry, entry: Entry, posted: QueryDict | None, request: HttpRequest
+        self,
+        site: AdminSite,
+        registry: Registry,
+        entry: Entry,
+        posted: QueryDict | None,
+        request: HttpRequest,
     ) -> None:
-        self._request, self._entry, self._data = request, entry, posted
+        self._site, self._request, self._entry, self._data = site, request, entry, posted
         self._posted = posted or QueryDict()
         self.transport = LocalTransport(registry, request, CLIENT)
         # From a page that has dropped its stream, to learn how that run ended.
@@ -84,8 +95,23 @@ class Console:
             "entry": entry,
             "description": entry.tool.definition().get("description", ""),
             "refusal": Gate(self.transport.caller()).refusal(entry),
+            "changes": self._changes(shown),
             **shown,
         }
+
+    def _changes(self, shown: JSON) -> JSON | None:
+        settings = get_settings()
+        is_recorded = settings.RECORD_CHANGES and settings.AUDIT != "off"
+        if "call_id" not in shown or self._entry.read_only or not is_recorded:
+            return None
+        # The call's id has no index, but the tool's newest calls do.
+        calls = primary(ToolCall).filter(tool=self._entry.tool.name).order_by("-started_at")
+        if (call := calls.filter(call_id=shown["call_id"]).first()) is None:
+            return None
+        changes = changes_of(call)
+        if not (changes["rows"] or changes["unlisted"] or shown.get("finished")):
+            return None
+        return present_changes(changes, self._request, self._site)
 
     def _answer(self, arguments: str | None) -> JSON:
         posted, asked = self._posted, self._posted.get("asked", "")

@@ -154,7 +154,7 @@ class ToolSettingAdmin(ToolActions):
             raise Http404
         registry, _tool = tool_lists.declared_tools()[str(setting)]
         posted = request.POST if request.method == "POST" else None
-        open_console = partial(Console, registry, setting.entry, posted)
+        open_console = partial(Console, self.admin_site, registry, setting.entry, posted)
         if posted is not None and request.headers.get("Accept") == console_stream.CONTENT_TYPE:
             return console_stream.stream(request, open_console)
         return self.render(

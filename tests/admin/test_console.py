@@ -218,3 +218,18 @@ def test_a_tool_that_needs_approval_is_stored_once_and_does_not_run(browser):
     for _reload in range(2):
         assert "awaiting_approval" in browser.post(tool_url("try", "write_note"), sent).text
     assert (StoredCall.objects.count(), Note.objects.count()) == (1, 0)
+
+
+def test_a_run_shows_its_own_changes_and_values_only_to_who_may_view_them(browser, become):
+    page = tool_url("try", "name_note")
+
+    def changes_shown(text):
+        question = browser.post(page, {"understood": "on"})
+        assert "What it changed" not in question.text
+        answer = {"asked": question.context["asked"], "action": "accept", "answer0-text": text}
+        return browser.post(page, answer).text.partition("What it changed")[2]
+
+    assert "Alpha" in changes_shown("Alpha")
+    assert "Bravo" in (shown := changes_shown("Bravo")) and "Alpha" not in shown
+    become("view_toolsetting", "try_tool")
+    assert "may not view" in (shown := changes_shown("Charlie")) and "Charlie" not in shown

@@ -6,7 +6,7 @@ from django.db import migrations, models
 class Migration(migrations.Migration):
 
     dependencies = [
-        ('mcp_tools', '0004_stored_calls'),
+        ('mcp_tools', '0006_changes'),
     ]
 
     operations = [
