@@ -1,5 +1,6 @@
 from mcp_tools.models.audit import CallHistory, Overview, ToolCall
 from mcp_tools.models.changes import Change
+from mcp_tools.models.console import ConsoleRun
 from mcp_tools.models.coordination import Cancellation, Event, PushedQuestion, SpentState
 from mcp_tools.models.sessions import Session, Subscription
 from mcp_tools.models.stored import Heartbeat, StoredCall
@@ -12,6 +13,7 @@ __all__ = [
     "Cancellation",
     "Change",
     "ConnectedApp",
+    "ConsoleRun",
     "Event",
     "Heartbeat",
     "Overview",

@@ -8,7 +8,15 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from mcp_tools.conf import get_settings
-from mcp_tools.models import Cancellation, Event, PushedQuestion, Session, SpentState, ToolCall
+from mcp_tools.models import (
+    Cancellation,
+    ConsoleRun,
+    Event,
+    PushedQuestion,
+    Session,
+    SpentState,
+    ToolCall,
+)
 from mcp_tools.models.base import primary
 from mcp_tools.models.changes import Change
 from mcp_tools.stored import recovery
@@ -21,6 +29,7 @@ def stale_rows() -> Iterator[tuple[str, QuerySet[Any]]]:
     yield "cancellations", Cancellation.expired()
     yield "spent request states", SpentState.expired()
     yield "results of stored calls", recovery.forgotten()
+    yield "runs of the admin's console", ConsoleRun.expired()
     if days := get_settings().AUDIT_RETENTION_DAYS:
         cutoff = timezone.now() - timedelta(days=days)
         # First, or each batch of calls would take all of its changes with it, under one lock.
