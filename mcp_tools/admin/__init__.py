@@ -9,6 +9,7 @@ from mcp_tools.admin.calls import ToolCallAdmin
 from mcp_tools.admin.connected_apps import ConnectedAppAdmin
 from mcp_tools.admin.overview import OverviewAdmin
 from mcp_tools.admin.sessions import SessionAdmin
+from mcp_tools.admin.themes import themed
 from mcp_tools.admin.tokens import AccessTokenAdmin
 from mcp_tools.admin.tools import ToolSettingAdmin
 from mcp_tools.models import (
@@ -32,18 +33,19 @@ __all__ = [
     "ToolCallAdmin",
     "ToolSettingAdmin",
     "register",
+    "themed",
 ]
 
 
 def register(site: admin.AdminSite) -> None:
-    site.register(AccessToken, AccessTokenAdmin)
-    site.register(Approval, ApprovalAdmin)
-    site.register(ConnectedApp, ConnectedAppAdmin)
-    site.register(Overview, OverviewAdmin)
-    site.register(Session, SessionAdmin)
-    site.register(StoredCall, StoredCallAdmin)
-    site.register(ToolCall, ToolCallAdmin)
-    site.register(ToolSetting, ToolSettingAdmin)
+    site.register(AccessToken, themed(AccessTokenAdmin))
+    site.register(Approval, themed(ApprovalAdmin))
+    site.register(ConnectedApp, themed(ConnectedAppAdmin))
+    site.register(Overview, themed(OverviewAdmin))
+    site.register(Session, themed(SessionAdmin))
+    site.register(StoredCall, themed(StoredCallAdmin))
+    site.register(ToolCall, themed(ToolCallAdmin))
+    site.register(ToolSetting, themed(ToolSettingAdmin))
     show_count(site)
 
 
