@@ -15,7 +15,7 @@ from django.http import HttpRequest, QueryDict
 from django.utils.crypto import salted_hmac
 from django.utils.translation import gettext_lazy as _
 
-from mcp_tools.admin import console_runs
+from mcp_tools.admin import console_rehearsal, console_runs
 from mcp_tools.admin.changes import present_changes
 from mcp_tools.admin.console_results import shown_result, shown_steps
 from mcp_tools.admin.schema_forms import JSONField, SchemaForm
@@ -31,6 +31,7 @@ from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.protocol.numbers import encode, with_digits
+from mcp_tools.server.dispatch import dispatch
 from mcp_tools.server.local import Cancelled, LocalTransport
 
 CLIENT = Client("Django admin", capabilities={"elicitation": {"form": {}, "url": {}}})
@@ -65,6 +66,7 @@ class Console:
         self._site, self._request, self._entry, self._data = site, request, entry, posted
         self._posted = posted or QueryDict()
         self.transport = LocalTransport(registry, request, CLIENT)
+        self._is_rehearsal = entry.tool.rehearse and "rehearse" in self._posted
         # From a page that has dropped its stream, to learn how that run ended.
         self._is_cancelling = "stop" in self._posted
         if self._is_cancelling:
@@ -74,7 +76,9 @@ class Console:
         """Acts on what was posted, and describes the page that follows."""
         posted, entry = self._posted, self._entry
         run = RunForm(self._data)
-        run.fields["understood"].required = not (entry.read_only or "asked" in posted)
+        run.fields["understood"].required = not (
+            entry.read_only or self._is_rehearsal or "asked" in posted
+        )
         is_raw = bool(posted.get("raw", "").strip())
         fields = SchemaForm(entry.tool.handler.contract.input_schema, self._data, is_ignored=is_raw)
         arguments = None
@@ -93,6 +97,7 @@ class Console:
             "run": run,
             "form_id": secrets.token_hex(16),
             "entry": entry,
+            "is_rehearsal": self._is_rehearsal,
             "description": entry.tool.definition().get("description", ""),
             "refusal": Gate(self.transport.caller()).refusal(entry),
             "changes": self._changes(shown),
@@ -100,6 +105,9 @@ class Console:
         }
 
     def _changes(self, shown: JSON) -> JSON | None:
+        if self._is_rehearsal:
+            changes = shown.pop("rehearsed", None)
+            return changes and present_changes(changes, self._request, self._site)
         settings = get_settings()
         is_recorded = settings.RECORD_CHANGES and settings.AUDIT != "off"
         if "call_id" not in shown or self._entry.read_only or not is_recorded:
@@ -132,7 +140,8 @@ class Console:
 
     def _call_once(self, form: str, params: JSON) -> JSON:
         # The Back button brings an old form back. With other arguments, it is another run.
-        sent = f"{self._request.user.pk} {self._entry.label} {form} {params['arguments']}"
+        run = f"{self._request.user.pk} {self._entry.label} {self._is_rehearsal}"
+        sent = f"{run} {form} {params['arguments']}"
         key = salted_hmac(SALT, sent, algorithm="sha256").hexdigest()
         shown = console_runs.once(key, partial(self._call, params))
         if self._is_cancelling:
@@ -142,15 +151,15 @@ class Console:
         if requests := result.get("inputRequests"):
             asked = signing.dumps([result["requestState"], requests], salt=SALT)
             return {**shown, "asked": asked, "questions": _questions(requests).values()}
-        return {**shown, **shown_result(result)}
+        rehearsed = result.get("_meta", {}).get(console_rehearsal.CHANGES)
+        return {**shown, **shown_result(result), "rehearsed": rehearsed}
 
     def _call(self, params: JSON) -> JSON:
-        transport = self.transport
+        transport, params = self.transport, {"name": self._entry.tool.name, **params}
+        handle = console_rehearsal.handle if self._is_rehearsal else dispatch
         outcome: JSON
         try:
-            outcome = {
-                "result": transport.send("tools/call", {"name": self._entry.tool.name, **params})
-            }
+            outcome = {"result": transport.send("tools/call", params, handle)}
         except Cancelled as error:
             outcome = {"notice": error.message}
         except MCPError as error:

@@ -48,6 +48,7 @@ logger = logging.getLogger("mcp_tools.calls")
 class Record:
     """One round of a call. There is no entry if no tool has that name."""
 
+    is_rehearsal = False  # Then that is its outcome, however it ends.
     approver = ""  # The name of whoever approved the call.
     can_lapse = True  # Whether a question that it asks ends the call after ASK_TIMEOUT.
     row: ToolCall | None = None  # This round's, once it has ended. If saved, its key is the call's.
@@ -101,6 +102,8 @@ class Record:
             detail = detail or _text_of(result)
             if self._answers.was_declined:  # To say so with an error is no failure of the tool.
                 outcome = Outcome.CANCELLED
+        if self.is_rehearsal:
+            outcome = Outcome.REHEARSED
         if self.row is None or self.row.outcome != outcome:
             self.row = self._row(outcome, result, detail, reference)
             if self.is_stored and (self.is_admitted or self._has_room_for_refusal(self.row)):

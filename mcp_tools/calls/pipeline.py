@@ -108,7 +108,7 @@ class ToolRun:
         if self.streams:
             self.state.open_stream()
         if self.entry.is_rehearsed and self.shown is None:
-            self.shown = rehearsal.rehearse(self)
+            self.shown = rehearsal.preview(self)
         if not self.entry.is_atomic:
             with self.record.recording():  # A validator may write.
                 self._bound = self.prepare()

@@ -13,6 +13,7 @@ from mcp_tools.calls.redaction import Redaction
 from mcp_tools.exceptions import ToolError
 from mcp_tools.models.audit import Outcome
 from mcp_tools.models.changes import Action
+from mcp_tools.protocol import JSON
 
 if TYPE_CHECKING:
     from mcp_tools.calls.pipeline import ToolRun
@@ -29,10 +30,18 @@ class Diverged(ToolError):
         self.changes = changes
 
 
-def rehearse(run: "ToolRun") -> Changes:
+def preview(run: "ToolRun") -> Changes:
+    """For whoever is to confirm or approve the call. It has an audit row of its own."""
+    record = Record(run.state, run.name, run.entry, run.arguments)
+    result, changes = rehearse(run)
+    record.is_admitted = True
+    record.finish(Outcome.REHEARSED, result)
+    return changes
+
+
+def rehearse(run: "ToolRun") -> tuple[JSON, Changes]:
     """Raises whatever the real run would. Every database rolls back, and no commit hook runs."""
     state, recorder = run.state, _recorder(run)
-    record = Record(state, run.name, run.entry, run.arguments)
     state.answers.begin_run()
     state.is_rehearsing = True
     try:
@@ -41,9 +50,7 @@ def rehearse(run: "ToolRun") -> Changes:
             changes = recorder.changes()
     finally:
         state.is_rehearsing = False
-    record.is_admitted = True
-    record.finish(Outcome.REHEARSED, result)
-    return changes
+    return result, changes
 
 
 @contextmanager

@@ -146,7 +146,7 @@ def _refuse_cursor(params: JSON) -> None:
         raise InvalidParams("This server never gives out cursors: each list is one page.")
 
 
-def _arguments(params: JSON) -> JSON:
+def arguments_in(params: JSON) -> JSON:
     arguments = params.get("arguments")
     if isinstance(arguments, str):  # The whole object, sent as JSON text.
         check_size(arguments.encode(), get_settings().MAX_VALUES)
@@ -158,7 +158,7 @@ def _arguments(params: JSON) -> JSON:
 def _call_tool(request: "MCPRequest", params: JSON) -> Step:
     name, arguments, registry = (
         required(params, "name", str),
-        _arguments(params),
+        arguments_in(params),
         request.caller.registry,
     )
     if name not in registry.tools and (entry := call_tools.find(registry, name)):
@@ -171,7 +171,7 @@ def _call_tool(request: "MCPRequest", params: JSON) -> Step:
 
 def _get_prompt(request: "MCPRequest", params: JSON) -> Step:
     prompt = Gate(request.caller).prompt(required(params, "name", str))
-    return Read(request, prompt, _arguments(params), prompt.result)
+    return Read(request, prompt, arguments_in(params), prompt.result)
 
 
 def _read_resource(request: "MCPRequest", params: JSON) -> Step:

@@ -15,6 +15,7 @@ from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import MCPError, MethodNotFound
 from mcp_tools.protocol.messages import Request, parse
 from mcp_tools.protocol.revisions import LATEST, Revision
+from mcp_tools.server.dispatch import Step, dispatch
 from mcp_tools.server.outbox import Outbox
 from mcp_tools.server.request import MCPRequest
 from mcp_tools.server.runners import Runner
@@ -62,7 +63,9 @@ class LocalTransport(Transport):
         self.call_id = ""  # That of the latest request.
         self.notifications: list[JSON] = []  # Added as they are sent, for other threads to watch.
 
-    def send(self, method: str, params: JSON) -> JSON:
+    def send(
+        self, method: str, params: JSON, handle: Callable[[MCPRequest], Step] = dispatch
+    ) -> JSON:
         """The result, just as it would look on the wire. Raises MCPError."""
         if method == "subscriptions/listen":
             raise MethodNotFound("Only a connection can listen for changes.")
@@ -70,7 +73,9 @@ class LocalTransport(Transport):
         body = to_json({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
         message, outbox = parse(body, get_settings().MAX_VALUES), _Collector(self.notifications)
         assert isinstance(message, Request)
-        self._current = request = _LocalRequest(message, self, Runner(self._request), outbox)
+        self._current = request = _LocalRequest(
+            message, self, Runner(self._request), outbox, handle
+        )
         if self._is_cancelled:
             request.stop(Stop.CANCELLED)
         try:

@@ -11,7 +11,7 @@ from django.test import Client
 from django.utils.html import strip_tags
 from pydantic import BaseModel, SecretStr
 
-from mcp_tools import Hint
+from mcp_tools import Context, Hint
 from mcp_tools.admin.console import SALT
 from mcp_tools.models import StoredCall, ToolCall, ToolSetting
 from tests.admin.conftest import tool_url, url
@@ -233,3 +233,22 @@ def test_a_run_shows_its_own_changes_and_values_only_to_who_may_view_them(browse
     assert "Bravo" in (shown := changes_shown("Bravo")) and "Alpha" not in shown
     become("view_toolsetting", "try_tool")
     assert "may not view" in (shown := changes_shown("Charlie")) and "Charlie" not in shown
+
+
+def test_rehearse_shows_what_would_change_and_changes_nothing(browser, declare):
+    @declare(approval=True, rehearse=True)
+    def rewrite(ctx: Context) -> int:
+        return Note.objects.update(text="new") if ctx.ask("Sure?") else 0
+
+    Note.objects.create(text="old")
+    ToolSetting.objects.create(name="rewrite")
+    page = tool_url("try", "rewrite")
+    assert 'name="rehearse"' in browser.get(page).text
+    assert 'name="rehearse"' not in browser.get(tool_url("try", "write_note")).text
+    asked = browser.post(page, {"rehearse": "yes"})
+    assert '<input type="hidden" name="rehearse"' in asked.text
+    answer = {"rehearse": "yes", "asked": asked.context["asked"], "action": "accept"}
+    shown = browser.post(page, answer).text
+    assert "What it would change" in shown and "<bdi>new</bdi>" in shown
+    assert Note.objects.get().text == "old" and not StoredCall.objects.exists()
+    assert set(ToolCall.objects.values_list("outcome", flat=True)) == {"rehearsed"}
