@@ -48,6 +48,10 @@ class Handler(Protocol):
         """Whether the contract waits for its first use, instead of being built at start-up."""
 
     @property
+    def summary(self) -> str:
+        """What it does, for search. A lazy handler says so without building its contract."""
+
+    @property
     def contract(self) -> Contract: ...
     def is_plainly_sound(self) -> bool:
         """Whether the system checks can spare themselves building the contract."""
@@ -71,6 +75,10 @@ class Function:
     def contract(self) -> Signature:
         with blame(self.location):
             return Signature(self.func, self.source, self._input_schema)
+
+    @property
+    def summary(self) -> str:
+        return self.contract.description
 
     def is_plainly_sound(self) -> bool:
         return False  # It was built at start-up, so there is nothing to spare.

@@ -47,15 +47,24 @@ class Registry:
     Each declaring method works bare, called or given the handler, and returns the handler as is.
     """
 
-    def __init__(self, name: str, version: str = "1.0", *, instructions: Text = "") -> None:
+    def __init__(
+        self,
+        name: str,
+        version: str = "1.0",
+        *,
+        instructions: Text = "",
+        listing: Literal["all", "search"] | None = None,
+    ) -> None:
         if not 0 < len(name) <= MAX_KEY_LENGTH or (name == DEFAULT_KEY and type(self) is Registry):
             raise DeclarationError(
                 f"A Registry needs a name of 1 to {MAX_KEY_LENGTH} characters, and "
                 f"{DEFAULT_KEY!r} is taken."
             )
+        if listing not in (None, "all", "search"):
+            raise DeclarationError(f"listing must be 'all' or 'search', and not {listing!r}.")
         # Staff's settings, sessions and the audit log are stored under this key.
         self.key = name
-        self._version, self._instructions = version, instructions
+        self._version, self._instructions, self._listing = version, instructions, listing
         self._tools: dict[str, Tool] = {}
         self._sources: list[Callable[[], Iterable[Tool]]] = []
         self._loading, self._is_loading = threading.RLock(), False
@@ -80,6 +89,10 @@ class Registry:
     @property
     def instructions(self) -> str:
         return str(self._instructions or "")
+
+    @property
+    def listing(self) -> Literal["all", "search"]:
+        return self._listing or get_settings().LISTING
 
     @property
     def tools(self) -> dict[str, Tool]:

@@ -1,15 +1,20 @@
 """Each way in, crossed with each restriction that applies to it."""
 
+import asyncio
 import io
 import json
 from contextlib import suppress
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from django.core.management import CommandError, call_command
 
 import mcp_tools
+from mcp_tools import Hint
 from mcp_tools.models import AccessToken, ToolSetting
+from mcp_tools.stdio.server import StdioServer
+from mcp_tools.stdio.transport import Connection
 from mcp_tools.testing import MCPClient, MCPError
 from tests.oauth.conftest import issue
 from tests.site.desk.models import Member
@@ -19,6 +24,8 @@ pytestmark = pytest.mark.django_db(transaction=True)
 
 REQUESTS = {
     "tool": ("tools/call", {"name": "guarded"}),
+    "searched tool": ("tools/call", {"name": "call_write_tool", "arguments": {"name": "guarded"}}),
+    "searched read": ("tools/call", {"name": "call_read_tool", "arguments": {"name": "reads"}}),
     "resource": ("resources/read", {"uri": "guarded://a"}),
     "prompt": ("prompts/get", {"name": "guarded"}),
     **{
@@ -35,21 +42,35 @@ REQUESTS = {
 
 
 def view(caller, method, params):
-    InProcess(token=caller.secret).send(method, params)
+    return InProcess(token=caller.secret).send(method, params).final
 
 
 def router(caller, method, params):
-    Routed(token=caller.secret).send(method, params)
+    return Routed(token=caller.secret).send(method, params).final
 
 
 def batch(caller, method, params):
     client = InProcess(token=caller.secret, revision=OLDEST, session=caller.session)
-    client.post([client.envelope(method, params)])
+    return client.post([client.envelope(method, params)]).final
 
 
 def in_a_test(caller, method, params):
     with suppress(MCPError):
-        MCPClient(caller.user, auth=caller.auth).request(method, params)
+        return MCPClient(caller.user, auth=caller.auth).request(method, params)
+
+
+def stdio(caller, method, params):
+    """In this process, so lists stand in for its standard streams."""
+    written = []
+
+    def start_reading(on_line, limit):
+        on_line(json.dumps(InProcess().envelope(method, params)).encode())
+        on_line(None)
+
+    pipes = SimpleNamespace(start_reading=start_reading, write=written.append)
+    with mock.patch("mcp_tools.stdio.server.Pipes", lambda: pipes), mock.patch("signal.signal"):
+        asyncio.run(StdioServer(Connection(mcp_tools.registry, caller.user), "/mcp").serve())
+    return written
 
 
 def console(caller, method, params):
@@ -68,7 +89,7 @@ def hold(caller, auth, secret):
 
 
 RESTRICTIONS = {
-    "disabled": lambda caller: call_command("mcp", "disable", "guarded", stdout=io.StringIO()),
+    "disabled": lambda caller: call_command("mcp", "disable", "*", stdout=io.StringIO()),
     "permission": lambda caller: caller.user.user_permissions.remove(
         caller.user.user_permissions.get(codename="view_note")
     ),
@@ -81,24 +102,37 @@ RESTRICTIONS = {
     "read scope": lambda caller: hold(caller, (t := issue(caller.user, scope="mcp:read")), t.token),
     "no scope": lambda caller: hold(caller, (t := issue(caller.user, scope="other")), t.token),
 }
+ON_ANYTHING = ("permission", "other tools", "no scope")
+APPLYING = {
+    **dict.fromkeys(REQUESTS, ON_ANYTHING),
+    "tool": RESTRICTIONS,
+    "searched tool": RESTRICTIONS,
+    "searched read": ("disabled", *ON_ANYTHING),
+}
+WITHOUT_A_TOKEN = ("disabled", "permission")
+
+
+def ways_under(restriction):
+    return [view, router, batch, in_a_test, *([stdio] if restriction in WITHOUT_A_TOKEN else [])]
+
+
 CASES = [
-    *((way, "tool", limit) for way in (console, command) for limit in ("disabled", "permission")),
+    *((way, "tool", limit) for way in (console, command) for limit in WITHOUT_A_TOKEN),
     *(
         (way, target, limit)
-        for way in (view, router, batch, in_a_test)
-        for target in REQUESTS
-        for limit in (
-            RESTRICTIONS if target == "tool" else ("permission", "other tools", "no scope")
-        )
+        for target, limits in APPLYING.items()
+        for limit in limits
+        for way in ways_under(limit)
     ),
 ]
 
 
-@pytest.mark.parametrize("way, target, restriction", CASES)
-def test_there_is_no_way_round(monkeypatch, way, target, restriction):
+@pytest.fixture
+def runs(monkeypatch):
     runs = []
 
     def guarded(x: str = ""):
+        """Opens the vault."""
         runs.append(x)
         return json.dumps(runs)
 
@@ -106,16 +140,55 @@ def test_there_is_no_way_round(monkeypatch, way, target, restriction):
         monkeypatch.setattr(mcp_tools.registry, kind, {})
     options = {"permission": "desk.view_note", "complete": {"x": lambda *_: [guarded()]}}
     mcp_tools.tool(guarded, permission="desk.view_note")
+    mcp_tools.tool(
+        lambda: guarded(), name="reads", permission="desk.view_note", annotations=Hint.READ_ONLY
+    )
     mcp_tools.prompt(guarded, **options)
     mcp_tools.resource("guarded://{x}", guarded, **options)
+    return runs
+
+
+@pytest.fixture
+def caller():
     user = Member.objects.make("tester", "view_note", "view_toolsetting", "try_tool", is_staff=True)
     caller = SimpleNamespace(user=user)
     hold(caller, *AccessToken.objects.issue(user))
     caller.session = InProcess(token=caller.secret).on(OLDEST).session
+    return caller
 
-    way(caller, *REQUESTS[target])
-    assert len(runs) == 1
+
+def restrict(caller, restriction):
     RESTRICTIONS[restriction](caller)
     caller.user = Member.objects.get()  # Without its cached permissions.
+
+
+@pytest.mark.parametrize("way, target, restriction", CASES)
+def test_there_is_no_way_round(configure, runs, caller, way, target, restriction):
+    if target.startswith("searched"):
+        configure(LISTING="search")
     way(caller, *REQUESTS[target])
     assert len(runs) == 1
+    restrict(caller, restriction)
+    way(caller, *REQUESTS[target])
+    assert len(runs) == 1
+
+
+# A token with the read scope is told of tools that write, so that its client can ask for more.
+@pytest.mark.parametrize(
+    "way, restriction",
+    [(way, limit) for limit in RESTRICTIONS if limit != "read scope" for way in ways_under(limit)],
+)
+def test_search_tells_nothing_of_a_forbidden_tool(configure, runs, caller, way, restriction):
+    def told():
+        search = {"name": "search_tools", "arguments": {"query": "vault"}}
+        describe = {"name": "describe_tool", "arguments": {"name": "guarded"}}
+        return [
+            "guarded" in str(way(caller, "tools/list", {})),
+            "guarded" in str(way(caller, "tools/call", search)),
+            "vault" in str(way(caller, "tools/call", describe)),
+        ]
+
+    configure(LISTING="search")
+    assert told() == [True] * 3
+    restrict(caller, restriction)
+    assert told() == [False] * 3

@@ -2,12 +2,15 @@
 
 import json
 import sys
+from fnmatch import fnmatchcase
 from typing import Any
 
 from django.core.management.base import CommandError
 
 from mcp_tools.calls.access import Gate
+from mcp_tools.calls.catalog import Entry
 from mcp_tools.declarations.advice import advise, estimate_tokens
+from mcp_tools.declarations.registry import DEFAULT_KEY, Registry
 from mcp_tools.http.routes import endpoint_path
 from mcp_tools.management.actions.base import Actions, all_tools, find_tool, find_user
 from mcp_tools.management.terminal import ask_in_terminal
@@ -29,17 +32,23 @@ class ToolActions(Actions):
         call.add_argument("arguments", nargs="?", default="{}", help="A JSON object.")
         call.add_argument("--user", help="The username to act as. Anonymous by default.")
         call.add_argument("--revision", choices=REVISIONS, default=LATEST.name)
-        self.add(parsers, "enable", "name")
-        self.add(parsers, "disable", "name")
+        for action in ("enable", "disable", "pin", "unpin"):
+            self.add(parsers, action).add_argument(
+                "names",
+                nargs="+",
+                metavar="name",
+                help="A name, or a pattern such as '*_order'. For a further registry, "
+                "put REGISTRY: before it.",
+            )
 
     def handle_list(self, **options: Any) -> None:
         """List every tool, and whether it is on."""
         entries = [entry for _, entry in all_tools().values()]
         width = max((len(entry.label) for entry in entries), default=0)
         for entry in entries:
-            description = (entry.definition(LATEST) or {}).get("description", "")
+            description = str(entry.tool.description or entry.tool.handler.summary)
             state, kind = "on" if entry.enabled else "off", "reads" if entry.read_only else "writes"
-            summary = description.partition("\n")[0]
+            summary = ("(pinned) " if entry.pinned else "") + description.partition("\n")[0]
             self.stdout.write(f"{entry.label:{width}}  {state:3}  {kind:6}  {summary}".rstrip())
 
     def handle_show(self, name: str, revision: str, **options: Any) -> None:
@@ -80,17 +89,42 @@ class ToolActions(Actions):
             raise CommandError(text)
         self.stdout.write(text)
 
-    def handle_enable(self, name: str, **options: Any) -> None:
-        """Switch a tool on, for every worker."""
-        self._switch(name, enabled=True)
+    def handle_enable(self, names: list[str], **options: Any) -> None:
+        """Switch tools on, for every worker."""
+        self._set(names, "on", enabled=True)
 
-    def handle_disable(self, name: str, **options: Any) -> None:
-        """Switch a tool off, for every worker."""
-        self._switch(name, enabled=False)
+    def handle_disable(self, names: list[str], **options: Any) -> None:
+        """Switch tools off, for every worker."""
+        self._set(names, "off", enabled=False)
 
-    def _switch(self, name: str, *, enabled: bool) -> None:
-        registry, entry = find_tool(name)
-        ToolSetting.objects.update_or_create(
-            registry=registry.key, name=entry.tool.name, defaults={"enabled": enabled}
-        )
-        self.stdout.write(f"{name} is {'on' if enabled else 'off'}.")
+    def handle_pin(self, names: list[str], **options: Any) -> None:
+        """List tools even where agents search for the others."""
+        self._set(names, "pinned", pinned=True)
+
+    def handle_unpin(self, names: list[str], **options: Any) -> None:
+        """Leave tools to be found by search."""
+        self._set(names, "not pinned", pinned=False)
+
+    def _set(self, names: list[str], state: str, **values: bool) -> None:
+        # All are found first, so that a mistyped name changes nothing.
+        found = {entry.label: (server, entry) for name in names for server, entry in _find(name)}
+        for label, (registry, entry) in found.items():
+            ToolSetting.objects.update_or_create(
+                registry=registry.key, name=entry.tool.name, defaults=values
+            )
+            self.stdout.write(f"{label} is {state}.")
+
+
+def _find(pattern: str) -> list[tuple[Registry, Entry]]:
+    tools = all_tools()
+    if pattern in tools or not set(pattern) & set("*?["):
+        return [find_tool(pattern)]
+    # Or "*_order" would switch on the tools of other servers too.
+    matches = [
+        (registry, entry)
+        for label, (registry, entry) in tools.items()
+        if fnmatchcase(label, pattern) and (registry.key == DEFAULT_KEY or ":" in pattern)
+    ]
+    if not matches:
+        raise CommandError(f"No tool matches {pattern!r}. See 'manage.py mcp list'.")
+    return matches
