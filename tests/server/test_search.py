@@ -313,7 +313,7 @@ def test_an_answer_is_for_one_tool_only(searching, declare):
     asked = searching.call("call_write_tool", name="wash")
     answer = {
         "requestState": asked["requestState"],
-        "inputResponses": dict.fromkeys(asked["inputRequests"], {"action": "accept"}),
+        "inputResponses": {key: {"action": "accept"} for key in asked["inputRequests"]},
     }
     washed, burnt = (
         searching.send("tools/call", {"name": OWN[3], "arguments": {"name": name}, **answer}).final

@@ -17,6 +17,7 @@ from mcp_tools.models.audit import Outcome
 from mcp_tools.models.tool_settings import INHERITED
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InsufficientScope
+from mcp_tools.protocol.numbers import decode
 from mcp_tools.server.search.tools import SearchTools, tools_for
 
 
@@ -50,7 +51,9 @@ def _named_run(state: CallState, own: SearchTools, through: Tool, given: JSON) -
     except InvalidArguments as error:
         # Without its arguments, since only the tool's own schema tells which are secret.
         return _refuse(Record(state, through.name, None, {}), Outcome.INVALID, str(error))
-    name, arguments = call["name"], call["arguments"] or {}
+    # As they were sent: only the tool's own schema tells how to read them, and a number its digits.
+    name, sent = call["name"], given["arguments"] if call["arguments"] else {}
+    arguments = decode(sent.encode()) if isinstance(sent, str) else sent
     if name in (own.search.name, own.describe.name):
         return find_run(state, name, arguments)
     try:

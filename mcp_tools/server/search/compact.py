@@ -22,9 +22,9 @@ _LOOKUPS = "Each of these arguments also comes with each suffix, as <argument>__
 
 
 def compact(definition: JSON, *, read_only: bool) -> JSON:
-    head = {key: definition[key] for key in ("name", "title", "description") if key in definition}
+    head = _picked(definition, "name", "title", "description")
     head["read_only"] = read_only
-    schemas = {key: definition[key] for key in ("inputSchema", "outputSchema") if key in definition}
+    schemas = _picked(definition, "inputSchema", "outputSchema")
     schema = definition["inputSchema"]
     families = _families(schema)
     has_many_choices = any(len(choices_of(node)) > MAX_CHOICES for node in subschemas(schema))
@@ -57,7 +57,7 @@ def in_full(definition: JSON, argument: str) -> JSON:
         "schema": schema,
     }
     if isinstance(schema, dict) and any("$ref" in node for node in subschemas(schema)):
-        described |= {key: root[key] for key in ("$defs", "definitions") if key in root}
+        described |= _picked(root, "$defs", "definitions")
     return described
 
 
@@ -136,3 +136,7 @@ def _kind(name: str, schema: JSON, root: JSON, depth: int) -> str:
 
 def _json(value: Any) -> str:
     return to_json(value, fallback=str).decode()
+
+
+def _picked(source: JSON, *keys: str) -> JSON:
+    return {key: source[key] for key in keys if key in source}

@@ -63,7 +63,11 @@ def text_of(entry: Entry) -> str:
 
 def _columns(entry: Entry) -> list[str]:
     headline, _, body = text_of(entry).partition("\n\n")
-    texts = (entry.tool.name, f"{entry.overrides['title']} {entry.tool.title or ''} {headline}", body)
+    texts = (
+        entry.tool.name,
+        f"{entry.overrides['title']} {entry.tool.title or ''} {headline}",
+        body,
+    )
     return [" ".join(words_in(text)) for text in texts]
 
 

@@ -18,10 +18,49 @@ VERBS = frozenset(["bulk", "partial", *" ".join(_SAYINGS).split()])
 READING_VERB = "list"
 
 # What comes after one of these only narrows down what came before it: "the lamps in a room".
-PREPOSITIONS = frozenset("at between by for from in into of on to under with".split())
+PREPOSITIONS = frozenset(
+    ["at", "between", "by", "for", "from", "in", "into", "of", "on", "to", "under", "with"]
+)
 FILLERS = PREPOSITIONS | frozenset(
-    "a an and another any are be can do does have how i is it its many me my one or our please s "
-    "some that the there these this those up us we what which who".split()
+    [
+        "a",
+        "an",
+        "and",
+        "another",
+        "any",
+        "are",
+        "be",
+        "can",
+        "do",
+        "does",
+        "have",
+        "how",
+        "i",
+        "is",
+        "it",
+        "its",
+        "many",
+        "me",
+        "my",
+        "one",
+        "or",
+        "our",
+        "please",
+        "s",
+        "some",
+        "that",
+        "the",
+        "there",
+        "these",
+        "this",
+        "those",
+        "up",
+        "us",
+        "we",
+        "what",
+        "which",
+        "who",
+    ]
 )
 
 _HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
