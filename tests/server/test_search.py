@@ -293,6 +293,18 @@ def searching(configure, declare, http):
     return http
 
 
+def test_a_call_that_needs_approval_waits_for_it(searching, declare, clerk, boss):
+    declare(lambda: "paid", name="pay", approval=True, permission=lambda user: user == clerk)
+    client = MCPClient(clerk)
+    assert (listed(client), listed(MCPClient(boss))) == ([*OWN, "check_call", "cancel_call"], OWN)
+    call = {"call_id": value(client, "call_write_tool", name="pay")["call_id"]}
+    assert "not read-only" in failure(client, OWN[2], name="cancel_call", arguments=call)
+    status = value(client, "call_read_tool", name="check_call", arguments=call)["status"]
+    assert status == "awaiting_approval"
+    MCPClient(boss).approve(call["call_id"])
+    assert text_of(client.finish(call["call_id"])) == "paid"
+
+
 def test_arguments_arrive_as_they_do_by_name(searching, declare):
     @declare
     async def echo(amount: Decimal, word: str, blank: str | None = "x"):

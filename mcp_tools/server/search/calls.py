@@ -4,12 +4,14 @@ call_read_tool and call_write_tool never run. They lead to the run of the tool t
 nothing can apply to that tool when it is called by name and not when it is called through them.
 """
 
+from typing import TYPE_CHECKING
+
 from mcp_tools.calls import pipeline
 from mcp_tools.calls.access import Refused
 from mcp_tools.calls.audit import Record
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.pipeline import ToolRun
-from mcp_tools.calls.state import CallState
+from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.results import error_result
 from mcp_tools.declarations.tools import Tool
 from mcp_tools.exceptions import InvalidArguments
@@ -18,7 +20,11 @@ from mcp_tools.models.tool_settings import INHERITED
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InsufficientScope
 from mcp_tools.protocol.numbers import decode
+from mcp_tools.server import call_tools
 from mcp_tools.server.search.tools import SearchTools, tools_for
+
+if TYPE_CHECKING:
+    from mcp_tools.server.request import MCPRequest
 
 
 class _Lookup(ToolRun):
@@ -32,32 +38,44 @@ class _Lookup(ToolRun):
         return False
 
 
-def find_run(state: CallState, name: str, arguments: JSON) -> ToolRun | JSON:
-    """A run, or an error result. Raises Refused if no tool has that name."""
-    registry = state.caller.registry
+def find_run(request: "MCPRequest", name: str, arguments: JSON) -> ToolRun | JSON:
+    """A run, or else the result. Raises Refused if no tool has that name."""
+    registry = request.caller.registry
     own = tools_for(registry)
     tool = next((tool for tool in own if tool.name == name), None)
     if tool is None:
-        return pipeline.find_run(state, name, arguments)
-    if tool in (own.read, own.write):
-        return _named_run(state, own, tool, arguments)
-    return _Lookup(state, Entry(registry.key, tool, INHERITED), arguments)
-
-
-def _named_run(state: CallState, own: SearchTools, through: Tool, given: JSON) -> ToolRun | JSON:
-    """Refusals are results: the tool that the client called exists, and the model has to know."""
+        return pipeline.find_run(request, name, arguments)
+    if tool in (own.search, own.describe):
+        return _Lookup(request, Entry(registry.key, tool, INHERITED), arguments)
     try:
-        call = through.handler.contract.bind(given, state.caller.context()).arguments
+        name, arguments = _named_call(tool, arguments, request.caller.context())
     except InvalidArguments as error:
         # Without its arguments, since only the tool's own schema tells which are secret.
-        return _refuse(Record(state, through.name, None, {}), Outcome.INVALID, str(error))
-    # As they were sent: only the tool's own schema tells how to read them, and a number its digits.
-    name, sent = call["name"], given["arguments"] if call["arguments"] else {}
-    arguments = decode(sent.encode()) if isinstance(sent, str) else sent
+        return _refuse(Record(request, tool.name, None, {}), Outcome.INVALID, str(error))
     if name in (own.search.name, own.describe.name):
-        return find_run(state, name, arguments)
+        return find_run(request, name, arguments)
+    return _named_run(request, own, name, arguments, must_read=tool is own.read)
+
+
+def _named_call(through: Tool, given: JSON, context: Context) -> tuple[str, JSON]:
+    call = through.handler.contract.bind(given, context).arguments
+    # As they were sent, or a number would lose digits before the tool's own schema has read it.
+    sent = given["arguments"] if call["arguments"] else {}
+    return call["name"], decode(sent.encode()) if isinstance(sent, str) else sent
+
+
+def _named_run(
+    request: "MCPRequest", own: SearchTools, name: str, arguments: JSON, *, must_read: bool
+) -> ToolRun | JSON:
+    """Refusals are results: the tool that the client called exists, and the model has to know."""
+    registry = request.caller.registry
+    may_write = f"{name} is not read-only, so it was not run. Use {own.write.name}."
+    if name not in registry.tools and (entry := call_tools.find(registry, name)):
+        if must_read and not entry.read_only:
+            return error_result(may_write)
+        return call_tools.call(request, entry, arguments)
     try:
-        run = pipeline.find_run(state, name, arguments)
+        run = pipeline.find_run(request, name, arguments)
     except Refused:
         return error_result(own.unknown(name))
     try:
@@ -66,9 +84,8 @@ def _named_run(state: CallState, own: SearchTools, through: Tool, given: JSON) -
         return _refuse(run.record, Outcome.DENIED, own.unknown(name), refusal.reason)
     except InsufficientScope:
         pass  # The run asks for the scope, if it gets that far.
-    if through is own.read and not run.entry.read_only:
-        message = f"{name} is not read-only, so it was not run. Use {own.write.name}."
-        return _refuse(run.record, Outcome.DENIED, message)
+    if must_read and not run.entry.read_only:
+        return _refuse(run.record, Outcome.DENIED, may_write)
     return run
 
 

@@ -7,6 +7,7 @@ from mcp_tools.calls.access import Gate
 from mcp_tools.calls.callers import Caller
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.models.tool_settings import INHERITED
+from mcp_tools.server import call_tools
 from mcp_tools.server.search.finding import Finder
 from mcp_tools.server.search.tools import tools_for
 
@@ -19,12 +20,12 @@ def listed_tools(caller: Caller) -> list[bytes]:
     )
     if outline := Finder(caller).outline():
         search["description"] += f"\n\nTheir names have these words: {outline}"
-    pinned = [
-        entry.encoded(revision, get_language())
-        for entry in caller.catalog.entries(registry)
-        if _is_listed(entry) and not gate.refusal(entry)
-    ]
-    return [*map(to_json, (search, *others)), *filter(None, pinned)]
+    entries = caller.catalog.entries(registry)
+    listed = [entry for entry in entries if _is_listed(entry) and not gate.refusal(entry)]
+    if any(entry.is_deferrable and not gate.refusal(entry) for entry in entries):
+        listed += call_tools.entries(registry)
+    definitions = (entry.encoded(revision, get_language()) for entry in listed)
+    return [*map(to_json, (search, *others)), *filter(None, definitions)]
 
 
 def _is_listed(entry: Entry) -> bool:
