@@ -159,7 +159,7 @@ def test_search_follows_staff_new_tools_and_the_language(mcp, registry):
 def test_only_what_is_asked_for_is_built_or_put_to_the_gate(mcp, registry):
     asked = []
     for number in range(50):
-        add(registry, f"list_shelf_{'s' * number}x", permission=lambda user: not asked.append(1))
+        add(registry, f"list_shelf_{'s' * number}x", permission=lambda ctx: not asked.append(1))
     assert len(found(mcp, "shelf", limit=3)) == len(asked) == 3
     mcp.list_tools()
     value(mcp, "describe_tool", name="list_lamp")
@@ -289,12 +289,13 @@ def test_a_projects_own_tool_keeps_its_name(mcp, registry):
 
 @pytest.fixture
 def searching(configure, declare, http):
+    mcp_tools.registry.tools.clear()
     configure(LISTING="search")
     return http
 
 
 def test_a_call_that_needs_approval_waits_for_it(searching, declare, clerk, boss):
-    declare(lambda: "paid", name="pay", approval=True, permission=lambda user: user == clerk)
+    declare(lambda: "paid", name="pay", approval=True, permission=lambda ctx: ctx.user == clerk)
     client = MCPClient(clerk)
     assert (listed(client), listed(MCPClient(boss))) == ([*OWN, "check_call", "cancel_call"], OWN)
     call = {"call_id": value(client, "call_write_tool", name="pay")["call_id"]}
