@@ -1,5 +1,6 @@
 """Ranking a registry's tools for a query, with SQLite's full-text search. It builds no contract."""
 
+import re
 import sqlite3
 import threading
 import weakref
@@ -18,9 +19,25 @@ from mcp_tools.server.search.words import (
     words_in,
 )
 
-_CREATE = "CREATE VIRTUAL TABLE tools USING fts5(name, headline, body, tokenize='porter unicode61')"
-_INSERT = "INSERT INTO tools (rowid, name, headline, body) VALUES (?, ?, ?, ?)"
-_SELECT = "SELECT rowid FROM tools WHERE tools MATCH ? ORDER BY bm25(tools, 3, 3, 1), rowid"
+# BM25 marks a long row down, so a tool's details must not be in the same row as its name.
+_SCHEMA = """
+    CREATE VIRTUAL TABLE heads USING fts5(name, headline, tokenize = 'porter unicode61');
+    CREATE VIRTUAL TABLE details USING fts5(text, tokenize = 'porter unicode61');
+"""
+# bm25() is negative, and lower for a better match.
+_RANK = """
+    SELECT number FROM (
+        SELECT rowid AS number, bm25(heads) AS score FROM heads WHERE heads MATCH :terms
+        UNION ALL
+        SELECT rowid, bm25(details) / 2 FROM details WHERE details MATCH :terms
+    )
+    GROUP BY number
+    ORDER BY
+        sum(score) * CASE
+            WHEN number IN (SELECT rowid FROM heads WHERE name MATCH :verbs) THEN 1.5 ELSE 1
+        END,
+        number
+"""
 
 
 class Index:
@@ -31,19 +48,31 @@ class Index:
         self._database = sqlite3.connect(":memory:", check_same_thread=False)
         self._lock = threading.Lock()
         weakref.finalize(self, self._database.close)
+        self._database.executescript(_SCHEMA)
         with self._database:
-            self._database.execute(_CREATE)
-            rows = ((number, *_columns(entry)) for number, entry in enumerate(entries))
-            self._database.executemany(_INSERT, rows)
+            for number, entry in enumerate(entries):
+                self._add(number, entry)
 
     def rank(self, query: str) -> list[Entry]:
         """The tools that match any word of the query, best first."""
         if not (words := words_in(query)):
             return []
         with self._lock:
-            rows = self._database.execute(_SELECT, [_expression(words)]).fetchall()
+            rows = self._database.execute(_RANK, _parameters(words)).fetchall()
         ranked = [self._entries[number] for (number,) in rows]
         return sorted(ranked, key=lambda entry: entry.tool.name != query.strip())
+
+    def _add(self, number: int, entry: Entry) -> None:
+        first_sentence, *rest = re.split(r"\.\s|\n\n", text_of(entry))
+        headline = f"{entry.overrides['title']} {entry.tool.title or ''} {first_sentence}"
+        self._database.execute(
+            "INSERT INTO heads (rowid, name, headline) VALUES (?, ?, ?)",
+            (number, _spaced(entry.tool.name), _spaced(headline)),
+        )
+        if rest:
+            self._database.execute(
+                "INSERT INTO details (rowid, text) VALUES (?, ?)", (number, _spaced(" ".join(rest)))
+            )
 
 
 def index_for(caller: Caller) -> Index:
@@ -61,27 +90,26 @@ def text_of(entry: Entry) -> str:
     return f"{description}\n\n{entry.overrides['guidance']}".replace("\r\n", "\n").strip()
 
 
-def _columns(entry: Entry) -> list[str]:
-    headline, _, body = text_of(entry).partition("\n\n")
-    texts = (
-        entry.tool.name,
-        f"{entry.overrides['title']} {entry.tool.title or ''} {headline}",
-        body,
-    )
-    return [" ".join(words_in(text)) for text in texts]
+def _spaced(text: str) -> str:
+    return " ".join(words_in(text))
 
 
-def _expression(words: list[str]) -> str:
-    """An FTS5 query. Each term adds to the score of a tool that has it, as often as it is there."""
+def _parameters(words: list[str]) -> dict[str, str]:
+    """The terms find and score tools. The verbs favour those that do what is asked."""
     subject = list(takewhile(lambda word: word not in PREPOSITIONS, words))
-    verbs = [verb for word in subject for verb in verbs_for(word)]
+    verbs = next(filter(None, map(verbs_for, subject)), [])
     telling = [word for word in words if word not in FILLERS] or words
     # Django writes a model's name as one word, so "order line" also looks for "orderline".
-    terms = dict.fromkeys([*telling, *map("".join, pairwise(words)), *verbs])
+    terms = dict.fromkeys([*telling, *map("".join, pairwise(words))])
+    # Given twice, they count double.
     things = dict.fromkeys(word for word in subject if word in telling and not verbs_for(word))
-    wanted = _any_of([*terms, *things])
-    # With no verb, a list is the best guess, but only among the tools that the words find.
-    return wanted if verbs else f"({wanted}) AND ({_any_of([READING_VERB, *terms])})"
+    if all(map(verbs_for, telling)):
+        things = dict.fromkeys(verbs)
+    return {
+        "terms": _any_of([*terms, *things]),
+        # A name that begins as the query does has the site's own verb. With none, guess a list.
+        "verbs": f'^"{telling[0]}" OR {_any_of(verbs or [READING_VERB])}',
+    }
 
 
 def _any_of(terms: list[str]) -> str:
