@@ -262,7 +262,7 @@ def test_a_call_is_that_of_the_tool_itself(mcp, registry):
     for arguments in ({"code": "hunter2"}, '{"code": "hunter2"}'):
         result = mcp.call_tool("call_write_tool", name="pay", arguments=arguments)
         assert (text_of(result), len(mcp.questions), len(mcp.progress)) == ("hunter2", 1, 1)
-    assert rows() == [("pay", "asked"), ("pay", "ok")] * 2
+    assert rows() == [("pay", "ok")] * 2
     assert "limit" in failure(mcp, "pay", code="hunter2")
     assert "Valid ones: name, arguments" in failure(mcp, OWN[3], name="pay", code="hunter2")
     assert "hunter2" not in str(list(ToolCall.objects.values()))
