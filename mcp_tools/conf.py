@@ -32,6 +32,7 @@ class Settings(BaseModel, frozen=True):
     VERSION: Text = "1.0"
     INSTRUCTIONS: Text = ""
     EXCLUDE_APPS: tuple[str, ...] = ()
+    LISTING: Literal["all", "search"] = "all"
 
     AUTHENTICATION_CLASSES: tuple[str, ...] = (TOKEN_AUTHENTICATION,)
     ALLOW_ANONYMOUS: bool = False

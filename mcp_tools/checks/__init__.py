@@ -2,7 +2,7 @@
 
 from django.core.checks import Tags, register
 
-from mcp_tools.checks import configuration, declarations, deployment, oauth, servers
+from mcp_tools.checks import configuration, declarations, deployment, listings, oauth, servers
 
 register(configuration.check_settings, "mcp_tools")
 register(configuration.check_bus, "mcp_tools")
@@ -12,6 +12,8 @@ register(servers.check_connections, "mcp_tools")
 register(servers.check_deployed_connections, "mcp_tools", deploy=True)
 register(servers.check_sqlite, "mcp_tools", deploy=True)
 register(declarations.check_tools, "mcp_tools")
+register(listings.check_listings, "mcp_tools")
+register(listings.check_deployed_listings, "mcp_tools", deploy=True)
 register(oauth.check_setup, "mcp_tools")
 register(oauth.check_browser_policies, "mcp_tools")
 register(oauth.check_toolkit_settings, "mcp_tools", Tags.security, deploy=True)

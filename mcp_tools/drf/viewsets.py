@@ -12,6 +12,7 @@ from mcp_tools.declarations.hints import Hint, hints_in
 from mcp_tools.declarations.permissions import Permission
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
+from mcp_tools.declarations.selection import selectable
 from mcp_tools.declarations.tools import Tool, ToolOptions
 from mcp_tools.drf.actions import STANDARD_ACTIONS, Action
 
@@ -93,7 +94,21 @@ class ActionHandler:
         from mcp_tools.drf.contracts import ActionContract  # Imports drf-spectacular.
 
         with blame(self.location):
-            return ActionContract(self.action)
+            contract = ActionContract(self.action)
+        return selectable(contract) if self.action.method == "get" else contract
+
+    @property
+    def summary(self) -> str:
+        """A stand-in, until the handler has one of its own."""
+        from mcp_tools.drf.descriptions import _SUMMARIES, _docs_of
+
+        action = self.action
+        own, general = _docs_of(action.viewset, action.name)
+        model = getattr(getattr(action.viewset, "queryset", None), "model", None)
+        one = model._meta.verbose_name if model else action.basename.replace("_", " ")
+        many = model._meta.verbose_name_plural if model else f"{one} records"
+        text = _SUMMARIES.get(action.name, action.name + " ({one}).").format(one=one, many=many)
+        return own or f"{text}\n\n{general}".strip()
 
     def is_plainly_sound(self) -> bool:
         return self.action.is_plainly_sound()

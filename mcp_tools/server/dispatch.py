@@ -114,6 +114,10 @@ def _discover(request: "MCPRequest", params: JSON) -> JSON:
 def _list_tools(request: "MCPRequest", params: JSON) -> Listing:
     _refuse_cursor(params)
     caller, language = request.caller, get_language()
+    if caller.registry.listing == "search":
+        from mcp_tools.server import search
+
+        return Listing("tools", search.listed_tools(caller))
     entries = Gate(caller).tools()
     if any(entry.is_deferrable for entry in entries):
         entries = sorted(entries + call_tools.entries(caller.registry), key=attrgetter("tool.name"))
@@ -163,8 +167,13 @@ def _call_tool(request: "MCPRequest", params: JSON) -> Step:
     )
     if name not in registry.tools and (entry := call_tools.find(registry, name)):
         return call_tools.call(request, entry, arguments)
-    run = find_run(request, name, arguments)
-    if run.entry.is_deferrable:
+    if registry.listing == "search":
+        from mcp_tools.server import search
+
+        run = search.find_run(request, name, arguments)
+    else:
+        run = find_run(request, name, arguments)
+    if isinstance(run, ToolRun) and run.entry.is_deferrable:
         return Submission(run, partial(following.reply_to_call, request))
     return run
 

@@ -59,6 +59,7 @@ class MCPRequest(CallState):
         self.transport = transport
         self.outbox = outbox
         self.result: JSON | Listing | None = None
+        self.run_name = ""  # Through call_read_tool, it is not the name in the message.
         self._runner, self._handle = runner, handle
         self._reporter: Reporter | None = None
         self._run: Run | None = None
@@ -169,6 +170,7 @@ class MCPRequest(CallState):
         step = self._handle(self)
         if not isinstance(step, Run):
             return step
+        self.run_name = step.name
         self._set_time_limit(step.time_limit)
         streams = step.streams and self.caller.can_stream
         place = self._runner.place_for(is_async=step.is_async, streams=streams)

@@ -78,13 +78,13 @@ def _note_target(span: trace.Span, request: "MCPRequest") -> None:
         span.set_attribute("gen_ai.operation.name", "execute_tool")
     if not request.is_identified:
         return
-    caller, name, uri = request.caller, params.get("name"), params.get("uri")
+    caller, name, uri = request.caller, request.run_name or params.get("name"), params.get("uri")
     span.set_attribute("mcp.protocol.version", caller.revision.name)
     if caller.session:  # The id itself is a secret.
         span.set_attribute("mcp.session.id", caller.session.digest[:32])
     if kind := {"tools/call": "tool", "prompts/get": "prompt"}.get(method):
         declared = caller.registry.tools if kind == "tool" else caller.registry.prompts
-        if isinstance(name, str) and name in declared:
+        if isinstance(name, str) and (request.run_name or name in declared):
             span.update_name(f"{method} {name}")
             span.set_attribute(f"gen_ai.{kind}.name", name)
     found = isinstance(uri, str) and caller.registry.find_resource(uri)

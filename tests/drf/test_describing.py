@@ -56,7 +56,7 @@ class Indirect(viewsets.ViewSet):
 def test_a_parameter_that_is_read_indirectly_is_an_argument(registry, mcp, tool):
     register_viewset(Indirect, "it", registry=registry)
     names = ["brief", "size", "shape", "colour", "weight", "age"]
-    assert listed(mcp)[tool].input_schema["properties"].keys() == {*names}
+    assert listed(mcp)[tool].input_schema["properties"].keys() - {"only"} == {*names}
     assert value(mcp.call_tool(tool, {name: name for name in names})) == names
     assert "'aeg': Unknown argument" in text_of(mcp.call_tool(tool, aeg="1"))
 
@@ -199,7 +199,11 @@ def test_a_filter_backend_that_needs_a_tenant_hides_no_tool(declare, mcp_client,
     Note.objects.bulk_create([Note(text="ab"), Note(text="cd")])
     mcp_client.user = clerk
     assert checks.run_checks(tags=["mcp_tools"]) == []
-    assert listed(mcp_client)["list_memo"].input_schema["properties"].keys() == {"page", "text"}
+    assert listed(mcp_client)["list_memo"].input_schema["properties"].keys() == {
+        "only",
+        "page",
+        "text",
+    }
     assert "The parameters of Undescribed are not published" in caplog.text
     for arguments in ({"text": "cd"}, {"has": "c"}):
         assert value(mcp_client.call_tool("list_memo", arguments))["results"] == [{"text": "cd"}]

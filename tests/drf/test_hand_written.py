@@ -117,7 +117,7 @@ class ByHand(Notes):
 )
 def test_what_the_code_reads_is_what_the_tool_takes(registry, mcp, name, arguments, expected):
     register_viewset(ByHand, actions={name: {"name": "it"}}, registry=registry)
-    assert listed(mcp)["it"].input_schema["properties"].keys() == arguments.keys()
+    assert listed(mcp)["it"].input_schema["properties"].keys() - {"only"} == arguments.keys()
     assert value(mcp.call_tool("it", arguments)) == expected
 
 

@@ -116,9 +116,10 @@ def test_each_action_has_its_own_arguments_hints_and_output(register, mcp, boss)
     fields = {"title", "priority", "due", "project", "tags", "attachment"}
     filters = {"closed", "due_after", "ids", "page", "priority", "search"}
     assert {name: set(tool.input_schema["properties"]) for name, tool in tools.items()} == {
-        **{key: {"id"} for key in ["retrieve", "destroy", "close"]},
+        "retrieve": {"id", "only"},
+        **{key: {"id"} for key in ["destroy", "close"]},
         **{key: {"id", *fields} for key in ["update", "partial_update"]},
-        **dict.fromkeys(["list", "urgent"], filters),
+        **{key: {*filters, "only"} for key in ["list", "urgent"]},
         "create": fields,
         "rename": {"id", "prefix"},
     }
@@ -192,7 +193,11 @@ def test_a_nested_routes_variables_are_arguments(register, mcp, clerk, routed):
         )
     mine, other = Project.objects.create(lead=clerk), Project.objects.create()
     ticket = Ticket.objects.create(team="red", owner=clerk, project=mine, title="In")
-    assert set(listed(mcp)["list_item"].input_schema["properties"]) == {"project_pk", "closed"}
+    assert set(listed(mcp)["list_item"].input_schema["properties"]) == {
+        "project_pk",
+        "closed",
+        "only",
+    }
     assert value(mcp.call_tool("retrieve_item", project_pk=mine.pk, id=ticket.pk))["title"] == "In"
     assert "permission" in text_of(mcp.call_tool("list_item", project_pk=other.pk))
 

@@ -84,3 +84,10 @@ def test_failures_are_marked_and_no_value_is_recorded(http, spans, method, param
 def test_it_is_off_by_default(http, spans, configure):
     configure(TRACING=False)
     assert http.tools() and not spans()
+
+
+def test_a_searched_tools_span_has_its_own_name(http, configure, spans):
+    configure(LISTING="search")
+    http.call("search_tools", query="add")
+    http.call("call_write_tool", name="add_numbers", arguments={"a": 1, "b": 2})
+    assert [span.name for span in spans()] == ["tools/call search_tools", "tools/call add_numbers"]
