@@ -64,7 +64,7 @@ def app_of(tool: Tool) -> str:
 def description_of(entry: Entry) -> str:
     """Builds no contract, which for a site's every view would take many seconds."""
     tool, handler = entry.tool, entry.tool.handler
-    in_code = getattr(handler, "summary", "") if handler.is_lazy else handler.contract.description
+    in_code = handler.summary if handler.is_lazy else handler.contract.description
     return f"{tool.description or in_code}\n{entry.overrides['guidance']}".strip()
 
 

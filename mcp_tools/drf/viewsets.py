@@ -119,19 +119,6 @@ class ActionHandler:
             contract = ActionContract(self.action)
         return selectable(contract) if self.action.method == "get" else contract
 
-    @property
-    def summary(self) -> str:
-        """A stand-in, until the handler has one of its own."""
-        from mcp_tools.drf.descriptions import _SUMMARIES, _docs_of
-
-        action = self.action
-        own, general = _docs_of(action.viewset, action.name)
-        model = getattr(getattr(action.viewset, "queryset", None), "model", None)
-        one = model._meta.verbose_name if model else action.basename.replace("_", " ")
-        many = model._meta.verbose_name_plural if model else f"{one} records"
-        text = _SUMMARIES.get(action.name, action.name + " ({one}).").format(one=one, many=many)
-        return own or f"{text}\n\n{general}".strip()
-
     def is_plainly_sound(self) -> bool:
         with suppress(db.Error):
             return self.action.name in STANDARD_ACTIONS and looks_sound(self.action)

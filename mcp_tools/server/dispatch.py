@@ -160,11 +160,8 @@ def arguments_in(params: JSON) -> JSON:
 
 
 def _call_tool(request: "MCPRequest", params: JSON) -> Step:
-    name, arguments, registry = (
-        required(params, "name", str),
-        arguments_in(params),
-        request.caller.registry,
-    )
+    name, arguments = required(params, "name", str), arguments_in(params)
+    registry = request.caller.registry
     if name not in registry.tools and (entry := call_tools.find(registry, name)):
         return call_tools.call(request, entry, arguments)
     if registry.listing == "search":

@@ -13,11 +13,13 @@ from mcp_tools.declarations.advice import advise, estimate_tokens
 from mcp_tools.declarations.registry import DEFAULT_KEY, Registry
 from mcp_tools.http.routes import endpoint_path
 from mcp_tools.management.actions.base import Actions, all_tools, find_tool, find_user
+from mcp_tools.management.following import follow, text_of
 from mcp_tools.management.terminal import ask_in_terminal
 from mcp_tools.models import ToolSetting
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.protocol.revisions import LATEST, REVISIONS
+from mcp_tools.protocol.tasks import EXTENSION
 from mcp_tools.server.local import LocalTransport
 from mcp_tools.site.requests import make_request
 
@@ -32,7 +34,7 @@ class ToolActions(Actions):
         call.add_argument("arguments", nargs="?", default="{}", help="A JSON object.")
         call.add_argument("--user", help="The username to act as. Anonymous by default.")
         call.add_argument("--revision", choices=REVISIONS, default=LATEST.name)
-        for action in ("enable", "disable", "pin", "unpin"):
+        for action in ("enable", "disable", "pin", "unpin", "require_approval", "lift_approval"):
             self.add(parsers, action).add_argument(
                 "names",
                 nargs="+",
@@ -71,20 +73,24 @@ class ToolActions(Actions):
         """Call a tool as a client would, and print its result."""
         registry, entry = find_tool(name)
         interactive = sys.stdin is not None and sys.stdin.isatty()
+        capabilities: dict[str, Any] = {"extensions": {EXTENSION: {}}}
+        if interactive:
+            capabilities["elicitation"] = {}
         transport = LocalTransport(
             registry,
             make_request(find_user(user) if user else None, path=endpoint_path(registry)),
-            Client("manage.py", capabilities={"elicitation": {}} if interactive else {}),
+            Client("manage.py", capabilities=capabilities),
             REVISIONS[revision],
             ask_in_terminal,
         )
         try:
             result = transport.send("tools/call", {"name": entry.tool.name, "arguments": arguments})
+            result = follow(transport, result)
         except MCPError as error:
             reason = Gate(transport.caller()).refusal(entry)
             hint = " Choose a user with --user." if "permission" in reason and not user else ""
             raise CommandError(reason + hint or error.message) from None
-        text = "\n".join(block.get("text") or json.dumps(block) for block in result["content"])
+        text = text_of(result)
         if result.get("isError"):
             raise CommandError(text)
         self.stdout.write(text)
@@ -105,14 +111,32 @@ class ToolActions(Actions):
         """Leave tools to be found by search."""
         self._set(names, "not pinned", pinned=False)
 
-    def _set(self, names: list[str], state: str, **values: bool) -> None:
-        # All are found first, so that a mistyped name changes nothing.
-        found = {entry.label: (server, entry) for name in names for server, entry in _find(name)}
-        for label, (registry, entry) in found.items():
-            ToolSetting.objects.update_or_create(
-                registry=registry.key, name=entry.tool.name, defaults=values
+    def handle_require_approval(self, names: list[str], **options: Any) -> None:
+        """Have each call of these tools wait until someone else approves it."""
+        for entry in _update(names, approval=True):
+            self.stdout.write(f"{entry.label} needs approval.")
+
+    def handle_lift_approval(self, names: list[str], **options: Any) -> None:
+        """Stop requiring approval, unless a tool's code requires it."""
+        for entry in _update(names, approval=False):
+            kept = "still needs approval, because its code requires that"
+            self.stdout.write(
+                f"{entry.label} {kept if entry.tool.approval else 'needs no approval'}."
             )
-            self.stdout.write(f"{label} is {state}.")
+
+    def _set(self, names: list[str], state: str, **values: bool) -> None:
+        for entry in _update(names, **values):
+            self.stdout.write(f"{entry.label} is {state}.")
+
+
+def _update(names: list[str], **values: bool) -> list[Entry]:
+    # All are found first, so that a mistyped name changes nothing.
+    found = {entry.label: (server, entry) for name in names for server, entry in _find(name)}
+    for registry, entry in found.values():
+        ToolSetting.objects.update_or_create(
+            registry=registry.key, name=entry.tool.name, defaults=values
+        )
+    return [entry for _, entry in found.values()]
 
 
 def _find(pattern: str) -> list[tuple[Registry, Entry]]:
