@@ -5,8 +5,8 @@ from typing import Any
 from rest_framework.authentication import BaseAuthentication
 from rest_framework.exceptions import AuthenticationFailed
 
-from mcp_tools.models import AccessToken
-from mcp_tools.models.base import digest, primary, touch
+from mcp_tools.models import AccessToken, compiled
+from mcp_tools.models.base import digest, touch
 from mcp_tools.models.tokens import PREFIX
 
 __all__ = ["TokenAuthentication"]
@@ -24,8 +24,7 @@ class TokenAuthentication(BaseAuthentication):
         secret = bearer_token(request)
         if not (secret and secret.startswith(PREFIX)):
             return None
-        matches = primary(AccessToken).select_related("user").filter(digest=digest(secret))
-        token = next(iter(matches), None)
+        token = compiled.find(AccessToken, "digest", digest(secret), related="user")
         if token is None:
             raise AuthenticationFailed("The token is not valid.")
         if token.revoked_at:

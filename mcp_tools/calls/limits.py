@@ -5,9 +5,11 @@ import math
 import threading
 import time
 from contextlib import suppress
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from django.core.cache import cache
+from django.core.cache import DEFAULT_CACHE_ALIAS, BaseCache, caches
+from django.core.signals import setting_changed
+from django.dispatch import receiver
 
 from mcp_tools.conf import get_settings
 from mcp_tools.models.base import digest
@@ -16,8 +18,9 @@ from mcp_tools.protocol.errors import Unavailable
 logger = logging.getLogger("mcp_tools")
 
 _SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400}
-# A history is read and then written, so parallel calls would overwrite each other's.
-_locks = [threading.Lock() for _ in range(64)]
+
+_thread = threading.local()
+_counting = threading.Lock()
 
 
 class Limited(Exception):
@@ -28,23 +31,24 @@ class Limited(Exception):
 
 
 def throttle(rate: str, identity: str, scope: str = "") -> None:
-    """Count one call against a rate. Raises Limited, or Unavailable if the cache is down."""
+    """Count one call against a rate, whose period begins with the first call.
+
+    Raises Limited, or Unavailable if the cache is down.
+    """
     count, period = rate.split("/")
-    limit, seconds, now = int(count), _SECONDS[period[0]], time.time()
-    key = f"mcp_tools.throttle.{digest(f'{identity} {scope}')}"
+    seconds, now = _SECONDS[period[0]], time.time()
+    key = f"mcp_tools.rate.{digest(f'{identity} {scope}')}.{seconds}"
     try:
-        with _locks[hash(key) % len(_locks)]:
-            history = cache.get(key, [])  # Newest first.
-            while history and history[-1] <= now - seconds:
-                history.pop()
-            if len(history) < limit:
-                cache.set(key, [now, *history], seconds)
-                return
+        cache = _cache()
+        ends: Any = cache.get_or_set(key, now + seconds, seconds)
+        # The count outlasts its period, so that it cannot expire while that is being counted.
+        if _add(cache, f"{key}.{ends}", 1, 2 * seconds) <= int(count):
+            return
+        _add(cache, f"{key}.{ends}", -1, 2 * seconds)  # Staff may yet raise the rate.
     except Exception as error:  # Each backend has errors of its own.
         raise _outage(error) from None
-    # The history can be longer than a rate that staff have just lowered.
-    wait = history[limit - 1] + seconds - now
-    raise Limited(f"The rate limit{f' of {scope}' if scope else ''}, {rate}, is used up.", wait)
+    reason = f"The rate limit{f' of {scope}' if scope else ''}, {rate}, is used up."
+    raise Limited(reason, ends - now)
 
 
 def throttle_user(identity: str) -> None:
@@ -61,7 +65,7 @@ def throttle_upkeep(identity: str, what: str) -> None:
 
 def is_first_use(key: str, seconds: float) -> bool:
     try:
-        return cache.add(f"mcp_tools.once.{key}", True, math.ceil(seconds))
+        return _cache().add(f"mcp_tools.once.{key}", True, math.ceil(seconds))
     except Exception as error:
         raise _outage(error) from None
 
@@ -70,8 +74,37 @@ def count_refusal(identity: str) -> int | None:
     """Which of the caller's refusals in this minute this one is, or None if the cache is down."""
     key = f"mcp_tools.refusals.{digest(identity)}.{_minute()}"
     with suppress(Exception):  # The request that meets the outage logs it.
-        return 1 if cache.add(key, 1, 120) else cache.incr(key)
+        return _add(_cache(), key, 1, 120)
     return None
+
+
+def _add(cache: BaseCache, key: str, step: int, lifetime: int) -> int:
+    """Change a count, and return it."""
+    if type(cache).incr is BaseCache.incr:
+        # As in the database and file caches. It is not atomic, and it forgets the key's lifetime.
+        with _counting:
+            count: int = cache.get(key, 0) + step
+            cache.set(key, count, lifetime)
+            return count
+    try:
+        return cache.incr(key, step)
+    except ValueError:
+        return step if cache.add(key, step, lifetime) else cache.incr(key, step)
+
+
+def _cache() -> BaseCache:
+    """This thread's own. Under ASGI, Django would make one, and connect it, for each request."""
+    if not hasattr(_thread, "cache"):
+        _thread.cache = caches.create_connection(DEFAULT_CACHE_ALIAS)
+    cache: BaseCache = _thread.cache
+    return cache
+
+
+@receiver(setting_changed)
+def _forget_caches(*, setting: str, **kwargs: Any) -> None:
+    global _thread
+    if setting == "CACHES":
+        _thread = threading.local()
 
 
 def _minute() -> int:

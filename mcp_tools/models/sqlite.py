@@ -14,22 +14,27 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cache, partial, wraps
+from functools import cache, wraps
 from typing import Any, ClassVar, Self, TypeVar, cast
 
 from django.db import OperationalError, connections, models, router, transaction
+from django.db.backends.signals import connection_created
+from django.dispatch import receiver
 
-from mcp_tools.threads.pool import Pool
+from mcp_tools.models import compiled
+from mcp_tools.threads.pool import Pool, is_pool_thread
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 PATIENCE = 60  # Seconds that the app's own writes wait for the lock.
 BACKLOG_GRACE = 3  # Seconds that an exiting process waits for its backlog to be written.
+CONNECTION_AGE = 10  # Seconds for which a thread of the pool uses one connection.
 
 logger = logging.getLogger("mcp_tools")
 
 # SQLite's waiters poll with growing pauses. Threads of one process can simply take turns.
 _turns: defaultdict[str, threading.RLock] = defaultdict(threading.RLock)
+_unwritten: defaultdict[str, list[models.Model]] = defaultdict(list)
 
 
 class Locked(OperationalError):
@@ -54,7 +59,19 @@ def writing(model: type[models.Model], patience: float = PATIENCE) -> AbstractCo
 
 
 def insert_without_waiting(row: models.Model) -> None:
-    write_without_waiting(row, partial(row.save, force_insert=True))
+    """Save a row now or, if a slow tool has the lock, as soon as it is free. Never raises."""
+    try:
+        connection = connections[router.db_for_write(type(row), instance=row)]
+        if connection.vendor != "sqlite" or connection.in_atomic_block:
+            compiled.insert(row, connection.alias)
+            return
+        _unwritten[connection.alias].append(row)
+        try:
+            _share_a_commit(row, connection.alias, give_up=lambda: True)
+        except Locked:
+            _backlog().submit(_share_a_commit, row, connection.alias, give_up=lambda: False)
+    except Exception:
+        logger.exception("Could not write the row %r.", row)
 
 
 def write_without_waiting(row: models.Model, write: Callable[[], Any], patience: float = 0) -> None:
@@ -101,26 +118,62 @@ class QueuedModel(models.Model):
     delete = _queued(models.Model.delete)
 
 
+def _share_a_commit(row: models.Model, using: str, give_up: Callable[[], bool]) -> None:
+    """Whoever gets the turn writes every row that waits, as a commit costs far more than a row."""
+    unwritten, turn = _unwritten[using], _take_turn(using, give_up)
+    try:
+        if row in unwritten:
+            rows = unwritten[:]
+            _insert_all(rows, connections[using], give_up)
+            del unwritten[: len(rows)]
+    finally:
+        turn.release()
+
+
+def _insert_all(rows: list[models.Model], connection: Any, give_up: Callable[[], bool]) -> None:
+    """Raises Locked if it wrote nothing. A row that cannot be written costs no other its place."""
+    try:
+        with _atomic(connection, give_up):
+            for row in rows:
+                compiled.insert(row, connection.alias)
+    except Locked:
+        raise
+    except Exception:
+        if len(rows) == 1:
+            logger.exception("Could not write the row %r.", rows[0])
+            return
+        for row in rows:
+            _insert_all([row], connection, give_up=lambda: False)
+
+
 @contextmanager
 def _atomic(connection: Any, give_up: Callable[[], bool] | None) -> Iterator[None]:
-    with ExitStack() as turn, ExitStack() as stack:
-        _begin_deferred(connection, stack)
-        # As the first hook, so that the project's slow ones run with the lock already passed on.
-        transaction.on_commit(turn.close, connection.alias)
-        has_lock = False
+    turn: threading.RLock | None = None
 
-        def lock_first(
-            give_up: Callable[[], bool], execute: Callable[..., Any], *query: Any
-        ) -> Any:
-            nonlocal has_lock
-            if not has_lock:
-                _take_lock(connection, give_up, turn)
-                has_lock = True
-            return execute(*query)
-
+    def lock_first(execute: Callable[..., Any], *query: Any) -> Any:
+        nonlocal turn, give_up
         if give_up:
-            stack.enter_context(connection.execute_wrapper(partial(lock_first, give_up)))
-        yield
+            turn = turn or _take_turn(connection.alias, give_up)
+            with connection.wrap_database_errors:
+                _restart_as_writer(connection.connection, give_up)
+            give_up = None  # There is nothing more to wait for.
+        return execute(*query)
+
+    def pass_turn() -> None:
+        nonlocal turn
+        if turn:
+            turn.release()
+            turn = None
+
+    try:
+        with ExitStack() as stack:
+            _begin_deferred(connection, stack)
+            # As the first hook, so that the project's slow ones run with the lock passed on.
+            connection.on_commit(pass_turn)
+            with connection.execute_wrapper(lock_first):
+                yield
+    finally:
+        pass_turn()
 
 
 def _begin_deferred(connection: Any, stack: ExitStack) -> None:
@@ -134,13 +187,11 @@ def _begin_deferred(connection: Any, stack: ExitStack) -> None:
         connection.transaction_mode = mode
 
 
-def _take_lock(connection: Any, give_up: Callable[[], bool], held: ExitStack) -> None:
-    turn = _turns[connection.alias]
+def _take_turn(using: str, give_up: Callable[[], bool]) -> threading.RLock:
+    turn = _turns[using]
     while not turn.acquire(timeout=0.1):
         _check(give_up)
-    held.callback(turn.release)
-    with connection.wrap_database_errors:
-        _restart_as_writer(connection.connection, give_up)
+    return turn
 
 
 def _restart_as_writer(database: sqlite3.Connection, give_up: Callable[[], bool]) -> None:
@@ -164,6 +215,14 @@ def _restart_as_writer(database: sqlite3.Connection, give_up: Callable[[], bool]
 def _check(give_up: Callable[[], bool]) -> None:
     if give_up():
         raise Locked("database is locked")
+
+
+@receiver(connection_created)
+def _keep_open(*, connection: Any, **kwargs: Any) -> None:
+    """A new connection reads the whole schema, and an idle one takes nothing from the site."""
+    is_per_request = connection.settings_dict["CONN_MAX_AGE"] == 0
+    if connection.vendor == "sqlite" and is_per_request and is_pool_thread():
+        connection.close_at = time.monotonic() + CONNECTION_AGE
 
 
 @cache

@@ -16,7 +16,7 @@ from mcp_tools.calls.callers import Caller
 from mcp_tools.calls.redaction import bounded, storable
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.registry import Registry
-from mcp_tools.models import Session
+from mcp_tools.models import Session, compiled
 from mcp_tools.models.base import BATCH_SIZE, digest, primary, touch
 from mcp_tools.models.credentials import key_of, withdrawn
 from mcp_tools.protocol.errors import InvalidRequest
@@ -49,12 +49,13 @@ def create(caller: Caller) -> str:
 
 def find(session_id: str, registry: Registry, request: HttpRequest) -> Session:
     """To anyone but its owner, a session does not exist."""
-    user, key = request.user, key_of(getattr(request, "auth", None))
-    session = next(iter(Session.live().filter(digest=digest(session_id))), None)
-    if session is None or (session.registry, session.user_id) != (registry.key, _owner(user)):
+    session, now = compiled.find(Session, "digest", digest(session_id)), timezone.now()
+    owner = (registry.key, _owner(request.user))
+    if session is None or session.expires_at <= now or (session.registry, session.user_id) != owner:
         raise InvalidRequest("The session has ended. Send initialize again.", status=404)
     # It may have been opened with another of the user's credentials, or before they were noted.
-    touch(session, "last_seen_at", expires_at=timezone.now() + LIFETIME, credential=key)
+    key = key_of(getattr(request, "auth", None))
+    touch(session, "last_seen_at", expires_at=now + LIFETIME, credential=key)
     return session
 
 

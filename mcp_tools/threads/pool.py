@@ -22,6 +22,7 @@ from mcp_tools.conf import get_settings
 T = TypeVar("T")
 
 SPARE_THREADS = 4
+SHARED_NAME = "mcp-worker"
 
 
 class Job(NamedTuple):
@@ -163,7 +164,11 @@ class Lease(Executor):
 @cache
 def shared() -> Pool:
     seats = get_settings().THREADS
-    return Pool("mcp-worker", seats + SPARE_THREADS, seats)
+    return Pool(SHARED_NAME, seats + SPARE_THREADS, seats)
+
+
+def is_pool_thread() -> bool:
+    return threading.current_thread().name.startswith(SHARED_NAME)
 
 
 def on_pool(work: Callable[[], T]) -> Awaitable[T]:
