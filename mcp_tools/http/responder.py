@@ -30,8 +30,8 @@ from mcp_tools.models import Session
 from mcp_tools.protocol.errors import InvalidRequest, MCPError, Unauthenticated
 from mcp_tools.protocol.messages import Message, Request, RequestId, Response, encode_error, parse
 from mcp_tools.protocol.revisions import REVISIONS
-from mcp_tools.server import batches
-from mcp_tools.server.dispatch import Step, dispatch, listen_to_session
+from mcp_tools.server import batches, shutdown
+from mcp_tools.server.dispatch import dispatch, listen_to_session
 from mcp_tools.server.outbox import Outbox
 from mcp_tools.server.request import MCPRequest
 from mcp_tools.server.runners import Runner, start_task
@@ -46,13 +46,14 @@ REQUEST_CANCELLED = -32800
 class Responder:
     def __init__(self, registry: Registry, runner: Runner) -> None:
         self._registry, self._runner, self._request = registry, runner, runner.request
-        self._takes_json, takes_stream = rules.accepted_types(runner.request)
+        self._takes_json, takes_stream = rules.accepted_types(self._request.META.get("HTTP_ACCEPT"))
         self._can_stream = takes_stream and runner.loop is not None
         self._outbox = Outbox()
         self._headers: dict[str, str] = {}
         self._id: RequestId | None = None
         self._current: MCPRequest | None = None
         self._is_authenticated = self._is_disconnected = False
+        self._grace: float | None = None  # Set once the worker is about to exit.
         self.task: asyncio.Task[bytes | None] | None = None
 
     async def respond(
@@ -74,18 +75,30 @@ class Responder:
         if self._current:
             self._current.disconnected()
 
+    def _shut_down(self, grace: float) -> None:
+        self._grace = grace
+        if self._current:
+            self._current.shut_down(grace)
+
     async def _respond(self, on_wait: Callable[[], None] | None) -> Reply:
-        method, outbox, has_loop = self._request.method, self._outbox, bool(self._runner.loop)
+        method, loop = self._request.method, self._runner.loop
         if method == "OPTIONS":
             return Reply(204, rules.preflight_headers(self._request) if self._headers else {})
-        if method not in ("POST", "DELETE") and not (method == "GET" and has_loop):
+        if method not in ("POST", "DELETE") and not (method == "GET" and loop):
             raise InvalidRequest(f"This MCP endpoint does not take {method}.", status=405)
-        if not has_loop:
+        if loop is None:
             return self._whole_reply(await self._answer())
+        shutdown.watch(loop)
         self.task = task = start_task(self._answer(), self._runner.context)
-        await asyncio.wait([task], timeout=QUICK)
+        try:
+            await asyncio.wait([task], timeout=QUICK)
+        finally:
+            if not task.done():
+                shutdown.register(self._shut_down)
+                task.add_done_callback(lambda task: shutdown.unregister(self._shut_down))
         if on_wait and not task.done():
             on_wait()
+        outbox = self._outbox
         while not (outbox.is_open or outbox.is_closed):
             await outbox.wait(SILENCE, until_open=True)
             # Until the caller is known, the reply may yet have to be a 401.
@@ -128,7 +141,7 @@ class Responder:
                 if isinstance(message, list):
                     return await self._batch(message)
                 self._id = message.id if isinstance(message, Request) else None
-                return await self._single(message)
+                return await self._serve(message)
             if self._request.method == "GET":
                 return await self._get()
             await self._in_session(Session.delete)
@@ -149,7 +162,7 @@ class Responder:
         if not self._can_stream:
             await self._runner.run(authenticate)
             raise InvalidRequest(f"GET needs 'Accept: {rules.SSE_TYPE}'.", status=406)
-        return await self._serve(Request("GET", {}), self._transport(None), listen_to_session)
+        return await self._serve(None)
 
     async def _read(self) -> Message | list[Message | MCPError]:
         """A body of any size is parsed only for a known caller, and off the event loop."""
@@ -169,30 +182,31 @@ class Responder:
             raise
         return await self._runner.run(authenticate_then_parse)
 
-    async def _single(self, message: Message) -> bytes | None:
+    async def _batch(self, batch: list[Message | MCPError]) -> bytes | None:
+        await self._in_session(lambda session: batches.check(REVISIONS[session.revision]))
+        return await batches.answer(batch, self._serve)
+
+    async def _serve(self, message: Message | None) -> bytes | None:
+        """With no message, this serves the session's own stream."""
         if isinstance(message, Response):
             await self._in_session(partial(questions.receive_reply, response=message))
             return None
-        transport = self._transport(message)
-        body = await self._serve(message, transport, dispatch)
+        transport = HTTPTransport(self._registry, self._request, message, self._can_stream)
+        transport.is_authenticated, self._is_authenticated = self._is_authenticated, False
+        asked, handle = (message, dispatch) if message else (Request("GET", {}), listen_to_session)
+        self._current = request = MCPRequest(asked, transport, self._runner, self._outbox, handle)
+        if self._is_disconnected:
+            request.disconnected()
+        if self._grace is not None:
+            request.shut_down(self._grace)
+        body = await request.respond()
         if transport.new_session_id:
             self._headers["Mcp-Session-Id"] = transport.new_session_id
-        return None if message.id is None else body
-
-    async def _batch(self, batch: list[Message | MCPError]) -> bytes | None:
-        await self._in_session(lambda session: batches.check(REVISIONS[session.revision]))
-        return await batches.answer(batch, self._single)
-
-    async def _serve(
-        self, message: Request, transport: HTTPTransport, handle: Callable[[MCPRequest], Step]
-    ) -> bytes | None:
-        self._current = MCPRequest(message, transport, self._runner, self._outbox, handle)
-        if self._is_disconnected:
-            self._current.disconnected()
-        return await self._current.respond()
+        return None if message and message.id is None else body
 
     async def _in_session(self, action: Callable[[Session], object]) -> None:
-        transport = self._transport(None)
+        transport = HTTPTransport(self._registry, self._request, None, self._can_stream)
+        transport.is_authenticated, self._is_authenticated = self._is_authenticated, False
 
         def act(request: HttpRequest) -> None:
             session = transport.identify(request).session
@@ -200,8 +214,3 @@ class Responder:
             action(session)
 
         await self._runner.run(act)
-
-    def _transport(self, message: Request | None) -> HTTPTransport:
-        transport = HTTPTransport(self._registry, self._request, message, self._can_stream)
-        transport.is_authenticated, self._is_authenticated = self._is_authenticated, False
-        return transport

@@ -26,11 +26,8 @@ Send = Callable[[Mapping[str, Any]], Awaitable[None]]
 
 def claim(scope: Scope) -> ASGIRequest | None:
     """The request, if it is for an endpoint and can do without the middleware."""
-    request = _endpoint_request(scope) if scope["type"] == "http" else None
-    return None if request is None or _needs_middleware(request) else request
-
-
-def _endpoint_request(scope: Scope) -> ASGIRequest | None:
+    if scope["type"] != "http":
+        return None
     prefix = get_script_prefix(scope)
     match = _resolve(get_resolver(), scope["path"].removeprefix(prefix))
     if match is None:
@@ -38,6 +35,8 @@ def _endpoint_request(scope: Scope) -> ASGIRequest | None:
     try:
         request = ASGIRequest(scope, io.BytesIO())
     except ValueError:  # Django has its own answer to a request that it cannot decode.
+        return None
+    if _needs_middleware(request):
         return None
     request.resolver_match = match
     if prefix:

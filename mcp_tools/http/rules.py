@@ -1,5 +1,7 @@
 """What HTTP alone decides about a request: its host, origin, size and media types."""
 
+from functools import lru_cache
+
 from django.conf import settings
 from django.core.exceptions import DisallowedHost, RequestDataTooBig
 from django.http import HttpRequest, UnreadablePostError
@@ -77,9 +79,10 @@ def too_large() -> InvalidRequest:
     )
 
 
-def accepted_types(request: HttpRequest) -> tuple[bool, bool]:
+@lru_cache(maxsize=32)
+def accepted_types(header: str | None) -> tuple[bool, bool]:
     """Whether the client takes JSON, and whether it takes a stream. If it names neither, JSON."""
-    accept = request.META.get("HTTP_ACCEPT", "").lower() or "*/*"
+    accept = (header or "*/*").lower()
     takes_stream = SSE_TYPE in accept or "*/*" in accept or "text/*" in accept
     takes_json = JSON_TYPE in accept or "*/*" in accept or "application/*" in accept
     return takes_json or not takes_stream, takes_stream

@@ -6,6 +6,7 @@ gives that up. Later work runs on the pool, inside a fresh pass through the midd
 
 import asyncio
 import inspect
+import operator
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
@@ -28,6 +29,7 @@ from mcp_tools.site.handler import Errand, describe
 T = TypeVar("T")
 
 _thread = threading.local()
+_on_request_thread: Any = sync_to_async(operator.call)
 
 
 class ViewRunner(PoolRunner):
@@ -66,7 +68,8 @@ class ViewRunner(PoolRunner):
             await self._rest()
         if self.is_at_rest:
             return await super().run(work, queued=queued)
-        return await sync_to_async(self._on_thread)(work)
+        result: T = await _on_request_thread(self._on_thread, work)
+        return result
 
     def place_for(self, *, is_async: bool, streams: bool) -> Place:
         if self.is_at_rest:  # The middleware is on this thread, so even an async handler stays.
@@ -87,20 +90,17 @@ class ViewRunner(PoolRunner):
             self._at_rest.set_result(None)
 
     def _on_thread(self, work: Work[T]) -> T:
-        _close_connections_at_thread_exit()
         try:
             return super()._on_thread(work)
         finally:
-            if self.has_outlived_request:  # So this may be a thread that nothing will clean up.
-                close_connections()
+            _give_connections_back(now=self.has_outlived_request)
 
     def _in_pool(self, work: Work[T]) -> T:
         # Not signed in. As the first time, the credentials are checked inside the middleware.
         errand, match = Errand(self.request, work), self.request.resolver_match
         if match and inspect.unwrap(match.func) is not match.func:
             errand.match = match  # Through the endpoint's decorators too.
-        with self._as_request():
-            response = errand.send()
+        response = super()._in_pool(lambda request: errand.send())
         if not errand.outcome.done():
             raise MCPError(f"The site refused to go on. It answered {describe(response)}.")
         result: T = errand.outcome.result()
@@ -113,9 +113,11 @@ def close_connections(each: Sequence[BaseDatabaseWrapper] = ()) -> None:
             connection.close()
 
 
-def _close_connections_at_thread_exit() -> None:
-    """Django does it as the request ends, unless the client left while the thread was busy."""
-    if not hasattr(_thread, "alive"):
+def _give_connections_back(*, now: bool) -> None:
+    """Django does it as the request ends, unless it never started on the response's body."""
+    if now:  # This may be a new thread, which nothing will end.
+        close_connections()
+    elif not hasattr(_thread, "alive"):
         _thread.alive = threading.Event()  # Any object will do. It goes when the thread does.
         weakref.finalize(_thread.alive, close_connections, connections.all()).atexit = False
 

@@ -18,9 +18,7 @@ def tool_definition(tool: JSON, revision: Revision) -> JSON:
 
 
 def result(value: JSON, revision: Revision) -> JSON:
-    """The result of a tool, a prompt or a resource."""
-    if not revision.has_sessions:
-        return value
+    """The result of a tool, a prompt or a resource, for a revision that has sessions."""
     value = dict(value)
     if not revision.has_structured_content:
         value.pop("structuredContent", None)

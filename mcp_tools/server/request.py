@@ -6,7 +6,7 @@ round starts afresh, so a token revoked or a tool disabled while the user was th
 
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -42,6 +42,8 @@ T = TypeVar("T")
 
 STOP_GRACE = 1  # Seconds that a stopped handler has to end, before its row is written for it.
 
+_NOTHING: AbstractContextManager[None] = nullcontext()
+
 logger = logging.getLogger("mcp_tools")
 
 
@@ -75,15 +77,12 @@ class MCPRequest(CallState):
     async def respond(self) -> bytes | None:
         """The response, or None if the request was cancelled. Raises MCPError."""
         message, session_id = self.message, self.transport.session_id
-        with ExitStack() as stack:
-            if get_settings().TRACING and self._handle is dispatch:
-                stack.enter_context(import_string("mcp_tools.server.tracing.span_of")(self))
-            if session_id and message.id is not None and message.method in TARGETS:
-                cancel = partial(self.stop, Stop.CANCELLED)
-                stack.enter_context(Watch(session_id, message.id, cancel))
-            if self._runner.loop:
-                shutdown.register(self._runner.loop, self.shut_down)
-                stack.callback(shutdown.unregister, self.shut_down)
+        span = watch = _NOTHING
+        if get_settings().TRACING and self._handle is dispatch:
+            span = import_string("mcp_tools.server.tracing.span_of")(self)
+        if session_id and message.id is not None and message.method in TARGETS:
+            watch = Watch(session_id, message.id, partial(self.stop, Stop.CANCELLED))
+        with span, watch:
             try:
                 return await self._converse()
             except Stopped:
@@ -98,9 +97,8 @@ class MCPRequest(CallState):
                 await self._end_question(failure.message)
                 raise failure from None
             finally:
-                if (
-                    not self.stopped
-                ):  # It refers back to this, so both would wait for the collector.
+                # It refers back to this, so both would wait for the collector.
+                if not self.stopped:
                     self._run = None
 
     async def _converse(self) -> bytes:
@@ -295,11 +293,13 @@ class MCPRequest(CallState):
         caller, method, self.result = self.caller, self.message.method, result
         if self._reporter:
             self._reporter.flush()
-        if method in TARGETS and isinstance(result, dict):
+        common: JSON = {}
+        if not caller.revision.has_sessions:
+            common = common_fields(caller, method, complete=complete)
+            if isinstance(result, dict) and result.get("resultType") == "task":
+                del common["resultType"]
+        elif method in TARGETS and isinstance(result, dict):
             result = downgrades.result(result, caller.revision)
-        common = common_fields(caller, method, complete=complete)
-        if isinstance(result, dict) and result.get("resultType") == "task":
-            del common["resultType"]
         return encode_result(self.message.id, result, common)
 
 

@@ -100,7 +100,8 @@ class PoolRunner(Runner):
         self.loop = asyncio.get_running_loop()
 
     async def run(self, work: Work[T], *, queued: bool = False) -> T:
-        return await pool.hop(partial(self._in_pool, work), seated=queued)
+        result: T = await pool.bridge(seated=queued)(self._in_pool, work)
+        return result
 
     def place_for(self, *, is_async: bool, streams: bool) -> Place:
         if is_async:
@@ -113,7 +114,7 @@ class PoolRunner(Runner):
 
     @contextmanager
     def lend_thread(self, when_idle: Callable[[], None]) -> Iterator[None]:
-        lease = pool.Lease(self._as_request)
+        lease = pool.Lease(lambda serve: self._in_pool(lambda request: serve()))
         tokens = [_lease.set(lease), *(var.set(value) for var, value in _leasing().items())]
         try:
             yield
@@ -134,18 +135,13 @@ class PoolRunner(Runner):
             return await wait()
 
     def _in_pool(self, work: Work[T]) -> T:
-        with self._as_request():
-            return work(self.request)
-
-    @contextmanager
-    def _as_request(self) -> Iterator[None]:
         """On these signals Django closes old connections, and libraries clear thread-locals."""
         scope = getattr(self.request, "scope", None)
         self.locator = locator = partial(frame_of, threading.get_ident())
         try:
             details = {"environ": self.request.META} if scope is None else {"scope": scope}
             request_started.send(type(self), **details)
-            yield
+            return work(self.request)
         finally:
             if self.locator is locator:
                 self.locator = None

@@ -9,7 +9,7 @@ import asyncio
 import signal
 import threading
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from types import FrameType
 from typing import Any
 
@@ -21,20 +21,22 @@ _open: dict[Callable[[float], None], float] = {}  # With the grace that each has
 _loop: asyncio.AbstractEventLoop | None = None
 
 
-def register(loop: asyncio.AbstractEventLoop, callback: Callable[[float], None]) -> None:
+def register(callback: Callable[[float], None]) -> None:
     """`callback` is told how many seconds are left, if the worker is to exit."""
-    if threading.current_thread() is threading.main_thread():  # No other may handle signals.
+    if asyncio.get_running_loop() is _loop:
         _open[callback] = float("inf")
-        if loop is not _loop:
-            _watch(loop)
 
 
 def unregister(callback: Callable[[float], None]) -> None:
     _open.pop(callback, None)
 
 
-def _watch(loop: asyncio.AbstractEventLoop) -> None:
+@lru_cache(maxsize=1)
+def watch(loop: asyncio.AbstractEventLoop) -> None:
+    """Begin to look out for the end of the worker that runs this loop."""
     global _loop
+    if threading.current_thread() is not threading.main_thread():  # No other may handle signals.
+        return
     if _loop is None:
         # uvicorn's handler is a method of its Server, which has no other way of being found.
         owner = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)

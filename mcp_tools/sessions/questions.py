@@ -5,7 +5,6 @@ So a reply is stored in the database, and a lost bus message only delays it.
 
 import asyncio
 import json
-import secrets
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -18,8 +17,9 @@ from mcp_tools.models import PushedQuestion, Session
 from mcp_tools.models.base import primary
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InvalidRequest
-from mcp_tools.protocol.messages import Response, encode_request
+from mcp_tools.protocol.messages import Response
 from mcp_tools.protocol.numbers import with_digits
+from mcp_tools.sessions.asking import Questionnaire
 from mcp_tools.sessions.store import request_key, topic_of
 from mcp_tools.threads.pool import on_pool
 
@@ -30,11 +30,9 @@ async def push_questions(
     session: Session, send: Callable[[bytes], None], requests: dict[str, JSON]
 ) -> dict[str, JSON | None]:
     """Send requests down the stream and wait for every reply. Raises TimeoutError."""
-    timeout = get_settings().ASK_TIMEOUT
-    ids = {name: f"ask-{secrets.token_hex(12)}" for name in requests}
-    keys = {name: request_key(session.digest, id) for name, id in ids.items()}
-    rows = primary(PushedQuestion).filter(key__in=keys.values())
-    replies: dict[str, str] = {}
+    questionnaire = Questionnaire(requests, send)
+    ids = {request_key(session.digest, id): id for id in questionnaire.names}
+    rows = primary(PushedQuestion).filter(key__in=ids)
     woken, ended = asyncio.Event(), asyncio.Event()
 
     def session_changed(message: JSON) -> None:
@@ -45,14 +43,12 @@ async def push_questions(
     try:
         with ExitStack() as stack:
             stack.enter_context(bus.Listener(topic_of(session), session_changed))
-            for key in keys.values():
+            for key in ids:
                 stack.enter_context(bus.Listener(f"reply:{key}", lambda _: woken.set()))
-                await on_pool(partial(PushedQuestion.add, timeout, key=key))
+                await on_pool(partial(PushedQuestion.add, get_settings().ASK_TIMEOUT, key=key))
             await bus.connect()
-            for name, request in requests.items():
-                send(encode_request(request["method"], request["params"], ids[name]))
-            async with asyncio.timeout(timeout):
-                while len(replies) < len(keys):
+            async with questionnaire.asked():
+                while questionnaire.unanswered():
                     with suppress(TimeoutError):
                         await asyncio.wait_for(woken.wait(), RECHECK_INTERVAL)
                     woken.clear()
@@ -60,11 +56,10 @@ async def push_questions(
                         raise InvalidRequest("The session has ended.")
                     with suppress(DatabaseError):
                         answered = rows.exclude(reply="").values_list("key", "reply")
-                        replies = dict(await on_pool(partial(list, answered)))
-        return {name: json.loads(replies[key]) for name, key in keys.items()}
+                        for key, reply in await on_pool(partial(list, answered)):
+                            questionnaire.replies[ids[key]] = json.loads(reply)
+        return questionnaire.answers()
     finally:
-        for name in (name for name, key in keys.items() if key not in replies):
-            send(encode_request("notifications/cancelled", {"requestId": ids[name]}))
         with suppress(DatabaseError):  # They also expire.
             await on_pool(rows.delete)
 

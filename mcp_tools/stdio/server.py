@@ -80,9 +80,8 @@ class StdioServer:
 
     async def _answer(self, message: Message) -> bytes | None:
         if isinstance(message, Response):
-            reply = self._connection.replies.get(message.id)
-            if reply and not reply.done():
-                reply.set_result(message.result)
+            if receive := self._connection.awaited.get(message.id):
+                receive(message.result)
         elif message.id is not None:
             return await self._serve(message, dispatch)
         elif message.method == "notifications/cancelled":

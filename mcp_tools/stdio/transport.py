@@ -1,7 +1,7 @@
 """Who sent a message over stdio, and how they are asked a question."""
 
 import asyncio
-import secrets
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -9,16 +9,16 @@ from typing import Any
 from django.http import HttpRequest
 
 from mcp_tools.calls.callers import Caller, set_user
-from mcp_tools.conf import get_settings
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.models.base import primary
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InvalidRequest, Unauthenticated
-from mcp_tools.protocol.messages import Request, encode_request
+from mcp_tools.protocol.messages import Request
 from mcp_tools.protocol.revisions import Revision
 from mcp_tools.server.outbox import Outbox
 from mcp_tools.server.transports import SESSION_CLAIMS, Asker, Transport, claimed_version
 from mcp_tools.sessions import store
+from mcp_tools.sessions.asking import Questionnaire
 
 
 @dataclass
@@ -29,7 +29,8 @@ class Connection:
     user: Any
     session_id: str | None = None
     revision: Revision | None = None  # That of the session.
-    replies: dict[object, asyncio.Future[JSON | None]] = field(default_factory=dict)
+    # What takes the reply to each open question, by its id.
+    awaited: dict[object, Callable[[JSON | None], None]] = field(default_factory=dict)
 
 
 class StdioTransport(Transport):
@@ -67,15 +68,20 @@ class StdioTransport(Transport):
         return partial(self._ask, outbox) if caller.session else None
 
     async def _ask(self, outbox: Outbox, questions: dict[str, JSON]) -> dict[str, JSON | None]:
-        replies = self._connection.replies
-        ids = {key: f"ask-{secrets.token_hex(12)}" for key in questions}
+        questionnaire, woken = Questionnaire(questions, outbox.put), asyncio.Event()
+
+        def receive(id: str, reply: JSON | None) -> None:
+            questionnaire.replies.setdefault(id, reply)
+            woken.set()
+
+        awaited = self._connection.awaited
+        awaited.update({id: partial(receive, id) for id in questionnaire.names})
         try:
-            for key, question in questions.items():
-                replies[ids[key]] = asyncio.get_running_loop().create_future()
-                outbox.put(encode_request(question["method"], question["params"], ids[key]))
-            async with asyncio.timeout(get_settings().ASK_TIMEOUT):
-                return {key: await replies[id] for key, id in ids.items()}
+            async with questionnaire.asked():
+                while questionnaire.unanswered():
+                    await woken.wait()
+                    woken.clear()
+            return questionnaire.answers()
         finally:
-            for id in ids.values():
-                if (reply := replies.pop(id)).cancelled() or not reply.done():
-                    outbox.put(encode_request("notifications/cancelled", {"requestId": id}))
+            for id in questionnaire.names:
+                del awaited[id]

@@ -9,7 +9,6 @@ import threading
 from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor, Future
-from contextlib import AbstractContextManager
 from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
@@ -127,9 +126,9 @@ class Lease(Executor):
     It waits for a seat however long the queue is: a handler that has begun cannot be refused.
     """
 
-    def __init__(self, scope: Callable[[], AbstractContextManager[Any]]) -> None:
-        """`scope` surrounds each use of a thread, and looks after its database connections."""
-        self._scope = scope
+    def __init__(self, around: Callable[[Callable[[], None]], None]) -> None:
+        """`around` runs each use of a thread, and looks after its database connections."""
+        self._around = around
         self._jobs: SimpleQueue[Job | None] | None = None
         self._unfinished: list[Future[Any]] = []
         self._is_released = False
@@ -140,7 +139,7 @@ class Lease(Executor):
             return shared().start(partial(_with_connections, job.work), seated=True)
         if self._jobs is None:
             self._jobs = SimpleQueue()
-            shared().start(partial(self._serve, self._jobs), seated=True)
+            shared().start(partial(self._around, partial(_run_all, self._jobs)), seated=True)
         self._unfinished = [*(each for each in self._unfinished if not each.done()), job.future]
         self._jobs.put(job)
         return job.future
@@ -155,10 +154,10 @@ class Lease(Executor):
         if self._jobs is not None:
             self._jobs.put(None)
 
-    def _serve(self, jobs: "SimpleQueue[Job | None]") -> None:
-        with self._scope():
-            for job in iter(jobs.get, None):
-                job.run()
+
+def _run_all(jobs: "SimpleQueue[Job | None]") -> None:
+    for job in iter(jobs.get, None):
+        job.run()
 
 
 @cache
@@ -172,17 +171,13 @@ def is_pool_thread() -> bool:
 
 
 def on_pool(work: Callable[[], T]) -> Awaitable[T]:
-    return hop(partial(_with_connections, work))
-
-
-def hop(work: Callable[[], T], *, seated: bool = False) -> Awaitable[T]:
-    """Run work on the shared pool. It must look after the thread's database connections."""
-    outcome: Awaitable[T] = _bridge(seated)(work)
+    outcome: Awaitable[T] = bridge(seated=False)(_with_connections, work)
     return outcome
 
 
 @cache
-def _bridge(seated: bool) -> Any:
+def bridge(*, seated: bool) -> Any:
+    """An async operator.call() on the shared pool. The work must look after its connections."""
     door: Any = _Door(seated=seated)
     return sync_to_async(operator.call, thread_sensitive=False, executor=door)
 
