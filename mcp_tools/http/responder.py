@@ -92,7 +92,7 @@ class Responder:
         self.task = task = start_task(self._answer(), self._runner.context)
         try:
             await asyncio.wait([task], timeout=QUICK)
-        finally:
+        finally:  # Even if the server cancels this, as the work may run on.
             if not task.done():
                 shutdown.register(self._shut_down)
                 task.add_done_callback(lambda task: shutdown.unregister(self._shut_down))
@@ -191,8 +191,7 @@ class Responder:
         if isinstance(message, Response):
             await self._in_session(partial(questions.receive_reply, response=message))
             return None
-        transport = HTTPTransport(self._registry, self._request, message, self._can_stream)
-        transport.is_authenticated, self._is_authenticated = self._is_authenticated, False
+        transport = self._transport(message)
         asked, handle = (message, dispatch) if message else (Request("GET", {}), listen_to_session)
         self._current = request = MCPRequest(asked, transport, self._runner, self._outbox, handle)
         if self._is_disconnected:
@@ -205,8 +204,7 @@ class Responder:
         return None if message and message.id is None else body
 
     async def _in_session(self, action: Callable[[Session], object]) -> None:
-        transport = HTTPTransport(self._registry, self._request, None, self._can_stream)
-        transport.is_authenticated, self._is_authenticated = self._is_authenticated, False
+        transport = self._transport(None)
 
         def act(request: HttpRequest) -> None:
             session = transport.identify(request).session
@@ -214,3 +212,8 @@ class Responder:
             action(session)
 
         await self._runner.run(act)
+
+    def _transport(self, message: Request | None) -> HTTPTransport:
+        transport = HTTPTransport(self._registry, self._request, message, self._can_stream)
+        transport.is_authenticated, self._is_authenticated = self._is_authenticated, False
+        return transport

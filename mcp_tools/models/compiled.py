@@ -68,7 +68,7 @@ def insert(row: models.Model, using: str | None = None) -> None:
         if connection.vendor == "postgresql":
             (row.pk,) = cursor.fetchone()
         else:
-            row.pk = connection.ops.last_insert_id(cursor, model._meta.db_table, key.column)
+            row.pk = connection.ops.last_insert_id(cursor, model._meta.db_table, str(key.column))
     row._state.adding, row._state.db = False, alias
     post_save.send(model, created=True, **details)
 

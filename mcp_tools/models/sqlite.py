@@ -132,18 +132,22 @@ def _share_a_commit(row: models.Model, using: str, give_up: Callable[[], bool]) 
 
 def _insert_all(rows: list[models.Model], connection: Any, give_up: Callable[[], bool]) -> None:
     """Raises Locked if it wrote nothing. A row that cannot be written costs no other its place."""
+    committed: list[models.Model] = []
     try:
         with _atomic(connection, give_up):
+            connection.on_commit(lambda: committed.extend(rows))
             for row in rows:
                 compiled.insert(row, connection.alias)
-    except Locked:
-        raise
-    except Exception:
-        if len(rows) == 1:
+    except Exception as error:
+        if committed:
+            logger.exception("A hook failed after the rows %r were written.", rows)
+        elif isinstance(error, Locked):
+            raise
+        elif len(rows) == 1:
             logger.exception("Could not write the row %r.", rows[0])
-            return
-        for row in rows:
-            _insert_all([row], connection, give_up=lambda: False)
+        else:
+            for row in rows:
+                _insert_all([row], connection, give_up=lambda: False)
 
 
 @contextmanager

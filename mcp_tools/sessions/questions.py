@@ -56,7 +56,8 @@ async def push_questions(
                         raise InvalidRequest("The session has ended.")
                     with suppress(DatabaseError):
                         answered = rows.exclude(reply="").values_list("key", "reply")
-                        for key, reply in await on_pool(partial(list, answered)):
+                        replies: dict[str, str] = await on_pool(partial(dict, answered))
+                        for key, reply in replies.items():
                             questionnaire.replies[ids[key]] = json.loads(reply)
         return questionnaire.answers()
     finally:

@@ -44,6 +44,14 @@ def test_a_slow_commit_hook_holds_no_lock(sites):
         assert slow.result() == "Done."
 
 
+@pytest.mark.skipif(ON_POSTGRES, reason="is about SQLite")
+def test_the_pools_threads_keep_their_sqlite_connections(sites):
+    with sites(**FAULTS) as site:
+        client = site.serve().client()
+        counts = [int(client.text("count_connections")) for _ in range(20)]
+        assert counts[-1] - counts[0] < 10
+
+
 @needs_services
 def test_expired_rows_are_swept_outside_a_tools_transaction(sites):
     with sites(**FAULTS) as site, ThreadPoolExecutor(1) as pool:

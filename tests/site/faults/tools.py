@@ -11,6 +11,7 @@ from contextlib import suppress
 from asgiref.sync import sync_to_async
 from django.core.signals import request_finished, request_started
 from django.db import DatabaseError, connections, transaction
+from django.db.backends.signals import connection_created
 from django.dispatch import receiver
 
 from mcp_tools import Context, Hint, ToolError, registry, tool
@@ -24,6 +25,7 @@ print(
 
 _local = threading.local()
 _left_running = set()
+_connections_made = []
 
 
 def wait_at(gate):
@@ -172,6 +174,17 @@ def make_noise() -> str:
     os.write(1, b"By descriptor.\n")
     subprocess.run([sys.executable, "-c", "print('By a child.')"], check=True)
     return f"Read {sys.stdin.read()!r}."
+
+
+@receiver(connection_created)
+def _note_connection(**kwargs):
+    _connections_made.append(1)
+
+
+@tool(annotations=Hint.READ_ONLY)
+def count_connections() -> int:
+    """How many database connections this process has opened."""
+    return len(_connections_made)
 
 
 @receiver(request_started)
