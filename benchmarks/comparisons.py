@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from benchmarks import operations
 from benchmarks.operations import ListTools, Operation
 from benchmarks.processes import PORT, daphne, uvicorn
-from benchmarks.sites import ROUTER, VIEW
+from benchmarks.sites import RELEASE, ROUTER, VIEW
 from benchmarks.wire import SESSION, STATELESS
 
 MCPZ_SETTINGS = "benchmarks.peers.mcpz.settings"
+API_SETTINGS = "benchmarks.host.api.settings"
 UNREACHED_RATE = "100000/s"
+DEFAULTS = {"THROTTLE": UNREACHED_RATE}
 LIKE_FOR_LIKE = {"AUDIT": "off", "THROTTLE": None}
 
 
@@ -21,6 +24,9 @@ class Row:
     settings: Mapping[str, object] = field(default_factory=dict)
     module: str = "benchmarks.host.settings"
     scale: int = 1  # Multiplies the comparison's number of tools.
+    operation: Operation | None = None  # In place of the comparison's.
+    sqlite: bool = False
+    released: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,7 @@ class Comparison:
 
 _router = Row("**MCPRouter**", uvicorn(ROUTER), LIKE_FOR_LIKE)
 _view = Row("Our view, default middleware", uvicorn(VIEW), LIKE_FOR_LIKE)
+_released = replace(_router, label=f"The first release, {RELEASE}", released=True)
 _sdk = Row("Official SDK", uvicorn("benchmarks.peers.sdk:json_application"))
 _fastmcp = Row("FastMCP", uvicorn("benchmarks.peers.fast:application"))
 _tiny = Row("aiohttp-tiny-mcp", ["-m", "benchmarks.peers.tiny", PORT, "memory"])
@@ -58,18 +65,87 @@ _mcpz = Row(
 )
 _floor = Row("Floor: bare ASGI", uvicorn("benchmarks.peers.floor:application"))
 
+_ours = replace(_router, settings=DEFAULTS)
+_then = replace(_released, settings=DEFAULTS)
+_on_both_databases = {
+    "router": replace(_ours, label="**MCPRouter**, PostgreSQL"),
+    "released": replace(_then, label=f"{_then.label}, PostgreSQL"),
+    "sqlite": replace(_ours, label="**MCPRouter**, SQLite", sqlite=True),
+    "released-sqlite": replace(_then, label=f"{_then.label}, SQLite", sqlite=True),
+}
+_against_the_release = [
+    Target(f"Half of {RELEASE}'s cost on PostgreSQL", "router", "released", at_most=1 / 2),
+    Target("A third of it on SQLite", "sqlite", "released-sqlite", at_most=1 / 3),
+]
+
 COMPARISONS = {
+    "defaults": Comparison(
+        "Default settings: a token, an audit row and a rate limit, for async `add(a, b)`",
+        f"The rate is raised to {UNREACHED_RATE}, so that it is never reached. SQLite has the "
+        "settings that `startproject` gives it. The SDK and FastMCP do none of the three.",
+        lambda tools: operations.add,
+        {**_on_both_databases, "sdk": _sdk, "fastmcp": _fastmcp},
+        [
+            *_against_the_release,
+            Target("Below FastMCP on PostgreSQL", "router", "fastmcp", at_most=1),
+            Target("Below FastMCP on SQLite", "sqlite", "fastmcp", at_most=1),
+        ],
+        anonymous=False,
+    ),
+    "sync": Comparison(
+        "The same for a sync tool that may write",
+        "It runs in a transaction, which holds its audit row, so calls cannot share a commit.",
+        lambda tools: partial(operations.add, tool="add_sync"),
+        _on_both_databases,
+        _against_the_release,
+        anonymous=False,
+    ),
+    "token": Comparison(
+        "A token, then a sync tool that reads 20 rows",
+        "Ours has the default settings, as above. Each server checks its own kind of stored token, "
+        "and only ours writes an audit row. The floor makes the same two reads through the ORM, in "
+        "one thread hop.",
+        lambda tools: operations.list_products,
+        {
+            "router": _ours,
+            "released": _then,
+            "view": replace(_view, settings=DEFAULTS),
+            "mcpz": _mcpz,
+            "floor": Row(
+                "Floor: bare ASGI and the ORM", uvicorn("benchmarks.peers.orm_floor:application")
+            ),
+        },
+        [
+            Target("At most 1.2x the floor", "router", "floor", at_most=1.2),
+            Target("Our view is below django-mcpz", "view", "mcpz", at_most=1),
+        ],
+        anonymous=False,
+    ),
+    "viewset": Comparison(
+        "A viewset's list of 20 rows, as a tool and at its own URL",
+        "The tool has the default settings, as above. The URL takes the same token, passes through "
+        "the default middleware, and has no audit row or rate limit.",
+        lambda tools: operations.call_viewset,
+        {
+            "router": replace(_ours, module=API_SETTINGS),
+            "view": replace(_view, settings=DEFAULTS, module=API_SETTINGS),
+            "http": Row(
+                "The URL over HTTP",
+                uvicorn(VIEW),
+                module=API_SETTINGS,
+                operation=operations.visit_viewset,
+            ),
+        },
+        [Target("No dearer than the URL", "router", "http", at_most=1)],
+        anonymous=False,
+    ),
     "add": Comparison(
         f"Anonymous async `add(a, b)`, {STATELESS}",
-        "The default settings write an audit row to PostgreSQL and count the call against a rate "
-        f"limit, which is set to {UNREACHED_RATE} here so that it is never reached. django-mcpz "
-        "has only sync tools.",
+        "Here and below, ours has `AUDIT` off and no rate limit. django-mcpz has only sync tools.",
         lambda tools: operations.add,
         {
             "router": _router,
-            "defaults": Row(
-                "MCPRouter, default settings", uvicorn(ROUTER), {"THROTTLE": UNREACHED_RATE}
-            ),
+            "released": _released,
             "daphne": Row("MCPRouter on daphne", daphne(ROUTER), LIKE_FOR_LIKE),
             "view": _view,
             "sdk": _sdk,
@@ -80,8 +156,7 @@ COMPARISONS = {
         },
         [
             Target("At least 3x as fast as the SDK", "sdk", "router", at_least=3),
-            Target("At least 10x as fast as django-mcpz", "mcpz", "router", at_least=10),
-            Target("Faster than aiohttp-tiny-mcp", "tiny", "router", at_least=1),
+            Target("At least 1.3x as fast as aiohttp-tiny-mcp", "tiny", "router", at_least=1.3),
         ],
     ),
     "session": Comparison(
@@ -91,6 +166,7 @@ COMPARISONS = {
         lambda tools: operations.add,
         {
             "router": replace(_router, label="**MCPRouter**, PostgreSQL"),
+            "released": _released,
             "sdk": Row(
                 "Official SDK, in memory, SSE (its default)",
                 uvicorn("benchmarks.peers.sdk:default_application"),
@@ -103,27 +179,6 @@ COMPARISONS = {
         },
         [Target("At least 1.5x as fast as the SDK's default", "sdk", "router", at_least=1.5)],
         revision=SESSION,
-    ),
-    "token": Comparison(
-        "A token, then a sync tool that reads 20 rows",
-        "PostgreSQL, with Django's connection pool. Each server checks its own kind of stored "
-        "token. The floor makes the same two queries through the ORM, in one thread hop.",
-        lambda tools: operations.list_products,
-        {
-            "router": _router,
-            "audit": Row("MCPRouter, audit on", uvicorn(ROUTER), {"THROTTLE": None}),
-            "view": _view,
-            "mcpz": _mcpz,
-            "floor": Row(
-                "Floor: bare ASGI and the ORM", uvicorn("benchmarks.peers.orm_floor:application")
-            ),
-        },
-        [
-            Target("At least 2x as fast as django-mcpz", "mcpz", "router", at_least=2),
-            Target("With audit on, at least 1.5x as fast", "mcpz", "audit", at_least=1.5),
-            Target("Our view costs at most 1.2x django-mcpz", "view", "mcpz", at_most=1.2),
-        ],
-        anonymous=False,
     ),
     "list": Comparison(
         "`tools/list` with 1,000 tools",

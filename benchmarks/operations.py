@@ -9,13 +9,21 @@ from benchmarks.workload import PRODUCTS, ROWS, catalog_names
 Operation = Callable[[Client], Awaitable[None]]
 
 
-async def add(client: Client) -> None:
+async def add(client: Client, tool: str = "add") -> None:
     a, b = random.getrandbits(20), random.getrandbits(20)
-    expect(await client.call("add", a=a, b=b), a + b)
+    expect(await client.call(tool, a=a, b=b), a + b)
 
 
 async def list_products(client: Client) -> None:
     expect(await client.call("list_products", limit=ROWS), {"products": PRODUCTS[:ROWS]})
+
+
+async def call_viewset(client: Client) -> None:
+    expect((await client.call("browse_products"))["results"], PRODUCTS[:ROWS])
+
+
+async def visit_viewset(client: Client) -> None:
+    expect((await client.get("/api/products/"))["results"], PRODUCTS[:ROWS])
 
 
 class ListTools:

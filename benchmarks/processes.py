@@ -59,13 +59,17 @@ class Server:
 
 @contextmanager
 def serve(
-    python: str, command: Sequence[str], env: Mapping[str, str], profile: Path | None = None
+    python: str,
+    command: Sequence[str],
+    env: Mapping[str, str],
+    profile: Path | None = None,
+    cwd: Path = ROOT,
 ) -> Iterator[Server]:
     port = free_port()
     profiler = ["-m", "cProfile", "-o", str(profile)] if profile else []
     arguments = [python, *profiler, *(str(port) if part == PORT else part for part in command)]
     with tempfile.NamedTemporaryFile(prefix="mcp-benchmark-") as log:
-        process = subprocess.Popen(arguments, env=env, cwd=ROOT, stdout=log, stderr=log)
+        process = subprocess.Popen(arguments, env=env, cwd=cwd, stdout=log, stderr=log)
         server = Server(process.pid, port, log)
         try:
             if not wait_for_port(port, process, timeout=120):

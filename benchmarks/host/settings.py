@@ -47,11 +47,14 @@ DATABASES = {
         "ENGINE": "django.db.backends.postgresql",
         "HOST": "127.0.0.1",
         "PORT": os.environ["BENCHMARK_DATABASE_PORT"],
-        "NAME": "postgres",
+        "NAME": os.environ["BENCHMARK_DATABASE"],
         "USER": "postgres",
         "OPTIONS": {"pool": {"min_size": 4, "max_size": 40}},
     }
 }
+if (_name := os.environ["BENCHMARK_DATABASE"]).endswith(".sqlite3"):
+    _path = os.path.join(os.environ["BENCHMARK_FOLDER"], _name)
+    DATABASES = {"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": _path}}
 # With DEBUG off, Django would only mail its errors.
 LOGGING = {
     "version": 1,

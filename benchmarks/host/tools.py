@@ -17,6 +17,10 @@ class Products(BaseModel):
     products: list[Product]
 
 
+def add_sync(a: int, b: int) -> int:
+    return a + b
+
+
 def list_products(limit: int) -> Products:
     return Products(products=first_products(limit))
 
@@ -43,6 +47,7 @@ if names := workload.catalog_names():
         tool(workload.search, name=name, description=workload.SEARCH)
 else:
     tool(workload.add, description=workload.ADD)
+    tool(add_sync, description=workload.ADD)
     tool(list_products, description=workload.LIST_PRODUCTS, annotations=Hint.READ_ONLY)
     tool(confirm)
     tool(report_progress)

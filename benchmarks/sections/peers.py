@@ -1,9 +1,11 @@
 """Our server beside other Python MCP servers, doing the same work."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from fnmatch import fnmatch
+from functools import cache
 
 import uvloop
 
@@ -28,7 +30,7 @@ def run(options: Options) -> None:
     if options.profile:
         options.profile.mkdir(parents=True, exist_ok=True)
     with open_site(python) as site:
-        mcpz_token = site.run("benchmarks.peers.mcpz.seed", env=site.env(module=MCPZ_SETTINGS))
+        site_of = _site_finder(site)
         report.heading("Against other servers")
         report.paragraph(
             f"{report.versions(python, PACKAGES)}, PostgreSQL {site.postgres_version()}."
@@ -38,18 +40,36 @@ def run(options: Options) -> None:
             f"the servers take turns for {rounds} rounds of {seconds:g} s, and each figure is the "
             "median. Every response is checked. CPU is that of the server's process, without "
             "PostgreSQL's; ratios and targets compare it. All run on uvicorn with uvloop unless "
-            "stated, but aiohttp-tiny-mcp, which runs on aiohttp with uvloop. Ours has `AUDIT` off "
-            "and no rate limit unless stated. The SDK and FastMCP answer in JSON, and are told not "
-            "to add structured output to plain results, which the others do not send."
+            "stated, but aiohttp-tiny-mcp, which runs on aiohttp with uvloop. Ours is on "
+            "PostgreSQL, with Django's connection pool, unless stated. The SDK and FastMCP answer "
+            "in JSON, and are told not to add structured output to plain results, which the others "
+            "do not send."
         )
         if options.profile:
             report.paragraph("These servers ran under cProfile, which slows them several times.")
         for name, rows in chosen.items():
-            _show(COMPARISONS[name], _measure(site, name, rows, mcpz_token, options))
+            _show(COMPARISONS[name], _measure(site_of, name, rows, options))
+
+
+def _site_finder(site: Site) -> Callable[[Row], Site]:
+    """Each further database is filled only if a row needs it."""
+    twin = cache(site.twin)
+
+    @cache
+    def mcpz() -> Site:
+        token = site.run("benchmarks.peers.mcpz.seed", env=site.env(module=MCPZ_SETTINGS))
+        return replace(site, token=token)
+
+    def site_of(row: Row) -> Site:
+        if row.sqlite or row.released:
+            return twin(sqlite=row.sqlite, released=row.released)
+        return mcpz() if row.module == MCPZ_SETTINGS else site
+
+    return site_of
 
 
 def _schedule(options: Options) -> tuple[int, float]:
-    rounds, seconds = (2, 0.4) if options.quick else (5, 1.0)
+    rounds, seconds = (2, 0.4) if options.quick else (5, 0.6)
     return rounds, options.seconds or seconds
 
 
@@ -67,15 +87,14 @@ def _chosen_rows(patterns: list[str]) -> dict[str, dict[str, Row]]:
 
 
 def _measure(
-    site: Site, name: str, rows: Mapping[str, Row], mcpz_token: str, options: Options
+    site_of: Callable[[Row], Site], name: str, rows: Mapping[str, Row], options: Options
 ) -> dict[str, Figures]:
     comparison, (rounds, seconds) = COMPARISONS[name], _schedule(options)
     servers: dict[str, Server] = {}
     operations: dict[str, Operation] = {}
 
     def take_turn(key: str, seconds: float) -> Figures:
-        token = mcpz_token if rows[key].module == MCPZ_SETTINGS else site.token
-        token = "" if comparison.anonymous else token
+        token = "" if comparison.anonymous else site_of(rows[key]).token
         try:
             return uvloop.run(
                 run_round(servers[key], operations[key], seconds, comparison.revision, token)
@@ -86,12 +105,13 @@ def _measure(
 
     with ExitStack() as stack:
         for key, row in rows.items():
-            tools = comparison.tools * row.scale
+            site, tools = site_of(row), comparison.tools * row.scale
             settings = {**row.settings, "ALLOW_ANONYMOUS": comparison.anonymous}
             env = site.env(settings, tools=tools, module=row.module)
             profile = options.profile and options.profile / f"{name}-{key}.prof"
-            servers[key] = stack.enter_context(serve(site.python, row.command, env, profile))
-            operations[key] = comparison.operation(tools)
+            server = serve(site.python, row.command, env, profile, site.code)
+            servers[key] = stack.enter_context(server)
+            operations[key] = row.operation or comparison.operation(tools)
             report.progress(f"{name}/{key} is process {servers[key].pid}")
             take_turn(key, min(seconds, 1))  # The warm-up.
         results: dict[str, list[Figures]] = {key: [] for key in rows}

@@ -1,0 +1,1 @@
+"""A DRF API over the products, served both at its URL and as tools."""
