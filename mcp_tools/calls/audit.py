@@ -19,7 +19,7 @@ from mcp_tools.calls.redaction import Redaction, SecretMap, bounded, storable
 from mcp_tools.calls.secret_text import mask_text
 from mcp_tools.calls.state import CallState
 from mcp_tools.conf import get_settings
-from mcp_tools.models import ToolCall
+from mcp_tools.models import ToolCall, compiled
 from mcp_tools.models.audit import OPEN, Outcome
 from mcp_tools.models.base import is_in_a_test
 from mcp_tools.models.sqlite import insert_without_waiting, write_without_waiting
@@ -86,7 +86,7 @@ class Record:
         if attempt := self._attempt(row):
             history.add(attempt)
         else:
-            row.save(force_insert=True)
+            compiled.insert(row)
         self.row = row
         if self._changes:
             self._changes.save_in_transaction(row)

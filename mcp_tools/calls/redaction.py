@@ -31,29 +31,30 @@ def storable(text: str, limit: int = MAX_TEXT) -> str:
 
 def bounded(value: Any) -> Any:
     """JSON data that any database can store, with a mark wherever something was left out."""
-    budget = MAX_TOTAL
+    return _Budget().visit(value, 0)
 
-    def visit(value: Any, depth: int) -> Any:
-        nonlocal budget
+
+class _Budget:
+    left = MAX_TOTAL
+
+    def visit(self, value: Any, depth: int) -> Any:
         if not isinstance(value, dict | list):
             # MySQL has no room for such numbers, and JSON none for an infinity.
             if isinstance(value, int | float) and not -(2**63) <= value < 2**63:
                 value = str(value)
             value = storable(value) if isinstance(value, str) else value
-            budget -= len(str(value)) + 4
+            self.left -= len(str(value)) + 4
             return value
         if depth >= MAX_DEPTH:
             return "[cut: nested too deeply]"
         kept: JSON = {}
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if budget <= 0:
+            if self.left <= 0:
                 kept["…"] = f"[cut: {len(value) - len(kept):,} more]"
                 break
-            name = visit(str(key), depth)
-            kept[name] = visit(item, depth + 1)
+            name = self.visit(str(key), depth)
+            kept[name] = self.visit(item, depth + 1)
         return kept if isinstance(value, dict) else list(kept.values())
-
-    return visit(value, 0)
 
 
 class SecretMap:

@@ -24,6 +24,7 @@ from mcp_tools.declarations.annotations import (
 from mcp_tools.declarations.arguments import Tidier
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.docstrings import split_docstring
+from mcp_tools.declarations.plain import BLANKS, plain_parameters
 from mcp_tools.declarations.problems import problems_of, refuse
 from mcp_tools.declarations.results import Returns, with_files
 from mcp_tools.declarations.schemas import published_input, raw_validator
@@ -73,6 +74,7 @@ class Signature:
             self._adapter = _adapter(fields, extras, signature, descriptions)
             self._schema = self._adapter.schema()
 
+        self._plain = plain_parameters(self._schema)
         self._raw_schema, self._is_open = raw_schema, bool(self._model or extras)
         if raw_schema is None:
             self.input_schema = published_input(self._schema)
@@ -110,11 +112,13 @@ class Signature:
             tidier = Tidier(self._raw_schema, strict=not self._is_open)
             arguments = tidier.tidy(arguments)
             problems += tidier.problems
-        tidier = Tidier(self._schema, strict=self._raw_schema is None)
-        tidied = tidier.tidy(arguments)
-        problems += tidier.problems
+        tidied, size = arguments, len(arguments)
+        if not self._is_tidy(arguments):
+            tidier = Tidier(self._schema, strict=self._raw_schema is None)
+            tidied, size = tidier.tidy(arguments), tidier.size
+            problems += tidier.problems
         try:
-            values = self._adapter.validate_arguments(tidied, tidier.size, context)
+            values = self._adapter.validate_arguments(tidied, size, context)
         except ValidationError as error:
             raise refuse(problems + problems_of(error)) from None
         if self._raw_schema is not None:
@@ -122,6 +126,12 @@ class Signature:
         if problems:
             raise refuse(problems)
         return values
+
+    def _is_tidy(self, arguments: JSON) -> bool:
+        return all(
+            type(value) is self._plain.get(name) and value not in BLANKS
+            for name, value in arguments.items()
+        )
 
     def _as_validated(self, arguments: JSON, values: Any) -> JSON:
         """With the numbers that the signature made of text, where the raw schema names no type."""
