@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin
 
+from django.forms import BaseForm
 from django.utils.module_loading import import_string
 from pydantic import BaseModel, Field, ValidationError
 from pydantic.fields import FieldInfo
@@ -99,6 +100,8 @@ class Signature:
         def run() -> Any:
             return with_files(self._func(*positional, **keywords), context.request)
 
+        if isinstance(values, BaseForm):
+            return Bound(run, dict(values.cleaned_data))
         # A sole serializer holds its fields in validated_data. A sole model yields its own.
         return Bound(run, dict(getattr(values, "validated_data", values)))
 
@@ -217,7 +220,15 @@ def _resolve(annotation: Any, source: Any, what: str) -> Any:
 
 def _is_model(annotation: Any) -> bool:
     base = bare(annotation)
-    return _is_serializer(base) or (isinstance(base, type) and issubclass(base, BaseModel))
+    return _validates_itself(base) or (isinstance(base, type) and issubclass(base, BaseModel))
+
+
+def _validates_itself(annotation: Any) -> bool:
+    return _is_form(annotation) or _is_serializer(annotation)
+
+
+def _is_form(annotation: Any) -> bool:
+    return isinstance(annotation, type) and issubclass(annotation, BaseForm)
 
 
 def _is_serializer(annotation: Any) -> bool:
@@ -229,10 +240,14 @@ def _is_serializer(annotation: Any) -> bool:
 
 
 def _validated(annotation: Any) -> Any:
-    """With each serializer in it as a type that pydantic can validate."""
-    if not mentions(annotation, _is_serializer):
+    """With each form and serializer in it as a type that pydantic can validate."""
+    if not mentions(annotation, _validates_itself):
         return annotation
     annotation = unaliased(annotation)
+    if _is_form(annotation):
+        from mcp_tools.declarations.django_forms.arguments import form_argument
+
+        return form_argument(annotation)
     if _is_serializer(annotation):
         return import_string("mcp_tools.drf.arguments.serializer_argument")(annotation)
     origin, arguments = get_origin(annotation), tuple(map(_validated, get_args(annotation)))

@@ -1,0 +1,263 @@
+"""<action>_<model>: tick some rows of the list, and run one of its actions."""
+
+import dis
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+from django.contrib.admin import ModelAdmin
+from django.contrib.admin.actions import delete_selected
+from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME, ActionForm
+from django.contrib.admin.utils import model_format_dict
+from django.core.exceptions import PermissionDenied
+from django.urls import Resolver404, get_script_prefix, resolve
+
+from mcp_tools.conf import get_settings
+from mcp_tools.declarations.context import Context
+from mcp_tools.declarations.django_forms.markup import text_of
+from mcp_tools.declarations.django_forms.schemas import form_schema, key_schema
+from mcp_tools.declarations.django_forms.submissions import Submission, errors_of
+from mcp_tools.declarations.hints import Hint
+from mcp_tools.declarations.problems import refuse, unknown_argument
+from mcp_tools.declarations.results import data_result, text_result
+from mcp_tools.exceptions import ToolError
+from mcp_tools.files.results import ReturnedFile
+from mcp_tools.modeladmin.base import AdminTool, result_of, tidied
+from mcp_tools.modeladmin.deleting import doomed_on
+from mcp_tools.modeladmin.describing import Fields, Outline, editable, stand_in, without_queries
+from mcp_tools.modeladmin.intermediate import NEEDS_BROWSER, Step, WatchedData, fill_form
+from mcp_tools.modeladmin.lists import ListTool
+from mcp_tools.modeladmin.pages import Page, open_page, post
+from mcp_tools.modeladmin.secrets import secrets_out_of_reach
+from mcp_tools.protocol import JSON
+
+if TYPE_CHECKING:
+    from mcp_tools.modeladmin.access import Rights
+
+MAX_STEPS = 5
+
+_FILTERS: JSON = {
+    "type": "object",
+    "description": "As the list takes them. Only for rows that it hides unless they are asked for.",
+}
+
+
+@dataclass
+class _Selection:
+    """The list's own form, filled in."""
+
+    keys: list[str]
+    query: str
+    submission: Submission
+    unused: JSON  # The arguments that only a later page can take.
+
+
+class ActionTool(AdminTool):
+    page = "changelist"
+
+    def __init__(self, outline: Outline, verb: str, name: str, function: Any, label: Any) -> None:
+        super().__init__(outline)
+        self.verb, self._name, self._function, self._label = verb, name, function, label
+        self._deletes = function is delete_selected
+        if self._deletes or name == "delete_selected":
+            self.hints = Hint.DESTRUCTIVE
+
+    @property
+    def summary(self) -> str:
+        label = text_of(self._label)
+        with suppress(KeyError, TypeError, ValueError):
+            label %= model_format_dict(self.options)
+        return f"{label.rstrip('.')}: an admin action on {self.options.verbose_name_plural}."
+
+    @property
+    def description(self) -> str:
+        if not self._may_show_a_page:
+            return self.summary
+        return f"{self.summary} If it needs more arguments, it will ask for them or name them."
+
+    def describe_arguments(self) -> JSON:
+        schema = form_schema(_extra_fields(self.admin.action_form.base_fields), is_new=True)
+        schema["properties"] = self._own_arguments | schema["properties"]
+        schema["required"] = ["ids", *schema.get("required", ())]
+        if self._may_show_a_page:
+            schema["additionalProperties"] = True
+        return schema
+
+    def is_allowed(self, rights: "Rights") -> bool:
+        return rights.has_action(self.admin, self._name)
+
+    def prepare(self, arguments: JSON, context: Context) -> Callable[[], JSON]:
+        own = {name: arguments[name] for name in arguments.keys() & self._own_arguments.keys()}
+        rest = {name: value for name, value in arguments.items() if name not in own}
+        own = tidied(own, {"type": "object", "properties": self._own_arguments})
+        keys, filters = self._keys(own.get("ids")), own.get("filters", {})
+        if not isinstance(filters, dict):
+            raise refuse(["filters: Input should be an object."])
+        lister = ListTool(self.outline)
+        query = lister.query_for(filters, context)
+        selection = lister.open(query, context, partial(self._select, keys, rest))
+        return partial(self._run, selection, context)
+
+    @cached_property
+    def _own_arguments(self) -> JSON:
+        ids = {"type": "array", "items": key_schema(self.options.pk), "minItems": 1}
+        if self.outline.ask("get_list_filter", self.admin.list_filter):
+            return {"ids": ids, "filters": _FILTERS}
+        return {"ids": ids}
+
+    @cached_property
+    def _may_show_a_page(self) -> bool:
+        """If not, an argument that nothing will take is refused before the action has run."""
+        is_stock = type(self.admin).response_action is ModelAdmin.response_action
+        return not self._deletes and not (is_stock and _returns_nothing(self._function))
+
+    def _keys(self, ids: Any) -> list[Any]:
+        if not isinstance(ids, list) or not ids:
+            raise refuse(["ids: Send a list of at least one id. Nothing was done."])
+        if len(ids) > (limit := get_settings().MAX_ROWS):
+            raise refuse([f"ids: Send at most {limit:,} at a time."])
+        keys = [self.primary_key(value, f"ids.{index}") for index, value in enumerate(ids)]
+        return list(dict.fromkeys(keys))
+
+    def _select(self, keys: list[Any], arguments: JSON, page: Page, changelist: Any) -> _Selection:
+        blank = page.context.get("action_form")
+        if blank is None or self._name not in dict(blank.fields["action"].choices):
+            raise PermissionDenied("Your list does not offer this action.")
+        rows = changelist.get_queryset(page.request).filter(pk__in=keys)
+        found = set(rows.prefetch_related(None).values_list("pk", flat=True))
+        if missing := [str(key) for key in keys if key not in found]:
+            problem = f"Your list has no {self.options.verbose_name} with the id"
+            raise ToolError(f"{problem} {', '.join(missing[:20])}. Nothing was done.")
+        fields, submission = _extra_fields(blank.fields), Submission()
+        later = arguments.keys() - fields.keys() if self._may_show_a_page else set()
+        now = {name: value for name, value in arguments.items() if name not in later}
+        given = submission.tidy(now, fields, self._own_arguments)
+        submission.fill(blank, {**given, "action": self._name})
+        submission.check()
+        form = self.admin.action_form(submission.data, submission.files)
+        form.fields["action"].choices = blank.fields["action"].choices
+        if not form.is_valid():  # The admin would only say that no action was selected.
+            raise refuse(list(errors_of(form, given)))
+        later -= {*get_settings().IGNORED_ARGUMENTS}
+        unused = {name: value for name, value in arguments.items() if name in later}
+        return _Selection(list(map(str, keys)), page.request.GET.urlencode(), submission, unused)
+
+    def _run(self, selection: _Selection, context: Context) -> JSON:
+        step = Step(selection.submission, {"index": "0"})
+        for _ in range(MAX_STEPS):
+            data = selection.submission.data.copy()
+            for name, values in step.submission.data.lists():
+                data.setlist(name, values)
+            data.update(step.buttons)
+            data["action"], data["select_across"] = self._name, "0"
+            data.setlist(ACTION_CHECKBOX_NAME, selection.keys)
+            target = post(self.url(), data, step.submission.files, selection.query)
+            read = partial(self._read, selection, step, context)
+            outcome = open_page(context, target, read, self._guarded)
+            if not isinstance(outcome, Step):
+                return outcome
+            step = outcome
+        raise ToolError(NEEDS_BROWSER)
+
+    @contextmanager
+    def _guarded(self, request: Any) -> Iterator[None]:
+        request.POST = WatchedData.of(request.POST)
+        if self._deletes:  # Deleting a user takes their tokens too.
+            yield
+            return
+        getattr(request, "session", {}).keys()  # Loads it, as the action may read the caller's own.
+        with secrets_out_of_reach():
+            yield
+
+    def _read(self, selection: _Selection, step: Step, context: Context, page: Page) -> JSON | Step:
+        if "deletable_objects" in page.context and not page.redirect:
+            page.check()
+            if step.doomed:
+                raise ToolError(NEEDS_BROWSER)
+            return Step(
+                step.submission, {"post": "yes"}, doomed=doomed_on("deletable_objects", page)
+            )
+        is_download = _is_download(page.response)
+        if not (page.redirect or is_download or page.response.status_code >= 400):
+            list_fields = set(self.admin.action_form.base_fields)
+            return fill_form(page, step, selection.unused, list_fields, context)
+        page.check()
+        if page.redirect and not _is_result_page(page):
+            raise ToolError(f"{NEEDS_BROWSER} It goes on at {page.response['Location']}")
+        if step.fields and not step.fields & page.request.POST.asked:
+            raise ToolError(NEEDS_BROWSER)
+        if unused := [name for name, value in selection.unused.items() if value is not None]:
+            problems = [
+                unknown_argument((name,), self.input_schema["properties"]) for name in unused
+            ]
+            raise refuse(
+                [*problems, "The action ran, and its changes to the database were undone."]
+            )
+        said = page.said()
+        if is_download:
+            notes = text_result("\n".join(said))["content"] if said else []
+            return {"content": [ReturnedFile(page.response, context.request).block(), *notes]}
+        if step.doomed:
+            return result_of({"messages": said, **step.doomed}, [])
+        return data_result({"messages": said})
+
+
+def actions_of(admin: Any) -> dict[str, tuple[Any, Any]]:
+    """Each action's function and description, by name, whoever may use it."""
+    if admin.actions is None:
+        return {}
+    declared = [*(name for name, _ in admin.admin_site.actions), *admin.actions]
+    actions = [admin.get_action(each) for each in declared]
+    if type(admin).get_actions is not ModelAdmin.get_actions:  # It may add some.
+        actions += (without_queries(lambda: admin.get_actions(stand_in())) or {}).values()
+    found = {}
+    for action in filter(None, actions):
+        is_tuple = isinstance(action, tuple | list)  # Until Django 6.1.
+        function, name, label = (
+            action if is_tuple else (action.func, action.name, action.plural_description)
+        )
+        found[name] = (function, label)
+    return found
+
+
+def _extra_fields(fields: Fields) -> Fields:
+    return editable({n: field for n, field in fields.items() if n not in ActionForm.base_fields})
+
+
+def _returns_nothing(function: Any) -> bool:
+    if not hasattr(function, "__code__"):
+        return False
+    previous = None
+    for each in dis.get_instructions(function.__code__):
+        constant = each if each.opname == "RETURN_CONST" else previous
+        if each.opname.startswith("RETURN_"):
+            is_none = constant and constant.opname.endswith("_CONST") and constant.argval is None
+            if not is_none or (each.opname == "RETURN_VALUE" and each.is_jump_target):
+                return False
+        previous = each
+    return True
+
+
+def _is_download(response: Any) -> bool:
+    is_page = response.get("Content-Type", "").startswith("text/html")
+    return response.status_code == 200 and (
+        response.has_header("Content-Disposition") or not is_page
+    )
+
+
+def _is_result_page(page: Page) -> bool:
+    """Whether a redirect leads to a list or a row, rather than to a step that is still to take."""
+    assert page.redirect is not None
+    if page.redirect.netloc not in ("", page.request.get_host()):
+        return False
+    try:
+        match = resolve("/" + page.redirect.path.removeprefix(get_script_prefix()))
+    except Resolver404:
+        return False
+    name = match.url_name or ""
+    is_a_model_page = hasattr(match.func, "model_admin") and name.endswith(
+        ("_changelist", "_change")
+    )
+    return is_a_model_page or ("admin" in match.app_names and name == "index")

@@ -1,0 +1,133 @@
+"""What the tools of a ModelAdmin have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from django.contrib.admin.utils import quote
+from django.core.exceptions import ValidationError
+from django.db import connections, router
+
+from mcp_tools.declarations.arguments import Tidier
+from mcp_tools.declarations.context import Context
+from mcp_tools.declarations.django_forms.schemas import key_schema
+from mcp_tools.declarations.handlers import Bound
+from mcp_tools.declarations.problems import refuse
+from mcp_tools.declarations.results import data_result, text_result
+from mcp_tools.declarations.schemas import published_input
+from mcp_tools.modeladmin.describing import Outline
+from mcp_tools.modeladmin.pages import url_of
+from mcp_tools.models import sqlite
+from mcp_tools.protocol import JSON
+
+if TYPE_CHECKING:
+    from mcp_tools.modeladmin.access import Rights
+
+
+class AdminTool(ABC):
+    """A handler that is its own contract. The schema is a guide: the caller's page decides."""
+
+    verb: str
+    page: str  # The end of its view's URL name.
+    hints: Mapping[str, bool] = {}
+
+    is_async = is_recursive = hides_arguments = False
+    is_lazy = True
+    output_schema = None  # Columns and fields differ from one user to the next.
+
+    def __init__(self, outline: Outline) -> None:
+        self.outline, self.admin = outline, outline.admin
+        self.options = self.admin.opts
+
+    @property
+    @abstractmethod
+    def summary(self) -> str: ...
+
+    @abstractmethod
+    def describe_arguments(self) -> JSON: ...
+
+    @abstractmethod
+    def is_allowed(self, rights: "Rights") -> bool: ...
+
+    @abstractmethod
+    def prepare(self, arguments: JSON, context: Context) -> Callable[[], JSON]:
+        """Check all that can be checked without writing. The function gives the tool's result."""
+
+    @property
+    def location(self) -> str:
+        return f"{self.admin.admin_site.name}:{self.options.label}.{self.verb}"
+
+    @property
+    def contract(self) -> "AdminTool":
+        return self
+
+    @property
+    def description(self) -> str:
+        return self.summary
+
+    @cached_property
+    def input_schema(self) -> JSON:
+        return published_input(self.describe_arguments())
+
+    def is_plainly_sound(self) -> bool:
+        return True
+
+    def bind(self, arguments: JSON, context: Context) -> Bound:
+        work = self.prepare(arguments, context)
+
+        def run() -> JSON:
+            # The call's own transaction may not cover this model's database.
+            alias = router.db_for_write(self.admin.model)
+            is_covered = self.hints.get("readOnlyHint") or connections[alias].in_atomic_block
+            with nullcontext() if is_covered else sqlite.atomic(alias, lambda: context.cancelled):
+                return work()
+
+        return Bound(run, arguments)
+
+    def tool_result(self, value: JSON) -> JSON:
+        return value
+
+    def url(self, *ids: Any, page: str = "") -> str:
+        name = f"{self.options.app_label}_{self.options.model_name}_{page or self.page}"
+        return url_of(self.admin.admin_site, name, *(quote(str(each)) for each in ids))
+
+    @property
+    def id_schema(self) -> JSON:
+        return {
+            "type": "object",
+            "properties": {"id": key_schema(self.options.pk)},
+            "required": ["id"],
+        }
+
+    def id_in(self, arguments: JSON) -> Any:
+        """The primary key, which is the only argument. Raises InvalidArguments."""
+        return self.primary_key(tidied(arguments, self.id_schema).get("id"), "id")
+
+    def primary_key(self, value: Any, name: str) -> Any:
+        if value in (None, ""):
+            raise refuse([f"{name}: Field required"])
+        if isinstance(value, dict | list | bool):
+            raise refuse([f"{name}: Input should be an id."])
+        try:
+            return self.options.pk.to_python(value)
+        except ValidationError as error:
+            raise refuse([f"{name}: {message}" for message in error.messages]) from None
+
+
+def tidied(arguments: JSON, schema: JSON) -> JSON:
+    """Raises InvalidArguments."""
+    tidier = Tidier(schema)
+    arguments = tidier.tidy(arguments)
+    if tidier.problems:
+        raise refuse(tidier.problems)
+    return arguments
+
+
+def result_of(data: JSON, notes: list[str]) -> JSON:
+    """With what else the admin had to say."""
+    result = data_result(data)
+    if notes:
+        result["content"] += text_result("\n".join(notes))["content"]
+    return result

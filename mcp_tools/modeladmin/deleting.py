@@ -1,0 +1,100 @@
+"""delete_<model>: read the confirmation page, and confirm it."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from django.contrib import messages
+from django.core.exceptions import PermissionDenied
+from django.db import router
+from django.db.models import QuerySet
+from django.http import QueryDict
+from django.utils.text import capfirst
+
+from mcp_tools.declarations.context import Context
+from mcp_tools.declarations.django_forms.markup import text_of
+from mcp_tools.declarations.hints import Hint
+from mcp_tools.exceptions import ToolError
+from mcp_tools.modeladmin.base import AdminTool, result_of
+from mcp_tools.modeladmin.pages import Page, get, open_page, post
+from mcp_tools.modeladmin.secrets import secret_models
+from mcp_tools.protocol import JSON
+
+if TYPE_CHECKING:
+    from mcp_tools.modeladmin.access import Rights
+
+MAX_NAMED = 100
+
+
+class DeleteTool(AdminTool):
+    verb = page = "delete"
+    hints = Hint.DESTRUCTIVE
+
+    @property
+    def summary(self) -> str:
+        return f"Delete one {self.options.verbose_name}, and the rows that depend on it."
+
+    def describe_arguments(self) -> JSON:
+        return self.id_schema
+
+    def is_allowed(self, rights: "Rights") -> bool:
+        return rights.for_some_row(self.admin, "delete")
+
+    def prepare(self, arguments: JSON, context: Context) -> Callable[[], JSON]:
+        key = self.id_in(arguments)
+        doomed = open_page(context, get(self.url(key)), partial(doomed_on, "deleted_objects"))
+        return partial(self._delete, key, doomed, context)
+
+    def _delete(self, key: Any, doomed: JSON, context: Context) -> JSON:
+        def read(page: Page) -> JSON:
+            page.check()
+            if "deleted_objects" in page.context:
+                doomed_on("deleted_objects", page)
+            model = self.admin.model
+            if not QuerySet(model, using=router.db_for_write(model)).filter(pk=key).exists():
+                return result_of(doomed, page.said(messages.WARNING))
+            if not any(each.level == messages.SUCCESS for each in page.messages):
+                raise page.refusal("The admin deleted nothing, so this needs a browser.")
+            note = "The row is still in the database: this admin may only mark it as deleted."
+            return result_of(doomed, [*page.said(messages.WARNING), note])
+
+        return open_page(context, post(self.url(key), QueryDict("post=yes")), read)
+
+
+def doomed_on(name: str, page: Page) -> JSON:
+    """What a confirmation page lists under that name. Raises if it says that they cannot go."""
+    if name not in page.context:
+        raise page.refusal("The admin did not ask for confirmation, so this needs a browser.")
+    if protected := page.context.get("protected"):
+        raise ToolError(
+            "\n- ".join(["Nothing was deleted. It is protected by:", *_named(protected)])
+        )
+    if lacking := page.context.get("perms_lacking"):
+        kinds = ", ".join(sorted(map(text_of, lacking)))
+        raise PermissionDenied(
+            f"Nothing was deleted. You may not delete what would go too: {kinds}."
+        )
+    counts = {
+        text_of(kind): count for kind, count in dict(page.context.get("model_count", ())).items()
+    }
+    return {"deleted": _named(page.context[name]), "counts": counts}
+
+
+def _named(nested: Any) -> list[str]:
+    # A token's name may be the token itself.
+    secret = {str(capfirst(model._meta.verbose_name)) for model in secret_models()}
+    entries, names = list(_flat(nested)), []
+    for text in map(text_of, entries[:MAX_NAMED]):
+        kind = text.partition(": ")[0]
+        names.append(kind if kind in secret else text)
+    if len(entries) > MAX_NAMED:
+        names.append(f"…and {len(entries) - MAX_NAMED:,} more.")
+    return names
+
+
+def _flat(nested: Any) -> Iterator[Any]:
+    for entry in nested:
+        if isinstance(entry, list | tuple):
+            yield from _flat(entry)
+        else:
+            yield entry

@@ -1,0 +1,175 @@
+"""What an admin would show a superuser, for the schemas that every caller shares.
+
+No stored user is involved, so an admin's methods may fail here. Each then has a plainer fallback.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+from django import forms
+from django.contrib.admin.utils import flatten_fieldsets
+from django.contrib.auth import get_user_model
+from django.db import connections, router, transaction
+from django.http import HttpRequest
+from django.utils.functional import SimpleLazyObject
+
+from mcp_tools.declarations.django_forms.schemas import is_editable
+from mcp_tools.modeladmin.secrets import is_secret_field, is_secret_model, leads_to_secret
+
+T = TypeVar("T")
+Fields = dict[str, forms.Field]
+
+logger = logging.getLogger("mcp_tools")
+
+
+class Outline:
+    def __init__(self, admin: Any) -> None:
+        self.admin = admin
+
+    @cached_property
+    def add_fields(self) -> Fields:
+        return editable(self._fields(self.admin, [None]))
+
+    @cached_property
+    def change_fields(self) -> Fields:
+        return editable(self._change_form)
+
+    @cached_property
+    def secret_names(self) -> set[str]:
+        """They stay secret in lists too, and for a user whose page has them as plain text."""
+        return {name for name, field in self._change_form.items() if is_secret_field(field)}
+
+    def inlines(self, *, is_new: bool) -> dict[str, tuple[Any, Fields]]:
+        """Each inline and its fields, by the prefix of its formset."""
+        admin, found, counts = self.admin, {}, Counter[str]()
+        rows = [None] if is_new else self._rows
+        attempts = [partial(_formsets, admin, row) for row in rows]
+        for formset, inline in self._first(attempts) or ():
+            prefix = formset.get_default_prefix()
+            counts[prefix] += 1
+            if counts[prefix] != 1 or not prefix:
+                prefix = f"{prefix}-{counts[prefix]}"
+            if not is_secret_model(inline.model):
+                fields = editable(self._fields(inline, rows))
+                fields.pop(getattr(getattr(formset, "fk", None), "name", ""), None)
+                found[prefix] = (inline, fields)
+        return found
+
+    def ask(self, method: str, fallback: T) -> T:
+        """What one of the admin's get_...(request) methods gives."""
+        return self._first([lambda: getattr(self.admin, method)(stand_in())]) or fallback
+
+    @cached_property
+    def _change_form(self) -> Fields:
+        return self._fields(self.admin, self._rows)
+
+    @property
+    def _rows(self) -> list[Any]:
+        return [*filter(None, [self._first([self.admin.model])]), None]
+
+    def _fields(self, admin: Any, rows: list[Any]) -> Fields:
+        attempts = [partial(_form_fields, admin, row) for row in rows]
+        return self._first([*attempts, partial(_declared_fields, admin)]) or {}
+
+    def _first(self, attempts: list[Callable[[], T]]) -> T | None:
+        alias = router.db_for_write(self.admin.model)
+        for attempt in attempts:
+            try:
+                with transaction.atomic(alias):
+                    result = attempt()
+                    transaction.set_rollback(True, alias)  # Describing must leave nothing behind.
+                    return result
+            except Exception:
+                logger.debug("%s needs a real user to be described.", self.admin, exc_info=True)
+        return None
+
+
+def editable(fields: Fields) -> Fields:
+    return {
+        name: field
+        for name, field in fields.items()
+        if is_editable(field) and not leads_to_secret(field)
+    }
+
+
+def stand_in() -> Any:
+    """A superuser's request. Whatever middleware would have put on it, or on the user, is None."""
+    request = _Request()
+    request.method, request.user = "GET", _User(_superuser)  # type: ignore[assignment]
+    return request
+
+
+def without_queries(work: Callable[[], T]) -> T | None:
+    """None if it needs the database, or fails for want of a real user."""
+    try:
+        with _refusing_queries():
+            return work()
+    except Exception:
+        return None
+
+
+class _Request(HttpRequest):
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return {} if name == "session" else None
+
+
+class _User(SimpleLazyObject):  # type: ignore[type-arg]
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name in _PROBED_BY_THE_ORM:
+                raise
+            return None
+
+
+_PROBED_BY_THE_ORM = ("resolve_expression", "as_sql", "filterable", "get_source_expressions")
+
+
+def _superuser() -> Any:
+    user: Any = get_user_model()()
+    user.pk = 0 if user.pk is None else user.pk  # A queryset refuses to filter by one with no key.
+    vars(user).update(is_active=True, is_staff=True, is_superuser=True)
+    user.has_perm = user.has_perms = user.has_module_perms = lambda *args, **kwargs: True
+    return user
+
+
+@contextmanager
+def _refusing_queries() -> Iterator[None]:
+    def refuse(*args: Any) -> None:
+        raise RuntimeError("No query is made to describe this.")
+
+    with ExitStack() as stack:
+        for connection in connections.all():
+            stack.enter_context(connection.execute_wrapper(refuse))
+        yield
+
+
+def _formsets(admin: Any, row: Any) -> list[Any]:
+    return list(admin.get_formsets_with_inlines(stand_in(), row))
+
+
+def _form_fields(admin: Any, row: Any) -> Fields:
+    request = stand_in()
+    names = flatten_fieldsets(admin.get_fieldsets(request, row))
+    if hasattr(admin, "get_formset"):
+        form = admin.get_formset(request, row).form
+    else:
+        form = admin.get_form(request, row, change=row is not None, fields=names)
+    read_only = admin.get_readonly_fields(request, row)
+    # One that is built without the database has no choices that a caller might not see.
+    fields = without_queries(lambda: form().fields) or form.base_fields
+    return {name: fields[name] for name in names if name in fields and name not in read_only}
+
+
+def _declared_fields(admin: Any) -> Fields:
+    names = flatten_fieldsets(admin.fieldsets or [(None, {"fields": admin.fields or ()})])
+    left_out = [*(admin.exclude or ()), *admin.readonly_fields]
+    fields = forms.fields_for_model(admin.model) | admin.form.declared_fields
+    return {name: fields[name] for name in names or fields if name in fields.keys() - left_out}

@@ -1,0 +1,216 @@
+"""A list's filters as arguments, and arguments as the query that the filters' links have."""
+
+import datetime
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from django.conf import settings
+from django.contrib import admin
+from django.contrib.admin.utils import get_fields_from_path
+from django.core.exceptions import ValidationError
+from django.db import models
+from django.http import QueryDict
+from django.utils import dateparse, timezone
+
+from mcp_tools.declarations.django_forms.markup import text_of
+from mcp_tools.declarations.django_forms.relations import pick
+from mcp_tools.declarations.django_forms.schemas import MAX_CHOICES
+from mcp_tools.declarations.problems import FORMS
+from mcp_tools.declarations.scalars import Misfit
+from mcp_tools.declarations.schemas import describe_choices
+from mcp_tools.modeladmin.describing import Outline, stand_in, without_queries
+from mcp_tools.modeladmin.secrets import is_secret_path
+from mcp_tools.protocol import JSON
+from mcp_tools.protocol.schemas import described
+
+Query = dict[str, str]
+
+_TEXT: JSON = {"type": "string"}
+
+
+@dataclass(frozen=True)
+class Filter:
+    name: str
+    schema: JSON
+    query_for: Callable[[Any], Query]  # Raises Misfit.
+
+
+def filters_on(changelist: Any) -> Iterator[Filter]:
+    """Those that one user's list has."""
+    for spec in changelist.filter_specs:
+        if not is_secret_path(changelist.model, getattr(spec, "field_path", None)):
+            yield from _filters(spec, changelist)
+    yield from _hierarchy(changelist.model, changelist.date_hierarchy)
+
+
+def described_filters(outline: Outline) -> Iterator[Filter]:
+    """Without the choices that the database gives, which differ by user and over time."""
+    model_admin, model = outline.admin, outline.admin.model
+    for entry in outline.ask("get_list_filter", model_admin.list_filter):
+        if callable(entry):
+            spec = without_queries(partial(entry, stand_in(), {}, model, model_admin))
+            if spec is not None:
+                yield from _filters(spec)
+            elif name := getattr(entry, "parameter_name", None):
+                yield Filter(name, _titled(_TEXT, name, entry.title), partial(_as_text, name))
+            continue
+        path, kind = (
+            entry if isinstance(entry, list | tuple) else (entry, admin.FieldListFilter.create)
+        )
+        path = getattr(path, "name", path)
+        if is_secret_path(model, path):
+            continue
+        field = get_fields_from_path(model, path)[-1]
+        spec = without_queries(
+            partial(kind, field, stand_in(), {}, model, model_admin, field_path=path)
+        )
+        if spec is not None:
+            yield from _filters(spec)
+        elif field.is_relation:
+            yield from _relation(field, path, path, {})
+        else:
+            yield Filter(path, _TEXT, partial(_as_text, path))
+    yield from _hierarchy(model, model_admin.date_hierarchy)
+
+
+def _filters(spec: Any, changelist: Any = None) -> Iterator[Filter]:
+    expected = spec.expected_parameters()
+    field: Any = getattr(spec, "field", None)
+    path = getattr(spec, "field_path", "")
+    if isinstance(spec, admin.SimpleListFilter):
+        yield _choice(expected[0], expected[0], _offered(spec, changelist), spec.title)
+    elif isinstance(spec, admin.RelatedFieldListFilter):
+        names = {choice[0]: text_of(choice[1]) for choice in spec.lookup_choices}
+        yield from _relation(field, path, expected[0], names)
+    elif isinstance(spec, admin.DateFieldListFilter) and f"{path}__gte" in expected:
+        yield from _dates(field, path)
+        yield from _emptiness(field, path)
+    elif isinstance(spec, admin.BooleanFieldListFilter):
+        yield _flag(path, expected[0], "")
+        yield from _emptiness(field, path)
+    elif isinstance(spec, admin.ChoicesFieldListFilter):
+        names = {str(key): text_of(name) for key, name in field.flatchoices if key is not None}
+        yield _choice(path, expected[0], names, spec.title)
+        yield from _emptiness(field, path)
+    elif isinstance(spec, admin.AllValuesFieldListFilter):
+        yield Filter(path, _titled(_TEXT, path, spec.title), partial(_as_text, expected[0]))
+        yield from _emptiness(field, path)
+    elif isinstance(spec, admin.EmptyFieldListFilter):
+        yield _flag(expected[0], expected[0], "Whether it is empty.")
+    else:
+        for name in expected:
+            yield Filter(name, _titled(_TEXT, name, spec.title), partial(_as_text, name))
+
+
+def _offered(spec: Any, changelist: Any) -> dict[str, str]:
+    pairs = [choice for choice in spec.lookup_choices if choice and choice[0] not in (None, "")]
+    names = {str(value): text_of(name) for value, name in pairs}
+    # Its links may offer more than its lookups do, such as "all" beside a default.
+    for link in spec.choices(changelist) if changelist is not None and names else ():
+        query = QueryDict(link.get("query_string", "").lstrip("?"))
+        if value := query.get(spec.parameter_name):
+            names.setdefault(value, text_of(link.get("display", value)))
+    return names
+
+
+def _choice(name: str, parameter: str, names: dict[str, str], title: Any) -> Filter:
+    def query_for(value: Any) -> Query:
+        text = _text(value)
+        if text in names or not names:  # With no choices it is a box to type in.
+            return {parameter: text}
+        return {parameter: pick(text, names)}
+
+    schema = _titled(_TEXT, name, title)
+    if 0 < len(names) <= MAX_CHOICES:
+        schema = described(schema, f"Such as: {', '.join(names)}.", describe_choices(names))
+    return Filter(name, schema, query_for)
+
+
+def _relation(field: Any, path: str, parameter: str, names: dict[Any, str]) -> Iterator[Filter]:
+    def query_for(value: Any) -> Query:
+        text = _text(value["id"] if isinstance(value, dict) and "id" in value else value)
+        with suppress(ValidationError):
+            key = field.target_field.to_python(text)
+            if key in names or not isinstance(key, str):
+                return {parameter: text}
+        return {parameter: str(pick(text, names))}
+
+    note = f"The {field.related_model._meta.verbose_name}'s id or name."
+    yield Filter(path, {"type": ["integer", "string"], "description": note}, query_for)
+    yield from _emptiness(field, path)
+
+
+def _emptiness(field: Any, path: str) -> Iterator[Filter]:
+    if field.null or field.many_to_many:
+        yield _flag(f"{path}__isnull", f"{path}__isnull", "Whether it has no value.")
+
+
+def _flag(name: str, parameter: str, note: str) -> Filter:
+    def query_for(value: Any) -> Query:
+        if value not in (True, False):
+            raise Misfit("Input should be true or false.")
+        return {parameter: str(int(value))}
+
+    return Filter(name, described({"type": "boolean"}, note), query_for)
+
+
+def _hierarchy(model: Any, path: str | None) -> Iterator[Filter]:
+    if path:
+        yield from _dates(get_fields_from_path(model, path)[-1], path)
+
+
+def _dates(field: Any, path: str) -> Iterator[Filter]:
+    has_time = isinstance(field, models.DateTimeField)
+    since, until = f"{path}__gte", f"{path}__lt"
+
+    def bound(value: Any) -> str:
+        text = _text(value).strip()
+        with suppress(ValueError, OverflowError):
+            if not has_time and (day := dateparse.parse_date(text)):
+                return day.isoformat()
+            if has_time and (moment := dateparse.parse_datetime(text)):
+                if timezone.is_aware(moment) == settings.USE_TZ:
+                    return moment.isoformat()
+                convert = timezone.make_aware if settings.USE_TZ else timezone.make_naive
+                return convert(moment).isoformat()
+        raise Misfit(f"Use {FORMS['datetime' if has_time else 'date']}.")
+
+    def period(value: Any) -> Query:
+        start, end = _period(_text(value))
+        return {since: bound(start.isoformat()), until: bound(end.isoformat())}
+
+    kind = "date or date-time" if has_time else "date"
+    yield Filter(path, described(_TEXT, "In this period: YYYY, YYYY-MM or YYYY-MM-DD."), period)
+    yield Filter(since, described(_TEXT, f"From this ISO {kind}."), lambda v: {since: bound(v)})
+    yield Filter(until, described(_TEXT, f"Before this ISO {kind}."), lambda v: {until: bound(v)})
+
+
+def _period(text: str) -> tuple[datetime.date, datetime.date]:
+    with suppress(ValueError, OverflowError):
+        if found := re.fullmatch(r"(\d{4})(?:-(\d\d?))?(?:-(\d\d?))?", text.strip()):
+            year, month, day = found.groups()
+            start = datetime.date(int(year), int(month or 1), int(day or 1))
+            if day:
+                return start, start + datetime.timedelta(days=1)
+            return start, (start + datetime.timedelta(days=31 if month else 366)).replace(day=1)
+    raise Misfit("Use YYYY, YYYY-MM or YYYY-MM-DD.")
+
+
+def _as_text(parameter: str, value: Any) -> Query:
+    return {parameter: _text(value)}
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict | list):
+        raise Misfit("Input should be a single value, not an object or an array.")
+    return str(value)
+
+
+def _titled(schema: JSON, name: str, title: Any) -> JSON:
+    text = text_of(title).strip(" .:")
+    is_news = text and text.casefold() != name.replace("_", " ").casefold()
+    return described(schema, f"{text}." if is_news else "")

@@ -1,0 +1,142 @@
+"""The page that an action shows before it acts, when that page has a Django form."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME, AdminForm
+from django.forms import BaseForm
+from django.http import QueryDict
+
+from mcp_tools.declarations.context import Context
+from mcp_tools.declarations.django_forms.markup import text_of
+from mcp_tools.declarations.django_forms.schemas import (
+    MAX_CHOICES,
+    choices_in,
+    form_schema,
+    is_masked,
+)
+from mcp_tools.declarations.django_forms.submissions import Submission, errors_of
+from mcp_tools.declarations.problems import refuse
+from mcp_tools.declarations.schemas import describe_choices, published_input
+from mcp_tools.exceptions import ToolError
+from mcp_tools.modeladmin.describing import Fields, editable
+from mcp_tools.modeladmin.pages import Page
+from mcp_tools.protocol import JSON
+from mcp_tools.protocol.errors import MissingCapability
+from mcp_tools.protocol.schemas import described
+
+NEEDS_BROWSER = "This action needs a browser, so it was not done."
+
+_ADMINS_OWN = {ACTION_CHECKBOX_NAME, "_popup", "_save", "action", "index", "select_across"}
+_WAY_OUT = re.compile(r"_*(cancel|back|abort|preview|csrf)")
+
+
+@dataclass
+class Step:
+    """What to post to an action next."""
+
+    submission: Submission
+    buttons: dict[str, str]
+    fields: set[str] = field(default_factory=set)  # The action must read some of these.
+    given: JSON = field(default_factory=dict)
+    doomed: JSON | None = None
+
+
+class WatchedData(QueryDict):
+    """The name of a page's button is in its HTML, but the action also looks for it here."""
+
+    asked: set[str]
+
+    @classmethod
+    def of(cls, data: QueryDict) -> "WatchedData":
+        watched = cls(mutable=True, encoding=data.encoding)
+        watched.update(data)
+        return watched
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.asked = set()
+        super().__init__(*args, **kwargs)
+
+    def __contains__(self, key: Any) -> bool:
+        self.asked.add(key)
+        return super().__contains__(key)
+
+    def __getitem__(self, key: str) -> Any:
+        self.asked.add(key)
+        return super().__getitem__(key)
+
+    def getlist(self, key: str, default: Any = None) -> Any:
+        self.asked.add(key)
+        return super().getlist(key, default)
+
+    def copy(self) -> Any:
+        other: Any = super().copy()
+        other.asked = self.asked
+        return other
+
+
+def fill_form(
+    page: Page, previous: Step, arguments: JSON, list_fields: set[str], context: Context
+) -> Step:
+    """It empties `arguments`. `list_fields` are those beside the list's action menu."""
+    values = [each.form if isinstance(each, AdminForm) else each for each in page.context.values()]
+    forms = list({id(each): each for each in values if isinstance(each, BaseForm)}.values())
+    if len(forms) != 1 or "cl" in page.context:
+        page.check()
+        raise ToolError(NEEDS_BROWSER)
+    (form,) = forms
+    names = {bound.html_name for bound in form} - _ADMINS_OWN
+    if previous.fields and previous.fields == names:  # It is back on the same page.
+        if form.is_bound and form.errors:
+            raise refuse(list(errors_of(form, previous.given)))
+        page.check()
+        raise ToolError(NEEDS_BROWSER)
+    posted = page.request.POST
+    sought = posted.asked - posted.keys() - _ADMINS_OWN - list_fields
+    buttons = {
+        name for name in sought if not _WAY_OUT.match(name) and not name.startswith(tuple(names))
+    }
+    if len(buttons) > 1 or not (sought or form.is_bound):  # Its page posts to some other view.
+        raise ToolError(NEEDS_BROWSER)
+    form.is_bound = False  # So that it shows its initial values.
+    fields = editable({n: each for n, each in form.fields.items() if n not in _ADMINS_OWN})
+    submission = Submission()
+    given = submission.tidy(arguments, fields)
+    submission.check()
+    arguments.clear()
+    missing = {
+        name: each
+        for name, each in fields.items()
+        if each.required and name not in given and form[name].initial in (None, "")
+    }
+    if missing:
+        others = {name: each for name, each in fields.items() if name not in given}
+        given |= submission.tidy(_ask(page, others, missing, context), fields)
+    submission.fill(form, given)
+    submission.check()
+    return Step(submission, dict.fromkeys(buttons, "yes"), names, given)
+
+
+def _ask(page: Page, fields: Fields, missing: Fields, context: Context) -> JSON:
+    schema = published_input(form_schema(fields, is_new=True))
+    schema["required"] = list(missing)
+    for name, each in fields.items():
+        rows = getattr(each, "queryset", None)
+        if rows is not None and not rows[MAX_CHOICES:].exists():
+            choices = choices_in(each)
+            one = {"type": "string", "enum": list(choices)}
+            is_many = "items" in schema["properties"][name]
+            node = {"type": "array", "items": one} if is_many else one
+            schema["properties"][name] = described(node, describe_choices(choices))
+    needs = f"The action was not done. Call it again with these arguments too: {json.dumps(schema)}"
+    if any(map(is_masked, fields.values())):  # The protocol forbids asking for a secret in a form.
+        raise ToolError(needs)
+    try:
+        answer = context.ask(text_of(page.context.get("title") or "The action needs this."), schema)
+    except (MissingCapability, ToolError, TypeError):  # The client or the form does not allow it.
+        raise ToolError(needs) from None
+    if not answer.accepted:
+        raise ToolError("The user did not fill in the action's form, so nothing was done.")
+    return dict(answer.data)

@@ -1,0 +1,207 @@
+"""list_<model>: the change list, with its search, filters, ordering and pages."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import urlencode
+
+from django.contrib.admin.views.main import ERROR_FLAG, ORDER_VAR, PAGE_VAR, SEARCH_VAR, ChangeList
+from django.http import QueryDict
+
+from mcp_tools.declarations.context import Context
+from mcp_tools.declarations.hints import Hint
+from mcp_tools.declarations.problems import refuse
+from mcp_tools.declarations.scalars import Misfit
+from mcp_tools.exceptions import ToolError
+from mcp_tools.modeladmin.base import AdminTool, result_of, tidied
+from mcp_tools.modeladmin.cells import cell, key_for, plain
+from mcp_tools.modeladmin.filters import Filter, Query, described_filters, filters_on
+from mcp_tools.modeladmin.pages import Page, get, open_page
+from mcp_tools.modeladmin.secrets import is_secret_path
+from mcp_tools.protocol import JSON
+
+if TYPE_CHECKING:
+    from mcp_tools.modeladmin.access import Rights
+
+T = TypeVar("T")
+
+MAX_REDIRECTS = 3
+
+_OWN: JSON = {
+    "search": {"type": "string"},
+    "ordering": {"type": "string"},
+    "page": {"type": "integer", "minimum": 1},
+}
+_RESERVED = {*_OWN, "only"}
+
+
+class ListTool(AdminTool):
+    verb, page = "list", "changelist"
+    hints = Hint.READ_ONLY
+
+    @property
+    def summary(self) -> str:
+        return f"List {self.options.verbose_name_plural} as the admin does, a page at a time."
+
+    def describe_arguments(self) -> JSON:
+        properties = {}
+        if fields := self.outline.ask("get_search_fields", self.admin.search_fields):
+            names = ", ".join(str(name).lstrip("^=@") for name in fields)
+            properties["search"] = {"type": "string", "description": f"Words to find in: {names}."}
+        lister = object.__new__(ChangeList)  # Its constructor would run the list's queries.
+        lister.model, lister.lookup_opts = self.admin.model, self.options
+        lister.model_admin, lister.sortable_by = self.admin, self.admin.sortable_by
+        lister.list_display = self.outline.ask("get_list_display", self.admin.list_display)
+        if names := ", ".join(self._sortable(lister)):
+            note = f"Columns, with commas between and - before one to reverse it: {names}."
+            properties["ordering"] = {"type": "string", "description": note}
+        properties["page"] = _OWN["page"]
+        filters = _by_name(described_filters(self.outline))
+        return {"type": "object", "properties": properties | _schemas(filters)}
+
+    def is_allowed(self, rights: "Rights") -> bool:
+        return rights.may_list(self.admin)
+
+    def prepare(self, arguments: JSON, context: Context) -> Callable[[], JSON]:
+        query = self.query_for(arguments, context)
+        return lambda: self.open(query, context, partial(self._result, arguments))
+
+    def query_for(self, arguments: JSON, context: Context) -> Query:
+        """Raises InvalidArguments. Only the user's own list can say what it takes."""
+        if not arguments.keys() <= {"search", "page"}:
+            return self.open({}, context, partial(self._translate, arguments))
+        return _own_query(tidied(arguments, {"type": "object", "properties": _OWN}))
+
+    def open(self, query: Query, context: Context, read: Callable[[Page, Any], T]) -> T:
+        """What `read` makes of the page and its ChangeList, if that applied all of the query."""
+
+        def follow(page: Page) -> tuple[T] | str:
+            if page.redirect is None or page.redirect.path != page.request.path:
+                return (read(page, _changelist(page, query)),)
+            if ERROR_FLAG in QueryDict(page.redirect.query):
+                problem = "There is no such page, or a filter" if PAGE_VAR in query else "A filter"
+                raise refuse([f"{problem} has a value that the admin cannot use."])
+            return page.redirect.query  # As to its default filters.
+
+        text = urlencode(query)
+        for _ in range(MAX_REDIRECTS + 1):
+            outcome = open_page(context, get(self.url(), text), follow)
+            if not isinstance(outcome, str):
+                return outcome[0]
+            text = outcome
+        raise ToolError("The admin's list keeps redirecting, so this needs a browser.")
+
+    def _translate(self, arguments: JSON, page: Page, changelist: Any) -> Query:
+        filters = _by_name(filters_on(changelist))
+        if isinstance(ordering := arguments.get("ordering"), list):
+            arguments = {**arguments, "ordering": ",".join(map(str, ordering))}
+        # The admin ignores a filter that leaves this user no choice.
+        idle = self.input_schema["properties"].keys() - filters.keys() - _OWN.keys()
+        if unusable := [name for name in idle if arguments.get(name) not in (None, "")]:
+            raise refuse([f"{name}: Your list does not offer this filter." for name in unusable])
+        arguments = {name: value for name, value in arguments.items() if name not in idle}
+        arguments = tidied(arguments, {"type": "object", "properties": _OWN | _schemas(filters)})
+        query, problems = _own_query(arguments), []
+        for name, value in arguments.items():
+            try:
+                if name == "ordering" and value:
+                    query[ORDER_VAR] = self._ordering(str(value), changelist)
+                elif name in filters and value != "":
+                    more = filters[name].query_for(value)
+                    if more.keys() & query.keys():
+                        raise Misfit("Send a period or its bounds, not both.")
+                    query |= more
+            except Misfit as misfit:
+                problems.append(f"{name}: {misfit}")
+        if problems:
+            raise refuse(problems)
+        return query
+
+    def _ordering(self, text: str, changelist: Any) -> str:
+        sortable, parts = self._sortable(changelist), []
+        for part in map(str.strip, text.split(",")):
+            if (name := part.removeprefix("-")) not in sortable:
+                choices = ", ".join(sortable) or "nothing"
+                raise Misfit(f"The admin cannot order by {name[:100]!r}. It orders by: {choices}.")
+            parts.append(f"{'-' if part != name else ''}{sortable[name]}")
+        return ".".join(parts)
+
+    def _sortable(self, changelist: Any) -> dict[str, int]:
+        """Each column's place in list_display."""
+        allowed, found = changelist.sortable_by, {}
+        for key, (place, name) in self._columns(changelist).items():
+            try:
+                if (allowed is None or name in allowed) and changelist.get_ordering_field(name):
+                    found[key] = place
+            except AttributeError:  # An annotation, which only the rows have.
+                continue
+        return found
+
+    def _columns(self, changelist: Any) -> dict[str, tuple[int, Any]]:
+        columns = [
+            each for each in enumerate(changelist.list_display) if each[1] != "action_checkbox"
+        ]
+        return {
+            key_for(name, position): (place, name)
+            for position, (place, name) in enumerate(columns, 1)
+            if name not in self.outline.secret_names and not is_secret_path(self.admin.model, name)
+        }
+
+    def _result(self, arguments: JSON, page: Page, changelist: Any) -> JSON:
+        columns = self._columns(changelist)
+        columns.pop("id", None)
+        rows = [
+            {"id": plain(row.pk)}
+            | {key: cell(name, row, self.admin) for key, (_, name) in columns.items()}
+            for row in changelist.result_list
+        ]
+        number = changelist.page_num
+        has_next = changelist.multi_page and number < changelist.paginator.num_pages
+        following = {**arguments, "page": number + 1} if has_next else None
+        data = {"count": changelist.result_count, "next": following, "results": rows}
+        return result_of(data, page.said())
+
+
+def _by_name(filters: Iterable[Filter]) -> dict[str, Filter]:
+    return {
+        f"{each.name}_filter" if each.name in _RESERVED else each.name: each for each in filters
+    }
+
+
+def _schemas(filters: dict[str, Filter]) -> JSON:
+    return {name: each.schema for name, each in filters.items()}
+
+
+def _own_query(arguments: JSON) -> Query:
+    search, page = arguments.get("search", ""), arguments.get("page", 1)
+    if isinstance(search, dict | list | bool):
+        raise refuse(["search: Input should be text."])
+    if not isinstance(page, int | float) or page < 1:
+        raise refuse(["page: Input should be a whole number, from 1."])
+    query = {SEARCH_VAR: str(search), PAGE_VAR: str(int(page)) if page > 1 else ""}
+    return {name: value for name, value in query.items() if value}
+
+
+def _changelist(page: Page, query: Query) -> Any:
+    """The admin ignores what it has no use for, and would show the rows as if they matched."""
+    if (changelist := page.context.get("cl")) is None or page.response.status_code != 200:
+        raise page.refusal("The admin did not show a list, so this needs a browser.")
+    if SEARCH_VAR in query and not changelist.search_fields:
+        raise refuse(["search: This list has no search."])
+    if SEARCH_VAR in query and not changelist.query:
+        raise page.refusal("The admin did not take that search.")
+    if PAGE_VAR in query and not changelist.multi_page:
+        raise refuse(["page: There is only one page."])
+    applied = {SEARCH_VAR, ORDER_VAR, PAGE_VAR}
+    applied |= {f"{changelist.date_hierarchy}__{bound}" for bound in ("gte", "lt")}
+    for spec in changelist.filter_specs:
+        if not getattr(getattr(spec, "form", None), "errors", None):
+            applied.update(spec.expected_parameters())
+    ignored = [
+        name
+        for name, value in query.items()
+        if name not in applied or page.request.GET.get(name) != value
+    ]
+    if ignored:
+        raise refuse([f"{name}: The admin would ignore this value here." for name in ignored])
+    return changelist

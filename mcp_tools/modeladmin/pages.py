@@ -1,0 +1,179 @@
+"""Opening a page of the admin as the caller, and reading its template context."""
+
+import secrets
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
+
+from django.contrib import messages
+from django.contrib.messages.storage.base import BaseStorage
+from django.core.exceptions import PermissionDenied, SuspiciousOperation
+from django.http import HttpResponse, HttpResponseBase, QueryDict
+from django.template.response import SimpleTemplateResponse
+from django.urls import reverse
+from django.utils import timezone, translation
+from django.utils.datastructures import MultiValueDict
+
+from mcp_tools.declarations.context import Context
+from mcp_tools.declarations.django_forms.markup import text_of
+from mcp_tools.exceptions import ToolError
+from mcp_tools.files.results import error_text
+from mcp_tools.modeladmin.rendering import rendered_contexts
+from mcp_tools.site.handler import describe, visit
+from mcp_tools.site.requests import SiteRequest, Target
+
+T = TypeVar("T")
+
+
+@dataclass
+class Page:
+    """What a view answered."""
+
+    request: Any
+    response: Any
+    context: dict[str, Any]
+    messages: list[Any]
+
+    @cached_property
+    def redirect(self) -> SplitResult | None:
+        if not self.response.has_header("Location") or self.response.status_code // 100 != 3:
+            return None
+        url = urlsplit(urljoin(quote(self.request.path), self.response["Location"]))
+        return url._replace(path=unquote(url.path))
+
+    def said(self, lowest: int = messages.INFO) -> list[str]:
+        return [text_of(each.message) for each in self.messages if each.level >= lowest]
+
+    def check(self) -> None:
+        """Raises ToolError if the view reported an error."""
+        if self.said(messages.ERROR) or self.response.status_code >= 400:
+            raise self.refusal("The admin refused.")
+
+    def refusal(self, problem: str) -> ToolError:
+        """In the admin's own words, if it gave any."""
+        if said := self.said(messages.WARNING):
+            return ToolError("\n".join(said))
+        if self.response.status_code >= 400:
+            return ToolError(f"{self.response.status_code} {error_text(self.response)}")
+        return ToolError(
+            " ".join([problem, f"It answered {describe(self.response)}.", *self.said()])
+        )
+
+
+def url_of(site: Any, name: str, *args: str) -> str:
+    """The path of one of an admin site's views, not quoted. Raises NoReverseMatch."""
+    language = translation.get_language()
+    with suppress(LookupError):  # Under i18n_patterns(), "en-us" is served at /en/.
+        language = translation.get_supported_language_variant(language)
+    with (
+        nullcontext() if language == translation.get_language() else translation.override(language)
+    ):
+        return unquote(reverse(f"{site.name}:{name}", args=args, current_app=site.name))
+
+
+def get(path: str, query: str = "") -> Target:
+    return Target("GET", path, query, accept="text/html,*/*")
+
+
+def post(
+    path: str, data: QueryDict, files: "MultiValueDict[str, Any] | None" = None, query: str = ""
+) -> Target:
+    if files:
+        boundary = secrets.token_hex(16)
+        body = b"".join(_parts(data, files, boundary))
+        content_type = f"multipart/form-data; boundary={boundary}"
+    else:
+        body, content_type = data.urlencode().encode(), "application/x-www-form-urlencoded"
+    return Target("POST", path, query, body, content_type, accept="text/html,*/*")
+
+
+def open_page(
+    context: Context,
+    target: Target,
+    read: Callable[[Page], T],
+    during: Callable[[Any], AbstractContextManager[Any]] = nullcontext,
+) -> T:
+    """What `read` makes of the page. `during` takes the request, and wraps the view and `read`."""
+
+    def work(view: Any, request: Any, *args: Any, **kwargs: Any) -> tuple[T, HttpResponseBase]:
+        with during(request), _own_messages(request) as said:
+            with rendered_contexts() as contexts:
+                response = view(request, *args, **kwargs)
+            if isinstance(response, SimpleTemplateResponse):
+                contexts.append(response.context_data or {})
+            page = Page(request, response, contexts[-1] if contexts else {}, list(said))
+            # Nobody reads the HTML, so it is not rendered.
+            blank = HttpResponse(status=response.status_code)
+            return read(page), response if page.redirect else blank
+
+    return inside_site(context, target, work)
+
+
+def inside_site(
+    context: Context, target: Target, work: Callable[..., tuple[T, HttpResponseBase]]
+) -> T:
+    """Run `work` where the view would run, so that it has the user's tenant, zone and language."""
+    outcome: Future[T] = Future()
+
+    def around(view: Any, request: Any, *args: Any, **kwargs: Any) -> HttpResponseBase:
+        try:
+            result, response = work(view, request, *args, **kwargs)
+            outcome.set_result(result)
+        except BaseException as error:  # The call reports it. Middleware needs only the status.
+            is_refusal = isinstance(error, SuspiciousOperation)
+            outcome.set_exception(ToolError(f"The admin refused: {error}") if is_refusal else error)
+            response = HttpResponse(status=400)
+        response._has_been_logged = True  # type: ignore[attr-defined]
+        return response
+
+    request = SiteRequest(context.request, target)
+    request.sign_in(context.user, context.auth)
+    with timezone.override(timezone.get_current_timezone()):
+        with translation.override(translation.get_language()):
+            response = visit(request, around)
+    if outcome.done():
+        result = outcome.result()
+        if response.status_code < 400:
+            return result
+    if response.status_code >= 500:
+        raise RuntimeError(f"The site's middleware failed. It answered {describe(response)}.")
+    raise PermissionDenied(f"The site's middleware refused. It answered {describe(response)}.")
+
+
+class _Messages(BaseStorage):
+    def _get(self, *args: Any, **kwargs: Any) -> tuple[list[Any], bool]:
+        return [], True
+
+
+@contextmanager
+def _own_messages(request: Any) -> Iterator[BaseStorage]:
+    """Apart from those that were waiting for the user, and never left for their browser."""
+    original = vars(request).copy()
+    request._messages = storage = _Messages(request)
+    storage.level = messages.INFO
+    try:
+        yield storage
+    finally:
+        del request._messages
+        if "_messages" in original:
+            request._messages = original["_messages"]
+
+
+def _parts(data: QueryDict, files: "MultiValueDict[str, Any]", boundary: str) -> Iterator[bytes]:
+    def head(name: str, rest: str = "") -> bytes:
+        return (
+            f'--{boundary}\r\nContent-Disposition: form-data; name="{name}"{rest}\r\n\r\n'.encode()
+        )
+
+    for name, values in data.lists():
+        for value in values:
+            yield from (head(name), value.encode(), b"\r\n")
+    for name, uploads in files.lists():
+        for file in uploads:
+            rest = f"; filename*=UTF-8''{quote(file.name)}\r\nContent-Type: {file.content_type}"
+            yield from (head(name, rest), *file.chunks(), b"\r\n")
+    yield f"--{boundary}--\r\n".encode()

@@ -1,0 +1,119 @@
+"""Which tools an admin site gives. Finding that out makes no query and builds no form."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from django.contrib import admin
+from django.db.models import Model
+from django.urls import NoReverseMatch
+
+from mcp_tools.declarations.bulk import Bulk
+from mcp_tools.declarations.registry import Registry
+from mcp_tools.declarations.registry import registry as default_registry
+from mcp_tools.declarations.tools import Tool, ToolOptions
+from mcp_tools.exceptions import DeclarationError
+from mcp_tools.modeladmin.access import SiteAccess
+from mcp_tools.modeladmin.actions import ActionTool, actions_of
+from mcp_tools.modeladmin.base import AdminTool
+from mcp_tools.modeladmin.deleting import DeleteTool
+from mcp_tools.modeladmin.describing import Outline
+from mcp_tools.modeladmin.editing import AddTool, ChangeTool
+from mcp_tools.modeladmin.lists import ListTool
+from mcp_tools.modeladmin.pages import url_of
+from mcp_tools.modeladmin.records import ViewTool
+from mcp_tools.modeladmin.secrets import is_secret_model
+
+_STANDARD = (ListTool, ViewTool, AddTool, ChangeTool, DeleteTool)
+
+
+def register_admin(
+    site: admin.AdminSite = admin.site,
+    models: Iterable[type[Model] | str] | None = None,
+    *,
+    writes: bool = False,
+    exclude: Iterable[str] = (),
+    options: Mapping[str, Mapping[str, Any]] | None = None,
+    registry: Registry = default_registry,
+) -> None:
+    """Declare tools that list, view, add, change and delete as the admin does, and run its actions.
+
+    `models` takes classes or labels, such as "shop.Order". The default is all that the site has.
+    """
+    if isinstance(site, type | list | tuple | str):
+        raise DeclarationError(
+            "register_admin() takes an AdminSite. Name models with models=[...]."
+        )
+    bulk = Bulk(writes, exclude, options, ToolOptions.__annotations__.keys() - {"name"})
+    chosen = [models] if isinstance(models, str | type) else models
+    labels = None if chosen is None else [_label(model) for model in chosen]
+    registry.add_source(lambda: _tools(site, labels, bulk, registry))
+
+
+def _tools(site: Any, labels: list[str] | None, bulk: Bulk, registry: Registry) -> Iterator[Tool]:
+    admins = {_label(model): model_admin for model, model_admin in site._registry.items()}
+    access, taken = SiteAccess(site), dict(registry.tools)
+    # A model that an earlier site has too gets tools under this site's name.
+    elsewhere = {
+        tool.handler.admin.model
+        for tool in taken.values()
+        if isinstance(tool.handler, AdminTool) and tool.handler.admin.admin_site.name != site.name
+    }
+    for label in dict.fromkeys(admins if labels is None else labels):
+        if label not in admins or is_secret_model(admins[label].model):
+            if labels is not None:
+                reason = (
+                    "It holds credentials." if label in admins else "The site has no admin for it."
+                )
+                registry.left_out[f"{site.name}:{label}"] = reason
+            continue
+        prefix = f"{site.name}_" if admins[label].model in elsewhere else ""
+        for handler in _handlers(admins[label]):
+            name = f"{handler.verb}_{prefix}{label.replace('.', '_')}"
+            if bulk.excludes(name):
+                continue
+            if problem := _problem(handler, taken.get(name)):
+                location, reason = problem
+                registry.left_out.setdefault(location, reason)
+                continue
+            options = bulk.options_for(name, handler.hints)
+            rules = options.get("permission") or []
+            rules = rules if isinstance(rules, list | tuple | set | frozenset) else [rules]
+            options["permission"] = [*rules, access.rule_for(handler)]
+            taken[name] = Tool(handler=handler, **options)
+            yield taken[name]
+
+
+def _handlers(model_admin: Any) -> Iterator[AdminTool]:
+    outline = Outline(model_admin)
+    for kind in _STANDARD:
+        yield kind(outline)
+    for name, (function, description) in actions_of(model_admin).items():
+        is_taken = any(name == kind.verb for kind in _STANDARD)
+        yield ActionTool(
+            outline, f"{name}_action" if is_taken else name, name, function, description
+        )
+
+
+def _problem(handler: AdminTool, rival: Tool | None) -> tuple[str, str] | None:
+    """What is left out, and why."""
+    if rival is not None:
+        return handler.location, f"{rival.handler.location} has the name {rival.name!r}."
+    if not handler.verb.isidentifier():
+        return handler.location, "Its function needs a __name__ that can be part of a tool's."
+    site, options = handler.admin.admin_site, handler.admin.opts
+    try:
+        url_of(site, "index")
+    except NoReverseMatch:
+        return f"AdminSite {site.name!r}", "Its URLs are not in the ROOT_URLCONF."
+    try:
+        handler.url(*(["0"] if handler.page in ("change", "delete") else []))
+    except NoReverseMatch:
+        name = f"{options.app_label}_{options.model_name}_{handler.page}"
+        return handler.location, f"Its admin's get_urls() has no usual view named {name!r}."
+    return None
+
+
+def _label(model: Any) -> str:
+    if not isinstance(model, str) and not hasattr(model, "_meta"):
+        raise DeclarationError(f"register_admin(): {model!r} is not a model or a model's label.")
+    return str(model if isinstance(model, str) else model._meta.label).lower()
