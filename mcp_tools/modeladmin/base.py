@@ -13,7 +13,7 @@ from django.db import connections, router
 from mcp_tools.declarations.arguments import Tidier
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.django_forms.schemas import key_schema
-from mcp_tools.declarations.handlers import Bound
+from mcp_tools.declarations.handlers import Bound, blame
 from mcp_tools.declarations.problems import refuse
 from mcp_tools.declarations.results import data_result, text_result
 from mcp_tools.declarations.schemas import published_input
@@ -69,7 +69,8 @@ class AdminTool(ABC):
 
     @cached_property
     def input_schema(self) -> JSON:
-        return published_input(self.describe_arguments())
+        with blame(self.location):
+            return published_input(self.describe_arguments())
 
     def is_plainly_sound(self) -> bool:
         return True

@@ -3,6 +3,7 @@
 No stored user is involved, so an admin's methods may fail here. Each then has a plainer fallback.
 """
 
+import copy
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from django.db import connections, router, transaction
 from django.http import HttpRequest
 from django.utils.functional import SimpleLazyObject
 
-from mcp_tools.declarations.django_forms.schemas import is_editable
+from mcp_tools.declarations.django_forms.schemas import is_editable, with_model_limits
 from mcp_tools.modeladmin.secrets import is_secret_field, is_secret_model, leads_to_secret
 
 T = TypeVar("T")
@@ -72,8 +73,11 @@ class Outline:
         return [*filter(None, [self._first([self.admin.model])]), None]
 
     def _fields(self, admin: Any, rows: list[Any]) -> Fields:
-        attempts = [partial(_form_fields, admin, row) for row in rows]
-        return self._first([*attempts, partial(_declared_fields, admin)]) or {}
+        attempts = [
+            partial(kind, admin, row) for row in rows for kind in (_fixed_fields, _live_fields)
+        ]
+        fields = self._first([*attempts, partial(_declared_fields, admin)])
+        return with_model_limits(fields or {}, admin.model)
 
     def _first(self, attempts: list[Callable[[], T]]) -> T | None:
         alias = router.db_for_write(self.admin.model)
@@ -155,6 +159,21 @@ def _formsets(admin: Any, row: Any) -> list[Any]:
     return list(admin.get_formsets_with_inlines(stand_in(), row))
 
 
+def _fixed_fields(admin: Any, row: Any) -> Fields:
+    with _refusing_queries():
+        return _form_fields(admin, row)
+
+
+def _live_fields(admin: Any, row: Any) -> Fields:
+    """Choices that came from the database would go stale, and may not be every caller's to see."""
+    fields: dict[str, Any] = copy.deepcopy(_form_fields(admin, row))
+    declared = {column.name for column in admin.model._meta.fields if column.choices}
+    for name in fields.keys() - declared:
+        if isinstance(fields[name], forms.ChoiceField) and not hasattr(fields[name], "queryset"):
+            fields[name].choices = []
+    return fields
+
+
 def _form_fields(admin: Any, row: Any) -> Fields:
     request = stand_in()
     names = flatten_fieldsets(admin.get_fieldsets(request, row))
@@ -163,7 +182,6 @@ def _form_fields(admin: Any, row: Any) -> Fields:
     else:
         form = admin.get_form(request, row, change=row is not None, fields=names)
     read_only = admin.get_readonly_fields(request, row)
-    # One that is built without the database has no choices that a caller might not see.
     fields = without_queries(lambda: form().fields) or form.base_fields
     return {name: fields[name] for name in names if name in fields and name not in read_only}
 

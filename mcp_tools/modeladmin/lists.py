@@ -184,6 +184,8 @@ def _own_query(arguments: JSON) -> Query:
 
 def _changelist(page: Page, query: Query) -> Any:
     """The admin ignores what it has no use for, and would show the rows as if they matched."""
+    if "cl" not in page.context and (row := page.context.get("original")) is not None:
+        raise ToolError(f"This admin has no list, but one row. View it with the id {row.pk}.")
     if (changelist := page.context.get("cl")) is None or page.response.status_code != 200:
         raise page.refusal("The admin did not show a list, so this needs a browser.")
     if SEARCH_VAR in query and not changelist.search_fields:

@@ -16,6 +16,7 @@ from django.http import HttpResponse, HttpResponseBase, QueryDict
 from django.template.response import SimpleTemplateResponse
 from django.urls import reverse
 from django.utils import timezone, translation
+from django.utils.cache import add_never_cache_headers
 from django.utils.datastructures import MultiValueDict
 
 from mcp_tools.declarations.context import Context
@@ -127,6 +128,7 @@ def inside_site(
             is_refusal = isinstance(error, SuspiciousOperation)
             outcome.set_exception(ToolError(f"The admin refused: {error}") if is_refusal else error)
             response = HttpResponse(status=400)
+        add_never_cache_headers(response)  # Or a site-wide cache would serve it to a browser.
         response._has_been_logged = True  # type: ignore[attr-defined]
         return response
 

@@ -69,7 +69,10 @@ def _tools(site: Any, labels: list[str] | None, bulk: Bulk, registry: Registry) 
         prefix = f"{site.name}_" if admins[label].model in elsewhere else ""
         for handler in _handlers(admins[label]):
             name = f"{handler.verb}_{prefix}{label.replace('.', '_')}"
-            if bulk.excludes(name):
+            # Where an earlier call has declared it, that call's options stand.
+            if bulk.excludes(name) or (
+                name in taken and taken[name].handler.location == handler.location
+            ):
                 continue
             if problem := _problem(handler, taken.get(name)):
                 location, reason = problem

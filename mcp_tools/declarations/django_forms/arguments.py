@@ -3,17 +3,21 @@
 import inspect
 from typing import Annotated, Any
 
+from django.forms import BaseModelForm
 from pydantic import AfterValidator, ValidationInfo, WithJsonSchema
 
 from mcp_tools.declarations.context import Context
-from mcp_tools.declarations.django_forms.schemas import form_schema
+from mcp_tools.declarations.django_forms.schemas import form_schema, with_model_limits
 from mcp_tools.declarations.django_forms.submissions import Submission, errors_of
 from mcp_tools.declarations.problems import refuse
 
 
 def form_argument(form_class: Any) -> Any:
     """A type that pydantic describes and validates by way of the form."""
-    schema = form_schema(_enabled(form_class.base_fields), is_new=True)
+    fields = _enabled(form_class.base_fields)
+    if issubclass(form_class, BaseModelForm):
+        fields = with_model_limits(fields, form_class._meta.model)
+    schema = form_schema(fields, is_new=True)
     if not form_class.__init__.__module__.startswith("django.forms."):
         schema["additionalProperties"] = True  # It may add fields. validate() refuses the rest.
     wanted = inspect.signature(form_class).parameters.keys() & {"request", "user"}

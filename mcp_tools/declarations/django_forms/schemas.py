@@ -1,5 +1,6 @@
 """A form's fields as JSON Schema."""
 
+import copy
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
@@ -68,6 +69,15 @@ def key_schema(field: Any) -> JSON:
     while field.is_relation:
         field = field.target_field
     return {"type": "integer" if isinstance(field, models.IntegerField) else "string"}
+
+
+def with_model_limits(fields: Mapping[str, forms.Field], model: Any) -> dict[str, forms.Field]:
+    """Copies, to describe. A ModelForm checks its model's validators, but its fields lack them."""
+    copies = {name: copy.copy(field) for name, field in fields.items()}
+    for column in model._meta.fields:
+        if field := copies.get(column.name):
+            field.validators = [*field.validators, *column.validators]
+    return copies
 
 
 def form_schema(fields: Mapping[str, forms.Field], *, is_new: bool) -> JSON:

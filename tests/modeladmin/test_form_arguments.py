@@ -1,0 +1,74 @@
+import datetime
+
+import pytest
+from django import forms
+
+from tests.site.desk.models import Note
+from tests.support.http import text_of
+
+
+class Booking(forms.Form):
+    name = forms.CharField(max_length=10, label="Guest", help_text="As on the passport.")
+    day = forms.DateField(widget=forms.SelectDateWidget)
+    nights = forms.IntegerField(min_value=1, initial=2)
+    meals = forms.MultipleChoiceField(choices=[("b", "Breakfast"), ("d", "Dinner")], required=False)
+    at = forms.TimeField(input_formats=["%H:%M"], required=False)
+
+
+class NoteForm(forms.ModelForm):
+    class Meta:
+        model = Note
+        fields = ["text"]
+
+    def __init__(self, *args, user, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.fields["signature"] = forms.CharField(initial=user.email)
+
+
+@pytest.fixture
+def booked(registry):
+    booked = []
+
+    @registry.tool
+    def book(form: Booking) -> None:
+        booked.append(form.cleaned_data)
+
+    return booked
+
+
+def test_a_sole_forms_fields_are_the_arguments(mcp, booked):
+    schema = mcp.list_tools()[0].input_schema
+    assert schema["required"] == ["name", "day"]
+    assert schema["properties"]["name"] == {
+        "type": "string",
+        "maxLength": 10,
+        "description": "Guest. As on the passport.",
+    }
+    assert not mcp.call_tool("book", name="Ana", day="2027-02-03", meals='["d"]').is_error
+    day = datetime.date(2027, 2, 3)
+    assert booked == [{"name": "Ana", "day": day, "nights": 2, "meals": ["d"], "at": None}]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "problem"),
+    [
+        ({"nights": 0}, "nights: Ensure this value"),
+        ({"pets": 1}, "'pets': Unknown argument"),
+        ({"at": "10:00:30"}, "at: The form is less precise"),
+        ({"day": None}, "day: This field is required."),
+    ],
+)
+def test_errors_come_back_by_field(mcp, booked, arguments, problem):
+    result = mcp.call_tool("book", {"name": "Ana", "day": "2027-02-03", **arguments})
+    assert problem in text_of(result) and not booked
+
+
+def test_a_form_beside_other_arguments_gets_the_user(mcp, registry):
+    @registry.tool
+    def write(note: NoteForm, times: int = 1) -> str:
+        return f"{note.save()} {note.cleaned_data['signature']}" * times
+
+    assert text_of(mcp.call_tool("write", note={"text": "Hi"})) == "Hi clerk@example.com"
+    assert text_of(mcp.call_tool("write", note={"text": "Hi", "signature": "C"})) == "Hi C"
+    assert "note.text: This field is required." in text_of(mcp.call_tool("write", note={}))
+    assert "Unknown argument" in text_of(mcp.call_tool("write", note={"text": "Hi", "x": 1}))
