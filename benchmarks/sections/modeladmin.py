@@ -120,7 +120,7 @@ def run(options: Options) -> None:
     report.heading("An admin as tools")
     report.paragraph(
         f"`register_admin(writes=True)` on {MODELS} models gives a superuser "
-        f"{results[0]['tools']} tools. CPU time in one process, on SQLite, the median of {runs} runs."
+        f"{results[0]['tools']} tools. CPU time, on SQLite, the median of {runs} runs."
     )
     report.table(
         ["Step", "Time (ms)", "Requests to the site", "Queries"],

@@ -40,7 +40,9 @@ class SiteAccess:
         return known[tool]
 
     def _ask(self, context: Context, tools: Iterable[AdminTool]) -> dict[AdminTool, bool]:
-        def work(view: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        def work(
+            view: Any, request: Any, *args: Any, **kwargs: Any
+        ) -> tuple[dict[AdminTool, bool], HttpResponse]:
             if not self._site.has_permission(request):
                 return {}, HttpResponse()
             rights = Rights(request)

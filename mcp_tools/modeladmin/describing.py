@@ -6,7 +6,7 @@ No stored user is involved, so an admin's methods may fail here. Each then has a
 import copy
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -79,7 +79,7 @@ class Outline:
         fields = self._first([*attempts, partial(_declared_fields, admin)])
         return with_model_limits(fields or {}, admin.model)
 
-    def _first(self, attempts: list[Callable[[], T]]) -> T | None:
+    def _first(self, attempts: Sequence[Callable[[], T]]) -> T | None:
         alias = router.db_for_write(self.admin.model)
         for attempt in attempts:
             try:

@@ -143,7 +143,7 @@ class ChangeTool(_FormTool):
         """The form posts every field, and would undo a change made since it was read."""
         alias = router.db_for_write(self.admin.model)
         if connections[alias].in_atomic_block and connections[alias].features.has_select_for_update:
-            rows = QuerySet(self.admin.model, using=alias).filter(pk=key).order_by()
+            rows: QuerySet[Any] = QuerySet(self.admin.model, using=alias).filter(pk=key).order_by()
             list(rows.select_for_update().values_list("pk"))
 
 

@@ -155,7 +155,7 @@ def row_schemas(model: Any) -> JSON:
 
 def findable(site: Any, request: Any, field: Any) -> QuerySet[Any]:
     """A drop-down names all of its choices. These widgets name only what another admin lists."""
-    rows: Any = field.queryset
+    rows: QuerySet[Any] = field.queryset
     is_looked_up = isinstance(widget_of(field), AutocompleteMixin | ForeignKeyRawIdWidget)
     if is_looked_up and site.is_registered(rows.model):
         other = site.get_model_admin(rows.model)

@@ -61,7 +61,7 @@ def described_filters(outline: Outline) -> Iterator[Filter]:
         path, kind = (
             entry if isinstance(entry, list | tuple) else (entry, admin.FieldListFilter.create)
         )
-        path = getattr(path, "name", path)
+        path = str(getattr(path, "name", path))
         if is_secret_path(model, path):
             continue
         field = get_fields_from_path(model, path)[-1]

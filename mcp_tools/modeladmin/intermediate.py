@@ -50,7 +50,7 @@ class WatchedData(QueryDict):
     asked: set[str]
 
     @classmethod
-    def of(cls, data: QueryDict) -> "WatchedData":
+    def of(cls, data: Any) -> "WatchedData":
         watched = cls(mutable=True, encoding=data.encoding)
         watched.update(data)
         return watched

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
-from django.contrib import messages
+from django.contrib.messages import ERROR, INFO, WARNING
 from django.contrib.messages.storage.base import BaseStorage
 from django.core.exceptions import PermissionDenied, SuspiciousOperation
 from django.http import HttpResponse, HttpResponseBase, QueryDict
@@ -46,17 +46,17 @@ class Page:
         url = urlsplit(urljoin(quote(self.request.path), self.response["Location"]))
         return url._replace(path=unquote(url.path))
 
-    def said(self, lowest: int = messages.INFO) -> list[str]:
+    def said(self, lowest: int = INFO) -> list[str]:
         return [text_of(each.message) for each in self.messages if each.level >= lowest]
 
     def check(self) -> None:
         """Raises ToolError if the view reported an error."""
-        if self.said(messages.ERROR) or self.response.status_code >= 400:
+        if self.said(ERROR) or self.response.status_code >= 400:
             raise self.refusal("The admin refused.")
 
     def refusal(self, problem: str) -> ToolError:
         """In the admin's own words, if it gave any."""
-        if said := self.said(messages.WARNING):
+        if said := self.said(WARNING):
             return ToolError("\n".join(said))
         if self.response.status_code >= 400:
             return ToolError(f"{self.response.status_code} {error_text(self.response)}")
@@ -69,7 +69,7 @@ def url_of(site: Any, name: str, *args: str) -> str:
     """The path of one of an admin site's views, not quoted. Raises NoReverseMatch."""
     language = translation.get_language()
     with suppress(LookupError):  # Under i18n_patterns(), "en-us" is served at /en/.
-        language = translation.get_supported_language_variant(language)
+        language = translation.get_supported_language_variant(language or "")
     with (
         nullcontext() if language == translation.get_language() else translation.override(language)
     ):
@@ -134,9 +134,9 @@ def inside_site(
 
     request = SiteRequest(context.request, target)
     request.sign_in(context.user, context.auth)
-    with timezone.override(timezone.get_current_timezone()):
-        with translation.override(translation.get_language()):
-            response = visit(request, around)
+    zone, language = timezone.get_current_timezone(), translation.get_language()
+    with timezone.override(zone), translation.override(language):
+        response = visit(request, around)
     if outcome.done():
         result = outcome.result()
         if response.status_code < 400:
@@ -156,7 +156,7 @@ def _own_messages(request: Any) -> Iterator[BaseStorage]:
     """Apart from those that were waiting for the user, and never left for their browser."""
     original = vars(request).copy()
     request._messages = storage = _Messages(request)
-    storage.level = messages.INFO
+    storage.level = INFO
     try:
         yield storage
     finally:

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from django import forms
 from django.contrib.admin.utils import flatten_fieldsets
-from django.db.models import Model
 
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.django_forms.relations import key_of
@@ -107,7 +106,8 @@ def _initial(form: Any, name: str) -> Any:
     if value in (None, ""):
         return [] if is_many else None
     keys = field.prepare_value(value) if is_many else [field.prepare_value(value)]
-    rows: list[Model] = rows_of(field.queryset.filter(**{f"{key_of(field).name}__in": keys}))
+    choices: Any = field.queryset
+    rows = rows_of(choices.filter(**{f"{key_of(field).name}__in": keys}))
     found = [related(field.prepare_value(row), field.label_from_instance(row)) for row in rows]
     if is_many:
         return found

@@ -1,11 +1,12 @@
 """Which tools an admin site gives. Finding that out makes no query and builds no form."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from django.contrib import admin
 from django.db.models import Model
-from django.urls import NoReverseMatch
+from django.urls import NoReverseMatch, reverse
 
 from mcp_tools.declarations.bulk import Bulk
 from mcp_tools.declarations.registry import Registry
@@ -19,7 +20,6 @@ from mcp_tools.modeladmin.deleting import DeleteTool
 from mcp_tools.modeladmin.describing import Outline
 from mcp_tools.modeladmin.editing import AddTool, ChangeTool
 from mcp_tools.modeladmin.lists import ListTool
-from mcp_tools.modeladmin.pages import url_of
 from mcp_tools.modeladmin.records import ViewTool
 from mcp_tools.modeladmin.secrets import is_secret_model
 
@@ -50,6 +50,11 @@ def register_admin(
 
 
 def _tools(site: Any, labels: list[str] | None, bulk: Bulk, registry: Registry) -> Iterator[Tool]:
+    try:
+        reverse(f"{site.name}:index")
+    except NoReverseMatch:
+        registry.left_out[f"AdminSite {site.name!r}"] = "Its URLs are not in the ROOT_URLCONF."
+        return
     admins = {_label(model): model_admin for model, model_admin in site._registry.items()}
     access, taken = SiteAccess(site), dict(registry.tools)
     # A model that an earlier site has too gets tools under this site's name.
@@ -67,6 +72,7 @@ def _tools(site: Any, labels: list[str] | None, bulk: Bulk, registry: Registry) 
                 registry.left_out[f"{site.name}:{label}"] = reason
             continue
         prefix = f"{site.name}_" if admins[label].model in elsewhere else ""
+        routed = _routed_pages(admins[label])
         for handler in _handlers(admins[label]):
             name = f"{handler.verb}_{prefix}{label.replace('.', '_')}"
             # Where an earlier call has declared it, that call's options stand.
@@ -74,7 +80,7 @@ def _tools(site: Any, labels: list[str] | None, bulk: Bulk, registry: Registry) 
                 name in taken and taken[name].handler.location == handler.location
             ):
                 continue
-            if problem := _problem(handler, taken.get(name)):
+            if problem := _problem(handler, taken.get(name), routed):
                 location, reason = problem
                 registry.left_out.setdefault(location, reason)
                 continue
@@ -97,23 +103,25 @@ def _handlers(model_admin: Any) -> Iterator[AdminTool]:
         )
 
 
-def _problem(handler: AdminTool, rival: Tool | None) -> tuple[str, str] | None:
+def _problem(handler: AdminTool, rival: Tool | None, routed: set[str]) -> tuple[str, str] | None:
     """What is left out, and why."""
     if rival is not None:
         return handler.location, f"{rival.handler.location} has the name {rival.name!r}."
     if not handler.verb.isidentifier():
         return handler.location, "Its function needs a __name__ that can be part of a tool's."
-    site, options = handler.admin.admin_site, handler.admin.opts
-    try:
-        url_of(site, "index")
-    except NoReverseMatch:
-        return f"AdminSite {site.name!r}", "Its URLs are not in the ROOT_URLCONF."
-    try:
-        handler.url(*(["0"] if handler.page in ("change", "delete") else []))
-    except NoReverseMatch:
-        name = f"{options.app_label}_{options.model_name}_{handler.page}"
+    if handler.page not in routed:
+        name = f"{handler.options.app_label}_{handler.options.model_name}_{handler.page}"
         return handler.location, f"Its admin's get_urls() has no usual view named {name!r}."
     return None
+
+
+def _routed_pages(model_admin: Any) -> set[str]:
+    prefix, pages = f"{model_admin.opts.app_label}_{model_admin.opts.model_name}", set()
+    for page, ids in {"changelist": [], "add": [], "change": ["0"], "delete": ["0"]}.items():
+        with suppress(NoReverseMatch):
+            reverse(f"{model_admin.admin_site.name}:{prefix}_{page}", args=ids)
+            pages.add(page)
+    return pages
 
 
 def _label(model: Any) -> str:

@@ -75,7 +75,7 @@ def is_hash(value: Any) -> bool:
 
 @contextmanager
 def secrets_out_of_reach() -> Iterator[None]:
-    """Raises PermissionDenied if the code inside queries a secret model, even if it catches that."""
+    """Raises PermissionDenied if the code inside queries a secret model, caught or not."""
     refusals: list[PermissionDenied] = []
 
     def guard(execute: Any, sql: Any, *args: Any) -> Any:

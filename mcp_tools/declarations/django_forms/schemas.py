@@ -60,7 +60,7 @@ def is_editable(field: forms.Field) -> bool:
 
 
 def choices_in(field: Any) -> dict[Any, str]:
-    pairs = flatten_choices(field.choices)
+    pairs: Any = flatten_choices(field.choices)
     return {_plain(value): text_of(label) for value, label in pairs if value not in ("", None)}
 
 

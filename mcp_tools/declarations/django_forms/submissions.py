@@ -91,11 +91,10 @@ class Submission:
         self, name: str, field: Any, widget: Any, value: Any, *, must_be_exact: bool = False
     ) -> None:
         if isinstance(widget, forms.MultiWidget):
-            values = value if isinstance(value, list | tuple) else widget.decompress(value)
+            values: Any = value if isinstance(value, list | tuple) else widget.decompress(value)
+            suffixes = widget.widgets_names  # type: ignore[attr-defined]
             parts = getattr(field, "fields", None) or [None] * len(widget.widgets)
-            for suffix, *part in zip(
-                widget.widgets_names, parts, widget.widgets, values, strict=False
-            ):
+            for suffix, *part in zip(suffixes, parts, widget.widgets, values, strict=False):
                 self._put(name + suffix, *part, must_be_exact=must_be_exact)
         elif isinstance(widget, forms.CheckboxInput):
             if widget.check_test(value):
