@@ -13,10 +13,11 @@ from django.db import connections, router
 from mcp_tools.declarations.arguments import Tidier
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.django_forms.schemas import key_schema
-from mcp_tools.declarations.handlers import Bound, blame
+from mcp_tools.declarations.handlers import Bound, Contract, blame
 from mcp_tools.declarations.problems import refuse
 from mcp_tools.declarations.results import data_result, text_result
 from mcp_tools.declarations.schemas import published_input
+from mcp_tools.declarations.selection import selectable
 from mcp_tools.modeladmin.describing import Outline
 from mcp_tools.modeladmin.pages import url_of
 from mcp_tools.models import sqlite
@@ -59,9 +60,9 @@ class AdminTool(ABC):
     def location(self) -> str:
         return f"{self.admin.admin_site.name}:{self.options.label}.{self.verb}"
 
-    @property
-    def contract(self) -> "AdminTool":
-        return self
+    @cached_property
+    def contract(self) -> Contract:
+        return selectable(self) if self.hints.get("readOnlyHint") else self
 
     @property
     def description(self) -> str:

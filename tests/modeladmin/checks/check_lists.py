@@ -90,3 +90,9 @@ def test_the_schema_names_the_filters_but_no_rows(boss):
     assert expected <= schema["properties"].keys()
     assert "low = Under ten" in schema["properties"]["band"]["description"]
     assert "Ann" not in str(schema) and "berlin" not in str(schema)
+
+
+def test_only_keeps_the_named_fields(clerk):
+    rows = clerk.value("list_library_book", only=["author.name"], search="Atlas")["results"]
+    assert rows == [{"author": {"name": "Ann Roe"}}]
+    assert clerk.value("view_library_book", id=101, only=["name"]) == {"name": "Atlas"}
