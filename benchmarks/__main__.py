@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.options import Options
-from benchmarks.sections import admin, changes, peers, soak, startup, streams
+from benchmarks.sections import admin, changes, modeladmin, peers, soak, startup, streams
 from tests.support.services import find_program
 
 SECTIONS = {
@@ -17,6 +17,7 @@ SECTIONS = {
     "admin": admin.run,
     "changes": changes.run,
     "startup": startup.run,
+    "modeladmin": modeladmin.run,
 }
 PACKAGES = ["django-mcp-tools", "django", "djangorestframework", "psycopg", "uvicorn", "mcp"]
 

@@ -1,25 +1,15 @@
 """Files as arguments: a name and base64 content."""
 
-import base64
-import mimetypes
 from typing import Any
 
-from django.core.exceptions import SuspiciousFileOperation
-from django.core.files.uploadedfile import SimpleUploadedFile
-
+from mcp_tools.declarations.scalars import Misfit
 from mcp_tools.declarations.unions import closest
+from mcp_tools.declarations.uploads import FILE_SCHEMA, upload
 from mcp_tools.exceptions import InvalidArguments
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import branches
 
-FILE_SCHEMA: JSON = {
-    "type": "object",
-    "properties": {
-        "name": {"type": "string", "description": "The file's name, with its extension."},
-        "content": {"type": "string", "contentEncoding": "base64", "description": "In base64."},
-    },
-    "required": ["name", "content"],
-}
+__all__ = ["FILE_SCHEMA", "with_uploads"]
 
 
 def with_uploads(value: Any, schema: Any, root: JSON, path: str = "") -> Any:
@@ -41,14 +31,8 @@ def with_uploads(value: Any, schema: Any, root: JSON, path: str = "") -> Any:
     return value
 
 
-def _upload(value: Any, path: str) -> SimpleUploadedFile:
+def _upload(value: Any, path: str) -> Any:
     try:
-        name, content = value["name"], value["content"]
-        # Encoders wrap their lines, drop the padding, or write a data: URL.
-        text = "".join(content.rpartition("base64,")[2].split()).rstrip("=")
-        data = base64.b64decode(text + "=" * (-len(text) % 4), altchars="-_", validate=True)
-        kind = mimetypes.guess_type(name)[0] or "application/octet-stream"
-        return SimpleUploadedFile(name, data, kind)
-    except (AttributeError, KeyError, TypeError, ValueError, SuspiciousFileOperation):
-        problem = 'A file is an object with a "name" and its "content" in base64.'
-        raise InvalidArguments([f"{path.lstrip('.')}: {problem}"]) from None
+        return upload(value)
+    except Misfit as misfit:
+        raise InvalidArguments([f"{path.lstrip('.')}: {misfit}"]) from None

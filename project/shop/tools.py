@@ -11,11 +11,13 @@ from pydantic import AliasPath, BaseModel, Field
 
 from mcp_tools import Context, Hint, ToolError, prompt, resource, tool
 from mcp_tools.drf import register_model, register_viewset
+from mcp_tools.modeladmin import register_admin
 from project.shop.api import ProductViewSet
 from project.shop.models import Customer, Line, Order, Product
 
 register_viewset(ProductViewSet, actions=["list", "retrieve", "partial_update"])
 register_model(Customer, fields=["name", "email", "city"])
+register_admin(models=[Order])
 
 
 class LineSummary(BaseModel):

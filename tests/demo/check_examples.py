@@ -17,6 +17,7 @@ from rest_framework.routers import SimpleRouter
 
 import mcp_tools
 from mcp_tools.conf import Settings
+from mcp_tools.modeladmin.base import AdminTool
 from mcp_tools.models import AccessToken
 from mcp_tools.signals import approval_requested, tool_finished
 from mcp_tools.testing import MCPClient
@@ -29,6 +30,7 @@ PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted((ROOT / "docs").g
 PRODUCT = {"sku": "mug", "name": "Mug", "category": "gear", "price": "7.00"}
 # For each tool that an example declares: arguments, and part of the result that they give.
 CALLS = {
+    "sign_up": ({"name": "Ana", "email": "ana@example.com", "city": "Faro"}, "Welcome, Ana."),
     "find_groups": ({"name": "pack"}, '"name":"Packers"'),
     "count_orders": ({"city": "Nowhere"}, "0"),
     "receive_delivery": ({"sku": "teapot", "quantity": 100}, '{"name":"Glass teapot","stock":1'),
@@ -86,7 +88,10 @@ def test_the_examples_run_and_their_tools_work(page, admin_user, request):
     module = run(page)
     assert get_resolver(module).check() == []
     for name in sorted(mcp_tools.registry.tools.keys() - before):
-        arguments, expected = CALLS[name]
+        is_admins = isinstance(mcp_tools.registry.tools[name].handler, AdminTool)
+        if is_admins and not name.startswith("list_"):
+            continue
+        arguments, expected = ({}, '"count":') if is_admins else CALLS[name]
         client = MCPClient(admin_user, answers=ANSWERS.get(name, ()))
         assert expected in text_of(client.call_tool(name, arguments)), name
     for name, test in vars(module).items():
@@ -168,6 +173,17 @@ def test_the_demos_second_login_is_emailed_and_approves_a_price_change(
     version = client.get(link).context["call"].version
     client.post(link, {"decision": "approve", "version": version})
     assert '"assam-100":"5.94"' in text_of(agent.finish(asked["call_id"]))
+
+
+def test_the_demos_admin(admin_user):
+    for name in ("add_shop_order", "mark_shipped_shop_order"):
+        call_command("mcp", "enable", name, stdout=io.StringIO())
+    agent, line = MCPClient(admin_user), {"product": "Glass teapot", "quantity": 2, "price": 24.5}
+    order = agent.call_tool("add_shop_order", customer="Harbour Café", lines=[line])
+    assert order.structured_content["total"] == "49.00"
+    ids = [order.structured_content["id"]]
+    assert "1 marked" in text_of(agent.call_tool("mark_shipped_shop_order", ids=ids))
+    assert agent.call_tool("mark_shipped_shop_order", ids=ids).is_error
 
 
 def test_the_demos_home_and_login(client, admin_client):
