@@ -5,6 +5,8 @@ DJANGO ?= django
 EXTRAS := drf,oauth,otel,redis
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
+# Or each server that a test starts would compile the whole package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-services test-browser test-install test-clients test-sites test-lowest \
 	conformance conformance-server lint benchmark screenshots

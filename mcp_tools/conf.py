@@ -21,6 +21,7 @@ from pydantic import (
 RATE_PATTERN = r"^[1-9][0-9]{0,8}/(s|sec|second|m|min|minute|h|hour|d|day)$"
 TOKEN_AUTHENTICATION = "mcp_tools.auth.TokenAuthentication"
 OAUTH_AUTHENTICATION = "mcp_tools.oauth.authentication.OAuthAuthentication"
+METADATA_URL_NAME = "mcp-resource-metadata"
 READ_SCOPE, WRITE_SCOPE = "mcp:read", "mcp:write"
 
 Rate = Annotated[str, StringConstraints(pattern=RATE_PATTERN)]

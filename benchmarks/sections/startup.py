@@ -1,4 +1,4 @@
-"""What registering viewsets adds to a management command that lists no tools."""
+"""What the app adds to django.setup(), and what viewsets add to a command that lists no tools."""
 
 import os
 import statistics
@@ -14,10 +14,66 @@ from benchmarks.options import Options
 
 VIEWSETS = 50
 MAX_SECONDS = 0.5
+MAX_RATIO = 2
+
+# An installed package has its bytecode.
+_ENVIRONMENT = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
+_TOOL = '''
+from mcp_tools import tool
+
+@tool
+def add(a: int, b: int) -> int:
+    """Add two numbers."""
+    return a + b
+'''
+_SETUP = """
+import sys, time, django, django.conf
+
+stock = "admin auth contenttypes sessions messages staticfiles".split()
+django.conf.settings.configure(
+    INSTALLED_APPS=[*(f"django.contrib.{app}" for app in stock), *sys.argv[1:]],
+    DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}},
+)
+django.setup()
+print(time.process_time())
+"""
 
 
 def run(options: Options) -> None:
     runs = 3 if options.quick else 9
+    report.heading("Start-up")
+    _report_setup(runs)
+    _report_viewsets(runs)
+
+
+def _report_setup(runs: int) -> None:
+    report.progress("Timing django.setup()")
+    with tempfile.TemporaryDirectory(prefix="mcp-benchmark-") as folder:
+        Path(folder, "shop").mkdir()
+        Path(folder, "shop/tools.py").write_text(_TOOL)
+
+        def measure(*apps: str) -> float:
+            command = [sys.executable, "-c", _SETUP, *apps]
+            return float(subprocess.check_output(command, cwd=folder, env=_ENVIRONMENT))
+
+        # The first pair compiles the bytecode.
+        pairs = [(measure(), measure("mcp_tools", "shop")) for _ in range(runs + 1)][1:]
+    stock, ours = map(statistics.median, zip(*pairs, strict=True))
+    report.paragraph(
+        f"CPU time of a process that runs `django.setup()`, the median of {runs} alternating runs."
+    )
+    report.table(
+        ["Project", "Time (ms)"],
+        [
+            ["As `startproject` makes it", f"{stock * 1e3:,.0f}"],
+            ["With this app and one tool", f"{ours * 1e3:,.0f}"],
+        ],
+    )
+    target = f"`django.setup()` costs at most {MAX_RATIO}x a stock project's"
+    report.targets([(target, f"{ours / stock:.2f}x", ours / stock <= MAX_RATIO)])
+
+
+def _report_viewsets(runs: int) -> None:
     report.progress("Timing manage.py check")
     with tempfile.TemporaryDirectory(prefix="mcp-benchmark-") as folder:
         plain, registered = projects = Path(folder, "plain"), Path(folder, "registered")
@@ -30,7 +86,6 @@ def run(options: Options) -> None:
         script = "from mcp_tools import registry; print(len(registry.tools))"
         tools = {each: int(_manage(each, "shell", "-v0", "-c", script)) for each in projects}
     without, with_them = (statistics.median(times[project]) for project in projects)
-    report.heading("Start-up")
     report.paragraph(
         f"Wall time of `manage.py check`, the median of {runs} alternating runs. Both projects "
         f"install the app and route {VIEWSETS} `ModelViewSet`s, each with its own model and "
@@ -55,7 +110,7 @@ def _time_check(project: Path) -> float:
 
 
 def _manage(project: Path, *arguments: str) -> str:
-    env = {**os.environ, "DJANGO_SETTINGS_MODULE": "settings"}
+    env = {**_ENVIRONMENT, "DJANGO_SETTINGS_MODULE": "settings"}
     command = [sys.executable, "manage.py", *arguments]
     done = subprocess.run(command, cwd=project, env=env, capture_output=True, text=True)
     if done.returncode:

@@ -17,9 +17,8 @@ from django.utils.translation import gettext_lazy as _
 from django.views.decorators.debug import sensitive_post_parameters
 from django.views.decorators.http import require_POST
 
-from mcp_tools.admin import console_stream, tool_lists
+from mcp_tools.admin import tool_lists
 from mcp_tools.admin.base import badge, shown_time
-from mcp_tools.admin.console import Console
 from mcp_tools.admin.tool_actions import ToolActions
 from mcp_tools.admin.tool_pages import ToolSettingForm, describe, in_effect, overrides_of
 from mcp_tools.admin.writes import queued
@@ -147,6 +146,10 @@ class ToolSettingAdmin(ToolActions):
 
     @method_decorator(sensitive_post_parameters())
     def try_view(self, request: HttpRequest, pk: int) -> Any:
+        # Not at start-up, as they bring the whole server.
+        from mcp_tools.admin import console_stream
+        from mcp_tools.admin.console import Console
+
         if not self.has_try_permission(request):
             raise PermissionDenied
         setting = self._get_or_404(request, pk)

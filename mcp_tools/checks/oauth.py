@@ -12,8 +12,13 @@ from django.template.loader import get_template
 from django.urls import NoReverseMatch, Resolver404, get_script_prefix, resolve, reverse
 from django.utils.module_loading import import_string
 
-from mcp_tools.conf import OAUTH_AUTHENTICATION, READ_SCOPE, WRITE_SCOPE, get_settings
-from mcp_tools.http.authentication import METADATA_URL_NAME
+from mcp_tools.conf import (
+    METADATA_URL_NAME,
+    OAUTH_AUTHENTICATION,
+    READ_SCOPE,
+    WRITE_SCOPE,
+    get_settings,
+)
 from mcp_tools.http.routes import all_views
 from mcp_tools.oauth import TOOLKIT_SETTINGS
 

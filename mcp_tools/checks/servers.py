@@ -1,6 +1,5 @@
 """Checks on how the endpoints are served."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -11,8 +10,7 @@ from django.core.checks import CheckMessage, Warning
 from django.db import connections, router
 from django.urls import Resolver404, resolve
 
-from mcp_tools.http.routes import all_views
-from mcp_tools.http.views import Endpoint
+from mcp_tools.http.routes import all_views, registry_of
 from mcp_tools.models import ToolCall
 
 
@@ -29,10 +27,10 @@ def check_hidden_endpoints(**kwargs: Any) -> list[CheckMessage]:
 
 def _hidden_endpoints() -> Iterator[tuple[str, str]]:
     for view, route in all_views():
-        if isinstance(inspect.unwrap(view), Endpoint) and "<" not in route:
+        if registry_of(view) and "<" not in route:
             with suppress(Resolver404):  # Its prefix is a regular expression.
                 match = resolve(f"/{route}")
-                if not isinstance(inspect.unwrap(match.func), Endpoint):
+                if not registry_of(match.func):
                     yield route, f"the pattern {match.route!r}"
 
 

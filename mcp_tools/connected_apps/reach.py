@@ -2,11 +2,13 @@
 
 from django.utils.translation import gettext as _
 
+from mcp_tools.calls import catalog
 from mcp_tools.calls.access import Gate
+from mcp_tools.calls.callers import Caller
 from mcp_tools.http.routes import endpoint_path, registries
 from mcp_tools.models import AccessToken
 from mcp_tools.protocol.clients import Client
-from mcp_tools.server.local import LocalTransport
+from mcp_tools.protocol.revisions import LATEST
 from mcp_tools.site.requests import make_request
 
 
@@ -17,7 +19,7 @@ def warning_for(token: AccessToken) -> str:
     refusals = dict.fromkeys(token.tools, "There is no such tool.")
     for registry in registries().values():
         request = make_request(token.user, token, endpoint_path(registry))
-        caller = LocalTransport(registry, request, Client()).caller()
+        caller = Caller(registry, catalog.load(), request, LATEST, Client())
         gate = Gate(caller)
         for entry in caller.catalog.entries(registry):
             if entry.label in refusals:

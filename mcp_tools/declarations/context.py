@@ -2,13 +2,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
 
 from django.http import HttpRequest
-from mcp_types import CreateMessageResult, LoggingLevel, Root
 from pydantic import BaseModel
 
 from mcp_tools.declarations import questions
 from mcp_tools.declarations.questions import Answer, Pending, Question
-from mcp_tools.protocol import JSON
-from mcp_tools.protocol.clients import LOG_LEVELS, Client
+from mcp_tools.protocol import JSON, wire_types
+from mcp_tools.protocol.clients import LOG_LEVELS, Client, LoggingLevel
 
 if TYPE_CHECKING:
     from django.contrib.auth.models import _AnyUser
@@ -135,13 +134,13 @@ class Context:
         system: str | None = None,
         max_tokens: int = 1000,
         key: str | None = None,
-    ) -> CreateMessageResult:
+    ) -> "wire_types.CreateMessageResult":
         """Ask the client's model. The specification deprecates this."""
         question = questions.sampling_question(prompt, system, max_tokens)
-        result: CreateMessageResult = self._call.ask(question, key)
+        result: wire_types.CreateMessageResult = self._call.ask(question, key)
         return result
 
-    def roots(self, *, key: str | None = None) -> list[Root]:
+    def roots(self, *, key: str | None = None) -> "list[wire_types.Root]":
         """Ask for the client's folders. The specification deprecates this."""
         return list(self._call.ask(questions.roots_question(), key))
 

@@ -1,7 +1,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
-from mcp_types import ToolAnnotations
+from mcp_tools.protocol import wire_types
 
 
 class Hint(Mapping[str, bool]):
@@ -47,8 +47,8 @@ Hint.OPEN_WORLD = Hint({"openWorldHint": True})
 
 def hints_in(annotations: Any) -> Mapping[str, Any]:
     """What a tool's `annotations` option says, under the names that clients know."""
-    if isinstance(annotations, ToolAnnotations):
-        return annotations.model_dump(mode="json", by_alias=True, exclude_none=True)
-    if not isinstance(annotations, Mapping):
+    if isinstance(annotations, Mapping):
+        return annotations
+    if not isinstance(annotations, wire_types.ToolAnnotations):
         raise ValueError("annotations must be Hint flags joined with |, or a mapping.")
-    return annotations
+    return annotations.model_dump(mode="json", by_alias=True, exclude_none=True)

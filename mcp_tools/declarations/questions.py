@@ -7,7 +7,6 @@ from functools import cached_property
 from hashlib import sha256
 from typing import Any, Generic, Literal, TypeVar, cast
 
-import mcp_types
 from pydantic import BaseModel
 
 from mcp_tools.declarations.adapters import adapter_for
@@ -16,7 +15,7 @@ from mcp_tools.declarations.forms import YES_OR_NO, form_of_model, form_of_schem
 from mcp_tools.declarations.results import jsonable
 from mcp_tools.declarations.schemas import raw_validator
 from mcp_tools.exceptions import InvalidArguments
-from mcp_tools.protocol import JSON
+from mcp_tools.protocol import JSON, wire_types
 
 T = TypeVar("T")
 
@@ -76,7 +75,7 @@ def form_question(message: str, schema: type[BaseModel] | JSON | None) -> Questi
     is_yes_or_no = not form["properties"]
 
     def read(result: JSON) -> Answer[Any]:
-        reply = mcp_types.ElicitResult.model_validate(result)
+        reply = wire_types.ElicitResult.model_validate(result)
         if reply.action != "accept":
             return Answer(reply.action, None)
         content = result.get("content") or {}  # As it was sent, with every digit.
@@ -107,7 +106,7 @@ def url_question(message: str, url: str) -> Question:
     return Question(
         "elicitation/create",
         {"mode": "url", "message": message, "url": url},
-        lambda result: Answer(mcp_types.ElicitResult.model_validate(result).action, None),
+        lambda result: Answer(wire_types.ElicitResult.model_validate(result).action, None),
     )
 
 
@@ -117,9 +116,9 @@ def sampling_question(prompt: str, system: str | None, max_tokens: int) -> Quest
     return Question(
         "sampling/createMessage",
         params if system is None else {**params, "systemPrompt": system},
-        mcp_types.CreateMessageResult.model_validate,
+        wire_types.CreateMessageResult.model_validate,
     )
 
 
 def roots_question() -> Question:
-    return Question("roots/list", {}, lambda r: mcp_types.ListRootsResult.model_validate(r).roots)
+    return Question("roots/list", {}, lambda r: wire_types.ListRootsResult.model_validate(r).roots)

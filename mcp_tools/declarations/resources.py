@@ -3,13 +3,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from mcp_types import ReadResourceResult
-
 from mcp_tools.declarations.completions import Completable
 from mcp_tools.declarations.handlers import blame
 from mcp_tools.declarations.results import as_text, json_text, wire, within_limit
 from mcp_tools.files.results import ReturnedFile
-from mcp_tools.protocol import JSON
+from mcp_tools.protocol import JSON, wire_types
 from mcp_tools.protocol.uris import URITemplate
 
 
@@ -44,7 +42,7 @@ class Resource(Completable):
         return {**definition, "mimeType": self.mime_type} if self.mime_type else definition
 
     def result(self, value: Any, uri: str) -> JSON:
-        if isinstance(value, ReadResourceResult):
+        if isinstance(value, wire_types.ReadResourceResult):
             return wire(value)
         if isinstance(value, ReturnedFile):
             content = value.contents()

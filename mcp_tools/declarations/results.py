@@ -7,7 +7,6 @@ from enum import Enum
 from types import GenericAlias, UnionType
 from typing import Any, Union, get_args, get_origin
 
-import mcp_types
 from django.core.files import File
 from django.db.models import Model, QuerySet
 from django.http import HttpRequest, HttpResponseBase
@@ -24,11 +23,8 @@ from mcp_tools.declarations.problems import Path
 from mcp_tools.declarations.schemas import is_finite, published_output
 from mcp_tools.exceptions import ToolError
 from mcp_tools.files.results import ReturnedFile, is_file
-from mcp_tools.protocol import JSON
+from mcp_tools.protocol import JSON, wire_types
 
-CONTENT_BLOCKS = get_args(mcp_types.ContentBlock)
-
-_BLOCKS = (*CONTENT_BLOCKS, ReturnedFile)
 _PLAIN = frozenset({bool, dict, float, int, str, type(None)})
 
 
@@ -68,7 +64,7 @@ class Returns:
         )
 
     def tool_result(self, value: Any) -> JSON:
-        if isinstance(value, mcp_types.CallToolResult):
+        if isinstance(value, wire_types.CallToolResult):
             if self.schema and not value.is_error:  # The promise stands, however it is packed.
                 self.data(value.structured_content)
             return ready_result(value)
@@ -80,7 +76,7 @@ class Returns:
             if value is None and bare(self.annotation) in (None, type(None)):
                 return text_result("Done.")
             items = value if isinstance(value, list | tuple) else [value]
-            if any(isinstance(item, _BLOCKS) for item in items):
+            if any(isinstance(item, (wire_types.ContentBlock, ReturnedFile)) for item in items):
                 return _with_wrapped_text({"content": [content_block(item) for item in items]})
         return self._data_result(value)
 
@@ -166,7 +162,7 @@ def error_result(message: str) -> JSON:
 
 
 def content_block(item: Any) -> JSON:
-    if isinstance(item, CONTENT_BLOCKS):
+    if isinstance(item, wire_types.ContentBlock):
         block = wire(item)
         within_limit(block.get("resource", block).get("text", ""))
         return block
@@ -204,7 +200,7 @@ def _encodable(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def ready_result(value: mcp_types.CallToolResult) -> JSON:
+def ready_result(value: "wire_types.CallToolResult") -> JSON:
     result = {**wire(value), "content": [content_block(block) for block in value.content]}
     if not result["content"] and "structuredContent" in result:
         # Otherwise a revision without structured content would be sent nothing at all.

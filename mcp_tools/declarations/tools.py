@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any, Literal, TypedDict
 
 from django.utils.functional import Promise
-from mcp_types import Icon, ToolAnnotations
 from pydantic_core import from_json
 
 from mcp_tools.conf import RATE_PATTERN, get_settings
@@ -13,7 +12,7 @@ from mcp_tools.declarations.handlers import Handler, blame
 from mcp_tools.declarations.hints import hints_in
 from mcp_tools.declarations.permissions import Permission, Rules
 from mcp_tools.declarations.results import json_text, jsonable, wire
-from mcp_tools.protocol import JSON
+from mcp_tools.protocol import JSON, wire_types
 from mcp_tools.protocol.headers import Mirrors, find_mirrors
 from mcp_tools.protocol.revisions import OLDEST, REVISIONS, Revision
 
@@ -32,12 +31,12 @@ class Options(TypedDict, total=False):
     title: Text
     description: Text
     permission: Rules
-    icons: Sequence[Icon | JSON]
+    icons: "Sequence[wire_types.Icon | JSON]"
     meta: Mapping[str, Any]
 
 
 class ToolOptions(Options, total=False):
-    annotations: Mapping[str, Any] | ToolAnnotations
+    annotations: "Mapping[str, Any] | wire_types.ToolAnnotations"
     enabled: bool
     atomic: bool
     timeout: float | None
@@ -58,7 +57,7 @@ class Declaration:
     title: Text = ""
     description: Text = ""
     permission: Rules = None
-    icons: Sequence[Icon | JSON] = ()
+    icons: "Sequence[wire_types.Icon | JSON]" = ()
     meta: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -99,7 +98,7 @@ class Declaration:
 
     @cached_property
     def _icons(self) -> list[JSON]:
-        return [wire(Icon.model_validate(icon)) for icon in self.icons or ()]
+        return [wire(wire_types.Icon.model_validate(icon)) for icon in self.icons or ()]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

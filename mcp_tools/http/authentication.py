@@ -13,10 +13,13 @@ from rest_framework.request import Request
 
 from mcp_tools.auth import bearer_token
 from mcp_tools.calls.callers import set_user
-from mcp_tools.conf import OAUTH_AUTHENTICATION, TOKEN_AUTHENTICATION, get_settings
+from mcp_tools.conf import (
+    METADATA_URL_NAME,
+    OAUTH_AUTHENTICATION,
+    TOKEN_AUTHENTICATION,
+    get_settings,
+)
 from mcp_tools.protocol.errors import InsufficientScope, InvalidRequest, MCPError, Unauthenticated
-
-METADATA_URL_NAME = "mcp-resource-metadata"
 
 # These look at nothing but the Authorization header.
 _HEADER_ONLY = {

@@ -10,7 +10,6 @@ from django.http import HttpRequest
 from django.urls import URLResolver, get_resolver, get_script_prefix
 
 from mcp_tools.declarations.registry import Registry, discovered, registry
-from mcp_tools.http.views import Endpoint
 
 
 def routed() -> dict[Registry, str]:
@@ -20,6 +19,13 @@ def routed() -> dict[Registry, str]:
 
 def all_views() -> Iterator[tuple[Any, str]]:
     return _walk(get_resolver().url_patterns if getattr(settings, "ROOT_URLCONF", None) else [], "")
+
+
+def registry_of(view: Any) -> Registry | None:
+    """None unless the view is an endpoint, with or without decorators."""
+    from mcp_tools.http.views import Endpoint  # Not at start-up, as it brings the whole server.
+
+    return endpoint.registry if isinstance(endpoint := inspect.unwrap(view), Endpoint) else None
 
 
 def registries() -> dict[str, Registry]:
@@ -41,8 +47,8 @@ def canonical_url(request: HttpRequest, path_info: str) -> str:
 def _endpoints(resolver: URLResolver) -> dict[Registry, str]:
     found: dict[Registry, str] = {}
     for view, route in _walk(resolver.url_patterns, ""):
-        if isinstance(endpoint := inspect.unwrap(view), Endpoint):
-            found.setdefault(endpoint.registry, route)
+        if served := registry_of(view):
+            found.setdefault(served, route)
     return found
 
 

@@ -3,7 +3,7 @@
 from django.apps import apps
 from django.urls import URLPattern, URLResolver, include, path, re_path
 
-from mcp_tools.http.authentication import METADATA_URL_NAME
+from mcp_tools.conf import METADATA_URL_NAME
 from mcp_tools.oauth.cors import for_allowed_origins
 from mcp_tools.oauth.metadata import resource_metadata
 

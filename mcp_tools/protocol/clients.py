@@ -1,13 +1,14 @@
 """What a client says about itself, in the handshake or on each stateless request."""
 
 from dataclasses import dataclass, field
-from typing import Any, get_args
-
-from mcp_types import LoggingLevel
+from typing import Any, Literal, get_args
 
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InvalidParams
 
+LoggingLevel = Literal[
+    "debug", "info", "notice", "warning", "error", "critical", "alert", "emergency"
+]
 LOG_LEVELS: tuple[str, ...] = get_args(LoggingLevel)
 
 

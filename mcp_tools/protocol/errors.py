@@ -2,15 +2,13 @@
 
 from typing import Any
 
-import mcp_types
-
 from mcp_tools.protocol import JSON
 
 
 class MCPError(Exception):
     """A request that ends in a JSON-RPC error instead of a result."""
 
-    code: int = mcp_types.INTERNAL_ERROR
+    code: int = -32603
     status: int = 200
 
     def __init__(
@@ -26,31 +24,31 @@ class MCPError(Exception):
 
 
 class ParseError(MCPError):
-    code, status = mcp_types.PARSE_ERROR, 400
+    code, status = -32700, 400
 
 
 class InvalidRequest(MCPError):
-    code, status = mcp_types.INVALID_REQUEST, 400
+    code, status = -32600, 400
 
 
 class MethodNotFound(MCPError):
-    code = mcp_types.METHOD_NOT_FOUND
+    code = -32601
 
 
 class InvalidParams(MCPError):
-    code = mcp_types.INVALID_PARAMS
+    code = -32602
 
 
 class HeaderMismatch(MCPError):
-    code, status = mcp_types.HEADER_MISMATCH, 400
+    code, status = -32020, 400
 
 
 class MissingCapability(MCPError):
-    code, status = mcp_types.MISSING_REQUIRED_CLIENT_CAPABILITY, 400
+    code, status = -32021, 400
 
 
 class UnsupportedVersion(MCPError):
-    code, status = mcp_types.UNSUPPORTED_PROTOCOL_VERSION, 400
+    code, status = -32022, 400
 
 
 class Unauthenticated(InvalidRequest):

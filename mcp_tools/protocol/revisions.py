@@ -5,9 +5,7 @@ Code outside this package asks a revision what it can do. It never compares date
 
 from dataclasses import dataclass
 
-from mcp_types import INVALID_PARAMS
-
-from mcp_tools.protocol.errors import UnsupportedVersion, quoted
+from mcp_tools.protocol.errors import InvalidParams, UnsupportedVersion, quoted
 
 _SHARED_METHODS = frozenset(
     {
@@ -88,7 +86,7 @@ REVISIONS = {
             has_sessions=False,
             has_schema_references=True,
             has_tasks=True,
-            resource_not_found=INVALID_PARAMS,
+            resource_not_found=InvalidParams.code,
         ),
     )
 }

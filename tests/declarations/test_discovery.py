@@ -70,3 +70,12 @@ def test_the_extras_are_optional(start):
     done = start({"tools.py": TOOL.format("plain"), "urls.py": urls}, script=script)
     assert done.stdout == "plain\nchecked\n", done.stderr
     assert "Install django-mcp-tools with its extra: [drf]" in done.stderr
+
+
+def test_start_up_leaves_the_server_and_its_libraries_for_later(start):
+    late = {"jsonschema", "mcp_types", "mcp_tools.server.dispatch", "rest_framework.serializers"}
+    script = START.replace("APPS=[", 'APPS=["django.contrib.admin", ', 1)
+    script += f"print(sorted(sys.modules.keys() & {late}))"
+    tools = "from mcp_tools import Context, Hint, tool\n@tool(annotations=Hint.READ_ONLY)\n"
+    done = start({"tools.py": f"{tools}def add(a: int, ctx: Context) -> dict: ..."}, script=script)
+    assert done.stdout == "add\n[]\n", done.stderr
