@@ -32,6 +32,14 @@ _USER_IN_URL = re.compile(r"(://(?:[^\s/?#:]*:)?)([^\s/?#]+)(?=@)")
 _HEADER = re.compile(r"(?:set-)?cookie|(?:proxy-)?authorization|(?:x|api)-[\w-]{1,60}", re.I)
 # The value ends where a quoted shell argument does.
 _HEADER_LINE = re.compile(rf"(?<![\w-])({_HEADER.pattern})(: *)((?:(?!['\"] -)[^\r\n])+)", re.I)
+# A line of YAML, or an entry of a printed dict. In "password: This is required." nothing is secret.
+_ENTRY = re.compile(
+    r"""(?P<name>^[ \t-]*+[\w.-]{1,80}|["'][\w.-]{1,80}["']):[ \t]+
+    (?: "(?P<double>(?:[^"\\\n]|\\.)++)"
+      | '(?P<single>(?:[^'\\\n]|\\.)++)'
+      | (?P<bare>[^\s"'{\[]\S*+)(?=[ \t\r]*$))""",
+    re.MULTILINE | re.VERBOSE,
+)
 _PARAMETER = re.compile(r"(?<![\w.%\[\]-])[\w.%\[\]-]{1,80}=")
 _VALUE = re.compile(r""""[^"]*"|'[^']*'|[^\s&;#"']*""")
 
@@ -52,7 +60,7 @@ def is_secret_header(name: str) -> bool:
 
 
 def mask_text(text: str, hide: Hide = lambda secret: MASK) -> str:
-    """Without our own tokens, or the credentials in a URL, a header line or `name=value`."""
+    """Without our own tokens, or the credentials in a URL or a header, or beside their name."""
     if PREFIX in text:
         text = _OWN_TOKEN.sub(lambda match: hide(match[0]), text)
     if ":" in text:
@@ -61,7 +69,16 @@ def mask_text(text: str, hide: Hide = lambda secret: MASK) -> str:
             lambda line: line[1] + line[2] + hide(line[3]) if is_secret_name(line[1]) else line[0],
             text,
         )
+        text = _ENTRY.sub(lambda entry: _mask_entry(entry, hide), text)
     return _mask_parameters(text, hide) if "=" in text else text
+
+
+def _mask_entry(entry: re.Match[str], hide: Hide) -> str:
+    if not is_secret_name(entry["name"]):
+        return entry[0]
+    secret = entry["double"] or entry["single"] or entry["bare"]
+    before, _, after = entry[0].rpartition(secret)
+    return before + hide(secret) + after
 
 
 def _mask_parameters(text: str, hide: Hide) -> str:

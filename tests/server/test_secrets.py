@@ -106,6 +106,14 @@ def test_a_credential_is_masked_wherever_it_is_wrapped(stored, data):
     assert "hunter2" not in str(stored(data, "hunter2hunter2 is unknown."))
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["db:\n  password: {}\n  port: 5", '- api_key: "{}" # old', "Sent {{'token': '{}', 'n': 'b'}}"],
+)
+def test_a_secret_after_a_colon_is_masked(stored, text):
+    assert stored(text.format("hunter2"), text.format("other")) == (text.format(MASK),) * 2
+
+
 def test_our_own_token_is_masked_anywhere(stored, mcp, clerk):
     secret = AccessToken.objects.issue(clerk)[1]
     data, detail = stored({"note": f"Use {secret}.", secret: secret}, f"Bad: {secret}")
@@ -122,6 +130,7 @@ def test_our_own_token_is_masked_anywhere(stored, mcp, clerk):
         "[Draft] The author: Ann. 1+1=2, 100%",
         "mcp_tools_accesstoken_changelist_with_a_very_long_name",
         ["key", "ring"],
+        "password: This field is required.\nauthor: Ann",
     ],
     ids=str,
 )
