@@ -41,9 +41,13 @@ FROM generate_series(1, %(rows)s) AS n,
 
 # One change for each call, so that a search for an object has as many rows again to go through.
 _INSERT_CHANGES = """
-INSERT INTO mcp_tools_change (call_id, action, database, model, object_pk, name, keywords, fields)
+INSERT INTO mcp_tools_change (
+    call_id, action, database, model, object_pk, name, keywords, search_text, fields
+)
 SELECT id, 'updated', 'default', 'host.Product', key, 'Item ' || word,
-    'Item ' || word || E'\\nSKU-' || key, '[{"name": "stock", "old": 5, "new": 4}]'
+    'Item ' || word || E'\\nSKU-' || key,
+    regexp_replace('sku-' || key || E'\\nitem ' || word, '([0-9]+)', '<\\1>', 'g'),
+    '[{"name": "stock", "old": 5, "new": 4}]'
 FROM mcp_tools_toolcall,
     LATERAL (SELECT mod(id, 50000)::text AS key) AS product,
     LATERAL (SELECT left(md5('name' || key), 10) AS word) AS naming

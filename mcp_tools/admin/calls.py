@@ -62,7 +62,7 @@ class ToolCallAdmin(ReadOnlyAdmin):
         "error. Among one tool's calls, by argument too."
     )
     show_full_result_count = False
-    fields = readonly_fields = (
+    readonly_fields = (
         *("when", "name", "result", "detail", "reference", "shown_arguments"),
         *("username", "token_name", "client", "revision", "duration", "result_size"),
         *("approver", "call_id", "shown_rounds"),
@@ -77,6 +77,14 @@ class ToolCallAdmin(ReadOnlyAdmin):
     def get_queryset(self, request: HttpRequest) -> QuerySet[ToolCall]:
         end_unanswered(limit=200)
         return super().get_queryset(request)
+
+    def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
+        """Without the empty rows, which would push what the call changed off the screen."""
+        optional = ("detail", "reference", "token_name", "approver")
+        empty = {name for name in optional if not getattr(obj, name, True)}
+        if obj and not obj.rounds:
+            empty.add("shown_rounds")
+        return [name for name in self.readonly_fields if name not in empty]
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
         return CallChangeList
@@ -127,7 +135,7 @@ class ToolCallAdmin(ReadOnlyAdmin):
 
     @admin.display(description=_("rounds"))
     def shown_rounds(self, call: ToolCall) -> str:
-        return rounds_list(call) or self.get_empty_value_display()
+        return rounds_list(call)
 
     @admin.display(description=_("arguments"))
     def shown_arguments(self, call: ToolCall) -> str:

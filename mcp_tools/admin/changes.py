@@ -1,5 +1,7 @@
 """Showing what a call changed to one member of staff, who may not be allowed to see it all."""
 
+from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 from django.apps import apps
@@ -8,12 +10,13 @@ from django.contrib.admin.utils import quote
 from django.contrib.auth import get_permission_codename
 from django.core.exceptions import FieldDoesNotExist
 from django.db import router
+from django.db.models import DateTimeField, ForeignKey
 from django.http import HttpRequest
 from django.urls import NoReverseMatch, reverse
 from django.utils.http import urlencode
 from django.utils.text import capfirst
 
-from mcp_tools.admin.base import pretty
+from mcp_tools.admin.base import pretty, shown_time
 from mcp_tools.calls.changes import data
 from mcp_tools.calls.changes.data import Changes, FieldChange, RowChange
 from mcp_tools.calls.secret_text import MASK
@@ -75,38 +78,68 @@ def _row(row: RowChange, site: AdminSite, calls_url: str) -> dict[str, Any]:
         "pk": row["pk"],
         "name": "" if row["name"] == f"{shown['model']} {row['pk']}" else row["name"],
         "database": "" if is_usual else row["database"],
-        "fields": [_field(model, field) for field in row["fields"]],
+        "fields": [_field(model, field, site) for field in row["fields"]],
     }
     if model and row["pk"] != MASK:
         if is_usual and row["action"] != Action.DELETED:
-            page = f"{model._meta.app_label}_{model._meta.model_name}_change"
-            shown["url"] = _url(site, page, quote(row["pk"]))
+            shown["url"] = _object_url(model, row["pk"], site)
         reference = f"{row['model']}:{row['pk']}"
         query = urlencode({"q": f'"{reference}"' if " " in reference else reference})
         shown["calls_url"] = calls_url and f"{calls_url}?{query}"
     return shown
 
 
-def _field(model: Any, field: FieldChange) -> dict[str, Any]:
-    values: dict[str, Any] = {**field}
+def _field(model: Any, change: FieldChange, site: AdminSite) -> dict[str, Any]:
+    values: dict[str, Any] = {**change}
+    field = _find_field(model, change["name"])
+    sides: dict[str, Any] = {
+        side: _value(field, values[side], site) for side in ("old", "new") if side in values
+    }
+    for side in ("added", "removed"):
+        sides[side] = [_value(field, key, site) for key in values.get(side, ())]
     return {
-        "label": _label(model, field["name"]),
-        **{side: _value(values[side]) for side in ("old", "new") if side in values},
-        **{side: ", ".join(map(str, values.get(side, ()))) for side in ("added", "removed")},
+        "label": _label(model, change["name"]),
+        "looks_unchanged": "old" in sides and sides["old"] == sides.get("new"),
+        **sides,
     }
 
 
-def _value(value: Any) -> dict[str, Any]:
-    if isinstance(value, str):
-        return {"text": value, "is_empty": not value}
-    return {"text": pretty(value), "is_null": value is None}
+def _value(field: Any, value: Any, site: AdminSite) -> dict[str, Any]:
+    """As the object's own page would show it, where that takes no query."""
+    text = value if isinstance(value, str) else pretty(value)
+    shown = {"text": text, "is_null": value is None, "is_empty": value == ""}
+    if field is None or value in (None, MASK):
+        return shown
+    if field.is_relation:
+        if field.related_model and _holds_primary_keys(field):
+            shown["url"] = _object_url(field.related_model, text, site)
+    elif isinstance(field, DateTimeField):
+        with suppress(ValueError, OverflowError):  # It may have been another kind of field then.
+            shown["text"] = shown_time(datetime.fromisoformat(text))
+    elif isinstance(field.choices, list):  # Choices from a function may need a query.
+        label = next((label for key, label in field.flatchoices if str(key) == text), text)
+        if str(label) != text:
+            shown["text"] = f"{label} ({text})"
+    return shown
+
+
+def _holds_primary_keys(field: Any) -> bool:
+    return not isinstance(field, ForeignKey) or field.target_field.primary_key
+
+
+def _find_field(model: Any, name: str) -> Any:
+    try:
+        return model._meta.get_field(name) if model else None
+    except FieldDoesNotExist:  # It has left the code since.
+        return None
 
 
 def _label(model: Any, name: str) -> Any:
-    try:
-        return capfirst(model._meta.get_field(name).verbose_name) if model else name
-    except (FieldDoesNotExist, AttributeError):  # The field has left the code since.
-        return name
+    return capfirst(getattr(_find_field(model, name), "verbose_name", None)) or name
+
+
+def _object_url(model: Any, pk: str, site: AdminSite) -> str:
+    return _url(site, f"{model._meta.app_label}_{model._meta.model_name}_change", quote(pk))
 
 
 def _url(site: AdminSite, page: str, *args: Any) -> str:

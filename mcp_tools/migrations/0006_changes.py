@@ -21,13 +21,14 @@ class Migration(migrations.Migration):
                 ('object_pk', models.CharField(blank=True, max_length=200, verbose_name='primary key')),
                 ('name', models.CharField(blank=True, max_length=200, verbose_name='name')),
                 ('keywords', models.TextField(blank=True, verbose_name='keywords')),
+                ('search_text', models.CharField(blank=True, max_length=300)),
                 ('fields', models.JSONField(default=list, verbose_name='fields')),
                 ('count', models.PositiveBigIntegerField(null=True, verbose_name='rows')),
                 ('call', models.ForeignKey(on_delete=django.db.models.deletion.CASCADE, related_name='changes', to='mcp_tools.toolcall')),
             ],
             options={
                 'default_permissions': (),
-                'indexes': [models.Index(fields=['object_pk', 'model'], name='mcp_tools_change_by_object')],
+                'indexes': [models.Index(fields=['object_pk', 'model', 'search_text'], name='mcp_tools_change_by_object')],
             },
         ),
     ]

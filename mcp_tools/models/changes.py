@@ -4,6 +4,8 @@ from django.utils.translation import gettext_lazy as _
 from mcp_tools.models.audit import ToolCall
 from mcp_tools.models.sqlite import QueuedModel
 
+MAX_SEARCH_TEXT = 300  # What MySQL's limit on an index leaves.
+
 
 class Action(models.TextChoices):
     CREATED = "created", _("Created")
@@ -22,12 +24,18 @@ class Change(QueuedModel):
     object_pk = models.CharField(_("primary key"), max_length=200, blank=True)
     name = models.CharField(_("name"), max_length=200, blank=True)
     keywords = models.TextField(_("keywords"), blank=True)
+    search_text = models.CharField(max_length=MAX_SEARCH_TEXT, blank=True)
     fields = models.JSONField(_("fields"), default=list)
     count = models.PositiveBigIntegerField(_("rows"), null=True)
 
     class Meta:
         default_permissions = ()
-        indexes = [models.Index(fields=["object_pk", "model"], name="mcp_tools_change_by_object")]
+        # With the text in it, a search by name reads the index and not the far larger table.
+        indexes = [
+            models.Index(
+                fields=["object_pk", "model", "search_text"], name="mcp_tools_change_by_object"
+            )
+        ]
 
     def __str__(self) -> str:
         return f"{self.action} {self.model}:{self.object_pk}"

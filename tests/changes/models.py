@@ -5,6 +5,8 @@
 import uuid
 
 import django
+from django.contrib.contenttypes.fields import GenericForeignKey, GenericRelation
+from django.contrib.contenttypes.models import ContentType
 from django.db import models
 
 
@@ -78,4 +80,27 @@ class Crate(Base):
     )
 
 
-MODELS = [Label, Shelf, Fridge, Box, Slot, Safe, Crate]
+class Sticker(Base):
+    content_type = models.ForeignKey(
+        ContentType, models.DO_NOTHING, db_constraint=False, related_name="+"
+    )
+    object_id = models.CharField(max_length=20)
+    target = GenericForeignKey()
+
+
+class Van(Base):
+    name = models.CharField(max_length=400)
+    state = models.IntegerField(choices=[(1, "Parked"), (2, "Away")], default=1)
+    left_at = models.DateTimeField(null=True)
+    log = models.TextField(default="")
+    stickers = GenericRelation(Sticker)
+    crews = models.ManyToManyField("auth.Group", through="Shift", related_name="+")
+
+
+class Shift(Base):
+    van = models.ForeignKey(Van, models.CASCADE)
+    crew = models.ForeignKey("auth.Group", models.DO_NOTHING, db_constraint=False, related_name="+")
+    hours = models.IntegerField(default=8)
+
+
+MODELS = [Label, Shelf, Fridge, Box, Slot, Safe, Crate, Sticker, Van, Shift]

@@ -6,12 +6,14 @@ from io import StringIO
 
 import pytest
 from django.contrib.auth.models import Group
+from django.contrib.contenttypes.models import ContentType
 from django.core.management import CommandError, call_command
 from django.urls import reverse
 
+from mcp_tools.calls.changes import finding
 from mcp_tools.models import ToolCall
 from mcp_tools.models.changes import Change
-from tests.changes.models import Fridge, Shelf, Slot
+from tests.changes.models import Fridge, Safe, Shelf, Shift, Slot, Sticker, Van
 from tests.site.desk.models import Member
 
 pytestmark = [pytest.mark.usefixtures("tables"), pytest.mark.django_db]
@@ -45,6 +47,83 @@ def test_calls_are_found_by_the_object_that_they_changed(run, found):
     assert found(q="changes.Fridge:72") == found(q="changes.Shelf:72") == ["tool1"]
     assert found(q='"changes.Slot:a b,2"') == ["tool2"]
     assert found(q='"tea green"') == found(q="changes.Shelf:7") == found(q="changes.Shelf:x") == []
+
+
+def test_any_name_of_an_object_finds_all_of_its_calls(run, found):
+    run(lambda: Fridge.objects.create(code="F", name="Großer Café").pk)
+    run(lambda: Shelf.objects.update(name="Dairy"))
+    run(lambda: Fridge.objects.update(degrees=2))
+    run(lambda: Shelf.objects.create(code="S", name="Bread").pk)
+    for text in ("dairy", "GROSSER", "cafe", "café dairy"):
+        assert found(q=text) == ["tool2", "tool1", "tool0"], text
+
+
+def test_a_number_in_a_name_is_matched_whole(run, found):
+    run(lambda: Shelf.objects.create(id=1, code="TP-71").pk)
+    run(lambda: Shelf.objects.create(id=2, code="TP-710").pk)
+    run(lambda: Shelf.objects.create(id=3, code="TP-171").pk)
+    assert found(q="tp-71") == found(q="71") == ["tool0"]
+    assert len(found(q="TP-")) == 3
+
+
+def test_objects_with_secret_keys_are_not_taken_for_one(run, found):
+    run(lambda: Safe.objects.create(key="a") and None)
+    run(lambda: Safe.objects.create(key="b") and None)
+    Change.objects.filter(call__tool="tool0").update(search_text="vault")
+    assert found(q="vault") == ["tool0"]
+
+
+@pytest.mark.parametrize("limit", ["FEW", "MAX_CHANGES"])
+def test_a_common_term_finds_every_call(run, found, monkeypatch, limit):
+    monkeypatch.setattr(finding, limit, 2)
+    run(lambda: len(Shelf.objects.bulk_create(Shelf(code=c, name="Tea") for c in "abc")))
+    for tool in ("tea_a", "tea_b", "tea_c", "coffee"):
+        ToolCall.objects.create(tool=tool)
+    assert sorted(found(q="tea")) == ["tea_a", "tea_b", "tea_c", "tool0"]
+    assert found(q="tea _b") == ["tea_b"]
+
+
+def test_a_term_is_in_one_column_and_in_any_script(found):
+    ToolCall.objects.create(tool="sell", username="ann", detail="Нет чая, 5% Crème a\\b")
+    for text in ("ЧАЯ", "crÈme", "5%", "a\\b", "ANN"):
+        assert found(q=text) == ["sell"], text
+    assert found(q="sellann") == found(q="s_ll") == found(q="crêpe") == []
+    assert calls("a\0b") == "No calls were found.\n"
+
+
+def test_a_generic_relation_is_a_change_to_its_object(run, found):
+    van = Van.objects.create(id=7, name="Bertha")
+    shelf = Shelf.objects.create(id=7, code="a")
+    ContentType.objects.get_for_models(Van, Shelf)
+    sticker, tagged = run(lambda: van.stickers.create(id=3).pk)["rows"]
+    assert (sticker["model"], sticker["action"]) == ("changes.Sticker", "created")
+    assert (tagged["model"], tagged["action"]) == ("changes.Van", "updated")
+    assert tagged["fields"] == [{"name": "stickers", "added": [3], "removed": []}]
+    assert len(run(lambda: Sticker.objects.create(id=4, target=shelf).pk)["rows"]) == 1
+    broken = run(lambda: Sticker.objects.filter(pk=3).update(object_id="x"))
+    assert broken["complete"] and broken["rows"][1]["fields"][0]["removed"] == [3]
+    assert found(q="bertha") == found(q="changes.Van:7") == ["tool2", "tool0"]
+
+
+def test_a_through_model_is_a_change_to_its_object(run, found, client):
+    van, crew = Van.objects.create(id=7, name="Bertha"), Group.objects.create(id=5)
+    shift, crewed = run(lambda: van.crews.add(crew))["rows"]
+    assert shift["model"] == "changes.Shift"
+    assert crewed["fields"] == [{"name": "crews", "added": [5], "removed": []}]
+    assert reverse("admin:auth_group_change", args=[5]) in page(client)
+    assert len(run(lambda: Shift.objects.update(hours=4))["rows"]) == 1
+    run(lambda: van.crews.clear())
+    assert found(q="bertha") == ["tool2", "tool0"]
+
+
+def test_values_are_shown_as_people_know_them(run, found, client):
+    Van.objects.create(name="Bertha", log="a" * 3000)
+    run(lambda: Van.objects.update(state=2, left_at=datetime(2026, 7, 1, 12, tzinfo=UTC)))
+    shown = page(client)
+    assert "Parked (1)" in shown and "Away (2)" in shown and "13:00:00 WEST" in shown
+    assert "not shown" not in shown and "Error reference" not in shown
+    run(lambda: Van.objects.update(log="a" * 2999 + "b"))
+    assert "The difference is in what is not shown." in page(client)
 
 
 def test_search_finds_what_the_list_shows(found, client):
@@ -93,7 +172,8 @@ def test_the_command_lists_calls_with_their_changes(run):
     heading, *lines = calls("--object", "changes.Shelf:1").splitlines()
     assert "test:tool0" in heading and "clerk@example.com" in heading
     assert lines == ['  Updated changes.Shelf:1 "Tea"', '    price: null → "5.00"']
-    (call,) = json.loads(calls("hot cocoa", "--json"))
+    call, before_it_was_named = json.loads(calls("hot cocoa", "--json"))
+    assert before_it_was_named["tool"] == "test:tool0"
     assert call["changes"]["rows"][0]["fields"] == [{"name": "name", "old": "", "new": "Hot cocoa"}]
     assert "tool1" not in calls("--tool", "test:tool0")
     assert "older calls" in calls("--limit", "1") and "older calls" not in calls()

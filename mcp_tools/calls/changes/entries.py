@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mcp_tools.calls.changes.data import FieldChange, RowChange
-from mcp_tools.calls.changes.tables import Key, Rows, Table, Values, table_of
+from mcp_tools.calls.changes.links import links_in
+from mcp_tools.calls.changes.tables import Key, Rows, Table, Values
 from mcp_tools.calls.changes.values import MAX_NAME, Cell, Masking
 from mcp_tools.calls.changes.writes import Effect
 from mcp_tools.calls.redaction import storable
@@ -16,7 +17,7 @@ Cells = dict[str, Cell]  # By the fields' names.
 
 @dataclass(frozen=True)
 class Subject:
-    """The object that a row is part of. For a many-to-many link, the one that has the field."""
+    """The object that a row is part of. For a link, the one that has the field."""
 
     table: Table
     key: Key
@@ -32,6 +33,7 @@ class Entry:
     subject: Subject
     before: Cells | None  # None if there was no such row. An update has only what it changed.
     after: Cells | None
+    is_link: bool = False  # Its one cell has the name of the subject's field, and the other end.
 
     @property
     def size(self) -> int:
@@ -51,34 +53,56 @@ class Entry:
 
 
 def entries_of(effect: Effect, connection: Any, masking: Masking) -> Iterator[Entry]:
-    table, before, after = effect.table, effect.before, effect.after
-    changed = {key: row for key, row in (before | after).items() if _differs(key, before, after)}
-    if table.link:
-        owners = table_of(table.link.model)
-        column = table.model._meta.get_field(table.link.m2m_field_name()).attname
-        keys = list({(row[column],) for row in changed.values()})
-        rows = _with_inherited(owners, owners.get(connection, keys), connection)
-        subjects = {
-            key: _subject(owners, key, [rows.get(key)], connection, masking) for key in keys
-        }
-    else:
-        rows = _with_inherited(table, changed, connection)
-    for key, row in changed.items():
+    changed = [
+        key for key in effect.before | effect.after if _differs(key, effect.before, effect.after)
+    ]
+    before = {key: effect.before[key] for key in changed if key in effect.before}
+    after = {key: effect.after[key] for key in changed if key in effect.after}
+    if not effect.table.link:
+        yield from _row_entries(effect.table, before, after, connection, masking)
+    yield from _link_entries(effect.table, before, after, connection, masking)
+
+
+def _row_entries(
+    table: Table, before: Rows, after: Rows, connection: Any, masking: Masking
+) -> Iterator[Entry]:
+    for key, row in _with_inherited(table, before | after, connection).items():
         old, new = before.get(key), after.get(key)
         fields = table.fields
         if old and new:
             fields = [f for f in fields if not _is_same(old[f.attname], new[f.attname])]
-        cells = [
+        old_cells, new_cells = (
             None if values is None else {f.name: masking.cell(f, values[f.attname]) for f in fields}
             for values in (old, new)
-        ]
-        if table.link:  # It is known by its two ends: set() may delete a link and make it again.
-            ends = tuple(row[field.attname] for field in table.fields if field.is_relation)
-            yield Entry(table, ends, subjects[row[column],], *cells)
-        else:
-            is_renamed = old and new and any(isinstance(old[f.attname], str) for f in fields)
-            states = [rows[key], rows[key] | old] if old and is_renamed else [rows[key]]
-            yield Entry(table, key, _subject(table, key, states, connection, masking), *cells)
+        )
+        is_renamed = old and new and any(isinstance(old[f.attname], str) for f in fields)
+        states = [row, row | old] if old and is_renamed else [row]
+        subject = _subject(table, key, states, connection, masking)
+        yield Entry(table, key, subject, old_cells, new_cells)
+
+
+def _link_entries(
+    table: Table, before: Rows, after: Rows, connection: Any, masking: Masking
+) -> Iterator[Entry]:
+    old, new = links_in(table, before, connection), links_in(table, after, connection)
+    links = [link for link in old | new if (link in old) != (link in new)]
+    subjects = {}
+    for owner in {link.owner for link in links}:
+        keys = list({link.key for link in links if link.owner is owner})
+        rows = _with_inherited(owner, owner.get(connection, keys), connection)
+        for key in keys:
+            subjects[owner, key] = _subject(owner, key, [rows.get(key)], connection, masking)
+    for link in links:
+        cells = {link.name: masking.cell(link.other_field, link.other)}
+        # It is known by its two ends: set() may delete a link and make it again.
+        yield Entry(
+            table,
+            link,
+            subjects[link.owner, link.key],
+            before=cells if link in old else None,
+            after=cells if link in new else None,
+            is_link=True,
+        )
 
 
 def as_data(entries: Iterable[Entry], database: str) -> list[RowChange]:
@@ -105,7 +129,7 @@ def as_data(entries: Iterable[Entry], database: str) -> list[RowChange]:
                 fields=[],
             ),
         )
-        if entry.table is table:
+        if entry.table is table and not entry.is_link:
             row["name"], row["action"] = subject.name, _action(entry).value
         words = (*row["keywords"].split("\n"), subject.name, *subject.keywords)
         row["keywords"] = "\n".join(filter(None, dict.fromkeys(words)))
@@ -158,13 +182,12 @@ def _action(entry: Entry) -> Action:
 
 def _field_changes(entry: Entry) -> list[FieldChange]:
     before, after = entry.before or {}, entry.after or {}
-    if link := entry.table.link:
+    if entry.is_link:
         if bool(before) == bool(after):
             return []
-        other = [(before or after)[link.m2m_reverse_field_name()].plain]
-        return [
-            {"name": link.name, "added": other if after else [], "removed": [] if after else other}
-        ]
+        ((name, cell),) = (before or after).items()
+        other = [cell.plain]
+        return [{"name": name, "added": other if after else [], "removed": [] if after else other}]
     changes: list[FieldChange] = []
     for field in entry.table.fields:
         old, new = before.get(field.name), after.get(field.name)

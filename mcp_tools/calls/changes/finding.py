@@ -1,6 +1,7 @@
 """Searching the audit log, by what a call's row says and by the objects that it changed."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
@@ -8,20 +9,21 @@ from typing import Any
 from django.apps import apps
 from django.core.exceptions import ValidationError
 from django.db import connections
-from django.db.models import F, Func, IntegerField, Q, QuerySet
-from django.db.models.functions import Collate
-from django.db.models.lookups import GreaterThanOrEqual, IContains
+from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from mcp_tools.calls.changes.data import find_model
+from mcp_tools.calls.secret_text import MASK
 from mcp_tools.declarations.registry import DEFAULT_KEY
 from mcp_tools.models import ToolCall
 from mcp_tools.models.changes import Change
-from mcp_tools.models.search import contains, json_contains, search_terms
+from mcp_tools.models.search import any_contains, json_contains, search_form, search_terms
 
 SEARCHED = ["tool", "username", "token_name", "client", "reference", "detail"]
 FEW = 500
+MAX_CHANGES = 5_000
 
 _OBJECT = re.compile(r"(\w+\.\w+):(.+)")
+_REFERENCE = re.compile(r"[0-9a-fA-F]{1,12}")
 
 
 def of_tool(label: str) -> Q:
@@ -38,9 +40,7 @@ def changes_to(label: str, pk: str) -> Q:
         parts = pk.split(",", len(concrete._meta.pk_fields) - 1)
         fields = zip(concrete._meta.pk_fields, parts, strict=True)
         pk = ",".join(str(field.to_python(part.strip())) for field, part in fields)
-    # With multi-table inheritance, it is one object under several names.
-    family = [m for m in apps.get_models() if issubclass(m, concrete) or issubclass(concrete, m)]
-    return Q(object_pk=pk, model__in=[each._meta.label for each in family])
+    return Q(object_pk=pk, model__in=_family(label))
 
 
 def search(
@@ -48,37 +48,55 @@ def search(
 ) -> QuerySet[ToolCall]:
     """Objects are searched only among the models with these labels, or all if that is None."""
     changes = Change.objects.all() if labels is None else Change.objects.filter(model__in=labels)
-    terms = search_terms(text)
-    for term in terms:
+    # The longest term is likely the rarest, and leaves few calls for the others to go through.
+    for term in sorted(search_terms(text), key=len, reverse=True):
         if (match := _OBJECT.fullmatch(term)) and find_model(match[1]):
             calls = calls.filter(pk__in=changes.filter(changes_to(*match.groups())).values("call"))
             continue
-        found = changes.filter(
-            _has(changes, "keywords", term) | Q(object_pk=term.removeprefix("#"))
-        )
-        test = Q(*(_has(calls, field, term) for field in SEARCHED), _connector=Q.OR)
-        test |= Q(pk__in=_few_or_all(found, "call"))
-        if ":" in term:
-            registry, _, name = term.partition(":")
-            test |= Q(registry__iexact=registry, tool__istartswith=name)
+        changed = changes.filter(_changes_to_named(term))
+        test = _row_has(term, calls.db)
         if in_arguments:
             test |= json_contains("arguments", term)
-        calls = calls.filter(test)
-    if terms and isinstance(keys := _few_or_all(calls, "pk"), list):
-        return calls.filter(pk__in=keys)
+        # A rare term costs a scan of the whole log, which the count and the page can then share.
+        keys = list(calls.filter(test).order_by().values_list("pk", flat=True)[:FEW])
+        if len(keys) < FEW:
+            own = ToolCall.objects.filter(pk__in=keys).values("pk")
+            calls = calls.filter(pk__in=own.union(changed.values("call"), all=True))
+        else:
+            calls = calls.filter(test | Exists(changed.filter(call=OuterRef("pk"))))
     return calls
 
 
-def _few_or_all(rows: QuerySet[Any], field: str) -> Any:
-    """A rare term costs a scan of the whole table, which the count and the page can then share."""
-    values = rows.order_by().values_list(field, flat=True)
-    first = list(values[:FEW])
-    return first if len(first) < FEW else values
+def _changes_to_named(term: str) -> Q:
+    """Those of each object that has this ID or has had this name, also under its other names."""
+    is_named = Q(search_text__contains=search_form(term)) | Q(object_pk=term.removeprefix("#"))
+    rows = Change.objects.filter(is_named).values_list("model", "object_pk")[:MAX_CHANGES]
+    if len(rows) == MAX_CHANGES or len(set(rows)) > FEW:
+        return is_named
+    keys = defaultdict(set)
+    for label, pk in rows:
+        keys[label].add(pk)
+    test = Q(pk__in=[])
+    for label, pks in keys.items():
+        test |= Q(model__in=_family(label), object_pk__in=pks - {MASK})
+        if MASK in pks:  # Secret keys all look the same.
+            test |= Q(is_named, model=label, object_pk=MASK)
+    return test
 
 
-def _has(rows: QuerySet[Any], field: str, term: str) -> Q:
-    """As contains(). PostgreSQL would take seconds to fold a million rows by a language's rules."""
-    if connections[rows.db].vendor != "postgresql" or not term.isascii():
-        return contains(field, term)
-    size = Func(F(field), function="OCTET_LENGTH", output_field=IntegerField())
-    return Q(GreaterThanOrEqual(size, len(term)), IContains(Collate(F(field), "C"), term))
+def _family(label: str) -> list[str]:
+    """With multi-table inheritance, one object is recorded under several models."""
+    if (model := find_model(label)) is None:
+        return [label]
+    own: Any = model._meta.concrete_model
+    return [m._meta.label for m in apps.get_models() if issubclass(m, own) or issubclass(own, m)]
+
+
+def _row_has(term: str, database: str) -> Q:
+    # Only a term that could be part of an error reference is worth the look at that column.
+    fields = [f for f in SEARCHED if f != "reference" or _REFERENCE.fullmatch(term)]
+    test = any_contains(fields, term, connections[database])
+    if ":" in term:
+        registry, _, name = term.partition(":")
+        test |= Q(registry__iexact=registry, tool__istartswith=name)
+    return test

@@ -18,12 +18,22 @@ from mcp_tools.calls.changes.recorder import Recorder
 from mcp_tools.calls.redaction import Redaction
 from mcp_tools.conf import get_settings
 from mcp_tools.models import ToolCall, sqlite
-from mcp_tools.models.changes import Action, Change
+from mcp_tools.models.changes import MAX_SEARCH_TEXT, Action, Change
+from mcp_tools.models.search import search_form
 from mcp_tools.protocol import JSON
 from mcp_tools.threads import pool
 
-_PLAIN_COLUMNS = ["action", "database", "model", "object_pk", "name", "keywords", "count"]
-_BATCH_SIZE = 100  # Older SQLite takes 999 parameters.
+_PLAIN_COLUMNS = [
+    "action",
+    "database",
+    "model",
+    "object_pk",
+    "name",
+    "keywords",
+    "search_text",
+    "count",
+]
+_BATCH_SIZE = 90  # Older SQLite takes 999 parameters.
 
 
 class ChangeLog:
@@ -110,7 +120,10 @@ def summaries(calls: Iterable[ToolCall]) -> dict[int, str]:
 
 def _store(call: ToolCall, changes: Changes) -> None:
     """In plain SQL, as bulk_create() is slower, and any error in it dooms the transaction."""
-    rows = [{**row, "object_pk": row["pk"], "count": None} for row in changes["rows"]]
+    rows = [
+        {**row, "object_pk": row["pk"], "search_text": _search_text(row), "count": None}
+        for row in changes["rows"]
+    ]
     rows += [
         {**each, "action": Action.UNLISTED.value, "fields": []} for each in changes["unlisted"]
     ]
@@ -126,6 +139,12 @@ def _store(call: ToolCall, changes: Changes) -> None:
         values = ", ".join([f"({', '.join(['%s'] * len(columns))})"] * len(batch))
         with watching.only(), contained(connection, insert), connection.cursor() as cursor:
             cursor.execute(f"{insert} VALUES {values}", params)
+
+
+def _search_text(row: RowChange) -> str:
+    """Shortest first, so that a long name does not push out an SKU."""
+    texts = sorted(row["keywords"].split("\n"), key=len)
+    return search_form("\n".join(texts))[:MAX_SEARCH_TEXT]
 
 
 def _store_when_free(call: ToolCall, recorder: Recorder) -> None:

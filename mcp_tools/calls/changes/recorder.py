@@ -101,7 +101,7 @@ class Recorder:
         for entry in entries.entries_of(effect, connection, self._masking):
             if self._room():
                 layer.add(entry)
-            else:
+            elif effect.table.link or not entry.is_link:  # Or its row has an entry of its own.
                 layer.count(effect.table.label, 1)
 
     def _note_raw(self, verb: str, text: str, connection: Any, cursor: Any) -> None:
