@@ -93,6 +93,8 @@ class Redaction:
     def scrub(self, message: str) -> str:
         # Secrets are cut to a length beyond what is stored, so even part of a long one is caught.
         message = message[: MAX_TEXT * 2]
+        if not self._secrets:
+            return mask_text(message)
         known = {form[:MAX_TEXT] for secret in self._secrets for form in _forms(secret) if form}
         readings = "\n".join([message, *_decodings(message)])
         forms = sorted((form for form in known if form in readings), key=len, reverse=True)

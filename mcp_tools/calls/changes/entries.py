@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mcp_tools.calls.changes.data import FieldChange, RowChange
-from mcp_tools.calls.changes.links import links_in
+from mcp_tools.calls.changes.links import has_links, links_in
 from mcp_tools.calls.changes.tables import Key, Rows, Table, Values
 from mcp_tools.calls.changes.values import MAX_NAME, Cell, Masking
 from mcp_tools.calls.changes.writes import Effect
@@ -60,7 +60,8 @@ def entries_of(effect: Effect, connection: Any, masking: Masking) -> Iterator[En
     after = {key: effect.after[key] for key in changed if key in effect.after}
     if not effect.table.link:
         yield from _row_entries(effect.table, before, after, connection, masking)
-    yield from _link_entries(effect.table, before, after, connection, masking)
+    if has_links(effect.table):
+        yield from _link_entries(effect.table, before, after, connection, masking)
 
 
 def _row_entries(

@@ -21,6 +21,10 @@ class Link(NamedTuple):
     other: Any
 
 
+def has_links(table: Table) -> bool:
+    return bool(_many_to_many_fields(table) or _generic_relations(table))
+
+
 def links_in(table: Table, rows: Rows, connection: Any) -> dict[Link, None]:
     """As a set that keeps their order."""
     return dict.fromkeys([*_many_to_many(table, rows), *_generic(table, rows, connection)])

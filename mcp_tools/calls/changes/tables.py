@@ -1,7 +1,7 @@
 """The tables that are recorded, and reading their rows."""
 
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from django.apps import apps
@@ -107,6 +107,7 @@ def table_of(model: Any) -> Table:
     return Table(model) if model is concrete else table_of(concrete)
 
 
+@lru_cache(256)
 def table_named(name: str) -> Table | None:
     for model in apps.get_models(include_auto_created=True):
         if model._meta.db_table.lower() == name.lower():
@@ -122,3 +123,4 @@ def is_a_cache(name: str) -> bool:
 @receiver(setting_changed)
 def _forget(**kwargs: Any) -> None:
     table_of.cache_clear()
+    table_named.cache_clear()

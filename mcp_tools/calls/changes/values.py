@@ -1,5 +1,6 @@
 """A row's values and its name, made safe to store."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import date
@@ -11,11 +12,12 @@ from django.db.models import CharField, Model, TextField
 from mcp_tools.calls.changes import watching
 from mcp_tools.calls.changes.tables import Values
 from mcp_tools.calls.redaction import Redaction, SecretMap, bounded, storable
-from mcp_tools.calls.secret_text import MASK
+from mcp_tools.calls.secret_text import MASK, mask_text
 
 MAX_NAME = 200
 
 _NO_SCHEMA = SecretMap({"type": "object"})
+_SIMPLE_TEXT = re.compile(r"[^{\[]{0,200}")  # As most names are. It has no JSON to look through.
 
 
 class Cell(NamedTuple):
@@ -41,6 +43,8 @@ class Masking:
             return bounded(value)
         if isinstance(value, bytes):
             return f"[{len(value):,} bytes]"
+        if isinstance(value, str) and _SIMPLE_TEXT.fullmatch(value):
+            return bounded(self._scrubbed(mask_text(value)))
         masked = Redaction({"value": _as_json(value)}, _NO_SCHEMA).arguments["value"]
         return bounded(self._scrubbed(masked))
 
