@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 from mcp_tools.conf import Settings
+from tests.support.docs import PAGES
 from tests.support.sites import ROOT
 
 
@@ -22,3 +23,8 @@ def test_every_setting_and_check_is_documented():
     assert documented("settings.md", r"(\w+)") == set(Settings.model_fields)
     source = "".join(path.read_text() for path in (ROOT / "mcp_tools/checks").glob("*.py"))
     assert documented("checks.md", r"mcp_tools\.(\w+)") == set(re.findall(r"\b[EW]\d{3}\b", source))
+
+
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"\]\((docs/[\w-]+\.md)\)", (ROOT / "README.md").read_text()))
+    assert linked == set(PAGES) - {"README.md", "docs/index.md"}

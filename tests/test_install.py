@@ -17,6 +17,17 @@ pytestmark = pytest.mark.install
 
 ENV = {k: v for k, v in os.environ.items() if k not in ("DJANGO_SETTINGS_MODULE", "PYTHONPATH")}
 SEED = "User.objects.create_superuser('owner'); Group.objects.create(name='Packers')"
+API = """
+from rest_framework.decorators import api_view
+from rest_framework.response import Response
+
+@api_view()
+def me(request):
+    "Who is signed in."
+    return Response({"name": request.user.username})
+
+urlpatterns += [path("api/me/", me, name="me")]
+"""
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -31,7 +42,7 @@ def test_it_serves_a_tool_in_a_new_project(tmp_path, source):
             file.write(block_of("README.md", "python", marker))
 
     run(sys.executable, "-m", "venv", "env")
-    package = f"git+{ROOT.as_uri()}"
+    package = f"django-mcp-tools[drf] @ git+{ROOT.as_uri()}"
     if source == "wheel":
         run(python, "-m", "pip", "wheel", "--quiet", "--no-deps", ROOT)
         (package,) = tmp_path.glob("*.whl")
@@ -48,7 +59,12 @@ def test_it_serves_a_tool_in_a_new_project(tmp_path, source):
         settings.write("INSTALLED_APPS += ['any_app']\n")
     append("mysite/settings.py", "# settings.py")
     append("mysite/urls.py", "# urls.py")
-    append("any_app/tools.py", "# any_app/tools.py")
+    for marker in ("def find_groups", "register_admin()"):
+        append("any_app/tools.py", marker)
+    if source == "git":  # The wheel is installed without the extra.
+        append("any_app/tools.py", "register_api(")
+        with (tmp_path / "mysite/urls.py").open("a") as urls:
+            urls.write(API)
     run(python, "manage.py", "check", "--fail-level", "WARNING")
     run(python, "manage.py", "migrate")
     run(python, "manage.py", "shell", "-c", SEED)
@@ -62,5 +78,9 @@ def test_it_serves_a_tool_in_a_new_project(tmp_path, source):
             assert json.loads(client.text("find_groups", name="pack")) == [
                 {"id": 1, "name": "Packers"}
             ]
+            assert '"count":1' in client.text("list_auth_group")
+            assert "add_auth_group" not in client.tools()
+            if source == "git":
+                assert json.loads(client.text("get_me")) == {"name": "owner"}
         finally:
             server.terminate()
