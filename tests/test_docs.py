@@ -10,7 +10,8 @@ from tests.support.sites import ROOT
 
 def test_the_demo_and_every_python_example_work(tmp_path):
     options = ["--ds=project.settings", "--noconftest", "-p", "no:cacheprovider"]
-    command = [sys.executable, "-m", "pytest", *options, "tests/demo/check_examples.py"]
+    files = ["tests/demo/check_examples.py", "tests/demo/check_existing_site.py"]
+    command = [sys.executable, "-m", "pytest", *options, *files]
     env = {**os.environ, "DEMO_DATA": str(tmp_path)}
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-6000:]

@@ -126,7 +126,9 @@ def test_the_options_are_those_that_each_decorator_takes(decorator, options):
 
 
 def test_the_guide_explains_every_option_of_a_tool():
-    explained = {name for row in table_under("docs/tools.md", "Options") for name in code_in(row[0])}
+    explained = {
+        name for row in table_under("docs/tools.md", "Options") for name in code_in(row[0])
+    }
     assert explained == FunctionToolOptions.__annotations__.keys()
 
 
