@@ -42,7 +42,8 @@ def test_it_serves_a_tool_in_a_new_project(tmp_path, source):
             file.write(block_of("README.md", "python", marker))
 
     run(sys.executable, "-m", "venv", "env")
-    package = f"django-mcp-tools[drf] @ git+{ROOT.as_uri()}"
+    # Older versions of pip refuse a named requirement whose URL has no host.
+    package = f"django-mcp-tools[drf] @ git+{ROOT.as_uri().replace('//', '//localhost', 1)}"
     if source == "wheel":
         run(python, "-m", "pip", "wheel", "--quiet", "--no-deps", ROOT)
         (package,) = tmp_path.glob("*.whl")
@@ -59,7 +60,7 @@ def test_it_serves_a_tool_in_a_new_project(tmp_path, source):
         settings.write("INSTALLED_APPS += ['any_app']\n")
     append("mysite/settings.py", "# settings.py")
     append("mysite/urls.py", "# urls.py")
-    for marker in ("def find_groups", "register_admin()"):
+    for marker in ("# any_app/tools.py", "register_admin()"):
         append("any_app/tools.py", marker)
     if source == "git":  # The wheel is installed without the extra.
         append("any_app/tools.py", "register_api(")
