@@ -9,7 +9,7 @@ PYTEST := $(BIN)/python -m pytest
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-services test-browser test-install test-clients test-sites test-lowest \
-	conformance conformance-server lint benchmark screenshots
+	conformance conformance-server lint docs benchmark screenshots
 
 run: $(VENV)/demo.stamp
 	$(BIN)/python manage.py migrate --verbosity 0
@@ -56,6 +56,12 @@ lint: $(VENV)/test.stamp $(VENV)/lint.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python manage.py makemigrations --check --dry-run
+
+# Always from scratch, as Sphinx warns only of the pages that it rereads.
+docs: $(VENV)/docs.stamp
+	rm -rf build/docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . build/docs
+	cp build/docs/README.html build/docs/index.html
 
 benchmark: $(VENV)/test.stamp
 	$(BIN)/python -m benchmarks $(ARGS)

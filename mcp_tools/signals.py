@@ -2,6 +2,8 @@
 
 from django.dispatch import Signal
 
+__all__ = ["approval_requested", "tool_called", "tool_finished"]
+
 # A valid, confirmed call is about to run. The sender is the Tool. Arguments: call_id, context,
 # arguments (redacted).
 tool_called = Signal()

@@ -4,4 +4,6 @@ from django.urls import path
 
 from mcp_tools.connected_apps.views import ConnectedAppsView
 
+__all__ = ["urlpatterns"]
+
 urlpatterns = [path("", ConnectedAppsView.as_view(), name="mcp-connected-apps")]

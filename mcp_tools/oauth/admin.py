@@ -14,6 +14,8 @@ from oauth2_provider import admin as toolkit
 from mcp_tools.models.credentials import client_key, withdrawn
 from mcp_tools.oauth import grants
 
+__all__ = ["AccessTokenAdmin", "ApplicationAdmin", "RefreshTokenAdmin"]
+
 
 class _DeletedWithOwner(ModelAdmin):  # type: ignore[type-arg]
     """The toolkit forbids deleting a token, which would leave half of a pair behind. Deleting its

@@ -7,6 +7,8 @@ from mcp_tools.conf import METADATA_URL_NAME
 from mcp_tools.oauth.cors import for_allowed_origins
 from mcp_tools.oauth.metadata import resource_metadata
 
+__all__ = ["urlpatterns", "with_toolkit_urls"]
+
 _resource_patterns: list[URLPattern | URLResolver] = [
     re_path(
         r"^\.well-known/oauth-protected-resource/(?P<path>.*)$",

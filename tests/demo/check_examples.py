@@ -22,11 +22,11 @@ from mcp_tools.models import AccessToken
 from mcp_tools.signals import approval_requested, tool_finished
 from mcp_tools.testing import MCPClient
 from tests.oauth.flows import Agent
-from tests.support.docs import blocks_of
+from tests.support.docs import PAGES, blocks_of
 from tests.support.http import SESSION, InProcess, text_of
-from tests.support.sites import ROOT
 
-PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted((ROOT / "docs").glob("*.md")))]
+# The tutorial builds a project of its own, and test_tutorial.py follows it.
+WITH_EXAMPLES = [page for page in PAGES if blocks_of(page, "python") and page != "docs/tutorial.md"]
 PRODUCT = {"sku": "mug", "name": "Mug", "category": "gear", "price": "7.00"}
 # For each tool that an example declares: arguments, and part of the result that they give.
 CALLS = {
@@ -55,7 +55,8 @@ ANSWERS = {"reprice_product": [{"euros": 9.5}], "withdraw_article": [True]}
 
 
 @pytest.fixture(autouse=True)
-def _shop(db, monkeypatch):
+def _shop(db, monkeypatch, settings):
+    settings.PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]  # For speed.
     call_command("prepare_demo", stdout=io.StringIO())
     for name in ("", ".api", ".models"):
         monkeypatch.setitem(sys.modules, f"shop{name}", import_module(f"project.shop{name}"))
@@ -75,7 +76,7 @@ def run(page):
     return module
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page, "python")])
+@pytest.mark.parametrize("page", WITH_EXAMPLES)
 def test_the_examples_run_and_their_tools_work(page, admin_user, request):
     from django.contrib.auth.models import Group
 
