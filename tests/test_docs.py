@@ -4,12 +4,14 @@ import subprocess
 import sys
 
 from mcp_tools.conf import Settings
+from tests.support.docs import PAGES
 from tests.support.sites import ROOT
 
 
 def test_the_demo_and_every_python_example_work(tmp_path):
     options = ["--ds=project.settings", "--noconftest", "-p", "no:cacheprovider"]
-    command = [sys.executable, "-m", "pytest", *options, "tests/demo/check_examples.py"]
+    files = ["tests/demo/check_examples.py", "tests/demo/check_existing_site.py"]
+    command = [sys.executable, "-m", "pytest", *options, *files]
     env = {**os.environ, "DEMO_DATA": str(tmp_path)}
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-6000:]
@@ -22,3 +24,8 @@ def test_every_setting_and_check_is_documented():
     assert documented("settings.md", r"(\w+)") == set(Settings.model_fields)
     source = "".join(path.read_text() for path in (ROOT / "mcp_tools/checks").glob("*.py"))
     assert documented("checks.md", r"mcp_tools\.(\w+)") == set(re.findall(r"\b[EW]\d{3}\b", source))
+
+
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"\]\((docs/[\w-]+\.md)\)", (ROOT / "README.md").read_text()))
+    assert linked == set(PAGES) - {"README.md", "docs/index.md"}
