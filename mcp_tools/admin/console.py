@@ -22,7 +22,6 @@ from mcp_tools.admin.schema_forms import JSONField, SchemaForm
 from mcp_tools.calls.access import Gate
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.changes.log import changes_of
-from mcp_tools.conf import get_settings
 from mcp_tools.declarations.forms import YES_OR_NO
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.models import ToolCall
@@ -108,9 +107,7 @@ class Console:
         if self._is_rehearsal:
             changes = shown.pop("rehearsed", None)
             return changes and present_changes(changes, self._request, self._site)
-        settings = get_settings()
-        is_recorded = settings.RECORD_CHANGES and settings.AUDIT != "off"
-        if "call_id" not in shown or self._entry.read_only or not is_recorded:
+        if "call_id" not in shown or not self._entry.records_changes:
             return None
         # The call's id has no index, but the tool's newest calls do.
         calls = primary(ToolCall).filter(tool=self._entry.tool.name).order_by("-started_at")

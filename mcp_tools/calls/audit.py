@@ -14,7 +14,7 @@ from pydantic_core import to_json
 
 from mcp_tools.calls import history, limits
 from mcp_tools.calls.catalog import Entry
-from mcp_tools.calls.changes.log import log_for
+from mcp_tools.calls.changes.log import ChangeLog
 from mcp_tools.calls.redaction import Redaction, SecretMap, bounded, storable
 from mcp_tools.calls.secret_text import mask_text
 from mcp_tools.calls.state import CallState
@@ -60,14 +60,13 @@ class Record:
         self._tool = entry.tool if entry else None
         self._started = time.monotonic()
         self._ending = threading.Lock()  # Never released: whoever takes it writes the one row.
-        mode = get_settings().AUDIT
-        self.is_stored = mode == "all" or (mode == "writes" and not (entry and entry.read_only))
+        self.is_stored = entry.is_audited if entry else get_settings().AUDIT != "off"
         self.is_admitted = False  # Whether it got past the gate and the limits.
         database = router.db_for_write(ToolCall)
         self._is_nested = self.is_stored and connections[database].in_atomic_block
         self._is_in_a_test = self._is_nested and is_in_a_test(database)
         self.blocks = self.is_stored or bool(tool_finished.receivers)  # So finish() needs a thread.
-        self._changes = log_for(entry, arguments) if entry and self.is_stored else None
+        self._changes = ChangeLog(entry, arguments) if entry and entry.records_changes else None
         self.recording = self._changes.recording if self._changes else nullcontext
 
     def announce(self) -> None:

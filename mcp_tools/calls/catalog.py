@@ -52,6 +52,11 @@ class Entry:
         self.is_atomic, self.time_limit = tool.is_atomic, tool.time_limit
         # What a tool has done without a transaction stands, so there is nothing to hold back.
         self.is_rechecked = tool.is_atomic or tool.read_only
+        settings = get_settings()
+        self.is_audited = settings.AUDIT == "all" or (
+            settings.AUDIT == "writes" and not self.read_only
+        )
+        self.records_changes = self.is_audited and settings.RECORD_CHANGES and not self.read_only
         self._offered_on: set[Revision] = set()
         self._encoded: dict[tuple[Revision, str | None], bytes | None] = {}
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
@@ -16,7 +16,6 @@ from mcp_tools.calls.changes.containment import contained, harmless
 from mcp_tools.calls.changes.data import Changes, RowChange, Unlisted, summary
 from mcp_tools.calls.changes.recorder import Recorder
 from mcp_tools.calls.redaction import Redaction
-from mcp_tools.conf import get_settings
 from mcp_tools.models import ToolCall, sqlite
 from mcp_tools.models.changes import MAX_SEARCH_TEXT, Action, Change
 from mcp_tools.models.search import search_form
@@ -39,7 +38,13 @@ _BATCH_SIZE = 90  # Older SQLite takes 999 parameters.
 class ChangeLog:
     """The changes of one run of a tool. Each round of a call that asks adds its own."""
 
-    def __init__(self, *, is_async: bool, scrub: Callable[[str], str]) -> None:
+    def __init__(self, entry: Entry, arguments: JSON) -> None:
+        redaction = cache(lambda: Redaction(arguments, entry.secrets))
+        is_async = entry.tool.handler.is_async
+
+        def scrub(text: str) -> str:
+            return redaction().scrub(text)
+
         self._all = Recorder(is_async=is_async, scrub=scrub)
         self._since_saving = Recorder(is_async=is_async, scrub=scrub)
         self._saved: ToolCall | None = None
@@ -61,8 +66,9 @@ class ChangeLog:
 
     def save_in_transaction(self, call: ToolCall) -> None:
         """Beside the tool's own writes. What its on_commit() hooks write is left for finish()."""
-        with harmless(f"the changes of {call}"):
-            _store(call, self._all.changes())
+        if not self._all.is_empty:
+            with harmless(f"the changes of {call}"):
+                _store(call, self._all.changes())
         self._saved = call
         if self._recording:
             self._recording.enter_context(self._since_saving)
@@ -75,15 +81,6 @@ class ChangeLog:
                 return
         # After a failed commit, the call has another row than the one that was saved.
         _store_when_free(call, self._since_saving if call is self._saved else self._all)
-
-
-def log_for(entry: Entry, arguments: JSON) -> ChangeLog | None:
-    if entry.read_only or not get_settings().RECORD_CHANGES:
-        return None
-    redaction = cache(lambda: Redaction(arguments, entry.secrets))
-    return ChangeLog(
-        is_async=entry.tool.handler.is_async, scrub=lambda text: redaction().scrub(text)
-    )
 
 
 def changes_of(call: Any) -> Changes:
