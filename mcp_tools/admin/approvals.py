@@ -22,7 +22,7 @@ from mcp_tools.models import Approval, StoredCall
 from mcp_tools.models.base import primary
 from mcp_tools.models.stored import Status
 from mcp_tools.stored import approvals
-from mcp_tools.stored.display import visible, visible_data
+from mcp_tools.stored.display import visible, visible_data, visible_items
 
 
 class DecisionForm(forms.Form):
@@ -76,10 +76,13 @@ class ApprovalAdmin(StoredCallPages):
                 call = self.find(request, call_id) or call
         is_awaiting = call.status == Status.AWAITING_APPROVAL
         obstacle = approvals.obstacle(call, request.user)
+        inputs = call.inputs
         return self.render_call(
             request,
             "approval/call.html",
             call,
+            inputs["arguments"],
+            answers=list(map(visible_items, inputs["answers"])),
             may_decide=is_awaiting and not obstacle,
             obstacle=obstacle if is_awaiting else "",
             changes=self._rehearsal(request, call, is_approver=not obstacle),
@@ -117,7 +120,7 @@ class ApprovalAdmin(StoredCallPages):
 
     @admin.display(description=_("arguments"))
     def summary(self, call: StoredCall) -> str:
-        text = json.dumps(call.shown_arguments, ensure_ascii=False)
+        text = json.dumps(call.inputs["arguments"], ensure_ascii=False)
         return format_html('<code dir="ltr">{}</code>', visible(Truncator(text).chars(80)))
 
 

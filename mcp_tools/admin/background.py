@@ -9,7 +9,7 @@ from django.utils import timezone
 from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
 
-from mcp_tools.admin.stored_pages import VIEW_CALLS, StoredCallPages
+from mcp_tools.admin.stored_pages import ARGUMENTS, VIEW_CALLS, StoredCallPages
 from mcp_tools.models import StoredCall
 from mcp_tools.models.base import primary
 from mcp_tools.models.sqlite import Locked
@@ -39,7 +39,7 @@ class StoredCallAdmin(StoredCallPages):
         return calls.filter(Q(status__in=OPEN) | Q(expires_at__gt=timezone.now()))
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
-        return super().get_queryset(request).defer("masked_arguments")
+        return super().get_queryset(request).defer(*ARGUMENTS)
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         if self.has_view_permission(request):
@@ -51,7 +51,9 @@ class StoredCallAdmin(StoredCallPages):
             return self.not_found(request)
         may_cancel = call.is_open and request.user.has_perm(CANCEL_CALLS)
         cancel_url = self.own_url("cancel", call.pk) if may_cancel else ""
-        return self.render_call(request, "storedcall/call.html", call, cancel_url=cancel_url)
+        return self.render_call(
+            request, "storedcall/call.html", call, call.shown_arguments, cancel_url=cancel_url
+        )
 
     def cancel_view(self, request: HttpRequest, call_id: str) -> HttpResponse:
         """In no transaction: on SQLite, the run that it stops may hold the lock that one needs."""

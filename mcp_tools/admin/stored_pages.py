@@ -16,13 +16,15 @@ from mcp_tools.admin.base import ReadOnlyAdmin, badge, shown_time, time_column
 from mcp_tools.calls.secret_text import MASK
 from mcp_tools.models import StoredCall
 from mcp_tools.models.stored import Status
+from mcp_tools.protocol import JSON
 from mcp_tools.stored import heartbeats, recovery
-from mcp_tools.stored.display import has_error_result, visible, visible_json
+from mcp_tools.stored.display import has_error_result, visible, visible_items
 
 VIEW_CALLS = "mcp_tools.view_storedcall"
 
 # A list needs none of these, and each may be megabytes long.
 _BULKY = ["arguments", "answers", "questions", "replies", "rehearsal", "result"]
+ARGUMENTS = ["masked_arguments", "review"]  # Only the list of approvals needs these.
 _TINTS: dict[str, str] = {
     Status.AWAITING_APPROVAL: "mcp-invalid",
     Status.INPUT_REQUIRED: "mcp-invalid",
@@ -82,7 +84,7 @@ class StoredCallPages(ReadOnlyAdmin):
         calls = self.visible_calls(request).filter(pk__in=ids)
         recovery.sweep(calls)
         return JsonResponse(
-            {call.pk: self.state(call) for call in calls.defer(*_BULKY, "masked_arguments")}
+            {call.pk: self.state(call) for call in calls.defer(*_BULKY, *ARGUMENTS)}
         )
 
     def find(self, request: HttpRequest, call_id: str) -> StoredCall | None:
@@ -98,9 +100,8 @@ class StoredCallPages(ReadOnlyAdmin):
         return HttpResponseRedirect(self.own_url("changelist"))
 
     def render_call(
-        self, request: HttpRequest, template: str, call: StoredCall, **context: Any
+        self, request: HttpRequest, template: str, call: StoredCall, arguments: JSON, **context: Any
     ) -> HttpResponse:
-        arguments = call.shown_arguments
         return self.render(
             request,
             template,
@@ -115,8 +116,8 @@ class StoredCallPages(ReadOnlyAdmin):
             token=visible(call.token_name),
             asked=shown_time(call.created_at),
             expires=call.expires_at and shown_time(call.expires_at),
-            arguments=[(visible(name), visible_json(value)) for name, value in arguments.items()],
-            mask=MASK if MASK in call.masked_arguments else "",
+            arguments=visible_items(arguments),
+            mask=MASK if MASK in str(arguments) else "",
             **context,
         )
 

@@ -5,14 +5,13 @@ from dataclasses import replace
 
 from mcp_tools.calls.answers import CONFIRMATION_KEY
 from mcp_tools.calls.catalog import Entry
-from mcp_tools.calls.changes.data import Changes, as_lines
+from mcp_tools.calls.changes.data import Changes, as_lines, printable
+from mcp_tools.calls.disclosure import Disclosure
 from mcp_tools.calls.failures import Declined
-from mcp_tools.calls.redaction import Redaction
 from mcp_tools.calls.rehearsal import rows_of
 from mcp_tools.calls.state import CallState
 from mcp_tools.declarations.questions import form_question
 from mcp_tools.protocol import JSON
-from mcp_tools.protocol.numbers import with_digits
 
 MAX_LINES = 40
 
@@ -35,9 +34,10 @@ def _message(entry: Entry, arguments: JSON) -> str:
     tool = entry.tool
     title = entry.overrides["title"] or tool.title or tool.name
     message = f"Run {title}?" if entry.confirm is True else str(entry.confirm)
-    shown = Redaction(arguments, entry.secrets, by_name=False).arguments
+    shown = Disclosure.of(entry, arguments).arguments
     # As JSON, so that no argument can pose as another line of the question.
-    listed = json.dumps(with_digits(shown), ensure_ascii=False, indent=2, sort_keys=True)
+    lines = json.dumps(shown, ensure_ascii=False, indent=2, sort_keys=True).split("\n")
+    listed = "\n".join(map(printable, lines))
     return f"{message}\n\n{listed}" if shown else message
 
 

@@ -9,7 +9,7 @@ from mcp_tools.calls import transactions
 from mcp_tools.calls.audit import Record
 from mcp_tools.calls.changes.data import Changes, FieldChange, RowChange
 from mcp_tools.calls.changes.recorder import Recorder
-from mcp_tools.calls.redaction import Redaction
+from mcp_tools.calls.disclosure import DisclosingRecorder, Disclosure
 from mcp_tools.exceptions import ToolError
 from mcp_tools.models.audit import Outcome
 from mcp_tools.models.changes import Action
@@ -50,6 +50,7 @@ def rehearse(run: "ToolRun") -> tuple[JSON, Changes]:
             changes = recorder.changes()
     finally:
         state.is_rehearsing = False
+        run.has_run = False  # A rehearsal comes before any real run, and leaves nothing behind.
     return result, changes
 
 
@@ -82,4 +83,4 @@ def _links(row: RowChange) -> list[FieldChange]:
 
 
 def _recorder(run: "ToolRun") -> Recorder:
-    return Recorder(scrub=Redaction(run.arguments, run.entry.secrets).scrub)
+    return DisclosingRecorder(Disclosure.of(run.entry, run.arguments))

@@ -35,6 +35,7 @@ class Migration(migrations.Migration):
                 ('questions', models.TextField(blank=True)),
                 ('replies', models.TextField(blank=True)),
                 ('permission', models.CharField(blank=True, max_length=255, verbose_name='approval needs')),
+                ('review', models.TextField(blank=True)),
                 ('rehearsal', models.TextField(blank=True)),
                 ('approver', models.CharField(blank=True, max_length=255, verbose_name='decided by')),
                 ('seal', models.TextField(blank=True)),

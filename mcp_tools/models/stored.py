@@ -56,15 +56,16 @@ class StoredCall(QueuedModel):
     client = models.CharField(_("client"), max_length=200, blank=True)
     masked_arguments = models.TextField()
 
-    # What a run needs. These may hold secrets, so they are erased when the call ends.
+    # For a run and its approver. These may hold secrets, so they are erased when the call ends.
     caller = models.TextField(blank=True)
     arguments = models.TextField(blank=True)
     answers = models.TextField(blank=True)
     questions = models.TextField(blank=True)  # Those that are open.
     replies = models.TextField(blank=True)  # Those that no run has seen yet.
+    review = models.TextField(blank=True)  # The arguments and answers that an approver is shown.
+    rehearsal = models.TextField(blank=True)
 
     permission = models.CharField(_("approval needs"), max_length=255, blank=True)
-    rehearsal = models.TextField(blank=True)
     approver = models.CharField(_("decided by"), max_length=255, blank=True)
     seal = models.TextField(blank=True)  # A signature of what was approved.
 
@@ -101,9 +102,17 @@ class StoredCall(QueuedModel):
 
     @property
     def shown_arguments(self) -> dict[str, Any]:
-        """Every argument in full, with secrets masked."""
+        """Every argument, with whatever may be a secret masked, as in the audit log."""
         arguments: dict[str, Any] = json.loads(self.masked_arguments)
         return arguments
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """Its `arguments` and `answers`. For an approver, only declared secrets are masked."""
+        if not self.review:
+            return {"arguments": self.shown_arguments, "answers": []}
+        inputs: dict[str, Any] = json.loads(self.review)
+        return inputs
 
 
 class Heartbeat(QueuedModel):

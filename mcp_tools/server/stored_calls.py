@@ -21,8 +21,9 @@ def describe(call: StoredCall) -> str:
     """Where it stands, for a person or a model."""
     match call.status:
         case Status.AWAITING_APPROVAL:
-            waiting = "The call has not run. It waits for someone else to approve it on the site."
-            return f"{call.message} {waiting}".strip()
+            so_far = "The call has not finished." if call.has_run else "The call has not run."
+            waiting = "It waits for someone else to approve it on the site."
+            return f"{call.message} {so_far} {waiting}".strip()
         case Status.QUEUED:
             return "The call is waiting for a worker."
         case Status.RUNNING:

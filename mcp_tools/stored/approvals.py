@@ -99,7 +99,7 @@ def _name_of(user: Any) -> str:
 
 
 def _terms(call: StoredCall, approver: str) -> str:
-    what = [call.registry, call.tool, call.arguments, call.masked_arguments, call.rehearsal]
+    what = [call.registry, call.tool, call.arguments, call.review, call.rehearsal]
     return digest(json.dumps([call.pk, *what, call.caller, call.permission, approver]))
 
 

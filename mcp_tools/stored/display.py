@@ -27,6 +27,10 @@ def visible_json(value: Any) -> str:
     return "\n".join(map(visible, lines))
 
 
+def visible_items(values: dict[str, Any]) -> list[tuple[str, str]]:
+    return [(visible(name), visible_json(value)) for name, value in values.items()]
+
+
 def visible_data(value: Any) -> Any:
     """JSON data for a page that lays it out itself. Text keeps its line breaks."""
     if isinstance(value, dict):

@@ -30,7 +30,9 @@ from mcp_tools.protocol import JSON
 from mcp_tools.protocol.numbers import with_digits
 from mcp_tools.stored import queue
 
-_ERASED = dict.fromkeys(["caller", "arguments", "answers", "questions", "replies"], "")
+_ERASED = dict.fromkeys(
+    ["caller", "arguments", "answers", "questions", "replies", "review", "rehearsal"], ""
+)
 
 
 def topic_of(call_id: str) -> str:

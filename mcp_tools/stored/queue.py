@@ -6,7 +6,10 @@ A message holds only the call's id. Losing one, or delivering it twice, does no 
 import logging
 from concurrent.futures import Future, wait
 from functools import cache, partial
+from importlib import import_module
+from typing import Any
 
+import django
 from django.conf import settings
 from django.db import router, transaction
 from django.utils.module_loading import import_string
@@ -32,6 +35,10 @@ def has_backend() -> bool:
     backend: str = getattr(settings, "TASKS", {}).get(alias, {}).get("BACKEND", "")
     # Django's default would run the call inside the request that stores it.
     return bool(backend) and not backend.endswith(".ImmediateBackend")
+
+
+def framework() -> Any:
+    return import_module("django.tasks" if django.VERSION >= (6, 0) else "django_tasks")
 
 
 def drain() -> None:

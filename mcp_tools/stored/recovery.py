@@ -40,7 +40,7 @@ def find(call_id: str) -> StoredCall | None:
 
 def sweep(calls: QuerySet[StoredCall] | None = None) -> None:
     calls = primary(StoredCall) if calls is None else calls
-    for call in calls.filter(status__in=OPEN).defer("arguments", "masked_arguments"):
+    for call in calls.filter(status__in=OPEN).defer("arguments", "masked_arguments", "review"):
         tend(call)
 
 

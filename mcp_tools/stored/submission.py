@@ -20,7 +20,7 @@ from mcp_tools.models.base import primary
 from mcp_tools.models.stored import OPEN, Status
 from mcp_tools.protocol import JSON, numbers
 from mcp_tools.protocol.tasks import require_tasks
-from mcp_tools.stored import approvals, callers, lifecycle, queue, recovery
+from mcp_tools.stored import approvals, callers, lifecycle, queue, recovery, reviews
 from mcp_tools.stored.fingerprints import fingerprint
 from mcp_tools.stored.runs import RunInSite
 
@@ -86,6 +86,7 @@ class Submission(RunInSite):
             arguments=numbers.encode(self.arguments),
             answers=json.dumps(numbers.with_digits(self.state.answers.dump())),
             permission=entry.approval,
+            review=reviews.dump(self) if entry.approval else "",
             rehearsal=json.dumps(self.shown) if self.shown else "",
             status=status,
             expires_at=lifecycle.deadline(status),

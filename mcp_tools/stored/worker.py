@@ -22,13 +22,14 @@ from mcp_tools.models.audit import Outcome
 from mcp_tools.models.stored import Status
 from mcp_tools.protocol import JSON, numbers
 from mcp_tools.protocol.errors import MCPError
-from mcp_tools.stored import approvals, callers, heartbeats, lifecycle
+from mcp_tools.stored import approvals, callers, heartbeats, lifecycle, reviews
 from mcp_tools.stored.fingerprints import fingerprint
 from mcp_tools.stored.runs import RunInSite
 from mcp_tools.threads.timers import Timer
 
 HANG_GRACE = 5
 DIVERGED = "It was approved, but would by then have changed other rows than were shown."
+ANSWERED = "It was approved, but has since been given answers that were not shown."
 
 
 class CannotRun(Exception):
@@ -66,9 +67,14 @@ def _restore(call: StoredCall) -> "StoredRun":
     state = StoredState()
     state.caller = caller
     state.answers.load(json.loads(call.answers))
-    replies = json.loads(call.replies or "{}")
-    state.answers.receive({key.partition("-")[2]: reply for key, reply in replies.items()})
+    state.answers.receive(_replies(call))
     return StoredRun(state, entry, call)
+
+
+def _replies(call: StoredCall) -> dict[str, JSON | None]:
+    """Those that no run has seen yet, by the keys that the handler knows."""
+    replies = json.loads(call.replies or "{}")
+    return {key.partition("-")[2]: reply for key, reply in replies.items()}
 
 
 class StoredState(CallState):
@@ -94,6 +100,8 @@ class StoredRun(RunInSite):
         self.time_limit = get_settings().BACKGROUND_TIMEOUT if timeout == -1 else timeout
         self._claim = 0  # The version of the row for as long as this run has it.
         self._is_approved = approvals.is_approved(call, entry.approval or call.permission)
+        if entry.approval and self._is_approved and reviews.data_in(_replies(call).values()):
+            self._is_approved, self._note = False, ANSWERED
         self.record.is_admitted, self.record.can_lapse = True, False
         if self._is_approved:
             self.record.approver = call.approver
@@ -162,6 +170,7 @@ class StoredRun(RunInSite):
         if self._wait(
             Status.AWAITING_APPROVAL,
             permission=self.entry.approval,
+            review=reviews.dump(self),
             rehearsal=json.dumps(self.shown) if self.shown else "",
             message=self._note,
             approver="",

@@ -55,6 +55,15 @@ def test_the_approver_sees_the_rows_and_the_rehearsal_leaves_nothing(
     assert not ToolCall.objects.get(outcome="rehearsed").changes.exists()
 
 
+def test_a_rehearsal_does_not_count_as_a_run_that_may_have_made_changes(registry, mcp, approver):
+    registry.tool(shout, approval=True, rehearse=True)
+    call_id = start(mcp, "shout", starting="a")
+    StoredCall.objects.update(is_repeatable=False)  # As in a project with several databases.
+    assert "has not run" in text_of(mcp.finish(call_id))
+    approver.reject(call_id)
+    assert "It changed nothing." in text_of(mcp.finish(call_id))
+
+
 def test_a_run_that_comes_to_other_rows_waits_for_approval_again(registry, mcp, approver):
     registry.tool(shout, approval=True, rehearse=True)
     approver.approve(call_id := start(mcp, "shout", starting="a"))

@@ -114,7 +114,10 @@ class StoredCallActions(Actions):
         lines.append(
             self._quoted([f"{name}: {visible_json(v)}" for name, v in facts.items() if v != ""])
         )
-        lines += ["  Arguments:", self._quoted(visible_json(call.shown_arguments).split("\n"))]
+        inputs = call.inputs
+        lines += ["  Arguments:", self._quoted(visible_json(inputs["arguments"]).split("\n"))]
+        if inputs["answers"]:
+            lines += ["  Answers:", self._quoted(visible_json(inputs["answers"]).split("\n"))]
         if call.rehearsal:
             changes = as_lines(json.loads(call.rehearsal)) or ["Nothing."]
             lines += ["  It would change:", self._quoted(changes)]
@@ -137,7 +140,7 @@ def _as_json(call: StoredCall) -> JSON:
         "username": call.username,
         "client": call.client,
         "token_name": call.token_name,
-        "arguments": call.shown_arguments,
+        **call.inputs,
         "rehearsal": json.loads(call.rehearsal or "null"),
         "permission": call.permission,
         "approver": call.approver,
