@@ -4,6 +4,7 @@ import asyncio
 import io
 import json
 from contextlib import suppress
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,12 +13,14 @@ from django.core.management import CommandError, call_command
 
 import mcp_tools
 from mcp_tools import Hint
-from mcp_tools.models import AccessToken, ToolSetting
+from mcp_tools.models import AccessToken, StoredCall, ToolSetting
 from mcp_tools.stdio.server import StdioServer
 from mcp_tools.stdio.transport import Connection
+from mcp_tools.stored import queue
 from mcp_tools.testing import MCPClient, MCPError
 from tests.oauth.conftest import issue
 from tests.site.desk.models import Member
+from tests.stored.conftest import TASKS
 from tests.support.http import OLDEST, InProcess, Routed
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -82,6 +85,10 @@ def console(caller, method, params):
 def command(caller, method, params):
     with suppress(CommandError):
         call_command("mcp", "call", "guarded", "--user", caller.user.email, stdout=io.StringIO())
+
+
+def as_a_task(caller, method, params):
+    return InProcess(token=caller.secret, capabilities=TASKS).send(method, params).final
 
 
 def hold(caller, auth, secret):
@@ -192,3 +199,83 @@ def test_search_tells_nothing_of_a_forbidden_tool(configure, runs, caller, way, 
     assert told() == [True] * 3
     restrict(caller, restriction)
     assert told() == [False] * 3
+
+
+def require_approval(by):
+    if by == "staff":
+        call_command("mcp", "require_approval", "*", stdout=io.StringIO())
+    else:
+        tools = mcp_tools.registry.tools
+        tools |= {name: replace(tool, approval=True) for name, tool in tools.items()}
+
+
+def approve():
+    """The one call that waits, which then runs on a thread."""
+    approver = Member.objects.make("approver", "approve_call")
+    MCPClient(approver).approve(StoredCall.objects.get().pk)
+    queue.drain()
+
+
+TOOL_CALLS = [
+    (console, "tool"),
+    (command, "tool"),
+    *(
+        (way, target)
+        for way in (view, router, batch, in_a_test, stdio, as_a_task)
+        for target in ("tool", "searched tool", "searched read")
+    ),
+]
+
+
+@pytest.mark.parametrize("by", ["code", "staff"])
+@pytest.mark.parametrize("way, target", TOOL_CALLS)
+def test_no_way_in_skips_an_approval(configure, runs, caller, way, target, by):
+    if target.startswith("searched"):
+        configure(LISTING="search")
+    require_approval(by)
+    way(caller, *REQUESTS[target])
+    queue.drain()
+    assert runs == []
+    approve()
+    assert len(runs) == 1
+
+
+@pytest.mark.parametrize(
+    "way, restriction", [(way, limit) for limit in RESTRICTIONS for way in ways_under(limit)]
+)
+def test_a_forbidden_call_is_not_stored(runs, caller, way, restriction):
+    require_approval("code")
+    restrict(caller, restriction)
+    way(caller, *REQUESTS["tool"])
+    assert not StoredCall.objects.exists()
+
+
+@pytest.mark.parametrize("restriction", WITHOUT_A_TOKEN)
+@pytest.mark.parametrize("way", [view, stdio, console, command])
+def test_a_restriction_holds_for_a_call_that_already_waits(runs, caller, way, restriction):
+    require_approval("code")
+    way(caller, *REQUESTS["tool"])
+    RESTRICTIONS[restriction](caller)
+    approve()
+    assert runs == [] and StoredCall.objects.get().status == "failed"
+
+
+@pytest.mark.parametrize(
+    "restriction", [each for each in RESTRICTIONS if each not in WITHOUT_A_TOKEN]
+)
+@pytest.mark.parametrize("way", [view, router, batch, in_a_test, as_a_task])
+def test_a_stored_call_stays_within_a_tokens_limits(runs, caller, way, restriction):
+    require_approval("code")
+    view(caller, *REQUESTS["tool"])
+    call_id = StoredCall.objects.get().pk
+
+    def follow(tool, method):
+        if way is as_a_task:
+            return way(caller, method, {"taskId": call_id})
+        return way(caller, "tools/call", {"name": tool, "arguments": {"call_id": call_id}})
+
+    assert "waits for someone" in str(follow("check_call", "tasks/get"))
+    restrict(caller, restriction)
+    assert "waits for someone" not in str(follow("check_call", "tasks/get"))
+    follow("cancel_call", "tasks/cancel")
+    assert StoredCall.objects.get().is_open
