@@ -10,8 +10,9 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.live.test_stdio import Pipe
 from tests.stored.conftest import TASKS
-from tests.support.http import SESSION, text_of
+from tests.support.http import SESSION, STATELESS, text_of
 from tests.support.sites import ON_POSTGRES, REDIS_URL, eventually, needs_services
 
 JOBS = ["tests.site.jobs"]
@@ -102,6 +103,24 @@ def test_after_a_kill_a_transaction_takes_effect_once_and_any_other_call_fails(s
     assert text_of(result) == f"process {site.server.process.pid}"
     assert (site.notes(whole.name), site.notes(loose.name)) == (1, 1)
     assert (site.outcomes(whole.name), site.outcomes(loose.name)) == (["ok"], ["error"])
+
+
+def test_stdio_waits_for_its_calls_until_it_is_terminated(site):
+    gate, pipes = site.gate(), dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    command = [sys.executable, "-m", "django", "mcp", "serve", "--user", "boss@example.com"]
+    with subprocess.Popen(command, env=site.env, **pipes) as server:
+        try:
+            pipe = Pipe(server, STATELESS)
+            pipe.start("loose_job", gate=gate.name)
+            assert pipe.read()["result"]["structuredContent"]["status"] == "working"
+            server.stdin.close()
+            with pytest.raises(subprocess.TimeoutExpired):
+                server.wait(1)
+            # The first signal may only end the serving.
+            eventually(lambda: server.terminate() or server.poll() is not None)
+        finally:
+            server.kill()
+        assert server.returncode == -signal.SIGTERM and b"Traceback" not in server.stderr.read()
 
 
 def test_a_cancelled_or_overdue_run_is_told_so_and_rolls_back(site):
