@@ -6,11 +6,12 @@ from django.apps import apps
 from django.conf import settings
 from django.contrib.auth import get_permission_codename
 from django.core.checks import CheckMessage, Error, Warning
+from django.utils.module_loading import import_string
 
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.tools import Tool
 from mcp_tools.http.routes import registries
-from mcp_tools.stored import queue, worker
+from mcp_tools.stored import queue
 
 
 def check_queue(**kwargs: Any) -> list[CheckMessage]:
@@ -32,7 +33,7 @@ def check_queue(**kwargs: Any) -> list[CheckMessage]:
         hint = "Install the tasks extra, which Django 5.2 needs for a backend in TASKS."
         return _cannot_queue(f"The task framework cannot be imported: {error}", hint)
     try:
-        framework.task(**options)(worker.run)
+        framework.task(**options)(import_string("mcp_tools.stored.worker.run"))
     except Exception as error:  # Each backend has its own.
         return _cannot_queue(str(error), f"Correct TASKS[{alias!r}] or MCP_TOOLS['TASK_OPTIONS'].")
     return []
