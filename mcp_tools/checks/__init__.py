@@ -2,7 +2,15 @@
 
 from django.core.checks import Tags, register
 
-from mcp_tools.checks import configuration, declarations, deployment, listings, oauth, servers
+from mcp_tools.checks import (
+    configuration,
+    declarations,
+    deployment,
+    listings,
+    oauth,
+    servers,
+    stored,
+)
 
 register(configuration.check_settings, "mcp_tools")
 register(configuration.check_bus, "mcp_tools")
@@ -14,6 +22,8 @@ register(servers.check_sqlite, "mcp_tools", deploy=True)
 register(declarations.check_tools, "mcp_tools")
 register(listings.check_listings, "mcp_tools")
 register(listings.check_deployed_listings, "mcp_tools", deploy=True)
+register(stored.check_queue, "mcp_tools")
+register(stored.check_approvals, "mcp_tools")
 register(oauth.check_setup, "mcp_tools")
 register(oauth.check_browser_policies, "mcp_tools")
 register(oauth.check_toolkit_settings, "mcp_tools", Tags.security, deploy=True)

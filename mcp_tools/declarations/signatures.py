@@ -77,6 +77,7 @@ class Signature:
 
         self._plain = plain_parameters(self._schema)
         self._raw_schema, self._is_open = raw_schema, bool(self._model or extras)
+        self.accepted_schema = raw_schema or self._schema  # With aliases, which are not published.
         if raw_schema is None:
             self.input_schema = published_input(self._schema)
         else:

@@ -44,6 +44,9 @@ class StdioServer:
             if line.strip():
                 await self._receive(line)
         await self._close()
+        # The command may yet wait for background calls, when this loop is closed.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
 
     async def _receive(self, line: bytes) -> None:
         limit, revision = settings.DATA_UPLOAD_MAX_MEMORY_SIZE, self._connection.revision
