@@ -25,7 +25,7 @@ from mcp_tools.calls.changes.log import changes_of
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.forms import YES_OR_NO
 from mcp_tools.declarations.registry import Registry
-from mcp_tools.models import ToolCall
+from mcp_tools.models import StoredCall, ToolCall
 from mcp_tools.models.base import primary
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import Client
@@ -117,7 +117,8 @@ class Console:
         if (call := calls.filter(call_id=shown["call_id"]).first()) is None:
             return None
         changes = changes_of(call)
-        if not (changes["rows"] or changes["unlisted"] or shown.get("finished")):
+        has_run = shown.get("finished") and not shown["stored"]
+        if not (changes["rows"] or changes["unlisted"] or has_run):
             return None
         return present_changes(changes, self._request, self._site)
 
@@ -152,7 +153,15 @@ class Console:
             asked = signing.dumps([result["requestState"], requests], salt=SALT)
             return {**shown, "asked": asked, "questions": _questions(requests).values()}
         rehearsed = result.get("_meta", {}).get(console_rehearsal.CHANGES)
-        return {**shown, **shown_result(result), "rehearsed": rehearsed}
+        stored = self._stored_call(result)
+        return {**shown, **shown_result(result), "rehearsed": rehearsed, "stored": stored}
+
+    def _stored_call(self, result: JSON) -> StoredCall | None:
+        """The call, if the result only says that it waits for approval or for a worker."""
+        status = result.get("structuredContent")
+        if not (self._entry.is_deferrable and isinstance(status, dict) and "call_id" in status):
+            return None
+        return primary(StoredCall).filter(pk=str(status["call_id"])).first()
 
     def _call(self, params: JSON) -> JSON:
         transport, params = self.transport, {"name": self._entry.tool.name, **params}

@@ -3,6 +3,7 @@
 import json
 import re
 from typing import Any
+from urllib.parse import unquote
 
 from mcp_tools.admin.base import pretty
 from mcp_tools.declarations.results import json_text
@@ -51,6 +52,10 @@ def _shown(block: JSON) -> JSON:
         return {"link": block}
     if block["type"] == "image" and _IMAGE_TYPES.fullmatch(block["mimeType"]):
         return {"image": block}
+    if block["type"] == "resource":
+        resource = block["resource"]
+        name = unquote(resource["uri"].removeprefix("file:///"))
+        return {"file": {**resource, "name": name, "text": _indented(resource.get("text", ""))}}
     return {"text": _indented(block["text"]) if block["type"] == "text" else pretty(block)}
 
 

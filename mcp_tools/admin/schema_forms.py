@@ -49,10 +49,14 @@ class SchemaForm(forms.Form):
     def values(self) -> JSON:
         """A field left empty is left out, so that its default applies."""
         return {
-            name: None if value == "" else value
+            name: None if value == "" and not self._is_typed_json(name) else value
             for name, value in self.cleaned_data.items()
-            if value not in (None, "") or name in self._required
+            if value not in (None, "") or name in self._required or self._is_typed_json(name)
         }
+
+    def _is_typed_json(self, name: str) -> bool:
+        """There, null and "" are values like any other."""
+        return isinstance(self.fields[name], JSONField) and bool((self[name].data or "").strip())
 
 
 def _field(options: list[JSON], default: Any) -> forms.Field:
@@ -69,6 +73,8 @@ def _field(options: list[JSON], default: Any) -> forms.Field:
         labels |= {
             key: label for key, label in (("true", _("Yes")), ("false", _("No"))) if key in labels
         }
+        if len({str(label).strip() for label in labels.values()} - {""}) < len(labels):
+            labels = {key: key for key in labels}  # As JSON, 1, "1" and " " can be told apart.
         return forms.TypedChoiceField(
             choices=[("", "---------"), *labels.items()],
             coerce=json.loads,
@@ -80,6 +86,8 @@ def _field(options: list[JSON], default: Any) -> forms.Field:
         return NumberField(initial=default)
     if types <= {"string", "number", "integer"}:
         is_secret = first.get("format") == "password"
+        if isinstance(default, str) and "\n" in default and not is_secret:
+            return LinesField(initial=default, strip=False)
         widget = forms.PasswordInput if is_secret else forms.TextInput
         attrs = {"class": "vTextField", "placeholder": _EXAMPLES.get(first.get("format", ""), "")}
         return forms.CharField(
@@ -89,6 +97,15 @@ def _field(options: list[JSON], default: Any) -> forms.Field:
 
 
 _EXAMPLES = {"date": "YYYY-MM-DD", "date-time": "YYYY-MM-DD HH:MM"}
+
+
+class LinesField(forms.CharField):
+    """For a default with line breaks, which a browser would drop from a one-line input."""
+
+    widget = forms.Textarea({"rows": 3, "class": "vLargeTextField"})
+
+    def to_python(self, value: Any) -> Any:
+        return super().to_python(value and value.replace("\r\n", "\n"))
 
 
 class NumberField(forms.FloatField):
@@ -122,7 +139,8 @@ class JSONField(forms.JSONField):
         try:
             return decode(value.encode()) if value and value.strip() else None
         except ValueError as error:
-            raise forms.ValidationError(_("This is not valid JSON: %s.") % error) from None
+            message = _("This is not valid JSON: %s. Names and text go in double quotes.")
+            raise forms.ValidationError(message % error) from None
 
     def bound_data(self, data: Any, initial: Any) -> Any:
         return InvalidJSONInput(data or "")  # Shown again just as it was typed.

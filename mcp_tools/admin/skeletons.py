@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from django.utils.translation import gettext as _
+
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import ALL_TYPES, branches, choices_of, types_of
 
@@ -46,9 +48,13 @@ def outline(
     schema: Any, root: JSON, path: str = "", within: tuple[JSON, ...] = ()
 ) -> Iterator[Part]:
     """The fields at any depth, in each alternative. One that holds itself is opened once."""
-    for shape in _options(schema, root):
-        if shape in within:
-            continue
+    shapes = [shape for shape in _options(schema, root) if shape not in within]
+    objects = list(filter(_fields, shapes))
+    for shape in shapes:
+        if len(objects) > 1 and shape in objects:
+            place = {"number": objects.index(shape) + 1, "count": len(objects)}
+            kind = _("alternative %(number)d of %(count)d") % place
+            yield Part(path, kind, False, [], shape.get("description", ""))
         for name, each in _fields(shape).items():
             inner = f"{path}.{name}" if path else name
             yield _part(inner, each, root, name in shape.get("required", ()))

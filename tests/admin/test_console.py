@@ -1,5 +1,6 @@
 import json
 from decimal import Decimal
+from html import unescape
 from typing import Literal
 
 import pytest
@@ -16,6 +17,10 @@ from mcp_tools.admin.console import SALT
 from mcp_tools.models import StoredCall, ToolCall, ToolSetting
 from tests.admin.conftest import tool_url, url
 from tests.site.desk.models import Note
+
+
+def text_of(page):
+    return " ".join(unescape(strip_tags(page.text)).split())
 
 
 def test_the_form_is_built_from_the_schema(browser):
@@ -207,7 +212,7 @@ def test_lists_and_objects_get_a_skeleton_and_their_choices(browser, declare):
     part = {"sku": "", "size": "small | large", "weight": None, "count": 1, "parts": []}
     assert json.loads(form["parts"].value()) == [part]
     assert (form["spare"].value(), json.loads(form.fields["spare"].skeleton)) == ("", part)
-    text = " ".join(strip_tags(page.text).replace("&quot;", '"').split())
+    text = text_of(page)
     assert '[].size string required One of: "small", "large"' in text
     assert "[] integer One of: 1, 7" in text
 
@@ -218,6 +223,18 @@ def test_a_tool_that_needs_approval_is_stored_once_and_does_not_run(browser):
     for _reload in range(2):
         assert "awaiting_approval" in browser.post(tool_url("try", "write_note"), sent).text
     assert (StoredCall.objects.count(), Note.objects.count()) == (1, 0)
+
+
+def test_a_call_that_waits_is_not_shown_as_done(browser):
+    ToolSetting.objects.filter(name="write_note").update(approval=True)
+    page = browser.post(tool_url("try", "write_note"), {"argument-text": "x", "understood": "on"})
+    assert "Result Awaiting approval" in text_of(page) and "What it changed" not in page.text
+
+
+def test_a_tool_that_is_off_is_not_called_unknown(browser):
+    ToolSetting.objects.filter(name="add_numbers").update(enabled=False)
+    text = text_of(browser.post(tool_url("try", "add_numbers"), {"argument-a": "1"}))
+    assert "The tool is disabled. The tool has not run." in text and "Unknown tool" not in text
 
 
 def test_a_run_shows_its_own_changes_and_values_only_to_who_may_view_them(browser, become):
@@ -252,3 +269,53 @@ def test_rehearse_shows_what_would_change_and_changes_nothing(browser, declare):
     assert "What it would change" in shown and "<bdi>new</bdi>" in shown
     assert Note.objects.get().text == "old" and not StoredCall.objects.exists()
     assert set(ToolCall.objects.values_list("outcome", flat=True)) == {"rehearsed"}
+
+
+@pytest.mark.parametrize("typed, received", [("null", None), ('""', ""), (" ", ["new"])])
+def test_typed_json_is_sent_even_if_it_is_null(browser, declare, typed, received):
+    @declare(annotations=Hint.READ_ONLY)
+    def label(tags: list[str] | str | None = ["new"]):  # noqa: B006
+        return f"Got {tags!r}"
+
+    browser.get(url("toolsetting_changelist"))
+    page = browser.post(tool_url("try", "label"), {"argument-tags": typed})
+    assert page.context["blocks"] == [{"text": f"Got {received!r}"}]
+
+
+def test_a_default_keeps_its_line_breaks(browser, declare):
+    @declare(annotations=Hint.READ_ONLY)
+    def sign(footer: str = "Yours,\nThe shop"):
+        return f"Got {footer!r}"
+
+    browser.get(url("toolsetting_changelist"))
+    assert "Yours,\nThe shop</textarea>" in browser.get(tool_url("try", "sign")).text
+    page = browser.post(tool_url("try", "sign"), {"argument-footer": "Yours,\r\nThe shop"})
+    assert page.context["blocks"] == [{"text": r"Got 'Yours,\nThe shop'"}]
+
+
+def test_choices_and_alternatives_can_be_told_apart(browser, declare):
+    class Card(BaseModel):
+        number: str
+
+    class Cash(BaseModel):
+        tendered: int
+
+    @declare(annotations=Hint.READ_ONLY)
+    def pay(means: Card | Cash, till: Literal[1, "1"], gap: Literal[" ", "-"]):
+        return "Paid."
+
+    browser.get(url("toolsetting_changelist"))
+    text = text_of(browser.get(tool_url("try", "pay")))
+    assert "alternative 1 of 2 number string required alternative 2 of 2 tendered" in text
+    assert 'till --------- 1 "1" gap --------- " " "-"' in text
+
+
+def test_a_small_file_is_shown_or_downloaded(browser, declare):
+    @declare(annotations=Hint.READ_ONLY)
+    def export():
+        return [ContentFile("a,b\n<i>,2", name="Café.csv"), ContentFile(b"\xff\0", name="b.bin")]
+
+    browser.get(url("toolsetting_changelist"))
+    page = browser.post(tool_url("try", "export"), {"form_id": "one"})
+    assert "Café.csv" in page.text and ">a,b\n&lt;i&gt;,2</pre>" in page.text
+    assert 'href="data:application/octet-stream;base64,/wA=" download="b.bin"' in page.text

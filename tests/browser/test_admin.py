@@ -176,6 +176,16 @@ def test_a_secret_stays_in_its_input_across_a_question(admin, server):
     expect(admin.get_by_label("pin")).to_have_value("hunter2")
 
 
+@pytest.mark.parametrize("cookie", ["sessionid", "csrftoken"])
+def test_a_run_that_the_site_refuses_keeps_what_was_typed(admin, cookie):
+    try_tool(admin, "add_numbers", a="41")
+    admin.wait_for_load_state()
+    admin.context.clear_cookies(name=cookie)
+    admin.get_by_role("button", name="Run", exact=True).click()
+    expect(admin.get_by_role("alert")).to_contain_text("You may have been signed out.")
+    expect(admin.get_by_label("a", exact=True)).to_have_value("41")
+
+
 def test_a_switch_keeps_its_place_and_names_its_tool(admin):
     switch = admin.get_by_role("switch", name="stream_tenant")
     switch.scroll_into_view_if_needed()

@@ -59,7 +59,8 @@
     async function send(data, signal) {
         const headers = { Accept: "application/x-ndjson" };
         const response = await fetch(location.href, { method: "POST", body: data, headers, signal });
-        if (response.redirected) location.reload(); // To the sign-in page.
+        // A redirect is to the sign-in page. Going there would lose what was typed.
+        if (response.redirected || response.status === 403) return { error: form.dataset.refused };
         if (!response.ok) throw new Error(response.statusText);
         const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
         let rest = "";
