@@ -24,6 +24,8 @@ from mcp_tools.connected_apps.reach import warning_for
 from mcp_tools.models import AccessToken
 from mcp_tools.models.tokens import PREFIX
 
+FACTS = ["preview", "state_and_warning", "created", "last_used"]
+
 
 class RevokedFilter(admin.SimpleListFilter):
     title, parameter_name = _("revoked"), "revoked"
@@ -72,7 +74,6 @@ class AccessTokenAdmin(QueuedAdmin):
         return super().get_search_results(request, queryset, search_term)
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
-        facts = ["preview", "state", "created", "last_used"]
         if obj is None:
             return (
                 ["user", *EDITABLE, "form_key"]
@@ -80,11 +81,11 @@ class AccessTokenAdmin(QueuedAdmin):
                 else [*EDITABLE, "form_key"]
             )
         if self.has_change_permission(request, obj):
-            return ["user", *EDITABLE, *facts, "shown"]
-        return ["user", "name", "expires", "read_only", "tools", *facts]
+            return ["user", *EDITABLE, *FACTS, "shown"]
+        return ["user", "name", "expires", "read_only", "tools", *FACTS]
 
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> list[str]:
-        return ["user", "preview", "state", "created", "last_used", "expires"] if obj else []
+        return ["user", "expires", *FACTS] if obj else []
 
     def formfield_for_foreignkey(self, db_field: Any, request: HttpRequest, **kwargs: Any) -> Any:
         # Never a plain select, which would load every user.
@@ -167,6 +168,12 @@ class AccessTokenAdmin(QueuedAdmin):
         if token.revoked_at or token.is_expired:
             return badge(_("Revoked") if token.revoked_at else _("Expired"), "mcp-error")
         return badge(_("Active"), "mcp-ok") if token.user.is_active else badge(_("Inactive user"))
+
+    @admin.display(description=_("state"))
+    def state_and_warning(self, token: AccessToken) -> str:
+        """Not for the list, where every tool would be checked for every row."""
+        has_ended = token.revoked_at or token.is_expired
+        return format_html("{} {}", self.state(token), "" if has_ended else warning_for(token))
 
     @admin.display(description=_("limits"))
     def limits(self, token: AccessToken) -> str:

@@ -89,7 +89,7 @@ def in_effect(name: str) -> Any:
 def _worded(value: Any) -> str:
     if isinstance(value, bool):
         return _("Yes") if value else _("No")
-    return _("Not stated") if value is None else str(value or _("None"))
+    return _("Not stated") if value is None else str(value or _("Not set"))
 
 
 def describe(entry: Entry) -> dict[str, Any]:

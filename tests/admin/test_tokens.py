@@ -12,7 +12,7 @@ from oauth2_provider.models import Application
 
 from mcp_tools.models import AccessToken, Session
 from mcp_tools.models.sqlite import Locked
-from tests.admin.conftest import url
+from tests.admin.conftest import tool_url, url
 from tests.support.http import SESSION
 
 ADD = url("accesstoken_add")
@@ -105,6 +105,14 @@ def test_a_stored_expiry_in_the_year_9999_is_shown_as_never(browser, boss, setti
 def test_a_token_that_can_call_nothing_comes_with_a_warning(browser, clerk, limits, said):
     page = browser.post(ADD, {"user": clerk.pk, "name": "CI", **limits}).text
     assert "Copy the token" in page and (said in page if said else "This token can" not in page)
+
+
+def test_a_tokens_page_says_when_it_can_no_longer_call_anything(browser, boss):
+    token, _secret = AccessToken.objects.issue(boss, "CI", tools=["add_numbers"])
+    page = url("accesstoken_change", token.pk)
+    assert "This token can" not in browser.get(page).text
+    browser.post(tool_url("switch", "add_numbers"), {"switch": "off"})
+    assert "can call no tool. add_numbers: The tool is disabled." in browser.get(page).text
 
 
 def test_the_command_warns_too_and_prints_only_the_token(clerk):

@@ -1,7 +1,11 @@
 import pytest
+from playwright.sync_api import expect
 
 from tests.browser.chromium import chromium
 from tests.oauth.conftest import AUTHENTICATORS
+
+# As long as an action waits. On a busy machine, the next page can take over the default 5 seconds.
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")

@@ -24,6 +24,7 @@ def admin(page):
 
 
 def act(page, row, action):
+    page.wait_for_load_state()  # The rows show before the scripts for actions have run.
     page.get_by_role("row", name=row).get_by_role("checkbox").check()
     page.locator("[name=action]").select_option(action)
     page.get_by_role("button", name="Run").click()
@@ -85,3 +86,20 @@ def test_every_page_in_the_menu_opens(admin):
     assert len(set(pages)) >= 6
     for page in set(pages):
         assert admin.goto(page).ok
+
+
+def test_revoke_lines_up_with_history_and_a_phone_shows_whole_rows(admin):
+    admin.goto("/admin/mcp_tools/accesstoken/add/")
+    admin.locator("#id_name").fill("A name that needs several lines on a phone. " * 2)
+    admin.get_by_role("button", name="Save", exact=True).click()
+    expect(admin.locator("#mcp-token")).to_be_visible()
+    admin.set_viewport_size({"width": 390, "height": 800})
+    admin.goto("/admin/mcp_tools/accesstoken/?q=phone")
+    cell = admin.locator("tbody .field-token")
+    expect(cell).to_be_visible()
+    assert cell.evaluate("cell => cell.scrollHeight - cell.clientHeight") == 0
+    admin.set_viewport_size({"width": 1280, "height": 800})
+    cell.get_by_role("link").click()
+    expect_outline(admin.locator(".mcp-object-tool"))
+    revoke, history = (admin.get_by_role("link", name=name) for name in ("Revoke", "History"))
+    assert revoke.bounding_box()["y"] == pytest.approx(history.bounding_box()["y"], abs=1)
