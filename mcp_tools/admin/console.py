@@ -161,7 +161,8 @@ class Console:
         status = result.get("structuredContent")
         if not (self._entry.is_deferrable and isinstance(status, dict) and "call_id" in status):
             return None
-        return primary(StoredCall).filter(pk=str(status["call_id"])).first()
+        call: StoredCall | None = primary(StoredCall).filter(pk=str(status["call_id"])).first()
+        return call
 
     def _call(self, params: JSON) -> JSON:
         transport, params = self.transport, {"name": self._entry.tool.name, **params}

@@ -26,5 +26,5 @@ def themed(model_admin: type[BaseAdmin]) -> type[BaseAdmin]:
         def render(self, *args: Any, **context: Any) -> TemplateResponse:
             return super().render(*args, mcp_theme=theme, theme_stylesheets=stylesheets, **context)
 
-    bases = (model_admin, Themed, *map(import_string, THEMES[theme]))
+    bases: tuple[type, ...] = (model_admin, Themed, *map(import_string, THEMES[theme]))
     return type(model_admin.__name__, bases, {"__module__": model_admin.__module__})

@@ -253,3 +253,12 @@ def test_consent_in_a_popup_returns_past_form_action_and_keeps_its_opener(page, 
         assert parse_qs(urlsplit(popup.url).query).keys() == {"code", "iss"}
         assert popup.evaluate("window.opener !== null")
         agent.shutdown()
+
+
+def test_a_long_name_does_not_widen_a_phones_page(admin):
+    try_tool(admin, "add_numbers")
+    admin.wait_for_load_state()
+    admin.set_viewport_size({"width": 390, "height": 800})
+    for text in admin.locator("#content > h1, .breadcrumbs").all():
+        text.evaluate("text => text.append('long_name_'.repeat(12))")
+    assert admin.evaluate("document.documentElement.scrollWidth") == 390
