@@ -1,10 +1,10 @@
 """<action>_<model>: tick some rows of the list, and run one of its actions."""
 
-import dis
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from django.contrib.admin import ModelAdmin
@@ -12,6 +12,7 @@ from django.contrib.admin.actions import delete_selected
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME, ActionForm
 from django.contrib.admin.utils import model_format_dict
 from django.core.exceptions import PermissionDenied
+from django.http import HttpResponse
 from django.urls import Resolver404, get_script_prefix, resolve
 
 from mcp_tools.conf import get_settings
@@ -23,14 +24,15 @@ from mcp_tools.declarations.hints import Hint
 from mcp_tools.declarations.problems import refuse, unknown_argument
 from mcp_tools.declarations.results import data_result, text_result
 from mcp_tools.exceptions import ToolError
-from mcp_tools.files.results import ReturnedFile
-from mcp_tools.modeladmin.base import AdminTool, result_of, tidied
-from mcp_tools.modeladmin.deleting import doomed_on
-from mcp_tools.modeladmin.describing import Fields, Outline, editable, stand_in, without_queries
+from mcp_tools.files.results import MAX_SIZE, ReturnedFile, chunks_of
+from mcp_tools.modeladmin.action_functions import returns_nothing
+from mcp_tools.modeladmin.base import AdminTool, tidied
+from mcp_tools.modeladmin.deleting import deletion_result, doomed_on, remaining_of
+from mcp_tools.modeladmin.describing import Fields, Outline, editable
 from mcp_tools.modeladmin.intermediate import NEEDS_BROWSER, Step, WatchedData, fill_form
 from mcp_tools.modeladmin.lists import ListTool
 from mcp_tools.modeladmin.pages import Page, open_page, post
-from mcp_tools.modeladmin.secrets import secrets_out_of_reach
+from mcp_tools.modeladmin.secrets import MIN_SECRET_LENGTH, refuse_secrets_in, secrets_out_of_reach
 from mcp_tools.protocol import JSON
 
 if TYPE_CHECKING:
@@ -111,7 +113,7 @@ class ActionTool(AdminTool):
     def _may_show_a_page(self) -> bool:
         """If not, an argument that nothing will take is refused before the action has run."""
         is_stock = type(self.admin).response_action is ModelAdmin.response_action
-        return not self._deletes and not (is_stock and _returns_nothing(self._function))
+        return not self._deletes and not (is_stock and returns_nothing(self._function))
 
     def _keys(self, ids: Any) -> list[Any]:
         if not isinstance(ids, list) or not ids:
@@ -153,7 +155,7 @@ class ActionTool(AdminTool):
             data.update(step.buttons)
             data["action"], data["select_across"] = self._name, "0"
             data.setlist(ACTION_CHECKBOX_NAME, selection.keys)
-            target = post(self.url(), data, step.submission.files, selection.query)
+            target = post(step.path or self.url(), data, step.submission.files, selection.query)
             read = partial(self._read, selection, step, context)
             outcome = open_page(context, target, read, self._guarded)
             if not isinstance(outcome, Step):
@@ -179,8 +181,7 @@ class ActionTool(AdminTool):
             return Step(
                 step.submission, {"post": "yes"}, doomed=doomed_on("deletable_objects", page)
             )
-        is_download = _is_download(page.response)
-        if not (page.redirect or is_download or page.response.status_code >= 400):
+        if not (page.redirect or _is_download(page.response) or page.response.status_code >= 400):
             list_fields = set(self.admin.action_form.base_fields)
             return fill_form(page, step, selection.unused, list_fields, context)
         page.check()
@@ -195,55 +196,47 @@ class ActionTool(AdminTool):
             raise refuse(
                 [*problems, "The action ran, and its changes to the database were undone."]
             )
-        said = page.said()
-        if is_download:
+        return self._result(selection, step, context, page)
+
+    def _result(self, selection: _Selection, step: Step, context: Context, page: Page) -> JSON:
+        said, secrets = page.report(), self._secrets_of(selection.keys)
+        refuse_secrets_in("\n".join(said).encode(), secrets)
+        if _is_download(response := page.response):
+            if secrets:
+                response = _buffered(response)
+                refuse_secrets_in(response.content, secrets)
             notes = text_result("\n".join(said))["content"] if said else []
-            return {"content": [ReturnedFile(page.response, context.request).block(), *notes]}
+            return {"content": [ReturnedFile(response, context.request).block(), *notes]}
         if step.doomed:
-            return result_of({"messages": said, **step.doomed}, [])
+            remaining = remaining_of(self.stored_rows, selection.keys)
+            return deletion_result({"messages": said, **step.doomed}, remaining, [])
         return data_result({"messages": said})
 
-
-def actions_of(admin: Any) -> dict[str, tuple[Any, Any]]:
-    """Each action's function and description, by name, whoever may use it."""
-    if admin.actions is None:
-        return {}
-    declared = [*(name for name, _ in admin.admin_site.actions), *admin.actions]
-    actions = [admin.get_action(each) for each in declared]
-    if type(admin).get_actions is not ModelAdmin.get_actions:  # It may add some.
-        actions += (without_queries(lambda: admin.get_actions(stand_in())) or {}).values()
-    found = {}
-    for action in filter(None, actions):
-        is_tuple = isinstance(action, tuple | list)  # Until Django 6.1.
-        function, name, label = (
-            action if is_tuple else (action.func, action.name, action.plural_description)
-        )
-        found[name] = (function, label)
-    return found
+    def _secrets_of(self, keys: list[str]) -> set[str]:
+        """What these rows hold in the columns that no result shows. An export often has all."""
+        names = [each.name for each in self.options.concrete_fields]
+        if not (names := list(filter(self.outline.is_secret, names))):
+            return set()
+        values = chain.from_iterable(self.stored_rows.filter(pk__in=keys).values_list(*names))
+        return {each for each in values if isinstance(each, str) and len(each) >= MIN_SECRET_LENGTH}
 
 
 def _extra_fields(fields: Fields) -> Fields:
     return editable({n: field for n, field in fields.items() if n not in ActionForm.base_fields})
 
 
-def _returns_nothing(function: Any) -> bool:
-    if not hasattr(function, "__code__"):
-        return False
-    previous = None
-    for each in dis.get_instructions(function.__code__):
-        constant = each if each.opname == "RETURN_CONST" else previous
-        if each.opname.startswith("RETURN_"):
-            is_none = constant and constant.opname.endswith("_CONST") and constant.argval is None
-            if not is_none or (each.opname == "RETURN_VALUE" and each.is_jump_target):
-                return False
-        previous = each
-    return True
-
-
 def _is_download(response: Any) -> bool:
     is_page = response.get("Content-Type", "").startswith("text/html")
     return response.status_code == 200 and (
         response.has_header("Content-Disposition") or not is_page
+    )
+
+
+def _buffered(response: Any) -> HttpResponse:
+    """A copy that can be read twice."""
+    names = filter(response.has_header, ("Content-Type", "Content-Disposition"))
+    return HttpResponse(
+        chunks_of(response, MAX_SIZE), headers={name: response[name] for name in names}
     )
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from django.contrib.admin.utils import quote
 from django.core.exceptions import ValidationError
 from django.db import connections, router
+from django.db.models import BigIntegerField, QuerySet
 
 from mcp_tools.declarations.arguments import Tidier
 from mcp_tools.declarations.context import Context
@@ -35,7 +36,7 @@ class AdminTool(ABC):
     hints: Mapping[str, bool] = {}
 
     is_async = is_recursive = hides_arguments = False
-    is_lazy = True
+    is_lazy = has_own_request = True
     output_schema = None  # Columns and fields differ from one user to the next.
 
     def __init__(self, outline: Outline) -> None:
@@ -96,6 +97,11 @@ class AdminTool(ABC):
         return url_of(self.admin.admin_site, name, *(quote(str(each)) for each in ids))
 
     @property
+    def stored_rows(self) -> "QuerySet[Any]":
+        """All of them, whatever the admin or the model's manager hides."""
+        return QuerySet(self.admin.model, using=router.db_for_write(self.admin.model))
+
+    @property
     def id_schema(self) -> JSON:
         return {
             "type": "object",
@@ -113,9 +119,12 @@ class AdminTool(ABC):
         if isinstance(value, dict | list | bool):
             raise refuse([f"{name}: Input should be an id."])
         try:
-            return self.options.pk.to_python(value)
+            key = self.options.pk.to_python(value)
         except ValidationError as error:
             raise refuse([f"{name}: {message}" for message in error.messages]) from None
+        if isinstance(key, int) and abs(key) > BigIntegerField.MAX_BIGINT:
+            raise refuse([f"{name}: No id is this large."])
+        return key
 
 
 def tidied(arguments: JSON, schema: JSON) -> JSON:

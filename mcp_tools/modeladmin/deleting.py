@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from django.contrib import messages
 from django.core.exceptions import PermissionDenied
-from django.db import router
 from django.db.models import QuerySet
 from django.http import QueryDict
 from django.utils.text import capfirst
@@ -16,6 +15,7 @@ from mcp_tools.declarations.django_forms.markup import text_of
 from mcp_tools.declarations.hints import Hint
 from mcp_tools.exceptions import ToolError
 from mcp_tools.modeladmin.base import AdminTool, result_of
+from mcp_tools.modeladmin.cells import plain
 from mcp_tools.modeladmin.pages import Page, get, open_page, post
 from mcp_tools.modeladmin.secrets import secret_models
 from mcp_tools.protocol import JSON
@@ -50,15 +50,27 @@ class DeleteTool(AdminTool):
             page.check()
             if "deleted_objects" in page.context:
                 doomed_on("deleted_objects", page)
-            model = self.admin.model
-            if not QuerySet(model, using=router.db_for_write(model)).filter(pk=key).exists():
-                return result_of(doomed, page.said(messages.WARNING))
-            if not any(each.level == messages.SUCCESS for each in page.messages):
+            remaining = remaining_of(self.stored_rows, [key])
+            if remaining and not any(each.level == messages.SUCCESS for each in page.messages):
                 raise page.refusal("The admin deleted nothing, so this needs a browser.")
-            note = "The row is still in the database: this admin may only mark it as deleted."
-            return result_of(doomed, [*page.said(messages.WARNING), note])
+            return deletion_result(doomed, remaining, page.said(messages.WARNING))
 
         return open_page(context, post(self.url(key), QueryDict("post=yes")), read)
+
+
+def remaining_of(rows: "QuerySet[Any]", keys: list[Any]) -> list[Any]:
+    return [plain(key) for key in rows.filter(pk__in=keys).values_list("pk", flat=True)]
+
+
+def deletion_result(data: JSON, remaining: list[Any], notes: list[str]) -> JSON:
+    """The confirmation page says what would go, and the admin's own code may do less."""
+    if not remaining:
+        return result_of(data, notes)
+    note = (
+        "Each row in still_stored is still in the database: this admin may only mark it as "
+        "deleted, or have passed over it."
+    )
+    return result_of(data | {"still_stored": remaining}, [*notes, note])
 
 
 def doomed_on(name: str, page: Page) -> JSON:

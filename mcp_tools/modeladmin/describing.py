@@ -8,7 +8,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, TypeVar
 
 from django import forms
@@ -19,7 +19,13 @@ from django.http import HttpRequest
 from django.utils.functional import SimpleLazyObject
 
 from mcp_tools.declarations.django_forms.schemas import is_editable, with_model_limits
-from mcp_tools.modeladmin.secrets import is_secret_field, is_secret_model, leads_to_secret
+from mcp_tools.modeladmin.secrets import (
+    fields_along,
+    is_secret_field,
+    is_secret_model,
+    is_secret_path,
+    leads_to_secret,
+)
 
 T = TypeVar("T")
 Fields = dict[str, forms.Field]
@@ -30,6 +36,7 @@ logger = logging.getLogger("mcp_tools")
 class Outline:
     def __init__(self, admin: Any) -> None:
         self.admin = admin
+        self._inline_secrets: dict[Any, set[str]] = {}
 
     @cached_property
     def add_fields(self) -> Fields:
@@ -42,12 +49,26 @@ class Outline:
     @cached_property
     def secret_names(self) -> set[str]:
         """They stay secret in lists too, and for a user whose page has them as plain text."""
-        return {name for name, field in self._change_form.items() if is_secret_field(field)}
+        return _secret_names(self.admin, self._change_form, self._fields(self.admin, [None]))
 
-    def inlines(self, *, is_new: bool) -> dict[str, tuple[Any, Fields]]:
-        """Each inline and its fields, by the prefix of its formset."""
-        admin, found, counts = self.admin, {}, Counter[str]()
-        rows = [None] if is_new else self._rows
+    def secret_names_of(self, inline: Any) -> set[str]:
+        key = (type(inline), inline.model)  # The admin makes an inline anew for each request.
+        if key not in self._inline_secrets:
+            self._inline_secrets[key] = _secret_names(inline, self._fields(inline, self._rows))
+        return self._inline_secrets[key]
+
+    def is_secret(self, name: Any) -> bool:
+        """Whether a column is, here or in the admin of the model that it leads to."""
+        if name in self.secret_names or is_secret_path(self.admin.model, name):
+            return True
+        _, *further = fields_along(self.admin.model, name) or [None]
+        other = self.admin.admin_site._registry.get(further[-1].model) if further else None
+        return other is not None and further[-1].name in _related_outline(other).secret_names
+
+    def inlines(self, *, is_new: bool, parent: Any = None) -> dict[str, tuple[Any, Fields]]:
+        """Each inline and its fields, by its formset's prefix. `parent` is an inline with more."""
+        admin, found, counts = parent or self.admin, {}, Counter[str]()
+        rows = [None] if is_new or parent else self._rows
         attempts = [partial(_formsets, admin, row) for row in rows]
         for formset, inline in self._first(attempts) or ():
             prefix = formset.get_default_prefix()
@@ -90,6 +111,9 @@ class Outline:
             except Exception:
                 logger.debug("%s needs a real user to be described.", self.admin, exc_info=True)
         return None
+
+
+_related_outline = cache(Outline)
 
 
 def editable(fields: Fields) -> Fields:
@@ -153,6 +177,15 @@ def _refusing_queries() -> Iterator[None]:
         for connection in connections.all():
             stack.enter_context(connection.execute_wrapper(refuse))
         yield
+
+
+def _secret_names(admin: Any, *field_sets: Fields) -> set[str]:
+    # A field that is read-only is in none of the sets, but its form still declares it.
+    widgets = getattr(getattr(admin.form, "_meta", None), "widgets", None) or {}
+    names = {name for name in widgets if getattr(widgets[name], "input_type", "") == "password"}
+    for fields in (*field_sets, admin.form.declared_fields):
+        names |= {name for name, field in fields.items() if is_secret_field(field)}
+    return names
 
 
 def _formsets(admin: Any, row: Any) -> list[Any]:

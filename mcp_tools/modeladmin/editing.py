@@ -6,23 +6,22 @@ from typing import TYPE_CHECKING, Any
 
 from django.contrib import messages
 from django.contrib.admin import ModelAdmin
-from django.core.exceptions import NON_FIELD_ERRORS, PermissionDenied
-from django.db import connections, router
-from django.db.models import QuerySet
+from django.core.exceptions import PermissionDenied
+from django.db import connections
 from django.http import Http404
 
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.django_forms.markup import text_of
 from mcp_tools.declarations.django_forms.schemas import form_schema
-from mcp_tools.declarations.django_forms.submissions import errors_of
 from mcp_tools.declarations.hints import Hint
 from mcp_tools.declarations.problems import refuse
 from mcp_tools.exceptions import ToolError
 from mcp_tools.modeladmin.base import AdminTool, result_of
 from mcp_tools.modeladmin.cells import plain
 from mcp_tools.modeladmin.filling import FilledPage, row_schemas
+from mcp_tools.modeladmin.form_errors import errors_on, foreseen_errors
 from mcp_tools.modeladmin.pages import Page, get, open_page, post
-from mcp_tools.modeladmin.records import ViewTool, form_on, inlines_on, names_on
+from mcp_tools.modeladmin.records import ViewTool, form_on
 from mcp_tools.modeladmin.saving import Saves
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import described
@@ -38,10 +37,12 @@ _PER_USER = (
 
 
 class _FormTool(AdminTool):
-    def _inline_schemas(self, *, is_new: bool) -> JSON:
+    def _inline_schemas(self, *, is_new: bool, parent: Any = None) -> JSON:
         schemas = {}
-        for prefix, (inline, fields) in self.outline.inlines(is_new=is_new).items():
+        for prefix, (inline, fields) in self.outline.inlines(is_new=is_new, parent=parent).items():
             row = form_schema(fields, is_new=is_new)
+            if getattr(inline, "inlines", None):
+                row["properties"] |= self._inline_schemas(is_new=is_new, parent=inline)
             note = f"Its {text_of(inline.verbose_name_plural)}."
             if not is_new:
                 row["properties"] |= row_schemas(inline.model)
@@ -49,36 +50,49 @@ class _FormTool(AdminTool):
             schemas[prefix] = {"type": "array", "items": row, "description": note}
         return schemas
 
-    def _prepare(self, url: str, arguments: JSON, context: Context) -> Callable[[], JSON]:
-        filled = open_page(context, get(url), partial(self._fill, arguments))
-        return partial(self._save, url, filled, context)
+    def _prepare(self, arguments: JSON, context: Context, key: Any = None) -> Callable[[], JSON]:
+        filled = open_page(context, get(self._url(key)), partial(self._fill, arguments))
+        return partial(self._save, filled, context, key)
+
+    def _url(self, key: Any) -> str:
+        return self.url() if key is None else self.url(key)
 
     def _fill(self, arguments: JSON, page: Page) -> FilledPage:
-        admin_form = form_on(page)
+        form_on(page)  # If there is none, the admin's own words say why.
         if self.page == "change" and not page.context.get("has_change_permission", True):
             raise PermissionDenied(f"You may not change this {self.options.verbose_name}.")
         filled = FilledPage(page, arguments)
-        _try_form(admin_form, filled)
+        if problems := foreseen_errors(page, filled):
+            raise refuse(problems)
         return filled
 
-    def _save(self, url: str, filled: FilledPage, context: Context) -> JSON:
-        saves = Saves(self.admin.model, filled.kept)
+    def _save(self, filled: FilledPage, context: Context, key: Any = None) -> JSON:
+        saves = Saves(self.admin.model, filled.kept, filled.unoffered)
 
         def read(page: Page) -> list[str]:
-            if problems := _errors_on(page, filled):
+            if problems := errors_on(page, filled):
                 raise refuse(problems + page.said(messages.ERROR))
             page.check()
             if saves.key is None:
                 raise page.refusal("The admin saved nothing, so this needs a browser.")
+            if key is not None:
+                self._refuse_a_copy(key, saves.key, filled)
             return page.said(messages.WARNING)
 
-        target = post(url, filled.submission.data, filled.submission.files)
+        target = post(self._url(key), filled.submission.data, filled.submission.files)
         warnings = open_page(context, target, read, saves.watching)
         try:
             record = ViewTool(self.outline).read(saves.key, context)
         except (PermissionDenied, Http404, ToolError):  # The user may not view what they saved.
             record = {"id": plain(saves.key)}
-        return result_of(record, warnings)
+        return result_of(record, warnings + filled.notes)
+
+    def _refuse_a_copy(self, old_key: Any, new_key: Any, filled: FilledPage) -> None:
+        """Given another primary key, Django saves a second row and leaves the first as it was."""
+        name, (_, given) = self.options.pk.name, filled.sent[None]
+        if name in given and new_key != old_key and self.stored_rows.filter(pk=old_key).exists():
+            problem = "The admin would save a copy under this key, and leave the row as it is."
+            raise refuse([f"{name}: {problem} Add a new one instead."])
 
 
 class AddTool(_FormTool):
@@ -109,7 +123,7 @@ class AddTool(_FormTool):
         return bool(self.admin.has_add_permission(rights.request))
 
     def prepare(self, arguments: JSON, context: Context) -> Callable[[], JSON]:
-        return self._prepare(self.url(), arguments, context)
+        return self._prepare(arguments, context)
 
 
 class ChangeTool(_FormTool):
@@ -137,39 +151,11 @@ class ChangeTool(_FormTool):
         key = self.id_in({"id": arguments.get("id")})
         self._lock(key)
         values = {name: value for name, value in arguments.items() if name != "id"}
-        return self._prepare(self.url(key), values, context)
+        return self._prepare(values, context, key)
 
     def _lock(self, key: Any) -> None:
         """The form posts every field, and would undo a change made since it was read."""
-        alias = router.db_for_write(self.admin.model)
-        if connections[alias].in_atomic_block and connections[alias].features.has_select_for_update:
-            rows: QuerySet[Any] = QuerySet(self.admin.model, using=alias).filter(pk=key).order_by()
+        rows = self.stored_rows.filter(pk=key).order_by()
+        connection = connections[rows.db]
+        if connection.in_atomic_block and connection.features.has_select_for_update:
             list(rows.select_for_update().values_list("pk"))
-
-
-def _try_form(admin_form: Any, filled: FilledPage) -> None:
-    """So that nobody is asked to confirm or approve what the form will refuse."""
-    blank, submission = admin_form.form, filled.submission
-    try:
-        form = type(blank)(submission.data, submission.files, instance=blank.instance)
-    except (KeyError, TypeError):  # The admin gives it more than that, so only saving can tell.
-        return
-    # A view may fill in, once posted, the fields that its page does not show.
-    shown = [name for name in names_on(admin_form) if name in form.fields]
-    shown = [name for name in shown if not form[name].is_hidden]
-    if form.errors and form.errors.keys() <= {*shown, NON_FIELD_ERRORS}:
-        raise refuse(list(errors_of(form, filled.sent[blank.prefix][1])))
-
-
-def _errors_on(page: Page, filled: FilledPage) -> list[str]:
-    if "adminform" not in page.context or page.redirect:
-        return []
-    forms, problems = [page.context["adminform"].form], []
-    for inline in inlines_on(page):
-        formset = inline.formset
-        forms += formset.forms
-        problems += [f"{formset.prefix}: {text_of(each)}" for each in formset.non_form_errors()]
-    for form in forms:
-        path, given = filled.sent.get(form.prefix, (f"{form.prefix}.", {}))
-        problems += errors_of(form, given, path)
-    return problems

@@ -1,6 +1,7 @@
 """An add or change page, filled in from a tool's arguments."""
 
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from django.contrib.admin.helpers import InlineAdminForm
@@ -14,8 +15,8 @@ from mcp_tools.declarations.django_forms.schemas import is_masked, key_schema, w
 from mcp_tools.declarations.django_forms.submissions import Submission
 from mcp_tools.modeladmin.describing import editable
 from mcp_tools.modeladmin.pages import Page
-from mcp_tools.modeladmin.records import form_on, inlines_on, names_on
-from mcp_tools.modeladmin.saving import Kept
+from mcp_tools.modeladmin.records import form_on, inlines_on, names_on, nested_in
+from mcp_tools.modeladmin.saving import Kept, Unoffered
 from mcp_tools.modeladmin.secrets import is_hash, is_secret_model
 from mcp_tools.protocol import JSON
 
@@ -31,22 +32,32 @@ class FilledPage:
             partial(findable, admin_form.model_admin.admin_site, page.request)
         )
         self.kept: list[Kept] = []
+        self.unoffered: list[Unoffered] = []
+        self.notes: list[str] = []
+        self.changed_inlines: set[str] = set()  # Their prefixes.
         # For each form's prefix: the path of its arguments, and those that were sent.
         self.sent: dict[str | None, tuple[str, JSON]] = {}
-        inlines = {inline.formset.prefix: inline for inline in inlines_on(page)}
-        lists = {
-            name: _ROWS for name, each in inlines.items() if not is_secret_model(each.opts.model)
-        }
-        arguments = self._fill(admin_form, arguments, "", lists)
-        for prefix, inline in inlines.items():
-            if prefix in lists:
-                self._fill_inline(inline, arguments.get(prefix, []))
-            else:
-                self._count_forms(inline.formset, 0, 0)
+        self._fill(admin_form, arguments, "", {}, inlines_on(page))
         self.submission.check()
         self.submission.data["_save"] = "Save"
 
-    def _fill(self, admin_form: Any, arguments: JSON, path: str, others: JSON) -> JSON:
+    def _fill(
+        self, admin_form: Any, arguments: JSON, path: str, others: JSON, inlines: dict[str, Any]
+    ) -> JSON:
+        """`others` has the schemas of the arguments that are neither fields nor inlines."""
+        lists = [name for name, each in inlines.items() if not is_secret_model(each.opts.model)]
+        arguments = self._fill_form(
+            admin_form, arguments, path, others | dict.fromkeys(lists, _ROWS)
+        )
+        for name, inline in inlines.items():
+            prefix = admin_form.form.add_prefix(name)
+            if name in lists:
+                self._fill_inline(inline, prefix, arguments.get(name, []), f"{path}{name}")
+            else:
+                self._count_forms(prefix, 0, 0)
+        return arguments
+
+    def _fill_form(self, admin_form: Any, arguments: JSON, path: str, others: JSON) -> JSON:
         form, submission = admin_form.form, self.submission
         shown = names_on(admin_form)
         names = [name for name in shown if name not in admin_form.readonly_fields]
@@ -58,37 +69,63 @@ class FilledPage:
         arguments = {name: value for name, value in arguments.items() if name not in locked}
         arguments = submission.tidy(arguments, fields, others, path)
         given = {name: value for name, value in arguments.items() if name in fields}
-        submission.fill(form, given, path)
+        submission.fill(form, self._offered_members(form, given, path) | given, path)
         self.sent[form.prefix] = (path, given)
+        is_saved = bool(given) or not path  # An inline's row is saved only if it changes.
         for bound in form:
-            if bound.name not in given:
-                self._keep(admin_form, bound)
+            if bound.name in given:
+                continue
+            if form.instance._state.adding:
+                self._prepopulate(admin_form, bound)
+            else:
+                self._keep(bound, is_saved)
         return arguments
 
-    def _keep(self, admin_form: Any, bound: Any) -> None:
-        """A field that was left out."""
-        data, row = self.submission.data, bound.form.instance
-        if is_masked(bound.field) and is_hash(bound.initial):
-            data[bound.html_name] = ""  # Its form would hash the hash.
-        if not row._state.adding:
-            if kept := Kept.of(bound, self.submission.value_for(bound)):
-                self.kept.append(kept)
-            return
+    def _offered_members(self, form: Any, given: JSON, path: str) -> JSON:
+        """What the page shows of each many-to-many that has more members than that."""
+        shown = {}
+        for bound in () if form.instance._state.adding else form:
+            if not (unoffered := Unoffered.of(bound)):
+                continue
+            self.unoffered.append(unoffered)
+            members = [each for each in bound.initial if each.pk not in unoffered.keys]
+            shown[bound.name] = [str(key) for key in bound.field.prepare_value(members)]
+            if bound.name in given:
+                count = len(unoffered.keys)
+                self.notes.append(
+                    f"{path}{bound.name}: It also keeps {count} that your form does not offer."
+                )
+        return shown
+
+    def _keep(self, bound: Any, is_saved: bool) -> None:
+        field = bound.field
+        # The site's code expects the empty box that a browser shows. Given the stored secret, it
+        # would hash or encrypt that again.
+        shows_value = field.required or getattr(widget_of(field), "render_value", True)
+        if is_masked(field) and (is_hash(bound.initial) or (is_saved and not shows_value)):
+            self.submission.data[bound.html_name] = ""
+        if kept := Kept.of(bound, self.submission.value_for(bound)):
+            self.kept.append(kept)
+
+    def _prepopulate(self, admin_form: Any, bound: Any) -> None:
+        data = self.submission.data
         for entry in admin_form.prepopulated_fields:  # In a browser, a script does this.
             if entry["field"].name == bound.name and not data.get(bound.html_name):
                 text = " ".join(data.get(each.html_name, "") for each in entry["dependencies"])
                 slug = slugify(text, getattr(bound.field, "allow_unicode", False))
                 data[bound.html_name] = slug[: getattr(bound.field, "max_length", None)].strip("-")
 
-    def _fill_inline(self, inline: Any, rows: Any) -> None:
+    def _fill_inline(self, inline: Any, prefix: str, rows: Any, where: str) -> None:
         formset, problems = inline.formset, self.submission.problems
         if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
-            problems.append(f"{formset.prefix}: Input should be an array of objects.")
+            problems.append(f"{where}: Input should be an array of objects.")
             return
+        if rows:
+            self.changed_inlines.add(prefix)
         existing = {form.original.pk: form for form in inline if form.original is not None}
         count, changed, deleted = len(existing), set(), 0
         for number, row in enumerate(rows):
-            path = f"{formset.prefix}.{number}."
+            path = f"{where}.{number}."
             key = _key_in(row, formset.model)
             if key in changed:
                 problems.append(f"{path}id: An earlier row has this id.")
@@ -100,48 +137,59 @@ class FilledPage:
             elif not inline.has_add_permission:
                 problems.append(f"{path[:-1]}: You may not add rows here.")
             else:
-                self._add_row(inline, count, row, path)
+                self._add_row(inline, _blank_row(inline, f"{prefix}-{count}"), row, path)
                 count += 1
         for key in existing.keys() - changed:
-            self._fill(existing[key], {}, f"{formset.prefix}(id {key}).", {})
+            self._fill_row(inline, existing[key], {}, f"{where}(id {key}).")
         if count > len(existing) and count - deleted > formset.max_num:  # A script's job too.
-            problems.append(f"{formset.prefix}: At most {formset.max_num} rows are allowed.")
+            problems.append(f"{where}: At most {formset.max_num} rows are allowed.")
         # The page opens with its minimum of rows, which cannot be left blank.
         least = formset.min_num if inline.has_add_permission else 0
         for index in range(count, least):
-            self._fill(_blank_row(inline, index), {}, f"{formset.prefix}.{index}.", {})
-        self._count_forms(formset, max(count, least), len(existing))
+            self._fill_row(inline, _blank_row(inline, f"{prefix}-{index}"), {}, f"{where}.{index}.")
+        self._count_forms(prefix, max(count, least), len(existing))
+
+    def _fill_row(self, inline: Any, admin_form: Any, row: JSON, path: str) -> JSON:
+        # A new row has the inlines of the page's template for one, which comes last.
+        template = admin_form if admin_form.original is not None else [*inline][-1]
+        others = row_schemas(inline.formset.model)
+        return self._fill(admin_form, row, path, others, nested_in(template))
 
     def _change_row(self, inline: Any, admin_form: Any, row: JSON, path: str) -> bool:
         """Whether the row is to be deleted."""
         values = {name: value for name, value in row.items() if name != "id"}
-        values = self._fill(admin_form, values, path, row_schemas(inline.formset.model))
-        if not (wish := values.get("delete")):
+        if not (wish := self._fill_row(inline, admin_form, values, path).get("delete")):
             return False
         if wish not in (True, False):
             self.submission.problems.append(f"{path}delete: Input should be true or false.")
         elif not (inline.formset.can_delete and inline.has_delete_permission):
             self.submission.problems.append(f"{path}delete: You may not delete rows here.")
-        self.submission.data[admin_form.form.add_prefix(formsets.DELETION_FIELD_NAME)] = "on"
+        self._tick_delete(admin_form)
         return True
 
-    def _add_row(self, inline: Any, index: int, row: JSON, path: str) -> None:
-        admin_form, submission = _blank_row(inline, index), self.submission
-        earlier = len(submission.problems)
-        if self._fill(admin_form, row, path, row_schemas(inline.formset.model)).get("delete"):
-            submission.problems.append(f"{path}delete: Send the id of the row to delete.")
-        is_sound = len(submission.problems) == earlier
-        if is_sound and not any(map(self._has_changed, admin_form.form)):
+    def _tick_delete(self, admin_form: Any) -> None:
+        """For the rows nested in it too, as a script does. Otherwise they would be saved again."""
+        self.submission.data[admin_form.form.add_prefix(formsets.DELETION_FIELD_NAME)] = "on"
+        for row in chain.from_iterable(nested_in(admin_form).values()):
+            if row.original is not None:
+                self._tick_delete(row)
+
+    def _add_row(self, inline: Any, admin_form: Any, row: JSON, path: str) -> None:
+        problems = self.submission.problems
+        earlier = len(problems)
+        if self._fill_row(inline, admin_form, row, path).get("delete"):
+            problems.append(f"{path}delete: Send the id of the row to delete.")
+        if len(problems) == earlier and not any(map(self._has_changed, admin_form.form)):
             problem = "The admin skips a new row that has only initial values. Change one of them."
-            submission.problems.append(f"{path[:-1]}: {problem}")
+            problems.append(f"{path[:-1]}: {problem}")
 
     def _has_changed(self, bound: Any) -> bool:
         return bool(bound.field.has_changed(bound.initial, self.submission.value_for(bound)))
 
-    def _count_forms(self, formset: Any, total: int, initial: int) -> None:
+    def _count_forms(self, prefix: str, total: int, initial: int) -> None:
         data = self.submission.data
-        data[formset.add_prefix(formsets.TOTAL_FORM_COUNT)] = str(total)
-        data[formset.add_prefix(formsets.INITIAL_FORM_COUNT)] = str(initial)
+        data[f"{prefix}-{formsets.TOTAL_FORM_COUNT}"] = str(total)
+        data[f"{prefix}-{formsets.INITIAL_FORM_COUNT}"] = str(initial)
 
 
 def row_schemas(model: Any) -> JSON:
@@ -174,9 +222,9 @@ def _key_in(row: JSON, model: Any) -> Any:
         return str(value)
 
 
-def _blank_row(inline: Any, index: int) -> Any:
+def _blank_row(inline: Any, prefix: str) -> Any:
     form = inline.formset.empty_form
-    form.prefix = inline.formset.add_prefix(index)
+    form.prefix = prefix
     return InlineAdminForm(
         inline.formset,
         form,

@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME, AdminForm
 from django.forms import BaseForm
@@ -30,6 +31,7 @@ from mcp_tools.protocol.schemas import described
 NEEDS_BROWSER = "This action needs a browser, so it was not done."
 
 _ADMINS_OWN = {ACTION_CHECKBOX_NAME, "_popup", "_save", "action", "index", "select_across"}
+_TARGET_NAMES = ("form_url", "export_url")  # Django's own, and django-import-export's.
 _WAY_OUT = re.compile(r"_*(cancel|back|abort|preview|csrf)")
 
 
@@ -42,6 +44,7 @@ class Step:
     fields: set[str] = field(default_factory=set)  # The action must read some of these.
     given: JSON = field(default_factory=dict)
     doomed: JSON | None = None
+    path: str | None = None  # If its page posts to another of the admin's views.
 
 
 class WatchedData(QueryDict):
@@ -98,7 +101,8 @@ def fill_form(
     buttons = {
         name for name in sought if not _WAY_OUT.match(name) and not name.startswith(tuple(names))
     }
-    if len(buttons) > 1 or not (sought or form.is_bound):  # Its page posts to some other view.
+    path = _target_of(page)
+    if path is None and (len(buttons) > 1 or not (sought or form.is_bound)):
         raise ToolError(NEEDS_BROWSER)
     form.is_bound = False  # So that it shows its initial values.
     fields = editable({n: each for n, each in form.fields.items() if n not in _ADMINS_OWN})
@@ -116,7 +120,18 @@ def fill_form(
         given |= submission.tidy(_ask(page, others, missing, context), fields)
     submission.fill(form, given)
     submission.check()
-    return Step(submission, dict.fromkeys(buttons, "yes"), names, given)
+    pressed = {} if path else dict.fromkeys(buttons, "yes")
+    return Step(submission, pressed, names, given, path=path or previous.path)
+
+
+def _target_of(page: Page) -> str | None:
+    """The view below the list to which the form posts, if the context names one."""
+    for name in _TARGET_NAMES:
+        url = urlsplit(str(page.context.get(name) or ""))
+        path = unquote(url.path)
+        if not url.netloc and path.startswith(page.request.path) and path != page.request.path:
+            return path
+    return None
 
 
 def _ask(page: Page, fields: Fields, missing: Fields, context: Context) -> JSON:

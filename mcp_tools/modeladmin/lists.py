@@ -17,7 +17,6 @@ from mcp_tools.modeladmin.base import AdminTool, result_of, tidied
 from mcp_tools.modeladmin.cells import cell, key_for, plain
 from mcp_tools.modeladmin.filters import Filter, Query, described_filters, filters_on
 from mcp_tools.modeladmin.pages import Page, get, open_page
-from mcp_tools.modeladmin.secrets import is_secret_path
 from mcp_tools.protocol import JSON
 
 if TYPE_CHECKING:
@@ -144,7 +143,7 @@ class ListTool(AdminTool):
         return {
             key_for(name, position): (place, name)
             for position, (place, name) in enumerate(columns, 1)
-            if name not in self.outline.secret_names and not is_secret_path(self.admin.model, name)
+            if not self.outline.is_secret(name)
         }
 
     def _result(self, arguments: JSON, page: Page, changelist: Any) -> JSON:

@@ -49,6 +49,13 @@ class Page:
     def said(self, lowest: int = INFO) -> list[str]:
         return [text_of(each.message) for each in self.messages if each.level >= lowest]
 
+    def report(self) -> list[str]:
+        """Every message. A page tells a warning by its colour, so here it is named as one."""
+        return [
+            ("Warning: " if each.level >= WARNING else "") + text_of(each.message)
+            for each in self.messages
+        ]
+
     def check(self) -> None:
         """Raises ToolError if the view reported an error."""
         if self.said(ERROR) or self.response.status_code >= 400:

@@ -8,6 +8,7 @@ from django.contrib.admin.utils import flatten_fieldsets
 
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.django_forms.relations import key_of
+from mcp_tools.declarations.django_forms.schemas import field_schema, widget_of
 from mcp_tools.declarations.hints import Hint
 from mcp_tools.declarations.instances import rows_of
 from mcp_tools.declarations.results import data_result
@@ -43,12 +44,18 @@ class ViewTool(AdminTool):
         return open_page(context, get(self.url(key)), self._record)
 
     def _record(self, page: Page) -> JSON:
-        record = _fields(form_on(page), self.outline.secret_names)
-        for inline in inlines_on(page):
-            if not is_secret_model(inline.opts.model):
-                rows = [_fields(row, set()) for row in inline if row.original is not None]
-                record[inline.formset.prefix] = rows
-        return record
+        return _fields(form_on(page), self.outline.secret_names) | self._rows(inlines_on(page))
+
+    def _rows(self, inlines: dict[str, Any]) -> JSON:
+        return {
+            name: [
+                _fields(row, self.outline.secret_names_of(inline.opts)) | self._rows(nested_in(row))
+                for row in inline
+                if row.original is not None
+            ]
+            for name, inline in inlines.items()
+            if not is_secret_model(inline.opts.model)
+        }
 
 
 def form_on(page: Page) -> Any:
@@ -58,8 +65,19 @@ def form_on(page: Page) -> Any:
     return page.context["adminform"]
 
 
-def inlines_on(page: Page) -> list[Any]:
-    return list(page.context.get("inline_admin_formsets", ()))
+def inlines_on(page: Page) -> dict[str, Any]:
+    """By the name of each one's argument."""
+    inlines = page.context.get("inline_admin_formsets", ())
+    return {inline.formset.prefix: inline for inline in inlines}
+
+
+def nested_in(row: Any) -> dict[str, Any]:
+    """The inlines of an inline's row, as django-nested-admin gives them."""
+    found = {}
+    for inline in getattr(row.form, "inlines", None) or ():
+        index_and_name = inline.formset.prefix.removeprefix(f"{row.formset.prefix}-")
+        found[index_and_name.partition("-")[2]] = inline
+    return found
 
 
 def names_on(admin_form: Any) -> list[Any]:
@@ -101,7 +119,7 @@ def _initial(form: Any, name: str) -> Any:
     value = form.initial.get(name, field.initial)  # A bound field's has lost its microseconds.
     value = value() if callable(value) else value
     if not isinstance(field, forms.ModelChoiceField):
-        return plain(value)
+        return _as_argument(field, value)
     is_many = isinstance(field, forms.ModelMultipleChoiceField)
     if value in (None, ""):
         return [] if is_many else None
@@ -113,3 +131,22 @@ def _initial(form: Any, name: str) -> Any:
         return found
     # The page names only what this user may choose.
     return found[0] if found else {"id": plain(keys[0]), "name": None}
+
+
+def _as_argument(field: Any, value: Any) -> Any:
+    """So that what a result shows can be sent back, also for a field of another package's."""
+    widget, shown = widget_of(field), plain(value)
+    if value is None:
+        return None
+    if isinstance(field, forms.MultiValueField) and isinstance(widget, forms.MultiWidget):
+        is_whole = isinstance(field, forms.SplitDateTimeField) or isinstance(shown, list)
+        return shown if is_whole else plain(widget.decompress(value))
+    if isinstance(shown, list | dict) and _takes_text(field):  # Such as a list of tags.
+        return plain(widget.format_value(field.prepare_value(value)) or "")
+    return shown
+
+
+def _takes_text(field: Any) -> bool:
+    return isinstance(field, forms.CharField) and "string" in field_schema("", field).get(
+        "type", ()
+    )

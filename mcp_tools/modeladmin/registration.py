@@ -14,7 +14,8 @@ from mcp_tools.declarations.registry import registry as default_registry
 from mcp_tools.declarations.tools import Tool, ToolOptions
 from mcp_tools.exceptions import DeclarationError
 from mcp_tools.modeladmin.access import SiteAccess
-from mcp_tools.modeladmin.actions import ActionTool, actions_of
+from mcp_tools.modeladmin.action_functions import actions_of
+from mcp_tools.modeladmin.actions import ActionTool
 from mcp_tools.modeladmin.base import AdminTool
 from mcp_tools.modeladmin.deleting import DeleteTool
 from mcp_tools.modeladmin.describing import Outline
@@ -64,14 +65,12 @@ def _tools(site: Any, labels: list[str] | None, bulk: Bulk, registry: Registry) 
         if isinstance(tool.handler, AdminTool) and tool.handler.admin.admin_site.name != site.name
     }
     for label in dict.fromkeys(admins if labels is None else labels):
-        if label not in admins or is_secret_model(admins[label].model):
-            if labels is not None:
-                reason = (
-                    "It holds credentials." if label in admins else "The site has no admin for it."
-                )
+        model = admins[label].model if label in admins else None
+        if reason := _reason_to_skip(model):
+            if labels is not None or not is_secret_model(model):
                 registry.left_out[f"{site.name}:{label}"] = reason
             continue
-        prefix = f"{site.name}_" if admins[label].model in elsewhere else ""
+        prefix = f"{site.name}_" if model in elsewhere else ""
         routed = _routed_pages(admins[label])
         for handler in _handlers(admins[label]):
             name = f"{handler.verb}_{prefix}{label.replace('.', '_')}"
@@ -90,6 +89,14 @@ def _tools(site: Any, labels: list[str] | None, bulk: Bulk, registry: Registry) 
             options["permission"] = [*rules, access.rule_for(handler)]
             taken[name] = Tool(handler=handler, **options)
             yield taken[name]
+
+
+def _reason_to_skip(model: Any) -> str | None:
+    if model is None:
+        return "The site has no admin for it."
+    if not issubclass(model, Model):  # As django-constance registers its settings.
+        return "It is not a Django model, so its admin has no rows."
+    return "It holds credentials." if is_secret_model(model) else None
 
 
 def _handlers(model_admin: Any) -> Iterator[AdminTool]:

@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from django import forms
 from django.contrib.admin.models import LogEntry
 from django.core.exceptions import FieldDoesNotExist, ValidationError
-from django.db.models import FileField, signals
+from django.db.models import FileField, ManyToManyField, Model, signals
 from django.dispatch import Signal
 
 
@@ -40,11 +41,40 @@ class Kept:
             setattr(row, self.attribute, self.stored)
 
 
+@dataclass
+class Unoffered:
+    """Members of a many-to-many that are not among the form's choices, and that it would drop."""
+
+    row: Any
+    through: Any
+    keys: set[Any]
+    is_spared: bool = False
+
+    @classmethod
+    def of(cls, bound: Any) -> "Unoffered | None":
+        row, field = bound.form.instance, bound.field
+        columns = {column.name: column for column in row._meta.many_to_many}
+        column: Any = columns.get(bound.name)
+        if not isinstance(field, forms.ModelMultipleChoiceField):
+            return None
+        keys = {each.pk for each in bound.initial or () if isinstance(each, Model)}
+        if not keys or not isinstance(column, ManyToManyField) or field.queryset is None:
+            return None
+        keys -= set(field.queryset.filter(pk__in=keys).values_list("pk", flat=True))
+        return cls(row, column.remote_field.through, keys) if keys else None
+
+    def spare(self, instance: Any, action: str, pk_set: set[Any], **kwargs: Any) -> None:
+        """From the first removal, which is the form's. Django removes what is left in `pk_set`."""
+        if action == "pre_remove" and instance == self.row and not self.is_spared:
+            pk_set -= self.keys
+            self.is_spared = True
+
+
 class Saves:
     """What this thread did to one model's rows."""
 
-    def __init__(self, model: Any, kept: list[Kept] | None = None) -> None:
-        self._model, self._kept = model._meta.concrete_model, kept or []
+    def __init__(self, model: Any, kept: list[Kept], unoffered: list[Unoffered]) -> None:
+        self._model, self._kept, self._unoffered = model._meta.concrete_model, kept, unoffered
         self._logged: list[Any] = []
         self._saved: list[Any] = []
 
@@ -56,32 +86,36 @@ class Saves:
 
     @contextmanager
     def watching(self, request: Any) -> Iterator[None]:
-        with _receiving(signals.pre_save, self._before), _receiving(signals.post_save, self._after):
+        with ExitStack() as stack:
+            stack.enter_context(_receiving(signals.pre_save, self._before))
+            stack.enter_context(_receiving(signals.post_save, self._after))
+            for each in self._unoffered:
+                stack.enter_context(_receiving(signals.m2m_changed, each.spare, each.through))
             yield
 
-    def _before(self, row: Any) -> None:
+    def _before(self, instance: Any, **kwargs: Any) -> None:
         for kept in self._kept:
-            kept.restore(row)
+            kept.restore(instance)
 
-    def _after(self, row: Any) -> None:
-        if isinstance(row, self._model):
-            self._saved.append(row.pk)
-        elif isinstance(row, LogEntry) and row.content_type and row.object_id != "None":
-            model = row.content_type.model_class()
-            if model is not None and model._meta.concrete_model is self._model:
-                self._logged.append(row.object_id)
+    def _after(self, instance: Any, **kwargs: Any) -> None:
+        if isinstance(instance, self._model):
+            self._saved.append(instance.pk)
+        elif isinstance(instance, LogEntry) and instance.object_id != "None":
+            model = instance.content_type and instance.content_type.model_class()
+            if model and model._meta.concrete_model is self._model:
+                self._logged.append(instance.object_id)
 
 
 @contextmanager
-def _receiving(signal: Signal, receive: Callable[[Any], None]) -> Iterator[None]:
+def _receiving(signal: Signal, receive: Callable[..., None], sender: Any = None) -> Iterator[None]:
     thread = threading.get_ident()
 
-    def receiver(instance: Any, **kwargs: Any) -> None:
+    def receiver(**kwargs: Any) -> None:
         if threading.get_ident() == thread:
-            receive(instance)
+            receive(**kwargs)
 
-    signal.connect(receiver, weak=False)
+    signal.connect(receiver, sender, weak=False)
     try:
         yield
     finally:
-        signal.disconnect(receiver)
+        signal.disconnect(receiver, sender)

@@ -1,7 +1,9 @@
 """What no admin tool shows or reaches, whatever the admin does."""
 
+import io
 import re
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
@@ -26,6 +28,8 @@ _PACKAGES = (
     "knox.",
 )
 
+MIN_SECRET_LENGTH = 8  # A shorter value would be found in a file by chance.
+
 
 @cache
 def secret_models() -> frozenset[Any]:
@@ -43,16 +47,20 @@ def is_secret_model(model: Any) -> bool:
     return model in secret_models()
 
 
+def fields_along(model: Any, name: Any) -> list[Any]:
+    """Empty for a column that is a method or a function."""
+    try:
+        return get_fields_from_path(model, name) if isinstance(name, str) else []
+    except (FieldDoesNotExist, NotRelationField):
+        return []
+
+
 def is_secret_path(model: Any, name: Any) -> bool:
     """Whether a column or field is a user's password, or leads to a secret model."""
-    try:
-        fields = get_fields_from_path(model, name) if isinstance(name, str) else []
-    except (FieldDoesNotExist, NotRelationField):
-        return False
     return any(
         is_secret_model(field.related_model)
         or (field.name == "password" and issubclass(field.model, AbstractBaseUser))
-        for field in fields
+        for field in fields_along(model, name)
     )
 
 
@@ -71,6 +79,20 @@ def is_hash(value: Any) -> bool:
     if not isinstance(value, str) or value.count("$") < 2:
         return False
     return value.partition("$")[0] in get_hashers_by_algorithm()
+
+
+def refuse_secrets_in(content: bytes, secrets: Collection[str]) -> None:
+    """Raises PermissionDenied. A workbook is a zip file, so its members are searched too."""
+    parts = [content]
+    if zipfile.is_zipfile(io.BytesIO(content)):
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            # The first flag marks a member that is encrypted.
+            parts += [archive.read(each) for each in archive.infolist() if not each.flag_bits & 1]
+    if any(secret.encode() in part for part in parts for secret in secrets):
+        raise PermissionDenied(
+            "The action's result holds a password or another masked value, so it was withheld, "
+            "and the action's changes to the database were undone. Run it in a browser."
+        )
 
 
 @contextmanager

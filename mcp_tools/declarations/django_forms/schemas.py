@@ -9,6 +9,7 @@ from django import forms
 from django.core import validators
 from django.db import models
 from django.utils.choices import CallableChoiceIterator, flatten_choices
+from django.utils.translation import gettext
 
 from mcp_tools.declarations.django_forms.markup import text_of, without_markup
 from mcp_tools.declarations.schemas import DECIMAL, TIME_OF_DAY, UNZONED, describe_choices
@@ -39,6 +40,8 @@ _LIMITS = {
     validators.MinLengthValidator: ("minLength", max),
     validators.MaxLengthValidator: ("maxLength", min),
 }
+# The admin adds this to the help of every list box.
+_KEYBOARD_HELP = "Hold down “Control”, or “Command” on a Mac, to select more than one."
 _COLUMN_LIMIT = 2**31 - 1  # Such a bound is the database's, and tells the model nothing.
 
 
@@ -48,7 +51,9 @@ def widget_of(field: forms.Field) -> Any:
 
 
 def is_masked(field: forms.Field) -> bool:
-    return getattr(widget_of(field), "input_type", None) == "password"
+    widget = widget_of(field)
+    parts = getattr(widget, "widgets", [widget])
+    return any(getattr(part, "input_type", None) == "password" for part in parts)
 
 
 def is_editable(field: forms.Field) -> bool:
@@ -112,6 +117,7 @@ def field_schema(name: str, field: forms.Field) -> JSON:
     if label.casefold() == name.replace("_", " ").casefold():
         label = ""
     help_text = without_markup(field.help_text).replace("\n", " ")
+    help_text = help_text.removesuffix(gettext(_KEYBOARD_HELP)).strip()
     note = schema.pop("description", "")
     return described(schema, label and f"{label}.", help_text, note)
 

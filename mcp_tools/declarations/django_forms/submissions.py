@@ -125,6 +125,8 @@ def errors_of(form: Any, given: Collection[str] = (), path: str = "") -> Iterato
             text = " ".join(map(text_of, error.messages))
             if error.code == "invalid_choice" and name not in given:
                 text += " That is its present value, so send one that you may choose."
+            elif error.code == "ambiguous_timezone":
+                text += " The form takes no time in the hour when the clocks change."
             elif error.code == "invalid_choice" and isinstance(field, forms.ModelChoiceField):
                 text += " Send part of a name to see the ids."
             elif error.code == "invalid_choice" and isinstance(field, forms.ChoiceField):

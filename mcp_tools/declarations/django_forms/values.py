@@ -8,6 +8,7 @@ from typing import Any
 from django import forms
 from django.utils import dateparse
 
+from mcp_tools.declarations.django_forms.schemas import choices_in
 from mcp_tools.declarations.problems import FORMS
 from mcp_tools.declarations.scalars import Misfit
 from mcp_tools.declarations.uploads import upload
@@ -35,9 +36,9 @@ def shown_value(field: Any, value: Any) -> Any:
             raise Misfit("Input should be true or false.")
         return bool(value)
     if isinstance(field, forms.MultipleChoiceField):
-        return list(map(_scalar, as_list(value)))
+        return [_choice(field, each) for each in as_list(value)]
     if isinstance(field, forms.ChoiceField):
-        return _scalar(value)
+        return _choice(field, value)
     if isinstance(field, forms.IntegerField):  # Floats and decimals too.
         return _number(value)
     for kind, parse, name in _TEMPORAL:
@@ -67,6 +68,14 @@ def _scalar(value: Any) -> Any:
     if isinstance(value, dict | list):
         raise Misfit("Input should be a single value, not an object or an array.")
     return value
+
+
+def _choice(field: Any, value: Any) -> Any:
+    """A label stands for its value, if just one choice has it."""
+    if not isinstance(_scalar(value), str) or field.valid_value(value):
+        return value
+    found = [key for key, label in choices_in(field).items() if label == value]
+    return found[0] if len(found) == 1 else value
 
 
 def _number(value: Any) -> Decimal:

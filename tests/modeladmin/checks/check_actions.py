@@ -12,9 +12,9 @@ def test_messages_are_the_result(clerk):
     assert clerk.value("lend_library_book", ids=[101, "102", 101]) == {"messages": ["2 lent."]}
 
 
-@pytest.mark.parametrize("ids", [[], None, [101, 104], [101, 999], [101, "x"]])
+@pytest.mark.parametrize("ids", [[], None, [101, 104], [101, 999], [101, "x"], [10**30]])
 def test_every_id_must_be_within_reach(clerk, ids):
-    clerk.failure("lend_library_book", ids=ids)
+    assert "internal error" not in clerk.failure("lend_library_book", ids=ids)
     assert not Book.objects.filter(state="out").exists()
 
 

@@ -10,7 +10,7 @@ from mcp_tools import Registry
 from mcp_tools.declarations.django_forms import relations
 from mcp_tools.modeladmin import register_admin
 from tests.modeladmin.checks.conftest import MOMENT
-from tests.modeladmin.library.models import Author, Book, Copy
+from tests.modeladmin.library.models import Author, Book, Copy, Shelf
 
 EPIC = {"name": "An Epic", "author": 101}
 
@@ -22,6 +22,7 @@ def test_the_schema_has_labels_help_choices_and_limits(boss):
     assert fields["state"]["enum"] == ["in", "out"]
     assert "in = On the shelf" in fields["state"]["description"]
     assert fields["price"]["description"].startswith("In euros.")
+    assert fields["shelves"]["description"].startswith("The whole list")
     assert fields["copies"]["items"]["properties"].keys() == {"name", "is_worn", "seen_at"}
     assert boss.tools()["add_library_shelf"].input_schema["required"] == ["name", "code"]
 
@@ -151,3 +152,17 @@ def test_nobody_is_asked_to_confirm_what_the_form_refuses(agent):
     assert "cannot be out" in boss.failure("change_library_book", id=101, state="out")
     assert not boss.questions
     assert boss.value("change_library_book", id=101, stars=1)["stars"] == 1 and boss.questions
+
+
+def test_a_new_primary_key_is_refused_as_it_would_make_a_copy(boss):
+    assert "code: The admin would save a copy" in boss.failure(
+        "change_library_shelf", id="b", code="c"
+    )
+    assert not Shelf.objects.filter(code="c").exists()
+    assert boss.value("change_library_shelf", id="b", code="b", name="Byre")["name"] == "Byre"
+
+
+def test_a_time_in_the_repeated_hour_is_refused_and_not_moved(boss):
+    moment = datetime.datetime(2026, 10, 25, 0, 30, tzinfo=datetime.UTC)
+    Book.objects.update(bought_at=moment)
+    assert "when the clocks change" in boss.failure("change_library_book", id=101, stars=1)
