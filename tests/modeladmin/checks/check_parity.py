@@ -7,7 +7,7 @@ from django.apps import apps
 from django.contrib.admin.models import LogEntry
 from django.contrib.admin.utils import quote, unquote
 from django.contrib.auth.models import User
-from django.db import transaction
+from django.db import connection, transaction
 from django.urls import reverse
 
 from mcp_tools.testing import MCPError
@@ -93,19 +93,28 @@ WRITES = {  # Where something succeeds, if only an export.
 }
 
 
+def rows_in(model):
+    """By plain SQL, as the ORM would take a quarter of these checks' time."""
+    with connection.cursor() as cursor:
+        cursor.execute(f"SELECT * FROM {model._meta.db_table}")
+        names = [column[0] for column in cursor.description]
+        return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
+
+
 def state():
     """Less what differs from one run to the next: new keys, salts and the time."""
     rows = []
-    for model in [User, *apps.get_app_config("library").get_models(include_auto_created=True)]:
-        for row in model.objects.values():
+    models = apps.get_app_config("library").get_models(include_auto_created=True)
+    for model in [User, *(each for each in models if not each._meta.proxy)]:
+        for row in rows_in(model):
             varying = ("id", "last_login", "date_joined", "password", "book_id", "object_id")
-            is_old = row.get("id") in (*range(101, 107), LOAN)
+            is_old = row.get("id") in (*range(101, 107), LOAN, LOAN.hex)
             kept = {
                 k: v for k, v in row.items() if k not in varying or (is_old and k != "last_login")
             }
             rows.append(repr((model.__name__, kept)))
-    log = ("user", "content_type", "object_repr", "action_flag", "change_message")
-    return sorted(rows), sorted(LogEntry.objects.values_list(*log))
+    log = ("user_id", "content_type_id", "object_repr", "action_flag", "change_message")
+    return sorted(rows), sorted([row[name] for name in log] for row in rows_in(LogEntry))
 
 
 def outcome(work):

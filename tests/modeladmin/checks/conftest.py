@@ -46,9 +46,18 @@ def registry():
 
 
 @pytest.fixture(autouse=True)
-def library(db):
+def fresh_start(db):
     cache.clear()
     catalog.invalidate()
+
+
+@pytest.fixture(scope="session")
+def django_db_setup(django_db_setup, django_db_blocker):
+    with django_db_blocker.unblock():
+        fill_library()
+
+
+def fill_library():
     permissions = Permission.objects.filter(content_type__app_label="library")
     for pk, (name, branch, codenames) in enumerate(
         [
