@@ -122,7 +122,8 @@ class FilledPage:
             return
         if rows:
             self.changed_inlines.add(prefix)
-        existing = {form.original.pk: form for form in inline if form.original is not None}
+        shown = list(inline)  # If rows may be added, the last is the template for them.
+        existing = {form.original.pk: form for form in shown if form.original is not None}
         count, changed, deleted = len(existing), set(), 0
         for number, row in enumerate(rows):
             path = f"{where}.{number}."
@@ -136,29 +137,30 @@ class FilledPage:
                 problems.append(f"{path}id: There is no such row here. Leave it out to add one.")
             elif not inline.has_add_permission:
                 problems.append(f"{path[:-1]}: You may not add rows here.")
+            elif hasattr(type(formset), "empty_forms"):  # As django-polymorphic's has.
+                problems.append(f"{path[:-1]}: Choosing a new row's type needs a browser.")
             else:
-                self._add_row(inline, _blank_row(inline, f"{prefix}-{count}"), row, path)
+                self._add_row(_blank_row(inline, shown[-1], f"{prefix}-{count}"), row, path)
                 count += 1
         for key in existing.keys() - changed:
-            self._fill_row(inline, existing[key], {}, f"{where}(id {key}).")
+            self._fill_row(existing[key], {}, f"{where}(id {key}).")
         if count > len(existing) and count - deleted > formset.max_num:  # A script's job too.
             problems.append(f"{where}: At most {formset.max_num} rows are allowed.")
         # The page opens with its minimum of rows, which cannot be left blank.
         least = formset.min_num if inline.has_add_permission else 0
         for index in range(count, least):
-            self._fill_row(inline, _blank_row(inline, f"{prefix}-{index}"), {}, f"{where}.{index}.")
+            blank = _blank_row(inline, shown[-1], f"{prefix}-{index}")
+            self._fill_row(blank, {}, f"{where}.{index}.")
         self._count_forms(prefix, max(count, least), len(existing))
 
-    def _fill_row(self, inline: Any, admin_form: Any, row: JSON, path: str) -> JSON:
-        # A new row has the inlines of the page's template for one, which comes last.
-        template = admin_form if admin_form.original is not None else [*inline][-1]
-        others = row_schemas(inline.formset.model)
-        return self._fill(admin_form, row, path, others, nested_in(template))
+    def _fill_row(self, admin_form: Any, row: JSON, path: str) -> JSON:
+        others = row_schemas(admin_form.formset.model)
+        return self._fill(admin_form, row, path, others, nested_in(admin_form))
 
     def _change_row(self, inline: Any, admin_form: Any, row: JSON, path: str) -> bool:
         """Whether the row is to be deleted."""
         values = {name: value for name, value in row.items() if name != "id"}
-        if not (wish := self._fill_row(inline, admin_form, values, path).get("delete")):
+        if not (wish := self._fill_row(admin_form, values, path).get("delete")):
             return False
         if wish not in (True, False):
             self.submission.problems.append(f"{path}delete: Input should be true or false.")
@@ -174,10 +176,10 @@ class FilledPage:
             if row.original is not None:
                 self._tick_delete(row)
 
-    def _add_row(self, inline: Any, admin_form: Any, row: JSON, path: str) -> None:
+    def _add_row(self, admin_form: Any, row: JSON, path: str) -> None:
         problems = self.submission.problems
         earlier = len(problems)
-        if self._fill_row(inline, admin_form, row, path).get("delete"):
+        if self._fill_row(admin_form, row, path).get("delete"):
             problems.append(f"{path}delete: Send the id of the row to delete.")
         if len(problems) == earlier and not any(map(self._has_changed, admin_form.form)):
             problem = "The admin skips a new row that has only initial values. Change one of them."
@@ -222,9 +224,10 @@ def _key_in(row: JSON, model: Any) -> Any:
         return str(value)
 
 
-def _blank_row(inline: Any, prefix: str) -> Any:
+def _blank_row(inline: Any, template: Any, prefix: str) -> Any:
+    """As a script makes one, from the page's template for a new row."""
     form = inline.formset.empty_form
-    form.prefix = prefix
+    form.prefix, form.inlines = prefix, getattr(template.form, "inlines", None)
     return InlineAdminForm(
         inline.formset,
         form,

@@ -49,7 +49,8 @@ class ViewTool(AdminTool):
     def _rows(self, inlines: dict[str, Any]) -> JSON:
         return {
             name: [
-                _fields(row, self.outline.secret_names_of(inline.opts)) | self._rows(nested_in(row))
+                _fields(row, self.outline.secret_names_of(row.model_admin))
+                | self._rows(nested_in(row))
                 for row in inline
                 if row.original is not None
             ]

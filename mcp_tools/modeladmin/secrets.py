@@ -91,7 +91,8 @@ def refuse_secrets_in(content: bytes, secrets: Collection[str]) -> None:
     if any(secret.encode() in part for part in parts for secret in secrets):
         raise PermissionDenied(
             "The action's result holds a password or another masked value, so it was withheld, "
-            "and the action's changes to the database were undone. Run it in a browser."
+            "and the action's changes to the database were undone. Leave that column out "
+            "if the action lets you, or run it in a browser."
         )
 
 

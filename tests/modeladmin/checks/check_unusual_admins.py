@@ -90,6 +90,32 @@ def test_nested_inlines_are_shown_kept_and_changed(serve):
     assert not Copy.objects.filter(pk=101).exists()
 
 
+def test_a_new_rows_slug_is_filled_in(serve):
+    class Books(admin.TabularInline):
+        model, fields, prepopulated_fields = Book, ["name", "slug"], {"slug": ["name"]}
+
+    class AuthorAdmin(admin.ModelAdmin):
+        inlines = [Books]
+
+    boss = serve({Author: AuthorAdmin})
+    added = boss.value("add_library_author", name="Zoe", book_set=[{"name": "An Epic"}])
+    assert added["book_set"][0]["slug"] == "an-epic"
+
+
+def test_a_new_row_that_needs_a_type_needs_a_browser(serve):
+    class Typed(forms.BaseInlineFormSet):
+        empty_forms = ()
+
+    class Copies(CopyInline):
+        formset = Typed
+
+    class BookAdmin(admin.ModelAdmin):
+        fields, inlines = ["name"], [Copies]
+
+    boss = serve({Book: BookAdmin})
+    assert "needs a browser" in boss.failure("change_library_book", id=101, copies=[{"name": "X"}])
+
+
 @pytest.mark.parametrize(("sent", "kept"), [({}, {"Attic", "Barn"}), ({"shelves": []}, {"Barn"})])
 def test_a_many_to_many_keeps_what_the_form_does_not_offer(serve, sent, kept):
     class BookAdmin(admin.ModelAdmin):
