@@ -12,6 +12,7 @@ from benchmarks.wire import SESSION, STATELESS
 
 MCPZ_SETTINGS = "benchmarks.peers.mcpz.settings"
 API_SETTINGS = "benchmarks.host.api.settings"
+ADMIN_SETTINGS = "benchmarks.host.backoffice.settings"
 UNREACHED_RATE = "100000/s"
 DEFAULTS = {"THROTTLE": UNREACHED_RATE}
 LIKE_FOR_LIKE = {"AUDIT": "off", "THROTTLE": None}
@@ -134,6 +135,24 @@ COMPARISONS = {
                 uvicorn(VIEW),
                 module=API_SETTINGS,
                 operation=operations.visit_viewset,
+            ),
+        },
+        [Target("No dearer than the URL", "router", "http", at_most=1)],
+        anonymous=False,
+    ),
+    "changelist": Comparison(
+        "An admin's list of 20 rows, as a tool and at its own URL",
+        "The tool has the default settings, as above. The URL takes the same token in place of a "
+        "session, passes through the default middleware, and renders its page.",
+        lambda tools: operations.call_changelist,
+        {
+            "router": replace(_ours, module=ADMIN_SETTINGS),
+            "view": replace(_view, settings=DEFAULTS, module=ADMIN_SETTINGS),
+            "http": Row(
+                "The URL over HTTP",
+                uvicorn(VIEW),
+                module=ADMIN_SETTINGS,
+                operation=operations.visit_changelist,
             ),
         },
         [Target("No dearer than the URL", "router", "http", at_most=1)],

@@ -1,6 +1,8 @@
 """Requests that check their own responses. A wrong one ends the run."""
 
+import json
 import random
+import re
 from collections.abc import Awaitable, Callable
 
 from benchmarks.wire import Client, expect, result_of
@@ -23,7 +25,17 @@ async def call_viewset(client: Client) -> None:
 
 
 async def visit_viewset(client: Client) -> None:
-    expect((await client.get("/api/products/"))["results"], PRODUCTS[:ROWS])
+    expect(json.loads(await client.get("/api/products/"))["results"], PRODUCTS[:ROWS])
+
+
+async def call_changelist(client: Client) -> None:
+    expect((await client.call("list_host_product"))["results"], PRODUCTS[:ROWS])
+
+
+async def visit_changelist(client: Client) -> None:
+    page = (await client.get("/backoffice/host/product/", accept="text/html")).decode()
+    names = re.findall(r'<td class="field-name">([^<]*)', page)
+    expect(names, [product["name"] for product in PRODUCTS[:ROWS]])
 
 
 class ListTools:

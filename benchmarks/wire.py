@@ -144,13 +144,14 @@ class Client:
     async def call(self, tool: str, **arguments: object) -> Any:
         return value_of(await self.request("tools/call", {"name": tool, "arguments": arguments}))
 
-    async def get(self, path: str) -> Any:
+    async def get(self, path: str, accept: str = "application/json") -> bytes:
         """A plain request for one of the site's URLs, with the same token."""
         headers = {name: self._headers[name] for name in ("Host", "Authorization")}
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-        self.write(f"GET {path} HTTP/1.1\r\n{lines}Accept: application/json\r\n\r\n".encode())
+        self.write(f"GET {path} HTTP/1.1\r\n{lines}Accept: {accept}\r\n\r\n".encode())
         response = await self._receive()
-        return response.last_message(await response.read())
+        expect(response.status, 200)
+        return await response.read()
 
     async def listen(self) -> AsyncIterator[JSON]:
         """Subscribe to changes in the list of tools, and wait until that is acknowledged."""
