@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from django.db.models.base import ModelBase
 from rest_framework.versioning import URLPathVersioning
 from rest_framework.viewsets import ViewSetMixin
 
@@ -122,3 +123,9 @@ class Action:
             initkwargs = {"basename": self.basename, "detail": self.detail} | initkwargs
         view: Callable[..., Any] = self.view_class.as_view(*arguments, **initkwargs)
         return view
+
+
+def declared_model(view: Any) -> Any:
+    """That of its queryset, or else the one that it names as Django's generic views do."""
+    model = getattr(getattr(view, "queryset", None), "model", getattr(view, "model", None))
+    return model if isinstance(model, ModelBase) else None

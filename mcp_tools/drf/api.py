@@ -65,8 +65,8 @@ class _API:
                 continue
             if name is None or name in self._registry.tools:
                 self._leave_out(action, "Another tool has its name. Give its URL another name.")
-            elif action.route.has_unnamed_groups:
-                self._leave_out(action, "Its URL has groups without names. Name them.")
+            elif fault := action.route.fault:
+                self._leave_out(action, fault)
             else:
                 options = self._bulk.options_for(name, hints_for(action))
                 with blame(self._location):

@@ -33,6 +33,11 @@ from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import subschemas
 
 WHOLE_BODY = "data"  # The argument for a body that is not an object, such as a list.
+LIST_BODY = "body_as_list"  # The same, where nothing tells whether the view wants an object.
+_LIST_BODY_SCHEMA = {
+    "type": "array",
+    "description": "Only if the API takes a list as its whole body, instead of named values.",
+}
 
 Query = dict[str, list[str]]
 
@@ -51,6 +56,7 @@ class ActionContract:
                 )
                 self._body, parameters = described.body, described.parameters
                 self._has_open_query = described.has_open_query
+                self._needs_form = described.needs_form
         except ValueError:
             raise
         except Exception as error:
@@ -142,6 +148,8 @@ class ActionContract:
                 self._fields[name], properties[name] = field, schema
                 if field in body.get("required", ()) and not self._fills(field):
                     required.append(name)
+        if self._may_take_list:
+            properties[LIST_BODY] = _LIST_BODY_SCHEMA
         flat: JSON = {"type": "object", "properties": properties, "required": required}
         flat |= {key: body[key] for key in ("$defs", "additionalProperties") if key in body}
         if aliases:
@@ -149,6 +157,15 @@ class ActionContract:
             self._fields = aliases | self._fields
         flat |= {"additionalProperties": True} if self._has_open_query else {}
         return {key: value for key, value in flat.items() if key != "required" or value}
+
+    @property
+    def _may_take_list(self) -> bool:
+        is_unknown = self._body == {
+            "type": "object",
+            "properties": {},
+            "additionalProperties": True,
+        }
+        return is_unknown and not self._needs_form
 
     def _fills(self, field: str) -> bool:
         """Whether a parameter of the field's name also gives it its value, by default."""
@@ -191,7 +208,11 @@ class ActionContract:
             raise refuse(problems)
 
     def _sort(self, arguments: JSON, problems: list[str]) -> Payload:
-        payload = Payload(has_files=self._has_files, renamed_paging=self._renamed_paging)
+        payload = Payload(
+            has_files=self._has_files,
+            needs_form=self._needs_form,
+            renamed_paging=self._renamed_paging,
+        )
         others = {n: Parameter(n, False, {}, origin="guess") for n in self._undescribed(arguments)}
         if others:
             payload.reads = Reads()
@@ -220,6 +241,9 @@ class ActionContract:
             self._fields.get(k, k): v for k, v in arguments.items() if k not in self._parameters
         }
         payload.body = kept | sent
+        if self._may_take_list and LIST_BODY in sent:
+            payload.body = sent.pop(LIST_BODY)
+            problems += [f"{name}: It cannot be sent along with {LIST_BODY}." for name in sent]
         return payload
 
     def _place(self, parameter: Parameter, value: Any, payload: Payload) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from drf_spectacular.utils import OpenApiRequest
 from rest_framework import mixins
+from rest_framework.parsers import FileUploadParser, JSONParser, MultiPartParser
 
 from mcp_tools.drf.actions import Action
 from mcp_tools.drf.files import FILE_SCHEMA
@@ -17,6 +18,7 @@ from mcp_tools.protocol import JSON
 UNDECLARED: Any = object()
 
 _WRITES = ("create", "update", "partial_update")
+_FORM_TYPES = ("string", "number", "boolean", "array")
 
 
 class Description:
@@ -36,6 +38,11 @@ class Description:
     def has_open_query(self) -> bool:
         """Whether the action may read query parameters other than those described."""
         return self.action.method == "get" and "query" in self._usage.opaque
+
+    @property
+    def needs_form(self) -> bool:
+        """DRF leaves request.POST empty for JSON."""
+        return self._usage.attributes & {"POST", "data", "body"} == {"POST"}
 
     @cached_property
     def body(self) -> JSON | None:
@@ -116,13 +123,22 @@ class Description:
             schema = self._validated_by(*next(iter(validators))) or schema
         if schema.get("type") != "object":
             return schema
-        for part, kind in (("body", {}), ("files", FILE_SCHEMA)):
+        for part, kind in (("files", FILE_SCHEMA), ("body", self._untyped())):
             for name, many in usage.keys[part].items():
                 schema["properties"].setdefault(name, listed(kind, many))
         if is_open or len(validators) > 1:
             schema["additionalProperties"] = True
             schema.pop("required", None)  # The code may well fill those in itself.
         return schema if schema["properties"] or "additionalProperties" in schema else None
+
+    def _untyped(self) -> JSON:
+        """For a key that is read by hand. A view that takes only forms or files may want a file."""
+        parsers = self.view.get_parsers()
+        if any(isinstance(each, JSONParser) for each in parsers):
+            return {}
+        if not any(isinstance(each, MultiPartParser | FileUploadParser) for each in parsers):
+            return {}
+        return {"anyOf": [FILE_SCHEMA, *({"type": name} for name in _FORM_TYPES)]}
 
     def _rows(self, kind: Any, has_own_fields: bool, is_open: bool) -> JSON | None:
         """A bulk change may validate the ids, and then each row with the view's serializer."""

@@ -9,7 +9,7 @@ from rest_framework import generics
 from rest_framework.routers import APIRootView
 from rest_framework.viewsets import ViewSetMixin
 
-from mcp_tools.drf.actions import STANDARD_ACTIONS, Action
+from mcp_tools.drf.actions import STANDARD_ACTIONS, Action, declared_model
 from mcp_tools.drf.routes import Route, all_routes
 
 _METHODS = ("get", "post", "put", "patch", "delete")
@@ -55,10 +55,10 @@ def _is_about_the_api(route: Route) -> bool:
 
 def _basename(route: Route) -> str:
     """A viewset that is routed by hand has none of its own."""
-    queryset = getattr(route.view.cls, "queryset", None)
     if basename := route.initkwargs.get("basename"):
         return re.sub(r"[^A-Za-z0-9_-]+", "_", basename)
-    return _view_name(route) if queryset is None else str(queryset.model._meta.model_name)
+    model = declared_model(route.view.cls)
+    return _view_name(route) if model is None else str(model._meta.model_name)
 
 
 def _view_name(route: Route) -> str:

@@ -3,11 +3,14 @@
 from typing import Any
 
 from django.core.validators import RegexValidator, URLValidator
+from drf_spectacular.drainage import has_override
+from drf_spectacular.extensions import OpenApiSerializerFieldExtension
 from rest_framework import ISO_8601, serializers
 from rest_framework.settings import api_settings
 from rest_framework.utils import humanize_datetime
 
 from mcp_tools.declarations.schemas import DECIMAL, NOTE, UNZONED, VERBATIM, pattern_of
+from mcp_tools.drf.sources import input_usage
 from mcp_tools.protocol import JSON
 
 # Each kind of field, the setting for its formats, and how to put those in words.
@@ -26,10 +29,26 @@ def as_accepted(field: Any, schema: JSON) -> JSON:
         return {**schema, DECIMAL: True}
     if isinstance(field, serializers.JSONField):
         return _with_json_types(field, schema)
+    if schema.get("type") == "string" and _is_of_unknown_type(field):
+        return _with_json_types(field, {k: v for k, v in schema.items() if k != "type"})
     for kind, setting, in_words in _TEMPORAL:
         if isinstance(field, kind):
             formats = getattr(field, "input_formats", getattr(api_settings, setting))
             return _with_formats(field, schema, formats, in_words(formats))
+    return schema
+
+
+def with_raw_input(serializer: Any, schema: JSON) -> JSON:
+    """Add what a serializer reads besides its fields, such as the id of a row that exists."""
+    if not isinstance(serializer, serializers.Serializer) or "properties" not in schema:
+        return schema
+    usage = input_usage(type(serializer))
+    others: JSON = {key: {} for key in usage.keys["body"] if key not in schema["properties"]}
+    schema = {**schema, "properties": schema["properties"] | others}
+    # Not at the top, where a misspelt argument would then pass for a change that was made.
+    if _is_nested(serializer) and (usage.opaque or _shares_its_input(serializer)):
+        schema.pop("required", None)
+        schema["additionalProperties"] = True
     return schema
 
 
@@ -50,11 +69,36 @@ def take_patterns(validators: list[Any], schema: JSON) -> list[Any]:
     return others
 
 
+def _shares_its_input(serializer: Any) -> bool:
+    """Whether its list, or one of its fields, has code of its own that is given the whole of it."""
+    parent: type = type(serializer.parent)
+    if issubclass(parent, serializers.ListSerializer) and input_usage(parent).opaque:
+        return True
+    return not all(
+        field.read_only or field.get_value.__module__.startswith("rest_framework.")
+        for field in serializer.fields.values()
+    )
+
+
+def _is_of_unknown_type(field: Any) -> bool:
+    """Spectacular calls such a field a string, unless it has been told otherwise."""
+    stock = next(
+        each for each in type(field).__mro__ if each.__module__.startswith("rest_framework.")
+    )
+    is_declared = has_override(field, "field") or OpenApiSerializerFieldExtension.get_match(field)
+    return stock is serializers.Field and not is_declared
+
+
+def _is_nested(field: Any) -> bool:
+    parent = field.parent
+    return parent is not None and (isinstance(parent, serializers.Serializer) or _is_nested(parent))
+
+
 def _with_json_types(field: Any, schema: JSON) -> JSON:
     """Given no type, clients send an object as JSON text, which would be stored as a string."""
     if schema.keys() & {"$ref", "allOf", "anyOf", "oneOf", "type"}:
         return schema
-    types = ["string"] if field.binary else list(_JSON_TYPES)
+    types = ["string"] if getattr(field, "binary", False) else list(_JSON_TYPES)
     if schema.pop("nullable", False) or field.allow_null:
         types.append("null")
     return {**schema, "anyOf": [{"type": name} for name in types]}

@@ -7,7 +7,7 @@ from mcp_tools.declarations.unions import closest
 from mcp_tools.declarations.uploads import FILE_SCHEMA, upload
 from mcp_tools.exceptions import InvalidArguments
 from mcp_tools.protocol import JSON
-from mcp_tools.protocol.schemas import branches
+from mcp_tools.protocol.schemas import branches, type_of, types_of
 
 __all__ = ["FILE_SCHEMA", "with_uploads"]
 
@@ -17,6 +17,8 @@ def with_uploads(value: Any, schema: Any, root: JSON, path: str = "") -> Any:
     options = list(branches(schema, root))
     if isinstance(value, dict):
         options = closest(value, options)[:1]
+    else:
+        options = [each for each in options if type_of(value) in types_of(each)] or options
     for option in options:
         fields, others = option.get("properties", {}), option.get("additionalProperties")
         if isinstance(value, list) and "items" in option:

@@ -69,7 +69,7 @@ class Inspector(AutoSchema):
         schema = super()._map_serializer(serializer, direction, *args, **kwargs)  # type: ignore[no-untyped-call]
         if direction == "response" and not _converts(serializer):
             return {"description": "The shape is up to the serializer."}
-        return schema
+        return fields.with_raw_input(serializer, schema) if direction == "request" else schema
 
     def _map_serializer_field(self, field: Any, direction: Any, *args: Any, **kwargs: Any) -> Any:
         is_nested = isinstance(field, serializers.Field) and field.parent is not None

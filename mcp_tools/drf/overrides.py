@@ -11,6 +11,7 @@ from rest_framework.parsers import JSONParser
 
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.instances import too_many_rows
+from mcp_tools.drf.queries import as_text
 from mcp_tools.drf.strictness import refuse_skipped
 
 
@@ -60,13 +61,18 @@ class _ForMCP:
 def _give_parsed_body(request: Any, payload: Any) -> None:
     """JSON cannot carry a file, nor multipart a null, so such a body arrives already parsed."""
     takes_json = any(isinstance(parser, JSONParser) for parser in request.parsers)
+    takes_json = takes_json and not payload.needs_form
     if not isinstance(payload.body, dict) or (takes_json and not payload.has_files):
         return
     lists = {k: v if isinstance(v, list) else [v] for k, v in payload.body.items()}
     files = {k: v for k, v in lists.items() if v and isinstance(v[0], UploadedFile)}
     form = QueryDict(mutable=True)
-    form.update(MultiValueDict(lists))
+    form.update(MultiValueDict({k: [_as_form_value(each) for each in v] for k, v in lists.items()}))
     request._data = request._full_data = payload.body if takes_json else form
     request._files = MultiValueDict(files)
     if not takes_json:
         request.META["CONTENT_TYPE"] = "multipart/form-data"
+
+
+def _as_form_value(value: Any) -> Any:
+    return as_text(value) if isinstance(value, int | float) else value

@@ -116,7 +116,7 @@ class Parameters:
             declared.get("explode"),
         )
         if parameter.in_url:
-            return parameter
+            return replace(parameter, required=name not in self._action.route.optional)
         if self._usage.keys["query"].get(name) and parameter.schema.get("type") != "array":
             items = {key: each for key, each in parameter.schema.items() if key != "description"}
             notes = {key: each for key, each in parameter.schema.items() if key == "description"}

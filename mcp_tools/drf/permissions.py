@@ -6,6 +6,7 @@ This only keeps an action off the list. In any doubt it is listed, and the real 
 import inspect
 from contextlib import suppress
 from functools import cache
+from types import ModuleType
 from typing import Any, NoReturn
 
 from django.conf import settings
@@ -122,15 +123,20 @@ def _uses_no_state(kind: type) -> bool:
                 continue
             used = inspect.getclosurevars(function)
             values = [*used.globals.values(), *used.nonlocals.values()]
+            names = function.__code__.co_names
             # A model's manager may be scoped.
-            if "objects" in function.__code__.co_names or not all(map(_is_constant, values)):
+            if "objects" in names or not all(_is_constant(value, names) for value in values):
                 return False
     return True
 
 
-def _is_constant(value: Any) -> bool:
+def _is_constant(value: Any, names: tuple[str, ...] = ()) -> bool:
+    """A module is, if all that the code may take from it is, as with an app's own settings."""
     if any(value is each for each in (settings, permissions, exceptions)):
         return True
+    if type(value) is ModuleType:
+        taken = [getattr(value, name) for name in names if hasattr(value, name)]
+        return bool(taken) and all(map(_is_constant, taken))
     return issubclass(type(value), type | str | int | tuple | frozenset)
 
 

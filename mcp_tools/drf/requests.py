@@ -27,6 +27,7 @@ class Payload:
     query: QueryDict = field(default_factory=lambda: QueryDict(mutable=True))
     body: Any = None
     has_files: bool = False
+    needs_form: bool = False
     renamed_paging: dict[str, str] = field(default_factory=dict)  # Attributes for the paginator.
     reads: Reads | None = None  # If given, it is told which keys of the query the view reads.
     base_url: str = ""  # Filled in on dispatch: the request's URL, less its query.
@@ -80,9 +81,9 @@ def _copy_of(original: Any, target: Target, query: QueryDict) -> Any:
 
 def _path(action: Action, kwargs: dict[str, Any]) -> str:
     route = action.route
-    if route.view and kwargs.keys() >= route.variables.keys():
+    if route.view and kwargs.keys() >= route.variables.keys() - route.optional:
         with suppress(NoReverseMatch):
-            return route.path({name: kwargs[name] for name in route.variables})
+            return route.path({name: kwargs[name] for name in route.variables if name in kwargs})
     # Distinct for each action and object, because cache_page() goes by the path.
     parts = (action.location, *(quote(str(value), safe="") for value in kwargs.values()))
     return f"/{'/'.join(parts)}/"

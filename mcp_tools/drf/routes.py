@@ -11,6 +11,7 @@ from urllib.parse import unquote
 from django.conf import settings
 from django.urls import LocalePrefixPattern, URLPattern, URLResolver, get_resolver
 from django.urls.resolvers import RegexPattern
+from django.utils.regex_helper import normalize
 from rest_framework.settings import api_settings
 from rest_framework.views import APIView
 
@@ -33,8 +34,24 @@ class Route:
         return getattr(self.view, "initkwargs", {})
 
     @property
-    def has_unnamed_groups(self) -> bool:
-        return any(each.regex.groups and not each.regex.groupindex for each in self.patterns)
+    def fault(self) -> str | None:
+        """Why no path can be made for it, if so."""
+        for regex in (each.regex for each in self.patterns):
+            if regex.groups and not regex.groupindex:
+                return "Its URL has groups without names. Name them."
+            if "|" in regex.pattern and normalize(regex.pattern) == [("", [])]:
+                return "Django cannot reverse its URL. Put each | inside a named group."
+        return None
+
+    @cached_property
+    def optional(self) -> set[str]:
+        """The variables that its URL can do without."""
+        return {
+            name
+            for each in self.patterns
+            for _, needed in normalize(each.regex.pattern)
+            for name in each.regex.groupindex.keys() - needed
+        }
 
     @cached_property
     def template(self) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -9,10 +10,12 @@ from django.core.files.uploadedfile import UploadedFile
 from django.db import IntegrityError, models, router, transaction
 from rest_framework import exceptions, serializers
 
+from mcp_tools.calls.rollbacks import on_rollback
+
 
 @contextmanager
 def saving(serializer: Any, defaults: Mapping[str, Any]) -> Iterator[Any]:
-    """Gives the saved row. An error, even in the block, undoes the write and its uploads."""
+    """Gives the saved row. Whatever rolls the write back, now or later, deletes its uploads."""
     model, values = serializer.Meta.model, {**serializer.validated_data, **defaults}
     row = model() if serializer.instance is None else serializer.instance
     uploaded = [
@@ -21,7 +24,6 @@ def saving(serializer: Any, defaults: Mapping[str, Any]) -> Iterator[Any]:
         if isinstance(column, models.FileField)
         and isinstance(values.get(column.name), UploadedFile)
     ]
-    earlier = {getattr(row, name).name for name in uploaded}
     many = {column.name for column in model._meta.many_to_many}
     for name in values.keys() - many:
         setattr(row, name, values[name])
@@ -30,16 +32,24 @@ def saving(serializer: Any, defaults: Mapping[str, Any]) -> Iterator[Any]:
         values[column.name] = getattr(row, column.name)
     # Saving gives these very objects their stored names, even if it then fails.
     files = {name: getattr(row, name) for name in uploaded}
+    database = router.db_for_write(model, instance=row)
+    discard = partial(_discard, files, models.QuerySet(model, using=database))
     try:
-        with transaction.atomic(router.db_for_write(model, instance=row)):
+        with transaction.atomic(database):
             yield serializer.save(**values | files)
     except BaseException as error:
-        for file in files.values():
-            if file and file._committed and file.name not in earlier:
-                file.storage.delete(file.name)
+        discard()
         if isinstance(error, IntegrityError):  # From a constraint on a field that is not listed.
             raise exceptions.ValidationError("Those values clash with a row or a rule.") from None
         raise
+    on_rollback(discard)
+
+
+def _discard(files: Mapping[str, Any], rows: models.QuerySet[Any]) -> None:
+    """Delete the stored files that no row has. Some storages write over one of the same name."""
+    for column, file in files.items():
+        if file and file._committed and not rows.filter(**{column: file.name}).exists():
+            file.storage.delete(file.name)
 
 
 def _clean(row: Any, serializer: Any, defaults: Mapping[str, Any]) -> list[Any]:

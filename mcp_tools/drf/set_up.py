@@ -8,7 +8,7 @@ from typing import Any
 
 from rest_framework.views import APIView
 
-from mcp_tools.drf.sources import parsed
+from mcp_tools.drf.sources import calls_super, parsed
 
 # In these, the permissions have been checked by the time that super() returns.
 _AROUND = ("dispatch", "initial", "check_permissions")
@@ -35,7 +35,7 @@ def _prepared_in(name: str, function: Any) -> set[str] | None:
     attributes: set[str] = set()
     while statements:
         match statements.pop(0):
-            case statement if _calls_super(statement, name):
+            case statement if calls_super(getattr(statement, "value", None), name):
                 if name in _AROUND:
                     return attributes
             case ast.Try(body) if name == "dispatch":  # By then, a refusal is already a response.
@@ -51,12 +51,6 @@ def _prepared_in(name: str, function: Any) -> set[str] | None:
             case _:
                 return None
     return attributes if name in _BEFORE else None
-
-
-def _calls_super(statement: ast.stmt, name: str) -> bool:
-    call = getattr(statement, "value", None)
-    called = ast.unparse(call.func) if isinstance(call, ast.Call) else ""
-    return re.fullmatch(rf"super\(.*\)\.{name}", called) is not None
 
 
 def _only_looks(value: ast.expr, parameters: list[str]) -> bool:

@@ -6,6 +6,7 @@ action validates with, and a wrong guess would make the tool impossible to call.
 
 import ast
 import inspect
+import re
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,7 +18,14 @@ from rest_framework import decorators, generics, mixins, serializers
 
 VIEWS_OWN: Any = object()  # Stands for whatever get_serializer() gives.
 
-_PARTS = {"query_params": "query", "GET": "query", "data": "body", "POST": "body", "FILES": "files"}
+_PARTS = {
+    "query_params": "query",
+    "GET": "query",
+    "data": "body",
+    "POST": "body",
+    "body": "body",
+    "FILES": "files",
+}
 _OWN_MAKERS = {"self.get_serializer", "self.serializer_class", "self.get_serializer_class()"}
 # DRF calls these for every action.
 _HOOKS = ("dispatch", "initialize_request", "initial", "finalize_response")
@@ -34,7 +42,9 @@ class Usage:
         default_factory=lambda: {"query": {}, "body": {}, "files": {}}
     )
     opaque: set[str] = field(default_factory=set)  # The parts that are also used in other ways.
-    validators: set[tuple[Any, bool]] = field(default_factory=set)  # Each with its `many`.
+    attributes: set[str] = field(default_factory=set)  # Of the request, by which it reads them.
+    # Each is a serializer class, or the name of the view's attribute for one, with its `many`.
+    validators: set[tuple[Any, bool]] = field(default_factory=set)
     calls: set[str] = field(default_factory=set)  # The view's attributes that are reached.
     handed: set[tuple[str, Slot]] = field(default_factory=set)  # Its methods that get the request.
 
@@ -46,6 +56,7 @@ class Usage:
         for part, keys in other.keys.items():
             self.note(part, keys)
         self.opaque |= other.opaque
+        self.attributes |= other.attributes
         self.validators |= other.validators
 
 
@@ -53,6 +64,7 @@ def usage_of(viewset: type, action: str, helpers: list[Any]) -> Usage:
     """Follows the action through the view's own methods. `helpers` are filters and permissions."""
     usage, around = Usage(), Usage()
     _follow(usage, viewset, action, frozenset([0]))
+    _resolve_validators(usage, viewset)
     for hook in _HOOKS:
         _follow(around, viewset, hook, frozenset([0]))
     usage.note("query", around.keys["query"])
@@ -62,6 +74,19 @@ def usage_of(viewset: type, action: str, helpers: list[Any]) -> Usage:
             is_library = getattr(function, "__module__", "").startswith(("rest_fr", "django_filt"))
             if function and not is_library:
                 usage.note("query", _read(function, frozenset([1])).keys["query"])
+    return usage
+
+
+@cache
+def input_usage(serializer: type) -> Usage:
+    """What a serializer's own code takes from its raw input, as the part "body"."""
+    usage = Usage()
+    for base in serializer.__mro__:
+        if base.__module__.startswith("rest_framework."):
+            continue
+        for name, member in vars(base).items():
+            if function := _function_behind(member):
+                _read_input(usage, name, inspect.unwrap(function))
     return usage
 
 
@@ -79,6 +104,34 @@ def parsed(function: Any) -> ast.Module | None:
         return ast.parse(textwrap.dedent(inspect.getsource(function)))
     except (OSError, SyntaxError, TokenError, TypeError):
         return None
+
+
+def _read_input(usage: Usage, name: str, function: Any) -> None:
+    is_given_input = name in ("to_internal_value", "run_validation")
+    if not is_given_input and "initial_data" not in function.__code__.co_names:
+        return
+    if (tree := parsed(function)) is None:
+        usage.opaque.add("body")
+        return
+    names = ["self.initial_data"]
+    if is_given_input:
+        names += list(inspect.signature(function).parameters)[1:2]
+    parents = _parents_in(tree)
+    for node in _attributes_and_names(tree):
+        is_read = ast.unparse(node) in names and isinstance(getattr(node, "ctx", None), ast.Load)
+        if is_read and not calls_super(parents[node], name):
+            _read_part(usage, node, "body", parents)
+
+
+def calls_super(node: Any, name: str) -> bool:
+    called = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+    return re.fullmatch(rf"super\(.*\)\.{name}", called) is not None
+
+
+def _resolve_validators(usage: Usage, viewset: type) -> None:
+    for name, many in [each for each in usage.validators if isinstance(each[0], str)]:
+        usage.validators.remove((name, many))
+        _note_validator(usage, getattr(viewset, name, None), many)
 
 
 def _follow(usage: Usage, viewset: type, name: str, slots: frozenset[Slot]) -> None:
@@ -121,7 +174,7 @@ def _read(function: Any, slots: frozenset[Slot], depth: int = 0) -> Usage:
     if tree is None or depth > _MAX_DEPTH:
         return Usage(opaque={"query", "body"})
     usage, requests = Usage(), _names_for_request(function, tree, slots)
-    parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+    parents = _parents_in(tree)
     for node in _attributes_and_names(tree):
         text, parent = ast.unparse(node), parents[node]
         if text == "super":
@@ -129,6 +182,7 @@ def _read(function: Any, slots: frozenset[Slot], depth: int = 0) -> Usage:
         elif text in requests:
             usage.calls.add("request")
             if isinstance(parent, ast.Attribute) and parent.attr in _PARTS:
+                usage.attributes.add(parent.attr)
                 _read_part(usage, parent, _PARTS[parent.attr], parents)
             elif depth and not isinstance(parent, _FOLLOWED):  # Such as a serializer's context.
                 usage.opaque |= {"query", "body"}
@@ -150,6 +204,10 @@ def _names_for_request(function: Any, tree: ast.AST, slots: frozenset[Slot]) -> 
             if value in names or value.startswith("super().initialize_request("):
                 names |= {ast.unparse(target) for target in node.targets}
     return names
+
+
+def _parents_in(tree: ast.AST) -> dict[ast.AST, ast.AST]:
+    return {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
 
 
 def _attributes_and_names(tree: ast.AST) -> Iterator[ast.expr]:
@@ -211,9 +269,14 @@ def _read_validation(usage: Usage, call: ast.Call, function: Any, requests: set[
     is_whole_body = keywords.get("data") in {f"{name}.data" for name in requests}
     if maker in _OWN_MAKERS and "data" in keywords and "request.data[" not in keywords["data"]:
         usage.validators.add((VIEWS_OWN, many))
+    elif is_whole_body and re.fullmatch(r"self\.\w+", maker):
+        usage.validators.add((maker.removeprefix("self."), many))
     elif is_whole_body:
-        found = _resolved(maker, function)
-        if isinstance(found, type) and issubclass(found, serializers.BaseSerializer):
-            usage.validators.add((found, many))
-        else:
-            usage.opaque.add("body")
+        _note_validator(usage, _resolved(maker, function), many)
+
+
+def _note_validator(usage: Usage, found: Any, many: bool) -> None:
+    if isinstance(found, type) and issubclass(found, serializers.BaseSerializer):
+        usage.validators.add((found, many))
+    else:
+        usage.opaque.add("body")

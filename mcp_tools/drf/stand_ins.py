@@ -9,7 +9,7 @@ from django.contrib.auth.models import AnonymousUser
 from django.db.models import QuerySet
 
 from mcp_tools.declarations.context import Context
-from mcp_tools.drf.actions import Action
+from mcp_tools.drf.actions import Action, declared_model
 from mcp_tools.drf.requests import Payload, match_for, request_for
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.revisions import LATEST
@@ -66,4 +66,4 @@ def model_of(view: Any) -> Any:
         return view.filterset_class._meta.model or view.get_serializer_class().Meta.model
     with suppress(Exception):
         return view.get_serializer_class().Meta.model
-    return None
+    return declared_model(type(view))

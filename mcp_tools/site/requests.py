@@ -113,17 +113,21 @@ def make_request(user: Any, auth: Any = None, path: str | None = None) -> HttpRe
 
     hosts = (host.lstrip(".") for host in settings.ALLOWED_HOSTS if host != "*")
     prefix, is_secure = get_script_prefix().rstrip("/"), settings.SECURE_SSL_REDIRECT
+    host = next(hosts, "localhost")
+    if settings.PREPEND_WWW:
+        host = f"www.{host.removeprefix('www.')}"
     environ = {
         "REQUEST_METHOD": "POST",
         "SCRIPT_NAME": _for_wsgi(prefix),
         "PATH_INFO": _for_wsgi((path or "").removeprefix(prefix)),
         "REMOTE_ADDR": "127.0.0.1",
-        "HTTP_HOST": next(hosts, "localhost"),
+        "HTTP_HOST": host,
+        "SERVER_NAME": host,
+        "SERVER_PORT": "443" if is_secure else "80",
+        "SERVER_PROTOCOL": "HTTP/1.1",
         "wsgi.input": io.BytesIO(),
         "wsgi.url_scheme": "https" if is_secure else "http",
     }
-    if settings.PREPEND_WWW:
-        environ["HTTP_HOST"] = f"www.{str(environ['HTTP_HOST']).removeprefix('www.')}"
     request = WSGIRequest(environ)
     set_user(request, user or AnonymousUser(), auth)
     return request

@@ -7,6 +7,7 @@ import pytest
 from django.core.exceptions import ImproperlyConfigured, ValidationError
 from django.db import models
 
+from mcp_tools import ToolError
 from mcp_tools.drf import register_model
 from tests.drf.test_viewsets import listed, value
 from tests.site.desk.models import Member, Project, Ticket
@@ -97,6 +98,31 @@ def test_a_refused_write_leaves_no_upload(register, mcp, settings, tmp_path):
     assert "reach" in text_of(result)
     assert [file.name for file in tmp_path.iterdir()] == ["a.txt"]
     assert Ticket.objects.get().attachment.name == "a.txt"
+
+
+def second_thoughts(call_next):
+    def middleware(call):
+        result = call_next(call)
+        if call.arguments["title"] == "no":
+            raise ToolError("On second thoughts, no.")
+        return result
+
+    return middleware
+
+
+def test_a_later_rollback_leaves_no_upload(register, mcp, settings, configure, tmp_path):
+    files = {
+        "BACKEND": "django.core.files.storage.FileSystemStorage",
+        "OPTIONS": {"allow_overwrite": True},
+    }
+    settings.MEDIA_ROOT, settings.STORAGES = tmp_path, {**settings.STORAGES, "default": files}
+    configure(CALL_MIDDLEWARE=[f"{__name__}.second_thoughts"])
+    register(Ticket, ["title", "attachment"], actions=WRITES, defaults=owned)
+    assert "second thoughts" in text_of(mcp.call_tool("create_it", title="no", attachment=FILE))
+    assert list(tmp_path.iterdir()) == []
+    value(mcp.call_tool("create_it", title="yes", attachment=FILE))
+    assert mcp.call_tool("create_it", title="no", attachment=FILE).is_error
+    assert [file.name for file in tmp_path.iterdir()] == ["a.txt"]  # The other row still has it.
 
 
 def test_a_manager_needs_its_scope_only_for_a_call(register, mcp, boss, clerk):
