@@ -124,6 +124,20 @@ def test_the_best_match_comes_first(mcp, registry, query, best):
     assert found(mcp, query)[0] == best
 
 
+@pytest.mark.parametrize(
+    "query, best",
+    [
+        ("list shelves", "get_shelf_list"),
+        ("add a shelf", "post_shelf_list"),
+        ("rename a shelf", "patch_shelf_detail"),
+    ],
+)
+def test_a_tool_that_is_named_by_its_http_method_is_found(mcp, registry, query, best):
+    for name in ("delete_shelf_detail", "post_shelf_list", "get_shelf_list", "patch_shelf_detail"):
+        add(registry, name, "Shelves.")
+    assert found(mcp, query)[0] == best
+
+
 def test_a_search_is_bounded_and_may_find_nothing(mcp, registry):
     add(registry, "ramble", "word " * 500)
     assert value(mcp, "search_tools", query="list lamps", limit=1) == {

@@ -38,6 +38,8 @@ _RANK = """
         END,
         number
 """
+# Its "list" is from the name of a URL, and is not what the tool does.
+_WRITE_TO_LIST = re.compile(r"^((?:post|put|patch|delete)_.+)_list$")
 
 
 class Index:
@@ -65,9 +67,10 @@ class Index:
     def _add(self, number: int, entry: Entry) -> None:
         first_sentence, *rest = re.split(r"\.\s|\n\n", text_of(entry))
         headline = f"{entry.overrides['title']} {entry.tool.title or ''} {first_sentence}"
+        name = _WRITE_TO_LIST.sub(r"\1", entry.tool.name)
         self._database.execute(
             "INSERT INTO heads (rowid, name, headline) VALUES (?, ?, ?)",
-            (number, _spaced(entry.tool.name), _spaced(headline)),
+            (number, _spaced(name), _spaced(headline)),
         )
         if rest:
             self._database.execute(

@@ -9,9 +9,9 @@ _SAYINGS = {
     "what which who",
     "retrieve get view": "detail details display fetch get inspect look lookup read retrieve show "
     "view",
-    "create add": "add create define insert make new register write",
-    "update change": "adjust alter change disable edit enable modify move patch rename replace "
-    "set update",
+    "create add post": "add create define insert make new register write",
+    "update change patch put": "adjust alter change disable edit enable modify move patch "
+    "rename replace set update",
     "destroy delete": "delete destroy drop erase purge remove revoke",
 }
 VERBS = frozenset(["bulk", "partial", *" ".join(_SAYINGS).split()])
