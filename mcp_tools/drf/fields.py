@@ -71,8 +71,8 @@ def take_patterns(validators: list[Any], schema: JSON) -> list[Any]:
 
 def _shares_its_input(serializer: Any) -> bool:
     """Whether its list, or one of its fields, has code of its own that is given the whole of it."""
-    parent: type = type(serializer.parent)
-    if issubclass(parent, serializers.ListSerializer) and input_usage(parent).opaque:
+    parent: Any = type(serializer.parent)
+    if isinstance(serializer.parent, serializers.ListSerializer) and input_usage(parent).opaque:
         return True
     return not all(
         field.read_only or field.get_value.__module__.startswith("rest_framework.")
