@@ -18,8 +18,8 @@ def run_in_site(call_next: CallNext) -> CallNext:
     """Runs each tool inside the site's MIDDLEWARE, which sees the caller as signed in."""
 
     def middleware(call: Call) -> CallToolResult:
-        if getattr(call._core._run.tool.handler, "has_own_request", False):
-            return call_next(call)  # It passes through the middleware itself, with its real URL.
+        if call.has_own_request:
+            return call_next(call)
         context, original = call.context, call.context.request
 
         def work(request: HttpRequest) -> CallToolResult:

@@ -35,6 +35,11 @@ class Call:
     context: Context
     _core: "_Core" = field(repr=False)
 
+    @property
+    def has_own_request(self) -> bool:
+        """Whether the tool passes through the site's middleware by itself."""
+        return self._core.handler.has_own_request
+
 
 def can_await(paths: tuple[str, ...]) -> bool:
     """Whether an async tool can stay on the event loop. Sync middleware needs it on a thread."""
@@ -57,6 +62,7 @@ class _Core:
 
     def __init__(self, tool_run: "ToolRun", bound: Bound) -> None:
         self._run, self._bound, self._contract = tool_run, bound, tool_run.tool.handler.contract
+        self.handler = tool_run.tool.handler
         self._original: JSON = {}  # The handler's result, as it was before any middleware saw it.
 
     def call(self) -> Call:

@@ -7,7 +7,7 @@ from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, connections, router, transaction
 
-from mcp_tools.calls import failures
+from mcp_tools.calls import failures, rollbacks
 from mcp_tools.calls.state import CallState
 from mcp_tools.models import SpentState, ToolCall, sqlite
 
@@ -49,7 +49,7 @@ def atomic(aliases: list[str], state: CallState, subject: str) -> Iterator[None]
     committed: list[str] = []
     is_committing = False
     try:
-        with _nested(aliases, lambda: state.cancelled, own, committed):
+        with rollbacks.running_hooks(), _nested(aliases, lambda: state.cancelled, own, committed):
             yield
             if len(own) > 1:
                 _check_constraints(own)

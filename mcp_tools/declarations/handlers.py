@@ -48,6 +48,10 @@ class Handler(Protocol):
         """Whether the contract waits for its first use, instead of being built at start-up."""
 
     @property
+    def has_own_request(self) -> bool:
+        """Whether it passes through the site's middleware by itself, with its view's real URL."""
+
+    @property
     def summary(self) -> str:
         """What it does, for search. A lazy handler says so without building its contract."""
 
@@ -60,7 +64,7 @@ class Handler(Protocol):
 class Function:
     """A handler written in Python."""
 
-    is_lazy = False
+    is_lazy = has_own_request = False
 
     def __init__(self, func: Callable[..., Any], input_schema: JSON | None = None) -> None:
         if not callable(func):

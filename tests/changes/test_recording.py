@@ -15,6 +15,7 @@ from mcp_tools.calls.changes import containment, recorder
 from mcp_tools.calls.changes.data import as_lines
 from mcp_tools.calls.changes.log import changes_of
 from mcp_tools.calls.changes.recorder import Recorder
+from mcp_tools.calls.changes.tables import Table
 from mcp_tools.models import AccessToken, ToolCall
 from mcp_tools.models.changes import Change
 from tests.changes.models import Box, Fridge, Label, Safe, Shelf
@@ -253,3 +254,9 @@ def test_each_round_adds_what_it_left_behind(registry, mcp, shelf, atomic, stock
     mcp.answers = [True]
     mcp.call_tool("restock")
     assert [change.fields[0]["new"] for change in Change.objects.order_by("pk")] == stocks
+
+
+def test_a_model_that_is_passed_off_as_made_by_django_is_recorded(run, monkeypatch):
+    monkeypatch.setattr(Shelf._meta, "auto_created", True)
+    assert Table(Shelf).link is None
+    assert "Tea" in "\n".join(as_lines(run(lambda: Shelf.objects.create(name="Tea").pk)))

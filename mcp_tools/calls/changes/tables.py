@@ -32,7 +32,8 @@ class Table:
         is_child = meta.pk.remote_field and meta.pk.remote_field.parent_link
         self.parent = table_of(meta.pk.related_model) if is_child else None
         # The many-to-many field whose links it holds, if Django made it for one.
-        candidates = meta.auto_created._meta.local_many_to_many if meta.auto_created else ()
+        owner = meta.auto_created  # Some projects set it to True on a through model of their own.
+        candidates = owner._meta.local_many_to_many if hasattr(owner, "_meta") else ()
         self.link: Any = next((f for f in candidates if f.remote_field.through is model), None)
         self._columns: dict[str, Columns] = {}
 
