@@ -79,9 +79,8 @@ class SecretMap:
 class Redaction:
     """Arguments with their secrets masked, and the means to mask those in a message too."""
 
-    def __init__(self, arguments: JSON, schema: SecretMap, *, by_name: bool = True) -> None:
+    def __init__(self, arguments: JSON, schema: SecretMap) -> None:
         self._schema = schema
-        self._by_name = by_name
         self._secrets: set[str] = set()
         self._values_left = self._pairs_left = get_settings().MAX_VALUES
         self.arguments: JSON
@@ -150,15 +149,13 @@ class Redaction:
         return masked
 
     def _is_secret(self, name: Any) -> bool:
-        return self._by_name and isinstance(name, str) and is_secret_name(name)
+        return isinstance(name, str) and is_secret_name(name)
 
     def _is_secret_header(self, name: Any) -> bool:
         """For the first of a pair, which in a list such as ["key", "ring"] is not a name at all."""
-        return self._by_name and isinstance(name, str) and is_secret_header(name)
+        return isinstance(name, str) and is_secret_header(name)
 
     def _masked(self, text: str) -> str:
-        if not self._by_name:
-            return text
         self._pairs_left -= text.count("=") + text.count(":")
         # With too much to look through, only the part that would be stored is kept.
         return mask_text(text if self._pairs_left >= 0 else storable(text), self._hide)
