@@ -1,5 +1,9 @@
+import threading
+
 import pytest
 from django.core.cache import cache
+from django.db.backends.signals import connection_created
+from django.dispatch import receiver
 
 import mcp_tools
 from mcp_tools import Registry
@@ -9,6 +13,14 @@ from mcp_tools.testing import MCPClient
 from tests.site.desk.models import Member
 from tests.support.http import InProcess
 from tests.support.sites import Sites
+
+
+@receiver(connection_created)
+def _poll_without_locks(connection, **kwargs):
+    """In SQLite's shared memory a reader locks its table, and these threads outlive their test."""
+    is_poller = threading.current_thread().name in ("mcp-bus", "mcp-heartbeat")
+    if is_poller and connection.vendor == "sqlite":
+        connection.connection.execute("PRAGMA read_uncommitted = ON")
 
 
 @pytest.fixture(autouse=True)
