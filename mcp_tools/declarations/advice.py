@@ -1,5 +1,6 @@
 """Plain-words advice on a tool's contract, for the admin and `manage.py mcp show`."""
 
+import math
 import re
 from collections.abc import Iterator
 
@@ -12,15 +13,36 @@ from mcp_tools.protocol.schemas import branches, types_of
 BYTES_PER_TOKEN = 4  # A common rule of thumb for English and JSON.
 
 _VAGUE_WORDS = {
-    *("action", "call", "data", "db", "do", "exec", "execute", "get", "handle", "helper", "info"),
-    *("item", "it", "main", "manage", "process", "query", "request", "run", "stuff", "task"),
-    *("thing", "tool", "util"),
+    "action",
+    "call",
+    "data",
+    "db",
+    "do",
+    "exec",
+    "execute",
+    "get",
+    "handle",
+    "helper",
+    "info",
+    "item",
+    "it",
+    "main",
+    "manage",
+    "process",
+    "query",
+    "request",
+    "run",
+    "stuff",
+    "task",
+    "thing",
+    "tool",
+    "util",
 }
 
 
 def estimate_tokens(definition: JSON) -> int:
     """Roughly what the definition adds to the model's context, in every conversation."""
-    return -(-len(to_json(definition, fallback=str)) // BYTES_PER_TOKEN)
+    return math.ceil(len(to_json(definition, fallback=str)) / BYTES_PER_TOKEN)
 
 
 def advise(definition: JSON) -> Iterator[str]:

@@ -129,10 +129,11 @@ def _with_rebuilt_typed_dicts(annotation: Any, aliases: tuple[Any, ...]) -> Any:
 def _rebuild_typed_dict(original: Any) -> Any:
     fields = {}
     for name, hint in typing.get_type_hints(original, include_extras=True).items():
-        fields[name] = readable(hint)
-        if get_origin(hint) not in (typing.Required, typing.NotRequired):
-            optional = name in original.__optional_keys__
-            fields[name] = typing.NotRequired[fields[name]] if optional else fields[name]
+        is_marked = get_origin(hint) in (typing.Required, typing.NotRequired)
+        if name in original.__optional_keys__ and not is_marked:
+            fields[name] = typing.NotRequired[readable(hint)]
+        else:
+            fields[name] = readable(hint)
     rebuilt = typed_dict(original.__name__, fields)
     rebuilt.__doc__ = original.__doc__
     return rebuilt

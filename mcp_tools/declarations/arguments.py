@@ -13,7 +13,7 @@ from mcp_tools.declarations.problems import (
     refuse,
     unknown_argument,
 )
-from mcp_tools.declarations.scalars import Misfit, can_mean, key_identity, tidy_scalar
+from mcp_tools.declarations.scalars import BLANKS, Misfit, can_mean, key_identity, tidy_scalar
 from mcp_tools.declarations.schemas import CONVERTED, HOLDERS, ITEM_NAMES, KEYS
 from mcp_tools.declarations.unions import closest, field_for, missing_from, name_for
 from mcp_tools.exceptions import InvalidArguments
@@ -22,16 +22,17 @@ from mcp_tools.protocol.messages import count_values
 from mcp_tools.protocol.numbers import decode, encode
 from mcp_tools.protocol.schemas import ALL_TYPES, branches, type_of, types_of
 
-__all__ = ["Tidier", "problems_of", "refuse"]
+__all__ = ["Tidier", "problems_of"]
 
 MAX_DEPTH = 100
-MAX_READINGS = 1_000  # Of one value, by the members of the unions above it.
+MAX_READINGS = 1_000  # Of any one value.
 
 
 class Tidier:
     """One pass over a call's arguments. Validation comes after it and stays exact.
 
-    It raises InvalidArguments at once for arguments that would be costly even to refuse.
+    It raises InvalidArguments at once for arguments that would be costly even to refuse. To know
+    that, it counts each value's `readings`: how many members of unions will validate it.
     """
 
     def __init__(self, schema: JSON, *, strict: bool = True, partial: bool = False) -> None:
@@ -48,12 +49,10 @@ class Tidier:
 
     def tidy(self, arguments: JSON, verbatim: Collection[str] = ()) -> JSON:
         """The arguments named in `verbatim` are passed on as they are."""
-        skipped = {*verbatim}
+        skipped = set(verbatim)
         for name in get_settings().IGNORED_ARGUMENTS:
             if field_for(name, self.root) is None:
                 skipped.add(name)
-        if not skipped:
-            return self._object(arguments, [self.root], (), 1)
         others = {key: value for key, value in arguments.items() if key not in skipped}
         return self._object(others, [self.root], (), 1) | {key: arguments[key] for key in verbatim}
 
@@ -73,7 +72,8 @@ class Tidier:
             if named := [_as_object(each) for each in options if ITEM_NAMES in each]:
                 return self._member(value, options + named, path, readings)
             if types - {"null"} == {"array"} and not any(CONVERTED in each for each in options):
-                # A serializer would take its keys. In pydantic's words, so it is said once.
+                # A serializer would take its keys. These are pydantic's words, so that its own
+                # report is dropped as a duplicate.
                 self._note(self.problems, f"{dotted(path)}: Input should be a valid array")
             return self._member(value, options, path, readings)
         if isinstance(value, list):
@@ -115,7 +115,8 @@ class Tidier:
 
     def _object(self, value: JSON, options: list[JSON], path: Path, readings: int) -> JSON:
         """There are several options if it fits them equally well. Validation then tries each."""
-        tidied, filled = {}, dict[Any, Path]()
+        tidied = {}
+        filled: dict[Any, Path] = {}  # Where each field got its value from.
         for key, item in value.items():
             fields = [field_for(key, option) for option in options]
             schemas = [
@@ -166,7 +167,7 @@ class Tidier:
         if isinstance(value, str):
             value = self._decoded(value, frozenset({"array", "object"}), path)
         if not isinstance(value, dict | list):
-            if value not in (None, "", "null"):
+            if value not in BLANKS:
                 self._note(self.problems, f"{dotted(path)}: Input should be an object or an array.")
             return value
         tidied = value.copy()
@@ -181,7 +182,7 @@ class Tidier:
 
     def _is_left_out(self, value: Any, key: str, objects: list[JSON], fields: list[Any]) -> bool:
         """Whether the value is a blank that stands for the field's default."""
-        if value not in (None, "", "null"):
+        if value not in BLANKS:
             return False
         if any(name_for(key, each) in each.get("required", ()) for each in objects):
             return False

@@ -39,7 +39,7 @@ def frozen_names(func: Any) -> set[str]:
 
 
 def docstring_of(func: Any) -> str | None:
-    """The outermost one. An object's __call__ speaks before its class does."""
+    """The outermost one. That of an object's __call__ is preferred to that of its class."""
     layers = list(_layers(func))
     own = [each for each in layers if inspect.isroutine(each) or "__doc__" in _attributes(each)]
     docstrings = (each.__doc__ for each in (*own, *layers))

@@ -7,9 +7,8 @@ from typing import Any
 
 from pydantic_core import PydanticCustomError, core_schema
 
+from mcp_tools.declarations.core_schemas import Node
 from mcp_tools.declarations.scalars import is_timestamp, timestamp_problem
-
-Node = Any  # A part of a core schema.
 
 _TEMPORAL = ("date", "datetime", "time")
 _HALF_A_CENT = Decimal("0.005")
@@ -48,7 +47,7 @@ def _refuse_day(value: Any) -> Any:
 
 
 def _refuse_rounding(value: Any) -> Any:
-    """An average has more digits than a float, and loses none that matter."""
+    """A small loss is allowed, as an average has more digits than any float."""
     is_exact = isinstance(value, int) or (isinstance(value, Decimal) and value.is_finite())
     if is_exact and abs(Decimal(float(Decimal(value))) - value) >= _HALF_A_CENT:
         raise ValueError("a float would change this number. Annotate the field as a Decimal")

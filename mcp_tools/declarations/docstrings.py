@@ -52,12 +52,7 @@ def split_docstring(docstring: str | None, names: Collection[str]) -> tuple[str,
     text = _GOOGLE.sub(lambda s: _section(s, _google_entry(s["body"]).sub(take, s["body"])), text)
     text = _NUMPY.sub(lambda s: _section(s, _NUMPY_ENTRY.sub(take, s["body"])), text)
     text = _SPHINX_ENTRY.sub(take, text)
-    text = _SPHINX_TYPE.sub(
-        lambda entry: (
-            "" if entry["names"] in found and _TYPE.fullmatch(entry["type"]) else entry[0]
-        ),
-        text,
-    )
+    text = _SPHINX_TYPE.sub(partial(_drop_type, found), text)
     return re.sub(r"\n{3,}", "\n\n", text).strip(), found
 
 
@@ -71,6 +66,11 @@ def _take(wanted: Collection[str], found: dict[str, str], entry: re.Match[str]) 
         text = f"{text} ({kind})" if text.strip() else kind
     found.update(dict.fromkeys(names, " ".join(text.split())))
     return ""
+
+
+def _drop_type(found: Collection[str], entry: re.Match[str]) -> str:
+    is_needless = entry["names"] in found and _TYPE.fullmatch(entry["type"])
+    return "" if is_needless else entry[0]
 
 
 def _google_entry(body: str) -> re.Pattern[str]:

@@ -10,19 +10,34 @@ from django.utils import timezone
 from django.utils.functional import Promise
 from pydantic_core import core_schema
 
+from mcp_tools.declarations.core_schemas import Node
 from mcp_tools.declarations.generator import without_lazy_text
 
-Node = Any  # A part of a core schema.
-
 _NEVER_NULL = {
-    *("bool", "bytes", "decimal", "enum", "float", "int", "str", "uuid"),
-    *("date", "datetime", "time", "timedelta"),
-    *("dataclass", "dict", "list", "model", "set", "tuple", "typed-dict"),
+    "bool",
+    "bytes",
+    "decimal",
+    "enum",
+    "float",
+    "int",
+    "str",
+    "uuid",
+    "date",
+    "datetime",
+    "time",
+    "timedelta",
+    "dataclass",
+    "dict",
+    "list",
+    "model",
+    "set",
+    "tuple",
+    "typed-dict",
 }
 
 
 class Binary:
-    """Bytes that are not UTF-8 text. The serializer's fallback gets them, and so can tell."""
+    """Bytes that are not UTF-8 text. They go to the serializer's fallback, which notes them."""
 
     def __init__(self, value: bytes) -> None:
         self.base64 = base64.urlsafe_b64encode(value).decode()
@@ -61,9 +76,10 @@ def _is_never_null(node: Node) -> bool:
 
 def _filled(shape: type, names: list[str], value: Any, encode: Callable[[Any], Any]) -> Any:
     """Nothing validates an instance of a dataclass, and pydantic writes null for any None."""
-    for name in names if isinstance(value, shape) else ():
-        if getattr(value, name) is None:
-            raise TypeError(f"{shape.__name__}.{name} is None. Add '| None' to its type.")
+    if isinstance(value, shape):
+        for name in names:
+            if getattr(value, name) is None:
+                raise TypeError(f"{shape.__name__}.{name} is None. Add '| None' to its type.")
     return encode(value)
 
 

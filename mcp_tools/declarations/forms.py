@@ -2,6 +2,7 @@
 
 import math
 from functools import cache
+from itertools import chain
 from typing import Any
 
 from pydantic import BaseModel
@@ -20,8 +21,15 @@ YES_OR_NO: JSON = {
 
 _FORMATS = {"date", "date-time", "email", "uri"}
 _FIELD_KEYWORDS = {
-    *("default", "description", "items", "maximum", "maxItems", "maxLength"),
-    *("minimum", "minItems", "minLength"),
+    "default",
+    "description",
+    "items",
+    "maximum",
+    "maxItems",
+    "maxLength",
+    "minimum",
+    "minItems",
+    "minLength",
 }
 
 
@@ -39,7 +47,7 @@ def form_of_model(model: type[BaseModel]) -> JSON:
     for name, node in schema["properties"].items():
         title = str(titles.get(name) or "") or name.replace("_", " ").capitalize()
         option = _shown_option(node, schema, f"{model.__name__}.{name}")
-        fields[name] = {**_field({**option, **node}, option), "title": title}
+        fields[name] = {**_field(node, option), "title": title}
     return {"type": "object", "properties": fields, "required": schema.get("required", [])}
 
 
@@ -50,7 +58,7 @@ def form_of_schema(schema: JSON) -> JSON:
     for name, node in form["properties"].items():
         option = _shown_option(node, form, f"The field {name!r}")
         is_plain = isinstance(node.get("type"), str)
-        fields[name] = inclusive(node) if is_plain else _field({**option, **node}, option)
+        fields[name] = inclusive(node) if is_plain else _field(node, option)
         if "title" in node:
             fields[name]["title"] = node["title"]
     return {**form, "properties": fields}
@@ -60,18 +68,13 @@ def _shown_option(node: Any, root: JSON, label: str) -> JSON:
     """The first alternative of a field that a form can show."""
     for option in branches(node, root):
         types = types_of(option) - {"null"}
-        items = list(branches(option.get("items"), root))
-        if (
-            types
-            and "object" not in types
-            and ("array" not in types or all(map(choices_of, items)))
-        ):
-            if "array" in types:
-                return {
-                    **option,
-                    "items": {"enum": [c for each in items for c in choices_of(each)]},
-                }
+        if not types or "object" in types:
+            continue
+        if "array" not in types:
             return option
+        choices = [choices_of(item) for item in branches(option.get("items"), root)]
+        if all(choices):
+            return {**option, "items": {"enum": list(chain.from_iterable(choices))}}
     raise TypeError(
         f"{label} cannot be asked for in a form. Use text, a number, a boolean, a choice or a "
         "list of choices."
@@ -80,7 +83,7 @@ def _shown_option(node: Any, root: JSON, label: str) -> JSON:
 
 def _field(node: JSON, option: JSON) -> JSON:
     kind = min(types_of(option) - {"null"})
-    node = inclusive({**node, "type": kind})
+    node = inclusive({**option, **node, "type": kind})
     field = {k: v for k, v in node.items() if k in _FIELD_KEYWORDS and v is not None}
     field["type"] = kind
     choices = [choice for choice in choices_of(option) if choice is not None]
@@ -93,9 +96,9 @@ def _field(node: JSON, option: JSON) -> JSON:
         if "default" in field:
             field["default"] = list(map(str, field["default"]))
     if kind == "number" and isinstance(field.get("default"), str):  # A Decimal.
-        if not math.isfinite(default := float(field.pop("default"))):
-            return field
-        field["default"] = default
+        default = float(field.pop("default"))
+        if math.isfinite(default):
+            field["default"] = default
     if option.get("format") in _FORMATS:
         field["format"] = option["format"]
     return field

@@ -8,15 +8,17 @@ from typing import Annotated, Any, get_type_hints
 
 from django.db.models import Choices
 from django.utils.functional import Promise
-from pydantic.json_schema import GenerateJsonSchema
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 from pydantic_core import core_schema
 
 from mcp_tools.declarations.annotations import field_note, inner_notes
+from mcp_tools.declarations.core_schemas import Node, changed, fields_of, paths_of
 from mcp_tools.declarations.schemas import (
     ALIASES,
     CONVERTED,
     DECIMAL,
     HOLDERS,
+    ITEM_NAMES,
     KEYS,
     LOCAL_MOMENT,
     NOTE,
@@ -25,15 +27,18 @@ from mcp_tools.declarations.schemas import (
     UNBOUNDED,
     describe_choices,
     pattern_of,
+    plain_schema,
 )
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import described, map_children, subschemas
 
-WITH_FIELDS = ("dataclass-args", "model-fields", "typed-dict")  # Kinds of core schema.
+
+def json_schema_of(core: Node, mode: JsonSchemaMode) -> JSON:
+    return plain_schema(Generator().generate(changed(core, _configured, {}), mode))
 
 
 class Generator(GenerateJsonSchema):
-    """What Django and the author say of a field, and no claim that a real value could break."""
+    """Adds what Django and the author say of a field, and drops claims that values can break."""
 
     by_name = False  # Whether a field that has an alias is always taken by its name too.
 
@@ -99,9 +104,9 @@ class Generator(GenerateJsonSchema):
     def json_or_python_schema(self, schema: core_schema.JsonOrPythonSchema) -> JSON:
         result = super().json_or_python_schema(schema)
         # Secret[...], unlike SecretStr, leaves no mark on its schema for redaction to find.
-        return (
-            {**result, "format": "password"} if _is_secret(schema.get("serialization")) else result
-        )
+        if _is_secret(schema.get("serialization")):
+            return {**result, "format": "password"}
+        return result
 
     def datetime_schema(self, schema: core_schema.DatetimeSchema) -> JSON:
         if schema.get("tz_constraint") == "naive":
@@ -157,7 +162,7 @@ class Generator(GenerateJsonSchema):
         """Add each field's note, and the other keys that it is taken by."""
         config, hints = shape.get("config", {}), _hints_of(shape.get("cls"))
         properties = result.get("properties", {})
-        for name, field in _fields_of(shape).items():
+        for name, field in fields_of(shape).items():
             if self.mode == "serialization":
                 paths = [[field.get("serialization_alias", name)]]
             else:
@@ -179,14 +184,6 @@ class Generator(GenerateJsonSchema):
         return result
 
 
-def paths_of(field: Any) -> list[list[Any]]:
-    """The aliases of a field of a core schema, each as the keys that lead to its value."""
-    alias = field.get("validation_alias")
-    if not alias or isinstance(alias, str):
-        return [[alias]] if alias else []
-    return list(alias) if isinstance(alias[0], list) else [alias]
-
-
 def without_lazy_text(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(without_lazy_text, value))
@@ -195,14 +192,17 @@ def without_lazy_text(value: Any) -> Any:
     return str(value) if isinstance(value, Promise) else value
 
 
-def _fields_of(shape: Any) -> dict[str, Any]:
-    node = shape
-    while node["type"] not in WITH_FIELDS:
-        if "schema" not in node or node.get("root_model"):
-            return {}
-        node = node["schema"]
-    fields = node["fields"]
-    return fields if isinstance(fields, dict) else {field["name"]: field for field in fields}
+def _configured(node: Node, original: Node, config: JSON) -> Node:
+    """Copy onto the node what the generator needs from its class, or from its model's config."""
+    if node["type"] == "float" and config.get("allow_inf_nan"):
+        return {"allow_inf_nan": True, **node}
+    if node["type"] == "bytes":
+        return {**node, "config": config}
+    if node["type"] in ("call", "named-tuple"):
+        names = getattr(node.get("cls") or node["function"], "_fields", ())
+        updates = {"pydantic_js_updates": {ITEM_NAMES: list(names)}}
+        return {**node, "metadata": updates | node.get("metadata", {})}
+    return node
 
 
 def _hints_of(shape: Any) -> dict[str, Any]:

@@ -32,6 +32,7 @@ from mcp_tools.declarations.encoding import Binary
 from mcp_tools.exceptions import ToolError
 
 _MISSING = object()
+_WHOLE = "__all__"  # In place of a field's name: the instance itself.
 _SCALARS = frozenset({str, int, float, bool, type(None), datetime.date, datetime.datetime})
 
 
@@ -132,7 +133,7 @@ def _has_tags(instance: Any, shape: Any) -> bool:
     """Whether none of the shape's Literal fields rules the instance out."""
     raw = _converted_by_validators(shape)
     for name, hint, paths in _fields(shape):
-        if get_origin(bare(hint)) is Literal and not raw & {name, "__all__"}:
+        if get_origin(bare(hint)) is Literal and not raw & {name, _WHOLE}:
             tags = get_args(bare(hint))
             allowed = [_MISSING, *tags, *(getattr(tag, "value", tag) for tag in tags)]
             if _follow(instance, paths[0]) not in allowed:
@@ -142,7 +143,7 @@ def _has_tags(instance: Any, shape: Any) -> bool:
 
 def _read_instance(instance: Any, shape: Any) -> Any:
     data, raw = {}, _converted_by_validators(shape)
-    if "__all__" in raw:
+    if _WHOLE in raw:
         return adapter_for(shape).validate_columns(instance)
     if _reads_instances(shape):
         with suppress(ValidationError):  # Its validator may leave managers and files to us.
@@ -170,17 +171,17 @@ def _converted_by_validators(shape: Any) -> set[str]:
     """The fields that a model's own before-validators expect to get just as Django has them."""
     if not issubclass(shape, BaseModel):
         return set()
-    decorators, fields = shape.__pydantic_decorators__, shape.model_fields.items()
+    decorators = shape.__pydantic_decorators__
     if any(each.info.mode == "before" for each in decorators.model_validators.values()):
-        return {"__all__"}
-    early = [
-        each.info for each in decorators.field_validators.values() if each.info.mode != "after"
-    ]
-    return {name for info in early for name in info.fields} | {
-        name
-        for name, field in fields
-        if any(isinstance(m, BeforeValidator) for m in field.metadata)
-    }
+        return {_WHOLE}
+    names: set[str] = set()
+    for validator in decorators.field_validators.values():
+        if validator.info.mode != "after":
+            names.update(validator.info.fields)
+    for name, field in shape.model_fields.items():
+        if any(isinstance(each, BeforeValidator) for each in field.metadata):
+            names.add(name)
+    return names
 
 
 def _follow(value: Any, path: Sequence[Any]) -> Any:
@@ -229,7 +230,8 @@ def _parts(annotation: Any) -> tuple[list[Any], Any]:
     if origin in (Union, types.UnionType):
         parts = [_parts(argument) for argument in arguments]
         items = [item for _, item in parts if item is not Any]
-        return [shape for shapes, _ in parts for shape in shapes], items[0] if items else Any
+        shapes = [shape for member_shapes, _ in parts for shape in member_shapes]
+        return shapes, items[0] if items else Any
     if origin is tuple:
         return [], arguments[0] if arguments[1:] == (...,) else Any
     return [], arguments[-1] if arguments else Any

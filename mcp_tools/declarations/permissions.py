@@ -22,8 +22,11 @@ class Permission:
 
     def __init__(self, rules: Rules, *, read_only: bool = True) -> None:
         """Raises ValueError for a rule that cannot work."""
-        listed = rules if isinstance(rules, list | tuple | set | frozenset) else [rules]
-        self.rules = [] if rules is None else list(listed)
+        self.rules: list[Rule] = []
+        if isinstance(rules, list | tuple | set | frozenset):
+            self.rules.extend(rules)
+        elif rules is not None:
+            self.rules.append(rules)
         self._method = "GET" if read_only else "POST"
         for rule in self.rules:
             if isinstance(rule, str) and "." not in rule:
@@ -64,7 +67,8 @@ def drf_request(context: Context, method: str) -> Any:
     from rest_framework.request import Request  # Reads DRF's settings, so not at import time.
 
     http: Any = copy.copy(context.request)
-    http.method, http._force_auth_user, http._force_auth_token = method, context.user, context.auth
+    http.method = method
+    http._force_auth_user, http._force_auth_token = context.user, context.auth
     return Request(http)
 
 

@@ -4,8 +4,6 @@ from mcp_tools.declarations.schemas import ALIASES, HOLDERS, KEYS, NOTE
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import branches, types_of
 
-BLANKS = ("", "null")  # These may stand for a default, or for None.
-
 _TYPES: dict[str, type] = {"boolean": bool, "integer": int, "string": str}
 # Keywords that only describe a value, or that only validation reads.
 _INERT = {"type", "title", "description", "default", "examples", NOTE, "enum", "const"}

@@ -15,9 +15,9 @@ MAX_COLLECTED = 1_000  # A check stops here, as only the first few are shown.
 
 Path = tuple[str | int, ...]
 
-# Begins the steps that adapters.py adds to an error's location, which mean nothing to the caller.
+# Begins each step that our validators add to an error's location, and that the caller is not shown.
 UNSHOWN_STEP = "\0"
-OTHER_MEMBER = "other_member"  # Its error for a member of a union that was not even tried.
+OTHER_MEMBER = "other_member"  # The error for a member of a union that was not even tried.
 
 FORMS = {
     "date": "YYYY-MM-DD",
@@ -25,14 +25,19 @@ FORMS = {
     "time": "HH:MM:SS",
     "time_delta": "an ISO 8601 duration, such as PT1H30M",
 }
+# Pydantic's types of error, and the form to suggest for each.
 _KINDS = {
-    **dict.fromkeys(["date_type", "date_parsing", "date_from_datetime_parsing"], "date"),
+    "date_type": "date",
+    "date_parsing": "date",
+    "date_from_datetime_parsing": "date",
     "date_from_datetime_inexact": "date",
-    **dict.fromkeys(
-        ["datetime_type", "datetime_parsing", "datetime_from_date_parsing"], "datetime"
-    ),
-    **dict.fromkeys(["time_type", "time_parsing"], "time"),
-    **dict.fromkeys(["time_delta_type", "time_delta_parsing"], "time_delta"),
+    "datetime_type": "datetime",
+    "datetime_parsing": "datetime",
+    "datetime_from_date_parsing": "datetime",
+    "time_type": "time",
+    "time_parsing": "time",
+    "time_delta_type": "time_delta",
+    "time_delta_parsing": "time_delta",
 }
 
 
@@ -55,10 +60,16 @@ def unknown_argument(path: Path, names: Collection[str], earlier: int = 0) -> st
         return f"{problem} There are none."
     if len(names) <= MAX_NAMES:
         return f"{problem} Valid ones: {', '.join(names)}."
-    key = str(path[-1])[:100].lower()
-    if earlier < MAX_SHOWN and (nearest := get_close_matches(key, names, n=5, cutoff=0.5)):
-        return f"{problem} The nearest of the {len(names):,} valid ones: {', '.join(nearest)}."
+    if earlier < MAX_SHOWN and (nearest := nearest_names(str(path[-1]), names)):
+        return f"{problem} {nearest}"
     return f"{problem} See the tool's schema for the {len(names):,} valid ones."
+
+
+def nearest_names(wrong: str, names: Collection[str]) -> str:
+    """A sentence with the valid names that are most like a wrong one, if any are."""
+    if nearest := get_close_matches(wrong[:100].lower(), names, n=5, cutoff=0.5):
+        return f"The nearest of the {len(names):,} valid ones: {', '.join(nearest)}."
+    return ""
 
 
 def refuse(problems: list[str]) -> InvalidArguments:

@@ -10,11 +10,12 @@ from mcp_tools.protocol import JSON, wire_types
 class Prompt(Completable):
     def definition(self) -> JSON:
         required = self.handler.contract.input_schema.get("required", ())
-        arguments = [
-            {"name": name, "required": name in required}
-            | ({"description": schema["description"]} if "description" in schema else {})
-            for name, schema in self.arguments.items()
-        ]
+        arguments = []
+        for name, schema in self.arguments.items():
+            argument = {"name": name, "required": name in required}
+            if "description" in schema:
+                argument["description"] = schema["description"]
+            arguments.append(argument)
         return {**super().definition(), "arguments": arguments}
 
     def result(self, value: Any) -> JSON:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
-from typing import Any, Generic, Literal, TypeVar, cast
+from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel
 
@@ -94,12 +94,21 @@ def form_question(message: str, schema: type[BaseModel] | JSON | None) -> Questi
 
 def _validated(content: JSON, schema: type[BaseModel] | JSON) -> Any:
     """Raises ValueError."""
-    adapter = adapter_for(schema) if isinstance(schema, type) else None
-    tidier = Tidier(adapter.schema() if adapter else cast(JSON, schema), strict=False)
+    if isinstance(schema, type):
+        adapter = adapter_for(schema)
+        tidier = Tidier(adapter.schema(), strict=False)
+        content = tidier.tidy(content)
+        _refuse(tidier.problems)
+        return adapter.validate_arguments(content, tidier.size)
+    tidier = Tidier(schema, strict=False)
     content = tidier.tidy(content)
-    if problems := tidier.problems or (not adapter and raw_validator(tidier.root)(content)):
+    _refuse(tidier.problems or raw_validator(schema)(content))
+    return content
+
+
+def _refuse(problems: list[str]) -> None:
+    if problems:
         raise ValueError("; ".join(problems[:5]))
-    return adapter.validate_arguments(content, tidier.size) if adapter else content
 
 
 def url_question(message: str, url: str) -> Question:

@@ -8,7 +8,7 @@ from typing import Any
 import jsonschema
 from referencing import Registry
 
-from mcp_tools.declarations.problems import MAX_COLLECTED
+from mcp_tools.declarations.problems import MAX_COLLECTED, dotted
 from mcp_tools.protocol import JSON
 
 # Whether each value fits each member of a union, for one validation. Without it, members that
@@ -32,7 +32,7 @@ class RawValidator:
         token = _verdicts.set({})
         try:
             return [
-                f"{'.'.join(map(str, error.absolute_path)) or 'arguments'}: {error.message}"
+                f"{dotted(tuple(error.absolute_path))}: {error.message}"
                 for error in islice(self._validator.iter_errors(value), MAX_COLLECTED)
             ]
         except RecursionError:

@@ -31,6 +31,8 @@ from mcp_tools.protocol import JSON
 from mcp_tools.protocol.numbers import LongNumber
 from mcp_tools.protocol.schemas import choices_of, types_of
 
+BLANKS = (None, "", "null")  # What clients send for an argument that they mean to leave out.
+
 _TEMPORAL = {"date": "date", "date-time": "datetime", LOCAL_MOMENT: "datetime", TIME_OF_DAY: "time"}
 # Formats that the word "null" does not have.
 _CLOSED_FORMAT = re.compile("date|time|duration|decimal|uuid|ip|(name-)?email|(multi-host-)?uri$")
@@ -128,7 +130,8 @@ def _number(number: float, options: list[JSON], types: frozenset[str]) -> Any:
             return number.text
         raise Misfit(_NOT_FINITE)
     if types - {"null"} == {"integer"} and number % 1 and not _any_has(CONVERTED, options):
-        # A serializer's related field would round it. In pydantic's words, so it is said once.
+        # A serializer's related field would round it. These are pydantic's words, so that its own
+        # report is dropped as a duplicate.
         raise Misfit("Input should be a valid integer, got a number with a fractional part")
     if types & {"integer", "number"}:
         return number

@@ -32,9 +32,21 @@ TIME_OF_DAY, LOCAL_MOMENT = "^[0-9]{2}:[0-9]{2}", "^[0-9]{4}-[0-9]{2}-[0-9]{2}"
 
 # A result is not checked against bounds, and validators disagree about lengths and patterns.
 _NEVER_PROMISED = {
-    *("exclusiveMaximum", "exclusiveMinimum", "maximum", "minimum", "multipleOf"),
-    *("maxLength", "minLength", "pattern", "maxProperties", "minProperties", "propertyNames"),
-    *("contentSchema", "maxItems", "minItems", "uniqueItems"),
+    "exclusiveMaximum",
+    "exclusiveMinimum",
+    "maximum",
+    "minimum",
+    "multipleOf",
+    "maxLength",
+    "minLength",
+    "pattern",
+    "maxProperties",
+    "minProperties",
+    "propertyNames",
+    "contentSchema",
+    "maxItems",
+    "minItems",
+    "uniqueItems",
 }
 _PROMISED_FORMATS = ("date", "date-time", "uuid")
 _FLAGS = {re.ASCII: "a", re.IGNORECASE: "i", re.MULTILINE: "m", re.DOTALL: "s", re.VERBOSE: "x"}

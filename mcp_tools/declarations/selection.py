@@ -1,7 +1,6 @@
-"""The `only` argument of a read that a view stands behind: which fields of its result to keep."""
+"""The `only` argument of a view's or an admin's read: which fields of its result to keep."""
 
 from collections import defaultdict
-from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json
@@ -9,7 +8,7 @@ from pydantic_core import from_json
 from mcp_tools.declarations.arguments import Tidier
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound, Contract
-from mcp_tools.declarations.problems import MAX_NAMES, refuse
+from mcp_tools.declarations.problems import MAX_NAMES, nearest_names, refuse
 from mcp_tools.declarations.results import data_result
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import quoted
@@ -95,7 +94,8 @@ def _select(data: Any, paths: list[str], schema: JSON | None) -> Any:
         if path in known or path not in data
     ]
     rows = selector.select(data[ROWS], in_rows, schemas)
-    page = {**data, ROWS: data[ROWS] if ROWS in paths and ROWS not in known else rows}
+    wants_whole_rows = ROWS in paths and ROWS not in known
+    page = {**data, ROWS: data[ROWS] if wants_whole_rows else rows}
     for link in ("next", "previous"):
         if isinstance(page.get(link), dict):  # The arguments that fetch that page.
             page[link] = {**page[link], ONLY: paths}
@@ -143,11 +143,13 @@ class _Selector:
         wanted: JSON = {path: None for path in paths if path in names}
         below = defaultdict(list)
         for path in paths:
+            if path in names:
+                continue
             name, _, rest = path.partition(".")
-            if name not in names and path not in names:
-                self._problems.append(_unknown(above, name, list(names)))
-            elif path not in names:
+            if name in names:
                 below[name].append(rest)
+            else:
+                self._problems.append(_unknown(above, name, list(names)))
         for name, rests in below.items():
             inner = _items([value.get(name) for value in values if isinstance(value, dict)])
             part = self._wanted(inner, rests, self.fields(schemas)[name], f"{above}{name}.")
@@ -174,8 +176,7 @@ def _unknown(above: str, name: str, names: list[str]) -> str:
     problem = f"{ONLY}: There is no field {quoted(above + name)}."
     if not names:
         return f"{problem} {above.removesuffix('.') or 'The result'} has no fields."
-    nearest = get_close_matches(name[:100].lower(), names, n=5, cutoff=0.5)
-    if nearest and len(names) > MAX_NAMES:
-        return f"{problem} The nearest of the {len(names):,} valid ones: {', '.join(nearest)}."
+    if len(names) > MAX_NAMES and (nearest := nearest_names(name, names)):
+        return f"{problem} {nearest}"
     more = f", and {len(names) - MAX_FIELDS:,} more" if len(names) > MAX_FIELDS else ""
     return f"{problem} Valid ones: {', '.join(names[:MAX_FIELDS])}{more}."

@@ -1,33 +1,22 @@
 """A Python callable, read as a contract: its description, its input and its result."""
 
 import inspect
-import sys
-import types
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin
+from typing import Any, NamedTuple
 
 from django.forms import BaseForm
-from django.utils.module_loading import import_string
-from pydantic import BaseModel, Field, ValidationError
-from pydantic.fields import FieldInfo
+from pydantic import BaseModel, ValidationError
 
 from mcp_tools.declarations import callables
 from mcp_tools.declarations.adapters import Adapter
-from mcp_tools.declarations.annotations import (
-    bare,
-    mentions,
-    note_in,
-    readable,
-    resolve,
-    typed_dict,
-    unaliased,
-)
 from mcp_tools.declarations.arguments import Tidier
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.docstrings import split_docstring
-from mcp_tools.declarations.plain import BLANKS, plain_parameters
+from mcp_tools.declarations.parameters import Parameters, resolved
+from mcp_tools.declarations.plain import plain_parameters
 from mcp_tools.declarations.problems import problems_of, refuse
-from mcp_tools.declarations.results import Returns, with_files
+from mcp_tools.declarations.returns import Returns, with_files
+from mcp_tools.declarations.scalars import BLANKS
 from mcp_tools.declarations.schemas import published_input, raw_validator
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import branches, described
@@ -46,59 +35,43 @@ class Signature:
     hides_arguments = False
 
     def __init__(self, func: Callable[..., Any], source: Any, raw_schema: JSON | None) -> None:
+        """`raw_schema` is an input schema that was written by hand."""
         if callables.yields(func):
             raise ValueError("a handler cannot yield. Return a value, and use ctx.progress().")
-        self._func = func
+        self._func, self._raw_schema = func, raw_schema
         signature = callables.signature_of(func)
         self.docstring = inspect.cleandoc(callables.docstring_of(func) or "")
-        self.returns = Returns(_resolve(signature.return_annotation, source, "the return value"))
+        self.returns = Returns(resolved(signature.return_annotation, source, "the return value"))
         self.output_schema = self.returns.schema
         self.tool_result = self.returns.tool_result
 
-        self._contexts: list[str] = []
-        self._positional: list[str] = []
-        fields, extras = self._read_parameters(signature, source, raw_schema is not None)
-        # What **kwargs would otherwise let a caller overrule.
-        self._reserved = (
-            set() if extras is None else {*callables.frozen_names(func), *self._contexts}
-        )
-        # With one model as its only argument, the model's own fields are the arguments.
-        (name, annotation), *others = fields.items() or [("", None)]
-        self._model = name if not others and extras is None and _is_model(annotation) else None
-        if self._model:
-            self._adapter = Adapter(_validated(annotation))
-            self._schema = self._adapter.schema()
-            self.description = _describe_fields(self._schema, self.docstring)
-        else:
-            bare_names = [name for name in fields if not _has_description(name, fields, signature)]
-            self.description, descriptions = split_docstring(self.docstring, bare_names)
-            self._adapter = _adapter(fields, extras, signature, descriptions)
-            self._schema = self._adapter.schema()
-
+        parameters = Parameters(signature, source, needs_types=raw_schema is None)
+        self._parameters = parameters
+        self._is_open = bool(parameters.sole_model) or parameters.has_kwargs
+        self._reserved: set[str] = set()  # What **kwargs would otherwise let a caller overrule.
+        if parameters.has_kwargs:
+            self._reserved = {*callables.frozen_names(func), *parameters.contexts}
+        self._adapter, self._schema, self.description = _described(parameters, self.docstring)
         self._plain = plain_parameters(self._schema)
-        self._raw_schema, self._is_open = raw_schema, bool(self._model or extras)
+
         self.accepted_schema = raw_schema or self._schema  # With aliases, which are not published.
+        self.is_recursive = "$defs" in (self.output_schema or {})
         if raw_schema is None:
             self.input_schema = published_input(self._schema)
+            self.is_recursive |= "$defs" in self.input_schema
         else:
             self._check_raw = raw_validator(raw_schema)
             self.input_schema = published_input(raw_schema, is_python=False)
             self.description = self.docstring  # A raw schema takes no text from it.
-        if self.input_schema.get("type") != "object":
-            raise ValueError('the input schema must have "type": "object".')
-        listed = set() if self._is_open else self.input_schema.get("properties", {}).keys()
-        if lost := listed - self._schema.get("properties", {}).keys():
-            raise ValueError(f"input_schema has {min(lost)!r}. Add that parameter, or **kwargs.")
-        generated = (self.output_schema, self.input_schema if raw_schema is None else None)
-        self.is_recursive = any("$defs" in schema for schema in generated if schema)
+        self._check_input_schema()
 
     def bind(self, arguments: JSON, context: Context) -> Bound:
         """Raises InvalidArguments."""
-        values = self._validate(arguments, context)
-        keywords = {self._model: values} if self._model else dict(values)
-        for name in self._contexts:
+        values, parameters = self._validate(arguments, context), self._parameters
+        keywords = {parameters.sole_model: values} if parameters.sole_model else dict(values)
+        for name in parameters.contexts:
             keywords[name] = context
-        positional = [keywords.pop(name) for name in self._positional]
+        positional = [keywords.pop(name) for name in parameters.positional]
 
         def run() -> Any:
             return with_files(self._func(*positional, **keywords), context.request)
@@ -107,6 +80,13 @@ class Signature:
             return Bound(run, dict(values.cleaned_data))
         # A sole serializer holds its fields in validated_data. A sole model yields its own.
         return Bound(run, dict(getattr(values, "validated_data", values)))
+
+    def _check_input_schema(self) -> None:
+        if self.input_schema.get("type") != "object":
+            raise ValueError('the input schema must have "type": "object".')
+        lost = self.input_schema.get("properties", {}).keys() - self._schema.get("properties", {})
+        if lost and not self._is_open:
+            raise ValueError(f"input_schema has {min(lost)!r}. Add that parameter, or **kwargs.")
 
     def _validate(self, arguments: JSON, context: Context) -> Any:
         problems = [
@@ -148,118 +128,17 @@ class Signature:
             and not any("type" in option for option in branches(schema, self.input_schema))
         }
 
-    def _read_parameters(
-        self, signature: inspect.Signature, source: Any, has_raw_schema: bool
-    ) -> tuple[dict[str, Any], Any]:
-        """The annotations of the arguments, and that of **kwargs if there is one."""
-        fields, extras = {}, None
-        for name, parameter in signature.parameters.items():
-            annotation = _resolve(parameter.annotation, source, f"parameter {name!r}")
-            if parameter.kind is parameter.VAR_POSITIONAL:
-                raise ValueError(f"a model cannot fill *{name}. Take a list: '{name}: list[str]'.")
-            if parameter.kind is parameter.POSITIONAL_ONLY:
-                self._positional.append(name)
-            if parameter.kind is parameter.VAR_KEYWORD:
-                extras = annotation
-            elif Context in map(bare, (annotation, *get_args(bare(annotation)))):
-                self._contexts.append(name)
-            elif parameter.annotation is parameter.empty and not has_raw_schema:
-                raise ValueError(
-                    f"parameter {name!r} has no type annotation. Add one, such as "
-                    f"'{name}: str', so that the model knows what to send."
-                )
-            else:
-                fields[name] = annotation
-        return fields, extras
 
-
-def _adapter(
-    fields: dict[str, Any], extras: Any, signature: inspect.Signature, descriptions: dict[str, str]
-) -> Adapter:
-    # A TypedDict, unlike a model, takes any name: "schema", "model_config" or "_private".
-    annotations = {}
-    for name, annotation in fields.items():
-        base, metadata = _opened(_validated(annotation))
-        default = signature.parameters[name].default
-        if default is None:
-            base = Union[base, None]  # noqa: UP007
-        if default is not inspect.Parameter.empty:
-            metadata.append(default if isinstance(default, FieldInfo) else Field(default))
-        note = descriptions.get(name) or note_in(metadata)
-        # First in line, so that a Field() with a description of its own wins.
-        annotations[name] = Annotated[
-            (base, Field(description=note) if note else Field(), *metadata)
-        ]
-    return Adapter(typed_dict("Arguments", annotations, extras=extras))
-
-
-def _opened(annotation: Any) -> tuple[Any, list[Any]]:
-    """The type and its metadata. Pydantic ignores a default or an alias inside a `type` alias."""
-    if get_origin(opened := unaliased(annotation)) is not Annotated:
-        return annotation, []
-    inner, *outer = get_args(opened)
-    base, metadata = _opened(inner)
-    return base, [*metadata, *outer]
-
-
-def _has_description(name: str, fields: dict[str, Any], signature: inspect.Signature) -> bool:
-    metadata = [*_opened(fields[name])[1], signature.parameters[name].default]
-    own = [each for each in metadata if isinstance(each, FieldInfo) and each.description]
-    return bool(own or note_in(metadata[:-1]))
-
-
-def _describe_fields(schema: JSON, docstring: str) -> str:
-    """Give a sole model's fields what the docstring says of them, and return the rest of it."""
+def _described(parameters: Parameters, docstring: str) -> tuple[Adapter, JSON, str]:
+    """The adapter, its schema with what the docstring says of each argument, and the other text."""
+    if not parameters.sole_model:
+        description, found = split_docstring(docstring, parameters.undescribed())
+        adapter = parameters.adapter(found)
+        return adapter, adapter.schema(), description
+    adapter = parameters.adapter({})
+    schema = adapter.schema()
     fields = schema.get("properties", {})
     names = [name for name, field in fields.items() if not field.get("description")]
     description, found = split_docstring(docstring, names)
     fields.update({name: described(fields[name], text) for name, text in found.items()})
-    return description
-
-
-def _resolve(annotation: Any, source: Any, what: str) -> Any:
-    if annotation is inspect.Signature.empty:
-        return Any
-    try:
-        return readable(resolve(annotation, getattr(source, "__globals__", {})))
-    except NameError as error:
-        raise ValueError(
-            f"the annotation of {what} cannot be resolved: {error}. Define or import that name at "
-            "the top level of the module, outside 'if TYPE_CHECKING'."
-        ) from None
-
-
-def _is_model(annotation: Any) -> bool:
-    base = bare(annotation)
-    return _validates_itself(base) or (isinstance(base, type) and issubclass(base, BaseModel))
-
-
-def _validates_itself(annotation: Any) -> bool:
-    return _is_form(annotation) or _is_serializer(annotation)
-
-
-def _is_form(annotation: Any) -> bool:
-    return isinstance(annotation, type) and issubclass(annotation, BaseForm)
-
-
-def _is_serializer(annotation: Any) -> bool:
-    # No class can be a serializer before their module is loaded, and loading it is slow.
-    module = sys.modules.get("rest_framework.serializers")
-    return bool(
-        module and isinstance(annotation, type) and issubclass(annotation, module.BaseSerializer)
-    )
-
-
-def _validated(annotation: Any) -> Any:
-    """With each form and serializer in it as a type that pydantic can validate."""
-    if not mentions(annotation, _validates_itself):
-        return annotation
-    annotation = unaliased(annotation)
-    if _is_form(annotation):
-        from mcp_tools.declarations.django_forms.arguments import form_argument
-
-        return form_argument(annotation)
-    if _is_serializer(annotation):
-        return import_string("mcp_tools.drf.arguments.serializer_argument")(annotation)
-    origin, arguments = get_origin(annotation), tuple(map(_validated, get_args(annotation)))
-    return (Union if origin is types.UnionType else origin)[arguments]
+    return adapter, schema, description

@@ -67,7 +67,7 @@ class Declaration:
                     f"{self.name!r} cannot be a name. Pass name=..., with no spaces and at most "
                     f"{MAX_NAME_LENGTH} characters."
                 )
-            _ = self.access, self._icons
+            _ = self.access, self._icons  # Building them is what checks them.
 
     def prepare(self) -> None:
         """Build the contract now, so that a mistake in it stops start-up rather than a call."""
@@ -142,7 +142,7 @@ class Tool(Declaration):
             raise ValueError("only a tool with a transaction can be rehearsed, as that rolls back.")
 
     def prepare(self) -> None:
-        _ = self.mirrors
+        _ = self.mirrors  # Which builds the contract too.
 
     @property
     def read_only(self) -> bool:

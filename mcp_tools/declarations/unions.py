@@ -8,10 +8,12 @@ from collections.abc import Callable, Collection
 from enum import Enum
 from typing import Any
 
+from mcp_tools.declarations.scalars import BLANKS
 from mcp_tools.declarations.schemas import ALIASES, HOLDERS
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import branches, choices_of, type_of, types_of
 
+# How badly an object fits one option of a schema. The lowest is the best.
 Distance = Callable[[JSON, JSON], tuple[int, ...]]
 
 
@@ -43,15 +45,19 @@ def argument_distance(value: JSON, option: JSON) -> tuple[int, ...]:
     for key, item in value.items():
         if (field := field_for(key, option)) is None and extras is False:
             unknown += 1
-        elif item in (None, "", "null") and key not in option.get("required", ()):
+        elif item in BLANKS and key not in option.get("required", ()):
             continue
         elif isinstance(field, dict) and (choices := choices_of(field)):
-            is_right = item in choices or str(item) in map(str, choices)
-            right, wrong = right + is_right, wrong + (not is_right)
-        else:
-            misfits += not _may_fit(item, extras if field is None else field)
+            if item in choices or str(item) in map(str, choices):
+                right += 1
+            else:
+                wrong += 1
+        elif not _may_fit(item, extras if field is None else field):
+            misfits += 1
     faults = wrong + unknown + len(missing_from(value, option))
-    return (1, -right, faults, unknown, misfits) if faults else (0, misfits, -right)
+    if faults:
+        return 1, -right, faults, unknown, misfits
+    return 0, misfits, -right
 
 
 def result_distance(value: JSON, option: JSON) -> tuple[int, ...]:
@@ -59,10 +65,11 @@ def result_distance(value: JSON, option: JSON) -> tuple[int, ...]:
     wrong = right = 0
     for key, item in value.items():
         field = field_for(key, option)
-        if isinstance(field, dict) and choices_of(field):
-            is_listed = (item.value if isinstance(item, Enum) else item) in choices_of(field)
-            wrong += not is_listed
-            right += is_listed and "const" in field
+        if isinstance(field, dict) and (choices := choices_of(field)):
+            if (item.value if isinstance(item, Enum) else item) not in choices:
+                wrong += 1
+            elif "const" in field:
+                right += 1
     return wrong, len(missing_from(value, option)), -right
 
 

@@ -10,10 +10,10 @@ from django.utils.datastructures import MultiValueDictKeyError
 from rest_framework.fields import HiddenField
 
 from mcp_tools.conf import get_settings
-from mcp_tools.declarations.arguments import Tidier, refuse
+from mcp_tools.declarations.arguments import Tidier
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound
-from mcp_tools.declarations.problems import unknown_argument
+from mcp_tools.declarations.problems import refuse, unknown_argument
 from mcp_tools.declarations.scalars import Misfit
 from mcp_tools.declarations.schemas import ALIASES, published_input, raw_validator
 from mcp_tools.drf.actions import Action

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from pydantic import Field, Json
 
 from mcp_tools.declarations.arguments import Tidier
-from mcp_tools.declarations.plain import BLANKS, plain_parameters
+from mcp_tools.declarations.plain import plain_parameters
+from mcp_tools.declarations.scalars import BLANKS
 from mcp_tools.declarations.signatures import Signature
 
 

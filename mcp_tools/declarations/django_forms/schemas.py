@@ -96,11 +96,8 @@ def form_schema(fields: Mapping[str, forms.Field], *, is_new: bool) -> JSON:
             required.append(name)
         elif isinstance(field.initial, str | int | float) and not is_masked(field):
             properties[name]["default"] = _plain(field.initial)
-    return {
-        "type": "object",
-        "properties": properties,
-        **({"required": required} if required else {}),
-    }
+    schema: JSON = {"type": "object", "properties": properties}
+    return {**schema, "required": required} if required else schema
 
 
 def field_schema(name: str, field: forms.Field) -> JSON:
