@@ -23,6 +23,7 @@ STANDARD_ACTIONS = {
     "partial_update": ("patch", True),
     "destroy": ("delete", True),
 }
+WRITES = ("create", "update", "partial_update")  # Those that take a serializer's fields.
 
 
 @dataclass(eq=False)
@@ -74,8 +75,10 @@ class Action:
         routes = routes_of(self.viewset, self.name, self.method)
         # Under NamespaceVersioning, a route's namespace is its version.
         routes.sort(key=lambda route: self.version not in route.namespaces)
-        own = re.findall(r"<(?:\w+:)?(\w+)>", self.url_path)
-        names = [*(self.url_kwargs or ()), *[self.lookup[1]] * self.detail, *own]
+        names = list(self.url_kwargs or ())
+        if self.detail:
+            names.append(self.lookup[1])
+        names += re.findall(r"<(?:\w+:)?(\w+)>", self.url_path)
         fitting = [route for route in routes if route.variables.keys() >= set(names)]
         # A route by hand may call its lookup something else. One with none is an alias, as "me/".
         others = [route for route in routes if route.variables and self.url_kwargs is None]
@@ -115,7 +118,7 @@ class Action:
 
     @cached_property
     def view_function(self) -> Callable[..., Any]:
-        """For where the URLconf's own is not called."""
+        """A view of our subclass, for when the URLconf's own function is not called."""
         initkwargs = self.own_initkwargs | self.route.initkwargs
         arguments = []
         if self.is_of_viewset:

@@ -10,16 +10,13 @@ from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.permissions import drf_request
 from mcp_tools.drf.files import with_uploads
 from mcp_tools.drf.openapi import inspecting
-from mcp_tools.drf.stand_ins import stand_in_users
-from mcp_tools.protocol.clients import Client
-from mcp_tools.protocol.revisions import LATEST
-from mcp_tools.site.requests import make_request
+from mcp_tools.drf.stand_ins import stand_in_contexts
 
 
 def serializer_argument(serializer_class: Any) -> Any:
     """A type that pydantic describes and validates by way of the serializer."""
-    for user in stand_in_users():
-        request = drf_request(Context(make_request(user), LATEST.name, Client()), "POST")
+    for context in stand_in_contexts():
+        request = drf_request(context, "POST")
         view: Any = GenericAPIView(request=request, swagger_fake_view=True)
         with suppress(Exception):
             _ = serializer_class(context={"request": request, "view": view}).fields

@@ -80,9 +80,9 @@ def rename_paging(paginator: Any, taken: set[str]) -> dict[str, str]:
 
 def is_idle_search(backend: Any, view: Any) -> bool:
     """A default SearchFilter offers its parameter even where it has no fields to search."""
-    hooks = ("filter_queryset", "get_search_fields")
     is_stock = all(
-        getattr(type(backend), h, None) is getattr(filters.SearchFilter, h) for h in hooks
+        getattr(type(backend), hook, None) is getattr(filters.SearchFilter, hook)
+        for hook in ("filter_queryset", "get_search_fields")
     )
     return is_stock and not getattr(view, "search_fields", None)
 

@@ -8,16 +8,14 @@ from drf_spectacular.utils import OpenApiRequest
 from rest_framework import mixins
 from rest_framework.parsers import FileUploadParser, JSONParser, MultiPartParser
 
-from mcp_tools.drf.actions import Action
-from mcp_tools.drf.files import FILE_SCHEMA
+from mcp_tools.declarations.uploads import FILE_SCHEMA
+from mcp_tools.drf.actions import WRITES, Action
+from mcp_tools.drf.openapi import UNDECLARED
 from mcp_tools.drf.parameters import Parameters, listed
 from mcp_tools.drf.sources import VIEWS_OWN, usage_of
 from mcp_tools.drf.stand_ins import model_of
 from mcp_tools.protocol import JSON
 
-UNDECLARED: Any = object()
-
-_WRITES = ("create", "update", "partial_update")
 _FORM_TYPES = ("string", "number", "boolean", "array")
 
 
@@ -49,7 +47,7 @@ class Description:
         """None if the action reads no body. An open object if it may read more than is known."""
         if self.action.method == "get":
             return None
-        declared = self.declared("get_request_serializer")
+        declared = self.inspector.declared_by("get_request_serializer")
         if isinstance(declared, dict) and declared and all("/" in key for key in declared):
             declared = declared.get("application/json", next(iter(declared.values())))
         if isinstance(declared, OpenApiRequest):
@@ -63,32 +61,6 @@ class Description:
             for field in schema.get("properties", {}).values():
                 field.pop("default", None)  # What is left out stays as it is.
         return schema
-
-    def declared(self, getter: str) -> Any:
-        """What @extend_schema says, if anything."""
-        guesses = []
-
-        def guess() -> Any:
-            # A project's own AutoSchema may look into it, so it is what spectacular would give.
-            guesses.append(type(self.inspector)._get_serializer(self.inspector))
-            return guesses[-1]
-
-        self.inspector._get_serializer = guess
-        try:
-            found = getattr(self.inspector, getter)()
-        except Exception:
-            if not guesses:
-                raise
-            return UNDECLARED
-        finally:
-            del self.inspector._get_serializer
-        if not guesses:
-            return found
-        # The view's serializer, or a variant of it, says nothing about this action in particular.
-        is_variant = isinstance(getattr(found, "child", found), type(guesses[-1]))
-        if found is guesses[-1] or is_variant or getter == "get_response_serializers":
-            return UNDECLARED
-        return found
 
     def serializer(self, **options: Any) -> Any:
         view = self.view
@@ -113,7 +85,7 @@ class Description:
         has_own = hasattr(self.view, "get_serializer") or hasattr(self.view, "serializer_class")
         if action.serializer or "serializer_class" in action.own_initkwargs:
             validators, is_open = {(VIEWS_OWN, (VIEWS_OWN, True) in validators)}, False
-        elif has_own and is_open and not validators and action.name in _WRITES:
+        elif has_own and is_open and not validators and action.name in WRITES:
             validators = {(VIEWS_OWN, False)}
         lists = [kind for kind, many in validators if many and kind is not VIEWS_OWN]
         if len(lists) == 1 and validators - {(VIEWS_OWN, False)} == {(lists[0], True)}:
@@ -141,7 +113,7 @@ class Description:
         return {"anyOf": [FILE_SCHEMA, *({"type": name} for name in _FORM_TYPES)]}
 
     def _rows(self, kind: Any, has_own_fields: bool, is_open: bool) -> JSON | None:
-        """A bulk change may validate the ids, and then each row with the view's serializer."""
+        """The body of a bulk change, which may validate the ids, and then each row."""
         schema = self._validated_by(kind, many=True)
         row = (schema or {}).get("items", {})
         own = self._validated_by(VIEWS_OWN, many=False) if has_own_fields else None

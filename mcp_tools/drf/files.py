@@ -1,4 +1,4 @@
-"""Files as arguments: a name and base64 content."""
+"""Finding the files among a view's or a serializer's arguments."""
 
 from typing import Any
 
@@ -8,8 +8,6 @@ from mcp_tools.declarations.uploads import FILE_SCHEMA, upload
 from mcp_tools.exceptions import InvalidArguments
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import branches, type_of, types_of
-
-__all__ = ["FILE_SCHEMA", "with_uploads"]
 
 
 def with_uploads(value: Any, schema: Any, root: JSON, path: str = "") -> Any:

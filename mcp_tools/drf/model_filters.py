@@ -48,7 +48,7 @@ class Lookups(filters.BaseFilterBackend):
                 words = _WORDS[lookup].format(column.attname)
                 if lookup == "lte" and isinstance(column, models.DateTimeField):
                     words += " A date alone means the start of that day."
-                schema = inspector._map_serializer_field(_value_field(column), "request")
+                schema = inspector.describe_field(_value_field(column))
                 parameters.append(
                     {"name": argument, "in": "query", "description": words, "schema": schema}
                 )

@@ -16,7 +16,7 @@ from mcp_tools.declarations.registry import registry as default_registry
 from mcp_tools.drf.model_filters import Lookups, Ordering, lookups_for
 from mcp_tools.drf.saving import saving
 from mcp_tools.drf.scopeless import ScopelessSerializer
-from mcp_tools.drf.viewsets import Actions, register_viewset
+from mcp_tools.drf.viewsets import Actions, options_by_action, register_viewset
 
 Rows = Callable[[Context], models.QuerySet[Any]]
 
@@ -47,6 +47,7 @@ def register_model(
             raise ValueError("list the fields to expose, so that a new column is never one.")
         names = list(dict.fromkeys([model._meta.pk.name, *fields]))
         columns = [column for name in names if (column := _column(model, name))]
+        actions = options_by_action(actions)
         if "create" in actions and defaults is None:
             _check_creatable(model, [name for name in names if name not in read_only_fields])
         if search_fields is None:
@@ -55,13 +56,14 @@ def register_model(
             filter_fields = [each.name for each in columns if _is_category(each)]
         if range_fields is None:
             range_fields = [each.name for each in columns if _is_quantity(each)]
-        unlisted = {*filter_fields, *range_fields, *(related or ())} - {
-            each.name for each in columns
-        }
-        if unlisted := unlisted | ({*read_only_fields} - {*names}):
+        unlisted = {*filter_fields, *range_fields, *(related or ())}
+        unlisted -= {each.name for each in columns}
+        unlisted |= set(read_only_fields) - set(names)
+        if unlisted:
             raise ValueError(f"{min(unlisted)!r} must be one of the listed model fields.")
     relations = [each for each in columns if each.is_relation]
     ordering = [each.name for each in columns if each.concrete and not each.is_relation]
+    backends = [Lookups, filters.SearchFilter, Ordering] if search_fields else [Lookups, Ordering]
     attributes: dict[str, Any] = {
         "__module__": model.__module__,
         "__doc__": None,
@@ -72,7 +74,7 @@ def register_model(
         "pagination_class": type(
             "Pages", (pagination.PageNumberPagination,), {"page_size": page_size}
         ),
-        "filter_backends": [Lookups, *[filters.SearchFilter] * bool(search_fields), Ordering],
+        "filter_backends": backends,
         "search_fields": search_fields,
         "lookups": lookups_for(filter_fields, range_fields),
         "ordering_fields": ordering,
@@ -101,8 +103,10 @@ class _ModelPermissions(permissions.DjangoModelPermissions):
 
 class _ModelTools(viewsets.ModelViewSet[Any]):
     permission_classes = [_ModelPermissions]
-    # Whatever the project's REST API uses, which may be nothing like this.
-    parser_classes, renderer_classes, versioning_class = [JSONParser], [JSONRenderer], None
+    # The project's defaults are for its own REST API, and may be nothing like these.
+    parser_classes = [JSONParser]
+    renderer_classes = [JSONRenderer]
+    versioning_class = None
     request: Any
     queryset: Any
     prefetched: list[str]
@@ -215,9 +219,8 @@ def _is_text(column: Any) -> bool:
 
 
 def _is_category(column: Any) -> bool:
-    return isinstance(column, models.BooleanField | models.ForeignKey) or bool(
-        getattr(column, "choices", None)
-    )
+    has_choices = bool(getattr(column, "choices", None))
+    return has_choices or isinstance(column, models.BooleanField | models.ForeignKey)
 
 
 def _is_quantity(column: Any) -> bool:

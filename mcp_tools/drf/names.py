@@ -25,7 +25,7 @@ def names_for(actions: list[Action], taken: Collection[str]) -> dict[Action, str
     }
     names: dict[Action, str] = {}
     used = set(taken)
-    for rank in zip(*choices.values(), strict=True):
+    for rank in zip(*choices.values(), strict=True):  # Every action's first choice, and so on.
         wanted = {a: name for a, name in zip(choices, rank, strict=True) if a not in names}
         counts = Counter(wanted.values())
         names |= {a: name for a, name in wanted.items() if counts[name] == 1 and name not in used}

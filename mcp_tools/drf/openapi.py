@@ -1,11 +1,13 @@
-"""Schemas for serializers and actions, from drf-spectacular, whatever the project's settings."""
+"""Schemas for serializers and actions, from drf-spectacular, whatever the project's settings.
+
+This is the only module that uses drf-spectacular's private names.
+"""
 
 import copy
 import inspect
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from decimal import Decimal
 from typing import Any
 
 from drf_spectacular.drainage import GENERATOR_STATS
@@ -15,11 +17,13 @@ from rest_framework import serializers
 from rest_framework.settings import api_settings
 
 from mcp_tools.declarations.results import jsonable
-from mcp_tools.declarations.schemas import DECIMAL, NOTE, describe_choices, plain_schema
+from mcp_tools.declarations.schemas import NOTE, describe_choices, plain_schema
+from mcp_tools.declarations.uploads import FILE_SCHEMA
 from mcp_tools.drf import fields
-from mcp_tools.drf.files import FILE_SCHEMA
+from mcp_tools.drf.json_schemas import STRUCTURE, as_input, as_output
 from mcp_tools.protocol import JSON
-from mcp_tools.protocol.schemas import map_children
+
+UNDECLARED: Any = object()
 
 _lock = threading.RLock()
 
@@ -47,23 +51,20 @@ _CONVERTING = {
     )
 }
 _UPLOADING = {serializers.FileField.to_internal_value, serializers.ImageField.to_internal_value}
-# All that an output schema keeps. Stored data need not meet the rules for new data.
-_STRUCTURE = {"$ref", "allOf", "description", "items", "properties", "type", "additionalProperties"}
-_OPENAPI_ONLY = {"example", "externalDocs", "readOnly", "writeOnly", "x-spec-enum-id", "xml"}
 
 
 class Inspector(AutoSchema):
     """Spectacular's mapping of fields, adjusted where a tool differs from a REST operation."""
 
+    direction = "request"
+
     def _get_serializer_name(
         self, serializer: Any, direction: Any, *args: Any, **kwargs: Any
     ) -> str:
         # By identity: two apps' serializers may share a name, and one class may vary its fields.
-        names = hash(tuple(getattr(serializer, "fields", ())))
-        partial = getattr(serializer, "partial", False)
-        return (
-            f"{type(serializer).__name__}_{hash((type(serializer), names, partial, direction)):x}"
-        )
+        kind, names = type(serializer), tuple(getattr(serializer, "fields", ()))
+        identity = hash((kind, names, getattr(serializer, "partial", False), direction))
+        return f"{kind.__name__}_{identity:x}"
 
     def _map_serializer(self, serializer: Any, direction: Any, *args: Any, **kwargs: Any) -> Any:
         schema = super()._map_serializer(serializer, direction, *args, **kwargs)  # type: ignore[no-untyped-call]
@@ -93,7 +94,7 @@ class Inspector(AutoSchema):
         elif isinstance(field, serializers.PrimaryKeyRelatedField) and field.queryset is not None:
             schema[NOTE] = f"The id of the {field.queryset.model._meta.verbose_name}."
         if direction == "response":
-            kept = _STRUCTURE if _converts(field) else {"description"}
+            kept = STRUCTURE if _converts(field) else {"description"}
             return {key: value for key, value in schema.items() if key in kept | {NOTE}}
         if field.style.get("input_type") == "password":
             schema["format"] = "password"
@@ -105,11 +106,9 @@ class Inspector(AutoSchema):
             field.validators = fields.take_patterns(field.validators, schema)
             super()._insert_field_validators(field, schema)  # type: ignore[no-untyped-call]
 
-    direction = "request"
-
     def json_schema(self, schema: JSON, direction: str = "request") -> JSON:
         """An OpenAPI schema, with the components it refers to, as a plain JSON Schema."""
-        convert = _as_input if direction == "request" else _as_output
+        convert = as_input if direction == "request" else as_output
         components = self.registry.build({}).get("schemas", {})
         definitions = {name: convert(each) for name, each in components.items()}
         return plain_schema(jsonable({**convert(schema), "$defs": definitions}))
@@ -119,6 +118,61 @@ class Inspector(AutoSchema):
         self.registry, self.direction = ComponentRegistry(), direction
         schema, _ = self._get_request_for_media_type(serializer, direction)  # type: ignore[no-untyped-call]
         return None if schema is None else self.json_schema(schema, direction)
+
+    def describe_field(self, field: Any) -> Any:
+        """The OpenAPI schema of one serializer field's input."""
+        return self._map_serializer_field(field, "request")
+
+    def describe_variables(self, names: list[str]) -> list[JSON]:
+        """The OpenAPI parameters for these URL variables."""
+        return list(self._resolve_path_parameters(names))  # type: ignore[no-untyped-call]
+
+    def describe_parameters(
+        self: Any,
+        variables: list[JSON],
+        filters: list[JSON],
+        paging: list[JSON],
+        overrides: list[Any],
+        *,
+        is_list: bool,
+    ) -> list[JSON]:
+        """These OpenAPI parameters, in place of those that spectacular finds, once overridden."""
+        self._is_list_view = lambda serializer=None: is_list
+        self._resolve_path_parameters = lambda names: variables
+        self._get_filter_parameters = lambda: filters
+        self._get_pagination_parameters = lambda: paging
+        self._get_format_parameters = list
+        self.get_override_parameters = lambda: overrides
+        return list(self._get_parameters())
+
+    def make_paginator(self) -> Any:
+        return self._get_paginator()  # type: ignore[no-untyped-call]
+
+    def declared_by(self: Any, getter: str) -> Any:
+        """What @extend_schema makes that method give, or UNDECLARED if it would only guess."""
+        guesses = []
+
+        def guess() -> Any:
+            # A project's own AutoSchema may look into it, so it is what spectacular would give.
+            guesses.append(type(self)._get_serializer(self))
+            return guesses[-1]
+
+        self._get_serializer = guess
+        try:
+            found = getattr(self, getter)()
+        except Exception:
+            if not guesses:
+                raise
+            return UNDECLARED
+        finally:
+            del self._get_serializer
+        if not guesses:
+            return found
+        # The view's serializer, or a variant of it, says nothing about this action in particular.
+        is_variant = isinstance(getattr(found, "child", found), type(guesses[-1]))
+        if found is guesses[-1] or is_variant or getter == "get_response_serializers":
+            return UNDECLARED
+        return found
 
 
 @contextmanager
@@ -179,36 +233,3 @@ def _converts(field: Any) -> bool:
         return False
     # With format=None, a date field passes on the object, and a duration is then a number.
     return kind.to_representation in _CONVERTING and getattr(field, "format", "") is not None
-
-
-def _as_input(schema: JSON) -> JSON:
-    node = {k: v for k, v in map_children(schema, _as_input).items() if k not in _OPENAPI_ONLY}
-    for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
-        node |= {k: float(node[k]) for k in (exclusive, bound) if isinstance(node.get(k), Decimal)}
-        if isinstance(node.get(exclusive), bool) and node.pop(exclusive):
-            node[exclusive] = node.pop(bound)
-        if abs(node.get(bound, 0)) >= 2**63 - 1:  # A column's range tells the model nothing.
-            del node[bound]
-    if not node.get("description"):
-        node.pop("description", None)
-    if node.get("format") == "binary":
-        node = {key: value for key, value in node.items() if key != "format"} | FILE_SCHEMA
-    if node.get("format") == "decimal":
-        node[DECIMAL] = True
-    if "oneOf" in node:  # Spectacular's alternatives can overlap, as "anything or null" does.
-        node["anyOf"] = node.pop("oneOf")
-    if node.get("format") in ("time", "double", "float", "int64"):
-        node[NOTE] = "A time of day, as HH:MM:SS." if node.pop("format") == "time" else ""
-    return _or_null(node) if node.pop("nullable", False) else node
-
-
-def _as_output(schema: JSON) -> JSON:
-    """DRF writes null for any attribute that is None, and skips a field that is missing."""
-    node = {k: v for k, v in schema.items() if k in _STRUCTURE | {NOTE} and v not in ("", False)}
-    return map_children(node, lambda child: _or_null(_as_output(child)) if child else child)
-
-
-def _or_null(node: JSON) -> JSON:
-    notes = {key: node[key] for key in ("default", "description", NOTE) if key in node}
-    rest = {key: value for key, value in node.items() if key not in notes}
-    return {"anyOf": [rest, {"type": "null"}], **notes} if rest else node

@@ -6,7 +6,8 @@ from typing import Any
 from drf_spectacular.utils import OpenApiResponse
 from rest_framework import generics, pagination, renderers, views
 
-from mcp_tools.drf.descriptions import UNDECLARED, Description
+from mcp_tools.drf.descriptions import Description
+from mcp_tools.drf.openapi import UNDECLARED
 from mcp_tools.drf.sources import usage_of
 from mcp_tools.protocol import JSON
 
@@ -16,7 +17,7 @@ def output_schema(described: Description) -> JSON | None:
     is_plain_json = type(view.request.accepted_renderer) is renderers.JSONRenderer
     if not is_plain_json or _overrides(action.viewset, views.APIView, "finalize_response"):
         return None
-    serializer = described.declared("get_response_serializers")
+    serializer = described.inspector.declared_by("get_response_serializers")
     if isinstance(serializer, dict):
         successes = [each for code, each in serializer.items() if _is_success(code)]
         serializer = successes[0] if len(successes) == 1 else None

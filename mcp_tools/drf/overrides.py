@@ -64,10 +64,12 @@ def _give_parsed_body(request: Any, payload: Any) -> None:
     takes_json = takes_json and not payload.needs_form
     if not isinstance(payload.body, dict) or (takes_json and not payload.has_files):
         return
-    lists = {k: v if isinstance(v, list) else [v] for k, v in payload.body.items()}
-    files = {k: v for k, v in lists.items() if v and isinstance(v[0], UploadedFile)}
-    form = QueryDict(mutable=True)
-    form.update(MultiValueDict({k: [_as_form_value(each) for each in v] for k, v in lists.items()}))
+    form, files = QueryDict(mutable=True), {}
+    for name, value in payload.body.items():
+        values = value if isinstance(value, list) else [value]
+        form.setlist(name, [_as_form_value(each) for each in values])
+        if values and isinstance(values[0], UploadedFile):
+            files[name] = values
     request._data = request._full_data = payload.body if takes_json else form
     request._files = MultiValueDict(files)
     if not takes_json:

@@ -31,20 +31,17 @@ class Parameters:
             view.queryset = QuerySet(model).none()
         filters = self._filters(model)
         paging = self._paging({each["name"] for each in filters})
-        variables = [self._typed(each) for each in self._variables()]
+        variables = [self._typed(each) for each in inspector.describe_variables(action.variables)]
         overrides = [*inspector.get_override_parameters(), *action.parameters]
         self.reserved |= {each.name for each in overrides if getattr(each, "exclude", None) is True}
-        inspector._is_list_view = lambda serializer=None: action.name == "list"
-        inspector._resolve_path_parameters = lambda names: variables
-        inspector._get_filter_parameters = lambda: filters
-        inspector._get_pagination_parameters = lambda: paging
-        inspector._get_format_parameters = list
-        inspector.get_override_parameters = lambda: overrides
+        found = inspector.describe_parameters(
+            variables, filters, paging, overrides, is_list=action.name == "list"
+        )
         # A parameter that @extend_schema describes anew is still read by the same code.
         traits = {each["name"]: each[backends.TRAITS] for each in (*paging, *filters)}
         declared = [
             self._parameter(each, traits)
-            for each in inspector._get_parameters()
+            for each in found
             if each["in"] == "query" or (each["in"] == "path" and each["name"] in action.variables)
         ]
         names = {each.name for each in declared if not each.in_url}
@@ -75,14 +72,12 @@ class Parameters:
         return found
 
     def _paging(self, taken: set[str]) -> list[JSON]:
-        pages = {"paginate_queryset", "paginator"} & self._usage.calls
-        if not (paginator := self._inspector._get_paginator() if pages else None):
+        if not {"paginate_queryset", "paginator"} & self._usage.calls:
+            return []
+        if not (paginator := self._inspector.make_paginator()):
             return []
         self.renamed_paging = backends.rename_paging(paginator, taken)
         return backends.paging_parameters(paginator, self._inspector)
-
-    def _variables(self) -> list[JSON]:
-        return list(self._inspector._resolve_path_parameters(self._action.variables))
 
     def _typed(self, variable: JSON) -> JSON:
         """Spectacular goes by the model's field of that name, which the URL need not mean."""

@@ -33,7 +33,9 @@ def looks_sound(action: Action) -> bool:
 
 def _builds(view: Any, needs_model: bool) -> bool:
     try:
-        _ = view.get_serializer().fields, needs_model and view.get_serializer_class().Meta.model
+        _ = view.get_serializer().fields
+        if needs_model:
+            _ = view.get_serializer_class().Meta.model
     except db.Error:
         raise
     except Exception:

@@ -30,6 +30,7 @@ _OWN_MAKERS = {"self.get_serializer", "self.serializer_class", "self.get_seriali
 # DRF calls these for every action.
 _HOOKS = ("dispatch", "initialize_request", "initial", "finalize_response")
 _FOLLOWED = (ast.Assign, ast.Attribute, ast.Call, ast.Compare, ast.keyword)
+_LIBRARIES = ("rest_framework", "django_filters")
 _MAX_DEPTH = 4  # Of functions that hand the request on to one another.
 
 Slot = int | str  # Where a call has the request: a position, or a keyword.
@@ -71,7 +72,7 @@ def usage_of(viewset: type, action: str, helpers: list[Any]) -> Usage:
     for helper in helpers:
         for name in ("filter_queryset", "has_permission"):
             function = getattr(helper, name, None)
-            is_library = getattr(function, "__module__", "").startswith(("rest_fr", "django_filt"))
+            is_library = getattr(function, "__module__", "").startswith(_LIBRARIES)
             if function and not is_library:
                 usage.note("query", _read(function, frozenset([1])).keys["query"])
     return usage

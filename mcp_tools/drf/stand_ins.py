@@ -16,12 +16,13 @@ from mcp_tools.protocol.revisions import LATEST
 from mcp_tools.site.requests import make_request
 
 
-def stand_in_users() -> Iterator[Any]:
+def stand_in_contexts() -> Iterator[Context]:
     """Whom to describe a serializer for: nobody or, if it needs a user, one who is not stored."""
-    yield AnonymousUser()
+    yield Context(make_request(AnonymousUser()), LATEST.name, Client())
     user: Any = get_user_model()()
-    user.pk = 0 if user.pk is None else user.pk  # A queryset refuses to filter by one with no key.
-    yield user
+    if user.pk is None:  # A queryset refuses to filter by one with no key.
+        user.pk = 0
+    yield Context(make_request(user), LATEST.name, Client())
 
 
 def make_view(action: Action, context: Context, auth: Any) -> Any:
@@ -42,8 +43,8 @@ def make_view(action: Action, context: Context, auth: Any) -> Any:
 
 
 def fake_views(action: Action) -> Iterator[Any]:
-    for user in stand_in_users():
-        view = make_view(action, Context(make_request(user), LATEST.name, Client()), None)
+    for context in stand_in_contexts():
+        view = make_view(action, context, None)
         view.swagger_fake_view = True  # How a view knows that it is only being described.
         yield view
 
@@ -52,7 +53,8 @@ def described_view(action: Action) -> Any:
     """The first fake view whose serializer can be built, or else the last."""
     for view in fake_views(action):
         with suppress(Exception):
-            _ = hasattr(view, "get_serializer") and view.get_serializer().fields
+            if hasattr(view, "get_serializer"):
+                _ = view.get_serializer().fields
             break
     return view
 

@@ -60,34 +60,23 @@ def register_viewset(
         if not issubclass(viewset, ViewSetMixin):
             raise ValueError("only a ViewSet can be registered. See register_api().")
         check_auth(auth)
-        basename = basename or _basename_of(viewset)
-        found = list(_actions_of(viewset))
+        found = list(_actions_of(viewset, basename or _basename_of(viewset)))
         chosen = _chosen(actions, found)
-        for name, method, detail, initkwargs, url_path in found:
-            keys = [key for key in (name, f"{name}:{method}") if key in chosen]
-            if not keys:
+        variables = None if url_kwargs is None else tuple(url_kwargs)
+        for action in found:
+            name, with_method = action.name, f"{action.name}:{action.method}"
+            if name not in chosen and with_method not in chosen:
                 continue
-            options: dict[str, Any] = {k: v for key in keys for k, v in chosen[key].items()}
+            options = {**chosen.get(name, {}), **chosen.get(with_method, {})}
             if unknown := options.keys() - ActionOptions.__annotations__.keys():
                 raise ValueError(f"the action {name!r} has no option {min(unknown)!r}.")
-            action = Action(
-                viewset=viewset,
-                basename=basename,
-                name=name,
-                method=method,
-                detail=detail,
-                own_initkwargs=initkwargs,
-                url_path=url_path,
-                url_kwargs=None if url_kwargs is None else tuple(url_kwargs),
-                version=version,
-                auth=auth,
-                middleware=middleware,
-            )
-            shared = sum(other[0] == name for other in found) > 1
-            options.setdefault("name", f"{name}_{basename}" + (f"_{method}" if shared else ""))
+            options.setdefault("name", _name_for(action, found))
             hints = hints_in(options.get("annotations", {}))
             options["annotations"] = {**hints_for(action), **hints}
-            registry.add_tool(tool_for(action, options, ActionHandler))
+            configured = replace(
+                action, url_kwargs=variables, version=version, auth=auth, middleware=middleware
+            )
+            registry.add_tool(tool_for(configured, options, ActionHandler))
 
 
 class ActionHandler:
@@ -125,6 +114,13 @@ class ActionHandler:
         return False
 
 
+def options_by_action(actions: Actions) -> Mapping[str, ActionOptions]:
+    """The `actions` argument in its fullest form."""
+    if isinstance(actions, str):
+        return {actions: {}}
+    return actions if isinstance(actions, Mapping) else {name: {} for name in actions}
+
+
 def hints_for(action: Action) -> dict[str, Any]:
     hints = _HINTS[action.method]
     return dict(hints | ~Hint.DESTRUCTIVE if action.name == "create" else hints)
@@ -152,26 +148,28 @@ def _parameters_in(option: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(option)
 
 
-def _actions_of(viewset: Any) -> Iterator[tuple[Any, ...]]:
-    """Each action's name, HTTP method, whether it takes one object, view settings and path."""
+def _actions_of(viewset: Any, basename: str) -> Iterator[Action]:
     for name, (method, detail) in STANDARD_ACTIONS.items():
         if hasattr(viewset, name) and method in viewset.http_method_names:
-            yield name, method, detail, {}, ""
+            yield Action(viewset, basename, name, method, detail, {})
     for extra in viewset.get_extra_actions():
         allowed = extra.kwargs.get("http_method_names", viewset.http_method_names)
         for method, name in extra.mapping.items():
             if method in _HINTS and method in allowed:
-                yield name, method, extra.detail, extra.kwargs, extra.url_path
+                yield Action(
+                    viewset, basename, name, method, extra.detail, extra.kwargs, extra.url_path
+                )
 
 
-def _chosen(
-    actions: Actions | None, found: list[tuple[Any, ...]]
-) -> Mapping[str, Mapping[str, Any]]:
-    names = dict.fromkeys(name for name, *_ in found)
-    if isinstance(actions, str):
-        actions = [actions]
-    if not isinstance(actions, Mapping):
-        actions = {name: {} for name in (names if actions is None else actions)}
-    if unknown := actions.keys() - names - {f"{name}:{method}" for name, method, *_ in found}:
+def _name_for(action: Action, found: list[Action]) -> str:
+    name = f"{action.name}_{action.basename}"
+    is_shared = any(other is not action and other.name == action.name for other in found)
+    return f"{name}_{action.method}" if is_shared else name
+
+
+def _chosen(actions: Actions | None, found: list[Action]) -> Mapping[str, Mapping[str, Any]]:
+    names = dict.fromkeys(action.name for action in found)
+    chosen = options_by_action(names.keys() if actions is None else actions)
+    if unknown := chosen.keys() - names - {f"{each.name}:{each.method}" for each in found}:
         raise ValueError(f"there is no action {min(unknown)!r}. Choose from: {', '.join(names)}.")
-    return actions
+    return chosen

@@ -65,7 +65,8 @@ def _docs_of(viewset: Any, name: str) -> tuple[str, str]:
         if all(getattr(base, each, None) is None for each in ("queryset", "serializer_class"))
     ]
     handler = getattr(viewset, name)
-    own, general = "" if api_view_function(handler) else get_doc(handler), get_doc(viewset)
+    own = "" if api_view_function(handler) else get_doc(handler)
+    general = get_doc(viewset)
     if name in _SUMMARIES and any(own == get_doc(vars(base).get(name)) for base in shared):
         own = ""
     if not viewset.__doc__ and any(general == get_doc(base) for base in shared):

@@ -33,22 +33,17 @@ def is_file(value: Any) -> bool:
 
 
 class ReturnedFile:
-    """It can be read once. The request says where the site is, for a link."""
+    """A File or a response, which can be read only once. A link takes its host from `request`."""
 
     def __init__(self, source: Any, request: HttpRequest) -> None:
         self._source, self._request = source, request
-        headers = Message()
         if isinstance(source, File):
-            name, headers["Content-Type"] = source.name, getattr(source, "content_type", None) or ""
+            headers = Message()
+            headers["Content-Type"] = getattr(source, "content_type", None) or ""
+            name = source.name
         else:
             _refuse_failure(source)
-            for header in ("Content-Type", "Content-Disposition"):
-                headers[header] = source.get(header, "")
-            if (disposition := headers["Content-Disposition"]).startswith("=?"):
-                # Django's encoding for a whole header that is not Latin-1.
-                headers.replace_header(
-                    "Content-Disposition", str(make_header(decode_header(disposition)))
-                )
+            headers = _headers_of(source)
             name = headers.get_filename()
         name = PurePosixPath(str(name or "").replace("\\", "/")).name
         guessed, compression = mimetypes.guess_type(name)
@@ -77,15 +72,11 @@ class ReturnedFile:
         return self._contents(b"".join(chunks_of(self._source, get_settings().MAX_TEXT_LENGTH)))
 
     def _contents(self, content: bytes) -> JSON:
-        if self.media_type.startswith("text/") or self.media_type.endswith(
-            ("json", "/xml", "+xml")
-        ):
+        kind = self.media_type
+        if kind.startswith("text/") or kind.endswith(("json", "/xml", "+xml")):
             with suppress(UnicodeError, LookupError):
-                return {
-                    "mimeType": self.media_type,
-                    "text": content.decode(self._charset or "utf-8"),
-                }
-        return {"mimeType": self.media_type, "blob": base64.b64encode(content).decode()}
+                return {"mimeType": kind, "text": content.decode(self._charset or "utf-8")}
+        return {"mimeType": kind, "blob": base64.b64encode(content).decode()}
 
     def _link(self, content: "File[bytes]", size: int) -> JSON:
         charset = f"; charset={self._charset}" if self._charset else ""
@@ -130,6 +121,16 @@ def error_text(response: Any) -> str:
     return str(response.reason_phrase)
 
 
+def _headers_of(response: HttpResponseBase) -> Message:
+    disposition = response.get("Content-Disposition", "")
+    if disposition.startswith("=?"):  # Django's encoding for a whole header that is not Latin-1.
+        disposition = str(make_header(decode_header(disposition)))
+    headers = Message()
+    headers["Content-Type"] = response.get("Content-Type", "")
+    headers["Content-Disposition"] = disposition
+    return headers
+
+
 def _unzipped(chunks: Iterator[bytes]) -> Any:
     with TemporaryFile() as zipped:
         zipped.writelines(chunks)
@@ -143,7 +144,8 @@ def _limited(chunks: Any, limit: int) -> Iterator[bytes]:
     size = 0
     with closing(chunks):
         for chunk in chunks:
-            if (size := size + len(chunk)) > limit:
+            size += len(chunk)
+            if size > limit:
                 raise ToolError(
                     f"The result is too large to return: it has over {limit:,} bytes. "
                     "Narrow the request."
