@@ -1,9 +1,10 @@
 """Suggestions for the arguments of prompts and resource templates."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import EnumType
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -38,21 +39,29 @@ class Completable(Declaration):
         return dict(self.handler.contract.input_schema["properties"])
 
     def suggest(self, argument: str, typed: str, others: JSON, context: Context) -> JSON:
-        source = self.complete.get(argument)
-        if isinstance(source, EnumType):
-            source = [member.value for member in source]  # type: ignore[var-annotated]
-        if callable(source):
-            values: Any = source(context, typed, others)
+        completer = self._completers[argument]
+        if callable(completer):
+            values = completer(context, typed, others)
             if inspect.isawaitable(values):
                 values = wait_for(values)
             if isinstance(values, QuerySet):
                 values = values[: MAX_SUGGESTIONS + 1]
         else:
-            if source is None:
-                options = branches(self.arguments[argument], self.handler.contract.input_schema)
-                source = [v for option in options for v in choices_of(option) if v is not None]
-            elif isinstance(source, QuerySet):
-                source = source.all()  # Or its first rows would be cached for good.
-            values = (v for v in source if str(v).casefold().startswith(typed.casefold()))
+            if isinstance(completer, QuerySet):
+                completer = completer.all()  # Or its first rows would be cached for good.
+            values = (v for v in completer if str(v).casefold().startswith(typed.casefold()))
         found = [str(value) for value in islice(values, MAX_SUGGESTIONS + 1)]
         return {"values": found[:MAX_SUGGESTIONS], "hasMore": len(found) > MAX_SUGGESTIONS}
+
+    @cached_property
+    def _completers(self) -> dict[str, Completer]:
+        return {name: self._completer_for(name) for name in self.arguments}
+
+    def _completer_for(self, argument: str) -> Completer:
+        given = self.complete.get(argument)
+        if given is None:
+            options = branches(self.arguments[argument], self.handler.contract.input_schema)
+            return [each for option in options for each in choices_of(option) if each is not None]
+        if isinstance(given, EnumType):
+            return [member.value for member in given]  # type: ignore[var-annotated]
+        return list(given) if isinstance(given, Iterator) else given

@@ -137,3 +137,15 @@ def test_completion_comes_from_choices_lists_and_functions(registry, mcp):
     assert (len(complete("note", "")["values"]), complete("note", "")["hasMore"]) == (100, True)
     with pytest.raises(MCPError, match="no argument 'nope'"):
         complete("nope", "")
+
+
+def test_suggestions_from_an_iterator_are_not_used_up(registry, mcp):
+    @registry.prompt(complete={"city": (name.title() for name in ("porto", "rome"))})
+    def plan(city: str): ...
+
+    params = {
+        "ref": {"type": "ref/prompt", "name": "plan"},
+        "argument": {"name": "city", "value": "p"},
+    }
+    for _ in range(2):
+        assert mcp.request("completion/complete", params)["completion"]["values"] == ["Porto"]

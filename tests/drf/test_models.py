@@ -22,6 +22,11 @@ def test_it_is_read_only_and_needs_the_view_permission(registry, mcp):
     ]
 
 
+def test_actions_may_be_an_iterator(registry):
+    register_model(Ticket, fields=FIELDS, actions=iter(["list"]), registry=registry)
+    assert list(registry.tools) == ["list_ticket"]
+
+
 def test_search_filters_order_and_pages(registry, mcp, boss):
     register_model(Ticket, fields=FIELDS, page_size=2, registry=registry)
     mcp.user, project = boss, Project.objects.create(name="Roof")

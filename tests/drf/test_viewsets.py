@@ -183,6 +183,13 @@ def test_a_custom_lookup_field_can_also_be_changed(register, mcp):
     assert "name: Field required" in text_of(mcp.call_tool("retrieve_tag"))
 
 
+def test_url_kwargs_may_be_an_iterator(register, mcp):
+    unrouted = type("Unrouted", (api.ProjectTicketViewSet,), {})
+    register(unrouted, "item", ["list", "retrieve"], url_kwargs=iter(["project_pk"]))
+    required = [tool.input_schema["required"] for tool in mcp.list_tools()]
+    assert list(map(sorted, required)) == [["project_pk"], ["id", "project_pk"]]
+
+
 @pytest.mark.parametrize("routed", [True, False])
 def test_a_nested_routes_variables_are_arguments(register, mcp, clerk, routed):
     if routed:
