@@ -4,19 +4,22 @@ This only keeps an action off the list. In any doubt it is listed, and the real 
 """
 
 import inspect
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 from django.conf import settings
 from django.core.exceptions import PermissionDenied
 from rest_framework import exceptions, permissions
+from rest_framework.views import APIView
+from rest_framework.viewsets import ViewSetMixin
 
 from mcp_tools.declarations.context import Context
 from mcp_tools.drf.actions import Action
 from mcp_tools.drf.credentials import credential
-from mcp_tools.drf.set_up import prepared_by
+from mcp_tools.drf.set_up import may_set_permissions_aside, prepared_by
 from mcp_tools.drf.stand_ins import make_view
 
 _STOCK = (
@@ -24,6 +27,13 @@ _STOCK = (
     permissions.IsAdminUser.has_permission,
     permissions.IsAuthenticated.has_permission,
     permissions.IsAuthenticatedOrReadOnly.has_permission,
+)
+# These read only the request's user and method.
+_BY_USER = (
+    permissions.AllowAny,
+    permissions.IsAdminUser,
+    permissions.IsAuthenticated,
+    permissions.IsAuthenticatedOrReadOnly,
 )
 
 
@@ -45,10 +55,34 @@ class MayUse:
 
 
 def _is_refused(action: Action, context: Context) -> bool:
-    view = make_view(action, context, credential(action.auth, context))
+    auth = credential(action.auth, context)
+    if may_set_permissions_aside(action.viewset):
+        return False
+    classes = _fixed_classes(action)
+    if classes is None or any(kind not in _BY_USER for kind in classes):
+        return _is_refused_by_view(action, make_view(action, context, auth))
+    # Every call asks this too, so no view or request is built where none would be read.
+    request = SimpleNamespace(user=context.user, method=action.method.upper())
+    return not all(kind().has_permission(request, None) for kind in classes)
+
+
+def _fixed_classes(action: Action) -> Sequence[Any] | None:
+    """The permission classes, if no code of the view's own has a say in them or in the user."""
+    view = action.viewset
+    is_stock = (
+        view.__init__ is APIView.__init__
+        and view.get_permissions is APIView.get_permissions
+        and view.initialize_request in (APIView.initialize_request, ViewSetMixin.initialize_request)
+    )
+    initkwargs = action.own_initkwargs | action.route.initkwargs
+    classes = initkwargs.get("permission_classes", view.permission_classes)
+    return classes if is_stock and isinstance(classes, list | tuple) else None
+
+
+def _is_refused_by_view(action: Action, view: Any) -> bool:
     _hide_arguments(view, action)
     request, rules, prepared = view.request, view.get_permissions(), prepared_by(action.viewset)
-    if prepared != frozenset():
+    if prepared is None or prepared:
         stock = [rule for rule in rules if type(rule).has_permission in _STOCK]
         if not all(rule.has_permission(request, view) for rule in stock):
             return True

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -19,12 +20,41 @@ _BEFORE = ("setup", "perform_authentication")
 def prepared_by(view: type) -> frozenset[str] | None:
     """The attributes that it sets on itself or the request, or None if it may do anything else."""
     attributes: set[str] = set()
+    for name, function in _hooks_of(view):
+        if (own := _prepared_in(name, function)) is None:
+            return None
+        attributes |= own
+    return frozenset(attributes)
+
+
+@cache
+def may_set_permissions_aside(view: type) -> bool:
+    """Whether it may choose other permission classes as it runs, or not check them at all."""
+    for name, function in _hooks_of(view):
+        if (tree := parsed(function)) is None:
+            continue
+        for node in ast.walk(tree):
+            match node:
+                case ast.Attribute(attr="permission_classes", ctx=ast.Store()):
+                    return True
+        if name == "check_permissions" and not _always_calls_super(tree, name):
+            return True
+    return False
+
+
+def _hooks_of(view: type) -> Iterator[tuple[str, Any]]:
     for base in set(view.__mro__) - set(APIView.__mro__):
         for name in vars(base).keys() & {*_AROUND, *_BEFORE}:
-            if (own := _prepared_in(name, vars(base)[name])) is None:
-                return None
-            attributes |= own
-    return frozenset(attributes)
+            yield name, vars(base)[name]
+
+
+def _always_calls_super(tree: ast.Module, name: str) -> bool:
+    for statement in getattr(tree.body[0], "body", ()):
+        if calls_super(getattr(statement, "value", None), name):
+            return True
+        if any(isinstance(node, ast.Return) for node in ast.walk(statement)):
+            break
+    return False
 
 
 def _prepared_in(name: str, function: Any) -> set[str] | None:

@@ -270,3 +270,97 @@ def test_a_permission_is_asked_unless_it_may_need_what_initial_prepares(registry
         assert listed(mcp) == {}
     else:
         assert list(listed(mcp)) == ["list_note"] and value(mcp.call_tool("list_note"))
+
+
+class ForStaff(Notes):
+    permission_classes = [permissions.IsAdminUser]
+
+
+class OpenedInInitial(ForStaff):
+    def initial(self, request, *args, **kwargs):
+        if self.action == "list":
+            self.permission_classes = [permissions.IsAuthenticated]
+        super().initial(request, *args, **kwargs)
+
+
+class OpenedInDispatch(ForStaff):
+    def dispatch(self, request, *args, **kwargs):
+        self.permission_classes = []
+        return super().dispatch(request, *args, **kwargs)
+
+
+class CheckedSometimes(ForStaff):
+    def check_permissions(self, request):
+        if self.action != "list":
+            super().check_permissions(request)
+
+
+class ReturnsUnchecked(ForStaff):
+    def check_permissions(self, request):
+        if self.action == "list":
+            return
+        super().check_permissions(request)
+
+
+class OpenedByGetter(ForStaff):
+    def get_permissions(self):
+        return []
+
+
+class OpenedByProperty(ForStaff):
+    permission_classes = property(lambda self: [])
+
+
+class OpenedInInit(ForStaff):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.permission_classes = []
+
+
+@pytest.mark.parametrize(
+    "viewset",
+    [
+        OpenedInInitial,
+        OpenedInDispatch,
+        CheckedSometimes,
+        ReturnsUnchecked,
+        OpenedByGetter,
+        OpenedByProperty,
+        OpenedInInit,
+    ],
+)
+def test_permission_classes_that_the_view_sets_aside_do_not_hide_its_tool(registry, mcp, viewset):
+    register_viewset(viewset, actions=["list"], registry=registry)
+    assert list(listed(mcp)) == ["list_note"] and value(mcp.call_tool("list_note"))["count"] == 0
+
+
+def test_a_view_that_sets_its_permissions_aside_still_refuses_other_actions(registry, mcp):
+    register_viewset(CheckedSometimes, actions=["retrieve"], registry=registry)
+    result = mcp.call_tool("retrieve_note", id=Note.objects.create().pk)
+    assert result.is_error and "permission" in text_of(result)
+
+
+class CheckedFurther(ForStaff):
+    def check_permissions(self, request):
+        self.note_down(request)
+        super().check_permissions(request)
+
+    def note_down(self, request): ...
+
+
+@pytest.mark.parametrize("viewset", [ForStaff, CheckedFurther])
+def test_permission_classes_that_always_apply_hide_the_tool(registry, mcp, boss, viewset):
+    register_viewset(viewset, actions=["list"], registry=registry)
+    assert listed(mcp) == {}
+    mcp.user = boss
+    assert list(listed(mcp)) == ["list_note"]
+
+
+def test_an_actions_own_permission_classes_decide_its_listing(registry, mcp):
+    class Mixed(ForStaff):
+        @action(detail=False, permission_classes=[permissions.IsAuthenticated])
+        def count(self, request):
+            return Response(0)
+
+    register_viewset(Mixed, actions=["list", "count"], registry=registry)
+    assert list(listed(mcp)) == ["count_note"]
