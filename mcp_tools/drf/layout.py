@@ -7,7 +7,7 @@ from mcp_tools.declarations.schemas import ALIASES, published_input
 from mcp_tools.declarations.uploads import FILE_SCHEMA
 from mcp_tools.drf.descriptions import Description
 from mcp_tools.drf.files import with_uploads
-from mcp_tools.drf.queries import Parameter, as_text
+from mcp_tools.drf.queries import Parameter, query_text
 from mcp_tools.drf.requests import Payload
 from mcp_tools.drf.watching import Reads
 from mcp_tools.protocol import JSON
@@ -172,4 +172,4 @@ def _lookup_argument(field: str) -> str:
 def _segment(value: Any) -> str:
     if isinstance(value, bool | list | dict):
         raise ValueError(value)
-    return as_text(value)
+    return query_text(value)

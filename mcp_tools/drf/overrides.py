@@ -11,7 +11,7 @@ from rest_framework.parsers import JSONParser
 
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.instances import too_many_rows
-from mcp_tools.drf.queries import as_text
+from mcp_tools.drf.queries import query_text
 from mcp_tools.drf.strictness import refuse_skipped
 
 
@@ -77,4 +77,4 @@ def _give_parsed_body(request: Any, payload: Any) -> None:
 
 
 def _as_form_value(value: Any) -> Any:
-    return as_text(value) if isinstance(value, int | float) else value
+    return query_text(value) if isinstance(value, int | float) else value

@@ -79,7 +79,7 @@ class Parameter:
         if self.style == "deepObject":
             yield from _nested(self.name, value)
         elif self.explode is False:
-            texts = [as_text(_item(each)) for pair in value.items() for each in pair]
+            texts = [query_text(_item(each)) for pair in value.items() for each in pair]
             yield self.name, self._joined(texts)
         else:
             for key, item in value.items():
@@ -92,13 +92,13 @@ class Parameter:
 
     def _text(self, value: Any) -> str:
         if self.origin == "guess":
-            return as_text(value)
+            return query_text(value)
         if isinstance(value, dict | list):
             # A view's own parameter may hold JSON as text, which some clients decode.
             if self.origin != "view" or self._types != {"string"}:
                 self._validate(value)
-            return as_text(value)
-        text = as_text(value)
+            return query_text(value)
+        text = query_text(value)
         if self.is_validated:
             return text
         if self._types == {"boolean"} and not choices_of(self.schema):
@@ -109,8 +109,8 @@ class Parameter:
 
     def _check(self, text: str) -> None:
         if choices := choices_of(self.schema):
-            if text not in map(as_text, choices):
-                raise Misfit(f"Input should be one of: {', '.join(map(as_text, choices))}.")
+            if text not in map(query_text, choices):
+                raise Misfit(f"Input should be one of: {', '.join(map(query_text, choices))}.")
             return
         problems = [self._problems(reading) for reading in _readings(text)]
         if all(problems):
@@ -151,7 +151,8 @@ class Parameter:
         return _DELIMITERS.get(self.style or "form", ",")
 
 
-def as_text(value: Any) -> str:
+def query_text(value: Any) -> str:
+    """A JSON value as a URL or a form carries it."""
     value = with_digits(value)
     if isinstance(value, float) and value.is_integer():
         value = int(value)
@@ -174,7 +175,7 @@ def _nested(key: str, value: Any) -> Pairs:
             yield from _nested(f"{key}[{name}]", item)
     else:
         for item in value if isinstance(value, list) else [value]:
-            yield key, as_text(_item(item))
+            yield key, query_text(_item(item))
 
 
 def _boolean(text: str) -> str:

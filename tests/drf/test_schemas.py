@@ -1,10 +1,13 @@
 import datetime
+import inspect
+import re
 import uuid
 from decimal import Decimal
 from types import SimpleNamespace
 
 import pytest
 from drf_spectacular.drainage import GENERATOR_STATS
+from drf_spectacular.openapi import AutoSchema
 from drf_spectacular.settings import patched_settings
 from drf_spectacular.utils import OpenApiParameter, extend_schema, extend_schema_view
 from jsonschema import Draft202012Validator as Validator
@@ -14,6 +17,7 @@ from rest_framework.decorators import action
 from rest_framework.response import Response
 
 from mcp_tools.drf import register_viewset
+from mcp_tools.drf.openapi import Inspector
 from tests.site.desk import api
 from tests.site.desk.models import Note, Tag, Ticket
 from tests.support.http import text_of
@@ -157,3 +161,9 @@ def test_nested_serializers_keep_their_shape_even_with_the_same_name(registry, m
         "Optional.",
     )
     assert second["items"]["properties"]["b"]["format"] == "password"
+
+
+def test_spectacular_still_has_the_private_methods_that_are_used():
+    source = inspect.getsource(Inspector)
+    used = set(re.findall(r"(?:def |self\.)(_[a-z]\w+)", source))
+    assert "_get_parameters" in used and used <= set(dir(AutoSchema))
