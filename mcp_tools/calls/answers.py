@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from mcp_tools.calls import limits
 from mcp_tools.calls.callers import Caller
 from mcp_tools.conf import get_settings
-from mcp_tools.declarations.arguments import problems_of
+from mcp_tools.declarations.problems import problems_of
 from mcp_tools.declarations.questions import Answer, Pending, Question
 from mcp_tools.exceptions import ToolError
 from mcp_tools.models import SpentState

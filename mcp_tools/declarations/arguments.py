@@ -9,7 +9,6 @@ from mcp_tools.declarations.problems import (
     MAX_COLLECTED,
     Path,
     dotted,
-    problems_of,
     refuse,
     unknown_argument,
 )
@@ -21,8 +20,6 @@ from mcp_tools.protocol import JSON
 from mcp_tools.protocol.messages import count_values
 from mcp_tools.protocol.numbers import decode, encode
 from mcp_tools.protocol.schemas import ALL_TYPES, branches, type_of, types_of
-
-__all__ = ["Tidier", "problems_of"]
 
 MAX_DEPTH = 100
 MAX_READINGS = 1_000  # Of any one value.

@@ -12,7 +12,7 @@ from oauth2_provider.settings import oauth2_settings
 from pydantic import BaseModel, Field, ValidationError
 
 from mcp_tools.calls.limits import Limited
-from mcp_tools.declarations.arguments import problems_of
+from mcp_tools.declarations.problems import problems_of
 from mcp_tools.models.base import primary
 from mcp_tools.models.credentials import client_key, withdrawn
 from mcp_tools.oauth import clients, names
