@@ -5,7 +5,7 @@ from typing import Any
 from rest_framework.authentication import BaseAuthentication
 from rest_framework.exceptions import AuthenticationFailed
 
-from mcp_tools.models import AccessToken, compiled
+from mcp_tools.models import AccessToken, shared
 from mcp_tools.models.base import digest, touch
 from mcp_tools.models.tokens import PREFIX
 
@@ -24,7 +24,7 @@ class TokenAuthentication(BaseAuthentication):
         secret = bearer_token(request)
         if not (secret and secret.startswith(PREFIX)):
             return None
-        token = compiled.find(AccessToken, "digest", digest(secret), related="user")
+        token = shared.find(AccessToken, digest(secret), request, related="user")
         if token is None:
             raise AuthenticationFailed("The token is not valid.")
         if token.revoked_at:

@@ -5,11 +5,12 @@ import threading
 import time
 from contextlib import nullcontext
 from datetime import timedelta
-from functools import cached_property, partial
+from functools import partial
 
 from django.db import connections, router
 from django.db.models import Model
 from django.utils import timezone
+from django.utils.functional import cached_property
 from pydantic_core import to_json
 
 from mcp_tools.calls import history, limits
@@ -19,10 +20,10 @@ from mcp_tools.calls.redaction import Redaction, SecretMap, bounded, storable
 from mcp_tools.calls.secret_text import mask_text
 from mcp_tools.calls.state import CallState
 from mcp_tools.conf import get_settings
-from mcp_tools.models import ToolCall, compiled
+from mcp_tools.models import ToolCall, compiled, shared
 from mcp_tools.models.audit import OPEN, Outcome
 from mcp_tools.models.base import is_in_a_test
-from mcp_tools.models.sqlite import insert_without_waiting, write_without_waiting
+from mcp_tools.models.sqlite import write_without_waiting
 from mcp_tools.protocol import JSON
 from mcp_tools.signals import tool_called, tool_finished
 from mcp_tools.threads import pool
@@ -62,10 +63,13 @@ class Record:
         self._ending = threading.Lock()  # Never released: whoever takes it writes the one row.
         self.is_stored = entry.is_audited if entry else get_settings().AUDIT != "off"
         self.is_admitted = False  # Whether it got past the gate and the limits.
-        database = router.db_for_write(ToolCall)
-        self._is_nested = self.is_stored and connections[database].in_atomic_block
-        self._is_in_a_test = self._is_nested and is_in_a_test(database)
-        self.blocks = self.is_stored or bool(tool_finished.receivers)  # So finish() needs a thread.
+        self._is_nested = self._is_in_a_test = self._can_share = False
+        if self.is_stored:
+            self._database = router.db_for_write(ToolCall)
+            connection = connections[self._database]
+            self._is_nested = connection.in_atomic_block
+            self._is_in_a_test = self._is_nested and is_in_a_test(self._database)
+            self._can_share = shared.can_insert(self._caller.request, connection)
         self._changes = ChangeLog(entry, arguments) if entry and entry.records_changes else None
         self.recording = self._changes.recording if self._changes else nullcontext
 
@@ -90,10 +94,26 @@ class Record:
         if self._changes:
             self._changes.save_in_transaction(row)
 
+    async def save_with_others(self, result: JSON) -> None:
+        """Where that is all there is left to do, it spares an async call a second thread."""
+        if self._can_share and not (self._answers.is_continued or self._has_more_than_a_row):
+            make_row = partial(self._row, Outcome.OK, result)
+            self.row = await shared.insert_async(make_row, self._database)
+
+    @property
+    def blocks(self) -> bool:
+        """Whether finish() needs a thread."""
+        return (self.is_stored and self.row is None) or self._has_more_than_a_row
+
+    @property
+    def _has_more_than_a_row(self) -> bool:
+        has_changes = self._changes is not None and not self._changes.is_empty
+        return has_changes or _is_reported()
+
     def finish(
         self, outcome: Outcome, result: JSON | None = None, detail: str = "", reference: str = ""
     ) -> None:
-        if not (self.blocks or logger.isEnabledFor(logging.INFO)):
+        if not (self.is_stored or _is_reported()):
             return
         if not self._ending.acquire(blocking=False):
             return
@@ -147,7 +167,7 @@ class Record:
         if attempt := self._attempt(row):
             store = partial(write_without_waiting, row, partial(history.add, attempt))
         else:
-            store = partial(insert_without_waiting, row)
+            store = partial(self._insert, row)
         if self._is_nested and not self._is_in_a_test and row.outcome == Outcome.CANCELLED:
             # A transaction of the site's middleware, which rolls back if the client has left.
             pool.shared().submit(store)
@@ -155,6 +175,12 @@ class Record:
             store()
         if row.outcome == Outcome.ASKED:
             history.sweep_now_and_then()
+
+    def _insert(self, row: ToolCall) -> None:
+        if self._can_share:
+            shared.insert(row, self._database)
+        if row.pk is None:
+            write_without_waiting(row, partial(compiled.insert, row))
 
     def _attempt(self, row: ToolCall) -> history.Attempt | None:
         """None for a row that stands by itself: a whole call in one round, or a rehearsal."""
@@ -220,6 +246,10 @@ class Record:
             row.duration_ms,
             extra={"mcp_call": {"call_id": self._answers.id, **fields}},
         )
+
+
+def _is_reported() -> bool:
+    return bool(tool_finished.receivers) or logger.isEnabledFor(logging.INFO)
 
 
 def _text_of(result: JSON | None) -> str:

@@ -92,11 +92,13 @@ class ToolRun:
                 if self.needs_recheck:
                     await sync_to_async(recheck)(self.caller, self.entry, self.effect_of_stopping)
             self.state.settle()
-            end = partial(self.succeed, result)
         except GeneratorExit:
             raise
         except BaseException as error:
             end = partial(self.fail, error)
+        else:
+            await self.record.save_with_others(result)
+            end = partial(self.succeed, result)
         blocks = self.record.blocks or self.has_spent or self.state.stopped
         return await on_thread(end) if blocks else end()
 

@@ -17,7 +17,7 @@ from mcp_tools.declarations.registry import Registry
 from mcp_tools.models import AccessToken, ToolCall
 from mcp_tools.models.audit import Outcome
 from mcp_tools.models.base import digest, primary
-from mcp_tools.models.sqlite import insert_without_waiting
+from mcp_tools.models.sqlite import write_without_waiting
 from mcp_tools.models.tokens import PREFIX
 from mcp_tools.protocol.messages import Request
 
@@ -47,7 +47,7 @@ def record_dead_token(registry: Registry, message: Request | None, request: Http
         detail += " Further attempts with it in this minute are not stored."
     row.registry, row.tool = registry.key, storable(mask_text(tool), 200)
     row.detail = storable(mask_text(detail))
-    insert_without_waiting(row)
+    write_without_waiting(row, row.save)
 
 
 def _own_token(secret: str) -> ToolCall | None:

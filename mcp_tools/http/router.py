@@ -39,6 +39,7 @@ def claim(scope: Scope) -> ASGIRequest | None:
     if _needs_middleware(request):
         return None
     request.resolver_match = match
+    request.skips_middleware = True  # type: ignore[attr-defined]
     if prefix:
         set_script_prefix(prefix)
     return request
@@ -74,27 +75,37 @@ async def serve(request: Any, receive: Receive, send: Send) -> None:
         refusal = error
     responder = Responder(request.resolver_match.func.registry, PoolRunner(request))
 
-    watchers: list[asyncio.Task[None]] = []
-
-    def watch() -> None:
-        watchers.append(asyncio.create_task(_watch_for_disconnect(receive, responder)))
-
+    watcher = _DisconnectWatcher(receive, responder)
     try:
-        await _send_reply(await responder.respond(refusal, on_wait=watch), send)
+        await _send_reply(await responder.respond(refusal, on_wait=watcher.start), send)
     except OSError:  # How some servers say that the client has gone.
         responder.disconnected()
     except asyncio.CancelledError:
         responder.disconnected()
         raise
     finally:
-        for watcher in watchers:
-            watcher.cancel()
+        watcher.stop()
 
 
-async def _watch_for_disconnect(receive: Receive, responder: Responder) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    responder.disconnected()
+class _DisconnectWatcher:
+    __slots__ = ("_receive", "_responder", "_task")
+
+    def __init__(self, receive: Receive, responder: Responder) -> None:
+        self._receive, self._responder = receive, responder
+        self._task: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        self._task = asyncio.create_task(self._watch())
+
+    def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+            self._task = None  # It refers back to this, so both would wait for the collector.
+
+    async def _watch(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self._responder.disconnected()
 
 
 async def _read_body(request: ASGIRequest, receive: Receive) -> bytes | None:

@@ -21,7 +21,6 @@ from django.db import OperationalError, connections, models, router, transaction
 from django.db.backends.signals import connection_created
 from django.dispatch import receiver
 
-from mcp_tools.models import compiled
 from mcp_tools.threads.pool import Pool, is_pool_thread
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -34,7 +33,6 @@ logger = logging.getLogger("mcp_tools")
 
 # SQLite's waiters poll with growing pauses. Threads of one process can simply take turns.
 _turns: defaultdict[str, threading.RLock] = defaultdict(threading.RLock)
-_unwritten: defaultdict[str, list[models.Model]] = defaultdict(list)
 
 
 class Locked(OperationalError):
@@ -58,24 +56,8 @@ def writing(model: type[models.Model], patience: float = PATIENCE) -> AbstractCo
     return _atomic(connection, lambda: time.monotonic() > deadline)
 
 
-def insert_without_waiting(row: models.Model) -> None:
-    """Save a row now or, if a slow tool has the lock, as soon as it is free. Never raises."""
-    try:
-        connection = connections[router.db_for_write(type(row), instance=row)]
-        if connection.vendor != "sqlite" or connection.in_atomic_block:
-            compiled.insert(row, connection.alias)
-            return
-        _unwritten[connection.alias].append(row)
-        try:
-            _share_a_commit(row, connection.alias, give_up=lambda: True)
-        except Locked:
-            _backlog().submit(_share_a_commit, row, connection.alias, give_up=lambda: False)
-    except Exception:
-        logger.exception("Could not write the row %r.", row)
-
-
 def write_without_waiting(row: models.Model, write: Callable[[], Any], patience: float = 0) -> None:
-    """As insert_without_waiting(), for a write that is more than one insert."""
+    """Write now or, if a slow tool has the lock, as soon as it is free. Never raises."""
     try:
         with writing(type(row), patience):
             write()
@@ -116,38 +98,6 @@ class QueuedModel(models.Model):
 
     save = _queued(models.Model.save)
     delete = _queued(models.Model.delete)
-
-
-def _share_a_commit(row: models.Model, using: str, give_up: Callable[[], bool]) -> None:
-    """Whoever gets the turn writes every row that waits, as a commit costs far more than a row."""
-    unwritten, turn = _unwritten[using], _take_turn(using, give_up)
-    try:
-        if row in unwritten:
-            rows = unwritten[:]
-            _insert_all(rows, connections[using], give_up)
-            del unwritten[: len(rows)]
-    finally:
-        turn.release()
-
-
-def _insert_all(rows: list[models.Model], connection: Any, give_up: Callable[[], bool]) -> None:
-    """Raises Locked if it wrote nothing. A row that cannot be written costs no other its place."""
-    committed: list[models.Model] = []
-    try:
-        with _atomic(connection, give_up):
-            connection.on_commit(lambda: committed.extend(rows))
-            for row in rows:
-                compiled.insert(row, connection.alias)
-    except Exception as error:
-        if committed:
-            logger.exception("A hook failed after the rows %r were written.", rows)
-        elif isinstance(error, Locked):
-            raise
-        elif len(rows) == 1:
-            logger.exception("Could not write the row %r.", rows[0])
-        else:
-            for row in rows:
-                _insert_all([row], connection, give_up=lambda: False)
 
 
 @contextmanager

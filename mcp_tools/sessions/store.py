@@ -16,7 +16,7 @@ from mcp_tools.calls.callers import Caller
 from mcp_tools.calls.redaction import bounded, storable
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.registry import Registry
-from mcp_tools.models import Session, compiled
+from mcp_tools.models import Session, shared
 from mcp_tools.models.base import BATCH_SIZE, digest, primary, touch
 from mcp_tools.models.credentials import key_of, withdrawn
 from mcp_tools.protocol.errors import InvalidRequest
@@ -49,7 +49,7 @@ def create(caller: Caller) -> str:
 
 def find(session_id: str, registry: Registry, request: HttpRequest) -> Session:
     """To anyone but its owner, a session does not exist."""
-    session, now = compiled.find(Session, "digest", digest(session_id)), timezone.now()
+    session, now = shared.find(Session, digest(session_id), request), timezone.now()
     owner = (registry.key, _owner(request.user))
     if session is None or session.expires_at <= now or (session.registry, session.user_id) != owner:
         raise InvalidRequest("The session has ended. Send initialize again.", status=404)

@@ -4,7 +4,7 @@ import pytest
 from django.db.models.signals import post_save
 from django.utils import timezone
 
-from mcp_tools.models import AccessToken, Session, ToolCall, compiled
+from mcp_tools.models import AccessToken, ToolCall, compiled
 
 
 def values_of(row):
@@ -17,15 +17,16 @@ def test_a_lookup_gives_what_select_related_does(
     clerk, boss, settings, django_assert_num_queries, use_tz
 ):
     settings.USE_TZ = use_tz
+    lookup = compiled.lookup(AccessToken, "digest", "user", "default")
     for user in (clerk, boss):
         limits = {"tools": ["a", "é"], "read_only": user is boss, "expires_at": timezone.now()}
         token, _ = AccessToken.objects.issue(user, "100%s", **limits)
         expected = AccessToken.objects.select_related("user").get(pk=token.pk)
         with django_assert_num_queries(1):
-            found = compiled.find(AccessToken, "digest", token.digest, related="user")
+            (found,) = lookup.find_all([token.digest])
             assert values_of(found) == values_of(expected)
             assert values_of(found.user) == values_of(expected.user)
-    assert compiled.find(AccessToken, "digest", "' OR 1=1 --", related="user") is None
+    assert lookup.find_all(["' OR 1=1 --"]) == [None]
 
 
 def test_an_insert_stores_and_announces_the_row_as_save_does(clerk):
@@ -45,9 +46,3 @@ def test_an_insert_stores_and_announces_the_row_as_save_does(clerk):
     assert stored == rows and saved == [(row.pk, True) for row in stored]
     for name in ("tool", "user", "arguments", "started_at", "token"):
         assert [getattr(row, name) for row in stored] == [getattr(row, name) for row in rows]
-
-
-def test_an_insert_leaves_a_database_default_to_the_database(db):
-    session = Session(digest="d", expires_at=timezone.now())
-    compiled.insert(session)
-    assert session.credential == Session.objects.get().credential == ""

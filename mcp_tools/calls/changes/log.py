@@ -52,6 +52,10 @@ class ChangeLog:
         self._abandoned: ToolCall | None = None
         self._lock = threading.Lock()
 
+    @property
+    def is_empty(self) -> bool:
+        return self._all.is_empty
+
     @contextmanager
     def recording(self) -> Iterator[None]:
         try:

@@ -1,0 +1,179 @@
+"""Under MCPRouter, simultaneous requests share queries, and each still gets its own answer."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from django.db.backends.utils import CursorWrapper
+from django.db.models.signals import post_save
+from django.utils import timezone
+
+from mcp_tools import Context, Hint
+from mcp_tools.calls.audit import Record
+from mcp_tools.models import AccessToken, ToolCall
+from mcp_tools.threads import batching
+from tests.site.desk.models import Member
+from tests.support.http import InProcess, Routed
+from tests.support.sites import eventually
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+LOOKUP, INSERT = 'SELECT "mcp_tools_accesstoken"', 'INSERT INTO "mcp_tools_toolcall"'
+
+
+class Traffic:
+    """Holds back the result of one statement, so that other requests pile up behind it."""
+
+    def __init__(self, monkeypatch, threads):
+        self.statements, self.joined, self.threads = [], [], threads
+        self.held, self.is_holding, self.may_go = None, threading.Event(), threading.Event()
+        execute, join = CursorWrapper.execute, batching.Batcher._join
+
+        def noted(cursor, sql, params=None):
+            self.statements.append(sql)
+            cursor.sql = sql
+            return execute(cursor, sql, params)
+
+        def close_and_hold(cursor, *error):
+            cursor.close()
+            is_held = self.held and getattr(cursor, "sql", "").startswith(self.held)
+            if is_held and not self.is_holding.is_set():
+                self.is_holding.set()
+                self.may_go.wait(45)
+
+        def counted(batcher, item):
+            place = join(batcher, item)
+            self.joined.append(LOOKUP if isinstance(item, str) else INSERT)
+            return place
+
+        monkeypatch.setattr(CursorWrapper, "execute", noted)
+        monkeypatch.setattr(CursorWrapper, "__exit__", close_and_hold)
+        monkeypatch.setattr(batching.Batcher, "_join", counted)
+        monkeypatch.setattr(batching, "PATIENCE", 45)
+
+    def hold(self, statement, request):
+        self.held = statement
+        first = self.threads.submit(request)
+        assert self.is_holding.wait(45)
+        return first
+
+    def pile_up(self, requests):
+        waiting = [self.threads.submit(each) for each in requests]
+        eventually(lambda: self.joined.count(self.held) == 1 + len(requests))
+        return waiting
+
+    def count(self, statement):
+        return sum(sql.startswith(statement) for sql in self.statements)
+
+
+@pytest.fixture
+def traffic(monkeypatch, declare):
+    @declare
+    async def who_async(ctx: Context, number: int = 0) -> str:
+        return name_of(ctx.user.get_username())
+
+    @declare(annotations=Hint.READ_ONLY)
+    def who_sync(ctx: Context, number: int = 0) -> str:
+        return name_of(ctx.user.get_username())
+
+    with ThreadPoolExecutor(8) as threads:
+        traffic = Traffic(monkeypatch, threads)
+        yield traffic
+        traffic.may_go.set()
+
+
+def name_of(email):
+    return email.partition("@")[0]
+
+
+def client_of(name, kind=Routed):
+    _, secret = AccessToken.objects.issue(Member.objects.make(name), last_used_at=timezone.now())
+    return kind(token=secret)
+
+
+def calling(client, tool="who_async", **arguments):
+    return lambda: client.text(tool, **arguments)
+
+
+def test_each_caller_in_a_shared_lookup_is_who_their_token_says(traffic, configure):
+    configure(AUDIT="off")
+    ann, bob, stranger = client_of("ann"), client_of("bob"), Routed(token="mcp_made-up")
+    traffic.hold(LOOKUP, calling(ann))
+    *known, unknown = traffic.pile_up(
+        [calling(bob), calling(ann), calling(bob), lambda: stranger.send("tools/list").status]
+    )
+    traffic.may_go.set()
+    assert [each.result() for each in known] == ["bob", "ann", "bob"]
+    assert unknown.result() == 401
+    assert traffic.count(LOOKUP) == 2
+
+
+def test_a_lookup_that_began_before_a_revocation_serves_no_later_request(traffic):
+    ann = client_of("ann")
+    earlier = traffic.hold(LOOKUP, lambda: ann.send("tools/list").status)
+    AccessToken.objects.update(revoked_at=timezone.now())
+    (later,) = traffic.pile_up([lambda: ann.send("tools/list").status])
+    traffic.may_go.set()
+    assert (earlier.result(), later.result()) == (200, 401)
+
+
+def test_a_stuck_lookup_holds_up_no_other_for_long(traffic, monkeypatch):
+    monkeypatch.setattr(batching, "PATIENCE", 0.01)
+    ann, bob = client_of("ann"), client_of("bob")
+    stuck = traffic.hold(LOOKUP, lambda: ann.send("tools/list").status)
+    assert bob.text("who_async") == "bob" and not stuck.done()
+
+
+@pytest.mark.parametrize("tool", ["who_async", "who_sync"])
+def test_calls_that_end_together_share_an_insert_and_reply_only_after_it(traffic, tool):
+    clients = [client_of(f"user{number}") for number in range(6)]
+    calls = [calling(client, tool, number=number) for number, client in enumerate(clients)]
+    replies = [traffic.hold(INSERT, calls[0])]
+    # Each at its own time, so that no lookup is shared and each thread has a connection.
+    for count, call in enumerate(calls[1:], 2):
+        replies.append(traffic.threads.submit(call))
+        eventually(lambda count=count: traffic.joined.count(INSERT) == count)
+    assert not any(each.done() for each in replies)
+    traffic.may_go.set()
+    assert [each.result() for each in replies] == [f"user{number}" for number in range(6)]
+    stored = {name_of(row.username): row.arguments for row in ToolCall.objects.filter(outcome="ok")}
+    assert stored == {f"user{number}": {"number": number} for number in range(6)}
+    assert traffic.count(INSERT) == 2
+
+
+def test_a_row_that_cannot_be_written_takes_no_other_with_it(traffic, monkeypatch, caplog):
+    make_row = Record._row
+
+    def spoiling(*arguments):
+        row = make_row(*arguments)
+        row.tool = None if name_of(row.username) == "bad" else row.tool
+        return row
+
+    monkeypatch.setattr(Record, "_row", spoiling)
+    first, *others = (calling(client_of(name)) for name in ("first", "ann", "bad", "bob"))
+    traffic.hold(INSERT, first)
+    replies = traffic.pile_up(others)
+    traffic.may_go.set()
+    assert [each.result() for each in replies] == ["ann", "bad", "bob"]
+    stored = sorted(name_of(row.username) for row in ToolCall.objects.all())
+    assert stored == ["ann", "bob", "first"]
+    assert caplog.text.count("Could not write the row") == 1
+
+
+def test_a_receiver_still_hears_of_each_row(traffic):
+    saved = []
+
+    def note(instance, **kwargs):
+        saved.append((instance.pk, name_of(instance.username)))
+
+    post_save.connect(note, ToolCall)
+    try:
+        client_of("ann").text("who_async")
+    finally:
+        post_save.disconnect(note, ToolCall)
+    assert saved == [(ToolCall.objects.get().pk, "ann")]
+
+
+def test_requests_that_pass_through_middleware_share_nothing(traffic):
+    assert client_of("ann", InProcess).text("who_sync") == "ann"
+    assert traffic.joined == [] and ToolCall.objects.count() == 1
