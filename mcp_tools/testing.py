@@ -16,8 +16,8 @@ from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.protocol.revisions import LATEST, get_revision
 from mcp_tools.server.call_tools import MAX_WAIT
-from mcp_tools.server.following import name_of
 from mcp_tools.server.local import LocalTransport
+from mcp_tools.server.own_tools import name_in
 from mcp_tools.site.requests import make_request
 from mcp_tools.stored import approvals, lifecycle, worker
 
@@ -65,7 +65,7 @@ class MCPClient:
 
     def finish(self, call_id: str) -> mcp_types.CallToolResult:
         """Run a stored call here and now, as far as it can go, and give what check_call would."""
-        check_call = name_of(self.registry, "check_call")
+        check_call = name_in(self.registry, "check_call")
         questions: list[JSON] = []
         while True:
             worker.run(call_id)

@@ -18,8 +18,18 @@ from benchmarks.processes import Server, serve
 from benchmarks.sites import Site, open_site
 
 PACKAGES = [
-    *("django-mcp-tools", "mcp", "fastmcp", "aiohttp-tiny-mcp", "django-mcpz"),
-    *("django", "pydantic", "psycopg", "uvicorn", "uvloop", "daphne", "aiohttp"),
+    "django-mcp-tools",
+    "mcp",
+    "fastmcp",
+    "aiohttp-tiny-mcp",
+    "django-mcpz",
+    "django",
+    "pydantic",
+    "psycopg",
+    "uvicorn",
+    "uvloop",
+    "daphne",
+    "aiohttp",
 ]
 
 

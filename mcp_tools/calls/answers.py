@@ -6,10 +6,10 @@ the next time it runs, say with another amount, the user is asked again.
 
 import secrets
 from contextlib import nullcontext
-from functools import cached_property
 from typing import Any
 
 from django.db import IntegrityError, connections, router, transaction
+from django.utils.functional import cached_property
 from pydantic import ValidationError
 
 from mcp_tools.calls import limits
@@ -22,6 +22,7 @@ from mcp_tools.models import SpentState
 from mcp_tools.models.base import primary
 from mcp_tools.protocol import JSON, downgrades
 from mcp_tools.protocol.errors import InvalidParams, MissingCapability
+from mcp_tools.protocol.revisions import Revision
 
 MAX_ROUNDS = 25
 MAX_REWORDINGS = 3
@@ -106,16 +107,13 @@ class Answers:
     def missing_capability(self, caller: Caller, question: Question) -> JSON | None:
         name, revision = question.method.partition("/")[0], caller.revision
         declared = caller.client.capabilities.get(name)
-        able = isinstance(declared, dict) and (caller.can_stream or not revision.has_sessions)
+        is_offered = isinstance(declared, dict) and (caller.can_stream or not revision.has_sessions)
         if name != "elicitation":
-            return None if able else {name: {}}
+            return None if is_offered else {name: {}}
         mode = question.params.get("mode", "form")
-        able = able and mode in revision.elicitation_modes
-        if mode == "url":
-            return None if able and "url" in (declared or {}) else {name: {"url": {}}}
-        able = able and ("form" in (declared or {}) or "url" not in (declared or {}))
-        able = able and downgrades.form(question.params["requestedSchema"], revision) is not None
-        return None if able else {name: {"form": {}}}
+        if is_offered and _can_elicit(mode, question.params, declared or {}, revision):
+            return None
+        return {name: {mode: {}}}
 
     def pose(self, caller: Caller, pending: Pending) -> dict[str, JSON]:
         """Begin a round: the requests to put to the client, by key."""
@@ -158,6 +156,15 @@ class Answers:
 
     def refund(self) -> None:
         primary(SpentState).filter(nonce=self.id).delete()
+
+
+def _can_elicit(mode: str, params: JSON, declared: JSON, revision: Revision) -> bool:
+    if mode not in revision.elicitation_modes:
+        return False
+    if mode == "url":
+        return "url" in declared
+    has_forms = "form" in declared or "url" not in declared  # Naming no mode means forms.
+    return has_forms and downgrades.form(params["requestedSchema"], revision) is not None
 
 
 def _spent_lifetime() -> float:

@@ -18,8 +18,7 @@ from mcp_tools.conf import READ_SCOPE, WRITE_SCOPE, get_settings
 from mcp_tools.declarations.context import Context, Link
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.models import AccessToken, Session
-from mcp_tools.models.base import primary
-from mcp_tools.models.credentials import is_oauth_token
+from mcp_tools.models.credentials import successor_of
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import InsufficientScope
 from mcp_tools.protocol.revisions import Revision
@@ -67,7 +66,7 @@ class Caller:
         request: Any = copy.copy(self.request)
         try:
             request.user = _reloaded(request.user)
-            request.auth = _reloaded(self._successor() or self.auth)
+            request.auth = _reloaded(successor_of(self.auth, self.checked_at) or self.auth)
         except ObjectDoesNotExist:
             return None
         user = request.user
@@ -82,22 +81,7 @@ class Caller:
 
     def require_scope(self, *, write: bool = False) -> None:
         if not self.has_scope(write=write):
-            raise InsufficientScope(*((READ_SCOPE, WRITE_SCOPE) if write else (READ_SCOPE,)))
-
-    def _successor(self) -> Any:
-        """The OAuth token that has taken this one's place: a refresh deletes the old one."""
-        if not is_oauth_token(self.auth):
-            return None
-        if family := getattr(self.auth, "token_family", None):
-            return primary(type(self.auth)).filter(refresh_token__token_family=family).first()
-        # Another authenticator than ours has not noted the family.
-        tokens = primary(type(self.auth)).filter(
-            user=self.auth.user_id,
-            application=self.auth.application_id,
-            source_refresh_token__isnull=False,
-            created__gte=self.checked_at,
-        )
-        return tokens.first()
+            raise InsufficientScope([READ_SCOPE, WRITE_SCOPE] if write else [READ_SCOPE])
 
 
 def set_user(request: Any, user: Any, auth: Any) -> None:

@@ -90,19 +90,15 @@ class _Core:
         encoded, schema = ready_result(result), self._contract.output_schema
         structured = encoded.get("structuredContent")
         is_new = not self._original or structured != self._original.get("structuredContent")
-        is_a_copy = (
-            not (schema or is_new) and isinstance(structured, dict) and [*structured] == ["result"]
-        )
-        if is_a_copy and encoded["content"] != self._original["content"]:
-            # That is only the text over again, and must not give away what was cut from it.
+        if schema:
+            is_checked = is_new and not result.is_error
+            if is_checked and (problems := raw_validator(schema)(structured)):
+                raise TypeError(f"CALL_MIDDLEWARE broke the tool's output schema: {problems[0]}")
+            return encoded
+        repeats_text = isinstance(structured, dict) and structured.keys() == {"result"}
+        if repeats_text and not is_new and encoded["content"] != self._original["content"]:
+            # It must not give away what the middleware has cut from the text.
             return ready_result(result.model_copy(update={"structured_content": None}))
-        if (
-            schema
-            and is_new
-            and not result.is_error
-            and (problems := raw_validator(schema)(structured))
-        ):
-            raise TypeError(f"CALL_MIDDLEWARE broke the tool's output schema: {problems[0]}")
         return encoded
 
     def _handler(self, call: Call) -> Callable[[], Any]:

@@ -3,9 +3,10 @@
 import asyncio
 import enum
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
+
+from django.utils.functional import cached_property
 
 from mcp_tools.calls.answers import Answers
 from mcp_tools.calls.callers import Caller
@@ -35,11 +36,14 @@ class CallState:
     is_rehearsing = False
 
     def __init__(self) -> None:
-        self.answers = Answers()
         self.stopped: Stop | None = None
         self._is_settled = False
         self._lock = threading.RLock()
-        self._interruptible: list[asyncio.Task[Any]] = []
+        self.blocks: list[Interruptible] = []  # Those that are open.
+
+    @cached_property
+    def answers(self) -> Answers:
+        return Answers()
 
     @property
     def cancelled(self) -> bool:
@@ -51,9 +55,8 @@ class CallState:
             if self._is_settled or self.stopped:
                 return False
             self.stopped = reason
-        for task in self._interruptible.copy():
-            with suppress(RuntimeError):  # Its loop has closed.
-                task.get_loop().call_soon_threadsafe(self._interrupt, task)
+        for block in self.blocks.copy():
+            block.interrupt()
         return True
 
     def settle(self) -> None:
@@ -63,30 +66,9 @@ class CallState:
                 raise Stopped
             self._is_settled = True
 
-    @contextmanager
-    def interruptible(self) -> Iterator[None]:
+    def interruptible(self) -> "Interruptible":
         """For async code: stopping the call cancels what this block awaits, and raises Stopped."""
-        task = asyncio.current_task()
-        assert task is not None
-
-        self._interruptible.append(task)
-        try:
-            if self.stopped:
-                raise Stopped
-            yield
-        except asyncio.CancelledError:
-            if not task.cancelling():  # Nobody aimed it at this task, so it is the code's own.
-                raise
-            if self.stop(Stop.CANCELLED) or not self.stopped:  # The server did, as it shuts down.
-                raise
-            task.uncancel()
-            raise Stopped from None
-        finally:
-            self._interruptible.remove(task)
-
-    def _interrupt(self, task: asyncio.Task[Any]) -> None:
-        if task in self._interruptible:  # Or it has moved on to what must not be cancelled.
-            task.cancel()
+        return Interruptible(self)
 
     def can_ask(self, question: Question) -> bool:
         return self.answers.missing_capability(self.caller, question) is None
@@ -109,3 +91,40 @@ class CallState:
 
     def log(self, level: str, data: Any) -> None:
         pass
+
+
+class Interruptible:
+    """Not a generator, which would add a frame to what every idle stream keeps."""
+
+    __slots__ = ("_state", "_task")
+
+    def __init__(self, state: CallState) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        self._state, self._task = state, task
+
+    def __enter__(self) -> None:
+        self._state.blocks.append(self)  # First, so that a stop after the look below finds it.
+        if self._state.stopped:
+            self._state.blocks.remove(self)
+            raise Stopped
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        state, task = self._state, self._task
+        state.blocks.remove(self)
+        # If nobody aimed it at this task, it is the code's own.
+        if isinstance(error, asyncio.CancelledError) and task.cancelling():
+            if not state.stopped:  # The server cancelled the task, as it shuts down.
+                state.stop(Stop.CANCELLED)
+                return
+            task.uncancel()
+            raise Stopped from None
+
+    def interrupt(self) -> None:
+        """From any thread."""
+        with suppress(RuntimeError):  # Its loop has closed.
+            self._task.get_loop().call_soon_threadsafe(self._cancel)
+
+    def _cancel(self) -> None:
+        if self in self._state.blocks:  # Or the task has moved on to what must not be cancelled.
+            self._task.cancel()

@@ -95,7 +95,6 @@ class Responder:
         finally:  # Even if the server cancels this, as the work may run on.
             if not task.done():
                 shutdown.register(self._shut_down)
-                task.add_done_callback(lambda task: shutdown.unregister(self._shut_down))
         if on_wait and not task.done():
             on_wait()
         outbox = self._outbox
@@ -157,6 +156,7 @@ class Responder:
             raise as_protocol_error(error, self._request.path) from None
         finally:
             self._outbox.close()
+            shutdown.unregister(self._shut_down)
 
     async def _get(self) -> bytes | None:
         if not self._can_stream:

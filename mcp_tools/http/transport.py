@@ -33,7 +33,7 @@ class HTTPTransport(Transport):
         self.can_stream = can_stream
         self.is_authenticated = False  # Whether that is done already, for the first round.
         self.new_session_id: str | None = None
-        self._message, self._header = message, partial(_get_header, request)
+        self._message, self._meta = message, request.META
         self._version = self._header("MCP-Protocol-Version") or None
         is_initialize = message is not None and message.method == "initialize"
         self._claimed = claimed_version(message)
@@ -89,7 +89,6 @@ class HTTPTransport(Transport):
             check_standard_headers(message, self._header)
         return self.stateless_caller(request, message, self._version or self._claimed or "")
 
-
-def _get_header(request: HttpRequest, name: str) -> str | None:
-    value: str | None = request.META.get(_meta_key(name))
-    return value and value.strip(" \t")
+    def _header(self, name: str) -> str | None:
+        value: str | None = self._meta.get(_meta_key(name))
+        return value and value.strip(" \t")

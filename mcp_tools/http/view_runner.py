@@ -9,7 +9,7 @@ import inspect
 import operator
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from contextvars import Context, copy_context
 from functools import cache
 from typing import Any, TypeVar
@@ -21,7 +21,6 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.http import HttpRequest
 from django.utils.module_loading import import_string
 
-from mcp_tools.calls.state import CallState
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.server.runners import Place, PoolRunner, Runner, Work
 from mcp_tools.site.handler import Errand, describe
@@ -65,7 +64,7 @@ class ViewRunner(PoolRunner):
 
     async def run(self, work: Work[T], *, queued: bool = False) -> T:
         if queued:
-            await self._rest()
+            await self.rest()
         if self.is_at_rest:
             return await super().run(work, queued=queued)
         result: T = await _on_request_thread(self._on_thread, work)
@@ -80,11 +79,7 @@ class ViewRunner(PoolRunner):
 
     lend_thread = Runner.lend_thread  # It has the request's own.
 
-    async def wait(self, wait: Callable[[], Awaitable[T]], state: CallState) -> T:
-        await self._rest()
-        return await super().wait(wait, state)
-
-    async def _rest(self) -> None:
+    async def rest(self) -> None:
         if not self.is_at_rest:
             await sync_to_async(close_connections)()
             self._at_rest.set_result(None)

@@ -6,8 +6,8 @@ import time
 
 from mcp_tools.models.stored import Status
 from mcp_tools.protocol import JSON
-from mcp_tools.server.following import name_of
 from mcp_tools.server.local import LocalTransport
+from mcp_tools.server.own_tools import name_in
 from mcp_tools.server.stored_calls import describe
 from mcp_tools.stored import lifecycle, recovery
 from mcp_tools.stored.display import visible
@@ -19,7 +19,7 @@ def follow(transport: LocalTransport, result: JSON) -> JSON:
     """The tool's own result, or the call's status if it has to wait for approval."""
     if (call_id := _stored_id(result)) is None:
         return result
-    check = {"name": name_of(transport.registry, "check_call"), "arguments": {"call_id": call_id}}
+    check = {"name": name_in(transport.registry, "check_call"), "arguments": {"call_id": call_id}}
     while True:
         status = _wait_for_worker(call_id)
         result = transport.send("tools/call", check)  # It asks any question that is open.

@@ -58,7 +58,7 @@ class Unauthenticated(InvalidRequest):
 class InsufficientScope(InvalidRequest):
     status = 403
 
-    def __init__(self, *scopes: str) -> None:
+    def __init__(self, scopes: list[str]) -> None:
         super().__init__(f"This request needs the scope {scopes[-1]}.")
         self.scopes = scopes
 

@@ -11,9 +11,19 @@ from mcp_tools.protocol import JSON
 
 ALL_TYPES = frozenset({"array", "boolean", "integer", "null", "number", "object", "string"})
 
+# Keywords whose value is one schema, a list of them, or a mapping of names to them.
 _ONE = {
-    *("additionalProperties", "contains", "contentSchema", "else", "if", "items", "not"),
-    *("propertyNames", "then", "unevaluatedItems", "unevaluatedProperties"),
+    "additionalProperties",
+    "contains",
+    "contentSchema",
+    "else",
+    "if",
+    "items",
+    "not",
+    "propertyNames",
+    "then",
+    "unevaluatedItems",
+    "unevaluatedProperties",
 }
 _MANY = {"allOf", "anyOf", "oneOf", "prefixItems"}
 _NAMED = {"$defs", "definitions", "dependentSchemas", "patternProperties", "properties"}
@@ -67,8 +77,15 @@ def subschemas(schema: JSON) -> Iterator[JSON]:
     """The schema itself and every schema inside it."""
     yield schema
     for key, value in schema.items():
-        named = value.values() if key in _NAMED else ()
-        for child in [value] if key in _ONE else value if key in _MANY else named:
+        if key in _ONE:
+            children = [value]
+        elif key in _MANY:
+            children = value
+        elif key in _NAMED:
+            children = value.values()
+        else:
+            continue
+        for child in children:
             if isinstance(child, dict):
                 yield from subschemas(child)
 

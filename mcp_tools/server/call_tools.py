@@ -14,9 +14,9 @@ from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.results import error_result
 from mcp_tools.declarations.tools import Tool
 from mcp_tools.exceptions import ToolError
-from mcp_tools.models.tool_settings import INHERITED
 from mcp_tools.protocol import JSON
 from mcp_tools.server import following
+from mcp_tools.server.own_tools import entry_for, name_in
 
 if TYPE_CHECKING:
     from mcp_tools.server.request import MCPRequest
@@ -52,7 +52,7 @@ _HINTS: dict[Callable[..., Any], Any] = {
 
 
 def entries(registry: Registry) -> list[Entry]:
-    return [_entry(each, following.name_of(registry, each.__name__)) for each in _HINTS]
+    return [_entry(each, name_in(registry, each.__name__)) for each in _HINTS]
 
 
 def find(registry: Registry, name: str) -> Entry | None:
@@ -75,4 +75,4 @@ def call(request: "MCPRequest", entry: Entry, arguments: JSON) -> JSON:
 @cache
 def _entry(function: Callable[..., Any], name: str) -> Entry:
     tool = Tool(handler=Function(function), name=name, annotations=_HINTS[function])
-    return Entry("", tool, INHERITED)
+    return entry_for("", tool)

@@ -7,7 +7,6 @@ from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from django.utils.translation import get_language
-from mcp_types import SERVER_INFO_META_KEY
 
 from mcp_tools.calls import limits
 from mcp_tools.calls.access import Gate
@@ -25,6 +24,7 @@ from mcp_tools.protocol.numbers import decode
 from mcp_tools.protocol.revisions import REVISIONS
 from mcp_tools.protocol.tasks import EXTENSION
 from mcp_tools.server import call_tools, following, tasks
+from mcp_tools.server.responses import server_info
 from mcp_tools.server.streams import Stream
 from mcp_tools.sessions import cancellation, store, subscriptions
 from mcp_tools.stored.submission import Submission
@@ -34,13 +34,6 @@ if TYPE_CHECKING:
 
 Run = ToolRun | Read
 Step = JSON | Listing | Run | Stream
-
-# Lists differ by user and change at the flip of a switch, so clients should not keep them.
-_CACHE_HINTS = {"ttlMs": 0, "cacheScope": "private"}
-_CACHEABLE = {
-    *("server/discover", "tools/list", "prompts/list"),
-    *("resources/list", "resources/templates/list", "resources/read"),
-}
 
 
 def dispatch(request: "MCPRequest") -> Step:
@@ -67,21 +60,6 @@ def listen_to_session(request: "MCPRequest") -> Stream:
     return Stream.of_session(request.caller, request.outbox)
 
 
-def common_fields(caller: Caller, method: str, *, complete: bool = True) -> JSON:
-    """What the stateless revision adds to each result."""
-    if caller.revision.has_sessions:
-        return {}
-    return {
-        "resultType": "complete" if complete else "input_required",
-        "_meta": {SERVER_INFO_META_KEY: _server_info(caller)},
-        **(_CACHE_HINTS if complete and method in _CACHEABLE else {}),
-    }
-
-
-def _server_info(caller: Caller) -> JSON:
-    return {"name": caller.registry.name, "version": caller.registry.version}
-
-
 def _introduction(caller: Caller) -> JSON:
     changes = {"listChanged": True} if caller.can_stream else {}
     capabilities: JSON = {"tools": changes}
@@ -93,17 +71,16 @@ def _introduction(caller: Caller) -> JSON:
         capabilities.update(resources={**changes, "subscribe": caller.can_stream}, completions={})
     if caller.revision.has_tasks:  # Always, as staff may require approval of any tool.
         capabilities["extensions"] = {EXTENSION: {}}
-    instructions = caller.registry.instructions
-    return {
-        "capabilities": capabilities,
-        **({"instructions": instructions} if instructions else {}),
-    }
+    introduction: JSON = {"capabilities": capabilities}
+    if instructions := caller.registry.instructions:
+        introduction["instructions"] = instructions
+    return introduction
 
 
 def _initialize(request: "MCPRequest", params: JSON) -> JSON:
     caller = request.caller
     request.transport.open_session(caller)
-    greeting = {"protocolVersion": caller.revision.name, "serverInfo": _server_info(caller)}
+    greeting = {"protocolVersion": caller.revision.name, "serverInfo": server_info(caller)}
     return {**greeting, **_introduction(caller)}
 
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from mcp_tools.calls.callers import Caller
 from mcp_tools.declarations.questions import Question
-from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.results import data_result, error_result
 from mcp_tools.exceptions import ToolError
 from mcp_tools.models import StoredCall
@@ -19,6 +18,7 @@ from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import quoted
 from mcp_tools.protocol.tasks import has_tasks
 from mcp_tools.server import tasks
+from mcp_tools.server.own_tools import name_in
 from mcp_tools.server.stored_calls import describe, find_own
 from mcp_tools.stored import lifecycle
 
@@ -60,14 +60,9 @@ def reply_to_call(request: "MCPRequest", call: StoredCall) -> JSON:
 def cancel(call_id: str, request: "MCPRequest") -> JSON:
     call = lifecycle.cancel(_find(request.caller, call_id), "The client cancelled the call.")
     if call.status != Status.CANCELLED:
-        check = name_of(request.caller.registry, "check_call")
+        check = name_in(request.caller.registry, "check_call")
         return error_result(f"The call had already ended. Call {check} to see how.")
     return data_result({"call_id": call.pk, "status": "cancelled", "message": call.message})
-
-
-def name_of(registry: Registry, name: str) -> str:
-    """Of one of our two tools. The project's own tool keeps its name."""
-    return f"mcp_{name}" if name in registry.tools else name
 
 
 class Wait:
@@ -114,6 +109,6 @@ def _ask(request: "MCPRequest", questions: dict[str, JSON]) -> dict[str, JSON]:
 
 def _status(caller: Caller, call: StoredCall) -> JSON:
     status = _STATUSES[call.status]
-    advice = _ADVICE[status].format(check=name_of(caller.registry, "check_call"))
+    advice = _ADVICE[status].format(check=name_in(caller.registry, "check_call"))
     message = f"{describe(call)} {advice} Do not call {call.tool} again for this."
     return data_result({"call_id": call.pk, "status": status, "message": message})

@@ -1,3 +1,5 @@
+from collections.abc import Awaitable
+
 from mcp_tools.threads.alarms import Alarm
 
 # What one request may send ahead of its response. Counting what was sent, not what is unread,
@@ -44,9 +46,10 @@ class Outbox:
         del self._messages[: len(taken)]
         return taken
 
-    async def wait(self, timeout: float, *, until_open: bool = False) -> None:
+    def wait(self, timeout: float, *, until_open: bool = False) -> Awaitable[None]:
         """Until there is something to send, or the time is up."""
         self._alarm = self._alarm or Alarm()
         self._alarm.set()  # First, so that a message added after the look below rings.
-        if not (self._messages or self.is_closed or (until_open and self.is_open)):
-            await self._alarm.sleep(timeout)
+        if self._messages or self.is_closed or (until_open and self.is_open):
+            self._alarm.ring()
+        return self._alarm.sleep(timeout)

@@ -21,12 +21,12 @@ from mcp_tools.conf import get_settings
 from mcp_tools.declarations.questions import Pending
 from mcp_tools.declarations.results import error_result
 from mcp_tools.declarations.tools import Declaration, Tool
-from mcp_tools.protocol import JSON, downgrades
+from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import MCPError, Unavailable
 from mcp_tools.protocol.headers import TARGETS
-from mcp_tools.protocol.messages import Listing, Request, encode_result
-from mcp_tools.server import request_state, shutdown
-from mcp_tools.server.dispatch import Run, Step, common_fields, dispatch
+from mcp_tools.protocol.messages import Listing, Request
+from mcp_tools.server import request_state, responses, shutdown
+from mcp_tools.server.dispatch import Run, Step, dispatch
 from mcp_tools.server.following import Later
 from mcp_tools.server.outbox import Outbox
 from mcp_tools.server.progress import Reporter
@@ -38,6 +38,7 @@ from mcp_tools.sessions.cancellation import Watch
 from mcp_tools.threads import pool
 from mcp_tools.threads.timers import Timer
 
+A = TypeVar("A")
 T = TypeVar("T")
 
 STOP_GRACE = 1  # Seconds that a stopped handler has to end, before its row is written for it.
@@ -114,11 +115,10 @@ class MCPRequest(CallState):
                 questions = self.answers.pose(self.caller, pending)
             if (ask := self.transport.asker(self.caller, self.outbox)) is None:
                 state = request_state.seal(self.answers, self.caller, self.message)
-                result = {"inputRequests": questions, "requestState": state}
-                return self._encode(result, complete=False)
+                return self._encode(responses.input_required(questions, state))
             try:
                 with limits.question_slot(self.caller.identity):
-                    self.answers.receive(await self._wait(partial(ask, questions)))
+                    self.answers.receive(await self._wait(ask, questions))
             except limits.Limited as error:
                 return await self._unanswered(f"{error} Or answer one of them. {self._effect}")
             except TimeoutError:
@@ -126,7 +126,7 @@ class MCPRequest(CallState):
                 return await self._unanswered(f"The user did not answer within {limit:g} seconds.")
         if isinstance(step, Stream):
             self._stream = step
-            step = await self._wait(partial(step.serve, self._recheck_stream))
+            step = await self._wait(step.serve, self._recheck_stream)
         assert not isinstance(step, Run)
         return self._encode(step)
 
@@ -177,19 +177,22 @@ class MCPRequest(CallState):
         self._run = step
         return step.start() if place is Place.EVENT_LOOP else step.run()
 
-    async def _wait(self, wait: Callable[[], Awaitable[T]]) -> T:
+    async def _wait(self, wait: Callable[[A], Awaitable[T]], argument: A) -> T:
+        """Stopping the request ends the wait."""
         self._is_waiting = True
         if self._is_disconnected:
             self.stop(Stop.CANCELLED)
         try:
-            return await self._runner.wait(wait, self)
+            await self._runner.rest()
+            with self.interruptible() if self._runner.loop else _NOTHING:
+                return await wait(argument)
         finally:
             self._is_waiting = False
 
     async def _pause(self, later: Later) -> bool:
         self._handle = later.then
         with suppress(limits.Limited), limits.queue_slot(self.caller.identity):
-            await self._wait(partial(self._runner.sleep, later.seconds))
+            await self._wait(self._runner.sleep, later.seconds)
             return True
         return False
 
@@ -289,18 +292,11 @@ class MCPRequest(CallState):
             raise MCPError(message)
         return self._encode(error_result(message))
 
-    def _encode(self, result: JSON | Listing, *, complete: bool = True) -> bytes:
-        caller, method, self.result = self.caller, self.message.method, result
+    def _encode(self, result: JSON | Listing) -> bytes:
+        self.result = result
         if self._reporter:
             self._reporter.flush()
-        common: JSON = {}
-        if not caller.revision.has_sessions:
-            common = common_fields(caller, method, complete=complete)
-            if isinstance(result, dict) and result.get("resultType") == "task":
-                del common["resultType"]
-        elif method in TARGETS and isinstance(result, dict):
-            result = downgrades.result(result, caller.revision)
-        return encode_result(self.message.id, result, common)
+        return responses.encode(self.caller, self.message, result)
 
 
 def _is_authorized(run: Run) -> bool:

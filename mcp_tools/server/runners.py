@@ -5,7 +5,7 @@ import atexit
 import enum
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager
 from contextvars import Context, ContextVar
@@ -72,9 +72,8 @@ class Runner:
         """Raises Stopped as soon as it can if the call is. The work always runs to its end."""
         return await work
 
-    async def wait(self, wait: Callable[[], Awaitable[T]], state: CallState) -> T:
-        """For a person or for news, which may take long. Stopping the call ends the wait."""
-        return await wait()
+    async def rest(self) -> None:
+        """The request is about to wait for a person or for news, which may take long."""
 
     async def sleep(self, seconds: float) -> None:
         if self.loop:
@@ -129,10 +128,6 @@ class PoolRunner(Runner):
             await asyncio.wait([task])  # To await the task itself would be to cancel it.
         self.task = None
         return task.result()
-
-    async def wait(self, wait: Callable[[], Awaitable[T]], state: CallState) -> T:
-        with state.interruptible():
-            return await wait()
 
     def _in_pool(self, work: Work[T]) -> T:
         """On these signals Django closes old connections, and libraries clear thread-locals."""

@@ -1,7 +1,7 @@
 """Streams of change notifications: subscriptions/listen, and a session's own stream."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import nullcontext
 from functools import partial
 
@@ -35,7 +35,7 @@ class Stream:
     _tasks: TaskWatch | None = None
 
     def __init__(
-        self, caller: Caller, outbox: Outbox, methods: set[str], uris: list[str], meta: JSON
+        self, caller: Caller, outbox: Outbox, methods: Collection[str], uris: list[str], meta: JSON
     ) -> None:
         self._caller, self._outbox, self._methods, self._meta = caller, outbox, methods, meta
         self._uris = readable(caller, uris)
@@ -49,7 +49,7 @@ class Stream:
         uris = optional(wanted, "resourceSubscriptions", list) or []
         if len(uris) > MAX_SUBSCRIPTIONS or not all(isinstance(uri, str) for uri in uris):
             raise InvalidParams(f"Subscribe to a list of at most {MAX_SUBSCRIPTIONS} URIs.")
-        methods = {method for name, method in _LISTS.items() if wanted.get(name) is True}
+        methods = [method for name, method in _LISTS.items() if wanted.get(name) is True]
         meta = {"_meta": {"io.modelcontextprotocol/subscriptionId": message.id}}
         stream = cls(caller, outbox, methods, uris, meta)
         if task_ids := optional(wanted, "taskIds", list):
@@ -60,12 +60,12 @@ class Stream:
     def of_session(cls, caller: Caller, outbox: Outbox) -> "Stream":
         caller.require_scope()
         limits.throttle_upkeep(caller.identity, "new streams")
-        return cls(caller, outbox, set(_LISTS.values()), [], {})
+        return cls(caller, outbox, _LISTS.values(), [], {})
 
     def refresh(self, caller: Caller) -> None:
         """On a thread: keep only what the caller, as they are now, may read."""
         caller.require_scope()
-        self._uris = readable(caller, list(self._uris))
+        self._uris = readable(caller, self._uris)
         if self._tasks:
             self._tasks.look(caller)
 
@@ -110,7 +110,7 @@ class Stream:
             return
         honoured: JSON = {name: True for name, method in _LISTS.items() if method in self._methods}
         if self._uris:
-            honoured["resourceSubscriptions"] = sorted(self._uris)
+            honoured["resourceSubscriptions"] = self._uris
         if self._tasks:
             honoured["taskIds"] = self._tasks.ids
         self._send("notifications/subscriptions/acknowledged", {"notifications": honoured})
@@ -124,9 +124,9 @@ class Stream:
 
     def _session_changed(self, message: JSON) -> None:
         if "subscribe" in message:
-            self._uris.add(message["subscribe"])
+            self._uris = sorted({*self._uris, message["subscribe"]})
         elif "unsubscribe" in message:
-            self._uris.discard(message["unsubscribe"])
+            self._uris = [uri for uri in self._uris if uri != message["unsubscribe"]]
         elif "ended" in message or message["opened_at"] > self._opened_at:
             self._end()
 

@@ -32,10 +32,10 @@ def unsubscribe(session: Session, uri: str) -> None:
         bus.publish(topic_of(session), {"unsubscribe": uri})
 
 
-def readable(caller: Caller, uris: list[str]) -> set[str]:
+def readable(caller: Caller, uris: list[str]) -> list[str]:
     """A session's subscriptions are rows. Those of a listen request come with it."""
     wanted = _subscribed(caller.session) if caller.session else uris
-    return set(filter(Gate(caller).can_read, wanted))
+    return sorted(filter(Gate(caller).can_read, set(wanted)))
 
 
 def _subscribed(session: Session) -> list[str]:

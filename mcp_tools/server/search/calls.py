@@ -9,18 +9,17 @@ from typing import TYPE_CHECKING
 from mcp_tools.calls import pipeline
 from mcp_tools.calls.access import Refused
 from mcp_tools.calls.audit import Record
-from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.pipeline import ToolRun
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.results import error_result
 from mcp_tools.declarations.tools import Tool
 from mcp_tools.exceptions import InvalidArguments
 from mcp_tools.models.audit import Outcome
-from mcp_tools.models.tool_settings import INHERITED
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InsufficientScope
 from mcp_tools.protocol.numbers import decode
 from mcp_tools.server import call_tools
+from mcp_tools.server.own_tools import entry_for
 from mcp_tools.server.search.tools import SearchTools, tools_for
 
 if TYPE_CHECKING:
@@ -46,7 +45,7 @@ def find_run(request: "MCPRequest", name: str, arguments: JSON) -> ToolRun | JSO
     if tool is None:
         return pipeline.find_run(request, name, arguments)
     if tool in (own.search, own.describe):
-        return _Lookup(request, Entry(registry.key, tool, INHERITED), arguments)
+        return _Lookup(request, entry_for(registry.key, tool), arguments)
     try:
         name, arguments = _named_call(tool, arguments, request.caller.context())
     except InvalidArguments as error:

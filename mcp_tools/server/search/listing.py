@@ -6,8 +6,8 @@ from pydantic_core import to_json
 from mcp_tools.calls.access import Gate
 from mcp_tools.calls.callers import Caller
 from mcp_tools.calls.catalog import Entry
-from mcp_tools.models.tool_settings import INHERITED
 from mcp_tools.server import call_tools
+from mcp_tools.server.own_tools import entry_for
 from mcp_tools.server.search.finding import Finder
 from mcp_tools.server.search.tools import tools_for
 
@@ -15,8 +15,7 @@ from mcp_tools.server.search.tools import tools_for
 def listed_tools(caller: Caller) -> list[bytes]:
     registry, revision, gate = caller.registry, caller.revision, Gate(caller)
     search, *others = (
-        Entry(registry.key, tool, INHERITED).definition(revision) or {}
-        for tool in tools_for(registry)
+        entry_for(registry.key, tool).definition(revision) or {} for tool in tools_for(registry)
     )
     if outline := Finder(caller).outline():
         search["description"] += f"\n\nTheir names have these words: {outline}"

@@ -16,6 +16,7 @@ from mcp_tools.exceptions import ToolError
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import quoted
 from mcp_tools.protocol.revisions import LATEST
+from mcp_tools.server.own_tools import name_in
 from mcp_tools.server.search.compact import compact, in_full, shortened
 from mcp_tools.server.search.finding import Finder
 from mcp_tools.server.search.index import text_of
@@ -36,13 +37,8 @@ class SearchTools(NamedTuple):
 
 
 def tools_for(registry: Registry) -> SearchTools:
-    """A project's own tool keeps its name, and ours takes a prefix."""
-    names = []
-    for name in ("search_tools", "describe_tool", "call_read_tool", "call_write_tool"):
-        while name in registry.tools:
-            name = f"mcp_{name}"
-        names.append(name)
-    return _declare(*names)
+    names = ("search_tools", "describe_tool", "call_read_tool", "call_write_tool")
+    return _declare(*(name_in(registry, name) for name in names))
 
 
 @cache

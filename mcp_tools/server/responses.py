@@ -1,0 +1,43 @@
+"""A method's result as the response that the caller's revision expects."""
+
+from mcp_types import SERVER_INFO_META_KEY
+
+from mcp_tools.calls.callers import Caller
+from mcp_tools.protocol import JSON, downgrades
+from mcp_tools.protocol.headers import TARGETS
+from mcp_tools.protocol.messages import Listing, Request, encode_result
+
+# Lists differ by user and change at the flip of a switch, so clients should not keep them.
+_CACHE_HINTS = {"ttlMs": 0, "cacheScope": "private"}
+_CACHEABLE = {
+    "prompts/list",
+    "resources/list",
+    "resources/read",
+    "resources/templates/list",
+    "server/discover",
+    "tools/list",
+}
+
+
+def encode(caller: Caller, message: Request, result: JSON | Listing) -> bytes:
+    if not caller.revision.has_sessions:
+        return encode_result(message.id, result, _stateless_fields(caller, message, result))
+    if message.method in TARGETS and isinstance(result, dict):
+        result = downgrades.result(result, caller.revision)
+    return encode_result(message.id, result, {})
+
+
+def input_required(questions: dict[str, JSON], state: str) -> JSON:
+    return {"resultType": "input_required", "inputRequests": questions, "requestState": state}
+
+
+def server_info(caller: Caller) -> JSON:
+    return {"name": caller.registry.name, "version": caller.registry.version}
+
+
+def _stateless_fields(caller: Caller, message: Request, result: JSON | Listing) -> JSON:
+    kind = "complete" if isinstance(result, Listing) else result.get("resultType", "complete")
+    fields = {"resultType": kind, "_meta": {SERVER_INFO_META_KEY: server_info(caller)}}
+    if kind == "complete" and message.method in _CACHEABLE:
+        fields.update(_CACHE_HINTS)
+    return fields
