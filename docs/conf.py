@@ -18,4 +18,6 @@ myst_heading_anchors = 4  # The same anchors as GitHub's.
 smartquotes = False  # They would make a dash of the -- in an option.
 
 html_theme = "furo"
+html_title = f"{project} {release}"
 html_show_copyright = False
+html_static_path = html_css_files = ["tables.css"]
