@@ -1,4 +1,7 @@
-"""The README's steps, in an empty environment and a project made by startproject."""
+"""The README's steps, in an empty environment and a project made by startproject.
+
+The project also accepts DRF's own tokens, and finally drops our tables, as the guides describe.
+"""
 
 import json
 import os
@@ -17,6 +20,7 @@ pytestmark = pytest.mark.install
 
 ENV = {k: v for k, v in os.environ.items() if k not in ("DJANGO_SETTINGS_MODULE", "PYTHONPATH")}
 SEED = "User.objects.create_superuser('owner'); Group.objects.create(name='Packers')"
+TABLES = "from django.db import connection; print(connection.introspection.table_names())"
 API = """
 from rest_framework.decorators import api_view
 from rest_framework.response import Response
@@ -66,9 +70,13 @@ def test_it_serves_a_tool_in_a_new_project(tmp_path, source):
         append("any_app/tools.py", "register_api(")
         with (tmp_path / "mysite/urls.py").open("a") as urls:
             urls.write(API)
+        with (tmp_path / "mysite/settings.py").open("a") as settings:
+            settings.write("INSTALLED_APPS += ['rest_framework.authtoken']\n")
+            settings.write(block_of("docs/clients.md", "python", "AUTHENTICATION_CLASSES"))
     run(python, "manage.py", "check", "--fail-level", "WARNING")
     run(python, "manage.py", "migrate")
     run(python, "manage.py", "shell", "-c", SEED)
+    assert "find_groups" in run(python, "manage.py", "mcp", "list")
     token = run(python, "manage.py", "mcp", "token", "owner").strip()
 
     command = [python, "manage.py", "runserver", "--noreload", f"127.0.0.1:{port}"]
@@ -83,5 +91,12 @@ def test_it_serves_a_tool_in_a_new_project(tmp_path, source):
             assert "add_auth_group" not in client.tools()
             if source == "git":
                 assert json.loads(client.text("get_me")) == {"name": "owner"}
+                key = run(python, "manage.py", "drf_create_token", "owner").split()[2]
+                client = OverSocket(port=port, headers={"Authorization": f"Token {key}"})
+                assert json.loads(client.on(SESSION).text("get_me")) == {"name": "owner"}
         finally:
             server.terminate()
+
+    run(python, "manage.py", "migrate", "mcp_tools", "zero")
+    tables = run(python, "manage.py", "shell", "-c", TABLES)
+    assert "auth_user" in tables and "mcp_tools" not in tables
