@@ -29,7 +29,7 @@ MAX_REDIRECTS = 3
 _OWN: JSON = {
     "search": {"type": "string"},
     "ordering": {"type": "string"},
-    "page": {"type": "integer", "minimum": 1},
+    "page": {"type": "integer", "minimum": 1, "description": "The first page is 1."},
 }
 _RESERVED = {*_OWN, "only"}
 

@@ -70,7 +70,8 @@ def run(page):
     module = types.ModuleType("example")
     vars(module).update(INSTALLED_APPS=[], MIDDLEWARE=[], urlpatterns=[])
     for block in blocks_of(page, "python"):
-        exec(compile(block, page, "exec"), vars(module))
+        # The brackets keep inspect from reading the page as Python.
+        exec(compile(block, f"<{page}>", "exec"), vars(module))
         assert vars(module).get("MCP_TOOLS", {}).keys() <= Settings.model_fields.keys()
         Settings(**vars(module).get("MCP_TOOLS", {}))
     return module
