@@ -20,7 +20,7 @@ from mcp_tools.admin.base import badge, connections, shown_time, time_column
 from mcp_tools.admin.token_forms import EDITABLE, TokenForm
 from mcp_tools.admin.writes import QueuedAdmin, queued
 from mcp_tools.connected_apps.forms import AlreadyIssued, issue_once
-from mcp_tools.connected_apps.reach import warning_for
+from mcp_tools.connected_apps.reach import can_call_a_tool, warning_for
 from mcp_tools.models import AccessToken
 from mcp_tools.models.tokens import PREFIX
 
@@ -165,13 +165,18 @@ class AccessTokenAdmin(QueuedAdmin):
 
     @admin.display(description=_("state"))
     def state(self, token: AccessToken) -> str:
-        if token.revoked_at or token.is_expired:
-            return badge(_("Revoked") if token.revoked_at else _("Expired"), "mcp-error")
-        return badge(_("Active"), "mcp-ok") if token.user.is_active else badge(_("Inactive user"))
+        if token.revoked_at:
+            return badge(_("Revoked"), "mcp-error")
+        if token.is_expired:
+            return badge(_("Expired"), "mcp-error")
+        if not token.user.is_active:
+            return badge(_("Inactive user"))
+        if not can_call_a_tool(token):
+            return badge(_("No usable tools"), "mcp-denied")
+        return badge(_("Active"), "mcp-ok")
 
     @admin.display(description=_("state"))
     def state_and_warning(self, token: AccessToken) -> str:
-        """Not for the list, where every tool would be checked for every row."""
         has_ended = token.revoked_at or token.is_expired
         return format_html("{} {}", self.state(token), "" if has_ended else warning_for(token))
 

@@ -1,5 +1,7 @@
 """Whether a token's limits, its user's rights and the tools' switches leave it anything to call."""
 
+from collections.abc import Iterator
+
 from django.utils.translation import gettext as _
 
 from mcp_tools.calls import catalog
@@ -12,25 +14,42 @@ from mcp_tools.protocol.revisions import LATEST
 from mcp_tools.site.requests import make_request
 
 
+def can_call_a_tool(token: AccessToken) -> bool:
+    return any(not reason for _label, reason in _refusals(token))
+
+
 def warning_for(token: AccessToken) -> str:
     """For whoever issues or edits it, or "" if it can call what it is meant to."""
     if not token.user.is_active:
         return _("This token can call no tool, because its user is inactive.")
-    refusals = dict.fromkeys(token.tools, "There is no such tool.")
+    if token.tools:
+        return _warning_for_chosen_tools(token)
+    if can_call_a_tool(token):
+        return ""
+    return _(
+        "This token can call no tool. Each is switched off, or needs more than the token or its "
+        "user may do."
+    )
+
+
+def _warning_for_chosen_tools(token: AccessToken) -> str:
+    known = dict(_refusals(token))
+    chosen = {label: known.get(label, "There is no such tool.") for label in token.tools}
+    reasons = [f"{label}: {reason}" for label, reason in chosen.items() if reason]
+    if not reasons:
+        return ""
+    if len(reasons) == len(chosen):
+        return " ".join([_("This token can call no tool."), *reasons])
+    return " ".join([_("This token cannot call some of its tools."), *reasons])
+
+
+def _refusals(token: AccessToken) -> Iterator[tuple[str, str]]:
+    """Each tool's label, and why the token may not call it, or "" if it may."""
     for registry in registries().values():
         request = make_request(token.user, token, endpoint_path(registry))
-        caller = Caller(registry, catalog.load(), request, LATEST, Client())
+        caller = Caller(registry, catalog.current(), request, LATEST, Client())
         gate = Gate(caller)
-        for entry in caller.catalog.entries(registry):
-            if entry.label in refusals:
-                refusals[entry.label] = gate.refusal(entry)
-            elif not token.tools and not gate.refusal(entry):
-                return ""
-    reasons = [f"{label}: {reason}" for label, reason in refusals.items() if reason]
-    if len(reasons) == len(refusals):
-        summary = _("This token can call no tool.")
-    else:
-        summary = _("This token cannot call some of its tools.") if reasons else ""
-    if not token.tools:
-        reasons = [_("Each is switched off, or needs more than the token or its user may do.")]
-    return " ".join([summary, *reasons])
+        # Tools with no permission come first, as checking one may take queries.
+        entries = caller.catalog.entries(registry)
+        for entry in sorted(entries, key=lambda entry: entry.tool.permission is not None):
+            yield entry.label, gate.refusal(entry)

@@ -115,6 +115,26 @@ def test_a_tokens_page_says_when_it_can_no_longer_call_anything(browser, boss):
     assert "can call no tool. add_numbers: The tool is disabled." in browser.get(page).text
 
 
+@pytest.mark.parametrize(
+    "limits, state",
+    [
+        ({}, "Active"),
+        ({"tools": ["add_numbers", "delete_notes"]}, "Active"),
+        ({"tools": ["write_note"], "read_only": True}, "No usable tools"),
+        ({"tools": ["delete_notes"]}, "No usable tools"),
+        ({"tools": ["retired"]}, "No usable tools"),
+    ],
+)
+def test_the_list_calls_a_token_active_only_if_it_can_call_a_tool(browser, clerk, limits, state):
+    AccessToken.objects.issue(clerk, "CI", **limits)
+    assert f">{state}</span>" in browser.get(url("accesstoken_changelist")).text
+
+
+def test_no_token_is_active_while_every_tool_is_off(browser, token):
+    call_command("mcp", "disable", "*", "staff:*", stdout=io.StringIO())
+    assert ">No usable tools</span>" in browser.get(url("accesstoken_changelist")).text
+
+
 def test_the_command_warns_too_and_prints_only_the_token(clerk):
     out, err = io.StringIO(), io.StringIO()
     call_command(
