@@ -57,6 +57,8 @@ def entry_of(setting: ToolSetting, declared: Declared) -> Entry | None:
 
 
 def app_of(tool: Tool) -> str:
+    if model_admin := getattr(tool.handler, "admin", None):  # Its location names no module.
+        return str(model_admin.opts.app_config.verbose_name)
     app = apps.get_containing_app_config(tool.handler.location)
     return str(app.verbose_name) if app else tool.handler.location.partition(".")[0]
 

@@ -6,6 +6,7 @@ from django.contrib.auth.models import User
 from django.contrib.sessions.models import Session
 from rest_framework.authtoken.models import Token
 
+import mcp_tools
 from mcp_tools import Registry
 from mcp_tools.exceptions import DeclarationError
 from mcp_tools.modeladmin import register_admin
@@ -30,6 +31,15 @@ def test_writes_start_off_and_deletes_are_destructive(agent):
     }
     for name in ("delete_library_book", "delete_selected_library_book"):
         assert registry.tools[name].annotations == {"destructiveHint": True}
+
+
+def test_the_tools_page_puts_each_tool_under_its_models_app(client, registry, monkeypatch):
+    monkeypatch.setattr(mcp_tools.registry, "tools", registry.tools)
+    client.force_login(User.objects.get(username="boss"))
+    page = client.get("/admin/mcp_tools/toolsetting/", {"app": "Library"})
+    assert "?app=Authentication+and+Authorization" in page.text and "admin:library" not in page.text
+    names = {row.name for row in page.context["cl"].queryset}
+    assert names == {name for name in registry.tools if "_library_" in name}
 
 
 def test_a_permission_option_adds_to_the_admins(agent):
