@@ -1,3 +1,6 @@
+import copy
+import re
+
 import pytest
 from django.contrib.admin.models import LogEntry
 from django.db import connection
@@ -45,6 +48,21 @@ def test_the_calls_own_permission_is_enough_to_find_and_approve_it(browser, beco
     assert "Finished" in browser.get(LogEntry.objects.get().get_admin_url()).text
     assert call_id not in browser.get(url(LIST)).text
     assert "Approvals" not in browser.get("/admin/").text
+
+
+def add_nonce(request):
+    return {"csp_nonce": "once"}
+
+
+def test_every_stylesheet_and_script_has_the_sites_nonce(browser, registry, mcp, settings):
+    templates = copy.deepcopy(settings.TEMPLATES)
+    templates[0]["OPTIONS"]["context_processors"].append(f"{__name__}.add_nonce")
+    settings.TEMPLATES = templates
+    registry.tool(write, approval=True, rehearse=True)
+    page = browser.get(url("approval_change", start(mcp, text="a"))).text
+    tags = re.findall(r"<(?:link|script) [^>]*/mcp_tools/[^>]*>", page)
+    assert "in a rehearsal" in page and tags
+    assert [tag for tag in tags if 'nonce="once"' not in tag] == []
 
 
 def test_staff_see_only_what_they_may_decide_or_view(browser, become, registry, mcp, call_id):
