@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from django.contrib.admin import ModelAdmin
 from django.core.exceptions import PermissionDenied
 from django.db import Error as DatabaseError
 from django.http import HttpResponse
@@ -14,6 +13,7 @@ from django.http import HttpResponse
 from mcp_tools.declarations.context import Context
 from mcp_tools.modeladmin.base import AdminTool
 from mcp_tools.modeladmin.pages import get, inside_site, url_of
+from mcp_tools.modeladmin.rights import Rights
 
 logger = logging.getLogger("mcp_tools")
 
@@ -33,7 +33,7 @@ class SiteAccess:
     def allows(self, context: Context, tool: AdminTool) -> bool:
         known = self._verdicts.setdefault(context, {})
         if tool not in known:
-            # A call asks about one tool. Whoever asks about a second is listing them all.
+            # A call asks about one tool. A second question means a listing, so ask about all.
             tools = self._tools if known else [tool]
             known |= dict.fromkeys(tools, False)
             known |= self._ask(context, tools)
@@ -59,45 +59,6 @@ class _Rule:
 
     def __call__(self, context: Context) -> bool:
         return self.access.allows(context, self.tool)
-
-
-class Rights:
-    """What the admin lets one request's user do."""
-
-    def __init__(self, request: Any) -> None:
-        self.request = request
-        self._actions: dict[Any, Any] = {}
-
-    def may_list(self, admin: Any) -> bool:
-        return bool(admin.has_view_or_change_permission(self.request))
-
-    def has_action(self, admin: Any, name: str) -> bool:
-        if admin not in self._actions:
-            self._actions[admin] = self.may_list(admin) and admin.get_actions(self.request)
-        return name in (self._actions[admin] or ())
-
-    def for_some_row(self, admin: Any, verb: str) -> bool:
-        """An admin may say no in general, and yet yes to a row, such as the user's own."""
-        method = f"has_{verb}_permission"
-        if getattr(admin, method)(self.request):
-            return True
-        if not getattr(ModelAdmin, method)(admin, self.request):
-            return False
-        try:
-            return bool(getattr(admin, method)(self.request, _AnyRow()))
-        except _DependsOnRow:
-            return True
-
-
-class _DependsOnRow(Exception):
-    pass
-
-
-class _AnyRow:
-    def __getattr__(self, name: object) -> Any:
-        raise _DependsOnRow
-
-    __eq__ = __getattr__
 
 
 def _verdict(tool: AdminTool, rights: Rights) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from django.contrib.admin import ModelAdmin
 
-from mcp_tools.modeladmin.describing import stand_in, without_queries
+from mcp_tools.modeladmin.stand_ins import stand_in_request, without_queries
 
 
 def actions_of(admin: Any) -> dict[str, tuple[Any, Any]]:
@@ -15,13 +15,13 @@ def actions_of(admin: Any) -> dict[str, tuple[Any, Any]]:
     declared = [*(name for name, _ in admin.admin_site.actions), *admin.actions]
     actions = [admin.get_action(each) for each in declared]
     if type(admin).get_actions is not ModelAdmin.get_actions:  # It may add some.
-        actions += (without_queries(lambda: admin.get_actions(stand_in())) or {}).values()
+        actions += (without_queries(lambda: admin.get_actions(stand_in_request())) or {}).values()
     found = {}
     for action in filter(None, actions):
-        is_tuple = isinstance(action, tuple | list)  # Until Django 6.1.
-        function, name, label = (
-            action if is_tuple else (action.func, action.name, action.plural_description)
-        )
+        if isinstance(action, tuple | list):  # Before Django 6.1.
+            function, name, label = action
+        else:
+            function, name, label = action.func, action.name, action.plural_description
         found[name] = (function, label)
     return found
 
@@ -31,11 +31,16 @@ def returns_nothing(function: Any) -> bool:
     if not hasattr(function, "__code__"):
         return False
     previous = None
-    for each in dis.get_instructions(function.__code__):
-        constant = each if each.opname == "RETURN_CONST" else previous
-        if each.opname.startswith("RETURN_"):
-            is_none = constant and constant.opname.endswith("_CONST") and constant.argval is None
-            if not is_none or (each.opname == "RETURN_VALUE" and each.is_jump_target):
-                return False
-        previous = each
+    for instruction in dis.get_instructions(function.__code__):
+        if instruction.opname.startswith("RETURN_") and not _gives_none(instruction, previous):
+            return False
+        previous = instruction
     return True
+
+
+def _gives_none(instruction: dis.Instruction, previous: dis.Instruction | None) -> bool:
+    if instruction.opname == "RETURN_CONST":
+        return instruction.argval is None
+    if previous is None or instruction.is_jump_target:  # Another path may bring another value.
+        return False
+    return previous.opname.endswith("_CONST") and previous.argval is None

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django.contrib.admin import ModelAdmin
 from django.contrib.admin.actions import delete_selected
@@ -32,11 +32,9 @@ from mcp_tools.modeladmin.describing import Fields, Outline, editable
 from mcp_tools.modeladmin.intermediate import NEEDS_BROWSER, Step, WatchedData, fill_form
 from mcp_tools.modeladmin.lists import ListTool
 from mcp_tools.modeladmin.pages import Page, open_page, post
+from mcp_tools.modeladmin.rights import Rights
 from mcp_tools.modeladmin.secrets import MIN_SECRET_LENGTH, refuse_secrets_in, secrets_out_of_reach
 from mcp_tools.protocol import JSON
-
-if TYPE_CHECKING:
-    from mcp_tools.modeladmin.access import Rights
 
 MAX_STEPS = 5
 
@@ -61,7 +59,8 @@ class ActionTool(AdminTool):
 
     def __init__(self, outline: Outline, verb: str, name: str, function: Any, label: Any) -> None:
         super().__init__(outline)
-        self.verb, self._name, self._function, self._label = verb, name, function, label
+        self.verb = verb
+        self._name, self._function, self._label = name, function, label
         self._deletes = function is delete_selected
         if self._deletes or name == "delete_selected":
             self.hints = Hint.DESTRUCTIVE
@@ -70,8 +69,8 @@ class ActionTool(AdminTool):
     def summary(self) -> str:
         label = text_of(self._label)
         with suppress(KeyError, TypeError, ValueError):
-            label %= model_format_dict(self.options)
-        return f"{label.rstrip('.')}: an admin action on {self.options.verbose_name_plural}."
+            label %= model_format_dict(self.opts)
+        return f"{label.rstrip('.')}: an admin action on {self.opts.verbose_name_plural}."
 
     @property
     def description(self) -> str:
@@ -87,7 +86,7 @@ class ActionTool(AdminTool):
             schema["additionalProperties"] = True
         return schema
 
-    def is_allowed(self, rights: "Rights") -> bool:
+    def is_allowed(self, rights: Rights) -> bool:
         return rights.has_action(self.admin, self._name)
 
     def prepare(self, arguments: JSON, context: Context) -> Callable[[], JSON]:
@@ -104,14 +103,14 @@ class ActionTool(AdminTool):
 
     @cached_property
     def _own_arguments(self) -> JSON:
-        ids = {"type": "array", "items": key_schema(self.options.pk), "minItems": 1}
+        ids = {"type": "array", "items": key_schema(self.opts.pk), "minItems": 1}
         if self.outline.ask("get_list_filter", self.admin.list_filter):
             return {"ids": ids, "filters": _FILTERS}
         return {"ids": ids}
 
     @cached_property
     def _may_show_a_page(self) -> bool:
-        """If not, an argument that nothing will take is refused before the action has run."""
+        """Where it cannot, an unknown argument is refused before the action has run."""
         is_stock = type(self.admin).response_action is ModelAdmin.response_action
         return not self._deletes and not (is_stock and returns_nothing(self._function))
 
@@ -130,7 +129,7 @@ class ActionTool(AdminTool):
         rows = changelist.get_queryset(page.request).filter(pk__in=keys)
         found = set(rows.prefetch_related(None).values_list("pk", flat=True))
         if missing := [str(key) for key in keys if key not in found]:
-            problem = f"Your list has no {self.options.verbose_name} with the id"
+            problem = f"Your list has no {self.opts.verbose_name} with the id"
             raise ToolError(f"{problem} {', '.join(missing[:20])}. Nothing was done.")
         fields, submission = _extra_fields(blank.fields), Submission()
         later = arguments.keys() - fields.keys() if self._may_show_a_page else set()
@@ -169,7 +168,8 @@ class ActionTool(AdminTool):
         if self._deletes:  # Deleting a user takes their tokens too.
             yield
             return
-        getattr(request, "session", {}).keys()  # Loads it, as the action may read the caller's own.
+        if hasattr(request, "session"):
+            request.session.keys()  # Load it before its table is closed: the action may read it.
         with secrets_out_of_reach():
             yield
 
@@ -187,7 +187,7 @@ class ActionTool(AdminTool):
         page.check()
         if page.redirect and not _is_result_page(page):
             raise ToolError(f"{NEEDS_BROWSER} It goes on at {page.response['Location']}")
-        if step.fields and not step.fields & page.request.POST.asked:
+        if step.fields and not step.fields & page.request.POST.asked:  # It ignored its form.
             raise ToolError(NEEDS_BROWSER)
         if unused := [name for name, value in selection.unused.items() if value is not None]:
             problems = [
@@ -213,9 +213,10 @@ class ActionTool(AdminTool):
         return data_result({"messages": said})
 
     def _secrets_of(self, keys: list[str]) -> set[str]:
-        """What these rows hold in the columns that no result shows. An export often has all."""
-        names = [each.name for each in self.options.concrete_fields]
-        if not (names := list(filter(self.outline.is_secret, names))):
+        """The values of these rows' secret columns. An export often includes every column."""
+        names = [each.name for each in self.opts.concrete_fields]
+        names = [name for name in names if self.outline.is_secret(name)]
+        if not names:
             return set()
         values = chain.from_iterable(self.stored_rows.filter(pk__in=keys).values_list(*names))
         return {each for each in values if isinstance(each, str) and len(each) >= MIN_SECRET_LENGTH}
@@ -227,9 +228,8 @@ def _extra_fields(fields: Fields) -> Fields:
 
 def _is_download(response: Any) -> bool:
     is_page = response.get("Content-Type", "").startswith("text/html")
-    return response.status_code == 200 and (
-        response.has_header("Content-Disposition") or not is_page
-    )
+    is_file = response.has_header("Content-Disposition") or not is_page
+    return response.status_code == 200 and is_file
 
 
 def _buffered(response: Any) -> HttpResponse:
@@ -250,7 +250,6 @@ def _is_result_page(page: Page) -> bool:
     except Resolver404:
         return False
     name = match.url_name or ""
-    is_a_model_page = hasattr(match.func, "model_admin") and name.endswith(
-        ("_changelist", "_change")
-    )
-    return is_a_model_page or ("admin" in match.app_names and name == "index")
+    if hasattr(match.func, "model_admin") and name.endswith(("_changelist", "_change")):
+        return True
+    return "admin" in match.app_names and name == "index"

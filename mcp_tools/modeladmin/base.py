@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django.contrib.admin.utils import quote
 from django.core.exceptions import ValidationError
@@ -21,15 +21,16 @@ from mcp_tools.declarations.schemas import published_input
 from mcp_tools.declarations.selection import selectable
 from mcp_tools.modeladmin.describing import Outline
 from mcp_tools.modeladmin.pages import url_of
+from mcp_tools.modeladmin.rights import Rights
 from mcp_tools.models import sqlite
 from mcp_tools.protocol import JSON
 
-if TYPE_CHECKING:
-    from mcp_tools.modeladmin.access import Rights
-
 
 class AdminTool(ABC):
-    """A handler that is its own contract. The schema is a guide: the caller's page decides."""
+    """Both a Handler and its Contract.
+
+    Every caller is given the same schema, but arguments are checked against the caller's own page.
+    """
 
     verb: str
     page: str  # The end of its view's URL name.
@@ -41,7 +42,7 @@ class AdminTool(ABC):
 
     def __init__(self, outline: Outline) -> None:
         self.outline, self.admin = outline, outline.admin
-        self.options = self.admin.opts
+        self.opts = self.admin.opts
 
     @property
     @abstractmethod
@@ -51,15 +52,15 @@ class AdminTool(ABC):
     def describe_arguments(self) -> JSON: ...
 
     @abstractmethod
-    def is_allowed(self, rights: "Rights") -> bool: ...
+    def is_allowed(self, rights: Rights) -> bool: ...
 
     @abstractmethod
     def prepare(self, arguments: JSON, context: Context) -> Callable[[], JSON]:
-        """Check all that can be checked without writing. The function gives the tool's result."""
+        """Check all that can be checked without writing, and return a function that runs it."""
 
     @property
     def location(self) -> str:
-        return f"{self.admin.admin_site.name}:{self.options.label}.{self.verb}"
+        return f"{self.admin.admin_site.name}:{self.opts.label}.{self.verb}"
 
     @cached_property
     def contract(self) -> Contract:
@@ -92,9 +93,12 @@ class AdminTool(ABC):
     def tool_result(self, value: JSON) -> JSON:
         return value
 
-    def url(self, *ids: Any, page: str = "") -> str:
-        name = f"{self.options.app_label}_{self.options.model_name}_{page or self.page}"
-        return url_of(self.admin.admin_site, name, *(quote(str(each)) for each in ids))
+    @property
+    def url_name(self) -> str:
+        return f"{self.opts.app_label}_{self.opts.model_name}_{self.page}"
+
+    def url(self, *ids: Any) -> str:
+        return url_of(self.admin.admin_site, self.url_name, *(quote(str(each)) for each in ids))
 
     @property
     def stored_rows(self) -> "QuerySet[Any]":
@@ -105,7 +109,7 @@ class AdminTool(ABC):
     def id_schema(self) -> JSON:
         return {
             "type": "object",
-            "properties": {"id": key_schema(self.options.pk)},
+            "properties": {"id": key_schema(self.opts.pk)},
             "required": ["id"],
         }
 
@@ -119,7 +123,7 @@ class AdminTool(ABC):
         if isinstance(value, dict | list | bool):
             raise refuse([f"{name}: Input should be an id."])
         try:
-            key = self.options.pk.to_python(value)
+            key = self.opts.pk.to_python(value)
         except ValidationError as error:
             raise refuse([f"{name}: {message}" for message in error.messages]) from None
         if isinstance(key, int) and abs(key) > BigIntegerField.MAX_BIGINT:
@@ -137,7 +141,7 @@ def tidied(arguments: JSON, schema: JSON) -> JSON:
 
 
 def result_of(data: JSON, notes: list[str]) -> JSON:
-    """With what else the admin had to say."""
+    """A result with the data, followed by the admin's messages."""
     result = data_result(data)
     if notes:
         result["content"] += text_result("\n".join(notes))["content"]

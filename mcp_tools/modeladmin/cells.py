@@ -30,7 +30,7 @@ def cell(name: Any, row: Model, admin: Any) -> Any:
 
 
 def key_for(name: Any, position: int) -> str:
-    """A column may be a function, and even a lambda."""
+    """A column's key in a result. A column may be a function, and even a lambda."""
     name = name if isinstance(name, str) else getattr(name, "__name__", "<lambda>")
     return f"column_{position}" if name == "<lambda>" else name
 

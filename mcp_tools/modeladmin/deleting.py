@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django.contrib import messages
 from django.core.exceptions import PermissionDenied
@@ -17,11 +17,9 @@ from mcp_tools.exceptions import ToolError
 from mcp_tools.modeladmin.base import AdminTool, result_of
 from mcp_tools.modeladmin.cells import plain
 from mcp_tools.modeladmin.pages import Page, get, open_page, post
+from mcp_tools.modeladmin.rights import Rights
 from mcp_tools.modeladmin.secrets import secret_models
 from mcp_tools.protocol import JSON
-
-if TYPE_CHECKING:
-    from mcp_tools.modeladmin.access import Rights
 
 MAX_NAMED = 100
 
@@ -32,12 +30,12 @@ class DeleteTool(AdminTool):
 
     @property
     def summary(self) -> str:
-        return f"Delete one {self.options.verbose_name}, and the rows that depend on it."
+        return f"Delete one {self.opts.verbose_name}, and the rows that depend on it."
 
     def describe_arguments(self) -> JSON:
         return self.id_schema
 
-    def is_allowed(self, rights: "Rights") -> bool:
+    def is_allowed(self, rights: Rights) -> bool:
         return rights.for_some_row(self.admin, "delete")
 
     def prepare(self, arguments: JSON, context: Context) -> Callable[[], JSON]:

@@ -6,17 +6,13 @@ No stored user is involved, so an admin's methods may fail here. Each then has a
 import copy
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
 from typing import Any, TypeVar
 
 from django import forms
 from django.contrib.admin.utils import flatten_fieldsets
-from django.contrib.auth import get_user_model
-from django.db import connections, router, transaction
-from django.http import HttpRequest
-from django.utils.functional import SimpleLazyObject
+from django.db import router, transaction
 
 from mcp_tools.declarations.django_forms.schemas import is_editable, with_model_limits
 from mcp_tools.modeladmin.secrets import (
@@ -26,6 +22,7 @@ from mcp_tools.modeladmin.secrets import (
     is_secret_path,
     leads_to_secret,
 )
+from mcp_tools.modeladmin.stand_ins import refusing_queries, stand_in_request, without_queries
 
 T = TypeVar("T")
 Fields = dict[str, forms.Field]
@@ -34,6 +31,8 @@ logger = logging.getLogger("mcp_tools")
 
 
 class Outline:
+    """One ModelAdmin's fields, inlines and secret columns. Each is worked out on first use."""
+
     def __init__(self, admin: Any) -> None:
         self.admin = admin
         self._inline_secrets: dict[Any, set[str]] = {}
@@ -58,15 +57,17 @@ class Outline:
         return self._inline_secrets[key]
 
     def is_secret(self, name: Any) -> bool:
-        """Whether a column is, here or in the admin of the model that it leads to."""
+        """Whether a column is secret, here or in the admin of the model that it leads to."""
         if name in self.secret_names or is_secret_path(self.admin.model, name):
             return True
-        _, *further = fields_along(self.admin.model, name) or [None]
-        other = self.admin.admin_site._registry.get(further[-1].model) if further else None
-        return other is not None and further[-1].name in _related_outline(other).secret_names
+        path, site = fields_along(self.admin.model, name), self.admin.admin_site
+        if len(path) < 2 or not site.is_registered(path[-1].model):
+            return False
+        other = _related_outline(site.get_model_admin(path[-1].model))
+        return path[-1].name in other.secret_names
 
     def inlines(self, *, is_new: bool, parent: Any = None) -> dict[str, tuple[Any, Fields]]:
-        """Each inline and its fields, by its formset's prefix. `parent` is an inline with more."""
+        """Each inline and its fields, by its formset's prefix. `parent` has nested inlines."""
         admin, found, counts = parent or self.admin, {}, Counter[str]()
         rows = [None] if is_new or parent else self._rows
         attempts = [partial(_formsets, admin, row) for row in rows]
@@ -77,13 +78,14 @@ class Outline:
                 prefix = f"{prefix}-{counts[prefix]}"
             if not is_secret_model(inline.model):
                 fields = editable(self._fields(inline, rows))
-                fields.pop(getattr(getattr(formset, "fk", None), "name", ""), None)
+                if link_to_parent := getattr(formset, "fk", None):
+                    fields.pop(link_to_parent.name, None)
                 found[prefix] = (inline, fields)
         return found
 
     def ask(self, method: str, fallback: T) -> T:
         """What one of the admin's get_...(request) methods gives."""
-        return self._first([lambda: getattr(self.admin, method)(stand_in())]) or fallback
+        return self._first([lambda: getattr(self.admin, method)(stand_in_request())]) or fallback
 
     @cached_property
     def _change_form(self) -> Fields:
@@ -91,7 +93,9 @@ class Outline:
 
     @property
     def _rows(self) -> list[Any]:
-        return [*filter(None, [self._first([self.admin.model])]), None]
+        """What to try as the row of a change page: a blank one, and then none."""
+        blank = self._first([self.admin.model])
+        return [blank, None] if blank else [None]
 
     def _fields(self, admin: Any, rows: list[Any]) -> Fields:
         attempts = [
@@ -101,6 +105,7 @@ class Outline:
         return with_model_limits(fields or {}, admin.model)
 
     def _first(self, attempts: Sequence[Callable[[], T]]) -> T | None:
+        """The result of the first attempt that does not raise."""
         alias = router.db_for_write(self.admin.model)
         for attempt in attempts:
             try:
@@ -124,61 +129,6 @@ def editable(fields: Fields) -> Fields:
     }
 
 
-def stand_in() -> Any:
-    """A superuser's request. Whatever middleware would have put on it, or on the user, is None."""
-    request = _Request()
-    request.method, request.user = "GET", _User(_superuser)  # type: ignore[assignment]
-    return request
-
-
-def without_queries(work: Callable[[], T]) -> T | None:
-    """None if it needs the database, or fails for want of a real user."""
-    try:
-        with _refusing_queries():
-            return work()
-    except Exception:
-        return None
-
-
-class _Request(HttpRequest):
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return {} if name == "session" else None
-
-
-class _User(SimpleLazyObject):  # type: ignore[type-arg]
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name.startswith("_") or name in _PROBED_BY_THE_ORM:
-                raise
-            return None
-
-
-_PROBED_BY_THE_ORM = ("resolve_expression", "as_sql", "filterable", "get_source_expressions")
-
-
-def _superuser() -> Any:
-    user: Any = get_user_model()()
-    user.pk = 0 if user.pk is None else user.pk  # A queryset refuses to filter by one with no key.
-    vars(user).update(is_active=True, is_staff=True, is_superuser=True)
-    user.has_perm = user.has_perms = user.has_module_perms = lambda *args, **kwargs: True
-    return user
-
-
-@contextmanager
-def _refusing_queries() -> Iterator[None]:
-    def refuse(*args: Any) -> None:
-        raise RuntimeError("No query is made to describe this.")
-
-    with ExitStack() as stack:
-        for connection in connections.all():
-            stack.enter_context(connection.execute_wrapper(refuse))
-        yield
-
-
 def _secret_names(admin: Any, *field_sets: Fields) -> set[str]:
     # A field that is read-only is in none of the sets, but its form still declares it.
     widgets = getattr(getattr(admin.form, "_meta", None), "widgets", None) or {}
@@ -189,11 +139,11 @@ def _secret_names(admin: Any, *field_sets: Fields) -> set[str]:
 
 
 def _formsets(admin: Any, row: Any) -> list[Any]:
-    return list(admin.get_formsets_with_inlines(stand_in(), row))
+    return list(admin.get_formsets_with_inlines(stand_in_request(), row))
 
 
 def _fixed_fields(admin: Any, row: Any) -> Fields:
-    with _refusing_queries():
+    with refusing_queries():
         return _form_fields(admin, row)
 
 
@@ -208,7 +158,7 @@ def _live_fields(admin: Any, row: Any) -> Fields:
 
 
 def _form_fields(admin: Any, row: Any) -> Fields:
-    request = stand_in()
+    request = stand_in_request()
     names = flatten_fieldsets(admin.get_fieldsets(request, row))
     if hasattr(admin, "get_formset"):
         form = admin.get_formset(request, row).form
@@ -223,4 +173,5 @@ def _declared_fields(admin: Any) -> Fields:
     names = flatten_fieldsets(admin.fieldsets or [(None, {"fields": admin.fields or ()})])
     left_out = [*(admin.exclude or ()), *admin.readonly_fields]
     fields = forms.fields_for_model(admin.model) | admin.form.declared_fields
-    return {name: fields[name] for name in names or fields if name in fields.keys() - left_out}
+    offered = fields.keys() - left_out
+    return {name: fields[name] for name in names or fields if name in offered}

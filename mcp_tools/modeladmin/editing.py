@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django.contrib import messages
 from django.contrib.admin import ModelAdmin
@@ -22,17 +22,19 @@ from mcp_tools.modeladmin.filling import FilledPage, row_schemas
 from mcp_tools.modeladmin.form_errors import errors_on, foreseen_errors
 from mcp_tools.modeladmin.pages import Page, get, open_page, post
 from mcp_tools.modeladmin.records import ViewTool, form_on
+from mcp_tools.modeladmin.rights import Rights
 from mcp_tools.modeladmin.saving import Saves
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import described
 
-if TYPE_CHECKING:
-    from mcp_tools.modeladmin.access import Rights
-
-# With any of these, a field that one user must fill in may be closed or filled in for another.
+# Where an admin overrides any of these, the fields that are required may differ by user.
 _PER_USER = (
-    *("get_changeform_initial_data", "get_exclude", "get_fields", "get_fieldsets"),
-    *("get_form", "get_readonly_fields"),
+    "get_changeform_initial_data",
+    "get_exclude",
+    "get_fields",
+    "get_fieldsets",
+    "get_form",
+    "get_readonly_fields",
 )
 
 
@@ -58,15 +60,15 @@ class _FormTool(AdminTool):
         return self.url() if key is None else self.url(key)
 
     def _fill(self, arguments: JSON, page: Page) -> FilledPage:
-        form_on(page)  # If there is none, the admin's own words say why.
+        form_on(page)  # If there is no form, this raises with the admin's own message.
         if self.page == "change" and not page.context.get("has_change_permission", True):
-            raise PermissionDenied(f"You may not change this {self.options.verbose_name}.")
+            raise PermissionDenied(f"You may not change this {self.opts.verbose_name}.")
         filled = FilledPage(page, arguments)
         if problems := foreseen_errors(page, filled):
             raise refuse(problems)
         return filled
 
-    def _save(self, filled: FilledPage, context: Context, key: Any = None) -> JSON:
+    def _save(self, filled: FilledPage, context: Context, key: Any) -> JSON:
         saves = Saves(self.admin.model, filled.kept, filled.unoffered)
 
         def read(page: Page) -> list[str]:
@@ -89,7 +91,8 @@ class _FormTool(AdminTool):
 
     def _refuse_a_copy(self, old_key: Any, new_key: Any, filled: FilledPage) -> None:
         """Given another primary key, Django saves a second row and leaves the first as it was."""
-        name, (_, given) = self.options.pk.name, filled.sent[None]
+        name = self.opts.pk.name
+        _path, given = filled.sent[None]
         if name in given and new_key != old_key and self.stored_rows.filter(pk=old_key).exists():
             problem = "The admin would save a copy under this key, and leave the row as it is."
             raise refuse([f"{name}: {problem} Add a new one instead."])
@@ -101,25 +104,22 @@ class AddTool(_FormTool):
 
     @property
     def summary(self) -> str:
-        return f"Add one {self.options.verbose_name}, through the admin's form."
+        return f"Add one {self.opts.verbose_name}, through the admin's form."
 
     def describe_arguments(self) -> JSON:
         schema = form_schema(self.outline.add_fields, is_new=True)
         properties, kind = schema["properties"], type(self.admin)
-        is_fixed = all(getattr(kind, name) is getattr(ModelAdmin, name) for name in _PER_USER)
-        required = [
-            n for n in schema.pop("required", ()) if n not in self.admin.prepopulated_fields
-        ]
-        if not is_fixed:
-            properties |= {
-                name: described(properties[name], "Usually required.") for name in required
-            }
+        prepopulated = self.admin.prepopulated_fields
+        required = [name for name in schema.pop("required", ()) if name not in prepopulated]
+        if any(getattr(kind, name) is not getattr(ModelAdmin, name) for name in _PER_USER):
+            for name in required:
+                properties[name] = described(properties[name], "Usually required.")
         elif required:
             schema["required"] = required
         properties |= self._inline_schemas(is_new=True)
         return schema
 
-    def is_allowed(self, rights: "Rights") -> bool:
+    def is_allowed(self, rights: Rights) -> bool:
         return bool(self.admin.has_add_permission(rights.request))
 
     def prepare(self, arguments: JSON, context: Context) -> Callable[[], JSON]:
@@ -131,7 +131,7 @@ class ChangeTool(_FormTool):
 
     @property
     def summary(self) -> str:
-        return f"Change one {self.options.verbose_name}, through the admin's form."
+        return f"Change one {self.opts.verbose_name}, through the admin's form."
 
     @property
     def description(self) -> str:
@@ -144,7 +144,7 @@ class ChangeTool(_FormTool):
         schema["properties"] |= self._inline_schemas(is_new=False)
         return schema
 
-    def is_allowed(self, rights: "Rights") -> bool:
+    def is_allowed(self, rights: Rights) -> bool:
         return rights.for_some_row(self.admin, "change")
 
     def prepare(self, arguments: JSON, context: Context) -> Callable[[], JSON]:

@@ -82,9 +82,11 @@ class FilledPage:
         return arguments
 
     def _offered_members(self, form: Any, given: JSON, path: str) -> JSON:
-        """What the page shows of each many-to-many that has more members than that."""
+        """For each many-to-many with members that the form does not offer, the ones it does."""
+        if form.instance._state.adding:
+            return {}
         shown = {}
-        for bound in () if form.instance._state.adding else form:
+        for bound in form:
             if not (unoffered := Unoffered.of(bound)):
                 continue
             self.unoffered.append(unoffered)
@@ -132,7 +134,8 @@ class FilledPage:
                 problems.append(f"{path}id: An earlier row has this id.")
             elif key in existing:
                 changed.add(key)
-                deleted += self._change_row(inline, existing[key], row, path)
+                if self._change_row(inline, existing[key], row, path):
+                    deleted += 1
             elif key is not None and "id" not in formset.form.base_fields:
                 problems.append(f"{path}id: There is no such row here. Leave it out to add one.")
             elif not inline.has_add_permission:
@@ -144,7 +147,8 @@ class FilledPage:
                 count += 1
         for key in existing.keys() - changed:
             self._fill_row(existing[key], {}, f"{where}(id {key}).")
-        if count > len(existing) and count - deleted > formset.max_num:  # A script's job too.
+        # The formset does not check its maximum. In a browser, a script does.
+        if count > len(existing) and count - deleted > formset.max_num:
             problems.append(f"{where}: At most {formset.max_num} rows are allowed.")
         # The page opens with its minimum of rows, which cannot be left blank.
         least = formset.min_num if inline.has_add_permission else 0
@@ -204,7 +208,10 @@ def row_schemas(model: Any) -> JSON:
 
 
 def findable(site: Any, request: Any, field: Any) -> QuerySet[Any]:
-    """A drop-down names all of its choices. These widgets name only what another admin lists."""
+    """The rows that this user could find by name in a relation's widget.
+
+    A drop-down names all its choices, but a look-up only those that the other model's admin lists.
+    """
     rows: QuerySet[Any] = field.queryset
     is_looked_up = isinstance(widget_of(field), AutocompleteMixin | ForeignKeyRawIdWidget)
     if is_looked_up and site.is_registered(rows.model):

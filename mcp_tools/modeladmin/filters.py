@@ -22,8 +22,9 @@ from mcp_tools.declarations.django_forms.schemas import MAX_CHOICES
 from mcp_tools.declarations.problems import FORMS
 from mcp_tools.declarations.scalars import Misfit
 from mcp_tools.declarations.schemas import describe_choices
-from mcp_tools.modeladmin.describing import Outline, stand_in, without_queries
+from mcp_tools.modeladmin.describing import Outline
 from mcp_tools.modeladmin.secrets import is_secret_path
+from mcp_tools.modeladmin.stand_ins import stand_in_request, without_queries
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import described
 
@@ -52,28 +53,29 @@ def described_filters(outline: Outline) -> Iterator[Filter]:
     model_admin, model = outline.admin, outline.admin.model
     for entry in outline.ask("get_list_filter", model_admin.list_filter):
         if callable(entry):
-            spec = without_queries(partial(entry, stand_in(), {}, model, model_admin))
+            spec = without_queries(partial(entry, stand_in_request(), {}, model, model_admin))
             if spec is not None:
                 yield from _filters(spec)
             elif name := getattr(entry, "parameter_name", None):
-                yield Filter(name, _titled(_TEXT, name, entry.title), partial(_as_text, name))
+                yield _typed_in(name, name, entry.title)
             continue
-        path, kind = (
-            entry if isinstance(entry, list | tuple) else (entry, admin.FieldListFilter.create)
-        )
+        if isinstance(entry, list | tuple):
+            path, kind = entry
+        else:
+            path, kind = entry, admin.FieldListFilter.create
         path = str(getattr(path, "name", path))
         if is_secret_path(model, path):
             continue
         field = get_fields_from_path(model, path)[-1]
         spec = without_queries(
-            partial(kind, field, stand_in(), {}, model, model_admin, field_path=path)
+            partial(kind, field, stand_in_request(), {}, model, model_admin, field_path=path)
         )
         if spec is not None:
             yield from _filters(spec)
         elif field.is_relation:
             yield from _relation(field, path, path, {})
         else:
-            yield Filter(path, _TEXT, partial(_as_text, path))
+            yield _typed_in(path, path)
     yield from _hierarchy(model, model_admin.date_hierarchy)
 
 
@@ -97,24 +99,30 @@ def _filters(spec: Any, changelist: Any = None) -> Iterator[Filter]:
         yield _choice(path, expected[0], names, spec.title)
         yield from _emptiness(field, path)
     elif isinstance(spec, admin.AllValuesFieldListFilter):
-        yield Filter(path, _titled(_TEXT, path, spec.title), partial(_as_text, expected[0]))
+        yield _typed_in(path, expected[0], spec.title)
         yield from _emptiness(field, path)
     elif isinstance(spec, admin.EmptyFieldListFilter):
         yield _flag(expected[0], expected[0], "Whether it is empty.")
     else:
         for name in expected:
-            yield Filter(name, _titled(_TEXT, name, spec.title), partial(_as_text, name))
+            yield _typed_in(name, name, spec.title)
 
 
 def _offered(spec: Any, changelist: Any) -> dict[str, str]:
     pairs = [choice for choice in spec.lookup_choices if choice and choice[0] not in (None, "")]
     names = {str(value): text_of(name) for value, name in pairs}
+    if changelist is None or not names:
+        return names
     # Its links may offer more than its lookups do, such as "all" beside a default.
-    for link in spec.choices(changelist) if changelist is not None and names else ():
+    for link in spec.choices(changelist):
         query = QueryDict(link.get("query_string", "").lstrip("?"))
         if value := query.get(spec.parameter_name):
             names.setdefault(value, text_of(link.get("display", value)))
     return names
+
+
+def _typed_in(name: str, parameter: str, title: Any = "") -> Filter:
+    return _choice(name, parameter, {}, title)
 
 
 def _choice(name: str, parameter: str, names: dict[str, str], title: Any) -> Filter:
@@ -124,7 +132,7 @@ def _choice(name: str, parameter: str, names: dict[str, str], title: Any) -> Fil
             return {parameter: text}
         return {parameter: pick(text, names)}
 
-    schema = _titled(_TEXT, name, title)
+    schema = _text_schema(name, title)
     if 0 < len(names) <= MAX_CHOICES:
         schema = described(schema, f"Such as: {', '.join(names)}.", describe_choices(names))
     return Filter(name, schema, query_for)
@@ -200,17 +208,14 @@ def _period(text: str) -> tuple[datetime.date, datetime.date]:
     raise Misfit("Use YYYY, YYYY-MM or YYYY-MM-DD.")
 
 
-def _as_text(parameter: str, value: Any) -> Query:
-    return {parameter: _text(value)}
-
-
 def _text(value: Any) -> str:
     if isinstance(value, dict | list):
         raise Misfit("Input should be a single value, not an object or an array.")
     return str(value)
 
 
-def _titled(schema: JSON, name: str, title: Any) -> JSON:
+def _text_schema(name: str, title: Any) -> JSON:
+    """Described by the filter's title, unless that only repeats its name."""
     text = text_of(title).strip(" .:")
-    is_news = text and text.casefold() != name.replace("_", " ").casefold()
-    return described(schema, f"{text}." if is_news else "")
+    says_more = text and text.casefold() != name.replace("_", " ").casefold()
+    return described(_TEXT, f"{text}." if says_more else "")

@@ -48,7 +48,7 @@ class Step:
 
 
 class WatchedData(QueryDict):
-    """The name of a page's button is in its HTML, but the action also looks for it here."""
+    """POST data that notes the keys an action looks for, which gives away its button's name."""
 
     asked: set[str]
 
@@ -83,19 +83,18 @@ class WatchedData(QueryDict):
 def fill_form(
     page: Page, previous: Step, arguments: JSON, list_fields: set[str], context: Context
 ) -> Step:
-    """It empties `arguments`. `list_fields` are those beside the list's action menu."""
-    values = [each.form if isinstance(each, AdminForm) else each for each in page.context.values()]
-    forms = list({id(each): each for each in values if isinstance(each, BaseForm)}.values())
-    if len(forms) != 1 or "cl" in page.context:
-        page.check()
-        raise ToolError(NEEDS_BROWSER)
-    (form,) = forms
+    """The step that submits the page's form, filled in from `arguments`, which it empties.
+
+    `list_fields` are the fields beside the list's action menu.
+    """
+    form = _only_form_on(page)
     names = {bound.html_name for bound in form} - _ADMINS_OWN
     if previous.fields and previous.fields == names:  # It is back on the same page.
         if form.is_bound and form.errors:
             raise refuse(list(errors_of(form, previous.given)))
         page.check()
         raise ToolError(NEEDS_BROWSER)
+    # A key that the action looked for and did not find is taken to be the page's button.
     posted = page.request.POST
     sought = posted.asked - posted.keys() - _ADMINS_OWN - list_fields
     buttons = {
@@ -122,6 +121,16 @@ def fill_form(
     submission.check()
     pressed = {} if path else dict.fromkeys(buttons, "yes")
     return Step(submission, pressed, names, given, path=path or previous.path)
+
+
+def _only_form_on(page: Page) -> Any:
+    values = [each.form if isinstance(each, AdminForm) else each for each in page.context.values()]
+    forms = {id(each): each for each in values if isinstance(each, BaseForm)}
+    if len(forms) != 1 or "cl" in page.context:
+        page.check()
+        raise ToolError(NEEDS_BROWSER)
+    (form,) = forms.values()
+    return form
 
 
 def _target_of(page: Page) -> str | None:

@@ -1,8 +1,9 @@
 """list_<model>: the change list, with its search, filters, ordering and pages."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import urlencode
 
 from django.contrib.admin.views.main import ERROR_FLAG, ORDER_VAR, PAGE_VAR, SEARCH_VAR, ChangeList
@@ -17,10 +18,8 @@ from mcp_tools.modeladmin.base import AdminTool, result_of, tidied
 from mcp_tools.modeladmin.cells import cell, key_for, plain
 from mcp_tools.modeladmin.filters import Filter, Query, described_filters, filters_on
 from mcp_tools.modeladmin.pages import Page, get, open_page
+from mcp_tools.modeladmin.rights import Rights
 from mcp_tools.protocol import JSON
-
-if TYPE_CHECKING:
-    from mcp_tools.modeladmin.access import Rights
 
 T = TypeVar("T")
 
@@ -34,13 +33,20 @@ _OWN: JSON = {
 _RESERVED = {*_OWN, "only"}
 
 
+@dataclass(frozen=True)
+class _Redirect:
+    """From a list to itself, as some admins do to apply their default filters."""
+
+    query: str
+
+
 class ListTool(AdminTool):
     verb, page = "list", "changelist"
     hints = Hint.READ_ONLY
 
     @property
     def summary(self) -> str:
-        return f"List {self.options.verbose_name_plural} as the admin does, a page at a time."
+        return f"List {self.opts.verbose_name_plural} as the admin does, a page at a time."
 
     def describe_arguments(self) -> JSON:
         properties = {}
@@ -48,7 +54,7 @@ class ListTool(AdminTool):
             names = ", ".join(str(name).lstrip("^=@") for name in fields)
             properties["search"] = {"type": "string", "description": f"Words to find in: {names}."}
         lister = object.__new__(ChangeList)  # Its constructor would run the list's queries.
-        lister.model, lister.lookup_opts = self.admin.model, self.options
+        lister.model, lister.lookup_opts = self.admin.model, self.opts
         lister.model_admin, lister.sortable_by = self.admin, self.admin.sortable_by
         lister.list_display = self.outline.ask("get_list_display", self.admin.list_display)
         if names := ", ".join(self._sortable(lister)):
@@ -58,7 +64,7 @@ class ListTool(AdminTool):
         filters = _by_name(described_filters(self.outline))
         return {"type": "object", "properties": properties | _schemas(filters)}
 
-    def is_allowed(self, rights: "Rights") -> bool:
+    def is_allowed(self, rights: Rights) -> bool:
         return rights.may_list(self.admin)
 
     def prepare(self, arguments: JSON, context: Context) -> Callable[[], JSON]:
@@ -74,20 +80,20 @@ class ListTool(AdminTool):
     def open(self, query: Query, context: Context, read: Callable[[Page, Any], T]) -> T:
         """What `read` makes of the page and its ChangeList, if that applied all of the query."""
 
-        def follow(page: Page) -> tuple[T] | str:
+        def follow(page: Page) -> T | _Redirect:
             if page.redirect is None or page.redirect.path != page.request.path:
-                return (read(page, _changelist(page, query)),)
+                return read(page, _changelist(page, query))
             if ERROR_FLAG in QueryDict(page.redirect.query):
                 problem = "There is no such page, or a filter" if PAGE_VAR in query else "A filter"
                 raise refuse([f"{problem} has a value that the admin cannot use."])
-            return page.redirect.query  # As to its default filters.
+            return _Redirect(page.redirect.query)
 
         text = urlencode(query)
         for _ in range(MAX_REDIRECTS + 1):
             outcome = open_page(context, get(self.url(), text), follow)
-            if not isinstance(outcome, str):
-                return outcome[0]
-            text = outcome
+            if not isinstance(outcome, _Redirect):
+                return outcome
+            text = outcome.query
         raise ToolError("The admin's list keeps redirecting, so this needs a browser.")
 
     def _translate(self, arguments: JSON, page: Page, changelist: Any) -> Query:
@@ -122,7 +128,8 @@ class ListTool(AdminTool):
             if (name := part.removeprefix("-")) not in sortable:
                 choices = ", ".join(sortable) or "nothing"
                 raise Misfit(f"The admin cannot order by {name[:100]!r}. It orders by: {choices}.")
-            parts.append(f"{'-' if part != name else ''}{sortable[name]}")
+            sign = "-" if part.startswith("-") else ""
+            parts.append(f"{sign}{sortable[name]}")
         return ".".join(parts)
 
     def _sortable(self, changelist: Any) -> dict[str, int]:
@@ -137,9 +144,9 @@ class ListTool(AdminTool):
         return found
 
     def _columns(self, changelist: Any) -> dict[str, tuple[int, Any]]:
-        columns = [
-            each for each in enumerate(changelist.list_display) if each[1] != "action_checkbox"
-        ]
+        """Each column's place in list_display and its entry there, by its key in a result."""
+        places = enumerate(changelist.list_display)
+        columns = [(place, name) for place, name in places if name != "action_checkbox"]
         return {
             key_for(name, position): (place, name)
             for position, (place, name) in enumerate(columns, 1)
@@ -177,12 +184,16 @@ def _own_query(arguments: JSON) -> Query:
         raise refuse(["search: Input should be text."])
     if not isinstance(page, int | float) or page < 1:
         raise refuse(["page: Input should be a whole number, from 1."])
-    query = {SEARCH_VAR: str(search), PAGE_VAR: str(int(page)) if page > 1 else ""}
-    return {name: value for name, value in query.items() if value}
+    query = {}
+    if search != "":
+        query[SEARCH_VAR] = str(search)
+    if page > 1:
+        query[PAGE_VAR] = str(int(page))
+    return query
 
 
 def _changelist(page: Page, query: Query) -> Any:
-    """The admin ignores what it has no use for, and would show the rows as if they matched."""
+    """The page's ChangeList. Raises if it ignored any of the query, as its rows may not match."""
     if "cl" not in page.context and (row := page.context.get("original")) is not None:
         raise ToolError(f"This admin has no list, but one row. View it with the id {row.pk}.")
     if (changelist := page.context.get("cl")) is None or page.response.status_code != 200:

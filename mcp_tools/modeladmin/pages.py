@@ -50,7 +50,7 @@ class Page:
         return [text_of(each.message) for each in self.messages if each.level >= lowest]
 
     def report(self) -> list[str]:
-        """Every message. A page tells a warning by its colour, so here it is named as one."""
+        """Every message. A page shows a warning by its colour, so here it gets a label."""
         return [
             ("Warning: " if each.level >= WARNING else "") + text_of(each.message)
             for each in self.messages
@@ -77,9 +77,8 @@ def url_of(site: Any, name: str, *args: str) -> str:
     language = translation.get_language()
     with suppress(LookupError):  # Under i18n_patterns(), "en-us" is served at /en/.
         language = translation.get_supported_language_variant(language or "")
-    with (
-        nullcontext() if language == translation.get_language() else translation.override(language)
-    ):
+    is_active = language == translation.get_language()
+    with nullcontext() if is_active else translation.override(language):
         return unquote(reverse(f"{site.name}:{name}", args=args, current_app=site.name))
 
 
@@ -92,7 +91,7 @@ def post(
 ) -> Target:
     if files:
         boundary = secrets.token_hex(16)
-        body = b"".join(_parts(data, files, boundary))
+        body = b"".join(_multipart(data, files, boundary))
         content_type = f"multipart/form-data; boundary={boundary}"
     else:
         body, content_type = data.urlencode().encode(), "application/x-www-form-urlencoded"
@@ -160,19 +159,22 @@ class _Messages(BaseStorage):
 
 @contextmanager
 def _own_messages(request: Any) -> Iterator[BaseStorage]:
-    """Apart from those that were waiting for the user, and never left for their browser."""
-    original = vars(request).copy()
+    """Collect the view's messages apart from the user's own, so that none reaches their browser."""
+    original = getattr(request, "_messages", None)
     request._messages = storage = _Messages(request)
     storage.level = INFO
     try:
         yield storage
     finally:
-        del request._messages
-        if "_messages" in original:
-            request._messages = original["_messages"]
+        if original is None:
+            del request._messages
+        else:
+            request._messages = original
 
 
-def _parts(data: QueryDict, files: "MultiValueDict[str, Any]", boundary: str) -> Iterator[bytes]:
+def _multipart(
+    data: QueryDict, files: "MultiValueDict[str, Any]", boundary: str
+) -> Iterator[bytes]:
     def head(name: str, rest: str = "") -> bytes:
         return (
             f'--{boundary}\r\nContent-Disposition: form-data; name="{name}"{rest}\r\n\r\n'.encode()
@@ -180,9 +182,11 @@ def _parts(data: QueryDict, files: "MultiValueDict[str, Any]", boundary: str) ->
 
     for name, values in data.lists():
         for value in values:
-            yield from (head(name), value.encode(), b"\r\n")
+            yield head(name) + value.encode() + b"\r\n"
     for name, uploads in files.lists():
         for file in uploads:
             rest = f"; filename*=UTF-8''{quote(file.name)}\r\nContent-Type: {file.content_type}"
-            yield from (head(name, rest), *file.chunks(), b"\r\n")
+            yield head(name, rest)
+            yield from file.chunks()
+            yield b"\r\n"
     yield f"--{boundary}--\r\n".encode()

@@ -1,7 +1,7 @@
 """view_<model>: one row, as its page shows it."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django import forms
 from django.contrib.admin.utils import flatten_fieldsets
@@ -15,11 +15,9 @@ from mcp_tools.declarations.results import data_result
 from mcp_tools.modeladmin.base import AdminTool
 from mcp_tools.modeladmin.cells import cell, key_for, plain, related
 from mcp_tools.modeladmin.pages import Page, get, open_page
+from mcp_tools.modeladmin.rights import Rights
 from mcp_tools.modeladmin.secrets import is_secret_field, is_secret_model, is_secret_path
 from mcp_tools.protocol import JSON
-
-if TYPE_CHECKING:
-    from mcp_tools.modeladmin.access import Rights
 
 
 class ViewTool(AdminTool):
@@ -28,12 +26,12 @@ class ViewTool(AdminTool):
 
     @property
     def summary(self) -> str:
-        return f"View one {self.options.verbose_name}, with all that its page in the admin shows."
+        return f"View one {self.opts.verbose_name}, with all that its page in the admin shows."
 
     def describe_arguments(self) -> JSON:
         return self.id_schema
 
-    def is_allowed(self, rights: "Rights") -> bool:
+    def is_allowed(self, rights: Rights) -> bool:
         return rights.for_some_row(self.admin, "view_or_change")
 
     def prepare(self, arguments: JSON, context: Context) -> Callable[[], JSON]:
@@ -48,15 +46,14 @@ class ViewTool(AdminTool):
 
     def _rows(self, inlines: dict[str, Any]) -> JSON:
         return {
-            name: [
-                _fields(row, self.outline.secret_names_of(row.model_admin))
-                | self._rows(nested_in(row))
-                for row in inline
-                if row.original is not None
-            ]
+            name: [self._row(row) for row in inline if row.original is not None]
             for name, inline in inlines.items()
             if not is_secret_model(inline.opts.model)
         }
+
+    def _row(self, row: Any) -> JSON:
+        secret_names = self.outline.secret_names_of(row.model_admin)
+        return _fields(row, secret_names) | self._rows(nested_in(row))
 
 
 def form_on(page: Page) -> Any:
@@ -148,6 +145,6 @@ def _as_argument(field: Any, value: Any) -> Any:
 
 
 def _takes_text(field: Any) -> bool:
-    return isinstance(field, forms.CharField) and "string" in field_schema("", field).get(
-        "type", ()
-    )
+    if not isinstance(field, forms.CharField):
+        return False
+    return "string" in field_schema("", field).get("type", ())

@@ -74,21 +74,24 @@ def _tools(site: Any, labels: list[str] | None, bulk: Bulk, registry: Registry) 
         routed = _routed_pages(admins[label])
         for handler in _handlers(admins[label]):
             name = f"{handler.verb}_{prefix}{label.replace('.', '_')}"
-            # Where an earlier call has declared it, that call's options stand.
-            if bulk.excludes(name) or (
-                name in taken and taken[name].handler.location == handler.location
-            ):
+            if bulk.excludes(name):
                 continue
-            if problem := _problem(handler, taken.get(name), routed):
-                location, reason = problem
-                registry.left_out.setdefault(location, reason)
+            rival = taken.get(name)
+            if rival is not None and rival.handler.location == handler.location:
+                continue  # An earlier call has declared it, and that call's options stand.
+            if problem := _problem(handler, rival, routed):
+                registry.left_out.setdefault(handler.location, problem)
                 continue
-            options = bulk.options_for(name, handler.hints)
-            rules = options.get("permission") or []
-            rules = rules if isinstance(rules, list | tuple | set | frozenset) else [rules]
-            options["permission"] = [*rules, access.rule_for(handler)]
-            taken[name] = Tool(handler=handler, **options)
+            taken[name] = _tool(handler, bulk.options_for(name, handler.hints), access)
             yield taken[name]
+
+
+def _tool(handler: AdminTool, options: dict[str, Any], access: SiteAccess) -> Tool:
+    """A permission among the options applies as well as the admin's own."""
+    rules = options.pop("permission", None) or []
+    if not isinstance(rules, list | tuple | set | frozenset):
+        rules = [rules]
+    return Tool(handler=handler, permission=[*rules, access.rule_for(handler)], **options)
 
 
 def _reason_to_skip(model: Any) -> str | None:
@@ -104,21 +107,18 @@ def _handlers(model_admin: Any) -> Iterator[AdminTool]:
     for kind in _STANDARD:
         yield kind(outline)
     for name, (function, description) in actions_of(model_admin).items():
-        is_taken = any(name == kind.verb for kind in _STANDARD)
-        yield ActionTool(
-            outline, f"{name}_action" if is_taken else name, name, function, description
-        )
+        verb = f"{name}_action" if any(name == kind.verb for kind in _STANDARD) else name
+        yield ActionTool(outline, verb, name, function, description)
 
 
-def _problem(handler: AdminTool, rival: Tool | None, routed: set[str]) -> tuple[str, str] | None:
-    """What is left out, and why."""
+def _problem(handler: AdminTool, rival: Tool | None, routed: set[str]) -> str | None:
+    """Why the tool has to be left out, if it does."""
     if rival is not None:
-        return handler.location, f"{rival.handler.location} has the name {rival.name!r}."
+        return f"{rival.handler.location} has the name {rival.name!r}."
     if not handler.verb.isidentifier():
-        return handler.location, "Its function needs a __name__ that can be part of a tool's."
+        return "Its function needs a __name__ that can be part of a tool's."
     if handler.page not in routed:
-        name = f"{handler.options.app_label}_{handler.options.model_name}_{handler.page}"
-        return handler.location, f"Its admin's get_urls() has no usual view named {name!r}."
+        return f"Its admin's get_urls() has no usual view named {handler.url_name!r}."
     return None
 
 

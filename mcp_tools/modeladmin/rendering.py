@@ -1,7 +1,8 @@
 """The context of a page that a view has already rendered, as render() does.
 
-Django announces a rendering only in tests. So, from the first call of an admin tool, the template
-backend's render() is wrapped. For any other request, the wrapper reads one variable.
+Such a response keeps only its HTML. Django sends template_rendered only in tests, and shows a
+context processor only the request. So the template backend's render() is wrapped, from the first
+call of an admin tool. For any other request, the wrapper reads one variable.
 """
 
 from collections.abc import Iterator

@@ -15,7 +15,7 @@ from django.dispatch import Signal
 
 @dataclass(frozen=True)
 class Kept:
-    """A value that a form alters in passing, as it drops microseconds and strips text."""
+    """A stored value that the form would alter, by dropping microseconds or stripping text."""
 
     row: Any
     attribute: str
@@ -64,7 +64,7 @@ class Unoffered:
         return cls(row, column.remote_field.through, keys) if keys else None
 
     def spare(self, instance: Any, action: str, pk_set: set[Any], **kwargs: Any) -> None:
-        """From the first removal, which is the form's. Django removes what is left in `pk_set`."""
+        """Take them out of the first removal, which is the form's, by changing its `pk_set`."""
         if action == "pre_remove" and instance == self.row and not self.is_spared:
             pk_set -= self.keys
             self.is_spared = True
@@ -80,7 +80,10 @@ class Saves:
 
     @property
     def key(self) -> Any:
-        """Of the row that the admin saved, or None. A hook may have saved others first."""
+        """The key of the row that the admin saved, or None.
+
+        The admin's log entry is trusted first, since a hook may have saved other rows before it.
+        """
         keys = self._logged[-1:] or self._saved[:1]
         return self._model._meta.pk.to_python(keys[0]) if keys else None
 

@@ -65,10 +65,8 @@ def is_secret_path(model: Any, name: Any) -> bool:
 
 
 def is_secret_field(field: Any) -> bool:
-    # The second is how the admin knows the widget that summarises a password's hash.
-    return (
-        is_masked(field) or getattr(widget_of(field), "read_only", False) or leads_to_secret(field)
-    )
+    shows_a_hash = getattr(widget_of(field), "read_only", False)  # As the admin itself tells.
+    return is_masked(field) or shows_a_hash or leads_to_secret(field)
 
 
 def leads_to_secret(field: Any) -> bool:
