@@ -1,7 +1,8 @@
-"""The calls that await approval. The permission that a call names is all that it takes."""
+"""The calls that await approval. To decide one, staff need only the permission that it names."""
 
 import json
 from functools import wraps
+from itertools import chain
 from typing import Any
 
 from django import forms
@@ -12,8 +13,8 @@ from django.utils.html import format_html
 from django.utils.text import Truncator, normalize_newlines
 from django.utils.translation import gettext_lazy as _
 
-from mcp_tools.admin.base import time_column
 from mcp_tools.admin.changes import present_changes
+from mcp_tools.admin.formatting import time_column
 from mcp_tools.admin.stored_pages import VIEW_CALLS, StoredCallPages
 from mcp_tools.admin.tool_lists import declared_tools
 from mcp_tools.admin.writes import queued
@@ -39,7 +40,7 @@ class ApprovalAdmin(StoredCallPages):
         return True  # The permission that a call names may be any app's.
 
     def get_model_perms(self, request: HttpRequest) -> dict[str, bool]:
-        """For the menu, which every admin page builds. Only the index and our own may query."""
+        """Every admin page builds the menu, so this queries only on an index and our own pages."""
         is_listed = request.user.has_perm(APPROVE_CALL) or request.user.has_perm(VIEW_CALLS)
         if not is_listed and _page_name(request).startswith("mcp_tools_approval_"):
             is_listed = self.has_view_permission(request)
@@ -104,7 +105,7 @@ class ApprovalAdmin(StoredCallPages):
             raise approvals.CannotDecide(form.errors.get("reason", [default])[0])
         is_approval = form.cleaned_data["decision"] == "approve"
         version = form.cleaned_data["version"]
-        # A browser shows the reply to the second click of two, so that has to say the same.
+        # After a double click the browser shows the second reply, which must not be an error.
         if not _has_decided(user, call, is_approval=is_approval):
             if is_approval:
                 approvals.approve(call.pk, user, version)
@@ -133,7 +134,7 @@ def show_count(site: admin.AdminSite) -> None:
     def get_app_list_with_count(request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
         app_list = get_app_list(request, *args, **kwargs)
         if _is_an_index(request):
-            for entry in (entry for app in app_list for entry in app["models"]):
+            for entry in chain.from_iterable(app["models"] for app in app_list):
                 if entry.get("model") is Approval and (count := _count_for(request)):
                     entry["name"] = f"{entry['name']} ({count})"
         return app_list

@@ -56,7 +56,7 @@ class StoredCallAdmin(StoredCallPages):
         )
 
     def cancel_view(self, request: HttpRequest, call_id: str) -> HttpResponse:
-        """In no transaction: on SQLite, the run that it stops may hold the lock that one needs."""
+        """Not @queued: on SQLite, the run that is to be stopped may be holding the write lock."""
         if request.method != "POST":
             return HttpResponseNotAllowed(["POST"])
         if not request.user.has_perm(CANCEL_CALLS):

@@ -1,5 +1,5 @@
-import json
-from datetime import datetime
+"""What every ModelAdmin of this app shares."""
+
 from typing import TYPE_CHECKING, Any
 
 import django
@@ -7,14 +7,9 @@ from django.contrib import admin
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 from django.template.response import TemplateResponse
-from django.urls import NoReverseMatch, reverse
-from django.utils import dateformat, timezone
-from django.utils.html import format_html
+from django.urls import NoReverseMatch, URLPattern, path, reverse
 from django.utils.translation import gettext as _
 
-from mcp_tools.declarations.registry import Registry
-from mcp_tools.http.clients import HTTP_CLIENTS, PLACEHOLDER, client_settings, stdio_config_command
-from mcp_tools.http.routes import endpoint_path, routed
 from mcp_tools.models.search import contains, search_terms
 from mcp_tools.models.sqlite import writing
 
@@ -48,10 +43,13 @@ class BaseAdmin(ModelAdmin):
 
     def url(self, name: str, *args: Any) -> str:
         """One of the app's pages on this site, or "" if its model is not registered here."""
-        try:
-            return reverse(f"admin:mcp_tools_{name}", args=args, current_app=self.admin_site.name)
-        except NoReverseMatch:
-            return ""
+        return admin_url(self.admin_site, f"mcp_tools_{name}", *args)
+
+    def route(self, pattern: str, view: Any, name: str) -> URLPattern:
+        """For get_urls(). The URL's name is `name`, after the app's and the model's."""
+        name = f"mcp_tools_{self.opts.model_name}_{name}"
+        route: URLPattern = path(pattern, self.admin_site.admin_view(view), name=name)
+        return route
 
     def log_changes(self, request: Any, rows: list[Any], message: Any) -> None:
         from django.contrib.admin.models import CHANGE, LogEntry  # Only if the admin is installed.
@@ -81,52 +79,13 @@ class ReadOnlyAdmin(BaseAdmin):
     def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return False
 
-
-def pretty(value: Any) -> str:
-    return json.dumps(value, indent=2, ensure_ascii=False, default=str)
-
-
-def code_block(text: str) -> str:
-    return format_html('<pre class="mcp-code" tabindex="0">{}</pre>', text)
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
 
 
-def badge(text: Any, kind: str = "") -> str:
-    return format_html('<span class="mcp-badge {}">{}</span>', kind, text)
-
-
-def shown_time(moment: datetime) -> str:
-    """With seconds and zone, so that it can be matched with a log. It may wrap after the date."""
-    local = timezone.localtime(moment) if timezone.is_aware(moment) else moment
-    return format_html(
-        '<time datetime="{}"><span class="nowrap">{}</span> <span class="nowrap">{}</span></time>',
-        local.isoformat(timespec="seconds"),
-        dateformat.format(local, "Y-m-d"),
-        dateformat.format(local, "H:i:s T"),
-    )
-
-
-def time_column(field: str, label: Any) -> Any:
-    """A ModelAdmin's method that shows a DateTimeField, for list_display or readonly_fields."""
-
-    @admin.display(description=label, ordering=field)
-    def column(model_admin: ModelAdmin, row: Any) -> str:
-        moment = getattr(row, field)
-        return shown_time(moment) if moment else model_admin.get_empty_value_display()
-
-    return column
-
-
-def connections(request: HttpRequest, token: str = PLACEHOLDER) -> list[dict[str, Any]]:
-    """Each endpoint's URL, with the settings for each client."""
-
-    def describe(registry: Registry) -> dict[str, Any]:
-        url = request.build_absolute_uri(endpoint_path(registry))
-        clients = [
-            {"client": client, "text": client_settings(key, registry, url, token)}
-            for key, client in HTTP_CLIENTS.items()
-        ]
-        # Settings for stdio hold paths, and this server's are of no use on the reader's computer.
-        desktop = stdio_config_command(registry, request.user.get_username())
-        return {"name": registry.name, "url": url, "clients": clients, "desktop": desktop}
-
-    return [describe(registry) for registry in routed()]
+def admin_url(site: admin.AdminSite, name: str, *args: Any) -> str:
+    """The path of one of the site's pages, or "" if it has no such page."""
+    try:
+        return reverse(f"admin:{name}", args=args, current_app=site.name)
+    except NoReverseMatch:
+        return ""

@@ -10,9 +10,9 @@ from django.utils.safestring import mark_safe
 from django.utils.text import Truncator
 from django.utils.translation import gettext_lazy as _
 
-from mcp_tools.admin.base import ReadOnlyAdmin, badge, code_block, pretty, time_column
+from mcp_tools.admin.base import ReadOnlyAdmin
 from mcp_tools.admin.changes import present_changes, viewable_labels
-from mcp_tools.admin.rounds import rounds_list
+from mcp_tools.admin.formatting import badge, code_block, pretty, shown_time, time_column
 from mcp_tools.admin.tool_lists import declared_tools
 from mcp_tools.calls.changes import finding
 from mcp_tools.calls.changes.log import changes_of, summaries
@@ -63,16 +63,25 @@ class ToolCallAdmin(ReadOnlyAdmin):
     )
     show_full_result_count = False
     readonly_fields = (
-        *("when", "name", "result", "detail", "reference", "shown_arguments"),
-        *("username", "token_name", "client", "revision", "duration", "result_size"),
-        *("approver", "call_id", "shown_rounds"),
+        "when",
+        "name",
+        "result",
+        "detail",
+        "reference",
+        "shown_arguments",
+        "username",
+        "token_name",
+        "client",
+        "revision",
+        "duration",
+        "result_size",
+        "approver",
+        "call_id",
+        "shown_rounds",
     )
 
     class Media:
         css = {"all": ["mcp_tools/admin.css", "mcp_tools/calls.css"]}
-
-    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[ToolCall]:
         end_unanswered(limit=200)
@@ -96,9 +105,8 @@ class ToolCallAdmin(ReadOnlyAdmin):
             return queryset, False
         labels = viewable_labels(request, self.admin_site)
         in_arguments = bool(request.GET.get("tool"))
-        return finding.search(
-            queryset, search_term, labels=labels, in_arguments=in_arguments
-        ), False
+        found = finding.search(queryset, search_term, labels=labels, in_arguments=in_arguments)
+        return found, False
 
     def render_change_form(
         self, request: HttpRequest, context: Any, *args: Any, **kwargs: Any
@@ -113,7 +121,7 @@ class ToolCallAdmin(ReadOnlyAdmin):
     def name(self, call: ToolCall) -> str:
         # So that a long name wraps between its words.
         words = re.split(r"(?<=[_:])", qualified(call.registry, call.tool))
-        return format_html_join(mark_safe("<wbr>"), "{}", zip(words))
+        return format_html_join(mark_safe("<wbr>"), "{}", ([word] for word in words))
 
     @admin.display(description=_("outcome"))
     def result(self, call: ToolCall) -> str:
@@ -126,7 +134,7 @@ class ToolCallAdmin(ReadOnlyAdmin):
 
     @admin.display(description=_("duration"), ordering="duration_ms")
     def duration(self, call: ToolCall) -> str:
-        return _("%(count).0f ms") % {"count": call.duration_ms}
+        return _milliseconds(call.duration_ms)
 
     @admin.display(description=_("summary"))
     def summary(self, call: Any) -> str:
@@ -135,8 +143,22 @@ class ToolCallAdmin(ReadOnlyAdmin):
 
     @admin.display(description=_("rounds"))
     def shown_rounds(self, call: ToolCall) -> str:
-        return rounds_list(call)
+        rounds = [
+            (
+                each.number,
+                shown_time(each.started_at),
+                badge(each.outcome.label, f"mcp-{each.outcome}"),
+                _milliseconds(each.duration_ms),
+                f"{each.reference} {each.detail}".strip(),
+            )
+            for each in call.rounds
+        ]
+        return format_html_join("", '<div class="mcp-text">{}. {} {} {} {}</div>', rounds)
 
     @admin.display(description=_("arguments"))
     def shown_arguments(self, call: ToolCall) -> str:
         return code_block(pretty(call.arguments))
+
+
+def _milliseconds(count: float) -> str:
+    return _("%(count).0f ms") % {"count": count}

@@ -12,23 +12,21 @@ from django.core.exceptions import FieldDoesNotExist
 from django.db import router
 from django.db.models import DateTimeField, ForeignKey
 from django.http import HttpRequest
-from django.urls import NoReverseMatch, reverse
 from django.utils.http import urlencode
 from django.utils.text import capfirst
 
-from mcp_tools.admin.base import pretty, shown_time
+from mcp_tools.admin.base import admin_url
+from mcp_tools.admin.formatting import pretty, shown_time
 from mcp_tools.calls.changes import data
 from mcp_tools.calls.changes.data import Changes, FieldChange, RowChange
 from mcp_tools.calls.secret_text import MASK
 from mcp_tools.models.changes import Action
 
-TEMPLATE = "admin/mcp_tools/changes.html"
-
 
 def present_changes(
     changes: Changes, request: HttpRequest, site: AdminSite, *, with_all_values: bool = False
 ) -> dict[str, Any]:
-    """What TEMPLATE takes as `changes`. By default, values only of models the user may view."""
+    """What changes.html takes. By default, it has values only of models the user may view."""
     labels = {row["model"] for row in changes["rows"]}
     viewable = {
         label
@@ -36,7 +34,7 @@ def present_changes(
         if with_all_values or may_view(data.find_model(label), request, site)
     }
     has_calls = request.user.has_perm("mcp_tools.view_toolcall")
-    calls_url = _url(site, "mcp_tools_toolcall_changelist") if has_calls else ""
+    calls_url = admin_url(site, "mcp_tools_toolcall_changelist") if has_calls else ""
     return {
         "rows": [
             _row(row, site, calls_url) if row["model"] in viewable else _hidden_row(row)
@@ -70,7 +68,7 @@ def _hidden_row(row: RowChange) -> dict[str, Any]:
 
 def _row(row: RowChange, site: AdminSite, calls_url: str) -> dict[str, Any]:
     model = data.find_model(row["model"])
-    # Elsewhere, the same key may be another object's.
+    # In another database, the same key may be another object's.
     is_usual = model is not None and row["database"] == router.db_for_write(model)
     shown = _hidden_row(row)
     shown |= {
@@ -139,11 +137,4 @@ def _label(model: Any, name: str) -> Any:
 
 
 def _object_url(model: Any, pk: str, site: AdminSite) -> str:
-    return _url(site, f"{model._meta.app_label}_{model._meta.model_name}_change", quote(pk))
-
-
-def _url(site: AdminSite, page: str, *args: Any) -> str:
-    try:
-        return reverse(f"admin:{page}", args=args, current_app=site.name)
-    except NoReverseMatch:
-        return ""
+    return admin_url(site, f"{model._meta.app_label}_{model._meta.model_name}_change", quote(pk))

@@ -5,7 +5,7 @@ from django.contrib.auth import get_user_model
 from django.core.exceptions import PermissionDenied, ValidationError
 from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
-from django.urls import URLPattern, path
+from django.urls import URLPattern
 from django.utils.translation import gettext as _
 
 from mcp_tools.admin.base import ReadOnlyAdmin
@@ -23,12 +23,8 @@ class ConnectedAppAdmin(ReadOnlyAdmin):
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return request.user.has_perm("mcp_tools.view_accesstoken") or self._may_withdraw(request)
 
-    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
-
     def get_urls(self) -> list[URLPattern]:
-        view = self.admin_site.admin_view(self.changelist_view)
-        return [path("", view, name="mcp_tools_connectedapp_changelist")]
+        return [self.route("", self.changelist_view, "changelist")]
 
     @queued
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:

@@ -1,7 +1,7 @@
 """Try it: runs a tool as the signed-in staff user, on the path that a client's call takes.
 
 The arguments stay in their form while a question is open, and are sent again with the answer. So
-no secret among them is kept anywhere else, and the requestState refuses any change to them.
+no secret among them is kept anywhere else. The requestState refuses any change to them.
 """
 
 import secrets
@@ -66,7 +66,7 @@ class Console:
         self._posted = posted or QueryDict()
         self.transport = LocalTransport(registry, request, CLIENT)
         self._is_rehearsal = entry.tool.rehearse and "rehearse" in self._posted
-        # From a page that has dropped its stream, to learn how that run ended.
+        # A page that has dropped its stream sends the form again, to learn how that run ended.
         self._is_cancelling = "stop" in self._posted
         if self._is_cancelling:
             self.transport.cancel()
@@ -182,8 +182,8 @@ def _questions(requests: JSON, data: Any = None) -> JSON:
     return {
         key: {
             "message": request["params"]["message"],
-            "url": (url := request["params"].get("url", "")),
-            "is_link": url.startswith(("https://", "http://")),
+            "url": request["params"].get("url", ""),
+            "is_link": request["params"].get("url", "").startswith(("https://", "http://")),
             "form": SchemaForm(_fields_of(request["params"]), data, f"answer{index}"),
         }
         for index, (key, request) in enumerate(requests.items())

@@ -5,7 +5,7 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
-from mcp_tools.admin.base import pretty
+from mcp_tools.admin.formatting import pretty
 from mcp_tools.declarations.results import json_text
 from mcp_tools.protocol import JSON
 
@@ -20,10 +20,12 @@ def shown_result(result: JSON) -> JSON:
     blocks = [block for block in result["content"] if block.get("text") != repeated]
     if blocks and _repeats(structured, blocks[0]):
         structured = None
+    if not structured:
+        blocks = result["content"]
     return {
         "finished": True,
         "failed": result.get("isError"),
-        "blocks": [_shown(block) for block in (blocks if structured else result["content"])],
+        "blocks": [_shown(block) for block in blocks],
         "structured": structured is not None and pretty(structured),
     }
 

@@ -1,6 +1,6 @@
 """A form of the console is acted on once, however often it is sent and to whichever worker.
 
-That it ran is a row. What it gave is only cached for a few minutes, since results are not stored.
+A row records that it ran. Its result is only cached for a few minutes, as results are never stored.
 """
 
 import time

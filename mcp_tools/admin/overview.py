@@ -5,11 +5,12 @@ from typing import Any
 
 from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse
-from django.urls import URLPattern, path
+from django.urls import URLPattern
 from django.utils.translation import gettext as _
 
 from mcp_tools.admin import usage
-from mcp_tools.admin.base import ReadOnlyAdmin, connections
+from mcp_tools.admin.base import ReadOnlyAdmin
+from mcp_tools.admin.client_settings import connections
 from mcp_tools.conf import get_settings
 
 DAYS = 14
@@ -22,12 +23,8 @@ class OverviewAdmin(ReadOnlyAdmin):
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return bool(request.user.has_perm("mcp_tools.view_toolcall"))
 
-    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
-
     def get_urls(self) -> list[URLPattern]:
-        view = self.admin_site.admin_view(self.changelist_view)
-        return [path("", view, name="mcp_tools_overview_changelist")]
+        return [self.route("", self.changelist_view, "changelist")]
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         if not self.has_view_permission(request):

@@ -13,6 +13,8 @@ from mcp_tools.protocol import JSON
 from mcp_tools.protocol.numbers import decode
 from mcp_tools.protocol.schemas import branches, choices_of, types_of
 
+_PLACEHOLDERS = {"date": "YYYY-MM-DD", "date-time": "YYYY-MM-DD HH:MM"}
+
 
 class SchemaForm(forms.Form):
     use_required_attribute = False  # There are other ways to submit the page: raw, or declining.
@@ -25,15 +27,13 @@ class SchemaForm(forms.Form):
         super().__init__(data, prefix=prefix)
         self._is_ignored = is_ignored
         self._required = set(schema.get("required", ()))
-        self._nullable = set()
         for name, node in schema.get("properties", {}).items():
             node = node if isinstance(node, dict) else {}
             options = list(branches(node, schema))
-            if any("null" in types_of(option) for option in options):
-                self._nullable.add(name)
+            is_nullable = any("null" in types_of(option) for option in options)
             self.fields[name] = field = _field(options, node.get("default"))
             field.label, field.help_text = node.get("title", name), node.get("description", "")
-            field.required = name in self._required - self._nullable
+            field.required = name in self._required and not is_nullable
             if isinstance(field, JSONField):
                 field.describe(node, schema)
 
@@ -48,33 +48,23 @@ class SchemaForm(forms.Form):
 
     def values(self) -> JSON:
         """A field left empty is left out, so that its default applies."""
-        return {
-            name: None if value == "" and not self._is_typed_json(name) else value
-            for name, value in self.cleaned_data.items()
-            if value not in (None, "") or name in self._required or self._is_typed_json(name)
-        }
+        values = {}
+        for name, value in self.cleaned_data.items():
+            if value not in (None, "") or self._is_typed_json(name):
+                values[name] = value
+            elif name in self._required:
+                values[name] = None
+        return values
 
     def _is_typed_json(self, name: str) -> bool:
-        """There, null and "" are values like any other."""
+        """Whether something was typed into a JSON field, where null and "" are values too."""
         return isinstance(self.fields[name], JSONField) and bool((self[name].data or "").strip())
 
 
 def _field(options: list[JSON], default: Any) -> forms.Field:
-    first = options[0]
+    """`options` are the alternatives of one argument's schema."""
     types = frozenset().union(*map(types_of, options)) - {"null"}
-    choices = [value for option in options for value in choices_of(option) if value is not None]
-    titled = {
-        each["const"]: each.get("title") for each in first.get("oneOf", ()) if "const" in each
-    }
-    choices = [True, False] if types == {"boolean"} else choices or list(titled)
-    is_closed = all(choices_of(each) or types_of(each) <= {"null", "boolean"} for each in options)
-    if choices and (is_closed or titled):
-        labels = {json.dumps(value): titled.get(str(value)) or value for value in choices}
-        labels |= {
-            key: label for key, label in (("true", _("Yes")), ("false", _("No"))) if key in labels
-        }
-        if len({str(label).strip() for label in labels.values()} - {""}) < len(labels):
-            labels = {key: key for key in labels}  # As JSON, 1, "1" and " " can be told apart.
+    if labels := _choice_labels(options, types):
         return forms.TypedChoiceField(
             choices=[("", "---------"), *labels.items()],
             coerce=json.loads,
@@ -85,18 +75,40 @@ def _field(options: list[JSON], default: Any) -> forms.Field:
     if types == {"number"}:
         return NumberField(initial=default)
     if types <= {"string", "number", "integer"}:
-        is_secret = first.get("format") == "password"
-        if isinstance(default, str) and "\n" in default and not is_secret:
-            return LinesField(initial=default, strip=False)
-        widget = forms.PasswordInput if is_secret else forms.TextInput
-        attrs = {"class": "vTextField", "placeholder": _EXAMPLES.get(first.get("format", ""), "")}
-        return forms.CharField(
-            initial=None if is_secret else default, strip=False, widget=widget(attrs)
-        )
+        return _text_field(options[0].get("format", ""), default)
     return JSONField(initial=default)
 
 
-_EXAMPLES = {"date": "YYYY-MM-DD", "date-time": "YYYY-MM-DD HH:MM"}
+def _choice_labels(options: list[JSON], types: frozenset[str]) -> JSON:
+    """By each value's JSON. There are none if the argument also takes other values."""
+    titles = {
+        each["const"]: each.get("title") for each in options[0].get("oneOf", ()) if "const" in each
+    }
+    is_closed = all(choices_of(each) or types_of(each) <= {"null", "boolean"} for each in options)
+    if not (is_closed or titles):
+        return {}
+    if types == {"boolean"}:
+        values: list[Any] = [True, False]
+    else:
+        values = [value for option in options for value in choices_of(option) if value is not None]
+    labels = {}
+    for value in values or titles:
+        if isinstance(value, bool):
+            labels[json.dumps(value)] = _("Yes") if value else _("No")
+        else:
+            labels[json.dumps(value)] = titles.get(str(value)) or value
+    if len({str(label).strip() for label in labels.values()} - {""}) < len(labels):
+        return {key: key for key in labels}  # As JSON, 1, "1" and " " can be told apart.
+    return labels
+
+
+def _text_field(format: str, default: Any) -> forms.Field:
+    attrs = {"class": "vTextField", "placeholder": _PLACEHOLDERS.get(format, "")}
+    if format == "password":
+        return forms.CharField(strip=False, widget=forms.PasswordInput(attrs))
+    if isinstance(default, str) and "\n" in default:
+        return LinesField(initial=default, strip=False)
+    return forms.CharField(initial=default, strip=False, widget=forms.TextInput(attrs))
 
 
 class LinesField(forms.CharField):

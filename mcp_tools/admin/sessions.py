@@ -8,26 +8,32 @@ from django.db.models.functions import Cast, Coalesce, Concat
 from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.html import format_html
-from django.utils.module_loading import import_string
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 
-from mcp_tools.admin.base import ReadOnlyAdmin, code_block, pretty, time_column
+from mcp_tools.admin.formatting import code_block, pretty, time_column
 from mcp_tools.admin.writes import QueuedAdmin
 from mcp_tools.declarations.registry import DEFAULT_KEY
 from mcp_tools.models import AccessToken, Session
 from mcp_tools.models.credentials import CLIENT_KEY, TOKEN_KEY
 
 
-class SessionAdmin(QueuedAdmin, ReadOnlyAdmin):
+class SessionAdmin(QueuedAdmin):
     list_display = ["client", "who", "token", "protocol", "last_seen", "opened"]
     list_filter = ["revision", "last_seen_at"]
     list_select_related = ["user"]
     ordering = ["-last_seen_at"]
     actions = ["end"]
     fields = readonly_fields = (
-        *("who", "token", "client", "revision", "registry", "shown_capabilities"),
-        *("opened", "last_seen", "expires"),
+        "who",
+        "token",
+        "client",
+        "revision",
+        "registry",
+        "shown_capabilities",
+        "opened",
+        "last_seen",
+        "expires",
     )
 
     opened = time_column("created_at", _("opened"))
@@ -36,6 +42,12 @@ class SessionAdmin(QueuedAdmin, ReadOnlyAdmin):
 
     class Media:
         css = {"all": ["mcp_tools/records.css"]}
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Session]:
         live = super().get_queryset(request).filter(expires_at__gt=timezone.now())
@@ -94,11 +106,13 @@ class SessionAdmin(QueuedAdmin, ReadOnlyAdmin):
 
 
 def _credential_name() -> Coalesce | Subquery:
-    """That of the token or the OAuth client whose key a session holds."""
+    """The name of the token or the OAuth client whose key a session holds."""
     token = _held(AccessToken.objects.all(), TOKEN_KEY, "pk", "name")
     if not apps.is_installed("oauth2_provider"):
         return token
-    granted = import_string("oauth2_provider.models.get_access_token_model")().objects.all()
+    from oauth2_provider.models import get_access_token_model
+
+    granted = get_access_token_model().objects.all()
     return Coalesce(token, _held(granted, CLIENT_KEY, "application", "application__name"))
 
 

@@ -7,12 +7,13 @@ from django.core.exceptions import PermissionDenied
 from django.db.models import QuerySet
 from django.db.transaction import non_atomic_requests
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect, JsonResponse
-from django.urls import URLPattern, path
+from django.urls import URLPattern
 from django.utils.html import format_html
 from django.utils.text import capfirst
 from django.utils.translation import gettext_lazy as _
 
-from mcp_tools.admin.base import ReadOnlyAdmin, badge, shown_time, time_column
+from mcp_tools.admin.base import ReadOnlyAdmin
+from mcp_tools.admin.formatting import badge, shown_time, time_column
 from mcp_tools.calls.secret_text import MASK
 from mcp_tools.models import StoredCall
 from mcp_tools.models.stored import Status
@@ -44,9 +45,6 @@ class StoredCallPages(ReadOnlyAdmin):
         css = {"all": ["mcp_tools/admin.css", "mcp_tools/stored.css"]}
         js = ["mcp_tools/stored.js"]
 
-    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
-
     def get_urls(self) -> list[URLPattern]:
         return [
             self.route("", self.changelist_view, "changelist"),
@@ -55,9 +53,9 @@ class StoredCallPages(ReadOnlyAdmin):
         ]
 
     def route(self, pattern: str, view: Any, name: str) -> URLPattern:
-        # Looking at a call may move it on, and on SQLite that write has to begin its transaction.
-        view = non_atomic_requests(self.admin_site.admin_view(view))
-        route: URLPattern = path(pattern, view, name=f"mcp_tools_{self.opts.model_name}_{name}")
+        route = super().route(pattern, view, name)
+        # Looking at a call may update it, which SQLite can refuse once a transaction has read.
+        route.callback = non_atomic_requests(route.callback)
         return route
 
     def own_url(self, name: str, *args: Any) -> str:
@@ -135,7 +133,6 @@ class StoredCallPages(ReadOnlyAdmin):
 
     @admin.display(description=_("status"), ordering="status")
     def state(self, call: StoredCall) -> str:
-        progress = heartbeats.progress_of(call) if call.status == Status.RUNNING else ""
         return format_html(
             '<div class="mcp-state" data-call="{}" data-status="{}" data-url="{}">'
             '{}<div class="mcp-summary"><bdi>{}</bdi></div></div>',
@@ -143,5 +140,5 @@ class StoredCallPages(ReadOnlyAdmin):
             call.status,
             self.own_url("states") if call.is_open else "",
             badge(call.get_status_display(), _TINTS.get(call.status, "")),
-            visible(progress),
+            visible(heartbeats.progress_of(call)),
         )

@@ -3,22 +3,22 @@ from typing import Any
 
 from django.contrib import admin, messages
 from django.contrib.admin.utils import unquote
-from django.contrib.admin.widgets import (
-    AutocompleteSelect,
-    ForeignKeyRawIdWidget,
-)
+from django.contrib.admin.views.main import ChangeList
+from django.contrib.admin.widgets import AutocompleteSelect, ForeignKeyRawIdWidget
 from django.contrib.auth import get_user_model
 from django.core.exceptions import PermissionDenied
 from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
-from django.urls import URLPattern, path
+from django.urls import URLPattern
 from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 
-from mcp_tools.admin.base import badge, connections, shown_time, time_column
+from mcp_tools.admin.client_settings import connections
+from mcp_tools.admin.formatting import badge, shown_time, time_column
 from mcp_tools.admin.token_forms import EDITABLE, TokenForm
 from mcp_tools.admin.writes import QueuedAdmin, queued
+from mcp_tools.calls import catalog
 from mcp_tools.connected_apps.forms import AlreadyIssued, issue_once
 from mcp_tools.connected_apps.reach import can_call_a_tool, warning_for
 from mcp_tools.models import AccessToken
@@ -34,9 +34,17 @@ class RevokedFilter(admin.SimpleListFilter):
         return [("yes", _("Yes")), ("no", _("No"))]
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
-        return (
-            queryset.filter(revoked_at__isnull=self.value() == "no") if self.value() else queryset
-        )
+        if not self.value():
+            return queryset
+        return queryset.filter(revoked_at__isnull=self.value() == "no")
+
+
+class TokenChangeList(ChangeList):
+    def get_results(self, request: HttpRequest) -> None:
+        super().get_results(request)
+        snapshot = catalog.current()
+        for token in self.result_list:
+            token.catalog = snapshot
 
 
 class AccessTokenAdmin(QueuedAdmin):
@@ -54,14 +62,16 @@ class AccessTokenAdmin(QueuedAdmin):
         css = {"all": ["mcp_tools/records.css"]}
 
     def get_urls(self) -> list[URLPattern]:
-        view = self.admin_site.admin_view(self.revoke_view)
-        revoke = path("<path:object_id>/revoke/", view, name="mcp_tools_accesstoken_revoke")
+        revoke = self.route("<path:object_id>/revoke/", self.revoke_view, "revoke")
         return [revoke, *super().get_urls()]
 
     def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         # Whoever can widen a token's limits can as good as issue one.
         own = obj is None or request.user.is_superuser or obj.user_id == request.user.pk
         return bool(own) and super().has_change_permission(request, obj)
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
+        return TokenChangeList
 
     def get_search_fields(self, request: HttpRequest) -> list[str]:
         return ["name", "preview", f"user__{get_user_model().USERNAME_FIELD}"]
@@ -75,11 +85,8 @@ class AccessTokenAdmin(QueuedAdmin):
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
         if obj is None:
-            return (
-                ["user", *EDITABLE, "form_key"]
-                if request.user.is_superuser
-                else [*EDITABLE, "form_key"]
-            )
+            fields = [*EDITABLE, "form_key"]
+            return ["user", *fields] if request.user.is_superuser else fields
         if self.has_change_permission(request, obj):
             return ["user", *EDITABLE, *FACTS, "shown"]
         return ["user", "name", "expires", "read_only", "tools", *FACTS]
@@ -164,27 +171,21 @@ class AccessTokenAdmin(QueuedAdmin):
         return shown_time(token.expiry) if token.expiry else str(_("Never"))
 
     @admin.display(description=_("state"))
-    def state(self, token: AccessToken) -> str:
-        if token.revoked_at:
-            return badge(_("Revoked"), "mcp-error")
-        if token.is_expired:
-            return badge(_("Expired"), "mcp-error")
-        if not token.user.is_active:
-            return badge(_("Inactive user"))
-        if not can_call_a_tool(token):
-            return badge(_("No usable tools"), "mcp-denied")
-        return badge(_("Active"), "mcp-ok")
+    def state(self, token: Any) -> str:
+        return _state(token, token.catalog)
 
     @admin.display(description=_("state"))
     def state_and_warning(self, token: AccessToken) -> str:
-        has_ended = token.revoked_at or token.is_expired
-        return format_html("{} {}", self.state(token), "" if has_ended else warning_for(token))
+        warning = "" if token.revoked_at or token.is_expired else warning_for(token)
+        return format_html("{} {}", _state(token, catalog.current()), warning)
 
     @admin.display(description=_("limits"))
     def limits(self, token: AccessToken) -> str:
-        count = len(token.tools)
-        tools = ngettext("%d tool", "%d tools", count) % count if count else ""
-        parts = filter(None, (str(_("Read-only")) if token.read_only else "", tools))
+        parts = []
+        if token.read_only:
+            parts.append(str(_("Read-only")))
+        if count := len(token.tools):
+            parts.append(ngettext("%d tool", "%d tools", count) % count)
         return ", ".join(parts) or self.get_empty_value_display()
 
     @admin.action(description=_("Revoke selected tokens"), permissions=["change"])
@@ -195,3 +196,15 @@ class AccessTokenAdmin(QueuedAdmin):
         self.log_changes(request, live, _("Revoked."))
         message = ngettext("Revoked %d token.", "Revoked %d tokens.", len(live))
         self.message_user(request, message % len(live))
+
+
+def _state(token: AccessToken, snapshot: catalog.Catalog) -> str:
+    if token.revoked_at:
+        return badge(_("Revoked"), "mcp-error")
+    if token.is_expired:
+        return badge(_("Expired"), "mcp-error")
+    if not token.user.is_active:
+        return badge(_("Inactive user"))
+    if not can_call_a_tool(token, snapshot):
+        return badge(_("No usable tools"), "mcp-denied")
+    return badge(_("Active"), "mcp-ok")

@@ -13,7 +13,7 @@ from django.utils.text import capfirst
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.admin import usage
-from mcp_tools.admin.base import badge
+from mcp_tools.admin.formatting import badge
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.tools import Tool
@@ -102,7 +102,7 @@ def search(settings: QuerySet[ToolSetting], query: str) -> QuerySet[ToolSetting]
     def text_of(setting: ToolSetting) -> str:
         if (entry := entry_of(setting, declared)) is None:
             return f"{setting} {REMOVED}"
-        # Not "not destructive", which a search for "destructive" would find.
+        # Without the negated hints, or a search for "destructive" would find "not destructive".
         labels = [label for label, kind, _by_staff in traits(entry) if kind != "mcp-negated"]
         parts = [setting, setting.title or entry.tool.title, description_of(entry), *labels]
         return " ".join(" ".join(map(str, parts)).split())
@@ -131,7 +131,8 @@ class AppFilter(admin.SimpleListFilter):
     title, parameter_name = _("app"), "app"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        return sorted({(app := app_of(tool), app) for _, tool in declared_tools().values()})
+        names = {app_of(tool) for _registry, tool in declared_tools().values()}
+        return [(name, name) for name in sorted(names)]
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
         if self.value() is None:

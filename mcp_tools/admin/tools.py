@@ -6,9 +6,10 @@ from django.contrib import admin
 from django.core.exceptions import PermissionDenied
 from django.db import connections
 from django.db.models import QuerySet
+from django.db.transaction import non_atomic_requests
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.defaultfilters import floatformat
-from django.urls import URLPattern, path
+from django.urls import URLPattern
 from django.utils.decorators import method_decorator
 from django.utils.html import format_html, format_html_join
 from django.utils.http import urlencode
@@ -18,7 +19,7 @@ from django.views.decorators.debug import sensitive_post_parameters
 from django.views.decorators.http import require_POST
 
 from mcp_tools.admin import tool_lists
-from mcp_tools.admin.base import badge, shown_time
+from mcp_tools.admin.formatting import badge, shown_time
 from mcp_tools.admin.tool_actions import ToolActions
 from mcp_tools.admin.tool_pages import ToolSettingForm, describe, in_effect, overrides_of
 from mcp_tools.admin.writes import queued
@@ -61,14 +62,14 @@ class ToolSettingAdmin(ToolActions):
         return self.has_view_permission(request) and request.user.has_perm("mcp_tools.try_tool")
 
     def get_urls(self) -> list[URLPattern]:
-        views = (self.switch_view, self.reset_view, self.try_view)
-        switch, reset, console = map(self.admin_site.admin_view, views)
+        console = self.route("<int:pk>/try/", self.try_view, "try")
         # The tool has a transaction of its own, and its audit row must survive a rollback.
-        vars(console)["_non_atomic_requests"] = set(connections)
+        for alias in connections:
+            console.callback = non_atomic_requests(alias)(console.callback)
         return [
-            path("<int:pk>/switch/", switch, name="mcp_tools_toolsetting_switch"),
-            path("<int:pk>/reset/", reset, name="mcp_tools_toolsetting_reset"),
-            path("<int:pk>/try/", console, name="mcp_tools_toolsetting_try"),
+            self.route("<int:pk>/switch/", self.switch_view, "switch"),
+            self.route("<int:pk>/reset/", self.reset_view, "reset"),
+            console,
             *super().get_urls(),
         ]
 
@@ -90,13 +91,11 @@ class ToolSettingAdmin(ToolActions):
         fieldsets: Any = super().get_fieldsets(request, obj)
         if self.has_change_permission(request, obj):
             return fieldsets
-        return [
-            (
-                title,
-                {**options, "fields": [IN_EFFECT.get(name, name) for name in options["fields"]]},
-            )
-            for title, options in fieldsets
-        ]
+        read_only = []
+        for title, options in fieldsets:
+            fields = [IN_EFFECT.get(name, name) for name in options["fields"]]
+            read_only.append((title, {**options, "fields": fields}))
+        return read_only
 
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> Any:
         return [*super().get_readonly_fields(request, obj), *IN_EFFECT.values()]
@@ -133,8 +132,8 @@ class ToolSettingAdmin(ToolActions):
         # The button names the state it wants, so a stale page cannot flip a tool back on.
         action = self.enable if request.POST.get("switch") == "on" else self.disable
         action(request, self.get_queryset(request).filter(pk=pk))
-        query = request.GET.urlencode()
-        return HttpResponseRedirect(self.url("toolsetting_changelist") + f"?{query}" * bool(query))
+        page, query = self.url("toolsetting_changelist"), request.GET.urlencode()
+        return HttpResponseRedirect(f"{page}?{query}" if query else page)
 
     @queued
     def reset_view(self, request: HttpRequest, pk: int) -> HttpResponse:
@@ -146,7 +145,7 @@ class ToolSettingAdmin(ToolActions):
 
     @method_decorator(sensitive_post_parameters())
     def try_view(self, request: HttpRequest, pk: int) -> Any:
-        # Not at start-up, as they bring the whole server.
+        # Not at start-up, as they import the whole server.
         from mcp_tools.admin import console_stream
         from mcp_tools.admin.console import Console
 
@@ -198,7 +197,10 @@ class ToolSettingAdmin(ToolActions):
         filters = urlencode({"_changelist_filters": row.list_query}) if row.list_query else ""
         return format_html(
             '<div class="mcp-tool"><a href="{}?{}">{}</a><div class="mcp-summary">{}</div></div>',
-            *(self.url("toolsetting_change", row.pk), filters, row, summary),
+            self.url("toolsetting_change", row.pk),
+            filters,
+            row,
+            summary,
         )
 
     @admin.display(description=_("hints"))

@@ -41,8 +41,8 @@ class Usage:
 @dataclass(frozen=True)
 class Day:
     date: date
-    calls: int = 0
-    errors: int = 0
+    calls: int
+    errors: int
 
 
 def by_tool(names: Iterable[str] | None = None) -> dict[str, Usage]:
@@ -64,8 +64,9 @@ def by_day(count: int) -> list[Day]:
     # Comparing with each midnight is several times quicker than converting each row's time zone.
     ago = Case(*(When(started_at__gte=start, then=index) for index, start in enumerate(starts)))
     rows = _calls_since(starts[-1]).values(ago=ago).annotate(**_COUNTS)
-    found = {row[0]: row[1:] for row in rows.values_list("ago", *_COUNTS)}
-    return [Day(day, *found.get(index, ())) for index, day in reversed(list(enumerate(dates)))]
+    figures = rows.values_list("ago", *_COUNTS)
+    found = {dates[index]: (calls, errors) for index, calls, errors in figures}
+    return [Day(day, *found.get(day, (0, 0))) for day in reversed(dates)]
 
 
 def _calls_since(start: datetime) -> QuerySet[ToolCall]:

@@ -23,7 +23,7 @@ View = Callable[..., HttpResponse]
 def queued(view: View) -> Any:
     """For a ModelAdmin's view: a POST is one transaction, with the admin's own log entries."""
 
-    @non_atomic_requests  # That transaction would begin as a reader, before this one.
+    @non_atomic_requests  # Or the request's transaction would begin first, without the write lock.
     @wraps(view)
     def wait_for_turn(self: ModelAdmin, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
         _queue_session(request.session)

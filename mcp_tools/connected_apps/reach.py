@@ -14,8 +14,8 @@ from mcp_tools.protocol.revisions import LATEST
 from mcp_tools.site.requests import make_request
 
 
-def can_call_a_tool(token: AccessToken) -> bool:
-    return any(not reason for _label, reason in _refusals(token))
+def can_call_a_tool(token: AccessToken, snapshot: catalog.Catalog) -> bool:
+    return any(not reason for _label, reason in _refusals(token, snapshot))
 
 
 def warning_for(token: AccessToken) -> str:
@@ -24,7 +24,7 @@ def warning_for(token: AccessToken) -> str:
         return _("This token can call no tool, because its user is inactive.")
     if token.tools:
         return _warning_for_chosen_tools(token)
-    if can_call_a_tool(token):
+    if can_call_a_tool(token, catalog.current()):
         return ""
     return _(
         "This token can call no tool. Each is switched off, or needs more than the token or its "
@@ -33,7 +33,7 @@ def warning_for(token: AccessToken) -> str:
 
 
 def _warning_for_chosen_tools(token: AccessToken) -> str:
-    known = dict(_refusals(token))
+    known = dict(_refusals(token, catalog.current()))
     chosen = {label: known.get(label, "There is no such tool.") for label in token.tools}
     reasons = [f"{label}: {reason}" for label, reason in chosen.items() if reason]
     if not reasons:
@@ -43,13 +43,12 @@ def _warning_for_chosen_tools(token: AccessToken) -> str:
     return " ".join([_("This token cannot call some of its tools."), *reasons])
 
 
-def _refusals(token: AccessToken) -> Iterator[tuple[str, str]]:
+def _refusals(token: AccessToken, snapshot: catalog.Catalog) -> Iterator[tuple[str, str]]:
     """Each tool's label, and why the token may not call it, or "" if it may."""
     for registry in registries().values():
         request = make_request(token.user, token, endpoint_path(registry))
-        caller = Caller(registry, catalog.current(), request, LATEST, Client())
-        gate = Gate(caller)
+        gate = Gate(Caller(registry, snapshot, request, LATEST, Client()))
         # Tools with no permission come first, as checking one may take queries.
-        entries = caller.catalog.entries(registry)
+        entries = snapshot.entries(registry)
         for entry in sorted(entries, key=lambda entry: entry.tool.permission is not None):
             yield entry.label, gate.refusal(entry)

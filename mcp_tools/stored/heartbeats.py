@@ -14,6 +14,7 @@ from mcp_tools.calls.state import CallState, Stop
 from mcp_tools.models import Heartbeat, StoredCall
 from mcp_tools.models.base import is_in_a_test, primary
 from mcp_tools.models.sqlite import writing
+from mcp_tools.models.stored import Status
 from mcp_tools.protocol import JSON
 from mcp_tools.stored.lifecycle import topic_of
 
@@ -28,6 +29,8 @@ def send(call_id: str, progress: str) -> None:
 
 
 def progress_of(call: StoredCall) -> str:
+    if call.status != Status.RUNNING:
+        return ""
     beats = primary(Heartbeat).filter(call=call, sent_at__gte=call.updated_at)
     return beats.values_list("progress", flat=True).first() or ""
 
