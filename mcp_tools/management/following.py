@@ -45,6 +45,7 @@ def _wait_for_worker(call_id: str) -> str | None:
     said = ""
     while (call := recovery.find(call_id)) and call.status in (Status.QUEUED, Status.RUNNING):
         if (news := describe(call)) != said:
-            print(visible(said := news), file=sys.stderr)  # Standard output is for the result.
+            print(visible(news), file=sys.stderr)  # Standard output is for the result.
+            said = news
         time.sleep(PAUSE)
     return call.status if call else None

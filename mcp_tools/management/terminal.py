@@ -25,7 +25,8 @@ def ask_in_terminal(request: JSON) -> JSON:
 
 def _read_field(name: str, field: JSON) -> Any:
     choices = field.get("items", field).get("enum")
-    text = _read(f"{field.get('title', name)}{f' {choices}' if choices else ''}:")
+    title = field.get("title", name)
+    text = _read(f"{title} {choices}:" if choices else f"{title}:")
     if not text or field["type"] == "string":
         return text
     if field["type"] == "array":

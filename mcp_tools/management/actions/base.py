@@ -1,12 +1,14 @@
-"""What every action shares: its parser, and the tools and users that it names."""
+"""What every action shares: its parser, and the tools, servers and users that it names."""
 
 import argparse
 import difflib
+from datetime import datetime
 from typing import Any
 
 from django.contrib.auth import get_user_model
 from django.core.exceptions import ObjectDoesNotExist
-from django.core.management.base import BaseCommand, CommandError, OutputWrapper
+from django.core.management.base import BaseCommand, CommandError
+from django.utils import dateformat, timezone
 
 from mcp_tools.calls import catalog
 from mcp_tools.declarations.registry import Registry
@@ -17,11 +19,7 @@ class Actions:
     """A group of actions. Each is a method named handle_<action>, whose docstring is its help."""
 
     def __init__(self, command: BaseCommand) -> None:
-        self._command = command
-
-    @property
-    def stdout(self) -> OutputWrapper:
-        return self._command.stdout
+        self.stdout, self.stderr = command.stdout, command.stderr
 
     def add_parsers(self, parsers: Any) -> None:
         raise NotImplementedError
@@ -56,11 +54,22 @@ def find_tool(name: str) -> tuple[Registry, catalog.Entry]:
     return entries[name]
 
 
-def find_user(username: str) -> Any:
+def find_registry(key: str) -> Registry:
+    if (registry := registries().get(key)) is None:
+        raise CommandError(f"There is no registry named {key!r}.")
+    return registry
+
+
+def find_user(username: str, *, must_be_active: bool = True) -> Any:
     try:
         user = get_user_model()._default_manager.get_by_natural_key(username)
     except ObjectDoesNotExist:
         raise CommandError(f"There is no user named {username!r}.") from None
-    if not user.is_active:
+    if must_be_active and not user.is_active:
         raise CommandError(f"The user {username!r} is inactive.")
     return user
+
+
+def format_time(moment: datetime, format: str = "Y-m-d H:i:s T") -> str:
+    local = timezone.localtime(moment) if timezone.is_aware(moment) else moment
+    return dateformat.format(local, format)

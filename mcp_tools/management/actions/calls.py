@@ -5,13 +5,12 @@ from typing import Any
 
 from django.core.management.base import CommandError
 from django.db.models import Prefetch, QuerySet
-from django.utils import dateformat, timezone
 
 from mcp_tools.calls.changes import finding
 from mcp_tools.calls.changes.data import as_lines, find_model, printable
 from mcp_tools.calls.changes.log import changes_of
 from mcp_tools.calls.history import end_unanswered
-from mcp_tools.management.actions.base import Actions
+from mcp_tools.management.actions.base import Actions, format_time
 from mcp_tools.models import ToolCall
 from mcp_tools.models.changes import Change
 from mcp_tools.models.tool_settings import qualified
@@ -59,7 +58,7 @@ class CallActions(Actions):
         else:
             self.stdout.write("\n".join(map(_as_text, found[:limit])) or "No calls were found.")
         if len(found) > limit:
-            self._command.stderr.write("There are older calls. Raise --limit to see them.")
+            self.stderr.write("There are older calls. Raise --limit to see them.")
 
 
 def _changes_to(reference: str) -> QuerySet[Change]:
@@ -82,10 +81,8 @@ def _as_json(call: ToolCall) -> JSON:
 
 
 def _as_text(call: ToolCall) -> str:
-    moment = call.started_at
-    local = timezone.localtime(moment) if timezone.is_aware(moment) else moment
     cells = [
-        dateformat.format(local, "Y-m-d H:i:s T"),
+        format_time(call.started_at),
         str(call),
         call.get_outcome_display(),
         call.username or "anonymous",

@@ -1,10 +1,8 @@
 """Removing what has expired."""
 
-from functools import partial
 from typing import Any
 
 from django.apps import apps
-from django.utils.module_loading import import_string
 
 from mcp_tools.calls.history import end_unanswered
 from mcp_tools.files.storage import delete_expired
@@ -25,8 +23,12 @@ class CleanupActions(Actions):
         end_unanswered(patience=PATIENCE)
         stale = list(cleanup.stale_rows())
         if apps.is_installed("oauth2_provider"):
-            stale += import_string("mcp_tools.oauth.cleanup.stale_rows")()
+            from mcp_tools.oauth.cleanup import stale_rows
+
+            stale += stale_rows()
         for what, rows in stale:
-            count = sum(iter(partial(delete_batch, rows), 0))
+            count = 0
+            while deleted := delete_batch(rows):
+                count += deleted
             self.stdout.write(f"Deleted {what}: {count:,}")
         self.stdout.write(f"Deleted expired files: {delete_expired():,}")

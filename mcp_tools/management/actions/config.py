@@ -7,7 +7,7 @@ from django.core.management.base import CommandError
 from mcp_tools.declarations.registry import DEFAULT_KEY
 from mcp_tools.http import clients
 from mcp_tools.http.routes import endpoint_path, registries
-from mcp_tools.management.actions.base import Actions, find_user
+from mcp_tools.management.actions.base import Actions, find_registry, find_user
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
@@ -50,9 +50,7 @@ def _over_http(client: str, key: str, url: str, token: str | None) -> str:
 
 
 def _over_stdio(key: str, username: str | None) -> str:
-    registry = registries().get(key)
-    if registry is None:
-        raise CommandError(f"There is no registry named {key!r}.")
+    registry = find_registry(key)
     if username:
         find_user(username)  # The client would report a wrong name only as a failure to start.
     return clients.stdio_settings(registry, username or clients.USER_PLACEHOLDER)

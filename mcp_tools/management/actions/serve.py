@@ -3,12 +3,11 @@
 import asyncio
 from typing import Any
 
-from django.core.management.base import CommandError
 from django.db import connections
 
 from mcp_tools.declarations.registry import DEFAULT_KEY
-from mcp_tools.http.routes import endpoint_path, registries
-from mcp_tools.management.actions.base import Actions, find_user
+from mcp_tools.http.routes import endpoint_path
+from mcp_tools.management.actions.base import Actions, find_registry, find_user
 from mcp_tools.stdio.server import StdioServer
 from mcp_tools.stdio.transport import Connection
 
@@ -21,8 +20,7 @@ class ServeActions(Actions):
 
     def handle_serve(self, user: str, registry: str, **options: Any) -> None:
         """Serve one client over standard input and output."""
-        if (served := registries().get(registry)) is None:
-            raise CommandError(f"There is no registry named {registry!r}.")
+        served = find_registry(registry)
         connection = Connection(served, find_user(user))
-        connections.close_all()  # This thread is to be the event loop's.
+        connections.close_all()  # The event loop takes over this thread, and makes no queries.
         asyncio.run(StdioServer(connection, endpoint_path(served)).serve())

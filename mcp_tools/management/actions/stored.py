@@ -4,14 +4,12 @@ import json
 import shutil
 import unicodedata
 from collections.abc import Iterator
-from datetime import datetime
 from typing import Any
 
 from django.core.management.base import CommandError
-from django.utils import dateformat, timezone
 
 from mcp_tools.calls.changes.data import as_lines
-from mcp_tools.management.actions.base import Actions, find_user
+from mcp_tools.management.actions.base import Actions, find_user, format_time
 from mcp_tools.management.following import text_of
 from mcp_tools.models import StoredCall
 from mcp_tools.models.base import primary
@@ -99,21 +97,20 @@ class StoredCallActions(Actions):
     def _as_text(self, call: StoredCall) -> str:
         lines = [
             f"{call.pk}  {call.label}  {call.get_status_display()} (version {call.version})",
-            f"  Asked at {_time(call.created_at)}",
+            f"  Asked at {format_time(call.created_at)}",
         ]
         if call.status == Status.AWAITING_APPROVAL and call.expires_at:
-            lines.append(f"  Needs {call.permission} by {_time(call.expires_at)}")
+            lines.append(f"  Needs {call.permission} by {format_time(call.expires_at)}")
         facts = {
             "user": call.username or None,
             "client": call.client,
             "token": call.token_name,
             "approver": call.approver,
-            "progress": _progress(call),
+            "progress": heartbeats.progress_of(call),
             "message": call.message,
         }
-        lines.append(
-            self._quoted([f"{name}: {visible_json(v)}" for name, v in facts.items() if v != ""])
-        )
+        known = [f"{name}: {visible_json(value)}" for name, value in facts.items() if value != ""]
+        lines.append(self._quoted(known))
         inputs = call.inputs
         lines += ["  Arguments:", self._quoted(visible_json(inputs["arguments"]).split("\n"))]
         if inputs["answers"]:
@@ -125,7 +122,7 @@ class StoredCallActions(Actions):
 
     def _quoted(self, lines: list[str]) -> str:
         parts = list(map(visible, lines))
-        if self.stdout.isatty():  # Its own wrapping would start a line with the agent's text.
+        if self.stdout.isatty():  # A terminal's wrapping would leave lines with no margin.
             width = shutil.get_terminal_size().columns - len(MARGIN)
             parts = [part for line in parts for part in _wrap(line, width)]
         return "\n".join(MARGIN + part for part in parts)
@@ -144,20 +141,11 @@ def _as_json(call: StoredCall) -> JSON:
         "rehearsal": json.loads(call.rehearsal or "null"),
         "permission": call.permission,
         "approver": call.approver,
-        "progress": _progress(call),
+        "progress": heartbeats.progress_of(call),
         "message": call.message,
         "created_at": call.created_at.isoformat(),
         "expires_at": call.expires_at and call.expires_at.isoformat(),
     }
-
-
-def _progress(call: StoredCall) -> str:
-    return heartbeats.progress_of(call) if call.status == Status.RUNNING else ""
-
-
-def _time(moment: datetime) -> str:
-    local = timezone.localtime(moment) if timezone.is_aware(moment) else moment
-    return dateformat.format(local, "Y-m-d H:i:s T")
 
 
 def _wrap(line: str, width: int) -> Iterator[str]:

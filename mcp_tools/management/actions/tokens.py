@@ -1,10 +1,8 @@
 """Access to the endpoints."""
 
-from datetime import datetime, timedelta
+from datetime import timedelta
 from typing import Any
 
-from django.contrib.auth import get_user_model
-from django.core.exceptions import ObjectDoesNotExist
 from django.core.management.base import CommandError
 from django.core.paginator import Paginator
 from django.utils import timezone
@@ -12,12 +10,13 @@ from django.utils import timezone
 from mcp_tools.connected_apps import listing
 from mcp_tools.connected_apps.base import App
 from mcp_tools.connected_apps.reach import warning_for
-from mcp_tools.management.actions.base import Actions, find_tool, find_user
+from mcp_tools.management.actions.base import Actions, find_tool, find_user, format_time
 from mcp_tools.models import AccessToken
 from mcp_tools.models.base import BATCH_SIZE
 from mcp_tools.models.tokens import MAX_DAYS
 
 JOINERS = "\N{ZERO WIDTH JOINER}\N{ZERO WIDTH NON-JOINER}"
+TIME_FORMAT = "Y-m-d H:i"
 
 
 class TokenActions(Actions):
@@ -48,7 +47,7 @@ class TokenActions(Actions):
         )
         self.stdout.write(secret)
         if warning := warning_for(token):
-            self._command.stderr.write(warning)
+            self.stderr.write(warning)
 
     def handle_tokens(self, username: str | None, **options: Any) -> None:
         """List the tokens and OAuth clients that act as users."""
@@ -56,11 +55,11 @@ class TokenActions(Actions):
             batches = Paginator(listing.users_with_apps(), BATCH_SIZE)
             apps = [app for users in batches for app in listing.apps_of(list(users))]
         else:
-            apps = listing.apps_of([_any_user(username)])
+            apps = listing.apps_of([find_user(username, must_be_active=False)])
         if not apps:
             self.stdout.write("Nothing is connected.")
             return
-        rows = [("USER", "KEY", "SINCE", "LAST USED", "NAME", "ACCESS"), *map(_cells, apps)]
+        rows = [["USER", "KEY", "SINCE", "LAST USED", "NAME", "ACCESS"], *map(_cells, apps)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for row in rows:
             self.stdout.write("  ".join(map(str.ljust, row, widths)).rstrip())
@@ -69,23 +68,17 @@ class TokenActions(Actions):
         """Withdraw a user's token or OAuth client, and end its sessions and streams."""
         if bool(app) == options["all"]:
             raise CommandError("Either name what to withdraw, as 'mcp tokens' does, or give --all.")
-        connected = listing.apps_of([_any_user(username)])
-        named = {found.key: found for found in (_find_app(connected, each) for each in app)}
-        for each in named.values() or connected:
+        # An inactive user's too, or they would work again when the user is made active.
+        connected = listing.apps_of([find_user(username, must_be_active=False)])
+        named = [_find_app(connected, each) for each in app]
+        chosen = {each.key: each for each in named or connected}  # Each only once.
+        for each in chosen.values():
             each.withdraw()
             self.stdout.write(f"Withdrew {each.key}: {_one_line(each.name)}")
             if each.caveat:
                 self.stdout.write(each.caveat)
         if not connected:
             self.stdout.write("Nothing is connected.")
-
-
-def _any_user(username: str) -> Any:
-    """Unlike find_user(), also an inactive one, whose apps would come back with them."""
-    try:
-        return get_user_model()._default_manager.get_by_natural_key(username)
-    except ObjectDoesNotExist:
-        raise CommandError(f"There is no user named {username!r}.") from None
 
 
 def _find_app(connected: list[App], wanted: str) -> App:
@@ -100,13 +93,11 @@ def _find_app(connected: list[App], wanted: str) -> App:
     return matches[0]
 
 
-def _cells(app: App) -> tuple[str, ...]:
-    times = (_time(app.since), _time(app.last_used) if app.last_used else "never")
-    return tuple(map(_one_line, (app.user.get_username(), app.key, *times, app.name, app.access)))
-
-
-def _time(moment: datetime) -> str:
-    return f"{timezone.localtime(moment) if timezone.is_aware(moment) else moment:%Y-%m-%d %H:%M}"
+def _cells(app: App) -> list[str]:
+    since = format_time(app.since, TIME_FORMAT)
+    last_used = format_time(app.last_used, TIME_FORMAT) if app.last_used else "never"
+    cells = [app.user.get_username(), app.key, since, last_used, app.name, app.access]
+    return [_one_line(cell) for cell in cells]
 
 
 def _one_line(text: Any) -> str:

@@ -49,7 +49,8 @@ class ToolActions(Actions):
         width = max((len(entry.label) for entry in entries), default=0)
         for entry in entries:
             description = str(entry.tool.description or entry.tool.handler.summary)
-            state, kind = "on" if entry.enabled else "off", "reads" if entry.read_only else "writes"
+            state = "on" if entry.enabled else "off"
+            kind = "reads" if entry.read_only else "writes"
             summary = ("(pinned) " if entry.pinned else "") + description.partition("\n")[0]
             self.stdout.write(f"{entry.label:{width}}  {state:3}  {kind:6}  {summary}".rstrip())
 
@@ -88,8 +89,9 @@ class ToolActions(Actions):
             result = follow(transport, result)
         except MCPError as error:
             reason = Gate(transport.caller()).refusal(entry)
-            hint = " Choose a user with --user." if "permission" in reason and not user else ""
-            raise CommandError(reason + hint or error.message) from None
+            if "permission" in reason and not user:
+                reason += " Choose a user with --user."
+            raise CommandError(reason or error.message) from None
         text = text_of(result)
         if result.get("isError"):
             raise CommandError(text)
@@ -97,36 +99,36 @@ class ToolActions(Actions):
 
     def handle_enable(self, names: list[str], **options: Any) -> None:
         """Switch tools on, for every worker."""
-        self._set(names, "on", enabled=True)
+        self._set(names, "is on", enabled=True)
 
     def handle_disable(self, names: list[str], **options: Any) -> None:
         """Switch tools off, for every worker."""
-        self._set(names, "off", enabled=False)
+        self._set(names, "is off", enabled=False)
 
     def handle_pin(self, names: list[str], **options: Any) -> None:
         """List tools even where agents search for the others."""
-        self._set(names, "pinned", pinned=True)
+        self._set(names, "is pinned", pinned=True)
 
     def handle_unpin(self, names: list[str], **options: Any) -> None:
         """Leave tools to be found by search."""
-        self._set(names, "not pinned", pinned=False)
+        self._set(names, "is not pinned", pinned=False)
 
     def handle_require_approval(self, names: list[str], **options: Any) -> None:
         """Have each call of these tools wait until someone else approves it."""
-        for entry in _update(names, approval=True):
-            self.stdout.write(f"{entry.label} needs approval.")
+        self._set(names, "needs approval", approval=True)
 
     def handle_lift_approval(self, names: list[str], **options: Any) -> None:
         """Stop requiring approval, unless a tool's code requires it."""
         for entry in _update(names, approval=False):
-            kept = "still needs approval, because its code requires that"
-            self.stdout.write(
-                f"{entry.label} {kept if entry.tool.approval else 'needs no approval'}."
-            )
+            if entry.tool.approval:
+                state = "still needs approval, because its code requires that"
+            else:
+                state = "needs no approval"
+            self.stdout.write(f"{entry.label} {state}.")
 
     def _set(self, names: list[str], state: str, **values: bool) -> None:
         for entry in _update(names, **values):
-            self.stdout.write(f"{entry.label} is {state}.")
+            self.stdout.write(f"{entry.label} {state}.")
 
 
 def _update(names: list[str], **values: bool) -> list[Entry]:
@@ -143,7 +145,7 @@ def _find(pattern: str) -> list[tuple[Registry, Entry]]:
     tools = all_tools()
     if pattern in tools or not set(pattern) & set("*?["):
         return [find_tool(pattern)]
-    # Or "*_order" would switch on the tools of other servers too.
+    # A pattern with no colon keeps to the default server, or "*_order" would reach the others.
     matches = [
         (registry, entry)
         for label, (registry, entry) in tools.items()
