@@ -59,30 +59,32 @@ def check_bus(**kwargs: Any) -> list[CheckMessage]:
 
 
 def check_routes(**kwargs: Any) -> list[CheckMessage]:
-    served, problems = routed(), list[CheckMessage]()
+    return [*_unrouted_registries(), *_namesakes()]
+
+
+def _unrouted_registries() -> Iterator[CheckMessage]:
+    served = routed()
     for registry in registries().values():
-        is_default = registry.key == DEFAULT_KEY
-        # A project may route further registries only, and leave the default one empty.
-        if registry not in served and (registry.tools or not (is_default and served)):
-            pattern = (
-                "path('', include('mcp_tools.urls'))"
-                if is_default
-                else "*mcp_tools.urls.endpoint('route', registry=...)"
-            )
-            problems.append(
-                Warning(
-                    f"No endpoint serves the {registry.key!r} registry.",
-                    f"Add {pattern} to urlpatterns.",
-                    id="mcp_tools.W002",
-                )
-            )
-    problems += (
-        Error(
-            f"Two registries are named {key!r}, so they would share settings and sessions.",
-            "Rename one of them.",
-            id="mcp_tools.E004",
+        if registry in served:
+            continue
+        if registry.key != DEFAULT_KEY:
+            pattern = "*mcp_tools.urls.endpoint('route', registry=...)"
+        elif served and not registry.tools:
+            continue  # A project may route further registries only.
+        else:
+            pattern = "path('', include('mcp_tools.urls'))"
+        yield Warning(
+            f"No endpoint serves the {registry.key!r} registry.",
+            f"Add {pattern} to urlpatterns.",
+            id="mcp_tools.W002",
         )
-        for key, count in Counter(each.key for each in {*discovered, *served}).items()
-        if count > 1
-    )
-    return problems
+
+
+def _namesakes() -> Iterator[CheckMessage]:
+    for key, count in Counter(each.key for each in {*discovered, *routed()}).items():
+        if count > 1:
+            yield Error(
+                f"Two registries are named {key!r}, so they would share settings and sessions.",
+                "Rename one of them.",
+                id="mcp_tools.E004",
+            )

@@ -16,12 +16,13 @@ MAX_NAME, MAX_DESCRIPTION = 64, 2_048
 
 def check_tools(**kwargs: Any) -> list[CheckMessage]:
     known = registries().values()
-    problems = [each for server in known for tool in server.tools.values() for each in _check(tool)]
-    problems += [
-        Warning("It was left out of the MCP tools.", reason, location, "mcp_tools.W015")
-        for server in known
-        for location, reason in server.left_out.items()
-    ]
+    problems: list[CheckMessage] = []
+    for registry in known:
+        for tool in registry.tools.values():
+            problems += _check(tool)
+        for location, reason in registry.left_out.items():
+            message = "It was left out of the MCP tools."
+            problems.append(Warning(message, reason, location, "mcp_tools.W015"))
     if not any(each.tools or each.resources or each.prompts for each in known):
         hint = "Write a function with @mcp_tools.tool in the tools.py of an installed app."
         problems.append(Warning("No MCP tools were found.", hint, id="mcp_tools.W003"))

@@ -23,6 +23,7 @@ from mcp_tools.http.routes import all_views
 from mcp_tools.oauth import TOOLKIT_SETTINGS
 
 _MERGE = "Start from mcp_tools.oauth.TOOLKIT_SETTINGS: OAUTH2_PROVIDER = {**TOOLKIT_SETTINGS}."
+_ON_BY_DEFAULT = ["PKCE_REQUIRED", "ROTATE_REFRESH_TOKEN"]
 _REPLACED = {
     "oauth2_provider.views.base.AuthorizationView",
     "oauth2_provider.views.dynamic_client_registration.DynamicClientRegistrationView",
@@ -49,10 +50,10 @@ def check_setup(**kwargs: Any) -> list[CheckMessage]:
     except NoReverseMatch:
         hint = "Add path('', include('mcp_tools.oauth.urls')) to urlpatterns."
         problems.append(Error("Clients cannot discover how to sign in.", hint, id="mcp_tools.E007"))
+    if not _uses_toolkit():
+        return problems
     routed = {getattr(view, "view_class", type(view)) for view, _ in all_views()}
-    if _uses_toolkit() and any(
-        f"{kind.__module__}.{kind.__name__}" in _REPLACED for kind in routed
-    ):
+    if any(f"{kind.__module__}.{kind.__name__}" in _REPLACED for kind in routed):
         problems.append(
             Warning(
                 "The toolkit's own consent or registration view is routed, without our limits.",
@@ -63,7 +64,7 @@ def check_setup(**kwargs: Any) -> list[CheckMessage]:
         )
     toolkit = _toolkit_settings()
     has_scopes = {READ_SCOPE, WRITE_SCOPE} <= toolkit.get("SCOPES", {}).keys()
-    if _uses_toolkit() and not has_scopes and "SCOPES_BACKEND_CLASS" not in toolkit:
+    if not has_scopes and "SCOPES_BACKEND_CLASS" not in toolkit:
         message = f"The toolkit lacks the scopes {READ_SCOPE} and {WRITE_SCOPE}."
         problems.append(Error(message, _MERGE, id="mcp_tools.E008"))
     return problems
@@ -103,10 +104,10 @@ def check_browser_policies(**kwargs: Any) -> list[CheckMessage]:
 def check_toolkit_settings(**kwargs: Any) -> list[CheckMessage]:
     if not (_uses_toolkit() and apps.is_installed("oauth2_provider")):
         return []
-    toolkit = {"PKCE_REQUIRED": True, "ROTATE_REFRESH_TOKEN": True, **_toolkit_settings()}
-    required = [name for name in TOOLKIT_SETTINGS if name.startswith("COMPLIANT_")]
-    required.append("REFRESH_TOKEN_REUSE_PROTECTION")
-    unsafe = [n for n in ("PKCE_REQUIRED", "ROTATE_REFRESH_TOKEN", *required) if not toolkit.get(n)]
+    toolkit: dict[str, Any] = dict.fromkeys(_ON_BY_DEFAULT, True) | _toolkit_settings()
+    compliance = [name for name in TOOLKIT_SETTINGS if name.startswith("COMPLIANT_")]
+    required = [*_ON_BY_DEFAULT, *compliance, "REFRESH_TOKEN_REUSE_PROTECTION"]
+    unsafe = [name for name in required if not toolkit.get(name)]
     if toolkit.get("ALLOW_URI_WILDCARDS"):
         unsafe.append("ALLOW_URI_WILDCARDS")
     name, ours = "OAUTH2_VALIDATOR_CLASS", str(TOOLKIT_SETTINGS["OAUTH2_VALIDATOR_CLASS"])

@@ -17,11 +17,11 @@ from mcp_tools.models import ToolCall
 def check_hidden_endpoints(**kwargs: Any) -> list[CheckMessage]:
     return [
         Warning(
-            f"Requests for the endpoint at /{route} go to {thief}, which is routed first.",
+            f"Requests for the endpoint at /{route} go to {earlier}, which is routed first.",
             "Move the endpoint's patterns ahead of that one in urlpatterns.",
             id="mcp_tools.W009",
         )
-        for route, thief in _hidden_endpoints()
+        for route, earlier in _hidden_endpoints()
     ]
 
 

@@ -6,7 +6,6 @@ from django.apps import apps
 from django.conf import settings
 from django.contrib.auth import get_permission_codename
 from django.core.checks import CheckMessage, Error, Warning
-from django.utils.module_loading import import_string
 
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.tools import Tool
@@ -32,8 +31,10 @@ def check_queue(**kwargs: Any) -> list[CheckMessage]:
     except ImportError as error:
         hint = "Install the tasks extra, which Django 5.2 needs for a backend in TASKS."
         return _cannot_queue(f"The task framework cannot be imported: {error}", hint)
+    from mcp_tools.stored import worker  # Not at start-up, as it imports the whole pipeline.
+
     try:
-        framework.task(**options)(import_string("mcp_tools.stored.worker.run"))
+        framework.task(**options)(worker.run)
     except Exception as error:  # Each backend has its own.
         return _cannot_queue(str(error), f"Correct TASKS[{alias!r}] or MCP_TOOLS['TASK_OPTIONS'].")
     return []

@@ -69,7 +69,7 @@ class TokenForm(forms.Form):
 def issue_once(token: AccessToken, form_key: str) -> str:
     """Save a new token and return its secret. Of two posts at once, the index lets one through."""
     secret = token.generate_secret()
-    if form_key:  # With another name, it is a form that was gone back to and filled in anew.
+    if form_key:  # With the name, so that going back and entering another one issues a new token.
         token.form_digest = digest(f"{form_key} {token.user_id} {token.name}")
     try:
         with writing(AccessToken), transaction.atomic(router.db_for_write(AccessToken)):

@@ -1,6 +1,5 @@
 """The one list that the user's page, the admin and the command all show."""
 
-from importlib import import_module
 from operator import attrgetter
 from typing import Any
 
@@ -36,6 +35,9 @@ def users_with_apps(search: str = "") -> QuerySet[Any]:
 
 
 def _sources() -> list[Any]:
-    if apps.is_installed("oauth2_provider"):
-        return [tokens, import_module("mcp_tools.connected_apps.clients")]
-    return [tokens]
+    """The modules that each give one kind of app, with the functions rows() and apps_of()."""
+    if not apps.is_installed("oauth2_provider"):
+        return [tokens]
+    from mcp_tools.connected_apps import clients
+
+    return [tokens, clients]

@@ -42,7 +42,7 @@ class Fetcher(SafeMetadataFetcher):  # type: ignore[misc]
 
 
 def _mended(name: str) -> str:
-    """A document's author is not there to be told, and its user can do nothing about it."""
+    """A bad name is repaired, not refused: the user who is signing in could not correct it."""
     name = "".join(
         "\N{REPLACEMENT CHARACTER}" if names.is_unfit(each) else each
         for each in names.visible(name)

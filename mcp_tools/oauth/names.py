@@ -4,7 +4,7 @@ import unicodedata
 
 # Unicode's classes for the characters that reorder the text which follows them.
 _REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
-# Letters and symbols by their category, which are drawn as nothing.
+# Unicode counts these as letters or symbols, but they are drawn as nothing.
 _FILLERS = (
     "\N{HANGUL CHOSEONG FILLER}\N{HANGUL JUNGSEONG FILLER}\N{HANGUL FILLER}"
     "\N{HALFWIDTH HANGUL FILLER}\N{BRAILLE PATTERN BLANK}\N{MUSICAL SYMBOL NULL NOTEHEAD}"

@@ -1,7 +1,7 @@
 """Resource indicators (RFC 8707): which endpoints a token is for."""
 
 import inspect
-from urllib.parse import unquote, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 from django.conf import settings
 from django.http import HttpRequest
@@ -13,15 +13,15 @@ from mcp_tools.http.routes import all_views, canonical_url
 from mcp_tools.http.views import Endpoint
 
 
-def normal(url: str) -> tuple[str, ...]:
+def normal(url: str) -> SplitResult:
     """Equal for every spelling of one resource."""
     try:
         parts = urlsplit(url)
     except ValueError:
-        return "", "", "", url, ""
+        return SplitResult(scheme="", netloc="", path="", query=url, fragment="")
     default_port = ":443" if parts.scheme == "https" else ":80"
     host = parts.netloc.lower().removesuffix(default_port)
-    return parts.scheme, host, parts.path.removesuffix("/"), parts.query, parts.fragment
+    return parts._replace(netloc=host, path=parts.path.removesuffix("/"))
 
 
 def endpoint_at(path_info: str) -> Endpoint | None:
@@ -35,12 +35,12 @@ def endpoint_at(path_info: str) -> Endpoint | None:
 def all_endpoints(request: HttpRequest) -> list[str]:
     """The URL of each endpoint whose route has no parameters."""
     routes = [route for view, route in all_views() if isinstance(inspect.unwrap(view), Endpoint)]
-    urls = [
-        canonical_url(request, route)
-        for route in routes
-        if "<" not in route and endpoint_at(f"/{route}")
-    ]
-    return list({normal(url): url for url in reversed(urls)}.values())[::-1]
+    urls: dict[SplitResult, str] = {}
+    for route in routes:
+        if "<" not in route and endpoint_at(f"/{route}"):
+            url = canonical_url(request, route)
+            urls.setdefault(normal(url), url)
+    return list(urls.values())
 
 
 def whole_site(request: HttpRequest) -> str:
@@ -49,11 +49,11 @@ def whole_site(request: HttpRequest) -> str:
 
 
 def is_whole_site(url: str) -> bool:
-    return not normal(url)[2]
+    return not normal(url).path
 
 
 def has_endpoint_path(url: str) -> bool:
-    path, prefix = unquote(normal(url)[2]), get_script_prefix()
+    path, prefix = unquote(normal(url).path), get_script_prefix()
     if not f"{path}/".startswith(prefix):
         return False
     path_info = path.removeprefix(prefix.rstrip("/"))
@@ -61,19 +61,19 @@ def has_endpoint_path(url: str) -> bool:
 
 
 def is_endpoint(request: HttpRequest, url: str) -> bool:
-    scheme, host, _, query, _ = normal(url)
-    if query or "#" in url or url.split() != [url] or not url.isprintable():
+    parts = normal(url)
+    if parts.query or "#" in url or url.split() != [url] or not url.isprintable():
         return False
-    return _is_our_origin(request, scheme, host) and has_endpoint_path(url)
+    return _is_our_origin(request, parts.scheme, parts.netloc) and has_endpoint_path(url)
 
 
 def _is_our_origin(request: HttpRequest, scheme: str, host: str) -> bool:
-    own_scheme, own_host, *_ = normal(request.build_absolute_uri("/"))
-    if (scheme, host) == (own_scheme, own_host):
+    own = normal(whole_site(request))
+    if (scheme, host) == (own.scheme, own.netloc):
         return True
     # A site that names its issuer may sign people in on one of its hosts, and serve on another.
     toolkit = getattr(settings, "OAUTH2_PROVIDER", {})
     if not (get_settings().AUTHORIZATION_SERVERS or toolkit.get("OIDC_ISS_ENDPOINT")):
         return False
     domain, _port = split_domain_port(host)
-    return scheme == own_scheme and bool(domain) and validate_host(domain, settings.ALLOWED_HOSTS)
+    return scheme == own.scheme and bool(domain) and validate_host(domain, settings.ALLOWED_HOSTS)

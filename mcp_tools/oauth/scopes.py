@@ -17,7 +17,7 @@ def is_for_mcp_only(scopes: Iterable[str]) -> bool:
 
 
 def read_only(scope: str) -> str:
-    """The same scopes, with leave to read in place of leave to write."""
+    """The same scopes, with the read scope in place of the write scope."""
     names = (READ_SCOPE if name == WRITE_SCOPE else name for name in scope.split())
     return " ".join(dict.fromkeys(names))
 

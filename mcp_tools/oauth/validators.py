@@ -53,9 +53,8 @@ class _Tokens(OAuth2Validator):  # type: ignore[misc]
             row = matches.first()
             if row is None or not row.user.is_active:
                 return False
-            if is_self_registered(client) and not (
-                row.resource or getattr(request, "resource", "")
-            ):
+            has_resource = row.resource or getattr(request, "resource", "")
+            if is_self_registered(client) and not has_resource:
                 return False  # The new token would open nothing. Signing in again mends that.
             if row.application_id == client.pk and (successor := grants.successor(row)):
                 request.user, request.refresh_token_instance = row.user, row
@@ -77,7 +76,7 @@ class _Tokens(OAuth2Validator):  # type: ignore[misc]
         self, request_scopes: list[str], refresh_token: str, request: Any, *args: Any, **kwargs: Any
     ) -> bool:
         # A client repeats what it first asked for, though the user may have granted less.
-        granted = split([self.get_original_scopes(refresh_token, request) or ""])
+        granted = self._granted_scopes(refresh_token, request)
         if MCP_SCOPES.isdisjoint(granted):
             return False
         asked = split(request_scopes)
@@ -98,12 +97,13 @@ class _Tokens(OAuth2Validator):  # type: ignore[misc]
     def revoke_token(
         self, token: str, token_type_hint: Any, request: Any, *args: Any, **kwargs: Any
     ) -> None:
-        own = grants.refresh_tokens().filter(application=getattr(request.client, "pk", None))
+        application_id = getattr(request.client, "pk", None)
+        own = grants.refresh_tokens().filter(application=application_id)
         row = (
             own.filter(token_checksum=digest(token)).first()
             or own.filter(access_token__token_checksum=digest(token)).first()
         )
-        issued = grants.access_tokens().filter(application=getattr(request.client, "pk", None))
+        issued = grants.access_tokens().filter(application=application_id)
         held = row or issued.filter(token_checksum=digest(token)).first()
         with grants.locked(row.user_id if row else None):
             super().revoke_token(token, token_type_hint, request, *args, **kwargs)
@@ -115,9 +115,10 @@ class _Tokens(OAuth2Validator):  # type: ignore[misc]
     def _may_write(self, request: Any, granted: Any) -> bool:
         if request.grant_type == "authorization_code":
             return WRITE_SCOPE in granted.scope.split()
-        return WRITE_SCOPE in split(
-            [self.get_original_scopes(request.refresh_token, request) or ""]
-        )
+        return WRITE_SCOPE in self._granted_scopes(request.refresh_token, request)
+
+    def _granted_scopes(self, refresh_token: str, request: Any) -> list[str]:
+        return split([self.get_original_scopes(refresh_token, request) or ""])
 
     def _still_granted(self, request: Any) -> Any:
         """The code or refresh token, which may have been used or withdrawn since it was checked."""
@@ -156,7 +157,7 @@ class Validator(_Tokens):
         return bool(super().validate_grant_type(client_id, grant_type, client, *args, **kwargs))
 
     def validate_bearer_token(self, token: str, scopes: Any, request: Any) -> bool:
-        # The endpoints never ask this. The rest of the site does, and the user agreed to MCP only.
+        # Only the site's other views call this, and a token that is for MCP must not open them.
         if not super().validate_bearer_token(token, scopes, request):
             return False
         if request.client and is_self_registered(request.client):
@@ -177,10 +178,8 @@ class Validator(_Tokens):
         self, client_id: str, scopes: Any, client: Any, request: Any, *args: Any, **kwargs: Any
     ) -> bool:
         if request.response_type:  # The user is about to be asked, and will see what is left.
-            scopes = on_offer(scopes, client, request) or self.get_default_scopes(
-                client_id, request
-            )
-            request.scopes = scopes
+            offered = on_offer(scopes, client, request)
+            request.scopes = scopes = offered or self.get_default_scopes(client_id, request)
         if is_self_registered(client) and not is_for_mcp_only(scopes):
             return False
         return bool(super().validate_scopes(client_id, scopes, client, request, *args, **kwargs))

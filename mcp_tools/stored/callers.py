@@ -57,7 +57,7 @@ def load(text: str, registry: Registry) -> Caller | None:
     checked_at = datetime.fromisoformat(data["checked_at"])
     then = Caller(registry, catalog.current(), request, revision, client, checked_at=checked_at)
     now = then.rechecked()
-    # An OAuth token expires as a matter of course. One of ours was meant to end then.
+    # An OAuth token is refreshed when it expires. One of ours is meant to stop working.
     return None if now and now.token and now.token.is_expired else now
 
 

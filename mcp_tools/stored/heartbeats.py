@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from django.db import Error as DatabaseError
 from django.db import connections, router
@@ -66,12 +66,12 @@ def _beat(
     still_ours = primary(StoredCall).filter(pk=call_id, version=version)
     sent, sent_at = "", time.monotonic()
     while not (is_over.wait(TICK) or state.stopped):
-        with suppress(DatabaseError):
+        try:
             if not still_ours.exists():
                 state.stop(Stop.CANCELLED)
             elif (report := progress()) != sent or time.monotonic() - sent_at > INTERVAL:
                 send(call_id, report)
                 sent, sent_at = report, time.monotonic()
-            continue
-        connections.close_all()  # It may be broken, and the next query makes another.
+        except DatabaseError:
+            connections.close_all()  # The connection may be broken. The next query makes another.
     connections.close_all()

@@ -113,7 +113,7 @@ def answer(call: StoredCall, replies: Mapping[str, JSON]) -> None:
 
 
 def effect_of_ending(call: StoredCall) -> str:
-    """What can truly be said of the writes of a call that is ended now."""
+    """The sentence that says whether a call that is ended now may have changed anything."""
     has_begun = call.status == Status.RUNNING or call.has_run
     if has_begun and not call.is_repeatable:
         return transactions.effect_of_rollback([])

@@ -12,7 +12,6 @@ from typing import Any
 import django
 from django.conf import settings
 from django.db import router, transaction
-from django.utils.module_loading import import_string
 
 from mcp_tools.conf import get_settings
 from mcp_tools.models import StoredCall
@@ -53,14 +52,18 @@ def _send(call_id: str) -> None:
         future.add_done_callback(_local.discard)
         return
     try:
-        import_string("mcp_tools.stored.tasks.run_stored_call").enqueue(call_id)
+        from mcp_tools.stored.tasks import run_stored_call  # It needs the task framework.
+
+        run_stored_call.enqueue(call_id)
     except Exception:
         logger.exception("Could not queue the call %s. That will be tried again.", call_id)
 
 
 def _run(call_id: str) -> None:
     try:
-        import_string("mcp_tools.stored.worker.run")(call_id)
+        from mcp_tools.stored import worker  # It imports this module.
+
+        worker.run(call_id)
     except Exception:
         logger.exception("Could not run the call %s.", call_id)
 

@@ -1,4 +1,4 @@
-"""All that the agent's side has put into a call, as its approver reads it."""
+"""The arguments and answers of a call, as its approver is shown them."""
 
 import json
 from collections.abc import Iterable
@@ -31,6 +31,6 @@ def data_in(replies: Iterable[JSON | None]) -> list[JSON]:
 
 
 def _masked(fields: JSON) -> JSON:
-    """A tool reads only the fields of its own form, so their names are its declaration."""
+    """An answer has no stored schema, so each of its fields counts as declared."""
     schemas = {name: {"type": type_of(value)} for name, value in fields.items()}
     return Disclosure(fields, {"properties": schemas}).arguments

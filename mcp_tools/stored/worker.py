@@ -47,7 +47,7 @@ def run(call_id: str) -> None:
         message = f"{error} {lifecycle.effect_of_ending(call)}"
         lifecycle.end(call, Status.FAILED, Outcome.DENIED, message)
         return
-    # A run ends itself at its time limit. The row's is for one that has hung.
+    # A run ends itself at its time limit. The row expires a little later, in case it has hung.
     limit = stored_run.time_limit and stored_run.time_limit + HANG_GRACE
     if lifecycle.move(call, Status.RUNNING, expires_at=lifecycle.after(limit)):
         stored_run.run_to_rest()
@@ -96,7 +96,8 @@ class StoredRun(RunInSite):
 
     def __init__(self, state: StoredState, entry: Entry, call: StoredCall) -> None:
         super().__init__(state, entry, numbers.decode(call.arguments.encode()))
-        self.call, timeout = call, entry.tool.timeout
+        self.call = call
+        timeout = entry.tool.timeout  # -1 if the tool sets none.
         self.time_limit = get_settings().BACKGROUND_TIMEOUT if timeout == -1 else timeout
         self._claim = 0  # The version of the row for as long as this run has it.
         self._is_approved = approvals.is_approved(call, entry.approval or call.permission)

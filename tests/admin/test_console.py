@@ -109,10 +109,7 @@ def test_a_number_keeps_its_digits_and_its_result_is_shown_once(browser, declare
     )
 
 
-def test_a_large_file_is_a_link(
-    browser,
-    declare,
-):
+def test_a_large_file_is_a_link(browser, declare):
     declare(lambda: ContentFile(b"a" * 200_000, "<a>.csv"), name="dump", annotations=Hint.READ_ONLY)
     browser.get(url("toolsetting_changelist"))
     page = browser.post(tool_url("try", "dump"), {}).text

@@ -9,8 +9,6 @@ from tests.support.http import text_of
 
 pytestmark = pytest.mark.browser
 
-PATIENCE = 30_000
-
 
 @pytest.fixture(scope="module")
 def server(sites):
@@ -40,7 +38,7 @@ def test_approving(page, server):
         ["Buy milk", "<script>alert(1)</script>"]
     )
     page.get_by_role("button", name="Approve").dblclick()
-    expect(page.locator(".mcp-state")).to_have_text("Finished", timeout=PATIENCE)
+    expect(page.locator(".mcp-state")).to_have_text("Finished")
     expect(page.locator(".messagelist .error")).to_have_count(0)
     assert result_of(server, call_id) == "Rewrote 1."
     assert server.site.notes("<script>alert(1)</script>") == 1
@@ -63,9 +61,9 @@ def test_watching_and_cancelling(page, server):
     page.goto("/admin/mcp_tools/storedcall/")
     sign_in(page, "boss@example.com", "boss")
     row = page.get_by_role("row").filter(has_text="export_notes")
-    expect(row).to_contain_text("Exporting (1 of 3)", timeout=PATIENCE)
+    expect(row).to_contain_text("Exporting (1 of 3)")
     gate.open()
-    expect(row).to_contain_text("Exporting (2 of 3)", timeout=PATIENCE)
+    expect(row).to_contain_text("Exporting (2 of 3)")
     row.get_by_role("button", name="Cancel").click()
     expect(row.locator(".mcp-state")).to_have_text("Cancelled")
     assert "boss@example.com cancelled" in result_of(server, call_id)
