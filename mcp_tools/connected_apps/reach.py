@@ -1,5 +1,7 @@
 """Whether a token's limits, its user's rights and the tools' switches leave it anything to call."""
 
+from collections.abc import Iterator
+
 from django.utils.translation import gettext as _
 
 from mcp_tools.calls import catalog
@@ -12,25 +14,42 @@ from mcp_tools.protocol.revisions import LATEST
 from mcp_tools.site.requests import make_request
 
 
+def allows_a_tool(token: AccessToken, snapshot: catalog.Catalog) -> bool:
+    """For a list of tokens. It asks no permission, which may run the site's code as that user."""
+    return any(
+        entry.enabled and not gate.token_refusal(entry.label, entry.read_only)
+        for gate, entry in _entries(token, snapshot)
+    )
+
+
 def warning_for(token: AccessToken) -> str:
     """For whoever issues or edits it, or "" if it can call what it is meant to."""
     if not token.user.is_active:
         return _("This token can call no tool, because its user is inactive.")
-    refusals = dict.fromkeys(token.tools, "There is no such tool.")
+    if token.tools:
+        return _warning_for_chosen_tools(token)
+    if any(not gate.refusal(entry) for gate, entry in _entries(token, catalog.current())):
+        return ""
+    return _(
+        "This token can call no tool. Each is switched off, or needs more than the token or its "
+        "user may do."
+    )
+
+
+def _warning_for_chosen_tools(token: AccessToken) -> str:
+    known = {entry.label: gate.refusal(entry) for gate, entry in _entries(token, catalog.current())}
+    chosen = {label: known.get(label, "There is no such tool.") for label in token.tools}
+    reasons = [f"{label}: {reason}" for label, reason in chosen.items() if reason]
+    if not reasons:
+        return ""
+    if len(reasons) == len(chosen):
+        return " ".join([_("This token can call no tool."), *reasons])
+    return " ".join([_("This token cannot call some of its tools."), *reasons])
+
+
+def _entries(token: AccessToken, snapshot: catalog.Catalog) -> Iterator[tuple[Gate, catalog.Entry]]:
     for registry in registries().values():
         request = make_request(token.user, token, endpoint_path(registry))
-        caller = Caller(registry, catalog.load(), request, LATEST, Client())
-        gate = Gate(caller)
-        for entry in caller.catalog.entries(registry):
-            if entry.label in refusals:
-                refusals[entry.label] = gate.refusal(entry)
-            elif not token.tools and not gate.refusal(entry):
-                return ""
-    reasons = [f"{label}: {reason}" for label, reason in refusals.items() if reason]
-    if len(reasons) == len(refusals):
-        summary = _("This token can call no tool.")
-    else:
-        summary = _("This token cannot call some of its tools.") if reasons else ""
-    if not token.tools:
-        reasons = [_("Each is switched off, or needs more than the token or its user may do.")]
-    return " ".join([summary, *reasons])
+        gate = Gate(Caller(registry, snapshot, request, LATEST, Client()))
+        for entry in snapshot.entries(registry):
+            yield gate, entry

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from django.db import Error as DatabaseError
 from django.db import connections, router
@@ -14,6 +14,7 @@ from mcp_tools.calls.state import CallState, Stop
 from mcp_tools.models import Heartbeat, StoredCall
 from mcp_tools.models.base import is_in_a_test, primary
 from mcp_tools.models.sqlite import writing
+from mcp_tools.models.stored import Status
 from mcp_tools.protocol import JSON
 from mcp_tools.stored.lifecycle import topic_of
 
@@ -28,6 +29,8 @@ def send(call_id: str, progress: str) -> None:
 
 
 def progress_of(call: StoredCall) -> str:
+    if call.status != Status.RUNNING:
+        return ""
     beats = primary(Heartbeat).filter(call=call, sent_at__gte=call.updated_at)
     return beats.values_list("progress", flat=True).first() or ""
 
@@ -63,12 +66,12 @@ def _beat(
     still_ours = primary(StoredCall).filter(pk=call_id, version=version)
     sent, sent_at = "", time.monotonic()
     while not (is_over.wait(TICK) or state.stopped):
-        with suppress(DatabaseError):
+        try:
             if not still_ours.exists():
                 state.stop(Stop.CANCELLED)
             elif (report := progress()) != sent or time.monotonic() - sent_at > INTERVAL:
                 send(call_id, report)
                 sent, sent_at = report, time.monotonic()
-            continue
-        connections.close_all()  # It may be broken, and the next query makes another.
+        except DatabaseError:
+            connections.close_all()  # The connection may be broken. The next query makes another.
     connections.close_all()
