@@ -60,10 +60,8 @@ def pages() -> Iterator[tuple[str, str]]:
     reference = f"{change.model}:{change.object_pk}"
     yield "Calls: search for an object's name", url("toolcall_changelist", q=f'"{change.name}"')
     yield "Calls: search for that name without quotes", url("toolcall_changelist", q=change.name)
-    yield (
-        "Calls: search for an object's SKU",
-        url("toolcall_changelist", q=change.keywords.split()[-1]),
-    )
+    sku = change.keywords.split()[-1]
+    yield "Calls: search for an object's SKU", url("toolcall_changelist", q=sku)
     yield "Calls: search for an object's ID", url("toolcall_changelist", q=reference)
     yield "Calls: one tool's", url("toolcall_changelist", tool=call.tool)
     yield "Calls: errors only", url("toolcall_changelist", outcome__exact="error")

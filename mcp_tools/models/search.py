@@ -3,16 +3,21 @@
 import json
 import re
 import unicodedata
-from itertools import takewhile
+from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
-from django.db.models import BooleanField, Case, F, Q, When
-from django.db.models.expressions import RawSQL
+from django.db import connections
+from django.db.models import Q, QuerySet
 from django.db.models.functions import Collate
 from django.db.models.lookups import IContains
 
+MAX_DISTINCT = 20_000
+
 # A quote that opens inside a word, as in O'Brien, is part of the word.
 _TERM = re.compile(r"""["“„]([^"“”]+)["”“]|'([^']+)'(?!\S)|(\S+)""")
+_ACCENT = re.compile("[\u0300-\u036f]")
+_NUMBER = re.compile(r"\d+")
 
 
 def search_terms(text: str) -> list[str]:
@@ -31,47 +36,68 @@ def mentions(text: str, search: str) -> bool:
 def search_form(text: str) -> str:
     """Without case or accents, and with each number marked off, so that A-1 is not in A-10."""
     letters = unicodedata.normalize("NFKD", text).casefold()
-    plain = re.sub("[\u0300-\u036f]", "", letters)
-    return re.sub(r"\d+", r"<\g<0>>", plain)
+    return _NUMBER.sub(lambda number: f"<{number[0]}>", _ACCENT.sub("", letters))
 
 
 def contains(field: str, term: str) -> Q:
     """As icontains, which SQLite, and PostgreSQL in some locales, apply only to ASCII."""
     if term.isascii():
         return Q((f"{field}__icontains", term))
-    return _matches(field, [_cases(character) for character in term])
-
-
-def any_contains(columns: list[str], term: str, connection: Any) -> Q:
-    """As contains() for any of these columns, which are never null, of a very long table."""
-    tests: list[Any] = [contains(column, term) for column in columns]
-    if connection.vendor != "postgresql":
-        return Q(*tests, _connector=Q.OR)
-    if term.isascii():  # Folding by a language's rules is slow, and "C" folds only ASCII.
-        tests = [IContains(Collate(F(column), "C"), term) for column in columns]
-    sifted = When(_may_contain(columns, term, connection), then=Q(*tests, _connector=Q.OR))
-    return Q(Case(sifted, default=False, output_field=BooleanField()))
+    return Q((f"{field}__regex", _pattern(map(_cases, term))))
 
 
 def json_contains(field: str, term: str) -> Q:
     """As contains(), for a JSONField, in which a character may be stored as its escape."""
     if term.isascii():
         return contains(field, _escaped(term))
-    cases = [_cases(character) for character in term]
-    return _matches(field, [forms | set(map(_escaped, forms)) for forms in cases])
+    characters = (forms | set(map(_escaped, forms)) for forms in map(_cases, term))
+    return Q((f"{field}__regex", _pattern(characters)))
 
 
-def _may_contain(columns: list[str], term: str, connection: Any) -> RawSQL:
-    """Rules out most rows on PostgreSQL, at a fraction of the cost of testing each column."""
-    names = list(map(connection.ops.quote_name, columns))
-    has_room = " OR ".join(f"OCTET_LENGTH({name}) >= {len(term)}" for name in names)
-    joined = f'UPPER(({" || ".join(names)}) COLLATE "C")'
-    if term.isascii():
-        return RawSQL(f"({has_room}) AND STRPOS({joined}, %s) > 0", [term.upper()], BooleanField())
-    plain = "".join(takewhile(str.isascii, term))
-    starts = (plain.upper() + letter for letter in _cases(term[len(plain)]))
-    patterns = [f"%{connection.ops.prep_for_like_query(start)}%" for start in starts]
-    return RawSQL(f"({has_room}) AND {joined} LIKE ANY(%s)", [patterns], BooleanField())
+class LongTable:
+    """As contains(), but faster on PostgreSQL.
+
+    Each of `indexes` lists the first columns of an index. They are never null, and their values
+    repeat from row to row, so a term is looked for among those values and not in every row.
+    """
+
+    def __init__(self, rows: QuerySet[Any], indexes: list[list[str]]) -> None:
+        self._table, self._indexes = rows.model._meta.db_table, indexes
+        self._connection = connections[rows.db]
+
+    def contains(self, column: str, term: str) -> Q:
+        if self._connection.vendor != "postgresql":
+            return contains(column, term)
+        if column in self._values:
+            pattern = re.compile(_pattern(map(_cases, term)))
+            return Q((f"{column}__in", list(filter(pattern.search, self._values[column]))))
+        if term.isascii():  # Folding by a language's rules is slow, and "C" folds only ASCII.
+            return Q(IContains(Collate(column, "C"), term))
+        return contains(column, term)
+
+    @cached_property
+    def _values(self) -> dict[str, set[str]]:
+        """Those of each column that has few enough."""
+        values = {}
+        for columns in self._indexes:
+            if len(rows := self._distinct(columns)) < MAX_DISTINCT:
+                for position, column in enumerate(columns):
+                    values[column] = {row[position] for row in rows}
+        return values
+
+    def _distinct(self, columns: list[str]) -> list[tuple[str, ...]]:
+        """DISTINCT would read the whole index. This jumps from each entry to the next greater."""
+        quote = self._connection.ops.quote_name
+        names = ", ".join(map(quote, columns))
+        previous = ", ".join(f"seen.{quote(column)}" for column in columns)
+        select, first = f"SELECT {names} FROM {quote(self._table)}", f"ORDER BY {names} LIMIT 1"
+        with self._connection.cursor() as cursor:
+            cursor.execute(
+                f"WITH RECURSIVE seen AS (({select} {first}) UNION ALL SELECT later.* FROM seen, "
+                f"LATERAL ({select} WHERE ({names}) > ({previous}) {first}) AS later) "
+                f"SELECT * FROM seen LIMIT {MAX_DISTINCT}"
+            )
+            return list(cursor.fetchall())
 
 
 def _cases(character: str) -> set[str]:
@@ -82,6 +108,7 @@ def _escaped(text: str) -> str:
     return json.dumps(text)[1:-1]
 
 
-def _matches(field: str, characters: list[set[str]]) -> Q:
+def _pattern(characters: Iterable[set[str]]) -> str:
+    """Matches any one of the forms of each character in turn."""
     choices = ("|".join(map(re.escape, sorted(forms))) for forms in characters)
-    return Q((f"{field}__regex", "".join(f"(?:{choice})" for choice in choices)))
+    return "".join(f"(?:{choice})" for choice in choices)

@@ -8,10 +8,12 @@ import pytest
 from django.contrib.auth.models import Group
 from django.contrib.contenttypes.models import ContentType
 from django.core.management import CommandError, call_command
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
 from django.urls import reverse
 
 from mcp_tools.calls.changes import finding
-from mcp_tools.models import ToolCall
+from mcp_tools.models import ToolCall, search
 from mcp_tools.models.changes import Change
 from tests.changes.models import Fridge, Safe, Shelf, Shift, Slot, Sticker, Van
 from tests.site.desk.models import Member
@@ -73,7 +75,7 @@ def test_objects_with_secret_keys_are_not_taken_for_one(run, found):
     assert found(q="vault") == ["tool0"]
 
 
-@pytest.mark.parametrize("limit", ["FEW", "MAX_CHANGES"])
+@pytest.mark.parametrize("limit", ["FEW", "MAX_OBJECTS"])
 def test_a_common_term_finds_every_call(run, found, monkeypatch, limit):
     monkeypatch.setattr(finding, limit, 2)
     run(lambda: len(Shelf.objects.bulk_create(Shelf(code=c, name="Tea") for c in "abc")))
@@ -81,6 +83,52 @@ def test_a_common_term_finds_every_call(run, found, monkeypatch, limit):
         ToolCall.objects.create(tool=tool)
     assert sorted(found(q="tea")) == ["tea_a", "tea_b", "tea_c", "tool0"]
     assert found(q="tea _b") == ["tea_b"]
+
+
+def test_an_object_with_many_calls_is_found_by_a_former_name(run, found, monkeypatch):
+    monkeypatch.setattr(finding, "FEW", 2)
+    run(lambda: Shelf.objects.create(name="Tea").pk)
+    run(lambda: Shelf.objects.update(name="Coffee"))
+    run(lambda: Shelf.objects.update(stock=1))
+    ToolCall.objects.create(tool="make_tea")
+    assert found(q="tea") == ["make_tea", "tool2", "tool1", "tool0"]
+
+
+def test_a_rare_word_narrows_a_common_one_in_either_order(run, found, monkeypatch):
+    monkeypatch.setattr(finding, "FEW", 3)
+    run(lambda: Shelf.objects.create(code="a", name="Teapot red").pk)
+    run(lambda: Shelf.objects.create(code="b", name="Teapot crimson").pk)
+    run(lambda: Shelf.objects.create(code="c", name="Teapot").pk)
+    run(lambda: Shelf.objects.create(code="d", name="Mug red crimson").pk)
+    assert found(q="teapot red") == ["tool0"]
+    assert found(q="teapot crimson") == ["tool1"]
+
+
+@pytest.mark.skipif(connection.vendor != "postgresql", reason="needs PostgreSQL")
+def test_a_search_has_an_index_for_each_look_at_the_calls():
+    ToolCall.objects.bulk_create(ToolCall(tool="sell", username="ann") for _ in range(2_000))
+    with connection.cursor() as cursor:
+        cursor.execute("ANALYZE mcp_tools_toolcall")
+        with CaptureQueriesContext(connection) as queries:
+            assert calls("teapot") == "No calls were found.\n"
+        plans = ""
+        for query in queries.captured_queries:
+            cursor.execute(f"EXPLAIN {query['sql']}")
+            plans += str(cursor.fetchall())
+    assert "mcp_tools_call_by_caller" in plans and "mcp_tools_call_with_detail" in plans
+    assert "Seq Scan on mcp_tools_toolcall" not in plans
+
+
+@pytest.mark.parametrize("most", [1, search.MAX_DISTINCT])
+def test_callers_are_found_however_many_there_are(found, monkeypatch, most):
+    monkeypatch.setattr(search, "MAX_DISTINCT", most)
+    ToolCall.objects.create(tool="buy", username="ann", token_name="Büro", client="Zed")
+    ToolCall.objects.create(tool="sell", username="ann", token_name="Büro", client="5% [a]")
+    ToolCall.objects.create(tool="lend", username="Joanna", reference="00ff00")
+    assert found(q="ANN") == ["lend", "sell", "buy"]
+    assert found(q="BÜRO") == ["sell", "buy"]
+    assert found(q="%") == found(q="[a]") == found(q="ELL") == ["sell"]
+    assert found(q="0FF0") == ["lend"] and found(q="z.d") == []
 
 
 def test_a_term_is_in_one_column_and_in_any_script(found):

@@ -8,7 +8,6 @@ from typing import Any
 
 from django.apps import apps
 from django.core.exceptions import ValidationError
-from django.db import connections
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from mcp_tools.calls.changes.data import find_model
@@ -16,14 +15,18 @@ from mcp_tools.calls.secret_text import MASK
 from mcp_tools.declarations.registry import DEFAULT_KEY
 from mcp_tools.models import ToolCall
 from mcp_tools.models.changes import Change
-from mcp_tools.models.search import any_contains, json_contains, search_form, search_terms
+from mcp_tools.models.search import LongTable, json_contains, search_form, search_terms
 
-SEARCHED = ["tool", "username", "token_name", "client", "reference", "detail"]
-FEW = 500
-MAX_CHANGES = 5_000
+_NAMES = ["tool", "username", "token_name", "client"]
+SEARCHED = [*_NAMES, "reference", "detail"]
+FEW = 5_000
+MAX_OBJECTS = 500
 
 _OBJECT = re.compile(r"(\w+\.\w+):(.+)")
-_REFERENCE = re.compile(r"[0-9a-fA-F]{1,12}")
+_NOTHING = Q(pk__in=[])
+# These two match indexes that the migrations make on PostgreSQL.
+_INDEXES = [["tool"], ["username", "token_name", "client"]]
+_HAS_DETAIL = ~Q(detail="", reference="")
 
 
 def of_tool(label: str) -> Q:
@@ -47,36 +50,55 @@ def search(
     calls: QuerySet[ToolCall], text: str, *, labels: Collection[str] | None, in_arguments: bool
 ) -> QuerySet[ToolCall]:
     """Objects are searched only among the models with these labels, or all if that is None."""
-    changes = Change.objects.all() if labels is None else Change.objects.filter(model__in=labels)
+    visible = Change.objects.all() if labels is None else Change.objects.filter(model__in=labels)
+    table = LongTable(calls, _INDEXES)
+    candidates: set[int] | None = None  # The calls that the first rare term matches.
+    tests: list[Q] = []  # For the other terms.
     # The longest term is likely the rarest, and leaves few calls for the others to go through.
     for term in sorted(search_terms(text), key=len, reverse=True):
         if (match := _OBJECT.fullmatch(term)) and find_model(match[1]):
-            calls = calls.filter(pk__in=changes.filter(changes_to(*match.groups())).values("call"))
-            continue
-        changed = changes.filter(_changes_to_named(term))
-        test = _row_has(term, calls.db)
-        if in_arguments:
-            test |= json_contains("arguments", term)
-        # A rare term costs a scan of the whole log, which the count and the page can then share.
-        keys = list(calls.filter(test).order_by().values_list("pk", flat=True)[:FEW])
-        if len(keys) < FEW:
-            own = ToolCall.objects.filter(pk__in=keys).values("pk")
-            calls = calls.filter(pk__in=own.union(changed.values("call"), all=True))
+            in_row, changed = _NOTHING, visible.filter(changes_to(*match.groups()))
         else:
-            calls = calls.filter(test | Exists(changed.filter(call=OuterRef("pk"))))
-    return calls
+            in_row = _row_has(term, table)
+            if in_arguments:
+                in_row |= json_contains("arguments", term)
+            changed = visible.filter(_changes_to_named(term, candidates))
+        # A rare term may cost a scan, which the count and the page can then share.
+        if candidates is not None or (own := _few(calls.filter(in_row), "pk")) is None:
+            tests.append(in_row | Q(Exists(changed.filter(call=OuterRef("pk")))))
+        elif (others := _few(changed, "call")) is None:
+            found = ToolCall.objects.filter(pk__in=own).values("pk")
+            tests.append(Q(pk__in=found.union(changed.values("call"), all=True)))
+        else:
+            candidates = {*own, *others}
+            calls = calls.filter(pk__in=candidates)
+    return calls.filter(*tests)
 
 
-def _changes_to_named(term: str) -> Q:
-    """Those of each object that has this ID or has had this name, also under its other names."""
+def _few(rows: QuerySet[Any], field: str) -> list[int] | None:
+    """None if there are too many to list in a query."""
+    keys = list(rows.order_by().values_list(field, flat=True)[:FEW])
+    return keys if len(keys) < FEW else None
+
+
+def _changes_to_named(term: str, calls: set[int] | None) -> Q:
+    """Those of each object that has this ID or has had this name, also under its other names.
+
+    With the keys of some `calls`, only the objects that those calls changed are looked at.
+    """
     is_named = Q(search_text__contains=search_form(term)) | Q(object_pk=term.removeprefix("#"))
-    rows = Change.objects.filter(is_named).values_list("model", "object_pk")[:MAX_CHANGES]
-    if len(rows) == MAX_CHANGES or len(set(rows)) > FEW:
+    named = Change.objects.filter(is_named)
+    if calls is not None:
+        touched = Change.objects.filter(call__in=calls).values("object_pk")
+        named = named.filter(object_pk__in=touched)
+    # In the index's order, so that the database can stop at the limit.
+    objects = named.values_list("object_pk", "model").order_by("object_pk", "model").distinct()
+    if len(rows := objects[: MAX_OBJECTS + 1]) > MAX_OBJECTS:
         return is_named
     keys = defaultdict(set)
-    for label, pk in rows:
+    for pk, label in rows:
         keys[label].add(pk)
-    test = Q(pk__in=[])
+    test = _NOTHING
     for label, pks in keys.items():
         test |= Q(model__in=_family(label), object_pk__in=pks - {MASK})
         if MASK in pks:  # Secret keys all look the same.
@@ -92,11 +114,11 @@ def _family(label: str) -> list[str]:
     return [m._meta.label for m in apps.get_models() if issubclass(m, own) or issubclass(own, m)]
 
 
-def _row_has(term: str, database: str) -> Q:
-    # Only a term that could be part of an error reference is worth the look at that column.
-    fields = [f for f in SEARCHED if f != "reference" or _REFERENCE.fullmatch(term)]
-    test = any_contains(fields, term, connections[database])
+def _row_has(term: str, table: LongTable) -> Q:
+    test = _HAS_DETAIL & (table.contains("detail", term) | table.contains("reference", term))
+    for column in _NAMES:
+        test |= table.contains(column, term)
     if ":" in term:
         registry, _, name = term.partition(":")
-        test |= Q(registry__iexact=registry, tool__istartswith=name)
+        test |= table.contains("tool", name) & Q(registry__iexact=registry, tool__istartswith=name)
     return test
