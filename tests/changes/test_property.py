@@ -96,6 +96,11 @@ class Writer:
         Shelf.objects.filter(stock__lt=self.number()).update(stock=F("stock") + 1)
         Slot.objects.update(load=self.number())
 
+    def do_update_one(self):
+        for shelf in self.some(Shelf):
+            one = Shelf.objects.filter(code=shelf.code, stock__lt=F("doubled") % 7 + self.number())
+            one.update(stock=F("stock") % 4 + 1, name=Concat(Value("%s"), "code"))
+
     def do_update_through_a_join(self):
         boxes = Box.objects.filter(shelf__stock__gt=self.number())
         boxes.order_by("note").update(note=Concat("note", Value(" WHERE %")))

@@ -8,6 +8,7 @@ from django.core.cache import caches
 from django.core.management import call_command
 from django.db import DataError, connection, connections, transaction
 from django.db.models import F
+from django.test.utils import CaptureQueriesContext
 from pydantic import SecretStr
 
 from mcp_tools import Context, Hint, ToolError
@@ -15,10 +16,10 @@ from mcp_tools.calls.changes import containment, recorder
 from mcp_tools.calls.changes.data import as_lines
 from mcp_tools.calls.changes.log import changes_of
 from mcp_tools.calls.changes.recorder import Recorder
-from mcp_tools.calls.changes.tables import Table
+from mcp_tools.calls.changes.tables import Table, table_of
 from mcp_tools.models import AccessToken, ToolCall
 from mcp_tools.models.changes import Change
-from tests.changes.models import Box, Fridge, Label, Safe, Shelf
+from tests.changes.models import Box, Fridge, Label, Safe, Shelf, Van
 
 pytestmark = [pytest.mark.usefixtures("tables"), pytest.mark.django_db]
 committing = pytest.mark.django_db(transaction=True)
@@ -135,6 +136,7 @@ def test_a_row_that_is_written_again_takes_no_more_room(run, shelf, monkeypatch)
     [
         lambda: sql("/* Why */ update changes_shelf set name = %s", "Raw"),
         lambda: Shelf.objects.update(id=F("id") + 1000),
+        lambda: Shelf.objects.filter(code="A-1").update(id=F("id") + 1000),
     ],
 )
 def test_what_cannot_be_itemised_is_counted(run, shelf, write):
@@ -208,6 +210,68 @@ def test_a_statement_raises_its_own_error(shelf):
         with pytest.raises(DataError, match="division by zero"):
             divide(0)
         divide(1)
+
+
+@on_postgres
+def test_an_update_of_one_row_takes_no_other_query(shelf):
+    with Recorder() as recording, CaptureQueriesContext(connection) as queries:
+        assert Shelf.objects.filter(pk=shelf.pk).update(stock=F("stock") + 1) == 1
+        assert Shelf.objects.filter(pk=shelf.pk, stock=3).update(stock=9) == 0
+    assert len(queries) == 2
+    assert as_lines(recording.changes())[1:] == ["  stock: 3 → 4", "  doubled: 6 → 8"]
+
+
+def test_one_row_is_recorded_by_each_of_two_recorders(shelf):
+    with Recorder() as outer, Recorder() as inner:
+        assert Shelf.objects.filter(pk=shelf.pk).update(name="Coffee") == 1
+    assert outer.changes() == inner.changes()
+    assert as_lines(outer.changes())[1:] == ['  name: "Tea" → "Coffee"']
+
+
+@on_postgres
+@committing
+@pytest.mark.parametrize("atomic", [True, False])
+def test_the_old_value_is_what_a_concurrent_write_left(run, shelf, atomic):
+    has_written = threading.Event()
+
+    def write_until_someone_waits():
+        with transaction.atomic(), connection.cursor() as cursor:
+            Shelf.objects.update(stock=10, name="Theirs")
+            has_written.set()
+            while not cursor.rowcount > 0:
+                cursor.execute("SELECT FROM pg_locks WHERE NOT granted")
+
+    other = threading.Thread(target=in_thread, args=[write_until_someone_waits])
+    other.start()
+    has_written.wait()
+    one = Shelf.objects.filter(pk=shelf.pk)
+    changes = run(lambda: one.update(stock=F("stock") + 1), atomic=atomic)
+    other.join()
+    assert as_lines(changes)[1:] == ["  stock: 10 → 11", "  doubled: 20 → 22"]
+
+
+@on_postgres
+def test_what_a_trigger_does_to_the_row_afterwards_is_recorded(run, shelf, monkeypatch):
+    monkeypatch.setattr(table_of(Shelf), "can_return", {})
+    sql(
+        "CREATE FUNCTION sold_out() RETURNS trigger LANGUAGE plpgsql AS "
+        "'BEGIN UPDATE changes_shelf SET stock = 0; RETURN NULL; END'"
+    )
+    sql("CREATE TRIGGER sold_out AFTER UPDATE OF name ON changes_shelf EXECUTE FUNCTION sold_out()")
+    changes = run(lambda: Shelf.objects.filter(pk=shelf.pk).update(name="Gone"))
+    assert "  stock: 3 → 0" in as_lines(changes)
+
+
+def test_an_update_of_one_row_works_without_a_column_that_it_does_not_name(run, monkeypatch):
+    containment._proven.clear()
+    monkeypatch.setattr(table_of(Van), "can_return", {})
+    one = Van.objects.filter(pk=Van.objects.create().pk)
+    sql("ALTER TABLE changes_van RENAME COLUMN log TO former")
+    changes = run(lambda: one.update(name="Bertha"))
+    assert changes["unlisted"] == [{"model": "changes.Van", "count": 1}]
+    assert one.values_list("name").get() == ("Bertha",)
+    sql("ALTER TABLE changes_van RENAME COLUMN former TO log")
+    assert run(lambda: one.update(name="Olga"))["complete"]
 
 
 @committing

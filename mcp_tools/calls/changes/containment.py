@@ -45,7 +45,7 @@ def contained(connection: Any, sql: str) -> Iterator[None]:
     is_fragile = connection.vendor == "postgresql" and not connection.autocommit
     try:
         if is_fragile and query not in _proven:
-            with _savepoint(connection):
+            with savepoint(connection):
                 yield
             if len(_proven) >= MAX_PROVEN:
                 _proven.clear()
@@ -62,12 +62,15 @@ def contained(connection: Any, sql: str) -> Iterator[None]:
 
 
 @contextmanager
-def _savepoint(connection: Any) -> Iterator[None]:
-    # Not through Django, where it would make a test's count of queries depend on earlier tests.
+def savepoint(connection: Any) -> Iterator[Any]:
+    """Gives a cursor of the driver's. Django's would make a test's count of queries vary."""
     with connection.wrap_database_errors, connection.connection.cursor() as cursor:
+        if connection.autocommit:
+            yield cursor
+            return
         cursor.execute("SAVEPOINT mcp_tools")
         try:
-            yield
+            yield cursor
         except Exception:
             cursor.execute("ROLLBACK TO SAVEPOINT mcp_tools")
             raise

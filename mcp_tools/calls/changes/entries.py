@@ -1,8 +1,7 @@
 """What happened to one row: made from a statement's effect, and turned into plain data."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from mcp_tools.calls.changes.data import FieldChange, RowChange
 from mcp_tools.calls.changes.links import has_links, links_in
@@ -15,8 +14,7 @@ from mcp_tools.models.changes import Action
 Cells = dict[str, Cell]  # By the fields' names.
 
 
-@dataclass(frozen=True)
-class Subject:
+class Subject(NamedTuple):
     """The object that a row is part of. For a link, the one that has the field."""
 
     table: Table
@@ -26,8 +24,7 @@ class Subject:
     keywords: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     table: Table
     key: Key
     subject: Subject
@@ -37,27 +34,28 @@ class Entry:
 
     @property
     def size(self) -> int:
-        cells = [*(self.before or {}).values(), *(self.after or {}).values()]
-        return sum(cell.size for cell in cells)
+        size = 0
+        for cells in filter(None, (self.before, self.after)):
+            for cell in cells.values():
+                size += cell.size
+        return size
 
     def then(self, later: "Entry") -> "Entry":
         """The two as one change."""
         former = (self.subject.name, *self.subject.keywords)
         keywords = tuple(dict.fromkeys((*former, *later.subject.keywords)))[:10]
-        return replace(
-            later,
-            subject=replace(later.subject, keywords=keywords),
+        return later._replace(
+            subject=later.subject._replace(keywords=keywords),
             before=None if self.before is None else {**(later.before or {}), **self.before},
             after=None if later.after is None else {**(self.after or {}), **later.after},
         )
 
 
 def entries_of(effect: Effect, connection: Any, masking: Masking) -> Iterator[Entry]:
-    changed = [
-        key for key in effect.before | effect.after if _differs(key, effect.before, effect.after)
-    ]
-    before = {key: effect.before[key] for key in changed if key in effect.before}
-    after = {key: effect.after[key] for key in changed if key in effect.after}
+    before, after = dict(effect.before), dict(effect.after)
+    for key in before.keys() & after.keys():
+        if all(map(_is_same, before[key].values(), after[key].values())):
+            del before[key], after[key]
     if not effect.table.link:
         yield from _row_entries(effect.table, before, after, connection, masking)
     if has_links(effect.table):
@@ -69,17 +67,19 @@ def _row_entries(
 ) -> Iterator[Entry]:
     for key, row in _with_inherited(table, before | after, connection).items():
         old, new = before.get(key), after.get(key)
-        fields = table.fields
+        fields, states = table.fields, [row]
         if old and new:
             fields = [f for f in fields if not _is_same(old[f.attname], new[f.attname])]
-        old_cells, new_cells = (
-            None if values is None else {f.name: masking.cell(f, values[f.attname]) for f in fields}
-            for values in (old, new)
-        )
-        is_renamed = old and new and any(isinstance(old[f.attname], str) for f in fields)
-        states = [row, row | old] if old and is_renamed else [row]
+            if any(isinstance(old[field.attname], str) for field in fields):
+                states.append(row | old)  # It may have had another name.
         subject = _subject(table, key, states, connection, masking)
-        yield Entry(table, key, subject, old_cells, new_cells)
+        yield Entry(table, key, subject, _cells(fields, old, masking), _cells(fields, new, masking))
+
+
+def _cells(fields: list[Any], values: Values | None, masking: Masking) -> Cells | None:
+    if values is None:
+        return None
+    return {field.name: masking.cell(field, values[field.attname]) for field in fields}
 
 
 def _link_entries(
@@ -92,7 +92,9 @@ def _link_entries(
         keys = list({link.key for link in links if link.owner is owner})
         rows = _with_inherited(owner, owner.get(connection, keys), connection)
         for key in keys:
-            subjects[owner, key] = _subject(owner, key, [rows.get(key)], connection, masking)
+            subjects[owner, key] = _subject(
+                owner, key, [rows[key]] if key in rows else [], connection, masking
+            )
     for link in links:
         cells = {link.name: masking.cell(link.other_field, link.other)}
         # It is known by its two ends: set() may delete a link and make it again.
@@ -108,12 +110,15 @@ def _link_entries(
 
 def as_data(entries: Iterable[Entry], database: str) -> list[RowChange]:
     """One change for each object, with its inherited fields and its links."""
-    changed = [(entry, fields) for entry in entries if (fields := _field_changes(entry))]
-    heirs = {
-        (ancestor, entry.subject.key): entry.subject.table
-        for entry, _ in sorted(changed, key=lambda each: len(_lineage(each[0].subject.table)))
-        for ancestor in _lineage(entry.subject.table)
-    }
+    changed = []
+    heirs: dict[tuple[Table, Key], Table] = {}  # The last table of each object's line of descent.
+    for entry in entries:
+        if fields := _field_changes(entry):
+            changed.append((entry, fields))
+            table, key = entry.subject.table, entry.subject.key
+            for ancestor in table.lineage:
+                if len(table.lineage) >= len(heirs.get((ancestor, key), table).lineage):
+                    heirs[ancestor, key] = table
     objects: dict[tuple[Table, Key], RowChange] = {}
     for entry, fields in changed:
         subject = entry.subject
@@ -139,12 +144,6 @@ def as_data(entries: Iterable[Entry], database: str) -> list[RowChange]:
     return list(objects.values())
 
 
-def _differs(key: Key, before: Rows, after: Rows) -> bool:
-    if key not in before or key not in after:
-        return True
-    return not all(map(_is_same, before[key].values(), after[key].values()))
-
-
 def _is_same(old: Any, new: Any) -> bool:
     if isinstance(old, memoryview):
         return bool(old == new)
@@ -153,25 +152,22 @@ def _is_same(old: Any, new: Any) -> bool:
 
 def _with_inherited(table: Table, rows: Rows, connection: Any) -> Rows:
     """An object's name may rest on its parents' fields."""
-    for ancestor in _lineage(table)[1:]:
+    for ancestor in table.ancestors:
         inherited = ancestor.get(connection, list(rows))
         rows = {key: inherited.get(key, {}) | values for key, values in rows.items()}
     return rows
 
 
-def _lineage(table: Table) -> list[Table]:
-    return [table, *_lineage(table.parent)] if table.parent else [table]
-
-
 def _subject(
-    table: Table, key: Key, states: list[Any], connection: Any, masking: Masking
+    table: Table, key: Key, states: list[Values], connection: Any, masking: Masking
 ) -> Subject:
-    """`states` are its values now, and perhaps as they were."""
-    known: list[Values] = list(filter(None, states))
-    names = [masking.name(table.model, values, connection.alias) for values in known]
-    texts = [text for values in known for text in masking.unique_texts(table.model, values)]
-    parts = (masking.cell(*each).plain for each in zip(table.pk_fields, key, strict=True))
-    pk = storable(",".join(map(str, parts)), MAX_NAME)
+    """`states` are its values now, and perhaps as they were. It has none if it is gone."""
+    names, texts = [], []
+    for values in states:
+        names.append(masking.name(table.model, values, connection.alias))
+        texts += masking.unique_texts(table.model, values)
+    parts = [str(cell.plain) for cell in map(masking.cell, table.pk_fields, key)]
+    pk = storable(",".join(parts), MAX_NAME)
     return Subject(table, key, pk, names[0] if names else "", (*names[1:], *texts))
 
 

@@ -7,7 +7,9 @@ from typing import Any
 from django.core.exceptions import FullResultSet
 from django.db.models import Field
 from django.db.models.constants import OnConflict
-from django.db.models.sql import Query, compiler
+from django.db.models.expressions import Col
+from django.db.models.lookups import Exact
+from django.db.models.sql import AND, Query, compiler
 
 COMPILERS: dict[str, type[Any]] = {
     "INSERT": compiler.SQLInsertCompiler,
@@ -22,13 +24,14 @@ Sql = tuple[str, list[Any]]
 class Statement:
     """An INSERT, UPDATE or DELETE that the ORM is about to run."""
 
-    def __init__(self, source: Any, verb: str, sql: str, params: Any) -> None:
+    def __init__(self, source: Any, verb: str, sql: str, params: Any, cursor: Any) -> None:
         self._compiler, self._query = source, source.query
-        self.verb, self.sql, self._params = verb, sql, params
+        self.verb, self.sql, self.params = verb, sql, list(params)
         self.model = self._query.model._meta.concrete_model
+        self.connection, self.cursor = source.connection, cursor
 
     @classmethod
-    def find(cls, verb: str, sql: str, params: Any) -> "Statement | None":
+    def find(cls, verb: str, sql: str, params: Any, cursor: Any) -> "Statement | None":
         """None for raw SQL.
 
         An execute wrapper is given only text, which differs by database and by version of Django.
@@ -42,18 +45,30 @@ class Statement:
             return None
         # A field may run raw SQL of its own while a statement is being compiled.
         table = source.connection.ops.quote_name(source.query.model._meta.db_table)
-        return cls(source, verb, sql, params) if table in sql[: len(table) + 30] else None
+        return cls(source, verb, sql, params, cursor) if table in sql[: len(table) + 30] else None
 
     def source(self) -> Sql:
         """What follows FROM in a query for the rows that an UPDATE or DELETE will affect."""
         if self.verb == "DELETE":  # On MySQL it may have joins.
-            return self.sql.partition(" FROM ")[2], list(self._params)
-        table = self._compiler.connection.ops.quote_name(self.model._meta.db_table)
+            return self.sql.partition(" FROM ")[2], self.params
+        table = self.connection.ops.quote_name(self.model._meta.db_table)
         try:
             where, params = self._compiler.compile(self._query.where)
         except FullResultSet:
             return table, []
         return f"{table} WHERE {where}", list(params)
+
+    @property
+    def is_for_one_row(self) -> bool:
+        """Whether an UPDATE asks for one value of a unique field, as that of save() does."""
+        where = self._query.where
+        if where.negated or where.connector != AND:
+            return False
+        for test in where.children:
+            is_plain = isinstance(test, Exact) and isinstance(test.lhs, Col)
+            if is_plain and test.lhs.target.unique and test.rhs_is_direct_value():
+                return True
+        return False
 
     @property
     def assigned(self) -> list[Any]:
@@ -75,9 +90,8 @@ class Statement:
 
     def returned(self, rows: list[Any]) -> list[dict[str, Any]]:
         """The rows of an INSERT's RETURNING clause, by attribute name."""
-        fields = self._compiler.returning_fields
-        columns = Columns(self.model, fields, self._compiler.connection)
-        return [columns.values(row, self._compiler.connection) for row in rows]
+        columns = Columns(self.model, self._compiler.returning_fields, self.connection)
+        return [columns.values(row, self.connection) for row in rows]
 
 
 class Columns:

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from itertools import chain
 from typing import Any
 
 from django.db import connections, router
@@ -22,7 +23,8 @@ from mcp_tools.models.search import search_form
 from mcp_tools.protocol import JSON
 from mcp_tools.threads import pool
 
-_PLAIN_COLUMNS = [
+_COLUMNS = [
+    "call_id",
     "action",
     "database",
     "model",
@@ -30,8 +32,10 @@ _PLAIN_COLUMNS = [
     "name",
     "keywords",
     "search_text",
+    "fields",
     "count",
 ]
+_MARKS = f"({', '.join(['%s'] * len(_COLUMNS))})"
 _BATCH_SIZE = 90  # Older SQLite takes 999 parameters.
 
 
@@ -39,18 +43,17 @@ class ChangeLog:
     """The changes of one run of a tool. Each round of a call that asks adds its own."""
 
     def __init__(self, entry: Entry, arguments: JSON) -> None:
-        redaction = cache(lambda: Redaction(arguments, entry.secrets))
-        is_async = entry.tool.handler.is_async
-
-        def scrub(text: str) -> str:
-            return redaction().scrub(text)
-
+        is_async, scrub = entry.tool.handler.is_async, _Scrubber(entry, arguments)
         self._all = Recorder(is_async=is_async, scrub=scrub)
         self._since_saving = Recorder(is_async=is_async, scrub=scrub)
         self._saved: ToolCall | None = None
         self._recording: ExitStack | None = None
         self._abandoned: ToolCall | None = None
         self._lock = threading.Lock()
+
+    @property
+    def is_empty(self) -> bool:
+        return self._all.is_empty
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -81,6 +84,18 @@ class ChangeLog:
                 return
         # After a failed commit, the call has another row than the one that was saved.
         _store_when_free(call, self._since_saving if call is self._saved else self._all)
+
+
+class _Scrubber:
+    """Takes a call's secret arguments out of a text. Many calls never have one to look at."""
+
+    def __init__(self, entry: Entry, arguments: JSON) -> None:
+        self._entry, self._arguments = entry, arguments
+        self._redaction: Redaction | None = None
+
+    def __call__(self, text: str) -> str:
+        self._redaction = self._redaction or Redaction(self._arguments, self._entry.secrets)
+        return self._redaction.scrub(text)
 
 
 def changes_of(call: Any) -> Changes:
@@ -117,25 +132,32 @@ def summaries(calls: Iterable[ToolCall]) -> dict[int, str]:
 
 def _store(call: ToolCall, changes: Changes) -> None:
     """In plain SQL, as bulk_create() is slower, and any error in it dooms the transaction."""
-    rows = [
-        {**row, "object_pk": row["pk"], "search_text": _search_text(row), "count": None}
-        for row in changes["rows"]
-    ]
-    rows += [
-        {**each, "action": Action.UNLISTED.value, "fields": []} for each in changes["unlisted"]
-    ]
-    connection: Any = connections[router.db_for_write(ToolCall)]
-    quote, as_json = connection.ops.quote_name, Change._meta.get_field("fields").get_db_prep_save
-    columns = ["call_id", "fields", *_PLAIN_COLUMNS]
-    insert = f"INSERT INTO {quote(Change._meta.db_table)} ({', '.join(map(quote, columns))})"
+    connection = connections[router.db_for_write(ToolCall)]
+    rows = list(_values(call, changes, connection))
+    insert = _insert_sql(connection.alias, Change._meta.db_table)
     for start in range(0, len(rows), _BATCH_SIZE):
-        batch, params = rows[start : start + _BATCH_SIZE], []
-        for row in batch:
-            params += [call.pk, as_json(row["fields"], connection)]
-            params += [row.get(column, "") for column in _PLAIN_COLUMNS]
-        values = ", ".join([f"({', '.join(['%s'] * len(columns))})"] * len(batch))
+        batch = rows[start : start + _BATCH_SIZE]
+        sql = insert + ", ".join([_MARKS] * len(batch))
         with watching.only(), contained(connection, insert), connection.cursor() as cursor:
-            cursor.execute(f"{insert} VALUES {values}", params)
+            cursor.execute(sql, list(chain(*batch)))
+
+
+def _values(call: ToolCall, changes: Changes, connection: Any) -> Iterator[list[Any]]:
+    """In the order of _COLUMNS."""
+    as_json = connection.ops.adapt_json_value
+    for row in changes["rows"]:
+        names = [row["pk"], row["name"], row["keywords"], _search_text(row)]
+        fields = as_json(row["fields"], None)
+        yield [call.pk, row["action"], row["database"], row["model"], *names, fields, None]
+    for each in changes["unlisted"]:
+        action, fields = Action.UNLISTED.value, as_json([], None)
+        yield [call.pk, action, "", each["model"], "", "", "", "", fields, each["count"]]
+
+
+@cache
+def _insert_sql(alias: str, table: str) -> str:
+    quote = connections[alias].ops.quote_name
+    return f"INSERT INTO {quote(table)} ({', '.join(map(quote, _COLUMNS))}) VALUES "
 
 
 def _search_text(row: RowChange) -> str:

@@ -1,14 +1,15 @@
 """Recording what some code writes to the database. It stores nothing, and never fails that code."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, Self
 
 from mcp_tools.calls.changes import entries, watching, writes
 from mcp_tools.calls.changes.containment import harmless
 from mcp_tools.calls.changes.data import Changes, RowChange
-from mcp_tools.calls.changes.internals import Statement, peek
+from mcp_tools.calls.changes.internals import Statement
 from mcp_tools.calls.changes.ledger import Layer, Ledger
 from mcp_tools.calls.changes.tables import is_a_cache, table_named, table_of
 from mcp_tools.calls.changes.values import Masking
@@ -37,15 +38,14 @@ class Recorder:
     ) -> None:
         self._is_async, self._masking = is_async, Masking(scrub)
         self._ledgers: dict[Any, Ledger] = {}
-        self._watching: list[AbstractContextManager[None]] = []
+        self._watching: list[watching.Watch] = []
 
     def __enter__(self) -> Self:
-        self._watching.append(watching.watch(self._watch, is_async=self._is_async))
-        self._watching[-1].__enter__()
+        self._watching.append(watching.Watch(self._watch, is_async=self._is_async))
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._watching.pop().__exit__(None, None, None)
+        self._watching.pop().close()
 
     @property
     def is_empty(self) -> bool:
@@ -53,14 +53,15 @@ class Recorder:
 
     def changes(self) -> Changes:
         """All that has not been rolled back so far. For a rehearsal, ask before rolling back."""
-        databases: dict[str, Layer] = {}
+        databases: defaultdict[str, Layer] = defaultdict(Layer)
         for ledger in list(self._ledgers.values()):
-            databases.setdefault(ledger.connection.alias, Layer()).absorb(*ledger.layers())
+            databases[ledger.connection.alias].absorb(*ledger.layers())
         rows: list[RowChange] = []
         rest = Layer()
         for alias, layer in databases.items():
             rows += entries.as_data(layer.entries.values(), alias)
-            rest.absorb(Layer(unlisted=layer.unlisted))
+            for label, count in layer.unlisted.items():
+                rest.count(label, count)
         return {
             "rows": rows,
             "unlisted": [{"model": label, "count": n} for label, n in rest.unlisted.items()],
@@ -74,7 +75,7 @@ class Recorder:
         if text.startswith("SELECT") or not self._watching:
             return execute(sql, params, many, context)
         verb = match[1].upper() if (match := _VERB.match(text)) else ""
-        statement = Statement.find(verb, text, params) if verb in _WRITES else None
+        statement = Statement.find(verb, text, params, cursor) if verb in _WRITES else None
         if statement is None:
             result = execute(sql, params, many, context)
             self._note_raw(verb, text, connection, cursor)
@@ -82,15 +83,16 @@ class Recorder:
         table = table_of(statement.model)
         if not table.is_recorded:
             return execute(sql, params, many, context)
-        write = writes.Write(statement, connection, 0)
+        write = None
         with harmless(f"the rows of {table.label}"):
-            write = writes.begin(statement, connection, self._room())
-        result = execute(sql, params, many, context)
-        returned = peek(cursor) if cursor.description else []
-        if count := len(returned) or cursor.rowcount:
+            write = writes.begin(statement, self._room())
+        write = write or writes.Write(statement, 0)
+        result = write.run(execute, sql, params, many, context)
+        if write.count:
             layer = self._ledger(connection).current()
-            with harmless(f"the rows of {table.label}", lambda: layer.count(table.label, count)):
-                for effect in write.effects(count, returned, getattr(cursor, "lastrowid", None)):
+            count_instead = partial(layer.count, table.label, write.count)
+            with harmless(f"the rows of {table.label}", count_instead):
+                for effect in write.effects():
                     self._note(effect, connection, layer)
         return result
 
@@ -128,10 +130,11 @@ class Recorder:
 
     def _room(self) -> int:
         """For how many more rows."""
-        layers = self._layers()
-        if sum(layer.size for layer in layers) >= MAX_CHARACTERS:
-            return 0
-        return max(0, MAX_ROWS - sum(len(layer.entries) for layer in layers))
+        rows = characters = 0
+        for layer in self._layers():
+            rows += len(layer.entries)
+            characters += layer.size
+        return max(0, MAX_ROWS - rows) if characters < MAX_CHARACTERS else 0
 
 
 def _text(sql: Any, connection: Any) -> str:

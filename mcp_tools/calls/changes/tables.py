@@ -30,11 +30,14 @@ class Table:
         self.fields: list[Any] = list(meta.local_concrete_fields)
         self.pk_fields: list[Any] = list(meta.pk_fields)
         is_child = meta.pk.remote_field and meta.pk.remote_field.parent_link
-        self.parent = table_of(meta.pk.related_model) if is_child else None
+        # Nearest first.
+        self.ancestors: list[Table] = table_of(meta.pk.related_model).lineage if is_child else []
+        self.lineage = [self, *self.ancestors]
         # The many-to-many field whose links it holds, if Django made it for one.
         owner = meta.auto_created  # Some projects set it to True on a through model of their own.
         candidates = owner._meta.local_many_to_many if hasattr(owner, "_meta") else ()
         self.link: Any = next((f for f in candidates if f.remote_field.through is model), None)
+        self.can_return: dict[str, bool] = {}  # By database, once `returning` has found out.
         self._columns: dict[str, Columns] = {}
 
     @cached_property
@@ -61,9 +64,6 @@ class Table:
             and str(relation.on_delete) in ("DB_CASCADE", "DB_SET_DEFAULT", "DB_SET_NULL")
         ]
 
-    def key(self, values: Values) -> Key:
-        return tuple(values[field.attname] for field in self.pk_fields)
-
     def matching(self, connection: Any, fields: list[Any], keys: Sequence[Key]) -> Sql:
         """What follows FROM in a query for the rows in which `fields` equal one of `keys`."""
         quote = connection.ops.quote_name
@@ -85,21 +85,28 @@ class Table:
         source = self.matching(connection, self.pk_fields, keys)
         return self.read(connection, source, len(keys), lock=lock)
 
-    def read(self, connection: Any, source: Sql, limit: int, *, lock: bool = False) -> Rows:
-        """With `lock`, no one can change the rows between this and the write that follows."""
+    def columns(self, connection: Any) -> Columns:
         if connection.alias not in self._columns:
             self._columns[connection.alias] = Columns(self.model, self.fields, connection)
-        columns, features = self._columns[connection.alias], connection.features
-        sql, end = (
-            f"SELECT {columns.sql} FROM {source[0]}",
-            connection.ops.limit_offset_sql(0, limit),
-        )
+        return self._columns[connection.alias]
+
+    def read(self, connection: Any, source: Sql, limit: int, *, lock: bool = False) -> Rows:
+        """With `lock`, no one can change the rows between this and the write that follows."""
+        columns, features = self.columns(connection), connection.features
+        sql = f"SELECT {columns.sql} FROM {source[0]}"
+        end = connection.ops.limit_offset_sql(0, limit)
         if lock and features.has_select_for_update and not connection.autocommit:
             end += " " + connection.ops.for_update_sql(no_key=features.has_select_for_no_key_update)
         with contained(connection, f"{sql} {lock}"), connection.cursor() as cursor:
             cursor.execute(f"{sql} {end}", columns.params + source[1])
-            rows = [columns.values(row, connection) for row in cursor.fetchall()]
-        return {self.key(values): values for values in rows}
+            return self.as_rows(cursor.fetchall(), connection)
+
+    def as_rows(self, fetched: list[Any], connection: Any) -> Rows:
+        columns, rows = self.columns(connection), {}
+        for row in fetched:
+            values = columns.values(row, connection)
+            rows[tuple([values[field.attname] for field in self.pk_fields])] = values
+        return rows
 
 
 @cache

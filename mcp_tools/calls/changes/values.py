@@ -50,13 +50,17 @@ class Masking:
 
     def name(self, model: Any, values: Values, database: str) -> str:
         """What __str__() says, if it needs no query. Or else the row's first text."""
-        fields = [field for field in model._meta.concrete_fields if field.attname in values]
-        safe = [MASK if _hides(f, values[f.attname]) else values[f.attname] for f in fields]
-        texts = (v for f, v in zip(fields, safe, strict=True) if _is_text(f) and v and v != MASK)
-        name = next(texts, "")
+        safe, texts = {}, []
+        for field in model._meta.concrete_fields:
+            if field.attname in values:
+                value = values[field.attname]
+                safe[field.attname] = value = MASK if _hides(field, value) else value
+                if value and _is_text(field) and value != MASK:
+                    texts.append(value)
+        name = texts[0] if texts else ""
         if model.__str__ is not Model.__str__:
             with suppress(Exception), watching.only(_refuse):
-                name = str(model.from_db(database, [field.attname for field in fields], safe))
+                name = str(model.from_db(database, list(safe), list(safe.values())))
         return storable(str(self.plain(name)), MAX_NAME)
 
     def unique_texts(self, model: Any, values: Values) -> list[str]:

@@ -20,18 +20,21 @@ _lock = threading.Lock()
 _is_on_every_thread = False
 
 
-@contextmanager
-def watch(watcher: Watcher, *, is_async: bool) -> Iterator[None]:
-    if is_async:
-        _attach_to_every_thread()
-    attached = [] if is_async else [each for each in connections.all() if _attach(each)]
-    try:
-        with only(*_watchers.get(), watcher):
-            yield
-    finally:
+class Watch:
+    """It lasts until close(), which must be called in the same context."""
+
+    def __init__(self, watcher: Watcher, *, is_async: bool) -> None:
+        if is_async:
+            _attach_to_every_thread()
+        self._attached = [] if is_async else list(filter(_attach, connections.all()))
+        self._token = _watchers.set((*_watchers.get(), watcher))
+
+    def close(self) -> None:
+        _watchers.reset(self._token)
         with _lock:
-            for connection in [] if _is_on_every_thread else attached:
-                connection.execute_wrappers.remove(_dispatch)
+            if not _is_on_every_thread:
+                for connection in self._attached:
+                    connection.execute_wrappers.remove(_dispatch)
 
 
 @contextmanager

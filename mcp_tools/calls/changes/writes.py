@@ -1,11 +1,14 @@
 """Finding the rows that one statement affects, as they are before it and after it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from mcp_tools.calls.changes.internals import Statement
+from django.db import DatabaseError
+
+from mcp_tools.calls.changes.internals import Sql, Statement, peek
+from mcp_tools.calls.changes.returning import with_both_states
 from mcp_tools.calls.changes.tables import Key, Rows, Table, table_of
 
 # Asked twice, such a condition gives different rows.
@@ -23,23 +26,31 @@ class Effect:
 class Write:
     """It is made just before the statement runs. This one reads nothing, and only counts."""
 
-    def __init__(self, statement: Statement, connection: Any, limit: int) -> None:
-        self.statement, self.connection, self.limit = statement, connection, limit
+    count = 0  # Of the rows that it wrote, once it has run.
+
+    def __init__(self, statement: Statement, limit: int) -> None:
+        self.statement, self.connection, self.limit = statement, statement.connection, limit
         self.table = table_of(statement.model)
         self.before = self.read_before()
+
+    def run(self, execute: Callable[..., Any], sql: Any, params: Any, *rest: Any) -> Any:
+        result, cursor = execute(sql, params, *rest), self.statement.cursor
+        self.returned = peek(cursor) if cursor.description else []
+        self.count = len(self.returned) or cursor.rowcount
+        return result
 
     def read_before(self) -> Rows:
         return {}
 
-    def effects(self, count: int, returned: list[Any], last_id: Any) -> Iterator[Effect]:
-        yield Effect(self.table, {}, {}, count)
+    def effects(self) -> Iterator[Effect]:
+        yield Effect(self.table, {}, {}, self.count)
 
 
 class Update(Write):
     def read_before(self) -> Rows:
         return self.table.read(self.connection, self.statement.source(), self.limit, lock=True)
 
-    def effects(self, count: int, returned: list[Any], last_id: Any) -> Iterator[Effect]:
+    def effects(self) -> Iterator[Effect]:
         after = self.table.get(self.connection, list(self.before), lock=True)
         before = {key: self.before[key] for key in after}
         if self.connection.autocommit:
@@ -49,7 +60,33 @@ class Update(Write):
             for key, values in before.items():
                 values.update({name: after[key][name] for name in others})
         # A row whose primary key was changed cannot be found again, and so is counted.
-        yield Effect(self.table, before, after, max(0, count - len(after)))
+        yield Effect(self.table, before, after, max(0, self.count - len(after)))
+
+
+class ReturningUpdate(Write):
+    """One that needs no reads, since `query` does the statement's work and gives both states."""
+
+    def __init__(self, statement: Statement, query: Sql) -> None:
+        super().__init__(statement, 1)
+        self.query = query
+
+    def run(self, execute: Callable[..., Any], sql: Any, params: Any, *rest: Any) -> Any:
+        try:
+            result = execute(*self.query, *rest)
+        except DatabaseError:
+            self.table.can_return.pop(self.connection.alias, None)  # The table may have changed.
+            raise
+        self.count = self.statement.cursor.rowcount
+        return result
+
+    def effects(self) -> Iterator[Effect]:
+        (row,), width = self.statement.cursor.fetchall(), len(self.table.fields)
+        before = self.table.as_rows([row[:width]], self.connection)
+        after = self.table.as_rows([row[width:]], self.connection)
+        if before.keys() == after.keys():
+            yield Effect(self.table, before, after)
+        else:  # Its primary key was changed.
+            yield from super().effects()
 
 
 class Delete(Write):
@@ -59,8 +96,8 @@ class Delete(Write):
         self._follow(self.table, rows, is_whole=len(rows) < self.limit)
         return rows
 
-    def effects(self, count: int, returned: list[Any], last_id: Any) -> Iterator[Effect]:
-        yield Effect(self.table, self.before, {}, max(0, count - len(self.before)))
+    def effects(self) -> Iterator[Effect]:
+        yield Effect(self.table, self.before, {}, max(0, self.count - len(self.before)))
         for effect in self.dependents:
             effect.after = effect.table.get(self.connection, list(effect.before))
             yield effect
@@ -84,9 +121,9 @@ class Insert(Write):
     def read_before(self) -> Rows:
         return self._read_by_unique_values() if self.statement.may_conflict else {}
 
-    def effects(self, count: int, returned: list[Any], last_id: Any) -> Iterator[Effect]:
+    def effects(self) -> Iterator[Effect]:
         statement, table = self.statement, self.table
-        if not statement.may_conflict and (keys := self._new_keys(returned, last_id)):
+        if not statement.may_conflict and (keys := self._new_keys()):
             after = table.get(self.connection, keys)
         else:
             after = self._read_by_unique_values()
@@ -95,11 +132,13 @@ class Insert(Write):
             yield Effect(table, before, after, max(0, len(statement.objects) - len(after)))
         else:
             created = {key: values for key, values in after.items() if key not in self.before}
-            yield Effect(table, {}, created, max(0, count - len(created)))
+            yield Effect(table, {}, created, max(0, self.count - len(created)))
 
-    def _new_keys(self, returned: list[Any], last_id: Any) -> list[Key]:
+    def _new_keys(self) -> list[Key]:
         table, objects = self.table, self.statement.objects[: self.limit]
-        given = self.statement.returned(returned[: self.limit]) if returned else [{}] * len(objects)
+        returned = self.returned[: self.limit]
+        last_id = getattr(self.statement.cursor, "lastrowid", None)
+        given = self.statement.returned(returned) if returned else [{}] * len(objects)
         keys = [
             tuple(
                 values.get(field.attname, getattr(obj, field.attname)) for field in table.pk_fields
@@ -122,12 +161,19 @@ class Insert(Write):
         return rows
 
 
-def begin(statement: Statement, connection: Any, limit: int) -> Write:
+def begin(statement: Statement, limit: int) -> Write:
     """At most `limit` rows are read, apart from those that the database cascades to."""
-    if not limit or (statement.verb != "INSERT" and _VOLATILE.search(statement.sql)):
-        return Write(statement, connection, limit)
-    kind = {"INSERT": Insert, "UPDATE": Update, "DELETE": Delete}[statement.verb]
-    return kind(statement, connection, limit)
+    if not limit:
+        return Write(statement, limit)
+    if statement.verb == "INSERT":
+        return Insert(statement, limit)
+    if _VOLATILE.search(statement.sql):
+        return Write(statement, limit)
+    if statement.verb == "DELETE":
+        return Delete(statement, limit)
+    if query := with_both_states(statement, table_of(statement.model)):
+        return ReturningUpdate(statement, query)
+    return Update(statement, limit)
 
 
 def _is_known(key: Key) -> bool:
