@@ -8,6 +8,7 @@ from django.core.cache import caches
 from django.core.management import call_command
 from django.db import DataError, connection, connections, transaction
 from django.db.models import F
+from django.db.models.signals import post_save
 from django.test.utils import CaptureQueriesContext
 from pydantic import SecretStr
 
@@ -201,6 +202,24 @@ def test_changes_that_cannot_be_stored_fail_no_call(registry, mcp, shelf, monkey
 
 
 @on_postgres
+def test_changes_are_inserted_by_the_statement_that_inserts_their_call(registry, mcp, shelf):
+    def note(instance, **kwargs):
+        seen.append(Change.objects.filter(call=instance).count())
+
+    seen = []
+    registry.tool(lambda: sql("UPDATE changes_shelf SET stock = 1") or rename(), name="rename")
+    post_save.connect(note, ToolCall)
+    with CaptureQueriesContext(connection) as queries:
+        mcp.call_tool("rename")
+    post_save.disconnect(note, ToolCall)
+    assert sum("INSERT" in query["sql"] for query in queries) == 1 and seen == [2]
+    assert as_lines(changes_of(ToolCall.objects.get()))[1:] == [
+        '  name: "Tea" → "Coffee"',
+        "Not listed: 1 row (changes.Shelf).",
+    ]
+
+
+@on_postgres
 def test_a_statement_raises_its_own_error(shelf):
     def divide(by):
         with Recorder(), transaction.atomic():
@@ -272,6 +291,19 @@ def test_an_update_of_one_row_works_without_a_column_that_it_does_not_name(run, 
     assert one.values_list("name").get() == ("Bertha",)
     sql("ALTER TABLE changes_van RENAME COLUMN former TO log")
     assert run(lambda: one.update(name="Olga"))["complete"]
+
+
+@committing
+def test_a_column_that_goes_missing_fails_no_update_outside_a_transaction(run):
+    one = Van.objects.filter(pk=Van.objects.create().pk)
+    assert run(lambda: one.update(name="Bertha"), atomic=False)["complete"]
+    sql("ALTER TABLE changes_van RENAME COLUMN log TO former")
+    try:
+        changes = run(lambda: one.update(name="Olga"), atomic=False)
+    finally:
+        sql("ALTER TABLE changes_van RENAME COLUMN former TO log")
+    assert changes["unlisted"] == [{"model": "changes.Van", "count": 1}]
+    assert one.get().name == "Olga"
 
 
 @committing

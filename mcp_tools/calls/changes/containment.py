@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from django.db import DatabaseError
@@ -47,18 +47,37 @@ def contained(connection: Any, sql: str) -> Iterator[None]:
         if is_fragile and query not in _proven:
             with savepoint(connection):
                 yield
-            if len(_proven) >= MAX_PROVEN:
-                _proven.clear()
-            _proven.add(query)
+            _prove(query)
         else:
             yield
     except DatabaseError as error:
-        _proven.discard(query)
+        doubt(connection, sql)
         if is_fragile and connection.connection.info.transaction_status == _POSTGRES_ABORTED:
             raise TransactionLost(error) from None
         if connection.vendor == "mysql" and error.args[:1] == (_MYSQL_DEADLOCK,):
             raise TransactionLost(error) from None
         raise
+
+
+def is_valid(connection: Any, kind: str, sql: str, params: list[Any]) -> bool:
+    """Whether PostgreSQL accepts a statement. It is asked until it has, once for each `kind`."""
+    query = hash((connection.alias, kind))
+    if query not in _proven:
+        with suppress(DatabaseError), savepoint(connection) as cursor:
+            cursor.execute(f"EXPLAIN {sql}", params)
+            _prove(query)
+    return query in _proven
+
+
+def doubt(connection: Any, kind: str) -> None:
+    """Such a statement has failed, so the next one is tried with care again."""
+    _proven.discard(hash((connection.alias, kind)))
+
+
+def _prove(query: int) -> None:
+    if len(_proven) >= MAX_PROVEN:
+        _proven.clear()
+    _proven.add(query)
 
 
 @contextmanager

@@ -92,9 +92,8 @@ def _link_entries(
         keys = list({link.key for link in links if link.owner is owner})
         rows = _with_inherited(owner, owner.get(connection, keys), connection)
         for key in keys:
-            subjects[owner, key] = _subject(
-                owner, key, [rows[key]] if key in rows else [], connection, masking
-            )
+            states = [rows[key]] if key in rows else []
+            subjects[owner, key] = _subject(owner, key, states, connection, masking)
     for link in links:
         cells = {link.name: masking.cell(link.other_field, link.other)}
         # It is known by its two ends: set() may delete a link and make it again.

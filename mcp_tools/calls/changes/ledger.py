@@ -76,9 +76,10 @@ class Ledger:
 
     def _index(self, savepoint: str) -> int:
         """0 if it is older than the transaction's first write."""
-        return max(
-            (n for n, each in enumerate(self._open) if each.savepoint == savepoint), default=0
-        )
+        for index in reversed(range(len(self._open))):
+            if self._open[index].savepoint == savepoint:
+                return index
+        return 0
 
     def _has_rolled_back(self) -> bool:
         # Django has no signal for that, but it forgets the hooks that awaited the commit.

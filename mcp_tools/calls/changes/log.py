@@ -4,39 +4,20 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
-from itertools import chain
 from typing import Any
 
-from django.db import connections, router
 from django.db.models import Count, Min
 
 from mcp_tools.calls.catalog import Entry
-from mcp_tools.calls.changes import watching
-from mcp_tools.calls.changes.containment import contained, harmless
+from mcp_tools.calls.changes import storing
+from mcp_tools.calls.changes.containment import harmless
 from mcp_tools.calls.changes.data import Changes, RowChange, Unlisted, summary
 from mcp_tools.calls.changes.recorder import Recorder
 from mcp_tools.calls.redaction import Redaction
 from mcp_tools.models import ToolCall, sqlite
-from mcp_tools.models.changes import MAX_SEARCH_TEXT, Action, Change
-from mcp_tools.models.search import search_form
+from mcp_tools.models.changes import Action, Change
 from mcp_tools.protocol import JSON
 from mcp_tools.threads import pool
-
-_COLUMNS = [
-    "call_id",
-    "action",
-    "database",
-    "model",
-    "object_pk",
-    "name",
-    "keywords",
-    "search_text",
-    "fields",
-    "count",
-]
-_MARKS = f"({', '.join(['%s'] * len(_COLUMNS))})"
-_BATCH_SIZE = 90  # Older SQLite takes 999 parameters.
 
 
 class ChangeLog:
@@ -67,11 +48,16 @@ class ChangeLog:
             if call:  # This may be the event loop.
                 pool.shared().submit(_store_when_free, call, self._all)
 
+    def insert_with(self, call: ToolCall) -> None:
+        """Insert the call's row. Where it can, that does the work of save_in_transaction()."""
+        if storing.insert_together(call, self._all):
+            self._saved = call
+
     def save_in_transaction(self, call: ToolCall) -> None:
         """Beside the tool's own writes. What its on_commit() hooks write is left for finish()."""
-        if not self._all.is_empty:
+        if call is not self._saved and not self._all.is_empty:
             with harmless(f"the changes of {call}"):
-                _store(call, self._all.changes())
+                storing.store(call, self._all.changes())
         self._saved = call
         if self._recording:
             self._recording.enter_context(self._since_saving)
@@ -130,42 +116,6 @@ def summaries(calls: Iterable[ToolCall]) -> dict[int, str]:
     return {call: summary(each) for call, each in counts.items()}
 
 
-def _store(call: ToolCall, changes: Changes) -> None:
-    """In plain SQL, as bulk_create() is slower, and any error in it dooms the transaction."""
-    connection = connections[router.db_for_write(ToolCall)]
-    rows = list(_values(call, changes, connection))
-    insert = _insert_sql(connection.alias, Change._meta.db_table)
-    for start in range(0, len(rows), _BATCH_SIZE):
-        batch = rows[start : start + _BATCH_SIZE]
-        sql = insert + ", ".join([_MARKS] * len(batch))
-        with watching.only(), contained(connection, insert), connection.cursor() as cursor:
-            cursor.execute(sql, list(chain(*batch)))
-
-
-def _values(call: ToolCall, changes: Changes, connection: Any) -> Iterator[list[Any]]:
-    """In the order of _COLUMNS."""
-    as_json = connection.ops.adapt_json_value
-    for row in changes["rows"]:
-        names = [row["pk"], row["name"], row["keywords"], _search_text(row)]
-        fields = as_json(row["fields"], None)
-        yield [call.pk, row["action"], row["database"], row["model"], *names, fields, None]
-    for each in changes["unlisted"]:
-        action, fields = Action.UNLISTED.value, as_json([], None)
-        yield [call.pk, action, "", each["model"], "", "", "", "", fields, each["count"]]
-
-
-@cache
-def _insert_sql(alias: str, table: str) -> str:
-    quote = connections[alias].ops.quote_name
-    return f"INSERT INTO {quote(table)} ({', '.join(map(quote, _COLUMNS))}) VALUES "
-
-
-def _search_text(row: RowChange) -> str:
-    """Shortest first, so that a long name does not push out an SKU."""
-    texts = sorted(row["keywords"].split("\n"), key=len)
-    return search_form("\n".join(texts))[:MAX_SEARCH_TEXT]
-
-
 def _store_when_free(call: ToolCall, recorder: Recorder) -> None:
     is_first_try = True
 
@@ -174,7 +124,7 @@ def _store_when_free(call: ToolCall, recorder: Recorder) -> None:
         if is_first_try and call.pk is None:  # The call's own row is waiting. Queue behind it.
             is_first_try = False
             raise sqlite.Locked
-        _store(call, recorder.changes())
+        storing.store(call, recorder.changes())
 
     if not recorder.is_empty:
         sqlite.write_without_waiting(call, write)

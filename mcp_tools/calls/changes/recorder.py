@@ -24,7 +24,7 @@ _TARGET = re.compile(
     r"\b(?:INTO|DELETE\s+FROM|TRUNCATE(?:\s+TABLE)?|(?<!FOR )(?<!KEY )UPDATE)\s+[\"`]?(\w+)",
     re.IGNORECASE,
 )
-_SAVEPOINT = re.compile(r"\s*(RELEASE|ROLLBACK TO)?\s*SAVEPOINT\s+(\S+)", re.IGNORECASE)
+_SAVEPOINT = re.compile(r"\s*(?:RELEASE|ROLLBACK TO)?\s*SAVEPOINT\s+(\S+)", re.IGNORECASE)
 
 
 class Recorder:
@@ -109,12 +109,17 @@ class Recorder:
     def _note_raw(self, verb: str, text: str, connection: Any, cursor: Any) -> None:
         if match := _SAVEPOINT.match(text):
             ledger = self._ledger(connection)
-            steps = {"RELEASE": ledger.release, "ROLLBACK": ledger.roll_back_to}
-            steps.get(verb, ledger.savepoint)(match[2])
+            if verb == "RELEASE":
+                ledger.release(match[1])
+            elif verb == "ROLLBACK":
+                ledger.roll_back_to(match[1])
+            else:
+                ledger.savepoint(match[1])
         elif verb in _WRITES or verb in _UNCOUNTABLE or (verb == "WITH" and _TARGET.search(text)):
             name = match[1] if (match := _TARGET.search(text)) else ""
             table = table_named(name)
-            if table.is_recorded if table else not is_a_cache(name):
+            is_recorded = table.is_recorded if table else not is_a_cache(name)
+            if is_recorded:
                 # SQLite counts what a statement returns only once that has been fetched.
                 is_counted = verb in _WRITES and not cursor.description and cursor.rowcount >= 0
                 count = cursor.rowcount if is_counted else None
@@ -126,7 +131,10 @@ class Recorder:
         return self._ledgers[connection]
 
     def _layers(self) -> list[Layer]:
-        return [layer for ledger in list(self._ledgers.values()) for layer in ledger.layers()]
+        layers = []
+        for ledger in list(self._ledgers.values()):  # A copy, as another thread may add one.
+            layers += ledger.layers()
+        return layers
 
     def _room(self) -> int:
         """For how many more rows."""

@@ -32,7 +32,7 @@ class Table:
         is_child = meta.pk.remote_field and meta.pk.remote_field.parent_link
         # Nearest first.
         self.ancestors: list[Table] = table_of(meta.pk.related_model).lineage if is_child else []
-        self.lineage = [self, *self.ancestors]
+        self.lineage: list[Table] = [self, *self.ancestors]
         # The many-to-many field whose links it holds, if Django made it for one.
         owner = meta.auto_created  # Some projects set it to True on a through model of their own.
         candidates = owner._meta.local_many_to_many if hasattr(owner, "_meta") else ()
@@ -52,7 +52,8 @@ class Table:
         meta = self.model._meta
         together = [*meta.unique_together, *(each.fields for each in meta.total_unique_constraints)]
         alone = [[field] for field in self.fields if field.unique and not field.primary_key]
-        return [self.pk_fields, *alone, *([*map(meta.get_field, names)] for names in together)]
+        groups = [[meta.get_field(name) for name in names] for names in together]
+        return [self.pk_fields, *alone, *groups]
 
     @cached_property
     def database_cascades(self) -> list[Any]:

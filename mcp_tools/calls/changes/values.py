@@ -44,7 +44,7 @@ class Masking:
         if isinstance(value, bytes):
             return f"[{len(value):,} bytes]"
         if isinstance(value, str) and _SIMPLE_TEXT.fullmatch(value):
-            return bounded(self._scrubbed(mask_text(value)))
+            return storable(self._scrubbed(mask_text(value)))
         masked = Redaction({"value": _as_json(value)}, _NO_SCHEMA).arguments["value"]
         return bounded(self._scrubbed(masked))
 

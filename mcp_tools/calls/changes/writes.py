@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from django.db import DatabaseError
+from django.db import DatabaseError, ProgrammingError
 
 from mcp_tools.calls.changes.internals import Sql, Statement, peek
 from mcp_tools.calls.changes.returning import with_both_states
@@ -66,6 +66,8 @@ class Update(Write):
 class ReturningUpdate(Write):
     """One that needs no reads, since `query` does the statement's work and gives both states."""
 
+    has_returned = False
+
     def __init__(self, statement: Statement, query: Sql) -> None:
         super().__init__(statement, 1)
         self.query = query
@@ -73,19 +75,23 @@ class ReturningUpdate(Write):
     def run(self, execute: Callable[..., Any], sql: Any, params: Any, *rest: Any) -> Any:
         try:
             result = execute(*self.query, *rest)
-        except DatabaseError:
+        except DatabaseError as error:
             self.table.can_return.pop(self.connection.alias, None)  # The table may have changed.
-            raise
-        self.count = self.statement.cursor.rowcount
-        return result
+            if not (self.connection.autocommit and isinstance(error, ProgrammingError)):
+                raise
+        else:
+            self.count, self.has_returned = self.statement.cursor.rowcount, True
+            return result
+        return super().run(execute, sql, params, *rest)  # It may work without what was added.
 
     def effects(self) -> Iterator[Effect]:
-        (row,), width = self.statement.cursor.fetchall(), len(self.table.fields)
-        before = self.table.as_rows([row[:width]], self.connection)
-        after = self.table.as_rows([row[width:]], self.connection)
-        if before.keys() == after.keys():
+        rows = self.statement.cursor.fetchall() if self.has_returned else []
+        width = len(self.table.fields)
+        before = self.table.as_rows([row[:width] for row in rows], self.connection)
+        after = self.table.as_rows([row[width:] for row in rows], self.connection)
+        if len(rows) == 1 and before.keys() == after.keys():
             yield Effect(self.table, before, after)
-        else:  # Its primary key was changed.
+        else:  # As when its primary key was changed.
             yield from super().effects()
 
 

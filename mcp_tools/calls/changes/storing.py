@@ -1,0 +1,102 @@
+"""Inserting a call's changes.
+
+In plain SQL, as bulk_create() is slower, and any error in it dooms the transaction.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from itertools import chain
+from typing import Any
+
+from django.db import DatabaseError, connections, router
+
+from mcp_tools.calls.changes import watching
+from mcp_tools.calls.changes.containment import contained, doubt, harmless, is_valid
+from mcp_tools.calls.changes.data import Changes, RowChange
+from mcp_tools.calls.changes.recorder import Recorder
+from mcp_tools.models import ToolCall, compiled
+from mcp_tools.models.changes import MAX_SEARCH_TEXT, Action, Change
+from mcp_tools.models.search import search_form
+
+_COLUMNS = [
+    "action",
+    "database",
+    "model",
+    "object_pk",
+    "name",
+    "keywords",
+    "search_text",
+    "fields",
+    "count",
+]
+_MARKS = ", ".join(["%s"] * len(_COLUMNS))
+_BATCH_SIZE = 90  # Older SQLite takes 999 parameters.
+
+
+def store(call: ToolCall, changes: Changes) -> None:
+    """For a call that has been saved."""
+    connection = connections[router.db_for_write(ToolCall)]
+    rows = [[call.pk, *values] for values in _values(changes, connection)]
+    insert = _insert_into(Change._meta.db_table, connection.alias)
+    for start in range(0, len(rows), _BATCH_SIZE):
+        batch = rows[start : start + _BATCH_SIZE]
+        sql = insert + ", ".join([f"(%s, {_MARKS})"] * len(batch))
+        with watching.only(), contained(connection, insert), connection.cursor() as cursor:
+            cursor.execute(sql, list(chain(*batch)))
+
+
+def insert_together(call: ToolCall, recorder: Recorder) -> bool:
+    """Insert a call, and on PostgreSQL its changes in the same statement. Says if it did both."""
+    connection = connections[router.db_for_write(ToolCall)]
+    rows: list[list[Any]] = []
+    if connection.vendor == "postgresql":
+        with harmless("the changes of a call"):
+            rows = _values(recorder.changes(), connection)
+    insert = _insert_into(Change._meta.db_table, connection.alias)
+    has_both = False
+
+    def add_changes(execute: Callable[..., Any], sql: str, params: Any, *rest: Any) -> Any:
+        nonlocal has_both
+        # A receiver of the call's signals may run queries too.
+        if not (rows and str(sql).startswith(f'INSERT INTO "{ToolCall._meta.db_table}"')):
+            return execute(sql, params, *rest)
+        values = ", ".join([f"((SELECT id FROM new_call), {_MARKS})"] * len(rows))
+        both = f"WITH new_call AS ({sql}), changes AS ({insert}{values}) SELECT * FROM new_call"
+        both_params = [*params, *chain(*rows)]
+        if not is_valid(connection, insert, both, both_params):
+            return execute(sql, params, *rest)
+        has_both = True
+        try:
+            return execute(both, both_params, *rest)
+        except DatabaseError:
+            doubt(connection, insert)
+            raise
+
+    with watching.only(add_changes):
+        compiled.insert(call)
+    return has_both
+
+
+def _values(changes: Changes, connection: Any) -> list[list[Any]]:
+    """In the order of _COLUMNS."""
+    as_json, rows = connection.ops.adapt_json_value, []
+    for row in changes["rows"]:
+        names = [row["pk"], row["name"], row["keywords"], _search_text(row)]
+        fields = as_json(row["fields"], None)
+        rows.append([row["action"], row["database"], row["model"], *names, fields, None])
+    for each in changes["unlisted"]:
+        names, fields = ["", "", "", ""], as_json([], None)
+        rows.append([Action.UNLISTED.value, "", each["model"], *names, fields, each["count"]])
+    return rows
+
+
+def _search_text(row: RowChange) -> str:
+    """Shortest first, so that a long name does not push out an SKU."""
+    texts = sorted(row["keywords"].split("\n"), key=len)
+    return search_form("\n".join(texts))[:MAX_SEARCH_TEXT]
+
+
+@cache
+def _insert_into(table: str, alias: str) -> str:
+    quote = connections[alias].ops.quote_name
+    return f"INSERT INTO {quote(table)} ({', '.join(map(quote, ['call_id', *_COLUMNS]))}) VALUES "
