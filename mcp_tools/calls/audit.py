@@ -84,6 +84,8 @@ class Record:
         row = self._row(outcome, result)
         if attempt := self._attempt(row):
             history.add(attempt)
+        elif self._changes:
+            self._changes.insert_with(row)
         else:
             compiled.insert(row)
         self.row = row
