@@ -4,47 +4,27 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from typing import Any
 
-from django.db import connections, router
 from django.db.models import Count, Min
 
 from mcp_tools.calls.catalog import Entry
-from mcp_tools.calls.changes import watching
-from mcp_tools.calls.changes.containment import contained, harmless
+from mcp_tools.calls.changes import storing
+from mcp_tools.calls.changes.containment import harmless
 from mcp_tools.calls.changes.data import Changes, RowChange, Unlisted, summary
 from mcp_tools.calls.changes.recorder import Recorder
 from mcp_tools.calls.redaction import Redaction
 from mcp_tools.models import ToolCall, sqlite
-from mcp_tools.models.changes import MAX_SEARCH_TEXT, Action, Change
-from mcp_tools.models.search import search_form
+from mcp_tools.models.changes import Action, Change
 from mcp_tools.protocol import JSON
 from mcp_tools.threads import pool
-
-_PLAIN_COLUMNS = [
-    "action",
-    "database",
-    "model",
-    "object_pk",
-    "name",
-    "keywords",
-    "search_text",
-    "count",
-]
-_BATCH_SIZE = 90  # Older SQLite takes 999 parameters.
 
 
 class ChangeLog:
     """The changes of one run of a tool. Each round of a call that asks adds its own."""
 
     def __init__(self, entry: Entry, arguments: JSON) -> None:
-        redaction = cache(lambda: Redaction(arguments, entry.secrets))
-        is_async = entry.tool.handler.is_async
-
-        def scrub(text: str) -> str:
-            return redaction().scrub(text)
-
+        is_async, scrub = entry.tool.handler.is_async, _Scrubber(entry, arguments)
         self._all = Recorder(is_async=is_async, scrub=scrub)
         self._since_saving = Recorder(is_async=is_async, scrub=scrub)
         self._saved: ToolCall | None = None
@@ -68,11 +48,16 @@ class ChangeLog:
             if call:  # This may be the event loop.
                 pool.shared().submit(_store_when_free, call, self._all)
 
+    def insert_with(self, call: ToolCall) -> None:
+        """Insert the call's row. Where it can, that does the work of save_in_transaction()."""
+        if storing.insert_together(call, self._all):
+            self._saved = call
+
     def save_in_transaction(self, call: ToolCall) -> None:
         """Beside the tool's own writes. What its on_commit() hooks write is left for finish()."""
-        if not self._all.is_empty:
+        if call is not self._saved and not self._all.is_empty:
             with harmless(f"the changes of {call}"):
-                _store(call, self._all.changes())
+                storing.store(call, self._all.changes())
         self._saved = call
         if self._recording:
             self._recording.enter_context(self._since_saving)
@@ -85,6 +70,18 @@ class ChangeLog:
                 return
         # After a failed commit, the call has another row than the one that was saved.
         _store_when_free(call, self._since_saving if call is self._saved else self._all)
+
+
+class _Scrubber:
+    """Takes a call's secret arguments out of a text. Many calls never have one to look at."""
+
+    def __init__(self, entry: Entry, arguments: JSON) -> None:
+        self._entry, self._arguments = entry, arguments
+        self._redaction: Redaction | None = None
+
+    def __call__(self, text: str) -> str:
+        self._redaction = self._redaction or Redaction(self._arguments, self._entry.secrets)
+        return self._redaction.scrub(text)
 
 
 def changes_of(call: Any) -> Changes:
@@ -119,35 +116,6 @@ def summaries(calls: Iterable[ToolCall]) -> dict[int, str]:
     return {call: summary(each) for call, each in counts.items()}
 
 
-def _store(call: ToolCall, changes: Changes) -> None:
-    """In plain SQL, as bulk_create() is slower, and any error in it dooms the transaction."""
-    rows = [
-        {**row, "object_pk": row["pk"], "search_text": _search_text(row), "count": None}
-        for row in changes["rows"]
-    ]
-    rows += [
-        {**each, "action": Action.UNLISTED.value, "fields": []} for each in changes["unlisted"]
-    ]
-    connection: Any = connections[router.db_for_write(ToolCall)]
-    quote, as_json = connection.ops.quote_name, Change._meta.get_field("fields").get_db_prep_save
-    columns = ["call_id", "fields", *_PLAIN_COLUMNS]
-    insert = f"INSERT INTO {quote(Change._meta.db_table)} ({', '.join(map(quote, columns))})"
-    for start in range(0, len(rows), _BATCH_SIZE):
-        batch, params = rows[start : start + _BATCH_SIZE], []
-        for row in batch:
-            params += [call.pk, as_json(row["fields"], connection)]
-            params += [row.get(column, "") for column in _PLAIN_COLUMNS]
-        values = ", ".join([f"({', '.join(['%s'] * len(columns))})"] * len(batch))
-        with watching.only(), contained(connection, insert), connection.cursor() as cursor:
-            cursor.execute(f"{insert} VALUES {values}", params)
-
-
-def _search_text(row: RowChange) -> str:
-    """Shortest first, so that a long name does not push out an SKU."""
-    texts = sorted(row["keywords"].split("\n"), key=len)
-    return search_form("\n".join(texts))[:MAX_SEARCH_TEXT]
-
-
 def _store_when_free(call: ToolCall, recorder: Recorder) -> None:
     is_first_try = True
 
@@ -156,7 +124,7 @@ def _store_when_free(call: ToolCall, recorder: Recorder) -> None:
         if is_first_try and call.pk is None:  # The call's own row is waiting. Queue behind it.
             is_first_try = False
             raise sqlite.Locked
-        _store(call, recorder.changes())
+        storing.store(call, recorder.changes())
 
     if not recorder.is_empty:
         sqlite.write_without_waiting(call, write)
