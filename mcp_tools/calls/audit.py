@@ -57,6 +57,7 @@ class Record:
 
     def __init__(self, state: CallState, name: str, entry: Entry | None, arguments: JSON) -> None:
         self._answers, self._caller = state.answers, state.caller
+        self._release_thread = state.release_thread
         self._name, self._entry, self._arguments = name, entry, arguments
         self._tool = entry.tool if entry else None
         self._started = time.monotonic()
@@ -97,6 +98,7 @@ class Record:
     async def save_with_others(self, result: JSON) -> None:
         """Where that is all there is left to do, it spares an async call a second thread."""
         if self._can_share and not (self._answers.is_continued or self._has_more_than_a_row):
+            self._release_thread()
             make_row = partial(self._row, Outcome.OK, result)
             self.row = await shared.insert_async(make_row, self._database)
 

@@ -70,6 +70,12 @@ class CallState:
         """For async code: stopping the call cancels what this block awaits, and raises Stopped."""
         return Interruptible(self)
 
+    def release_thread(self) -> None:
+        """An async handler has ended, so the thread that ran its queries can be given back.
+
+        That must come before any wait for another thread, which may need its pooled connection.
+        """
+
     def can_ask(self, question: Question) -> bool:
         return self.answers.missing_capability(self.caller, question) is None
 

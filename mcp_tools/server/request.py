@@ -49,6 +49,8 @@ logger = logging.getLogger("mcp_tools")
 
 
 class MCPRequest(CallState):
+    _release_thread: Callable[[], None]  # Set once an async handler is about to run.
+
     def __init__(
         self,
         message: Request,
@@ -152,8 +154,8 @@ class MCPRequest(CallState):
                         self.open_stream()
                     step = await runner.run(self._start, queued=True)
             if isinstance(step, Run):
-                with runner.lend_thread(when_idle=step.slot.release):
-                    return await step.run_async(lambda end: runner.run(lambda request: end()))
+                with runner.lend_thread(when_idle=step.slot.release) as self._release_thread:
+                    return await step.run_async(self._end_on_thread)
             return step
         finally:
             self._set_time_limit(None)
@@ -176,6 +178,13 @@ class MCPRequest(CallState):
             return step
         self._run = step
         return step.start() if place is Place.EVENT_LOOP else step.run()
+
+    async def _end_on_thread(self, end: Callable[[], JSON]) -> JSON:
+        self.release_thread()
+        return await self._runner.run(lambda request: end())
+
+    def release_thread(self) -> None:
+        self._release_thread()
 
     async def _wait(self, wait: Callable[[A], Awaitable[T]], argument: A) -> T:
         """Stopping the request ends the wait."""

@@ -61,10 +61,10 @@ class Runner:
         """Raises Unavailable if no more calls may wait for a thread."""
 
     @contextmanager
-    def lend_thread(self, when_idle: Callable[[], None]) -> Iterator[None]:
-        """Inside this, sync_to_async() has a thread that no other request shares."""
+    def lend_thread(self, when_idle: Callable[[], None]) -> Iterator[Callable[[], None]]:
+        """Gives sync_to_async() a thread of its own, and yields a way to release that early."""
         try:
-            yield
+            yield lambda: None
         finally:
             when_idle()
 
@@ -112,15 +112,15 @@ class PoolRunner(Runner):
             raise Unavailable("The server is busy. Retry in a second.")
 
     @contextmanager
-    def lend_thread(self, when_idle: Callable[[], None]) -> Iterator[None]:
-        lease = pool.Lease(lambda serve: self._in_pool(lambda request: serve()))
+    def lend_thread(self, when_idle: Callable[[], None]) -> Iterator[Callable[[], None]]:
+        lease = pool.Lease(lambda serve: self._in_pool(lambda request: serve()), when_idle)
         tokens = [_lease.set(lease), *(var.set(value) for var, value in _leasing().items())]
         try:
-            yield
+            yield lease.release
         finally:
             for token in tokens:
                 token.var.reset(token)
-            lease.release(when_idle)
+            lease.release()
 
     async def until_stopped(self, work: Coroutine[Any, Any, T], state: CallState) -> T:
         self.task = task = start_task(work, self.context)

@@ -126,9 +126,11 @@ class Lease(Executor):
     It waits for a seat however long the queue is: a handler that has begun cannot be refused.
     """
 
-    def __init__(self, around: Callable[[Callable[[], None]], None]) -> None:
+    def __init__(
+        self, around: Callable[[Callable[[], None]], None], when_idle: Callable[[], None]
+    ) -> None:
         """`around` runs each use of a thread, and looks after its database connections."""
-        self._around = around
+        self._around, self._when_idle = around, when_idle
         self._jobs: SimpleQueue[Job | None] | None = None
         self._unfinished: list[Future[Any]] = []
         self._is_released = False
@@ -144,12 +146,14 @@ class Lease(Executor):
         self._jobs.put(job)
         return job.future
 
-    def release(self, when_idle: Callable[[], None]) -> None:
+    def release(self) -> None:
         """Work that was given up on runs on, and `when_idle` is called only after it."""
+        if self._is_released:
+            return
         if all(each.done() for each in self._unfinished):
-            when_idle()
+            self._when_idle()
         else:
-            self.submit(when_idle)
+            self.submit(self._when_idle)
         self._is_released = True
         if self._jobs is not None:
             self._jobs.put(None)

@@ -4,11 +4,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from asgiref.sync import sync_to_async
+from django.core.signals import request_finished
 from django.db.backends.utils import CursorWrapper
 from django.db.models.signals import post_save
 from django.utils import timezone
 
-from mcp_tools import Context, Hint
+from mcp_tools import Context, Hint, ToolError
 from mcp_tools.calls.audit import Record
 from mcp_tools.models import AccessToken, ToolCall
 from mcp_tools.threads import batching
@@ -158,6 +160,36 @@ def test_a_row_that_cannot_be_written_takes_no_other_with_it(traffic, monkeypatc
     stored = sorted(name_of(row.username) for row in ToolCall.objects.all())
     assert stored == ["ann", "bob", "first"]
     assert caplog.text.count("Could not write the row") == 1
+
+
+@pytest.mark.parametrize("outcome", ["ok", "error"])
+def test_an_async_tool_gives_up_its_connection_before_it_waits_for_its_row(
+    traffic, declare, outcome
+):
+    """Or as many such calls as the database's pool has connections would wait for each other."""
+    thread, is_given_up = threading.local(), threading.Event()
+
+    @declare(annotations=Hint.READ_ONLY)
+    async def query() -> str:
+        await sync_to_async(setattr)(thread, "has_queried", True)
+        if outcome == "error":
+            raise ToolError("No.")
+        return "Yes."
+
+    def note(**kwargs):
+        if vars(thread).pop("has_queried", False):
+            is_given_up.set()
+
+    ann = client_of("ann")
+    request_finished.connect(note)
+    try:
+        reply = traffic.hold(INSERT, lambda: ann.call("query"))
+        assert is_given_up.wait(20)
+    finally:
+        request_finished.disconnect(note)
+    traffic.may_go.set()
+    reply.result()
+    assert ToolCall.objects.get().outcome == outcome
 
 
 def test_a_receiver_still_hears_of_each_row(traffic):
