@@ -53,6 +53,7 @@ class Record:
     approver = ""  # The name of whoever approved the call.
     can_lapse = True  # Whether a question that it asks ends the call after ASK_TIMEOUT.
     row: ToolCall | None = None  # This round's, once it has ended. If saved, its key is the call's.
+    _was_in_batch = False
     _question: "threading.Lock | None" = None  # Whoever takes it ends the call left asking.
 
     def __init__(self, state: CallState, name: str, entry: Entry | None, arguments: JSON) -> None:
@@ -99,6 +100,7 @@ class Record:
         """Where that is all there is left to do, it spares an async call a second thread."""
         if self._can_share and not (self._answers.is_continued or self._has_more_than_a_row):
             self._release_thread()
+            self._was_in_batch = True
             make_row = partial(self._row, Outcome.OK, result)
             self.row = await shared.insert_async(make_row, self._database)
 
@@ -179,10 +181,13 @@ class Record:
             history.sweep_now_and_then()
 
     def _insert(self, row: ToolCall) -> None:
-        if self._can_share:
+        if not self._can_share or connections[self._database].in_atomic_block:
+            write_without_waiting(row, partial(compiled.insert, row))
+            return
+        if not self._was_in_batch:
             shared.insert(row, self._database)
         if row.pk is None:
-            write_without_waiting(row, partial(compiled.insert, row))
+            write_without_waiting(row, partial(shared.retry, row, self._database))
 
     def _attempt(self, row: ToolCall) -> history.Attempt | None:
         """None for a row that stands by itself: a whole call in one round, or a rehearsal."""

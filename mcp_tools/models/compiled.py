@@ -35,13 +35,20 @@ class Lookup:
 
     def find_all(self, values: list[str]) -> list[Any]:
         """An instance of its own, or None, for each value."""
-        connection, distinct = connections[self._alias], list(set(values))
-        with connection.cursor() as cursor:
+        return [self.instance(row) for row in self.fetch_all(values)]
+
+    def fetch_all(self, values: list[str]) -> list[Sequence[Any] | None]:
+        distinct = list(set(values))
+        with connections[self._alias].cursor() as cursor:
             cursor.execute(self._sql.replace("(%s)", _marks(len(distinct))), distinct)
             rows = {row[self._key_index]: row for row in cursor.fetchall()}
-        return [self._instance(rows[each], connection) if each in rows else None for each in values]
+        return [rows.get(each) for each in values]
 
-    def _instance(self, row: Sequence[Any], connection: Any) -> Any:
+    def instance(self, row: Sequence[Any] | None) -> Any:
+        """This runs the project's fields and receivers, which may fail for one user alone."""
+        if row is None:
+            return None
+        connection = connections[self._alias]
         values = [copy.deepcopy(each) if isinstance(each, dict | list) else each for each in row]
         for index, (converters, column) in self._converters.items():
             for convert in converters:

@@ -6,6 +6,7 @@ site's middleware may share, since middleware can point a connection at a tenant
 
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from functools import cache, partial
 from typing import Any, TypeVar, cast
 
@@ -19,14 +20,16 @@ from mcp_tools.threads.batching import Batcher
 M = TypeVar("M", bound=models.Model)
 MakeRow = Callable[[], ToolCall]
 
+DRIFT = timedelta(seconds=1)  # How far apart two rows that are made for one call may say it began.
+
 
 def find(model: type[M], digest: str, request: Any, related: str | None = None) -> M | None:
     """The token or session with a digest, read after this call began."""
     connection = connections[router.db_for_write(model)]
     lookup = compiled.lookup(model, "digest", related, connection.alias)
     if _skips_middleware(request) and not connection.in_atomic_block:
-        find_one = _lookups(lookup, _holds_connection(connection)).run
-        return cast(M | None, find_one(digest))
+        row = _lookups(lookup, _holds_connection(connection)).run(digest)
+        return cast(M | None, lookup.instance(row))
     return cast(M | None, lookup.find_all([digest])[0])
 
 
@@ -40,11 +43,9 @@ def can_insert(request: Any, connection: Any) -> bool:
 
 
 def insert(row: ToolCall, alias: str) -> None:
-    """If the batch fails, the row still has no key, and should be given a try of its own."""
-    connection = connections[alias]
-    if not connection.in_atomic_block:
-        with suppress(Exception):
-            _inserts(alias, _holds_connection(connection)).run(lambda: row)
+    """If the batch fails, the row still has no key, and should be given to retry()."""
+    with suppress(Exception):
+        _inserts(alias, _holds_connection(connections[alias])).run(lambda: row)
 
 
 async def insert_async(make_row: MakeRow, alias: str) -> ToolCall | None:
@@ -52,6 +53,22 @@ async def insert_async(make_row: MakeRow, alias: str) -> ToolCall | None:
     with suppress(Exception):
         return await _async_inserts(alias).run_async(make_row)
     return None
+
+
+def retry(row: ToolCall, alias: str) -> None:
+    """The row's batch failed. It may have lost its connection, before its commit or after."""
+    connection = connections[alias]
+    if not connection.is_usable():
+        connection.close()
+    stored = ToolCall.objects.using(alias).filter(
+        started_at__range=(row.started_at - DRIFT, row.started_at + DRIFT),  # It has an index.
+        call_id=row.call_id,
+        outcome=row.outcome,
+    )
+    if key := stored.values_list("pk", flat=True).first():
+        compiled.mark_saved(row, key, alias)
+    else:
+        compiled.insert(row)
 
 
 def _skips_middleware(request: Any) -> bool:
@@ -65,7 +82,7 @@ def _holds_connection(connection: Any) -> bool:
 
 @cache
 def _lookups(lookup: compiled.Lookup, holds_connection: bool) -> Batcher[str, Any]:
-    return Batcher(lookup.find_all)
+    return Batcher(lookup.fetch_all)
 
 
 @cache

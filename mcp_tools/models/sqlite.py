@@ -33,6 +33,7 @@ logger = logging.getLogger("mcp_tools")
 
 # SQLite's waiters poll with growing pauses. Threads of one process can simply take turns.
 _turns: defaultdict[str, threading.RLock] = defaultdict(threading.RLock)
+_unwritten: defaultdict[str, list[tuple[models.Model, Callable[[], Any]]]] = defaultdict(list)
 
 
 class Locked(OperationalError):
@@ -56,15 +57,23 @@ def writing(model: type[models.Model], patience: float = PATIENCE) -> AbstractCo
     return _atomic(connection, lambda: time.monotonic() > deadline)
 
 
-def write_without_waiting(row: models.Model, write: Callable[[], Any], patience: float = 0) -> None:
+def write_without_waiting(row: models.Model, write: Callable[[], Any]) -> None:
     """Write now or, if a slow tool has the lock, as soon as it is free. Never raises."""
     try:
-        with writing(type(row), patience):
+        with writing(type(row), patience=0):
             write()
     except Locked:
-        _backlog().submit(write_without_waiting, row, write, float("inf"))
+        using = router.db_for_write(type(row))
+        _unwritten[using].append((row, write))
+        _backlog().submit(_write_backlog, using)
     except Exception:
         logger.exception("Could not write the row %r.", row)
+
+
+def wait_for_backlog() -> None:
+    """For a process that is about to exit."""
+    if _unwritten:
+        wait([_backlog().submit(lambda: None)], BACKLOG_GRACE)
 
 
 def has_rolled_back(connection: Any) -> bool:
@@ -98,6 +107,23 @@ class QueuedModel(models.Model):
 
     save = _queued(models.Model.save)
     delete = _queued(models.Model.delete)
+
+
+def _write_backlog(using: str) -> None:
+    """In one commit. With one for each row, a busy site would add rows faster than they left."""
+    if not (writes := _unwritten[using][:]):
+        return
+    del _unwritten[using][: len(writes)]
+    try:
+        with _atomic(connections[using], give_up=lambda: False):
+            for row, write in writes:
+                try:
+                    with transaction.atomic(using):
+                        write()
+                except Exception:
+                    logger.exception("Could not write the row %r.", row)
+    except Exception:
+        logger.exception("Could not finish writing the rows %r.", [row for row, _ in writes])
 
 
 @contextmanager
@@ -181,6 +207,5 @@ def _keep_open(*, connection: Any, **kwargs: Any) -> None:
 
 @cache
 def _backlog() -> Pool:
-    pool = Pool("mcp-backlog", 1)
-    atexit.register(lambda: wait([pool.submit(lambda: None)], BACKLOG_GRACE))
-    return pool
+    atexit.register(wait_for_backlog)
+    return Pool("mcp-backlog", 1)

@@ -21,6 +21,7 @@ from mcp_tools.conf import get_settings
 from mcp_tools.declarations.questions import Pending
 from mcp_tools.declarations.results import error_result
 from mcp_tools.declarations.tools import Declaration, Tool
+from mcp_tools.models.sqlite import wait_for_backlog
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import MCPError, Unavailable
 from mcp_tools.protocol.headers import TARGETS
@@ -50,6 +51,7 @@ logger = logging.getLogger("mcp_tools")
 
 class MCPRequest(CallState):
     _release_thread: Callable[[], None]  # Set once an async handler is about to run.
+    _is_exiting = False
 
     def __init__(
         self,
@@ -87,10 +89,13 @@ class MCPRequest(CallState):
             watch = Watch(session_id, message.id, partial(self.stop, Stop.CANCELLED))
         with span, watch:
             try:
-                return await self._converse()
+                body = await self._converse()
+                if self._is_exiting:
+                    await self._before_exit()
+                return body
             except Stopped:
-                if self.stopped is Stop.SHUTDOWN and self._run and self._runner.loop:
-                    await pool.on_pool(self._run.abandon)  # The process is about to exit.
+                if self._is_exiting or self.stopped is Stop.SHUTDOWN:
+                    await self._before_exit()
                 return self._after_stop()
             except MCPError as error:
                 await self._end_question(error.message)
@@ -103,6 +108,13 @@ class MCPRequest(CallState):
                 # It refers back to this, so both would wait for the collector.
                 if not self.stopped:
                     self._run = None
+
+    async def _before_exit(self) -> None:
+        """After a signal, uvicorn waits for open requests, but runs no atexit hooks."""
+        if self._run and self._runner.loop:
+            if self.stopped is Stop.SHUTDOWN:
+                await pool.on_pool(self._run.abandon)
+            await pool.on_pool(wait_for_backlog)
 
     async def _converse(self) -> bytes:
         while True:
@@ -152,7 +164,7 @@ class MCPRequest(CallState):
                 with limits.queue_slot(self.caller.identity):
                     if step.streams:
                         self.open_stream()
-                    step = await runner.run(self._start, queued=True)
+                    step = await runner.run(partial(self._leave_queue, step), queued=True)
             if isinstance(step, Run):
                 with runner.lend_thread(when_idle=step.slot.release) as self._release_thread:
                     return await step.run_async(self._end_on_thread)
@@ -178,6 +190,11 @@ class MCPRequest(CallState):
             return step
         self._run = step
         return step.start() if place is Place.EVENT_LOOP else step.run()
+
+    def _leave_queue(self, run: Run, request: HttpRequest) -> Step:
+        if self.stopped and not self.answers.rounds:  # After a question, abandon() ends the call.
+            run.fail(Stopped())  # So that it is audited, though it never ran.
+        return self._start(request)
 
     async def _end_on_thread(self, end: Callable[[], JSON]) -> JSON:
         self.release_thread()
@@ -254,6 +271,7 @@ class MCPRequest(CallState):
 
     def shut_down(self, grace: float) -> None:
         """A call gets some seconds to finish. A stream has nothing to finish."""
+        self._is_exiting = True
         is_idle = self._stream is not None or (self._is_waiting and grace <= shutdown.GRACE)
         Timer(0 if is_idle else grace, partial(self.stop, Stop.SHUTDOWN))
 

@@ -37,13 +37,23 @@ class Batcher(Generic[T, R]):
         """Needs one thread of the pool for the batch, not one for each item."""
         results, position = self._join(item)
         if position == 0:
-            pool.shared().submit(self._do_batch)
+            try:
+                pool.shared().submit(self._do_batch)
+            except RuntimeError as error:  # No thread could start. Later items must not join this.
+                self._end_batch()
+                results.set_exception(error)
         return (await asyncio.wrap_future(results))[position]
 
     def _begin_batch(self) -> None:
         self._items: list[T] = []
         self._results: Future[Sequence[R]] = Future()
         self._results.set_running_or_notify_cancel()  # So that no one waiter can cancel it.
+
+    def _end_batch(self) -> tuple[list[T], Future[Sequence[R]]]:
+        with self._lock:
+            batch = self._items, self._results
+            self._begin_batch()
+        return batch
 
     def _join(self, item: T) -> tuple[Future[Sequence[R]], int]:
         with self._lock:
@@ -52,9 +62,7 @@ class Batcher(Generic[T, R]):
 
     def _do_batch(self) -> None:
         has_turn = self._turn.acquire(timeout=PATIENCE)
-        with self._lock:
-            items, results = self._items, self._results
-            self._begin_batch()
+        items, results = self._end_batch()
         try:
             results.set_result(self._work(items))
         except BaseException as error:

@@ -6,17 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from asgiref.sync import sync_to_async
 from django.core.signals import request_finished
+from django.db import OperationalError, connection
 from django.db.backends.utils import CursorWrapper
-from django.db.models.signals import post_save
+from django.db.models.signals import post_init, post_save
 from django.utils import timezone
 
 from mcp_tools import Context, Hint, ToolError
 from mcp_tools.calls.audit import Record
 from mcp_tools.models import AccessToken, ToolCall
-from mcp_tools.threads import batching
+from mcp_tools.threads import batching, pool
 from tests.site.desk.models import Member
 from tests.support.http import InProcess, Routed
-from tests.support.sites import eventually
+from tests.support.sites import ON_POSTGRES, eventually
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -110,6 +111,23 @@ def test_each_caller_in_a_shared_lookup_is_who_their_token_says(traffic, configu
     assert traffic.count(LOOKUP) == 2
 
 
+def test_a_user_who_cannot_be_loaded_fails_no_other_request(traffic):
+    def refuse(instance, **kwargs):
+        if name_of(instance.email) == "bad":
+            raise ValueError("A field cannot be decrypted.")
+
+    ann, bad = client_of("ann"), client_of("bad")
+    requests = [lambda each=each: each.send("tools/list").final for each in (ann, bad)]
+    post_init.connect(refuse, Member)
+    try:
+        traffic.hold(LOOKUP, requests[0])
+        replies = traffic.pile_up(requests)
+        traffic.may_go.set()
+        assert ["result" in each.result() for each in replies] == [True, False]
+    finally:
+        post_init.disconnect(refuse, Member)
+
+
 def test_a_lookup_that_began_before_a_revocation_serves_no_later_request(traffic):
     ann = client_of("ann")
     earlier = traffic.hold(LOOKUP, lambda: ann.send("tools/list").status)
@@ -162,6 +180,39 @@ def test_a_row_that_cannot_be_written_takes_no_other_with_it(traffic, monkeypatc
     assert caplog.text.count("Could not write the row") == 1
 
 
+@pytest.mark.skipif(not ON_POSTGRES, reason="needs a connection that can be lost")
+@pytest.mark.parametrize("tool", ["who_async", "who_sync"])
+@pytest.mark.parametrize("is_committed", [False, True])
+def test_a_row_is_stored_once_if_its_batch_loses_the_connection(
+    traffic, monkeypatch, tool, is_committed
+):
+    execute, faults = CursorWrapper.execute, [OperationalError("The connection was lost.")]
+
+    def lose_connection(cursor, sql, params=None):
+        if not (faults and sql.startswith(INSERT)):
+            return execute(cursor, sql, params)
+        if is_committed:
+            execute(cursor, sql, params)
+        connection.connection.close()
+        raise faults.pop()
+
+    monkeypatch.setattr(CursorWrapper, "execute", lose_connection)
+    assert client_of("ann").text(tool) == "ann"
+    assert not faults and ToolCall.objects.count() == 1
+
+
+def test_a_batch_that_gets_no_thread_holds_up_no_later_one(traffic, monkeypatch):
+    def refuse(*arguments):
+        raise RuntimeError("can't start new thread")
+
+    ann = client_of("ann")
+    with monkeypatch.context() as patch:
+        patch.setattr(pool.Pool, "submit", refuse)
+        assert ann.text("who_async") == "ann"
+    assert ann.text("who_async") == "ann"
+    assert ToolCall.objects.count() == 2
+
+
 @pytest.mark.parametrize("outcome", ["ok", "error"])
 def test_an_async_tool_gives_up_its_connection_before_it_waits_for_its_row(
     traffic, declare, outcome
@@ -209,3 +260,37 @@ def test_a_receiver_still_hears_of_each_row(traffic):
 def test_requests_that_pass_through_middleware_share_nothing(traffic):
     assert client_of("ann", InProcess).text("who_sync") == "ann"
     assert traffic.joined == [] and ToolCall.objects.count() == 1
+
+
+def test_a_call_that_times_out_while_it_waits_for_a_thread_has_its_row(sites):
+    with sites(MCP_TOOLS={"THREADS": 1}) as site:
+        client, first, second = site.serve().client(), site.gate(), site.gate()
+        held = client.start("hold_sync", gate=first.name)
+        assert client.call("hurry_sync", gate=second.name)["isError"]
+        first.open()
+        assert "result" in held.final
+        assert eventually(lambda: site.outcomes(second.name)) == ["cancelled"]
+
+
+@pytest.mark.skipif(ON_POSTGRES, reason="is about SQLite")
+def test_rows_that_wait_behind_a_slow_writer_share_a_commit_before_the_server_exits(sites):
+    with sites() as site, ThreadPoolExecutor(10) as threads:
+        server, gate = site.serve(), site.gate()
+        client = server.client()
+        stream = client.listen()
+        slow = threads.submit(client.text, "write_then_hold", gate=gate.name)
+        gate.reached()
+        assert set(threads.map(lambda _: client.text("add_numbers", a=9182), range(40))) == {"9183"}
+        before = commits(site)
+        server.process.terminate()
+        assert "result" in stream.final  # So the server has seen the signal.
+        gate.open()
+        assert slow.result() == gate.name
+        server.process.wait(45)
+        assert site.outcomes("9182") == ["ok"] * 40
+        assert commits(site) - before < 10
+
+
+def commits(site):
+    """SQLite counts them in the header of its file."""
+    return int.from_bytes((site.folder / "db.sqlite3").read_bytes()[24:28])
