@@ -131,6 +131,8 @@ _reloading = threading.Lock()
 
 def current() -> Catalog:
     if not _is_fresh():
+        # Before the lock, as the threads that wait for it may hold every connection of a pool.
+        connections[router.db_for_write(ToolSetting)].ensure_connection()
         with _reloading:  # Or every busy thread would make the same query.
             if not _is_fresh():
                 return load()

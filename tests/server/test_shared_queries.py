@@ -12,6 +12,7 @@ from django.db.models.signals import post_init, post_save
 from django.utils import timezone
 
 from mcp_tools import Context, Hint, ToolError
+from mcp_tools.calls import catalog
 from mcp_tools.calls.audit import Record
 from mcp_tools.models import AccessToken, ToolCall
 from mcp_tools.threads import batching, pool
@@ -241,6 +242,21 @@ def test_an_async_tool_gives_up_its_connection_before_it_waits_for_its_row(
     traffic.may_go.set()
     reply.result()
     assert ToolCall.objects.get().outcome == outcome
+
+
+def test_a_thread_gets_its_connection_before_it_makes_others_wait_for_the_overrides(
+    traffic, monkeypatch
+):
+    """Those others may hold the whole pool. A request that shared a lookup holds nothing."""
+    load, was_connected = catalog.load, []
+
+    def noted():
+        was_connected.append(connection.connection is not None)
+        return load()
+
+    monkeypatch.setattr(catalog, "load", noted)
+    traffic.threads.submit(lambda: (catalog.current(), connection.close())).result()
+    assert was_connected == [True]
 
 
 def test_a_receiver_still_hears_of_each_row(traffic):
