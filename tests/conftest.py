@@ -1,3 +1,4 @@
+import gc
 import threading
 
 import pytest
@@ -21,6 +22,10 @@ def _poll_without_locks(connection, **kwargs):
     is_poller = threading.current_thread().name in ("mcp-bus", "mcp-heartbeat")
     if is_poller and connection.vendor == "sqlite":
         connection.connection.execute("PRAGMA read_uncommitted = ON")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # All that has been imported is here to stay, so the collector need not visit it.
 
 
 @pytest.fixture(autouse=True)

@@ -1,20 +1,17 @@
 import os
 import re
-import subprocess
-import sys
 
 from mcp_tools.conf import Settings
 from tests.support.docs import PAGES
+from tests.support.forks import run_python
 from tests.support.sites import ROOT
 
 
 def test_the_demo_and_every_python_example_work(tmp_path):
-    options = ["--ds=project.settings", "--noconftest", "-p", "no:cacheprovider"]
+    options = ["--ds=project.settings", "--migrations", "--noconftest", "-p", "no:cacheprovider"]
     files = ["tests/demo/check_examples.py", "tests/demo/check_existing_site.py"]
-    command = [sys.executable, "-m", "pytest", *options, *files]
     env = {**os.environ, "DEMO_DATA": str(tmp_path)}
-    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-6000:]
+    run_python("-m", "pytest", *options, *files, cwd=ROOT, env=env)
 
 
 def test_every_setting_and_check_is_documented():

@@ -97,7 +97,7 @@ def test_killing_a_worker_loses_no_acknowledged_write(sites):
 @pytest.mark.parametrize("program", ["uvicorn", "daphne"])
 def test_sigterm_ends_streams_and_calls_and_leaves_nothing_half_done(sites, program, entry):
     with sites(MCP_TOOLS=UNLIMITED) as site:
-        server, gate = site.serve(program, entry), site.gate()
+        server, gate = site.serve(program, entry, fork=False), site.gate()
         client = server.client()
         session = client.on(SESSION)
         streams = [client.listen(), session.listen(), session.start("name_note")]

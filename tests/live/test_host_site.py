@@ -44,7 +44,7 @@ def test_streamed_calls_through_the_view_give_their_connections_back(sites):
 
 def test_under_gevent_tools_and_pages_run_side_by_side(sites):
     with sites(**FAULTS) as site, ThreadPoolExecutor(12) as pool:
-        server, gate = site.serve("gevent"), site.gate()
+        server, gate = site.serve("gevent", fork=False), site.gate()
         client = server.client()
         held = [
             pool.submit(client.text, tool, gate=gate.name)
@@ -74,8 +74,8 @@ def test_under_wsgi_a_sync_tool_has_no_event_loop_and_can_still_be_cancelled(sit
 
 def test_a_worker_that_has_served_its_share_ends_its_streams_and_finishes_its_calls(sites, entry):
     with sites() as site:
-        server, gate = site.serve(entry=entry, options="--limit-max-requests 3"), site.gate()
-        client = server.client()
+        server = site.serve(entry=entry, options="--limit-max-requests 3", fork=False)
+        client, gate = server.client(), site.gate()
         streams = [client.listen(), client.on(SESSION).listen()]
         running = client.start("hold_sync", gate=gate.name)
         client.tools(), client.tools()

@@ -19,7 +19,7 @@ NO_RECHECKS = dict.fromkeys(RECHECKS, 3600)
 def site(request, sites):
     bus = {**CHANNELS, **redis_bus()} if request.param == "channels" else {}
     with sites(**bus, CONSTANTS=NO_RECHECKS) as site:
-        site.workers = site.serve("daphne", "view"), site.serve("uvicorn", "router")
+        site.workers = site.serve("daphne", "view"), site.serve("uvicorn", "router", fork=False)
         yield site
 
 

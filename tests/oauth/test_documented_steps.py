@@ -14,6 +14,7 @@ from django.urls import include, path
 from mcp_tools.oauth import keep_opener
 from tests.live.test_oauth import Person, sign_in_with_the_sdk
 from tests.support.docs import block_of, blocks_of
+from tests.support.forks import Fork, run_python
 from tests.support.services import free_port, wait_for_port
 
 ENV = {k: v for k, v in os.environ.items() if k not in ("DJANGO_SETTINGS_MODULE", "PYTHONPATH")}
@@ -52,7 +53,7 @@ def serving(folder, page, before=None, comment="", seed=""):
     """
 
     def run(*command):
-        subprocess.run([sys.executable, *command], cwd=folder, env=ENV, check=True)
+        run_python(*command, cwd=folder, env=ENV)
 
     def append(name, text):
         with (folder / name).open("a") as file:
@@ -68,17 +69,20 @@ def serving(folder, page, before=None, comment="", seed=""):
         for name in ("settings.py", "urls.py"):
             blocks = [block for block in blocks_of(each, "python") if f"# {name}{rest}" in block]
             append(f"mysite/{name}", "".join(blocks[:1]))
-    run("manage.py", "check", "--fail-level", "WARNING")
+    # Not in a fork, as the pasted settings must be able to import us before anything else has.
+    check = [sys.executable, "manage.py", "check", "--fail-level", "WARNING"]
+    subprocess.run(check, cwd=folder, env=ENV, check=True)
     run("manage.py", "migrate", "--verbosity", "0")
     run("manage.py", "shell", "-c", SEED + seed)
-    port = free_port()
-    command = [sys.executable, "manage.py", "runserver", "--noreload", f"127.0.0.1:{port}"]
-    with subprocess.Popen(command, cwd=folder, env=ENV) as server:
-        try:
-            assert wait_for_port(port, server)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.terminate()
+    port, log = free_port(), folder / "log"
+    command = ["manage.py", "runserver", "--noreload", f"127.0.0.1:{port}"]
+    server = Fork(command, cwd=folder, env=ENV, stdout=log, stderr=log)
+    try:
+        assert wait_for_port(port, server)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        server.kill()
+        print(log.read_text())
 
 
 def test_oauths_steps_lead_from_a_bare_url_to_a_call(tmp_path):
@@ -121,8 +125,7 @@ def test_a_site_that_uses_the_toolkit_keeps_its_clients(tmp_path):
 
 def test_connected_apps_works_without_oauth(tmp_path):
     with serving(tmp_path, "docs/connected-apps.md") as site:
-        command = [sys.executable, "manage.py", "mcp", "token", "clerk@example.com"]
-        subprocess.run(command, cwd=tmp_path, env=ENV, check=True, capture_output=True)
+        run_python("manage.py", "mcp", "token", "clerk@example.com", cwd=tmp_path, env=ENV)
         person = Person()
         login = person.browser.get(f"{site}/connected-apps/", follow_redirects=True)
         form = person.fields(login) | {"username": "clerk@example.com", "password": "clerk"}

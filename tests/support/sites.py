@@ -15,6 +15,7 @@ from pathlib import Path
 import psycopg
 import pytest
 
+from tests.support.forks import Fork, run_python
 from tests.support.http import OverSocket
 from tests.support.services import free_port, wait_for_port
 
@@ -102,17 +103,13 @@ class Site:
             self._administer(f"DROP DATABASE {self.name} WITH (FORCE)")
 
     def python(self, *arguments):
-        done = subprocess.run(
-            [sys.executable, *arguments], env=self.env, capture_output=True, text=True, timeout=180
-        )
-        assert done.returncode == 0, done.stderr
-        return done.stdout
+        return run_python(*arguments, env=self.env)
 
     def manage(self, *arguments):
         return self.python("-m", "django", *arguments)
 
-    def serve(self, program="uvicorn", entry="router", options=""):
-        self.servers.append(Server(self, program, entry, options))
+    def serve(self, program="uvicorn", entry="router", options="", *, fork=True):
+        self.servers.append(Server(self, program, entry, options, fork))
         return self.servers[-1]
 
     def sql(self, query):
@@ -159,20 +156,22 @@ class Gate:
 
 
 class Server:
-    def __init__(self, site, program, entry, options):
+    def __init__(self, site, program, entry, options, fork):
         self.site, self.port = site, free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._log = site.folder / f"{self.port}.log"
-        command = [
-            sys.executable,
-            "-m",
-            *COMMANDS[program].format(port=self.port, entry=entry).split(),
-            *options.split(),
-        ]
-        with self._log.open("w") as log:
-            self.process = subprocess.Popen(
-                command, env=site.env, stdout=log, stderr=log, start_new_session=True
-            )
+        arguments = f"-m {COMMANDS[program]} {options}".format(port=self.port, entry=entry).split()
+        if fork:
+            self.process = Fork(arguments, env=site.env, stdout=self._log, stderr=self._log)
+        else:
+            with self._log.open("w") as log:
+                self.process = subprocess.Popen(
+                    [sys.executable, *arguments],
+                    env=site.env,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
         assert wait_for_port(self.port, self.process), self.log
 
     @property
