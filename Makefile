@@ -5,6 +5,9 @@ DJANGO ?= django
 EXTRAS := drf,oauth,otel,redis
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
+# More workers than two cores need, as tests/live spends half its time waiting. Work stealing keeps
+# a module's tests together, so its servers are seldom started twice.
+PARALLEL ?= -n 4 --dist worksteal
 # Or each server that a test starts would compile the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -17,10 +20,10 @@ run: $(VENV)/demo.stamp
 	$(BIN)/daphne --bind 127.0.0.1 --port $(PORT) project.asgi:application
 
 test: $(VENV)/test.stamp
-	$(PYTEST) -n 3
+	$(PYTEST) $(PARALLEL)
 
 test-services: $(VENV)/test.stamp
-	$(BIN)/python -m tests.support.services $(PYTEST) -n 3
+	$(BIN)/python -m tests.support.services $(PYTEST) $(PARALLEL) --migrations
 
 test-browser: $(VENV)/test.stamp
 	$(PYTEST) -m browser
@@ -42,7 +45,7 @@ test-lowest: $(VENV)/uv.stamp
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-lowest
 	$(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct \
 		--compile-bytecode --editable '.[$(EXTRAS)]' --group test
-	.venv-lowest/bin/python -m pytest -n 3 --ignore tests/live
+	.venv-lowest/bin/python -m pytest $(PARALLEL) --ignore tests/live
 
 conformance: $(VENV)/test.stamp tests/conformance/node_modules
 	$(PYTEST) -m node -rP
