@@ -24,10 +24,6 @@ def _poll_without_locks(connection, **kwargs):
         connection.connection.execute("PRAGMA read_uncommitted = ON")
 
 
-def pytest_configure():
-    gc.set_threshold(20_000)
-
-
 def pytest_collection_finish():
     gc.freeze()  # All that has been imported is here to stay, so the collector need not visit it.
 

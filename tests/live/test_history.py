@@ -12,6 +12,7 @@ def test_both_libraries_credit_the_caller(sites, entry):
         MORE_MIDDLEWARE=documented["MIDDLEWARE"],
         SKIP_MIDDLEWARE=documented["MIDDLEWARE"],
         MCP_TOOLS=documented["MCP_TOOLS"],
+        MIGRATION_MODULES={"auditlog": None},  # The same table, sooner.
     ) as site:
         site.manage("migrate", "--run-syncdb")
         server = site.serve(entry=entry)

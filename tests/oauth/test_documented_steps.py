@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import httpx2
 from django.contrib.auth.views import LoginView
@@ -16,8 +17,10 @@ from tests.live.test_oauth import Person, sign_in_with_the_sdk
 from tests.support.docs import block_of, blocks_of
 from tests.support.forks import Fork, run_python
 from tests.support.services import free_port, wait_for_port
+from tests.support.sites import migrating
 
 ENV = {k: v for k, v in os.environ.items() if k not in ("DJANGO_SETTINGS_MODULE", "PYTHONPATH")}
+QUICK_HASHES = "PASSWORD_HASHERS = ['django.contrib.auth.hashers.MD5PasswordHasher']\n"
 SEED = """
 user = User.objects.create_user("clerk@example.com", password="clerk")
 user.user_permissions.add(Permission.objects.get(codename="view_group"))
@@ -43,14 +46,19 @@ for grant in ("password", "client-credentials"):
         authorization_grant_type=grant,
     )
 """
+TOKEN = """
+from django.core.management import call_command
+call_command("mcp", "token", "clerk@example.com")
+"""
 
 
 @contextmanager
-def serving(folder, page, before=None, comment="", seed=""):
+def serving(folders, page, before=None, comment="", seed=""):
     """A new project with the README's steps and those of one more page. Yields its URL.
 
     `comment` picks the page's steps by what follows the file's name in their first line.
     """
+    folder = folders.mktemp("project")
 
     def run(*command):
         run_python(*command, cwd=folder, env=ENV)
@@ -61,7 +69,7 @@ def serving(folder, page, before=None, comment="", seed=""):
 
     run("-m", "django", "startproject", "mysite", ".")
     run("manage.py", "startapp", "any_app")
-    append("mysite/settings.py", "INSTALLED_APPS += ['any_app']\n")
+    append("mysite/settings.py", "INSTALLED_APPS += ['any_app']\n" + QUICK_HASHES)
     append("any_app/tools.py", block_of("README.md", "python", "# any_app/tools.py"))
     for name, text in (before or {}).items():
         append(f"mysite/{name}", text)
@@ -72,7 +80,8 @@ def serving(folder, page, before=None, comment="", seed=""):
     # Not in a fork, as the pasted settings must be able to import us before anything else has.
     check = [sys.executable, "manage.py", "check", "--fail-level", "WARNING"]
     subprocess.run(check, cwd=folder, env=ENV, check=True)
-    run("manage.py", "migrate", "--verbosity", "0")
+    with migrating(folders, folder / "db.sqlite3", Path(page).stem):
+        run("manage.py", "migrate")
     run("manage.py", "shell", "-c", SEED + seed)
     port, log = free_port(), folder / "log"
     command = ["manage.py", "runserver", "--noreload", f"127.0.0.1:{port}"]
@@ -85,17 +94,17 @@ def serving(folder, page, before=None, comment="", seed=""):
         print(log.read_text())
 
 
-def test_oauths_steps_lead_from_a_bare_url_to_a_call(tmp_path):
-    with serving(tmp_path, "docs/oauth.md") as site:
+def test_oauths_steps_lead_from_a_bare_url_to_a_call(tmp_path_factory):
+    with serving(tmp_path_factory, "docs/oauth.md") as site:
         person, found = sign_in_with_the_sdk(f"{site}/mcp", "find_groups", name="pack")
         assert json.loads(found) == [{"id": 1, "name": "Packers"}]
         assert person.granted == [{"mcp:read", "mcp:write"}]
         assert "find_groups" in person.browser.get(f"{site}/connected-apps/").text
 
 
-def test_a_site_that_uses_the_toolkit_keeps_its_clients(tmp_path):
+def test_a_site_that_uses_the_toolkit_keeps_its_clients(tmp_path_factory):
     with (
-        serving(tmp_path, "docs/oauth.md", TOOLKIT_SITE, ", ", OWN_CLIENTS) as site,
+        serving(tmp_path_factory, "docs/oauth.md", TOOLKIT_SITE, ", ", OWN_CLIENTS) as site,
         httpx2.Client(base_url=site, trust_env=False) as http,
     ):
 
@@ -123,9 +132,8 @@ def test_a_site_that_uses_the_toolkit_keeps_its_clients(tmp_path):
         assert 'href="/o/applications/' in person.browser.get(f"{site}/o/applications/").text
 
 
-def test_connected_apps_works_without_oauth(tmp_path):
-    with serving(tmp_path, "docs/connected-apps.md") as site:
-        run_python("manage.py", "mcp", "token", "clerk@example.com", cwd=tmp_path, env=ENV)
+def test_connected_apps_works_without_oauth(tmp_path_factory):
+    with serving(tmp_path_factory, "docs/connected-apps.md", seed=TOKEN) as site:
         person = Person()
         login = person.browser.get(f"{site}/connected-apps/", follow_redirects=True)
         form = person.fields(login) | {"username": "clerk@example.com", "password": "clerk"}

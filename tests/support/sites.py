@@ -1,5 +1,6 @@
 """Real server processes for tests/site, each site with a database of its own."""
 
+import fcntl
 import json
 import os
 import secrets
@@ -9,7 +10,7 @@ import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import psycopg
@@ -52,6 +53,21 @@ def redis_bus(url=REDIS_URL, backend="channels_redis.core.RedisChannelLayer"):
     return {"CHANNEL_LAYERS": {"default": {"BACKEND": backend, "CONFIG": config}}}
 
 
+@contextmanager
+def migrating(folders, database, kind):
+    """Starts an SQLite file as a copy of the last of its kind that any xdist worker migrated."""
+    shared = folders.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        shared = shared.parent
+    saved = shared / f"{kind}.sqlite3"
+    with saved.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if saved.exists():
+            shutil.copy(saved, database)
+        yield
+        shutil.copy(database, saved)
+
+
 class Sites:
     """Migrates once, and gives each site a copy."""
 
@@ -60,6 +76,11 @@ class Sites:
 
     def __enter__(self):
         self.template = Site(self, None, {})
+        if self.postgres:
+            self.template.manage("migrate")
+        else:
+            with migrating(self.folders, self.template.folder / "db.sqlite3", "site"):
+                self.template.manage("migrate")
         self.tokens = json.loads(self.template.python("-m", "tests.site.prepare"))
         return self
 
