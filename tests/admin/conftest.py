@@ -8,7 +8,8 @@ from tests.site.desk.models import Member
 @pytest.fixture
 def browser(client, boss):
     client.force_login(boss)
-    client.get(url("toolsetting_changelist"))
+    # Opening the list gives each tool its row. Drawing them all would only take time.
+    client.get(url("toolsetting_changelist"), {"q": "no-such-tool"})
     return client
 
 
