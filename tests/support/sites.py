@@ -1,5 +1,6 @@
 """Real server processes for tests/site, each site with a database of its own."""
 
+import fcntl
 import json
 import os
 import secrets
@@ -9,12 +10,13 @@ import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import psycopg
 import pytest
 
+from tests.support.forks import Fork, run_python
 from tests.support.http import OverSocket
 from tests.support.services import free_port, wait_for_port
 
@@ -51,6 +53,21 @@ def redis_bus(url=REDIS_URL, backend="channels_redis.core.RedisChannelLayer"):
     return {"CHANNEL_LAYERS": {"default": {"BACKEND": backend, "CONFIG": config}}}
 
 
+@contextmanager
+def migrating(folders, database, kind):
+    """Starts an SQLite file as a copy of the last of its kind that any xdist worker migrated."""
+    shared = folders.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        shared = shared.parent
+    saved = shared / f"{kind}.sqlite3"
+    with saved.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if saved.exists():
+            shutil.copy(saved, database)
+        yield
+        shutil.copy(database, saved)
+
+
 class Sites:
     """Migrates once, and gives each site a copy."""
 
@@ -59,6 +76,11 @@ class Sites:
 
     def __enter__(self):
         self.template = Site(self, None, {})
+        if self.postgres:
+            self.template.manage("migrate")
+        else:
+            with migrating(self.folders, self.template.folder / "db.sqlite3", "site"):
+                self.template.manage("migrate")
         self.tokens = json.loads(self.template.python("-m", "tests.site.prepare"))
         return self
 
@@ -102,17 +124,13 @@ class Site:
             self._administer(f"DROP DATABASE {self.name} WITH (FORCE)")
 
     def python(self, *arguments):
-        done = subprocess.run(
-            [sys.executable, *arguments], env=self.env, capture_output=True, text=True, timeout=180
-        )
-        assert done.returncode == 0, done.stderr
-        return done.stdout
+        return run_python(*arguments, env=self.env)
 
     def manage(self, *arguments):
         return self.python("-m", "django", *arguments)
 
-    def serve(self, program="uvicorn", entry="router", options=""):
-        self.servers.append(Server(self, program, entry, options))
+    def serve(self, program="uvicorn", entry="router", options="", *, fork=True):
+        self.servers.append(Server(self, program, entry, options, fork))
         return self.servers[-1]
 
     def sql(self, query):
@@ -159,20 +177,22 @@ class Gate:
 
 
 class Server:
-    def __init__(self, site, program, entry, options):
+    def __init__(self, site, program, entry, options, fork):
         self.site, self.port = site, free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._log = site.folder / f"{self.port}.log"
-        command = [
-            sys.executable,
-            "-m",
-            *COMMANDS[program].format(port=self.port, entry=entry).split(),
-            *options.split(),
-        ]
-        with self._log.open("w") as log:
-            self.process = subprocess.Popen(
-                command, env=site.env, stdout=log, stderr=log, start_new_session=True
-            )
+        arguments = f"-m {COMMANDS[program]} {options}".format(port=self.port, entry=entry).split()
+        if fork:
+            self.process = Fork(arguments, env=site.env, stdout=self._log, stderr=self._log)
+        else:
+            with self._log.open("w") as log:
+                self.process = subprocess.Popen(
+                    [sys.executable, *arguments],
+                    env=site.env,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
         assert wait_for_port(self.port, self.process), self.log
 
     @property
