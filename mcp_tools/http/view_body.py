@@ -5,12 +5,12 @@ has to stop all the same, and its database connections have to be given back.
 """
 
 import asyncio
-import weakref
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack, suppress
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from typing import Any
+from weakref import finalize, ref
 
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.core.signals import request_finished
@@ -34,7 +34,7 @@ class Body:
             self._way_out, self._lender = AsyncExitStack(), asyncio.current_task()
             await self._way_out.enter_async_context(ThreadSensitiveContext(executor=pool.shared()))
         chunks = self._send(reply)
-        _when_let_go(chunks, self._drop)
+        _when_let_go(chunks, partial(_drop, ref(self._responder), ref(self._runner)))
         return chunks
 
     async def abandon(self) -> None:
@@ -60,17 +60,25 @@ class Body:
             if self._responder.task and not self._responder.task.done():
                 await self.abandon()
 
-    def _drop(self) -> None:
-        """From any thread: Django is done with the request, whether or not it sent the body."""
-        self._runner.has_outlived_request = True
-        if self._responder.task and not self._responder.task.done():
-            with suppress(RuntimeError):  # The loop has closed.
-                self._runner.loop.call_soon_threadsafe(self._responder.disconnected)
+
+def _drop(weak_responder: ref[Responder], weak_runner: ref[ViewRunner]) -> None:
+    """From any thread: Django is done with the request, whether or not it sent the body.
+
+    Work that is still going on keeps both alive. A finalizer must not: they can lead back to the
+    body, as a cancelled task's traceback does, and then nothing would ever be freed.
+    """
+    responder, runner = weak_responder(), weak_runner()
+    if runner is None:
+        return
+    runner.has_outlived_request = True
+    if responder and responder.task and not responder.task.done():
+        with suppress(RuntimeError):  # The loop has closed.
+            runner.loop.call_soon_threadsafe(responder.disconnected)
 
 
 def _when_let_go(chunks: object, callback: Callable[[], None]) -> None:
     """Django 5.2 frees an unsent body. 6.1 keeps it, but ends the request in the view's context."""
-    once = weakref.finalize(chunks, callback)
+    once = finalize(chunks, callback)
     once.atexit = False
     _on_request_finished().set(once)
 

@@ -42,6 +42,16 @@ def test_streamed_calls_through_the_view_give_their_connections_back(sites):
         assert "Traceback" not in server.log
 
 
+def test_requests_whose_clients_left_mid_stream_are_freed(sites, entry):
+    with sites(**FAULTS) as site:
+        client = site.serve(entry=entry).client()
+        for tool in ("hold_sync", "hold_async") * 8:
+            stream = client.start(tool, gate="never")
+            next(stream)
+            stream.close()
+        eventually(lambda: int(client.text("count_requests")) < 4)
+
+
 def test_under_gevent_tools_and_pages_run_side_by_side(sites):
     with sites(**FAULTS) as site, ThreadPoolExecutor(12) as pool:
         server, gate = site.serve("gevent", fork=False), site.gate()

@@ -1,6 +1,7 @@
 """Tools that misbehave, for the sites that install this app."""
 
 import asyncio
+import gc
 import os
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from django.core.signals import request_finished, request_started
 from django.db import DatabaseError, connections, transaction
 from django.db.backends.signals import connection_created
 from django.dispatch import receiver
+from django.http import HttpRequest
 
 from mcp_tools import Context, Hint, ToolError, registry, tool
 from tests.site.desk.models import Member, Note, Tag, Ticket
@@ -213,3 +215,10 @@ def list_thread_locals() -> list[str]:
 async def list_thread_locals_async() -> list[str]:
     """What its thread held when the call began."""
     return await sync_to_async(_leave_a_trace)()
+
+
+@tool
+def count_requests() -> int:
+    """Count the requests that are still in memory, this one included."""
+    gc.collect()
+    return sum(issubclass(type(each), HttpRequest) for each in gc.get_objects())
