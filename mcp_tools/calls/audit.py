@@ -72,7 +72,10 @@ class Record:
             self._is_nested = connection.in_atomic_block
             self._is_in_a_test = self._is_nested and is_in_a_test(self._database)
             self._can_share = shared.can_insert(self._caller.request, connection)
-        self._changes = ChangeLog(entry, arguments) if entry and entry.records_changes else None
+        self._changes: ChangeLog | None = None
+        if entry and entry.records_changes:
+            is_async, scrub = entry.tool.handler.is_async, self._redaction.scrub
+            self._changes = ChangeLog(is_async=is_async, scrub=scrub)
         self.recording = self._changes.recording if self._changes else nullcontext
 
     def announce(self) -> None:
@@ -90,13 +93,11 @@ class Record:
         row = self._row(outcome, result)
         if attempt := self._attempt(row):
             history.add(attempt)
-        elif self._changes:
-            self._changes.insert_with(row)
-        else:
-            compiled.insert(row)
-        self.row = row
         if self._changes:
             self._changes.save_in_transaction(row)
+        elif not attempt:
+            compiled.insert(row)
+        self.row = row
 
     async def save_with_others(self, result: JSON) -> None:
         """Where that is all there is left to do, it spares an async call a second thread."""

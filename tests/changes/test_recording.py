@@ -13,7 +13,7 @@ from django.test.utils import CaptureQueriesContext
 from pydantic import SecretStr
 
 from mcp_tools import Context, Hint, ToolError
-from mcp_tools.calls.changes import containment, recorder
+from mcp_tools.calls.changes import recorder
 from mcp_tools.calls.changes.data import as_lines
 from mcp_tools.calls.changes.log import changes_of
 from mcp_tools.calls.changes.recorder import Recorder
@@ -179,8 +179,8 @@ def test_a_read_only_tool_is_not_watched(run, shelf):
 
 
 def test_a_table_that_cannot_be_read_fails_no_call(transactional_db, run, shelf, caplog):
-    containment._proven.clear()  # As in a worker that started ahead of a migration.
-    label = Label.objects.create()
+    label, other = Label.objects.create(), Label.objects.create()
+    assert run(lambda: other.delete()[0])["complete"]  # That a read has worked proves nothing.
     with connection.schema_editor() as editor:
         editor.execute("ALTER TABLE changes_label RENAME COLUMN text TO former")
     try:
@@ -194,11 +194,86 @@ def test_a_table_that_cannot_be_read_fails_no_call(transactional_db, run, shelf,
 
 
 def test_changes_that_cannot_be_stored_fail_no_call(registry, mcp, shelf, monkeypatch):
-    containment._proven.clear()
     monkeypatch.setattr(Change._meta, "db_table", "not_migrated_yet")
     registry.tool(lambda: rename(), name="rename")
     assert not mcp.call_tool("rename").is_error
     assert (Shelf.objects.get().name, ToolCall.objects.get().outcome) == ("Coffee", "ok")
+
+
+@on_postgres
+@committing
+@pytest.mark.parametrize(
+    ("one_row", "failing"), [(True, 0), (True, 1), (False, 0), (False, 1), (False, 2)]
+)
+def test_a_query_of_recordings_that_times_out_fails_no_call(run, shelf, one_row, failing):
+    rows = Shelf.objects.filter(pk=shelf.pk) if one_row else Shelf.objects.all()
+    seen = []
+
+    def slow(execute, statement, params, *rest):
+        if '"doubled"' in statement or 'INTO "mcp_tools_change"' in statement:
+            seen.append(statement)
+            if len(seen) > failing:
+                return execute("SET LOCAL statement_timeout = 20; SELECT pg_sleep(9)", None, *rest)
+        return execute(statement, params, *rest)
+
+    def restock() -> int:
+        return rows.update(stock=F("stock") + 1)
+
+    assert run(restock)["complete"]
+    with connection.execute_wrapper(slow):
+        run(restock)
+    assert len(seen) > failing and Shelf.objects.get().stock == 5
+
+
+@on_postgres
+@committing
+def test_a_read_that_loses_a_deadlock_fails_no_call(run, shelf):
+    label, has_locked, reads = Label.objects.create(), threading.Event(), []
+
+    def rival():
+        with transaction.atomic():
+            sql("SET LOCAL deadlock_timeout = '1min'")
+            sql("LOCK TABLE changes_van")
+            has_locked.set()
+            Label.objects.select_for_update().get()
+
+    def read_what_the_rival_has(execute, statement, params, *rest):
+        if statement.startswith("SELECT") and "changes_shelf" in statement and not reads:
+            reads.append(statement)
+            return execute("SELECT FROM changes_van", None, *rest)
+        return execute(statement, params, *rest)
+
+    def tool() -> int:
+        sql("SET LOCAL deadlock_timeout = 10")
+        Label.objects.select_for_update().get(pk=label.pk)
+        other.start()
+        has_locked.wait()
+        with connection.cursor() as cursor:
+            while not cursor.rowcount > 0:
+                cursor.execute("SELECT FROM pg_locks WHERE NOT granted AND locktype <> 'relation'")
+        return rename()
+
+    other = threading.Thread(target=in_thread, args=[rival])
+    with connection.execute_wrapper(read_what_the_rival_has):
+        changes = run(tool)
+    other.join()
+    assert changes["unlisted"] == [{"model": "changes.Shelf", "count": 1}]
+    assert Shelf.objects.get().name == "Coffee"
+
+
+@pytest.mark.skipif(connection.vendor != "sqlite", reason="needs SQLite")
+@committing
+def test_a_call_does_not_succeed_once_the_database_has_rolled_it_back(registry, mcp, shelf):
+    registry.tool(lambda: rename(), name="rename")
+    sql(
+        "CREATE TRIGGER disk_full BEFORE INSERT ON mcp_tools_change "
+        "BEGIN SELECT RAISE(ROLLBACK, 'full'); END"
+    )
+    try:
+        assert mcp.call_tool("rename").is_error
+    finally:
+        sql("DROP TRIGGER disk_full")
+    assert Shelf.objects.get().name == "Tea"
 
 
 @on_postgres
@@ -221,14 +296,14 @@ def test_changes_are_inserted_by_the_statement_that_inserts_their_call(registry,
 
 @on_postgres
 def test_a_statement_raises_its_own_error(shelf):
-    def divide(by):
+    def divide(rows, by):
         with Recorder(), transaction.atomic():
-            Shelf.objects.filter(stock=F("stock") / by).update(name="Divided")
+            rows.filter(stock=F("stock") / by).update(name="Divided")
 
-    for _ in range(2):  # Before its read has ever worked, and after.
+    for rows in (Shelf.objects.all(), Shelf.objects.filter(pk=shelf.pk)):
+        divide(rows, 1)
         with pytest.raises(DataError, match="division by zero"):
-            divide(0)
-        divide(1)
+            divide(rows, 0)
 
 
 @on_postgres
@@ -282,7 +357,6 @@ def test_what_a_trigger_does_to_the_row_afterwards_is_recorded(run, shelf, monke
 
 
 def test_an_update_of_one_row_works_without_a_column_that_it_does_not_name(run, monkeypatch):
-    containment._proven.clear()
     monkeypatch.setattr(table_of(Van), "can_return", {})
     one = Van.objects.filter(pk=Van.objects.create().pk)
     sql("ALTER TABLE changes_van RENAME COLUMN log TO former")
@@ -294,12 +368,13 @@ def test_an_update_of_one_row_works_without_a_column_that_it_does_not_name(run, 
 
 
 @committing
-def test_a_column_that_goes_missing_fails_no_update_outside_a_transaction(run):
+@pytest.mark.parametrize("atomic", [True, False])
+def test_a_column_that_goes_missing_fails_no_update(run, atomic):
     one = Van.objects.filter(pk=Van.objects.create().pk)
-    assert run(lambda: one.update(name="Bertha"), atomic=False)["complete"]
+    assert run(lambda: one.update(name="Bertha"), atomic=atomic)["complete"]
     sql("ALTER TABLE changes_van RENAME COLUMN log TO former")
     try:
-        changes = run(lambda: one.update(name="Olga"), atomic=False)
+        changes = run(lambda: one.update(name="Olga"), atomic=atomic)
     finally:
         sql("ALTER TABLE changes_van RENAME COLUMN former TO log")
     assert changes["unlisted"] == [{"model": "changes.Van", "count": 1}]

@@ -2,31 +2,31 @@
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from django.db.models import Count, Min
 
-from mcp_tools.calls.catalog import Entry
-from mcp_tools.calls.changes import storing
+from mcp_tools.calls.changes import storing, watching
 from mcp_tools.calls.changes.containment import harmless
 from mcp_tools.calls.changes.data import Changes, RowChange, Unlisted, summary
 from mcp_tools.calls.changes.recorder import Recorder
-from mcp_tools.calls.redaction import Redaction
-from mcp_tools.models import ToolCall, sqlite
+from mcp_tools.models import ToolCall, compiled, sqlite
 from mcp_tools.models.changes import Action, Change
-from mcp_tools.protocol import JSON
 from mcp_tools.threads import pool
 
 
 class ChangeLog:
-    """The changes of one run of a tool. Each round of a call that asks adds its own."""
+    """The changes of one run of a tool. Each round of a call that asks adds its own.
 
-    def __init__(self, entry: Entry, arguments: JSON) -> None:
-        is_async, scrub = entry.tool.handler.is_async, _Scrubber(entry, arguments)
-        self._all = Recorder(is_async=is_async, scrub=scrub)
-        self._since_saving = Recorder(is_async=is_async, scrub=scrub)
+    `scrub` takes the call's secret arguments out of a text.
+    """
+
+    def __init__(self, *, is_async: bool, scrub: Callable[[str], str]) -> None:
+        self._new_recorder = partial(Recorder, is_async=is_async, scrub=scrub)
+        self._all = self._since_saving = self._new_recorder()
         self._saved: ToolCall | None = None
         self._recording: ExitStack | None = None
         self._abandoned: ToolCall | None = None
@@ -45,20 +45,24 @@ class ChangeLog:
         finally:
             with self._lock:
                 self._recording, call = None, self._abandoned
-            if call:  # This may be the event loop.
+            if call and not self._all.is_empty:  # This may be the event loop.
                 pool.shared().submit(_store_when_free, call, self._all)
 
-    def insert_with(self, call: ToolCall) -> None:
-        """Insert the call's row. Where it can, that does the work of save_in_transaction()."""
-        if storing.insert_together(call, self._all):
-            self._saved = call
-
     def save_in_transaction(self, call: ToolCall) -> None:
-        """Beside the tool's own writes. What its on_commit() hooks write is left for finish()."""
-        if call is not self._saved and not self._all.is_empty:
-            with harmless(f"the changes of {call}"):
-                storing.store(call, self._all.changes())
-        self._saved = call
+        """Store what the tool has written, and the call's row if that is not yet saved.
+
+        What the tool's on_commit() hooks write is left for finish().
+        """
+        is_stored = self._all.is_empty
+        with watching.only():
+            if call.pk is None and is_stored:
+                compiled.insert(call)
+            elif call.pk is None:
+                is_stored = storing.insert_together(call, self._all)
+            if not is_stored:
+                with harmless(f"the changes of {call}"):
+                    storing.store(call, self._all.changes())
+        self._saved, self._since_saving = call, self._new_recorder()
         if self._recording:
             self._recording.enter_context(self._since_saving)
 
@@ -69,19 +73,9 @@ class ChangeLog:
                 self._abandoned = call
                 return
         # After a failed commit, the call has another row than the one that was saved.
-        _store_when_free(call, self._since_saving if call is self._saved else self._all)
-
-
-class _Scrubber:
-    """Takes a call's secret arguments out of a text. Many calls never have one to look at."""
-
-    def __init__(self, entry: Entry, arguments: JSON) -> None:
-        self._entry, self._arguments = entry, arguments
-        self._redaction: Redaction | None = None
-
-    def __call__(self, text: str) -> str:
-        self._redaction = self._redaction or Redaction(self._arguments, self._entry.secrets)
-        return self._redaction.scrub(text)
+        recorder = self._since_saving if call is self._saved else self._all
+        if not recorder.is_empty:
+            _store_when_free(call, recorder)
 
 
 def changes_of(call: Any) -> Changes:
@@ -126,5 +120,4 @@ def _store_when_free(call: ToolCall, recorder: Recorder) -> None:
             raise sqlite.Locked
         storing.store(call, recorder.changes())
 
-    if not recorder.is_empty:
-        sqlite.write_without_waiting(call, write)
+    sqlite.write_without_waiting(call, write)

@@ -3,12 +3,9 @@
 That spares a query before the statement and another after it. It is the most common write by far.
 """
 
-from contextlib import suppress
 from typing import Any
 
-from django.db import DatabaseError
-
-from mcp_tools.calls.changes.containment import savepoint
+from mcp_tools.calls.changes.containment import contained
 from mcp_tools.calls.changes.internals import Sql, Statement
 from mcp_tools.calls.changes.tables import Table
 
@@ -27,7 +24,7 @@ def with_both_states(statement: Statement, table: Table) -> Sql | None:
     if connection.vendor != "postgresql" or not statement.is_for_one_row:
         return None
     update, where, *subqueries = statement.sql.split(" WHERE ")
-    if subqueries or " RETURNING " in where:
+    if subqueries or " RETURNING " in where or not _is_plain(table, connection):
         return None
     columns, name = table.columns(connection), connection.ops.quote_name(table.model._meta.db_table)
     # The lock makes it wait for a concurrent write, and then see what that write left.
@@ -41,16 +38,12 @@ def with_both_states(statement: Statement, table: Table) -> Sql | None:
     split = update.replace("%%", "").count("%s")
     assigned, matched = statement.params[:split], statement.params[split:]
     params = [*assigned, *columns.params, *matched, *matched, *columns.params]
+    return sql, params
+
+
+def _is_plain(table: Table, connection: Any) -> bool:
     if connection.alias not in table.can_return:
-        _try_out(sql, params, table, connection)
-    return (sql, params) if table.can_return.get(connection.alias) else None
-
-
-def _try_out(sql: str, params: list[Any], table: Table, connection: Any) -> None:
-    """After an error, such as a column that is yet to be migrated, the next write asks again."""
-    with suppress(DatabaseError), savepoint(connection) as cursor:
-        cursor.execute(_IS_PLAIN, [connection.ops.quote_name(table.model._meta.db_table)])
-        (is_plain,) = cursor.fetchone()
-        if is_plain:
-            cursor.execute(f"EXPLAIN {sql}", params)
-        table.can_return[connection.alias] = is_plain
+        with contained(connection), connection.connection.cursor() as cursor:
+            cursor.execute(_IS_PLAIN, [connection.ops.quote_name(table.model._meta.db_table)])
+            (table.can_return[connection.alias],) = cursor.fetchone()
+    return table.can_return[connection.alias]

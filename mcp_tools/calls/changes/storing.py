@@ -4,15 +4,17 @@ In plain SQL, as bulk_create() is slower, and any error in it dooms the transact
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from itertools import chain
 from typing import Any
 
-from django.db import DatabaseError, connections, router
+from django.db import connections, router
 
 from mcp_tools.calls.changes import watching
-from mcp_tools.calls.changes.containment import contained, doubt, harmless, is_valid
+from mcp_tools.calls.changes.containment import contained
 from mcp_tools.calls.changes.data import Changes, RowChange
+from mcp_tools.calls.changes.internals import Sql
 from mcp_tools.calls.changes.recorder import Recorder
 from mcp_tools.models import ToolCall, compiled
 from mcp_tools.models.changes import MAX_SEARCH_TEXT, Action, Change
@@ -41,40 +43,38 @@ def store(call: ToolCall, changes: Changes) -> None:
     for start in range(0, len(rows), _BATCH_SIZE):
         batch = rows[start : start + _BATCH_SIZE]
         sql = insert + ", ".join([f"(%s, {_MARKS})"] * len(batch))
-        with watching.only(), contained(connection, insert), connection.cursor() as cursor:
+        with watching.only(), contained(connection), connection.cursor() as cursor:
             cursor.execute(sql, list(chain(*batch)))
 
 
 def insert_together(call: ToolCall, recorder: Recorder) -> bool:
     """Insert a call, and on PostgreSQL its changes in the same statement. Says if it did both."""
     connection = connections[router.db_for_write(ToolCall)]
-    rows: list[list[Any]] = []
-    if connection.vendor == "postgresql":
-        with harmless("the changes of a call"):
-            rows = _values(recorder.changes(), connection)
-    insert = _insert_into(Change._meta.db_table, connection.alias)
+    own_insert = f'INSERT INTO "{ToolCall._meta.db_table}"'
     has_both = False
 
     def add_changes(execute: Callable[..., Any], sql: str, params: Any, *rest: Any) -> Any:
         nonlocal has_both
         # A receiver of the call's signals may run queries too.
-        if not (rows and str(sql).startswith(f'INSERT INTO "{ToolCall._meta.db_table}"')):
-            return execute(sql, params, *rest)
-        values = ", ".join([f"((SELECT id FROM new_call), {_MARKS})"] * len(rows))
-        both = f"WITH new_call AS ({sql}), changes AS ({insert}{values}) SELECT * FROM new_call"
-        both_params = [*params, *chain(*rows)]
-        if not is_valid(connection, insert, both, both_params):
-            return execute(sql, params, *rest)
-        has_both = True
-        try:
-            return execute(both, both_params, *rest)
-        except DatabaseError:
-            doubt(connection, insert)
-            raise
+        if connection.vendor == "postgresql" and str(sql).startswith(own_insert):
+            with suppress(Exception):  # Then each is tried alone.
+                if rows := _values(recorder.changes(), connection):
+                    with contained(connection, is_last=True):
+                        result = execute(*_with_changes(sql, params, rows, connection), *rest)
+                    has_both = True
+                    return result
+        return execute(sql, params, *rest)
 
     with watching.only(add_changes):
         compiled.insert(call)
     return has_both
+
+
+def _with_changes(sql: str, params: Any, rows: list[list[Any]], connection: Any) -> Sql:
+    values = ", ".join([f"((SELECT id FROM new_call), {_MARKS})"] * len(rows))
+    insert = _insert_into(Change._meta.db_table, connection.alias)
+    both = f"WITH new_call AS ({sql}), changes AS ({insert}{values}) SELECT * FROM new_call"
+    return both, [*params, *chain(*rows)]
 
 
 def _values(changes: Changes, connection: Any) -> list[list[Any]]:

@@ -98,7 +98,7 @@ class Table:
         end = connection.ops.limit_offset_sql(0, limit)
         if lock and features.has_select_for_update and not connection.autocommit:
             end += " " + connection.ops.for_update_sql(no_key=features.has_select_for_no_key_update)
-        with contained(connection, f"{sql} {lock}"), connection.cursor() as cursor:
+        with contained(connection), connection.cursor() as cursor:
             cursor.execute(f"{sql} {end}", columns.params + source[1])
             return self.as_rows(cursor.fetchall(), connection)
 

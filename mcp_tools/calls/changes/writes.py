@@ -7,6 +7,7 @@ from typing import Any
 
 from django.db import DatabaseError, ProgrammingError
 
+from mcp_tools.calls.changes.containment import contained
 from mcp_tools.calls.changes.internals import Sql, Statement, peek
 from mcp_tools.calls.changes.returning import with_both_states
 from mcp_tools.calls.changes.tables import Key, Rows, Table, table_of
@@ -66,7 +67,7 @@ class Update(Write):
 class ReturningUpdate(Write):
     """One that needs no reads, since `query` does the statement's work and gives both states."""
 
-    has_returned = False
+    error: DatabaseError | None = None  # Set if `query` failed, and the statement ran instead.
 
     def __init__(self, statement: Statement, query: Sql) -> None:
         super().__init__(statement, 1)
@@ -74,18 +75,24 @@ class ReturningUpdate(Write):
 
     def run(self, execute: Callable[..., Any], sql: Any, params: Any, *rest: Any) -> Any:
         try:
-            result = execute(*self.query, *rest)
+            with contained(self.connection):
+                result = execute(*self.query, *rest)
         except DatabaseError as error:
-            self.table.can_return.pop(self.connection.alias, None)  # The table may have changed.
-            if not (self.connection.autocommit and isinstance(error, ProgrammingError)):
+            # With no savepoint, the statement may have been committed before the connection broke.
+            if self.connection.autocommit and not isinstance(error, ProgrammingError):
                 raise
+            self.table.can_return.pop(self.connection.alias, None)  # The table may have changed.
+            self.error = error
         else:
-            self.count, self.has_returned = self.statement.cursor.rowcount, True
+            self.count = self.statement.cursor.rowcount
             return result
-        return super().run(execute, sql, params, *rest)  # It may work without what was added.
+        # Only the tool's own statement may fail the tool.
+        return super().run(execute, sql, params, *rest)
 
     def effects(self) -> Iterator[Effect]:
-        rows = self.statement.cursor.fetchall() if self.has_returned else []
+        if self.error:
+            raise self.error
+        rows = self.statement.cursor.fetchall()
         width = len(self.table.fields)
         before = self.table.as_rows([row[:width] for row in rows], self.connection)
         after = self.table.as_rows([row[width:] for row in rows], self.connection)
