@@ -9,7 +9,6 @@ from contextlib import nullcontext
 from typing import Any
 
 from django.db import IntegrityError, connections, router, transaction
-from django.utils.functional import cached_property
 from pydantic import ValidationError
 
 from mcp_tools.calls import limits
@@ -31,6 +30,7 @@ CONFIRMATION_KEY = "mcp_tools.confirm"
 
 class Answers:
     def __init__(self) -> None:
+        self.id = secrets.token_hex(16)  # Of the call that they belong to.
         self.rounds = 0
         self.is_replayable = False  # Whether they came from the client, who can send them again.
         self.is_continued = False  # Whether an earlier round may have left the call a row.
@@ -43,11 +43,6 @@ class Answers:
         self._ahead: JSON = {}
         self._problems: dict[str, str] = {}
         self._repeats: dict[str, int] = {}
-
-    @cached_property
-    def id(self) -> str:
-        """Of the call that they belong to."""
-        return secrets.token_hex(16)
 
     def dump(self) -> list[Any]:
         """As JSON data. Clients hold these across an upgrade, so the format must stay readable."""

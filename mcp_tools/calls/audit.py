@@ -71,7 +71,8 @@ class Record:
             connection = connections[self._database]
             self._is_nested = connection.in_atomic_block
             self._is_in_a_test = self._is_nested and is_in_a_test(self._database)
-            self._can_share = shared.can_insert(self._caller.request, connection)
+            if not (entry and entry.is_atomic):  # Whose row belongs in its own transaction.
+                self._can_share = shared.can_insert(self._caller.request, connection)
         self._changes: ChangeLog | None = None
         if entry and entry.records_changes:
             is_async, scrub = entry.tool.handler.is_async, self._redaction.scrub

@@ -10,7 +10,7 @@ from asgiref.sync import sync_to_async
 from django.core.exceptions import SynchronousOnlyOperation
 from pydantic import BaseModel
 
-from mcp_tools.calls.state import CallState, Stopped
+from mcp_tools.calls.state import CallState, Interruptible, Stopped
 from mcp_tools.protocol import JSON
 from mcp_tools.threads.coroutines import wait_for
 
@@ -46,7 +46,7 @@ async def invoke_async(handler: Callable[[], Any], encode: Encode) -> JSON:
 
 
 async def _interruptibly(state: CallState, value: Awaitable[Any]) -> Any:
-    with state.interruptible():
+    with Interruptible(state):
         return await value
 
 

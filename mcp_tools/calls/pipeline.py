@@ -17,7 +17,7 @@ from mcp_tools.calls.audit import Record
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.changes.data import Changes
 from mcp_tools.calls.confirmation import confirm
-from mcp_tools.calls.state import CallState, Deferred, Stop, Stopped
+from mcp_tools.calls.state import CallState, Deferred, Interruptible, Stop, Stopped
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.handlers import Bound
 from mcp_tools.declarations.questions import Pending
@@ -87,7 +87,7 @@ class ToolRun:
     async def run_async(self, on_thread: OnThread) -> JSON:
         assert self._bound is not None
         try:
-            with self.state.interruptible(), self.record.recording():
+            with Interruptible(self.state), self.record.recording():
                 result = await self.invoke_async(self._bound)
                 if self.needs_recheck:
                     await sync_to_async(recheck)(self.caller, self.entry, self.effect_of_stopping)

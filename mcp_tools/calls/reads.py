@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from mcp_tools.calls import failures, limits
 from mcp_tools.calls.handlers import Encode, invoke, invoke_async
 from mcp_tools.calls.pipeline import OnThread
-from mcp_tools.calls.state import CallState, Stopped
+from mcp_tools.calls.state import CallState, Interruptible, Stopped
 from mcp_tools.calls.transactions import NO_EFFECT
 from mcp_tools.declarations.completions import Completable
 from mcp_tools.declarations.questions import Pending
@@ -56,7 +56,7 @@ class Read:
 
     async def run_async(self, on_thread: OnThread) -> JSON:
         try:
-            with self.state.interruptible():
+            with Interruptible(self.state):
                 return await invoke_async(self._handler, self.encode)
         except GeneratorExit:
             raise

@@ -63,6 +63,11 @@ class SecretMap:
     def __init__(self, schema: JSON) -> None:
         self.root = schema
         self.has_secrets = any(node.get("format") == "password" for node in subschemas(schema))
+        declared = {name for node in subschemas(schema) for name in node.get("properties", ())}
+        # The keys that need no look, call after call.
+        self.plain_names = {
+            name for name in declared if not is_secret_name(name) and mask_text(name) == name
+        }
         self._known_options: dict[frozenset[int], list[JSON]] = {}
 
     def options(self, schemas: list[Any]) -> list[JSON]:
@@ -139,13 +144,15 @@ class Redaction:
             # A misspelt or misplaced secret is still one.
             is_stray = self._schema.has_secrets and known and key not in known
             is_named = key == "value" and self._is_secret(value.get("name") or value.get("key"))
-            if is_stray or is_named or self._is_secret(key):
-                masked[self._masked(key)] = self._hide(item)
+            is_plain = key in self._schema.plain_names
+            shown = key if is_plain else self._masked(key)
+            if is_stray or is_named or (not is_plain and self._is_secret(key)):
+                masked[shown] = self._hide(item)
                 continue
             fields = (
                 o.get("properties", {}).get(key, o.get("additionalProperties")) for o in options
             )
-            masked[self._masked(key)] = self._visit(item, list(filter(None, fields)), depth + 1)
+            masked[shown] = self._visit(item, list(filter(None, fields)), depth + 1)
         return masked
 
     def _is_secret(self, name: Any) -> bool:

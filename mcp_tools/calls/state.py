@@ -66,10 +66,6 @@ class CallState:
                 raise Stopped
             self._is_settled = True
 
-    def interruptible(self) -> "Interruptible":
-        """For async code: stopping the call cancels what this block awaits, and raises Stopped."""
-        return Interruptible(self)
-
     def release_thread(self) -> None:
         """An async handler has ended, so the thread that ran its queries can be given back.
 
@@ -100,7 +96,10 @@ class CallState:
 
 
 class Interruptible:
-    """Not a generator, which would add a frame to what every idle stream keeps."""
+    """For async code: stopping the call cancels what this block awaits, and raises Stopped.
+
+    It is not a generator, which would add a frame to what every idle stream keeps.
+    """
 
     __slots__ = ("_state", "_task")
 

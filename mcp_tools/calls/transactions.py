@@ -1,19 +1,27 @@
 """A tool's transaction, which may span databases, and what can truly be said of how it ended."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, connections, router, transaction
 
-from mcp_tools.calls import failures, rollbacks
+from mcp_tools.calls import failures
 from mcp_tools.calls.state import CallState
 from mcp_tools.models import SpentState, ToolCall, sqlite
 
 NO_EFFECT = "It changed nothing."
 _CHECK = "so check before calling it again."
 _POSTGRES_ABORTED = 3  # libpq's PQTRANS_INERROR.
+
+Hook = Callable[[], None]
+
+logger = logging.getLogger("mcp_tools")
+
+_rollback_hooks: ContextVar[list[Hook] | None] = ContextVar("rollback_hooks", default=None)
 
 
 class _RollBack(Exception):
@@ -47,14 +55,18 @@ def atomic(aliases: list[str], state: CallState, subject: str) -> Iterator[None]
     """Raises CommitFailed if an error at the commit leaves some writes in place, or in doubt."""
     own = [alias for alias in aliases if not connections[alias].in_atomic_block]
     committed: list[str] = []
-    is_committing = False
+    hooks: list[Hook] = []
+    is_committing, token = False, _rollback_hooks.set(hooks)
     try:
-        with rollbacks.running_hooks(), _nested(aliases, lambda: state.cancelled, own, committed):
+        with _nested(aliases, lambda: state.cancelled, own, committed):
             yield
             if len(own) > 1:
                 _check_constraints(own)
             is_committing = True
-    except Exception as error:
+    except BaseException as error:
+        _run_all(hooks)
+        if not isinstance(error, Exception):
+            raise
         if own and committed == own:
             # An on_commit() hook failed. The write stands, and an error would invite a second.
             failures.crash(error, subject)
@@ -65,6 +77,19 @@ def atomic(aliases: list[str], state: CallState, subject: str) -> Iterator[None]
             raise failures.CommitFailed(effect) from error
         else:
             raise
+    finally:
+        _rollback_hooks.reset(token)
+    for hook in hooks:  # A transaction further out may yet roll this one back.
+        on_rollback(hook)
+
+
+def on_rollback(hook: Hook) -> None:
+    """Tidy up outside the database if the tool's transaction fails. Django has only on_commit().
+
+    A failure can leave some databases committed, so the hook must look at what is there.
+    """
+    if (hooks := _rollback_hooks.get()) is not None:
+        hooks.append(hook)
 
 
 @contextmanager
@@ -100,6 +125,14 @@ def _nested(
                 transaction.on_commit(lambda: committed.append(first), first)
                 transaction.on_commit(rest.close, first)
             yield
+
+
+def _run_all(hooks: list[Hook]) -> None:
+    while hooks:
+        try:
+            hooks.pop(0)()
+        except Exception:
+            logger.exception("Could not tidy up after a call that rolled back.")
 
 
 def _check_constraints(aliases: list[str]) -> None:

@@ -10,7 +10,7 @@ from django.core.files.uploadedfile import UploadedFile
 from django.db import IntegrityError, models, router, transaction
 from rest_framework import exceptions, serializers
 
-from mcp_tools.calls.rollbacks import on_rollback
+from mcp_tools.calls.transactions import on_rollback
 
 
 @contextmanager

@@ -22,10 +22,6 @@ class Reply:
     stream: AsyncGenerator[bytes] | None = None
 
 
-def json_reply(body: bytes, status: int = 200) -> Reply:
-    return Reply(status, {"Content-Type": JSON_TYPE}, body)
-
-
 def event_reply(body: bytes = b"", stream: AsyncGenerator[bytes] | None = None) -> Reply:
     headers = {
         "Content-Type": SSE_TYPE,
@@ -37,7 +33,8 @@ def event_reply(body: bytes = b"", stream: AsyncGenerator[bytes] | None = None) 
 
 
 def error_reply(request: HttpRequest, id: RequestId | None, error: MCPError) -> Reply:
-    reply = json_reply(encode_error(id, error, null_id=has_null_ids(request)), error.status)
+    body = encode_error(id, error, null_id=has_null_ids(request))
+    reply = Reply(error.status, {"Content-Type": JSON_TYPE}, body)
     if isinstance(error, Unauthenticated | InsufficientScope):
         reply.headers["WWW-Authenticate"] = challenge(request, error)
     elif isinstance(error, Unavailable):

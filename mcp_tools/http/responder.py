@@ -5,8 +5,9 @@ to be JSON or a stream, and lets a handler outlive a dropped connection where th
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from functools import partial
+from typing import Any
 
 from django.http import HttpRequest
 
@@ -23,7 +24,6 @@ from mcp_tools.http.replies import (
     event_reply,
     events,
     has_null_ids,
-    json_reply,
 )
 from mcp_tools.http.transport import HTTPTransport
 from mcp_tools.models import Session
@@ -42,6 +42,8 @@ QUICK = 0.02  # Seconds in which most calls end. Until then, nothing else is wat
 SMALL_BODY = 8_192  # Bytes that cost less to parse than a hop to a thread does.
 REQUEST_CANCELLED = -32800
 
+Watch = Callable[["Responder"], Coroutine[Any, Any, None]]
+
 
 class Responder:
     def __init__(self, registry: Registry, runner: Runner) -> None:
@@ -52,19 +54,18 @@ class Responder:
         self._headers: dict[str, str] = {}
         self._id: RequestId | None = None
         self._current: MCPRequest | None = None
-        self._is_authenticated = self._is_disconnected = False
+        self._is_authenticated = self._is_disconnected = self._is_slow = False
         self._grace: float | None = None  # Set once the worker is about to exit.
         self.task: asyncio.Task[bytes | None] | None = None
+        self.watcher: asyncio.Task[None] | None = None  # For whoever sends the reply to cancel.
 
-    async def respond(
-        self, refusal: MCPError | None = None, on_wait: Callable[[], None] | None = None
-    ) -> Reply:
-        """`on_wait` is called if the reply turns out not to be ready at once."""
+    async def respond(self, refusal: MCPError | None = None, watch: Watch | None = None) -> Reply:
+        """`watch` looks out for the client leaving. It is started only if the reply is slow."""
         try:
             self._headers = rules.check_host_and_origin(self._request)
             if refusal:
                 raise refusal
-            reply = await self._respond(on_wait)
+            reply = await self._respond(watch)
         except MCPError as error:
             reply = error_reply(self._request, self._id, error)
         reply.headers.update(self._headers)
@@ -80,7 +81,7 @@ class Responder:
         if self._current:
             self._current.shut_down(grace)
 
-    async def _respond(self, on_wait: Callable[[], None] | None) -> Reply:
+    async def _respond(self, watch: Watch | None) -> Reply:
         method, loop = self._request.method, self._runner.loop
         if method == "OPTIONS":
             return Reply(204, rules.preflight_headers(self._request) if self._headers else {})
@@ -94,9 +95,10 @@ class Responder:
             await asyncio.wait([task], timeout=QUICK)
         finally:  # Even if the server cancels this, as the work may run on.
             if not task.done():
+                self._is_slow = True
                 shutdown.register(self._shut_down)
-        if on_wait and not task.done():
-            on_wait()
+        if watch and self._is_slow:
+            self.watcher = asyncio.create_task(watch(self))
         outbox = self._outbox
         while not (outbox.is_open or outbox.is_closed):
             await outbox.wait(SILENCE, until_open=True)
@@ -119,7 +121,7 @@ class Responder:
             return Reply(202)
         if self._can_stream and not self._takes_json:
             return event_reply(events([body]))
-        return json_reply(body)
+        return Reply(200, {"Content-Type": rules.JSON_TYPE}, body)
 
     async def _stream(self, task: asyncio.Task[bytes | None]) -> AsyncGenerator[bytes]:
         outbox = self._outbox
@@ -156,7 +158,8 @@ class Responder:
             raise as_protocol_error(error, self._request.path) from None
         finally:
             self._outbox.close()
-            shutdown.unregister(self._shut_down)
+            if self._is_slow:
+                shutdown.unregister(self._shut_down)
 
     async def _get(self) -> bytes | None:
         if not self._can_stream:

@@ -4,7 +4,7 @@ import asyncio
 import io
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from django.conf import settings
@@ -74,38 +74,23 @@ async def serve(request: Any, receive: Receive, send: Send) -> None:
     except MCPError as error:
         refusal = error
     responder = Responder(request.resolver_match.func.registry, PoolRunner(request))
-
-    watcher = _DisconnectWatcher(receive, responder)
     try:
-        await _send_reply(await responder.respond(refusal, on_wait=watcher.start), send)
+        await _send_reply(await responder.respond(refusal, partial(_watch, receive)), send)
     except OSError:  # How some servers say that the client has gone.
         responder.disconnected()
     except asyncio.CancelledError:
         responder.disconnected()
         raise
     finally:
-        watcher.stop()
+        if responder.watcher:
+            responder.watcher.cancel()
+            responder.watcher = None  # It refers back, so both would wait for the collector.
 
 
-class _DisconnectWatcher:
-    __slots__ = ("_receive", "_responder", "_task")
-
-    def __init__(self, receive: Receive, responder: Responder) -> None:
-        self._receive, self._responder = receive, responder
-        self._task: asyncio.Task[None] | None = None
-
-    def start(self) -> None:
-        self._task = asyncio.create_task(self._watch())
-
-    def stop(self) -> None:
-        if self._task:
-            self._task.cancel()
-            self._task = None  # It refers back to this, so both would wait for the collector.
-
-    async def _watch(self) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
-        self._responder.disconnected()
+async def _watch(receive: Receive, responder: Responder) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    responder.disconnected()
 
 
 async def _read_body(request: ASGIRequest, receive: Receive) -> bytes | None:

@@ -16,7 +16,7 @@ from mcp_tools.protocol.headers import check_argument_headers, check_standard_he
 from mcp_tools.protocol.messages import Request, required
 from mcp_tools.protocol.revisions import REVISIONS, SESSION_REVISIONS, get_revision
 from mcp_tools.server.outbox import Outbox
-from mcp_tools.server.transports import SESSION_CLAIMS, Asker, Transport, claimed_version
+from mcp_tools.server.transports import SESSION_CLAIMS, Asker, Transport
 from mcp_tools.sessions import questions, store
 
 _meta_key = cache(HttpHeaders.to_wsgi_name)  # request.headers would convert every one of them.
@@ -29,17 +29,16 @@ class HTTPTransport(Transport):
         self, registry: Registry, request: HttpRequest, message: Request | None, can_stream: bool
     ) -> None:
         """There is no message for anything but a single request or notification."""
-        super().__init__(registry)
+        super().__init__(registry, message)
         self.can_stream = can_stream
         self.is_authenticated = False  # Whether that is done already, for the first round.
         self.new_session_id: str | None = None
         self._message, self._meta = message, request.META
         self._version = self._header("MCP-Protocol-Version") or None
         is_initialize = message is not None and message.method == "initialize"
-        self._claimed = claimed_version(message)
-        if is_initialize and self._claimed is None:
+        if is_initialize and self.claimed_version is None:
             self._version = None
-        self._is_stateless = self._claimed not in SESSION_CLAIMS or (
+        self._is_stateless = self.claimed_version not in SESSION_CLAIMS or (
             self._version in REVISIONS and self._version not in SESSION_REVISIONS
         )
         if not (self._is_stateless or is_initialize):
@@ -87,7 +86,7 @@ class HTTPTransport(Transport):
                 raise HeaderMismatch("The MCP-Protocol-Version header must match the one in _meta.")
             get_revision(version)
             check_standard_headers(message, self._header)
-        return self.stateless_caller(request, message, self._version or self._claimed or "")
+        return self.stateless_caller(request, message, self._version or self.claimed_version or "")
 
     def _header(self, name: str) -> str | None:
         value: str | None = self._meta.get(_meta_key(name))

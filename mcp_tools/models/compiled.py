@@ -112,6 +112,7 @@ def _attribute_names(model: type[models.Model]) -> list[str]:
     return [field.attname for field in model._meta.concrete_fields]
 
 
+@cache
 def _marks(count: int) -> str:
     return f"({', '.join(['%s'] * count)})"
 

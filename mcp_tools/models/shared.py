@@ -4,30 +4,90 @@ A round trip to the database costs far more than one more row in it. Only reques
 site's middleware may share, since middleware can point a connection at a tenant's own schema.
 """
 
-from collections.abc import Callable
+import asyncio
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache, partial
-from typing import Any, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 from django.db import connections, models, router
 from django.db.models.signals import post_save, pre_save
 
 from mcp_tools.models import compiled, sqlite
 from mcp_tools.models.audit import ToolCall
-from mcp_tools.threads.batching import Batcher
+from mcp_tools.threads import pool
 
+T = TypeVar("T")
+R = TypeVar("R")
 M = TypeVar("M", bound=models.Model)
 MakeRow = Callable[[], ToolCall]
 
+PATIENCE = 0.25  # Seconds that a batch waits for the one before it.
 DRIFT = timedelta(seconds=1)  # How far apart two rows that are made for one call may say it began.
+
+
+class Batcher(Generic[T, R]):
+    """Does one batch of work at a time. Items that arrive meanwhile make up the next.
+
+    So a caller who is alone never waits, and no item gets a result from before it arrived.
+    """
+
+    def __init__(self, work: Callable[[list[T]], Sequence[R]]) -> None:
+        """`work` gives one result for each item, in order. Its error is raised for them all."""
+        self._work = work
+        self._lock, self._turn = threading.Lock(), threading.Lock()
+        self._items: list[T] = []
+
+    def run(self, item: T) -> R:
+        """The first thread to join a batch does the work."""
+        results, position = self._join(item)
+        if position == 0:
+            self._do_batch()
+        return results.result()[position]
+
+    async def run_async(self, item: T) -> R:
+        """Needs one thread of the pool for the batch, not one for each item."""
+        results, position = self._join(item)
+        if position == 0:
+            try:
+                pool.shared().submit(self._do_batch)
+            except RuntimeError as error:  # No thread could start. Later items must not join this.
+                self._end_batch()
+                results.set_exception(error)
+        return (await asyncio.wrap_future(results))[position]
+
+    def _join(self, item: T) -> tuple[Future[Sequence[R]], int]:
+        with self._lock:
+            if not self._items:
+                self._results: Future[Sequence[R]] = Future()
+                self._results.set_running_or_notify_cancel()  # So that no one waiter can cancel it.
+            self._items.append(item)
+            return self._results, len(self._items) - 1
+
+    def _end_batch(self) -> tuple[list[T], Future[Sequence[R]]]:
+        with self._lock:
+            items, self._items = self._items, []
+            return items, self._results
+
+    def _do_batch(self) -> None:
+        has_turn = self._turn.acquire(timeout=PATIENCE)
+        items, results = self._end_batch()
+        try:
+            results.set_result(self._work(items))
+        except BaseException as error:
+            results.set_exception(error)
+        if has_turn:
+            self._turn.release()
 
 
 def find(model: type[M], digest: str, request: Any, related: str | None = None) -> M | None:
     """The token or session with a digest, read after this call began."""
     connection = connections[router.db_for_write(model)]
     lookup = compiled.lookup(model, "digest", related, connection.alias)
-    if _skips_middleware(request) and not connection.in_atomic_block:
+    if getattr(request, "skips_middleware", False) and not connection.in_atomic_block:
         row = _lookups(lookup, _holds_connection(connection)).run(digest)
         return cast(M | None, lookup.instance(row))
     return cast(M | None, lookup.find_all([digest])[0])
@@ -36,7 +96,7 @@ def find(model: type[M], digest: str, request: Any, related: str | None = None) 
 def can_insert(request: Any, connection: Any) -> bool:
     """Receivers of a row's signals are to run on its own request's thread, as in save()."""
     return (
-        _skips_middleware(request)
+        getattr(request, "skips_middleware", False)
         and connection.features.can_return_rows_from_bulk_insert
         and not (pre_save.has_listeners(ToolCall) or post_save.has_listeners(ToolCall))
     )
@@ -69,10 +129,6 @@ def retry(row: ToolCall, alias: str) -> None:
         compiled.mark_saved(row, key, alias)
     else:
         compiled.insert(row)
-
-
-def _skips_middleware(request: Any) -> bool:
-    return getattr(request, "skips_middleware", False)
 
 
 def _holds_connection(connection: Any) -> bool:

@@ -20,11 +20,6 @@ class Client:
     version: str = ""
     capabilities: JSON = field(default_factory=dict)
 
-    @classmethod
-    def described_by(cls, info: JSON | None, capabilities: JSON | None) -> "Client":
-        info = info or {}
-        return cls(str(info.get("name") or ""), str(info.get("version") or ""), capabilities or {})
-
 
 def read_log_level(level: Any) -> str:
     if level not in LOG_LEVELS:

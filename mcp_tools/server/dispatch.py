@@ -80,8 +80,11 @@ def _introduction(caller: Caller) -> JSON:
 def _initialize(request: "MCPRequest", params: JSON) -> JSON:
     caller = request.caller
     request.transport.open_session(caller)
-    greeting = {"protocolVersion": caller.revision.name, "serverInfo": server_info(caller)}
-    return {**greeting, **_introduction(caller)}
+    return {
+        "protocolVersion": caller.revision.name,
+        "serverInfo": server_info(caller.registry),
+        **_introduction(caller),
+    }
 
 
 def _discover(request: "MCPRequest", params: JSON) -> JSON:

@@ -15,7 +15,7 @@ from django.utils.module_loading import import_string
 
 from mcp_tools.calls import failures, limits
 from mcp_tools.calls.pipeline import ToolRun
-from mcp_tools.calls.state import CallState, Stop, Stopped
+from mcp_tools.calls.state import CallState, Interruptible, Stop, Stopped
 from mcp_tools.calls.transactions import NO_EFFECT
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.questions import Pending
@@ -210,7 +210,7 @@ class MCPRequest(CallState):
             self.stop(Stop.CANCELLED)
         try:
             await self._runner.rest()
-            with self.interruptible() if self._runner.loop else _NOTHING:
+            with Interruptible(self) if self._runner.loop else _NOTHING:
                 return await wait(argument)
         finally:
             self._is_waiting = False
@@ -254,7 +254,7 @@ class MCPRequest(CallState):
     def cancelled(self) -> bool:
         if (loop := self._runner.loop) and not loop.is_running():
             self.stop(Stop.SHUTDOWN)  # Daphne stops its loop without waiting for any call.
-        return super().cancelled
+        return self.stopped is not None
 
     # The ways to stop.
 

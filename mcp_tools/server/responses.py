@@ -1,8 +1,14 @@
 """A method's result as the response that the caller's revision expects."""
 
+from functools import lru_cache
+from typing import Any
+
+from django.core.signals import setting_changed
+from django.dispatch import receiver
 from mcp_types import SERVER_INFO_META_KEY
 
 from mcp_tools.calls.callers import Caller
+from mcp_tools.declarations.registry import Registry
 from mcp_tools.protocol import JSON, downgrades
 from mcp_tools.protocol.headers import TARGETS
 from mcp_tools.protocol.messages import Listing, Request, encode_result
@@ -20,24 +26,26 @@ _CACHEABLE = {
 
 
 def encode(caller: Caller, message: Request, result: JSON | Listing) -> bytes:
-    if not caller.revision.has_sessions:
-        return encode_result(message.id, result, _stateless_fields(caller, message, result))
-    if message.method in TARGETS and isinstance(result, dict):
-        result = downgrades.result(result, caller.revision)
-    return encode_result(message.id, result, {})
+    if caller.revision.has_sessions:
+        if message.method in TARGETS and isinstance(result, dict):
+            result = downgrades.result(result, caller.revision)
+        return encode_result(message.id, result, {})
+    kind = "complete" if isinstance(result, Listing) else result.get("resultType", "complete")
+    fields = {"resultType": kind, "_meta": {SERVER_INFO_META_KEY: server_info(caller.registry)}}
+    if kind == "complete" and message.method in _CACHEABLE:
+        fields.update(_CACHE_HINTS)
+    return encode_result(message.id, result, fields)
 
 
 def input_required(questions: dict[str, JSON], state: str) -> JSON:
     return {"resultType": "input_required", "inputRequests": questions, "requestState": state}
 
 
-def server_info(caller: Caller) -> JSON:
-    return {"name": caller.registry.name, "version": caller.registry.version}
+@lru_cache(maxsize=64)
+def server_info(registry: Registry) -> JSON:
+    return {"name": registry.name, "version": registry.version}
 
 
-def _stateless_fields(caller: Caller, message: Request, result: JSON | Listing) -> JSON:
-    kind = "complete" if isinstance(result, Listing) else result.get("resultType", "complete")
-    fields = {"resultType": kind, "_meta": {SERVER_INFO_META_KEY: server_info(caller)}}
-    if kind == "complete" and message.method in _CACHEABLE:
-        fields.update(_CACHE_HINTS)
-    return fields
+@receiver(setting_changed)
+def _forget(**kwargs: Any) -> None:
+    server_info.cache_clear()

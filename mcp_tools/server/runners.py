@@ -16,7 +16,7 @@ from asgiref.sync import ThreadSensitiveContext
 from django.core.signals import request_finished, request_started
 from django.http import HttpRequest
 
-from mcp_tools.calls.state import CallState
+from mcp_tools.calls.state import CallState, Interruptible
 from mcp_tools.conf import get_settings
 from mcp_tools.protocol.errors import Unavailable
 from mcp_tools.server.stacks import Locator, frame_of, locate_me
@@ -124,7 +124,7 @@ class PoolRunner(Runner):
 
     async def until_stopped(self, work: Coroutine[Any, Any, T], state: CallState) -> T:
         self.task = task = start_task(work, self.context)
-        with state.interruptible():
+        with Interruptible(state):
             await asyncio.wait([task])  # To await the task itself would be to cancel it.
         self.task = None
         return task.result()

@@ -1,7 +1,6 @@
 """What the server needs from the way that a message came in, and who its sender says they are."""
 
 from collections.abc import Awaitable, Callable
-from functools import partial
 
 from django.http import HttpRequest
 from mcp_types import (
@@ -15,10 +14,17 @@ from mcp_tools.calls import catalog
 from mcp_tools.calls.callers import Caller
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.tools import Tool
+from mcp_tools.models import Session
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import Client, read_log_level
 from mcp_tools.protocol.messages import Request, optional, required
-from mcp_tools.protocol.revisions import REVISIONS, SESSION_REVISIONS, get_revision, negotiate
+from mcp_tools.protocol.revisions import (
+    REVISIONS,
+    SESSION_REVISIONS,
+    Revision,
+    get_revision,
+    negotiate,
+)
 from mcp_tools.server.outbox import Outbox
 from mcp_tools.sessions import store
 
@@ -35,8 +41,11 @@ class Transport:
     session_id: str | None = None  # Set if a cancellation may reach another worker.
     can_stream = True
 
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: Registry, message: Request | None = None) -> None:
         self.registry = registry
+        meta = message.params.get("_meta") if message else None
+        version = meta.get(PROTOCOL_VERSION_META_KEY) if isinstance(meta, dict) else None
+        self.claimed_version = None if version is None else str(version)
 
     def identify(self, request: HttpRequest) -> Caller:
         """Raises MCPError."""
@@ -56,30 +65,41 @@ class Transport:
         params = message.params
         info, offers = optional(params, "clientInfo", dict), optional(params, "capabilities", dict)
         revision = negotiate(required(params, "protocolVersion", str))
-        return self._caller(request)(revision, Client.described_by(info, offers))
+        return self._caller(request, revision, info, offers)
 
     def caller_in_session(self, request: HttpRequest, session_id: str) -> Caller:
         session = store.find(session_id, self.registry, request)
-        client = Client(session.client_name, session.client_version, session.capabilities)
-        revision = REVISIONS[session.revision]
-        return self._caller(request)(revision, client, session, session.log_level)
+        info = {"name": session.client_name, "version": session.client_version}
+        revision, offers = REVISIONS[session.revision], session.capabilities
+        return self._caller(request, revision, info, offers, session.log_level, session)
 
     def stateless_caller(self, request: HttpRequest, message: Request, version: str) -> Caller:
         revision, meta = get_revision(version), message.meta
         if message.id is None:  # The specification asks nothing of a notification.
-            return self._caller(request)(revision, Client())
+            return self._caller(request, revision, None, None)
         offers = required(meta, CLIENT_CAPABILITIES_META_KEY, dict)
-        client = Client.described_by(optional(meta, CLIENT_INFO_META_KEY, dict), offers)
-        level = meta.get(LOG_LEVEL_META_KEY)
+        info, level = optional(meta, CLIENT_INFO_META_KEY, dict), meta.get(LOG_LEVEL_META_KEY)
         level = None if level is None else read_log_level(level)
-        return self._caller(request)(revision, client, log_level=level)
+        return self._caller(request, revision, info, offers, level)
 
-    def _caller(self, request: HttpRequest) -> Callable[..., Caller]:
-        snapshot = catalog.current()
-        return partial(Caller, self.registry, snapshot, request, can_stream=self.can_stream)
-
-
-def claimed_version(message: Request | None) -> str | None:
-    meta = message.params.get("_meta") if message else None
-    version = meta.get(PROTOCOL_VERSION_META_KEY) if isinstance(meta, dict) else None
-    return None if version is None else str(version)
+    def _caller(
+        self,
+        request: HttpRequest,
+        revision: Revision,
+        info: JSON | None,
+        offers: JSON | None,
+        log_level: str | None = None,
+        session: Session | None = None,
+    ) -> Caller:
+        info = info or {}
+        client = Client(str(info.get("name") or ""), str(info.get("version") or ""), offers or {})
+        return Caller(
+            registry=self.registry,
+            catalog=catalog.current(),
+            request=request,
+            revision=revision,
+            client=client,
+            session=session,
+            log_level=log_level,
+            can_stream=self.can_stream,
+        )

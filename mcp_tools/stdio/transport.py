@@ -16,7 +16,7 @@ from mcp_tools.protocol.errors import InvalidRequest, Unauthenticated
 from mcp_tools.protocol.messages import Request
 from mcp_tools.protocol.revisions import Revision
 from mcp_tools.server.outbox import Outbox
-from mcp_tools.server.transports import SESSION_CLAIMS, Asker, Transport, claimed_version
+from mcp_tools.server.transports import SESSION_CLAIMS, Asker, Transport
 from mcp_tools.sessions import store
 from mcp_tools.sessions.asking import Questionnaire
 
@@ -37,7 +37,7 @@ class StdioTransport(Transport):
     network = {"network.transport": "pipe"}
 
     def __init__(self, connection: Connection, message: Request) -> None:
-        super().__init__(connection.registry)
+        super().__init__(connection.registry, message)
         self._connection, self._message = connection, message
 
     def identify(self, request: HttpRequest) -> Caller:
@@ -48,8 +48,8 @@ class StdioTransport(Transport):
             raise Unauthenticated("The user is inactive.")
         set_user(request, user, None)
         message = self._message
-        if (version := claimed_version(message)) not in SESSION_CLAIMS:
-            return self.stateless_caller(request, message, version or "")
+        if self.claimed_version not in SESSION_CLAIMS:
+            return self.stateless_caller(request, message, self.claimed_version or "")
         if message.method == "initialize":
             return self.caller_in_handshake(request, message)
         if self._connection.session_id is None:

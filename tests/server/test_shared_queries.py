@@ -14,8 +14,8 @@ from django.utils import timezone
 from mcp_tools import Context, Hint, ToolError
 from mcp_tools.calls import catalog
 from mcp_tools.calls.audit import Record
-from mcp_tools.models import AccessToken, ToolCall
-from mcp_tools.threads import batching, pool
+from mcp_tools.models import AccessToken, ToolCall, shared
+from mcp_tools.threads import pool
 from tests.site.desk.models import Member
 from tests.support.http import InProcess, Routed
 from tests.support.sites import ON_POSTGRES, eventually
@@ -31,7 +31,7 @@ class Traffic:
     def __init__(self, monkeypatch, threads):
         self.statements, self.joined, self.threads = [], [], threads
         self.held, self.is_holding, self.may_go = None, threading.Event(), threading.Event()
-        execute, join = CursorWrapper.execute, batching.Batcher._join
+        execute, join = CursorWrapper.execute, shared.Batcher._join
 
         def noted(cursor, sql, params=None):
             self.statements.append(sql)
@@ -52,8 +52,8 @@ class Traffic:
 
         monkeypatch.setattr(CursorWrapper, "execute", noted)
         monkeypatch.setattr(CursorWrapper, "__exit__", close_and_hold)
-        monkeypatch.setattr(batching.Batcher, "_join", counted)
-        monkeypatch.setattr(batching, "PATIENCE", 45)
+        monkeypatch.setattr(shared.Batcher, "_join", counted)
+        monkeypatch.setattr(shared, "PATIENCE", 45)
 
     def hold(self, statement, request):
         self.held = statement
@@ -139,7 +139,7 @@ def test_a_lookup_that_began_before_a_revocation_serves_no_later_request(traffic
 
 
 def test_a_stuck_lookup_holds_up_no_other_for_long(traffic, monkeypatch):
-    monkeypatch.setattr(batching, "PATIENCE", 0.01)
+    monkeypatch.setattr(shared, "PATIENCE", 0.01)
     ann, bob = client_of("ann"), client_of("bob")
     stuck = traffic.hold(LOOKUP, lambda: ann.send("tools/list").status)
     assert bob.text("who_async") == "bob" and not stuck.done()

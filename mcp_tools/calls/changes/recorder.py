@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 from mcp_tools.calls.changes import entries, watching, writes
@@ -36,7 +36,7 @@ class Recorder:
     def __init__(
         self, *, is_async: bool = False, scrub: Callable[[str], str] | None = None
     ) -> None:
-        self._is_async, self._masking = is_async, Masking(scrub)
+        self._is_async, self._scrub = is_async, scrub
         self._ledgers: dict[Any, Ledger] = {}
         self._watching: list[watching.Watch] = []
 
@@ -68,11 +68,15 @@ class Recorder:
             "complete": not rest.unlisted,
         }
 
+    @cached_property
+    def _masking(self) -> Masking:
+        return Masking(self._scrub)
+
     def _watch(self, execute: Any, sql: Any, params: Any, many: bool, context: Any) -> Any:
         connection, cursor = context["connection"], context["cursor"]
         text = _text(sql, connection)
         # A task that a tool left running still has its context.
-        if text.startswith("SELECT") or not self._watching:
+        if text.startswith(("SELECT", "BEGIN")) or not self._watching:
             return execute(sql, params, many, context)
         verb = match[1].upper() if (match := _VERB.match(text)) else ""
         statement = Statement.find(verb, text, params, cursor) if verb in _WRITES else None
