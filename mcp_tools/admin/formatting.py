@@ -1,12 +1,14 @@
 """How the pages show data, labels and times."""
 
 import json
+import re
 from datetime import datetime
 from typing import Any
 
 from django.contrib import admin
 from django.utils import dateformat, timezone
-from django.utils.html import format_html
+from django.utils.html import format_html, format_html_join
+from django.utils.safestring import mark_safe
 
 
 def pretty(value: Any) -> str:
@@ -19,6 +21,12 @@ def code_block(text: str) -> str:
 
 def badge(text: Any, kind: str = "") -> str:
     return format_html('<span class="mcp-badge {}">{}</span>', kind, text)
+
+
+def tool_name(label: str) -> str:
+    """So that a long one wraps between its words."""
+    words = re.split(r"(?<=[_:])", label)
+    return format_html_join(mark_safe("<wbr>"), "{}", ([word] for word in words))
 
 
 def shown_time(moment: datetime) -> str:

@@ -19,7 +19,7 @@ from django.views.decorators.debug import sensitive_post_parameters
 from django.views.decorators.http import require_POST
 
 from mcp_tools.admin import tool_lists
-from mcp_tools.admin.formatting import badge, shown_time
+from mcp_tools.admin.formatting import badge, shown_time, tool_name
 from mcp_tools.admin.tool_actions import ToolActions
 from mcp_tools.admin.tool_pages import ToolSettingForm, describe, in_effect, overrides_of
 from mcp_tools.admin.writes import queued
@@ -199,7 +199,7 @@ class ToolSettingAdmin(ToolActions):
             '<div class="mcp-tool"><a href="{}?{}">{}</a><div class="mcp-summary">{}</div></div>',
             self.url("toolsetting_change", row.pk),
             filters,
-            row,
+            tool_name(str(row)),
             summary,
         )
 

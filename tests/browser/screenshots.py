@@ -3,6 +3,7 @@
 The pictures under django-unfold go into a folder of their own.
 """
 
+import itertools
 import json
 import os
 import re
@@ -21,6 +22,7 @@ from tests.support.sites import ROOT
 OUTPUT = ROOT / "build/screenshots"
 LOOKS = {"light": ("light", 1280), "dark": ("dark", 1280), "narrow": ("light", 390)}
 THEMES = {"project.settings": OUTPUT, "tests.browser.unfold_demo": OUTPUT / "unfold"}
+ORDERS = itertools.count(3)  # Each can be refunded only once.
 # So that the chart has something to show, the calls are spread over the past days.
 BACKDATE = """
 from datetime import timedelta
@@ -63,6 +65,9 @@ def demo(settings):
                 client = OverSocket(token=token, port=port, name="Demo agent")
                 use(client.on(SESSION))
                 manage("shell", "-c", BACKDATE)
+                manager = client.but(token=manage("mcp", "token", "manager").strip())
+                manager.call("change_prices", category="tea", percent=5)
+                client.call("export_orders")
                 manage("mcp", "disable", "partial_update_product")
                 yield client, password
             finally:
@@ -96,10 +101,11 @@ def tour_admin(page, shoot):
     page.get_by_label("Require confirmation").check()
     shoot("tool")
     press("Save")
-    for name in ("toolsetting", "overview", "session", "accesstoken", "toolcall"):
+    with_pages = ("session", "accesstoken", "toolcall", "approval", "storedcall")
+    for name in ("toolsetting", "overview", *with_pages):
         page.goto(f"/admin/mcp_tools/{name}/")
         shoot(f"{name}-list")
-        if name in ("session", "accesstoken", "toolcall"):
+        if name in with_pages:
             page.locator("#result_list tbody th a").first.click()
             shoot(name)
     open_tool("place_order")
@@ -117,12 +123,20 @@ def tour_admin(page, shoot):
     shoot("try-result")
     open_tool("refund_order")
     follow("Try it")
-    page.get_by_label("order_id").fill("3")
+    page.get_by_label("order_id").fill(str(next(ORDERS)))
     page.get_by_label("Run it for real").check()
     shoot("try")
     press("Run")
     page.get_by_role("button", name="Accept").wait_for()
     shoot("try-question")
+    press("Accept")
+    page.locator(".mcp-changes").first.wait_for()
+    shoot("try-changes")
+    page.goto("/admin/mcp_tools/toolcall/?q=teapot")
+    shoot("toolcall-search")
+    page.goto("/admin/mcp_tools/toolcall/?q=refund_order")
+    page.locator("#result_list tbody th a").first.click()
+    shoot("toolcall-changes")
     page.goto("/admin/mcp_tools/accesstoken/add/")
     page.locator("#id_name").fill("Laptop")
     shoot("token-add")
@@ -172,7 +186,7 @@ def photograph(browser, client, password, look, folder):
 
     def shoot(name):
         page.wait_for_load_state()
-        is_long = name == "toolcall-list"
+        is_long = name in ("toolcall-list", "toolcall-search")
         page.screenshot(path=folder / f"{name}-{look}.png", full_page=not is_long)
 
     tour_admin(page, shoot)
