@@ -1,4 +1,5 @@
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from django.contrib import admin
@@ -39,6 +40,10 @@ class ToolFilter(admin.SimpleListFilter):
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
         return [(label, label) for label in sorted({*declared_tools(), self.label} - {""})]
 
+    def choices(self, changelist: Any) -> Iterator[Any]:
+        """The menu has no links, and making one for each tool would slow the page."""
+        return iter(())
+
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
         return queryset.filter(finding.of_tool(self.label)) if self.label else queryset
 
@@ -46,6 +51,9 @@ class ToolFilter(admin.SimpleListFilter):
 class CallChangeList(ChangeList):
     def get_results(self, request: HttpRequest) -> None:
         super().get_results(request)
+        if isinstance(self.result_list, list):  # Keys, from get_paginator().
+            rows = self.root_queryset.filter(pk__in=self.result_list)
+            self.result_list = rows.order_by(*self.queryset.query.order_by)
         changed = summaries(self.result_list)
         for call in self.result_list:
             call.changed = changed.get(call.pk, "")
@@ -97,6 +105,11 @@ class ToolCallAdmin(ReadOnlyAdmin):
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
         return CallChangeList
+
+    def get_paginator(self, request: HttpRequest, queryset: Any, *args: Any, **kwargs: Any) -> Any:
+        if finding.is_bounded(queryset):  # One query then serves both the count and the page.
+            queryset = list(queryset.values_list("pk", flat=True))
+        return super().get_paginator(request, queryset, *args, **kwargs)
 
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[ToolCall], search_term: str

@@ -57,12 +57,12 @@ def json_contains(field: str, term: str) -> Q:
 class LongTable:
     """As contains(), but faster on PostgreSQL.
 
-    Each of `indexes` lists the first columns of an index. They are never null, and their values
-    repeat from row to row, so a term is looked for among those values and not in every row.
+    Each of `indexed` is the first column of an index. It is never null, and its values repeat
+    from row to row, so a term is looked for among those values and not in every row.
     """
 
-    def __init__(self, rows: QuerySet[Any], indexes: list[list[str]]) -> None:
-        self._table, self._indexes = rows.model._meta.db_table, indexes
+    def __init__(self, rows: QuerySet[Any], indexed: list[str]) -> None:
+        self._table, self._indexed = rows.model._meta.db_table, indexed
         self._connection = connections[rows.db]
 
     def contains(self, column: str, term: str) -> Q:
@@ -76,28 +76,22 @@ class LongTable:
         return contains(column, term)
 
     @cached_property
-    def _values(self) -> dict[str, set[str]]:
+    def _values(self) -> dict[str, list[str]]:
         """Those of each column that has few enough."""
-        values = {}
-        for columns in self._indexes:
-            if len(rows := self._distinct(columns)) < MAX_DISTINCT:
-                for position, column in enumerate(columns):
-                    values[column] = {row[position] for row in rows}
-        return values
+        values = {column: self._distinct(column) for column in self._indexed}
+        return {column: each for column, each in values.items() if len(each) < MAX_DISTINCT}
 
-    def _distinct(self, columns: list[str]) -> list[tuple[str, ...]]:
+    def _distinct(self, column: str) -> list[str]:
         """DISTINCT would read the whole index. This jumps from each entry to the next greater."""
-        quote = self._connection.ops.quote_name
-        names = ", ".join(map(quote, columns))
-        previous = ", ".join(f"seen.{quote(column)}" for column in columns)
-        select, first = f"SELECT {names} FROM {quote(self._table)}", f"ORDER BY {names} LIMIT 1"
+        table, name = map(self._connection.ops.quote_name, (self._table, column))
+        select, first = f"SELECT {name} FROM {table}", f"ORDER BY {name} LIMIT 1"
         with self._connection.cursor() as cursor:
             cursor.execute(
                 f"WITH RECURSIVE seen AS (({select} {first}) UNION ALL SELECT later.* FROM seen, "
-                f"LATERAL ({select} WHERE ({names}) > ({previous}) {first}) AS later) "
+                f"LATERAL ({select} WHERE {name} > seen.{name} {first}) AS later) "
                 f"SELECT * FROM seen LIMIT {MAX_DISTINCT}"
             )
-            return list(cursor.fetchall())
+            return [value for (value,) in cursor.fetchall()]
 
 
 def _cases(character: str) -> set[str]:

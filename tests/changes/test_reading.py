@@ -1,7 +1,7 @@
 """The Calls pages and `manage.py mcp calls`."""
 
 import json
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from io import StringIO
 
 import pytest
@@ -75,7 +75,7 @@ def test_objects_with_secret_keys_are_not_taken_for_one(run, found):
     assert found(q="vault") == ["tool0"]
 
 
-@pytest.mark.parametrize("limit", ["FEW", "MAX_OBJECTS"])
+@pytest.mark.parametrize("limit", ["FEW", "MANY", "MAX_OBJECTS"])
 def test_a_common_term_finds_every_call(run, found, monkeypatch, limit):
     monkeypatch.setattr(finding, limit, 2)
     run(lambda: len(Shelf.objects.bulk_create(Shelf(code=c, name="Tea") for c in "abc")))
@@ -85,8 +85,9 @@ def test_a_common_term_finds_every_call(run, found, monkeypatch, limit):
     assert found(q="tea _b") == ["tea_b"]
 
 
-def test_an_object_with_many_calls_is_found_by_a_former_name(run, found, monkeypatch):
-    monkeypatch.setattr(finding, "FEW", 2)
+@pytest.mark.parametrize("limit", ["FEW", "MANY"])
+def test_an_object_with_many_calls_is_found_by_a_former_name(run, found, monkeypatch, limit):
+    monkeypatch.setattr(finding, limit, 2)
     run(lambda: Shelf.objects.create(name="Tea").pk)
     run(lambda: Shelf.objects.update(name="Coffee"))
     run(lambda: Shelf.objects.update(stock=1))
@@ -104,6 +105,60 @@ def test_a_rare_word_narrows_a_common_one_in_either_order(run, found, monkeypatc
     assert found(q="teapot crimson") == ["tool1"]
 
 
+def test_a_word_narrows_the_calls_of_a_much_changed_object(run, found, monkeypatch):
+    monkeypatch.setattr(finding, "FEW", 3)
+    run(lambda: Shelf.objects.create(code="a", name="Teapot red").pk)
+    run(lambda: Shelf.objects.update(stock=1))
+    run(lambda: Shelf.objects.update(stock=2))
+    run(lambda: Shelf.objects.create(code="b", name="Mug red").pk)
+    assert found(q="teapot red") == found(q="teapot clerk") == ["tool2", "tool1", "tool0"]
+    assert found(q="teapot tool1") == found(q="teapot tool1 red") == ["tool1"]
+    assert found(q="teapot mug") == []
+
+
+def test_a_word_narrows_calls_that_changed_many_objects(run, found, monkeypatch):
+    monkeypatch.setattr(finding, "FEW", 3)
+    run(lambda: len(Shelf.objects.bulk_create(Shelf(code=c, name="Mug") for c in "abc")))
+    assert found(q="tool0 mug") == ["tool0"]
+    assert found(q="tool0 jug") == []
+
+
+def log_changes(pks):
+    """One call for each of these shelves' keys, oldest first, and each quicker than the last."""
+    start = datetime(2026, 1, 1, tzinfo=UTC)
+    ToolCall.objects.bulk_create(
+        ToolCall(tool=f"t{n}", started_at=start + timedelta(seconds=n), duration_ms=len(pks) - n)
+        for n in range(len(pks))
+    )
+    Change.objects.bulk_create(
+        Change(call_id=call, action="updated", model="changes.Shelf", object_pk=pk)
+        for call, pk in zip(
+            ToolCall.objects.order_by("started_at").values_list("pk", flat=True), pks, strict=True
+        )
+    )
+
+
+def test_an_objects_calls_are_paged_in_the_chosen_order(found):
+    log_changes([7] * 102 + [8])
+    assert found(q="changes.Shelf:7", p=2) == ["t1", "t0"]
+    assert found(q="changes.Shelf:7", p=2, o="-4") == ["t100", "t101"]
+    assert found(q="changes.Shelf:7", all="") == [f"t{n}" for n in reversed(range(102))]
+    assert found(q="changes.Shelf:7", tool="t5") == ["t5"]
+
+
+@pytest.mark.skipif(connection.vendor != "postgresql", reason="needs PostgreSQL")
+def test_an_objects_old_calls_are_found_without_going_through_the_newer_ones(found):
+    log_changes([7] * 1_000 + [8] * 2_000)
+    with connection.cursor() as cursor:
+        cursor.execute("ANALYZE mcp_tools_toolcall, mcp_tools_change")
+        with CaptureQueriesContext(connection) as queries:
+            assert found(q="changes.Shelf:7")[0] == "t999"
+            assert "t999" in calls("changes.Shelf:7")
+        for query in queries.captured_queries:
+            cursor.execute(f"EXPLAIN {query['sql']}")
+            assert "mcp_tools_toolcall_started_at" not in str(cursor.fetchall())
+
+
 @pytest.mark.skipif(connection.vendor != "postgresql", reason="needs PostgreSQL")
 def test_a_search_has_an_index_for_each_look_at_the_calls():
     ToolCall.objects.bulk_create(ToolCall(tool="sell", username="ann") for _ in range(2_000))
@@ -115,7 +170,8 @@ def test_a_search_has_an_index_for_each_look_at_the_calls():
         for query in queries.captured_queries:
             cursor.execute(f"EXPLAIN {query['sql']}")
             plans += str(cursor.fetchall())
-    assert "mcp_tools_call_by_caller" in plans and "mcp_tools_call_with_detail" in plans
+    for index in ("by_tool", "by_caller", "by_token_name", "by_client", "with_detail"):
+        assert f"mcp_tools_call_{index}" in plans
     assert "Seq Scan on mcp_tools_toolcall" not in plans
 
 

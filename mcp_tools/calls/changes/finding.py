@@ -8,7 +8,10 @@ from typing import Any
 
 from django.apps import apps
 from django.core.exceptions import ValidationError
-from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models import Exists, F, OuterRef, Q, QuerySet, Value
+from django.db.models.expressions import RawSQL
+from django.db.models.functions import StrIndex
+from django.db.models.lookups import GreaterThan
 
 from mcp_tools.calls.changes.data import find_model
 from mcp_tools.calls.secret_text import MASK
@@ -17,16 +20,18 @@ from mcp_tools.models import ToolCall
 from mcp_tools.models.changes import Change
 from mcp_tools.models.search import LongTable, json_contains, search_form, search_terms
 
-_NAMES = ["tool", "username", "token_name", "client"]
+_NAMES = ["tool", "username", "token_name", "client"]  # Each leads an index on PostgreSQL.
 SEARCHED = [*_NAMES, "reference", "detail"]
-FEW = 5_000
+FEW = 5_000  # With fewer calls than this, other terms are looked for only among their objects.
+MANY = 50_000  # Fewer calls than this are listed by their keys.
 MAX_OBJECTS = 500
 
 _OBJECT = re.compile(r"(\w+\.\w+):(.+)")
 _NOTHING = Q(pk__in=[])
-# These two match indexes that the migrations make on PostgreSQL.
-_INDEXES = [["tool"], ["username", "token_name", "client"]]
-_HAS_DETAIL = ~Q(detail="", reference="")
+_HAS_DETAIL = ~Q(detail="", reference="")  # The condition of an index on PostgreSQL.
+# To fill a page, the database would test each call from the newest back, which reads the whole log
+# if the matches are old. With this first in the ordering, it finds them all and then sorts them.
+_UNINDEXED = F("pk") * 0
 
 
 def of_tool(label: str) -> Q:
@@ -49,11 +54,15 @@ def changes_to(label: str, pk: str) -> Q:
 def search(
     calls: QuerySet[ToolCall], text: str, *, labels: Collection[str] | None, in_arguments: bool
 ) -> QuerySet[ToolCall]:
-    """Objects are searched only among the models with these labels, or all if that is None."""
+    """Objects are searched only among the models with these labels, or all if that is None.
+
+    Put `calls` in order first, as a later order_by() may be far slower.
+    """
     visible = Change.objects.all() if labels is None else Change.objects.filter(model__in=labels)
-    table = LongTable(calls, _INDEXES)
+    table = LongTable(calls, _NAMES)
     candidates: set[int] | None = None  # The calls that the first rare term matches.
-    tests: list[Q] = []  # For the other terms.
+    is_listed = False  # Whether the calls of some term, rare or not, are known by their keys.
+    tests: list[Q] = []
     # The longest term is likely the rarest, and leaves few calls for the others to go through.
     for term in sorted(search_terms(text), key=len, reverse=True):
         if (match := _OBJECT.fullmatch(term)) and find_model(match[1]):
@@ -63,22 +72,36 @@ def search(
             if in_arguments:
                 in_row |= json_contains("arguments", term)
             changed = visible.filter(_changes_to_named(term, candidates))
+        is_no_help = candidates is not None or (is_listed and changed[FEW - 1 :].exists())
         # A rare term may cost a scan, which the count and the page can then share.
-        if candidates is not None or (own := _few(calls.filter(in_row), "pk")) is None:
+        if is_no_help or (own := _values(calls.filter(in_row), "pk", FEW)) is None:
             tests.append(in_row | Q(Exists(changed.filter(call=OuterRef("pk")))))
-        elif (others := _few(changed, "call")) is None:
+        elif (others := _values(changed, "call", MANY)) is None:
             found = ToolCall.objects.filter(pk__in=own).values("pk")
             tests.append(Q(pk__in=found.union(changed.values("call"), all=True)))
         else:
-            candidates = {*own, *others}
-            calls = calls.filter(pk__in=candidates)
+            is_listed, keys = True, {*own, *others}
+            tests.append(Q(pk__in=_in_sql(keys)))
+            candidates = keys if len(others) < FEW else None
+    if is_listed:
+        calls = calls.order_by(_UNINDEXED, *calls.query.order_by)
     return calls.filter(*tests)
 
 
-def _few(rows: QuerySet[Any], field: str) -> list[int] | None:
-    """None if there are too many to list in a query."""
-    keys = list(rows.order_by().values_list(field, flat=True)[:FEW])
-    return keys if len(keys) < FEW else None
+def is_bounded(found: QuerySet[ToolCall]) -> bool:
+    """Whether search() has narrowed these to no more than FEW + MANY calls."""
+    return _UNINDEXED in found.query.order_by
+
+
+def _values(rows: QuerySet[Any], field: str, limit: int) -> list[Any] | None:
+    """None if there are `limit` or more."""
+    values = list(rows.order_by().values_list(field, flat=True)[:limit])
+    return values if len(values) < limit else None
+
+
+def _in_sql(keys: set[int]) -> RawSQL | list[int]:
+    """For `__in`. As parameters, thousands are slow to prepare, and more than SQLite takes."""
+    return RawSQL(",".join(f"{key:d}" for key in sorted(keys)), []) if keys else []
 
 
 def _changes_to_named(term: str, calls: set[int] | None) -> Q:
@@ -86,14 +109,23 @@ def _changes_to_named(term: str, calls: set[int] | None) -> Q:
 
     With the keys of some `calls`, only the objects that those calls changed are looked at.
     """
-    is_named = Q(search_text__contains=search_form(term)) | Q(object_pk=term.removeprefix("#"))
-    named = Change.objects.filter(is_named)
-    if calls is not None:
-        touched = Change.objects.filter(call__in=calls).values("object_pk")
-        named = named.filter(object_pk__in=touched)
+    text, has_id = search_form(term), Q(object_pk=term.removeprefix("#"))
+    is_named = Q(search_text__contains=text) | has_id
     # In the index's order, so that the database can stop at the limit.
-    objects = named.values_list("object_pk", "model").order_by("object_pk", "model").distinct()
-    if len(rows := objects[: MAX_OBJECTS + 1]) > MAX_OBJECTS:
+    objects = Change.objects.values_list("object_pk", "model").order_by("object_pk", "model")
+    if calls is not None:
+        touched = Change.objects.filter(call__in=_in_sql(calls)).values("object_pk").distinct()
+        # The database cannot tell when many calls are of one object, unless it is given the list.
+        listed = _values(touched, "object_pk", FEW)
+        objects = objects.filter(object_pk__in=touched if listed is None else listed)
+    # The text is tested in every row, which is quicker without LIKE and OR.
+    has_text = Q(GreaterThan(StrIndex("search_text", Value(text)), 0))
+    rows = {
+        row
+        for each in (has_text, has_id)
+        for row in objects.filter(each).distinct()[: MAX_OBJECTS + 1]
+    }
+    if len(rows) > MAX_OBJECTS:
         return is_named
     keys = defaultdict(set)
     for pk, label in rows:
