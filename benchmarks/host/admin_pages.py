@@ -1,11 +1,13 @@
-"""Open each admin page several times as a superuser. Prints the timings as JSON."""
+"""For each line of input, open each admin page as a superuser, and print the timings as JSON.
+
+With the argument "released", only the searches that the first release has.
+"""
 
 import json
 import sys
 import time
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any
 
 import django
 from django.db import connection
@@ -16,6 +18,9 @@ from django.utils import timezone
 from django.utils.http import urlencode
 
 from benchmarks.workload import catalog_names
+
+OBJECT = "Calls: an object"
+BUSY_KEY = "50000"
 
 
 def populate(count: int) -> None:
@@ -40,11 +45,37 @@ def populate(count: int) -> None:
     )
 
 
-def pages() -> Iterator[tuple[str, str]]:
-    from mcp_tools.models import Change, ToolCall, ToolSetting
+def url(name: str, *args: int, **query: str) -> str:
+    return f"{reverse(f'admin:mcp_tools_{name}', args=args)}?{urlencode(query)}"
 
-    def url(name: str, *args: int, **query: str) -> str:
-        return f"{reverse(f'admin:mcp_tools_{name}', args=args)}?{urlencode(query)}"
+
+def searches() -> Iterator[tuple[str, str]]:
+    from mcp_tools.models import ToolCall
+
+    call = ToolCall.objects.filter(outcome="error").earliest("pk")
+    yield "Calls: search for a user", url("toolcall_changelist", q=call.username)
+    yield "Calls: search for an old error reference", url("toolcall_changelist", q=call.reference)
+    yield "Calls: search that finds nothing", url("toolcall_changelist", q="a-search-term")
+
+
+def object_searches(pk: str) -> Iterator[tuple[str, str]]:
+    from mcp_tools.models import Change
+
+    changes = Change.objects.filter(object_pk=pk)
+    change, count = changes[0], changes.count()
+    terms = {
+        "`app.Model:pk`": f"{change.model}:{pk}",
+        "ID": pk,
+        "SKU": change.keywords.split()[-1],
+        "name": f'"{change.name}"',
+        "name without quotes": change.name,
+    }
+    for kind, term in terms.items():
+        yield f"{OBJECT} with {count:,} calls, by {kind}", url("toolcall_changelist", q=term)
+
+
+def pages() -> Iterator[tuple[str, str]]:
+    from mcp_tools.models import ToolCall, ToolSetting
 
     yield "Tools", url("toolsetting_changelist")
     setting = ToolSetting.objects.earliest("name")  # Opening the list has made the rows.
@@ -53,45 +84,41 @@ def pages() -> Iterator[tuple[str, str]]:
     yield "Overview", url("overview_changelist")
     call = ToolCall.objects.filter(outcome="error").earliest("pk")
     yield "Calls", url("toolcall_changelist")
-    yield "Calls: search for a user", url("toolcall_changelist", q=call.username)
-    yield "Calls: search for an old error reference", url("toolcall_changelist", q=call.reference)
-    yield "Calls: search that finds nothing", url("toolcall_changelist", q="a-search-term")
-    change = Change.objects.get(call=call)
-    reference = f"{change.model}:{change.object_pk}"
-    yield "Calls: search for an object's name", url("toolcall_changelist", q=f'"{change.name}"')
-    yield "Calls: search for that name without quotes", url("toolcall_changelist", q=change.name)
-    sku = change.keywords.split()[-1]
-    yield "Calls: search for an object's SKU", url("toolcall_changelist", q=sku)
-    yield "Calls: search for an object's ID", url("toolcall_changelist", q=reference)
+    yield from searches()
+    yield "Calls: search that finds every call", url("toolcall_changelist", q="item")
     yield "Calls: one tool's", url("toolcall_changelist", tool=call.tool)
     yield "Calls: errors only", url("toolcall_changelist", outcome__exact="error")
     yield "One call", url("toolcall_change", call.pk)
     yield "Sessions", url("session_changelist")
     yield "Tokens", url("accesstoken_changelist")
     yield "New token", url("accesstoken_add")
+    # Last, to be close in time to the first release's searches.
+    yield from object_searches("12345")
+    yield from object_searches(BUSY_KEY)
 
 
-def measure(client: Client, label: str, url: str, repeats: int) -> dict[str, Any]:
-    seconds = []
-    for _ in range(1 + repeats):
-        with CaptureQueriesContext(connection) as queries:
-            started = time.perf_counter()
-            status = client.get(url).status_code
-            seconds.append(time.perf_counter() - started)
-        if status != 200:
-            sys.exit(f"{url} answered {status}.")
-    return {"label": label, "seconds": seconds, "queries": len(queries)}
+def measure(client: Client, url: str) -> tuple[float, int]:
+    """The seconds that it took, and the number of queries."""
+    with CaptureQueriesContext(connection) as queries:
+        started = time.perf_counter()
+        status = client.get(url).status_code
+        seconds = time.perf_counter() - started
+    if status != 200:
+        sys.exit(f"{url} answered {status}.")
+    return seconds, len(queries)
 
 
-def main(repeats: int) -> None:
+def main(*, released: bool) -> None:
     from django.contrib.auth.models import User
 
     populate(len(catalog_names()))
     client = Client()
     client.force_login(User.objects.create_superuser("admin"))
-    print(json.dumps([measure(client, label, url, repeats) for label, url in pages()]))
+    for _ in sys.stdin:
+        chosen = searches() if released else pages()
+        print(json.dumps({label: measure(client, url) for label, url in chosen}), flush=True)
 
 
 if __name__ == "__main__":
     django.setup()
-    main(int(sys.argv[1]))
+    main(released="released" in sys.argv)
