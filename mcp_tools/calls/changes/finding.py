@@ -10,8 +10,8 @@ from django.apps import apps
 from django.core.exceptions import ValidationError
 from django.db.models import Exists, F, OuterRef, Q, QuerySet, Value
 from django.db.models.expressions import RawSQL
-from django.db.models.functions import StrIndex
-from django.db.models.lookups import GreaterThan
+from django.db.models.functions import Least, StrIndex
+from django.db.models.lookups import Exact, GreaterThan
 
 from mcp_tools.calls.changes.data import find_model
 from mcp_tools.calls.secret_text import MASK
@@ -118,8 +118,10 @@ def _changes_to_named(term: str, calls: set[int] | None) -> Q:
         # The database cannot tell when many calls are of one object, unless it is given the list.
         listed = _values(touched, "object_pk", FEW)
         objects = objects.filter(object_pk__in=touched if listed is None else listed)
-    # The text is tested in every row, which is quicker without LIKE and OR.
-    has_text = Q(GreaterThan(StrIndex("search_text", Value(text)), 0))
+    # The text is tested in every row, which is quicker without LIKE and OR. Saying it twice makes
+    # PostgreSQL expect few matches, and so scan in parallel and not count on stopping early.
+    position = StrIndex("search_text", Value(text))
+    has_text = Q(GreaterThan(position, 0), Exact(Least(position, 1), 1))
     rows = {
         row
         for each in (has_text, has_id)
