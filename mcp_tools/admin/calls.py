@@ -1,4 +1,3 @@
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,13 +6,12 @@ from django.contrib.admin.views.main import PAGE_VAR, ChangeList
 from django.db.models import QuerySet
 from django.http import HttpRequest
 from django.utils.html import format_html, format_html_join
-from django.utils.safestring import mark_safe
 from django.utils.text import Truncator
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.admin.base import ReadOnlyAdmin
 from mcp_tools.admin.changes import present_changes, viewable_labels
-from mcp_tools.admin.formatting import badge, code_block, pretty, shown_time, time_column
+from mcp_tools.admin.formatting import badge, code_block, pretty, shown_time, time_column, tool_name
 from mcp_tools.admin.tool_lists import declared_tools
 from mcp_tools.calls.changes import finding
 from mcp_tools.calls.changes.log import changes_of, summaries
@@ -132,9 +130,7 @@ class ToolCallAdmin(ReadOnlyAdmin):
 
     @admin.display(description=_("tool"))
     def name(self, call: ToolCall) -> str:
-        # So that a long name wraps between its words.
-        words = re.split(r"(?<=[_:])", qualified(call.registry, call.tool))
-        return format_html_join(mark_safe("<wbr>"), "{}", ([word] for word in words))
+        return tool_name(qualified(call.registry, call.tool))
 
     @admin.display(description=_("outcome"))
     def result(self, call: ToolCall) -> str:

@@ -13,7 +13,7 @@ from django.utils.text import capfirst
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.admin.base import ReadOnlyAdmin
-from mcp_tools.admin.formatting import badge, shown_time, time_column
+from mcp_tools.admin.formatting import badge, shown_time, time_column, tool_name
 from mcp_tools.calls.secret_text import MASK
 from mcp_tools.models import StoredCall
 from mcp_tools.models.stored import Status
@@ -123,7 +123,7 @@ class StoredCallPages(ReadOnlyAdmin):
 
     @admin.display(description=_("tool"), ordering="tool")
     def name(self, call: StoredCall) -> str:
-        return call.label
+        return tool_name(call.label)
 
     @admin.display(description=_("user and client"), ordering="username")
     def caller_and_client(self, call: StoredCall) -> str:
