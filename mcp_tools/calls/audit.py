@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
@@ -20,7 +21,7 @@ from mcp_tools.calls.redaction import Redaction, SecretMap, bounded, storable
 from mcp_tools.calls.secret_text import mask_text
 from mcp_tools.calls.state import CallState
 from mcp_tools.conf import get_settings
-from mcp_tools.models import ToolCall, compiled, shared
+from mcp_tools.models import ToolCall, compiled, retries, shared
 from mcp_tools.models.audit import OPEN, Outcome
 from mcp_tools.models.base import is_in_a_test
 from mcp_tools.models.sqlite import write_without_waiting
@@ -131,7 +132,9 @@ class Record:
                 outcome = Outcome.CANCELLED
         if self.is_rehearsal:
             outcome = Outcome.REHEARSED
-        if self.row is None or self.row.outcome != outcome:
+        if self.row is None or not (
+            self.row.outcome == outcome or self._was_committed(self.row, detail, reference)
+        ):
             self.row = self._row(outcome, result, detail, reference)
             if self.is_stored and (self.is_admitted or self._has_room_for_refusal(self.row)):
                 self._store(self.row)
@@ -140,6 +143,11 @@ class Record:
         if outcome == Outcome.ASKED:
             self._question = threading.Lock()
         self._report(self.row)
+
+    def _was_committed(self, row: ToolCall, detail: str, reference: str) -> bool:
+        """The commit gave an error. If only its answer was lost, the call has its row already."""
+        detail = f"It was committed, but the client was told of an error. {detail}"
+        return retries.amend_if_stored(row, storable(self._redaction.scrub(detail)), reference)
 
     @property
     def is_asking(self) -> bool:
@@ -173,7 +181,7 @@ class Record:
     def _store(self, row: ToolCall) -> None:
         """It never raises. The call is over, and to fail it now would invite a second run."""
         if attempt := self._attempt(row):
-            store = partial(write_without_waiting, row, partial(history.add, attempt))
+            store = partial(_write, row, partial(history.add, attempt))
         else:
             store = partial(self._insert, row)
         if self._is_nested and not self._is_in_a_test and row.outcome == Outcome.CANCELLED:
@@ -185,13 +193,14 @@ class Record:
             history.sweep_now_and_then()
 
     def _insert(self, row: ToolCall) -> None:
+        if_missing = partial(retries.insert_if_missing, row)
         if not self._can_share or connections[self._database].in_atomic_block:
-            write_without_waiting(row, partial(compiled.insert, row))
+            _write(row, partial(compiled.insert, row), if_missing)
             return
         if not self._was_in_batch:
             shared.insert(row, self._database)
         if row.pk is None:
-            write_without_waiting(row, partial(shared.retry, row, self._database))
+            _write(row, if_missing)
 
     def _attempt(self, row: ToolCall) -> history.Attempt | None:
         """None for a row that stands by itself: a whole call in one round, or a rehearsal."""
@@ -257,6 +266,12 @@ class Record:
             row.duration_ms,
             extra={"mcp_call": {"call_id": self._answers.id, **fields}},
         )
+
+
+def _write(
+    row: ToolCall, write: Callable[[], None], again: Callable[[], None] | None = None
+) -> None:
+    write_without_waiting(row, partial(retries.reconnecting, write, again))
 
 
 def _is_reported() -> bool:

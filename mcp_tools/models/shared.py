@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from datetime import timedelta
 from functools import cache, partial
 from typing import Any, Generic, TypeVar, cast
 
@@ -26,7 +25,6 @@ M = TypeVar("M", bound=models.Model)
 MakeRow = Callable[[], ToolCall]
 
 PATIENCE = 0.25  # Seconds that a batch waits for the one before it.
-DRIFT = timedelta(seconds=1)  # How far apart two rows that are made for one call may say it began.
 
 
 class Batcher(Generic[T, R]):
@@ -103,7 +101,7 @@ def can_insert(request: Any, connection: Any) -> bool:
 
 
 def insert(row: ToolCall, alias: str) -> None:
-    """If the batch fails, the row still has no key, and should be given to retry()."""
+    """If the batch fails, the row still has no key, and is for retries.insert_if_missing()."""
     with suppress(Exception):
         _inserts(alias, _holds_connection(connections[alias])).run(lambda: row)
 
@@ -113,22 +111,6 @@ async def insert_async(make_row: MakeRow, alias: str) -> ToolCall | None:
     with suppress(Exception):
         return await _async_inserts(alias).run_async(make_row)
     return None
-
-
-def retry(row: ToolCall, alias: str) -> None:
-    """The row's batch failed. It may have lost its connection, before its commit or after."""
-    connection = connections[alias]
-    if not connection.is_usable():
-        connection.close()
-    stored = ToolCall.objects.using(alias).filter(
-        started_at__range=(row.started_at - DRIFT, row.started_at + DRIFT),  # It has an index.
-        call_id=row.call_id,
-        outcome=row.outcome,
-    )
-    if key := stored.values_list("pk", flat=True).first():
-        compiled.mark_saved(row, key, alias)
-    else:
-        compiled.insert(row)
 
 
 def _holds_connection(connection: Any) -> bool:

@@ -57,17 +57,29 @@ def writing(model: type[models.Model], patience: float = PATIENCE) -> AbstractCo
     return _atomic(connection, lambda: time.monotonic() > deadline)
 
 
+def around_one_write(connection: Any) -> AbstractContextManager[None]:
+    """A transaction, on any database, that waits for the lock as long as that write alone would."""
+    deadline = time.monotonic() + connection.settings_dict["OPTIONS"].get("timeout", 5)
+    return atomic(connection.alias, lambda: time.monotonic() > deadline)
+
+
 def write_without_waiting(row: models.Model, write: Callable[[], Any]) -> None:
     """Write now or, if a slow tool has the lock, as soon as it is free. Never raises."""
     try:
         with writing(type(row), patience=0):
             write()
     except Locked:
-        using = router.db_for_write(type(row))
-        _unwritten[using].append((row, write))
-        _backlog().submit(_write_backlog, using)
+        write_later(row, write)
     except Exception:
         logger.exception("Could not write the row %r.", row)
+
+
+def write_later(row: models.Model, write: Callable[[], Any]) -> None:
+    """After the writes that are waiting for the lock."""
+    using = router.db_for_write(type(row))
+    if connections[using].vendor == "sqlite":
+        _unwritten[using].append((row, write))
+        _backlog().submit(_write_backlog, using)
 
 
 def wait_for_backlog() -> None:

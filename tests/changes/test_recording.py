@@ -1,19 +1,21 @@
 import json
 import logging
 import threading
+from contextlib import suppress
 
 import pytest
 from asgiref.sync import sync_to_async
 from django.core.cache import caches
 from django.core.management import call_command
-from django.db import DataError, connection, connections, transaction
+from django.db import DataError, OperationalError, connection, connections, transaction
 from django.db.models import F
 from django.db.models.signals import post_save
 from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
 from pydantic import SecretStr
 
 from mcp_tools import Context, Hint, ToolError
-from mcp_tools.calls.changes import recorder
+from mcp_tools.calls.changes import recorder, storing
 from mcp_tools.calls.changes.data import as_lines
 from mcp_tools.calls.changes.log import changes_of
 from mcp_tools.calls.changes.recorder import Recorder
@@ -193,18 +195,18 @@ def test_a_table_that_cannot_be_read_fails_no_call(transactional_db, run, shelf,
     assert any(record.levelno == logging.WARNING for record in caplog.records)
 
 
-def test_changes_that_cannot_be_stored_fail_no_call(registry, mcp, shelf, monkeypatch):
+@pytest.mark.parametrize("atomic", [True, False])
+def test_changes_that_cannot_be_stored_fail_no_call(registry, mcp, shelf, monkeypatch, atomic):
     monkeypatch.setattr(Change._meta, "db_table", "not_migrated_yet")
-    registry.tool(lambda: rename(), name="rename")
+    registry.tool(lambda: rename(), name="rename", atomic=atomic)
     assert not mcp.call_tool("rename").is_error
     assert (Shelf.objects.get().name, ToolCall.objects.get().outcome) == ("Coffee", "ok")
+    assert ToolCall.objects.get().detail == "Its changes could not be recorded."
 
 
 @on_postgres
 @committing
-@pytest.mark.parametrize(
-    ("one_row", "failing"), [(True, 0), (True, 1), (False, 0), (False, 1), (False, 2)]
-)
+@pytest.mark.parametrize(("one_row", "failing"), [(True, 1), (False, 0), (False, 1), (False, 2)])
 def test_a_query_of_recordings_that_times_out_fails_no_call(run, shelf, one_row, failing):
     rows = Shelf.objects.filter(pk=shelf.pk) if one_row else Shelf.objects.all()
     seen = []
@@ -223,6 +225,109 @@ def test_a_query_of_recordings_that_times_out_fails_no_call(run, shelf, one_row,
     with connection.execute_wrapper(slow):
         run(restock)
     assert len(seen) > failing and Shelf.objects.get().stock == 5
+
+
+@on_postgres
+@committing
+@pytest.mark.parametrize("one_row", [True, False])
+@pytest.mark.parametrize("atomic", [True, False])
+@pytest.mark.parametrize("ending", ["timeout", "cancel"])
+def test_a_wait_for_a_locked_row_ends_as_it_would_unrecorded(run, shelf, one_row, atomic, ending):
+    rows = Shelf.objects.filter(pk=shelf.pk) if one_row else Shelf.objects.all()
+    has_locked, may_end, statements = threading.Event(), threading.Event(), []
+
+    def hold():
+        with transaction.atomic(), connection.cursor() as cursor:
+            Shelf.objects.select_for_update().get()
+            has_locked.set()
+            while ending == "cancel" and not cursor.rowcount > 0:
+                cursor.execute("SELECT pg_cancel_backend(pid) FROM pg_locks WHERE NOT granted")
+            may_end.wait()
+
+    def note(execute, statement, *rest):
+        statements.append(statement)
+        return execute(statement, *rest)
+
+    other = threading.Thread(target=in_thread, args=[hold])
+    other.start()
+    has_locked.wait()
+    sql("SET lock_timeout = 50" if ending == "timeout" else "SET lock_timeout = 20000")
+    try:
+        with connection.execute_wrapper(note):
+            assert run(lambda: rows.update(name="Mine"), atomic=atomic, fails=True) == NOTHING
+    finally:
+        may_end.set()
+        other.join()
+        sql("RESET lock_timeout")
+    assert sum('"doubled"' in each for each in statements) == 1
+    assert not any(each.startswith("UPDATE") and "RETURNING" not in each for each in statements)
+
+
+@on_postgres
+@committing
+def test_without_a_transaction_no_one_elses_write_is_recorded(run, shelf):
+    def interfere():
+        sql("SET lock_timeout = 20")
+        with suppress(OperationalError):
+            Shelf.objects.update(stock=F("stock") + 100)
+
+    def between_the_reads(execute, statement, *rest):
+        if statement.startswith('UPDATE "changes_shelf"'):
+            in_thread(interfere)
+        return execute(statement, *rest)
+
+    with connection.execute_wrapper(between_the_reads):
+        changes = run(lambda: Shelf.objects.update(stock=F("stock") + 1), atomic=False)
+    assert as_lines(changes)[1] == "  stock: 3 → 4"
+
+
+def break_the_connection():
+    with connection.connection.cursor() as cursor, suppress(connection.Database.Error):
+        cursor.execute("SELECT pg_terminate_backend(pg_backend_pid())")
+
+
+@on_postgres
+@committing
+@pytest.mark.parametrize("before", ["mcp_tools_toolcall", "mcp_tools_change"])
+def test_a_call_and_its_changes_outlast_a_broken_connection(run, shelf, before):
+    broken = []
+
+    def break_once(execute, statement, *rest):
+        if statement.startswith(f'INSERT INTO "{before}"') and not broken:
+            broken.append(break_the_connection())
+        return execute(statement, *rest)
+
+    with connection.execute_wrapper(break_once):
+        changes = run(lambda: rename(), atomic=False)
+    assert broken and as_lines(changes)[1:] == ['  name: "Tea" → "Coffee"']
+
+
+@on_postgres
+@committing
+def test_a_commit_whose_answer_is_lost_leaves_one_row(run, shelf, monkeypatch):
+    def commit_and_break():
+        monkeypatch.undo()
+        connection.commit()
+        break_the_connection()
+        raise OperationalError("server closed the connection unexpectedly")
+
+    def tool() -> int:
+        monkeypatch.setattr(connections["default"], "commit", commit_and_break)
+        return rename()
+
+    assert run(tool, fails=True)["rows"][0]["name"] == "Coffee"
+    call = ToolCall.objects.get()
+    assert call.outcome == "ok" and call.detail.startswith("It was committed, but")
+
+
+@committing
+def test_changes_are_stored_from_a_thread_that_has_not_connected(shelf):
+    call = ToolCall.objects.create(started_at=timezone.now(), duration_ms=1)
+    with Recorder() as recording:
+        rename()
+    changes = recording.changes()
+    in_thread(lambda: storing.store(call, changes))
+    assert changes_of(call) == changes
 
 
 @on_postgres

@@ -71,11 +71,6 @@ class Statement:
         return False
 
     @property
-    def assigned(self) -> list[Any]:
-        """The fields that an UPDATE sets."""
-        return [field for field, _, _ in self._query.values]
-
-    @property
     def objects(self) -> list[Any]:
         """Those of an INSERT."""
         return list(self._query.objs)

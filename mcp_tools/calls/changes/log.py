@@ -13,7 +13,7 @@ from mcp_tools.calls.changes import storing, watching
 from mcp_tools.calls.changes.containment import harmless
 from mcp_tools.calls.changes.data import Changes, RowChange, Unlisted, summary
 from mcp_tools.calls.changes.recorder import Recorder
-from mcp_tools.models import ToolCall, compiled, sqlite
+from mcp_tools.models import ToolCall, compiled, retries, sqlite
 from mcp_tools.models.changes import Action, Change
 from mcp_tools.threads import pool
 
@@ -60,7 +60,7 @@ class ChangeLog:
             elif call.pk is None:
                 is_stored = storing.insert_together(call, self._all)
             if not is_stored:
-                with harmless(f"the changes of {call}"):
+                with harmless(f"the changes of {call}", partial(storing.mark_as_lost, call)):
                     storing.store(call, self._all.changes())
         self._saved, self._since_saving = call, self._new_recorder()
         if self._recording:
@@ -111,13 +111,20 @@ def summaries(calls: Iterable[ToolCall]) -> dict[int, str]:
 
 
 def _store_when_free(call: ToolCall, recorder: Recorder) -> None:
-    is_first_try = True
-
-    def write() -> None:
-        nonlocal is_first_try
-        if is_first_try and call.pk is None:  # The call's own row is waiting. Queue behind it.
-            is_first_try = False
-            raise sqlite.Locked
+    def store() -> None:
         storing.store(call, recorder.changes())
 
-    sqlite.write_without_waiting(call, write)
+    def store_again() -> None:
+        if call.changes.exists():  # They may be these, or some of them, or an earlier round's.
+            storing.mark_as_lost(call)
+        else:
+            store()
+
+    def write() -> None:
+        with harmless(f"the changes of {call}", partial(storing.mark_as_lost, call)):
+            retries.reconnecting(store, store_again)
+
+    if call.pk is None:  # The call's own row is waiting, or was lost.
+        sqlite.write_later(call, write)
+    else:
+        sqlite.write_without_waiting(call, write)

@@ -87,16 +87,15 @@ class Recorder:
         table = table_of(statement.model)
         if not table.is_recorded:
             return execute(sql, params, many, context)
-        write = None
+        write = writes.Write(statement, 0)
         with harmless(f"the rows of {table.label}"):
-            write = writes.begin(statement, self._room())
-        write = write or writes.Write(statement, 0)
-        result = write.run(execute, sql, params, many, context)
+            write = writes.plan(statement, self._room())
+        result, effects = write.perform(execute, sql, params, many, context)
         if write.count:
             layer = self._ledger(connection).current()
             count_instead = partial(layer.count, table.label, write.count)
             with harmless(f"the rows of {table.label}", count_instead):
-                for effect in write.effects():
+                for effect in effects:
                     self._note(effect, connection, layer)
         return result
 

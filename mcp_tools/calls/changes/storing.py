@@ -4,7 +4,6 @@ In plain SQL, as bulk_create() is slower, and any error in it dooms the transact
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -12,13 +11,15 @@ from typing import Any
 from django.db import connections, router
 
 from mcp_tools.calls.changes import watching
-from mcp_tools.calls.changes.containment import contained
+from mcp_tools.calls.changes.containment import contained, harmless
 from mcp_tools.calls.changes.data import Changes, RowChange
 from mcp_tools.calls.changes.internals import Sql
 from mcp_tools.calls.changes.recorder import Recorder
 from mcp_tools.models import ToolCall, compiled
 from mcp_tools.models.changes import MAX_SEARCH_TEXT, Action, Change
 from mcp_tools.models.search import search_form
+
+LOST = "Its changes could not be recorded."
 
 _COLUMNS = [
     "action",
@@ -47,6 +48,17 @@ def store(call: ToolCall, changes: Changes) -> None:
             cursor.execute(sql, list(chain(*batch)))
 
 
+def mark_as_lost(call: ToolCall) -> None:
+    """Or its page would say that it changed nothing."""
+    connection = connections[router.db_for_write(ToolCall)]
+    table, quote = ToolCall._meta.db_table, connection.ops.quote_name
+    call.detail = f"{LOST} {call.detail}".strip()
+    sql = f"UPDATE {quote(table)} SET {quote('detail')} = %s WHERE {quote('id')} = %s"
+    with harmless(f"the loss of the changes of {call}"), watching.only():
+        with contained(connection), connection.cursor() as cursor:
+            cursor.execute(sql, [call.detail, call.pk])
+
+
 def insert_together(call: ToolCall, recorder: Recorder) -> bool:
     """Insert a call, and on PostgreSQL its changes in the same statement. Says if it did both."""
     connection = connections[router.db_for_write(ToolCall)]
@@ -57,7 +69,7 @@ def insert_together(call: ToolCall, recorder: Recorder) -> bool:
         nonlocal has_both
         # A receiver of the call's signals may run queries too.
         if connection.vendor == "postgresql" and str(sql).startswith(own_insert):
-            with suppress(Exception):  # Then each is tried alone.
+            with harmless("the changes of a call along with it"):
                 if rows := _values(recorder.changes(), connection):
                     with contained(connection, is_last=True):
                         result = execute(*_with_changes(sql, params, rows, connection), *rest)

@@ -92,13 +92,13 @@ class Table:
         return self._columns[connection.alias]
 
     def read(self, connection: Any, source: Sql, limit: int, *, lock: bool = False) -> Rows:
-        """With `lock`, no one can change the rows between this and the write that follows."""
+        """With `lock`, in a transaction, no one can change the rows before the write does."""
         columns, features = self.columns(connection), connection.features
         sql = f"SELECT {columns.sql} FROM {source[0]}"
         end = connection.ops.limit_offset_sql(0, limit)
-        if lock and features.has_select_for_update and not connection.autocommit:
+        if lock and features.has_select_for_update:
             end += " " + connection.ops.for_update_sql(no_key=features.has_select_for_no_key_update)
-        with contained(connection), connection.cursor() as cursor:
+        with contained(connection, locks=lock), connection.cursor() as cursor:
             cursor.execute(f"{sql} {end}", columns.params + source[1])
             return self.as_rows(cursor.fetchall(), connection)
 

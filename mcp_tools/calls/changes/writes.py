@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from django.db import DatabaseError, ProgrammingError
+from django.db import IntegrityError, InterfaceError, OperationalError
 
-from mcp_tools.calls.changes.containment import contained
+from mcp_tools.calls.changes.containment import ForTheTool, contained, harmless
 from mcp_tools.calls.changes.internals import Sql, Statement, peek
 from mcp_tools.calls.changes.returning import with_both_states
 from mcp_tools.calls.changes.tables import Key, Rows, Table, table_of
+from mcp_tools.models import sqlite
 
 # Asked twice, such a condition gives different rows.
 _VOLATILE = re.compile(r"\bRAND(OM)?\(|\bSKIP LOCKED\b")
@@ -25,14 +27,27 @@ class Effect:
 
 
 class Write:
-    """It is made just before the statement runs. This one reads nothing, and only counts."""
+    """Runs a statement between its reads. This one reads nothing, and only counts."""
 
     count = 0  # Of the rows that it wrote, once it has run.
+    locks = False  # Whether read_before() locks the rows, which takes a transaction.
 
     def __init__(self, statement: Statement, limit: int) -> None:
         self.statement, self.connection, self.limit = statement, statement.connection, limit
         self.table = table_of(statement.model)
-        self.before = self.read_before()
+
+    def perform(self, execute: Callable[..., Any], *query: Any) -> tuple[Any, list[Effect]]:
+        """The statement's result and its effects. Rows that cannot be read are counted."""
+        subject, has_read, effects = f"the rows of {self.table.label}", False, None
+        is_alone = self.locks and self.connection.get_autocommit()
+        with sqlite.around_one_write(self.connection) if is_alone else nullcontext():
+            with harmless(subject):
+                self.before, has_read = self.read_before(), True
+            result = self.run(execute, *query)
+            if has_read and self.count:
+                with harmless(subject):
+                    effects = list(self.effects())
+        return result, effects or [Effect(self.table, {}, {}, self.count)]
 
     def run(self, execute: Callable[..., Any], sql: Any, params: Any, *rest: Any) -> Any:
         result, cursor = execute(sql, params, *rest), self.statement.cursor
@@ -44,22 +59,18 @@ class Write:
         return {}
 
     def effects(self) -> Iterator[Effect]:
-        yield Effect(self.table, {}, {}, self.count)
+        return iter(())
 
 
 class Update(Write):
+    locks = True
+
     def read_before(self) -> Rows:
         return self.table.read(self.connection, self.statement.source(), self.limit, lock=True)
 
     def effects(self) -> Iterator[Effect]:
         after = self.table.get(self.connection, list(self.before), lock=True)
         before = {key: self.before[key] for key in after}
-        if self.connection.autocommit:
-            # Nothing was locked, so a difference in any other column is someone else's work.
-            assigned = self.statement.assigned
-            others = [f.attname for f in self.table.fields if not (f in assigned or f.generated)]
-            for key, values in before.items():
-                values.update({name: after[key][name] for name in others})
         # A row whose primary key was changed cannot be found again, and so is counted.
         yield Effect(self.table, before, after, max(0, self.count - len(after)))
 
@@ -67,42 +78,36 @@ class Update(Write):
 class ReturningUpdate(Write):
     """One that needs no reads, since `query` does the statement's work and gives both states."""
 
-    error: DatabaseError | None = None  # Set if `query` failed, and the statement ran instead.
+    has_returned = False
 
     def __init__(self, statement: Statement, query: Sql) -> None:
         super().__init__(statement, 1)
         self.query = query
 
     def run(self, execute: Callable[..., Any], sql: Any, params: Any, *rest: Any) -> Any:
-        try:
-            with contained(self.connection):
-                result = execute(*self.query, *rest)
-        except DatabaseError as error:
-            # With no savepoint, the statement may have been committed before the connection broke.
-            if self.connection.autocommit and not isinstance(error, ProgrammingError):
-                raise
-            self.table.can_return.pop(self.connection.alias, None)  # The table may have changed.
-            self.error = error
-        else:
-            self.count = self.statement.cursor.rowcount
+        with harmless(f"the rows of {self.table.label}"):
+            try:
+                with contained(self.connection):
+                    result = execute(*self.query, *rest)
+            except (IntegrityError, OperationalError, InterfaceError) as error:
+                raise ForTheTool(error) from None  # Nothing that was added causes these.
+            self.count, self.has_returned = self.statement.cursor.rowcount, True
             return result
-        # Only the tool's own statement may fail the tool.
+        self.table.can_return.pop(self.connection.alias, None)  # The table may have changed.
         return super().run(execute, sql, params, *rest)
 
     def effects(self) -> Iterator[Effect]:
-        if self.error:
-            raise self.error
-        rows = self.statement.cursor.fetchall()
+        rows = self.statement.cursor.fetchall() if self.has_returned else []
         width = len(self.table.fields)
         before = self.table.as_rows([row[:width] for row in rows], self.connection)
         after = self.table.as_rows([row[width:] for row in rows], self.connection)
-        if len(rows) == 1 and before.keys() == after.keys():
+        if len(rows) == 1 and before.keys() == after.keys():  # Unless its primary key was changed.
             yield Effect(self.table, before, after)
-        else:  # As when its primary key was changed.
-            yield from super().effects()
 
 
 class Delete(Write):
+    locks = True
+
     def read_before(self) -> Rows:
         rows = self.table.read(self.connection, self.statement.source(), self.limit, lock=True)
         self.dependents: list[Effect] = []
@@ -174,7 +179,7 @@ class Insert(Write):
         return rows
 
 
-def begin(statement: Statement, limit: int) -> Write:
+def plan(statement: Statement, limit: int) -> Write:
     """At most `limit` rows are read, apart from those that the database cascades to."""
     if not limit:
         return Write(statement, limit)
