@@ -201,7 +201,9 @@ def test_changes_that_cannot_be_stored_fail_no_call(registry, mcp, shelf, monkey
     registry.tool(lambda: rename(), name="rename", atomic=atomic)
     assert not mcp.call_tool("rename").is_error
     assert (Shelf.objects.get().name, ToolCall.objects.get().outcome) == ("Coffee", "ok")
-    assert ToolCall.objects.get().detail == "Its changes could not be recorded."
+    monkeypatch.undo()
+    call = ToolCall.objects.get()
+    assert call.detail == "Its changes could not be recorded." and not changes_of(call)["complete"]
 
 
 @on_postgres

@@ -45,11 +45,9 @@ def contained(connection: Any, *, locks: bool = False, is_last: bool = False) ->
     if connection.get_autocommit():
         yield
         return
+    is_fragile = connection.vendor == "postgresql"  # Any error would end its transaction.
     try:
-        # On PostgreSQL any error would end the transaction.
-        with (
-            _savepoint(connection, is_last) if connection.vendor == "postgresql" else nullcontext()
-        ):
+        with _savepoint(connection, is_last) if is_fragile else nullcontext():
             yield
     except DatabaseError as error:
         if _ends_the_call(error, connection) or (locks and _is_lock_timeout(error)):

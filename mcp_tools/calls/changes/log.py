@@ -97,6 +97,8 @@ def changes_of(call: Any) -> Changes:
                 fields=each.fields,
             )
         )
+    if call.detail.startswith(storing.LOST):
+        unlisted.append({"model": "", "count": None})
     return {"rows": rows, "unlisted": unlisted, "complete": not unlisted}
 
 

@@ -42,8 +42,9 @@ def with_both_states(statement: Statement, table: Table) -> Sql | None:
 
 
 def _is_plain(table: Table, connection: Any) -> bool:
-    if connection.alias not in table.can_return:
+    is_plain = table.can_return.get(connection.alias)
+    if is_plain is None:
         with contained(connection), connection.connection.cursor() as cursor:
             cursor.execute(_IS_PLAIN, [connection.ops.quote_name(table.model._meta.db_table)])
-            (table.can_return[connection.alias],) = cursor.fetchone()
-    return table.can_return[connection.alias]
+            is_plain = table.can_return[connection.alias] = bool(cursor.fetchone()[0])
+    return is_plain

@@ -44,8 +44,7 @@ def store(call: ToolCall, changes: Changes) -> None:
     for start in range(0, len(rows), _BATCH_SIZE):
         batch = rows[start : start + _BATCH_SIZE]
         sql = insert + ", ".join([f"(%s, {_MARKS})"] * len(batch))
-        with watching.only(), contained(connection), connection.cursor() as cursor:
-            cursor.execute(sql, list(chain(*batch)))
+        _execute(connection, sql, list(chain(*batch)))
 
 
 def mark_as_lost(call: ToolCall) -> None:
@@ -54,9 +53,8 @@ def mark_as_lost(call: ToolCall) -> None:
     table, quote = ToolCall._meta.db_table, connection.ops.quote_name
     call.detail = f"{LOST} {call.detail}".strip()
     sql = f"UPDATE {quote(table)} SET {quote('detail')} = %s WHERE {quote('id')} = %s"
-    with harmless(f"the loss of the changes of {call}"), watching.only():
-        with contained(connection), connection.cursor() as cursor:
-            cursor.execute(sql, [call.detail, call.pk])
+    with harmless(f"the loss of the changes of {call}"):
+        _execute(connection, sql, [call.detail, call.pk])
 
 
 def insert_together(call: ToolCall, recorder: Recorder) -> bool:
@@ -80,6 +78,11 @@ def insert_together(call: ToolCall, recorder: Recorder) -> bool:
     with watching.only(add_changes):
         compiled.insert(call)
     return has_both
+
+
+def _execute(connection: Any, sql: str, params: list[Any]) -> None:
+    with watching.only(), contained(connection), connection.cursor() as cursor:
+        cursor.execute(sql, params)
 
 
 def _with_changes(sql: str, params: Any, rows: list[list[Any]], connection: Any) -> Sql:
