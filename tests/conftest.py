@@ -1,8 +1,12 @@
 import gc
 import threading
+from unittest import mock
 
 import pytest
+from django.contrib.auth.models import Permission
+from django.contrib.contenttypes.models import ContentType
 from django.core.cache import cache
+from django.db import connection, transaction
 from django.db.backends.signals import connection_created
 from django.dispatch import receiver
 
@@ -26,6 +30,25 @@ def _poll_without_locks(connection, **kwargs):
 
 def pytest_collection_finish():
     gc.freeze()  # All that has been imported is here to stay, so the collector need not visit it.
+
+
+@pytest.fixture(scope="session")
+def django_db_setup(django_db_setup, django_db_blocker):
+    """After a flush, put the permissions back from a copy. Django would work them out again."""
+    with django_db_blocker.unblock():
+        copies = {model: list(model.objects.values_list()) for model in (ContentType, Permission)}
+
+    def restore(*arguments):
+        ContentType.objects.clear_cache()
+        with transaction.atomic(), connection.cursor() as cursor:
+            for model, rows in copies.items():
+                columns = ", ".join(field.column for field in model._meta.fields)
+                marks = ", ".join("%s" for _ in model._meta.fields)
+                insert = f"INSERT INTO {model._meta.db_table} ({columns}) VALUES ({marks})"
+                cursor.executemany(insert, rows)
+
+    with mock.patch("django.core.management.commands.flush.emit_post_migrate_signal", restore):
+        yield
 
 
 @pytest.fixture(autouse=True)
