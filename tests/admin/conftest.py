@@ -1,6 +1,7 @@
 import pytest
 from django.urls import reverse
 
+from mcp_tools.admin.tool_lists import add_missing_rows
 from mcp_tools.models import ToolSetting
 from tests.site.desk.models import Member
 
@@ -8,8 +9,7 @@ from tests.site.desk.models import Member
 @pytest.fixture
 def browser(client, boss):
     client.force_login(boss)
-    # Opening the list gives each tool its row. Drawing them all would only take time.
-    client.get(url("toolsetting_changelist"), {"q": "no-such-tool"})
+    add_missing_rows()  # As opening the list of tools does.
     return client
 
 

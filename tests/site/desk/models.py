@@ -10,7 +10,8 @@ class Members(BaseUserManager):
         member = self.model(email=f"{name}@example.com", **fields)
         member.set_password(name)
         member.save()
-        member.user_permissions.set(Permission.objects.filter(codename__in=codenames))
+        if codenames:
+            member.user_permissions.set(Permission.objects.filter(codename__in=codenames))
         return member
 
 
