@@ -52,8 +52,17 @@ class Agent:
 
 @pytest.fixture(scope="module")
 def server(sites):
-    with sites(MCP_TOOLS=AUTHENTICATORS) as site:
+    # With no periodic recheck and no keep-alives, a stream that is not ended at once times out.
+    waits = ["mcp_tools.server.streams.RECHECK_INTERVAL", "mcp_tools.http.responder.SILENCE"]
+    with sites(MCP_TOOLS=AUTHENTICATORS, CONSTANTS=dict.fromkeys(waits, 3600)) as site:
         yield site.serve()
+
+
+def assert_still_hears(server, stream):
+    for switch in ("disable", "enable"):
+        server.site.manage("mcp", switch, "add_numbers")
+        assert next(stream)["method"] == "notifications/tools/list_changed"
+    stream.close()
 
 
 @pytest.mark.parametrize("atomic", [False, True])
@@ -88,11 +97,8 @@ def test_a_withdrawal_in_another_process_ends_that_clients_streams_only(server, 
     stream = agent.holding(tokens).on(revision).listen()
     kept = other.holding(other.sign_in()).on(revision).listen()
     agent.withdraw()
-    # The periodic recheck would end it too, but only after this change had been relayed.
-    server.site.manage("mcp", "disable" if revision == SESSION else "enable", "meet_sync")
-    assert next(kept)["method"] == "notifications/tools/list_changed"
     assert not any("method" in message for message in stream)
-    kept.close()
+    assert_still_hears(server, kept)
 
 
 def revoke(agent, tokens):
@@ -129,11 +135,8 @@ def test_every_other_end_of_a_token_ends_its_streams_at_once(server, end):
     kept, tokens = other.holding(other.sign_in()).listen(), agent.sign_in()
     streams = [agent.holding(tokens).on(revision).listen() for revision in (SESSION, STATELESS)]
     end(agent, tokens)
-    for switch in ("disable", "enable"):
-        server.site.manage("mcp", switch, "add_numbers")
-    assert next(kept)["method"] == "notifications/tools/list_changed"
     assert not any("method" in message for stream in streams for message in stream)
-    kept.close()
+    assert_still_hears(server, kept)
 
 
 def test_revoking_one_sign_in_leaves_the_sessions_and_streams_of_another(server):
@@ -141,10 +144,8 @@ def test_revoking_one_sign_in_leaves_the_sessions_and_streams_of_another(server)
     session = agent.holding(agent.sign_in()).on(SESSION)
     stream = session.listen()
     revoke(agent, agent.sign_in())
-    for switch in ("disable", "enable"):
-        server.site.manage("mcp", switch, "add_numbers")
-    assert session.tools() and next(stream)["method"] == "notifications/tools/list_changed"
-    stream.close()
+    assert_still_hears(server, stream)
+    assert session.tools()
 
 
 @pytest.mark.parametrize("meanwhile, commits", [("refresh", True), ("withdraw", False)])
