@@ -5,7 +5,6 @@ import json
 import os
 import socket
 import subprocess
-import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -97,7 +96,7 @@ def test_killing_a_worker_loses_no_acknowledged_write(sites):
 @pytest.mark.parametrize("program", ["uvicorn", "daphne"])
 def test_sigterm_ends_streams_and_calls_and_leaves_nothing_half_done(sites, program, entry):
     with sites(MCP_TOOLS=UNLIMITED) as site:
-        server, gate = site.serve(program, entry, fork=False), site.gate()
+        server, gate = site.serve(program, entry), site.gate()
         client = server.client()
         session = client.on(SESSION)
         streams = [client.listen(), session.listen(), session.start("name_note")]
@@ -218,8 +217,8 @@ def test_a_command_does_not_exit_ahead_of_its_audit_row(sites):
         gate = site.gate()
         pool.submit(site.serve().client().text, "write_then_hold", gate=gate.name)
         gate.reached()
-        call = [sys.executable, "-u", "-m", "django", "mcp", "call", "add_numbers", '{"a": 9182}']
-        with subprocess.Popen(call, env=site.env, stdout=subprocess.PIPE) as command:
+        call = ["-m", "django", "mcp", "call", "add_numbers", '{"a": 9182}']
+        with site.start(*call, stdout=subprocess.PIPE) as command:
             assert command.stdout.readline() == b"9183\n"
             gate.open()
         assert site.outcomes("9182") == ["ok"]

@@ -84,7 +84,7 @@ def test_under_wsgi_a_sync_tool_has_no_event_loop_and_can_still_be_cancelled(sit
 
 def test_a_worker_that_has_served_its_share_ends_its_streams_and_finishes_its_calls(sites, entry):
     with sites() as site:
-        server = site.serve(entry=entry, options="--limit-max-requests 3", fork=False)
+        server = site.serve(entry=entry, options="--limit-max-requests 3")
         client, gate = server.client(), site.gate()
         streams = [client.listen(), client.on(SESSION).listen()]
         running = client.start("hold_sync", gate=gate.name)

@@ -10,10 +10,11 @@ import mcp
 import pytest
 from mcp_types import ElicitResult
 
+from tests.support.forks import libraries
 from tests.support.http import MIDDLE, OLDEST, REVISIONS, SESSION, STATELESS, Client, text_of
 from tests.support.sites import FAULTS, eventually
 
-COMMAND = ["-u", "-m", "django", "mcp", "serve", "--user", "boss@example.com"]
+COMMAND = ["-m", "django", "mcp", "serve", "--user", "boss@example.com"]
 
 
 @pytest.fixture(scope="module")
@@ -50,8 +51,9 @@ class Pipe:
 def serving(site, revision, *options):
     with (
         (site.folder / "stderr").open("w") as log,
-        subprocess.Popen(
-            [sys.executable, *COMMAND, *options],
+        # Not site.start(), as what the apps print while they load must go elsewhere too.
+        libraries().fork(
+            [*COMMAND, *options],
             env=site.env,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -84,7 +86,9 @@ def test_the_official_client_calls_is_asked_and_sees_progress(site, mode, revisi
         steps.append(progress)
 
     async def drive():
-        server = mcp.StdioServerParameters(command=sys.executable, args=COMMAND, env=site.env)
+        server = mcp.StdioServerParameters(
+            command=sys.executable, args=["-u", *COMMAND], env=site.env
+        )
         transport = mcp.stdio_client(server, sys.__stderr__)
         async with mcp.Client(transport, mode=mode, elicitation_callback=answer) as client:
             caller = json.loads(text_of(await client.call_tool("describe_caller")))

@@ -4,7 +4,6 @@ import os
 import secrets
 import signal
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -76,8 +75,7 @@ def fall_silent(site):
 
 @contextmanager
 def process(site, *arguments, **pipes):
-    command = [sys.executable, *arguments]
-    with subprocess.Popen(command, env=site.env, start_new_session=True, **pipes) as started:
+    with site.start(*arguments, **pipes) as started:
         try:
             yield started
         finally:
@@ -107,8 +105,8 @@ def test_after_a_kill_a_transaction_takes_effect_once_and_any_other_call_fails(s
 
 def test_stdio_waits_for_its_calls_until_it_is_terminated(site):
     gate, pipes = site.gate(), dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    command = [sys.executable, "-m", "django", "mcp", "serve", "--user", "boss@example.com"]
-    with subprocess.Popen(command, env=site.env, **pipes) as server:
+    command = ["-m", "django", "mcp", "serve", "--user", "boss@example.com"]
+    with site.start(*command, **pipes) as server:
         try:
             pipe = Pipe(server, STATELESS)
             pipe.start("loose_job", gate=gate.name)

@@ -126,7 +126,7 @@ def test_a_slow_tool_may_close_its_own_callers_account(sites):
 
 def test_a_call_stopped_at_shutdown_has_its_row(sites):
     with sites(**FAULTS) as site, ThreadPoolExecutor(1) as pool:
-        server, gate = site.serve(fork=False), site.gate()
+        server, gate = site.serve(), site.gate()
         call = pool.submit(lambda: server.client().start("hold_for_long", gate=gate.name).final)
         gate.reached()
         server.process.terminate()

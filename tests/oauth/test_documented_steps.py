@@ -15,7 +15,7 @@ from django.urls import include, path
 from mcp_tools.oauth import keep_opener
 from tests.live.test_oauth import Person, sign_in_with_the_sdk
 from tests.support.docs import block_of, blocks_of
-from tests.support.forks import Fork, run_python
+from tests.support.forks import libraries, run_python
 from tests.support.services import free_port, wait_for_port
 from tests.support.sites import migrating
 
@@ -85,7 +85,8 @@ def serving(folders, page, before=None, comment="", seed=""):
     run("manage.py", "shell", "-c", SEED + seed)
     port, log = free_port(), folder / "log"
     command = ["manage.py", "runserver", "--noreload", f"127.0.0.1:{port}"]
-    server = Fork(command, cwd=folder, env=ENV, stdout=log, stderr=log)
+    with log.open("a") as output:
+        server = libraries().fork(command, cwd=folder, env=ENV, stdout=output, stderr=output)
     try:
         assert wait_for_port(port, server)
         yield f"http://127.0.0.1:{port}"

@@ -1,60 +1,188 @@
-"""Python processes that start sooner, as forks of one that has imported the libraries.
+"""Python processes that start sooner, as forks of a parent that has done their imports already.
 
-Forks have the same hash seed, and end without the interpreter's own clean-up. A test that depends
-on either, or on what has not been imported yet, needs `subprocess`.
+A fork has its own session, streams and environment, and exits as any interpreter does. It has its
+parent's hash seed, and its output is unbuffered. A test that depends on either, or on what has not
+been imported yet, needs `subprocess`.
 """
 
-import multiprocessing
+import atexit
+import functools
+import gc
+import json
 import os
 import runpy
+import select
+import signal
+import socket
+import subprocess
 import sys
 import tempfile
+import threading
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([__name__, "tests.support.libraries"])
+ROOT = Path(__file__).resolve().parents[2]
 
 
-class Fork(_context.Process):
-    """Runs `python ARGUMENTS` in a session of its own. Its methods are named as Popen's are."""
+class Parent:
+    """Runs a module that makes its imports and then calls `wait_to_be_forked`."""
 
-    def __init__(self, arguments, *, env, stdout, stderr, cwd="."):
-        files = {1: stdout, 2: stderr}
-        super().__init__(target=_become, args=(arguments, dict(env), cwd, files), daemon=True)
-        self.start()
+    def __init__(self, start, module, **options):
+        self._requests, theirs = socket.socketpair()
+        with theirs:
+            self._process = start(["-m", module], stdin=theirs, cwd=ROOT, **options)
+
+    def close(self):
+        self._requests.close()
+        self._process.wait()
+
+    def fork(self, arguments, *, env, cwd=".", stdin=None, stdout=None, stderr=None, text=False):
+        """As `Popen([python, *arguments], ...)`."""
+        with ExitStack() as stack:
+            streams, pipes = [], [None, None, None]
+            for number, stream in enumerate([stdin, stdout, stderr]):
+                if stream == subprocess.PIPE:
+                    pipes[number], stream = _pipe(is_input=number == 0, text=text)
+                    stack.enter_context(stream)
+                streams.append(stream.fileno() if stream else number)
+            line, theirs = socket.socketpair()
+            with theirs:
+                socket.send_fds(self._requests, [b"."], [theirs.fileno(), *streams])
+        line.sendall(json.dumps([arguments, dict(env), os.path.abspath(cwd)]).encode() + b"\n")
+        return Fork(arguments, line, *pipes)
+
+    def run(self, *arguments, env=os.environ, cwd="."):
+        """What it printed. It must succeed."""
+        with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+            process = self.fork(arguments, env=env, cwd=cwd, stdout=stdout, stderr=stderr)
+            try:
+                status = process.wait(600)
+            finally:
+                process.kill()
+            stdout.seek(0)
+            stderr.seek(0)
+            assert status == 0, stdout.read()[-6000:] + stderr.read()
+            return stdout.read()
+
+
+class Fork:
+    """Its attributes are named as Popen's are."""
+
+    def __init__(self, arguments, line, stdin, stdout, stderr):
+        self.args, self.returncode = arguments, None
+        self.stdin, self.stdout, self.stderr = stdin, stdout, stderr
+        with line:
+            self._reports = line.makefile("rb", buffering=0)
+        self.pid = int(self._reports.readline())
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        for pipe in filter(None, [self.stdout, self.stderr, self.stdin]):
+            pipe.close()
+        self.wait()
 
     def poll(self):
-        return self.exitcode
+        with suppress(subprocess.TimeoutExpired):
+            self.wait(0)
+        return self.returncode
 
     def wait(self, timeout=None):
-        self.join(timeout)
-        assert self.exitcode is not None, "It is still running."
-        return self.exitcode
+        if self.returncode is None:
+            if not select.select([self._reports], [], [], timeout)[0]:
+                raise subprocess.TimeoutExpired(self.args, timeout)
+            with self._reports:
+                self.returncode = int(self._reports.readline())
+        return self.returncode
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
 
 
-def run_python(*arguments, env=os.environ, cwd="."):
-    """What it printed. It must succeed."""
-    with tempfile.TemporaryDirectory() as folder:
-        stdout, stderr = Path(folder, "stdout"), Path(folder, "stderr")
-        process = Fork(arguments, env=env, cwd=cwd, stdout=stdout, stderr=stderr)
-        try:
-            assert process.wait(600) == 0, stdout.read_text()[-6000:] + stderr.read_text()
-        finally:
-            process.kill()
-        return stdout.read_text()
+def start_python(arguments, **options):
+    """A new interpreter, not a fork."""
+    return subprocess.Popen([sys.executable, "-u", *arguments], start_new_session=True, **options)
 
 
-def _become(arguments, env, cwd, files):
+@functools.cache
+def libraries():
+    """The parent for a process with any settings. It has not read Django's."""
+    parent = Parent(start_python, "tests.support.libraries")
+    atexit.register(parent.close)
+    return parent
+
+
+def run_python(*arguments, **options):
+    return libraries().run(*arguments, **options)
+
+
+def wait_to_be_forked():
+    """Returns only in each fork, and gives the arguments to pass to `execute`."""
+    assert threading.active_count() == 1, "A fork would lack the other threads."
+    gc.freeze()  # Or each fork's collector would visit all that is imported, and so copy it.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    with socket.socket(fileno=os.dup(0)) as requests:
+        while descriptors := socket.recv_fds(requests, 1, 4)[1]:
+            if os.fork() == 0:
+                break
+            for descriptor in descriptors:
+                os.close(descriptor)
+        else:
+            os._exit(0)
+    return _fork_and_report(*descriptors)
+
+
+def _fork_and_report(line, *streams):
+    """Only a process's own parent learns its exit status, so one stays behind to pass it on."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    with open(line, "rb", closefd=False) as request:
+        arguments, env, cwd = json.loads(request.readline())
+    if pid := os.fork():
+        for stream in (0, *streams):
+            os.close(stream)
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        with suppress(BrokenPipeError):
+            os.write(line, b"%d\n" % status)
+        os._exit(0)
     os.setsid()
+    os.write(line, b"%d\n" % os.getpid())
+    os.close(line)
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+        os.close(stream)
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
-    for descriptor, path in files.items():
-        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    return arguments
+
+
+def execute(arguments):
+    """As `python ARGUMENTS` would."""
     sys.path.insert(0, os.getcwd())
-    if arguments[0] == "-m":
-        sys.argv = list(arguments[1:])
-        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
-    else:
-        sys.argv = list(arguments)
-        runpy.run_path(arguments[0], run_name="__main__")
+    match arguments:
+        case ["-m", module, *rest]:
+            sys.argv = [module, *rest]
+            runpy.run_module(module, run_name="__main__", alter_sys=True)
+        case ["-c", code, *rest]:
+            sys.argv = ["-c", *rest]
+            exec(code, {"__name__": "__main__"})
+        case _:
+            sys.argv = arguments
+            runpy.run_path(arguments[0], run_name="__main__")
+
+
+def _pipe(*, is_input, text):
+    """Our end, and the fork's."""
+    mode = "t" if text else "b"
+    read, write = os.pipe()
+    ends = os.fdopen(read, f"r{mode}"), os.fdopen(write, f"w{mode}")
+    return ends[::-1] if is_input else ends

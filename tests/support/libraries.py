@@ -1,11 +1,13 @@
 """What the parent of every fork has imported. None of it may read Django's settings."""
 
-import gc
 from importlib import import_module
 
 from django.conf import settings
 
+from tests.support.forks import execute, wait_to_be_forked
+
 MODULES = [
+    "tests.site",  # First, as it tunes the collector.
     "autobahn.twisted.websocket",
     "channels.layers",
     "django.contrib.admin",
@@ -31,7 +33,8 @@ MODULES = [
     "uvloop",
 ]
 
-for name in MODULES:
-    import_module(name)
-assert not settings.configured
-gc.freeze()  # Or each fork's collector would visit all of this, and so copy it.
+if __name__ == "__main__":
+    for name in MODULES:
+        import_module(name)
+    assert not settings.configured
+    execute(wait_to_be_forked())

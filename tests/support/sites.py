@@ -7,20 +7,16 @@ import secrets
 import shutil
 import signal
 import sqlite3
-import subprocess
-import sys
 import time
-from contextlib import closing, contextmanager
-from pathlib import Path
+from contextlib import closing, contextmanager, suppress
 
 import psycopg
 import pytest
 
-from tests.support.forks import Fork, run_python
+from tests.support.forks import ROOT, Parent, libraries, start_python
 from tests.support.http import OverSocket
 from tests.support.services import free_port, wait_for_port
 
-ROOT = Path(__file__).resolve().parents[2]
 DATABASE_URL = os.environ.get("DATABASE_URL", "")
 REDIS_URL = os.environ.get("REDIS_URL", "")
 ON_POSTGRES = DATABASE_URL.startswith("postgres")
@@ -72,7 +68,7 @@ class Sites:
     """Migrates once, and gives each site a copy."""
 
     def __init__(self, folders, postgres=DATABASE_URL if ON_POSTGRES else ""):
-        self.folders, self.postgres = folders, postgres
+        self.folders, self.postgres, self._parents = folders, postgres, {}
 
     def __enter__(self):
         self.template = Site(self, None, {})
@@ -86,9 +82,17 @@ class Sites:
 
     def __exit__(self, *error):
         self.template.__exit__()
+        for parent in self._parents.values():
+            parent.close()
 
     def __call__(self, *, empty=False, **settings):
         return Site(self, None if empty else self.template, settings)
+
+    def parent_of(self, site):
+        key = site.env["SITE_SETTINGS"]
+        if key not in self._parents:
+            self._parents[key] = Parent(libraries().fork, "tests.support.loaded_site", env=site.env)
+        return self._parents[key]
 
 
 class Site:
@@ -123,8 +127,12 @@ class Site:
         if self.sites.postgres:
             self._administer(f"DROP DATABASE {self.name} WITH (FORCE)")
 
+    def start(self, *arguments, **streams):
+        """A process whose apps are loaded already."""
+        return self.sites.parent_of(self).fork(arguments, env=self.env, **streams)
+
     def python(self, *arguments):
-        return run_python(*arguments, env=self.env)
+        return self.sites.parent_of(self).run(*arguments, env=self.env)
 
     def manage(self, *arguments):
         return self.python("-m", "django", *arguments)
@@ -182,17 +190,11 @@ class Server:
         self.url = f"http://127.0.0.1:{self.port}"
         self._log = site.folder / f"{self.port}.log"
         arguments = f"-m {COMMANDS[program]} {options}".format(port=self.port, entry=entry).split()
-        if fork:
-            self.process = Fork(arguments, env=site.env, stdout=self._log, stderr=self._log)
-        else:
-            with self._log.open("w") as log:
-                self.process = subprocess.Popen(
-                    [sys.executable, *arguments],
-                    env=site.env,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
-                )
+        with self._log.open("a") as log:
+            if fork:
+                self.process = site.start(*arguments, stdout=log, stderr=log)
+            else:
+                self.process = start_python(arguments, env=site.env, stdout=log, stderr=log)
         assert wait_for_port(self.port, self.process), self.log
 
     @property
@@ -204,5 +206,6 @@ class Server:
 
     def kill(self):
         if self.process.poll() is None:
-            os.killpg(self.process.pid, signal.SIGKILL)  # With its workers, if it has any.
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)  # With its workers, if it has any.
         self.process.wait()
