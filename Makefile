@@ -5,9 +5,9 @@ DJANGO ?= django
 EXTRAS := drf,oauth,otel,redis
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
-# More workers than two cores need, as tests/live spends half its time waiting. Work stealing keeps
-# a module's tests together, so its servers are seldom started twice.
-PARALLEL ?= -n 4 --dist worksteal
+# More workers than two cores need, as tests/live spends half its time waiting. Each takes a whole
+# file at a time, in the order that tests/conftest.py gives, so a file's servers start only once.
+PARALLEL ?= -n 4 --dist loadfile --no-loadscope-reorder
 # Or each server that a test starts would compile the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
 

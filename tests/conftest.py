@@ -19,6 +19,28 @@ from tests.site.desk.models import Member
 from tests.support.http import InProcess
 from tests.support.sites import Sites
 
+# Long files start early, so that no worker is left with one at the end. Those that mostly wait take
+# turns with those that compute, so that the cores are busy throughout.
+FIRST = [
+    "modeladmin/test_site.py",
+    "live/test_faults.py",
+    "oauth/test_documented_steps.py",
+    "test_docs.py",
+    "live/test_truthfulness.py",
+    "live/test_withdrawal.py",
+    "declarations/test_costs.py",
+    "live/test_host_site.py",
+    "live/test_stored.py",
+    "oauth/test_every_way_in.py",
+    "live/test_workers.py",
+    "server/test_stopping.py",
+    "transport/test_http.py",
+    "live/",
+    "test_client_settings.py",
+    "server/test_shared_queries.py",
+    "declarations/",
+]
+
 
 @receiver(connection_created)
 def _poll_without_locks(connection, **kwargs):
@@ -26,6 +48,17 @@ def _poll_without_locks(connection, **kwargs):
     is_poller = threading.current_thread().name in ("mcp-bus", "mcp-heartbeat")
     if is_poller and connection.vendor == "sqlite":
         connection.connection.execute("PRAGMA read_uncommitted = ON")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(items):
+    yield
+    items.sort(key=_turn_of)
+
+
+def _turn_of(item):
+    turns = (turn for turn, start in enumerate(FIRST) if item.nodeid.startswith(f"tests/{start}"))
+    return next(turns, len(FIRST))
 
 
 def pytest_collection_finish():
