@@ -9,6 +9,8 @@ from tests.support.sites import ROOT
 
 def test_the_demo_and_every_python_example_work(tmp_path):
     options = ["--ds=project.settings", "--migrations", "--noconftest", "-p", "no:cacheprovider"]
+    # The other plugins load slowly.
+    options += ["--disable-plugin-autoload", "-p", "django", "-p", "mcp_tools"]
     files = ["tests/demo/check_examples.py", "tests/demo/check_existing_site.py"]
     env = {**os.environ, "DEMO_DATA": str(tmp_path)}
     run_python("-m", "pytest", *options, *files, cwd=ROOT, env=env)

@@ -4,6 +4,7 @@ import io
 import re
 import shlex
 
+import pytest
 from django.contrib.auth.models import Permission
 from django.core.management import call_command
 
@@ -17,6 +18,11 @@ PAGE = "docs/existing-site.md"
 def manage(command):
     call_command(*shlex.split(command), stdout=(printed := io.StringIO()))
     return printed.getvalue().strip()
+
+
+@pytest.fixture(autouse=True)
+def _quick_hashes(settings):
+    settings.PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 
 
 def test_an_agent_first_reads_then_writes_with_approval_and_is_then_stopped(db, django_user_model):

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import httpx2
 from django.contrib.auth.views import LoginView
@@ -80,7 +79,7 @@ def serving(folders, page, before=None, comment="", seed=""):
     # Not in a fork, as the pasted settings must be able to import us before anything else has.
     check = [sys.executable, "manage.py", "check", "--fail-level", "WARNING"]
     subprocess.run(check, cwd=folder, env=ENV, check=True)
-    with migrating(folders, folder / "db.sqlite3", Path(page).stem):
+    with migrating(folders, folder / "db.sqlite3", "project"):
         run("manage.py", "migrate")
     run("manage.py", "shell", "-c", SEED + seed)
     port, log = free_port(), folder / "log"
@@ -93,6 +92,19 @@ def serving(folders, page, before=None, comment="", seed=""):
     finally:
         server.kill()
         print(log.read_text())
+
+
+# First, so that it is migrated without the toolkit, and the others need only add that.
+def test_connected_apps_works_without_oauth(tmp_path_factory):
+    with serving(tmp_path_factory, "docs/connected-apps.md", seed=TOKEN) as site:
+        person = Person()
+        login = person.browser.get(f"{site}/connected-apps/", follow_redirects=True)
+        form = person.fields(login) | {"username": "clerk@example.com", "password": "clerk"}
+        page = person.browser.post(login.url, data=form, follow_redirects=True)
+        assert "Command line" in page.text
+        form = person.fields(page) | {"withdraw": "token-1"}
+        page = person.browser.post(page.url, data=form, follow_redirects=True)
+        assert "has been withdrawn" in page.text and "Command line" not in page.text
 
 
 def test_oauths_steps_lead_from_a_bare_url_to_a_call(tmp_path_factory):
@@ -131,18 +143,6 @@ def test_a_site_that_uses_the_toolkit_keeps_its_clients(tmp_path_factory):
         assert "Packers" in found
         assert "cannot go on" in person.browser.get(f"{site}/o/authorize/").text
         assert 'href="/o/applications/' in person.browser.get(f"{site}/o/applications/").text
-
-
-def test_connected_apps_works_without_oauth(tmp_path_factory):
-    with serving(tmp_path_factory, "docs/connected-apps.md", seed=TOKEN) as site:
-        person = Person()
-        login = person.browser.get(f"{site}/connected-apps/", follow_redirects=True)
-        form = person.fields(login) | {"username": "clerk@example.com", "password": "clerk"}
-        page = person.browser.post(login.url, data=form, follow_redirects=True)
-        assert "Command line" in page.text
-        form = person.fields(page) | {"withdraw": "token-1"}
-        page = person.browser.post(page.url, data=form, follow_redirects=True)
-        assert "has been withdrawn" in page.text and "Command line" not in page.text
 
 
 def test_a_login_page_with_no_template_is_reported(settings):

@@ -156,11 +156,12 @@ def runs(monkeypatch):
 
 
 @pytest.fixture
-def caller():
+def caller(way):
     user = Member.objects.make("tester", "view_note", "view_toolsetting", "try_tool", is_staff=True)
     caller = SimpleNamespace(user=user)
     hold(caller, *AccessToken.objects.issue(user))
-    caller.session = InProcess(token=caller.secret).on(OLDEST).session
+    if way is batch:
+        caller.session = InProcess(token=caller.secret).on(OLDEST).session
     return caller
 
 
