@@ -12,9 +12,8 @@ def test_both_libraries_credit_the_caller(sites, entry):
         MORE_MIDDLEWARE=documented["MIDDLEWARE"],
         SKIP_MIDDLEWARE=documented["MIDDLEWARE"],
         MCP_TOOLS=documented["MCP_TOOLS"],
-        MIGRATION_MODULES={"auditlog": None},  # The same table, sooner.
     ) as site:
-        site.manage("migrate", "--run-syncdb")
+        site.create_tables()
         server = site.serve(entry=entry)
         server.client("boss").text("add_page", title="a")
         server.client("clerk").text("add_page_async", title="b")

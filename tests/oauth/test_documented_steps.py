@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -16,7 +17,6 @@ from tests.live.test_oauth import Person, sign_in_with_the_sdk
 from tests.support.docs import block_of, blocks_of
 from tests.support.forks import libraries, run_python
 from tests.support.services import free_port, wait_for_port
-from tests.support.sites import migrating
 
 ENV = {k: v for k, v in os.environ.items() if k not in ("DJANGO_SETTINGS_MODULE", "PYTHONPATH")}
 QUICK_HASHES = "PASSWORD_HASHERS = ['django.contrib.auth.hashers.MD5PasswordHasher']\n"
@@ -79,8 +79,12 @@ def serving(folders, page, before=None, comment="", seed=""):
     # Not in a fork, as the pasted settings must be able to import us before anything else has.
     check = [sys.executable, "manage.py", "check", "--fail-level", "WARNING"]
     subprocess.run(check, cwd=folder, env=ENV, check=True)
-    with migrating(folders, folder / "db.sqlite3", "project"):
-        run("manage.py", "migrate")
+    # Each project goes on from the last one's tables, as migrating takes long.
+    database, migrated = folder / "db.sqlite3", folders.getbasetemp() / "project.sqlite3"
+    if migrated.exists():
+        shutil.copy(migrated, database)
+    run("manage.py", "migrate")
+    shutil.copy(database, migrated)
     run("manage.py", "shell", "-c", SEED + seed)
     port, log = free_port(), folder / "log"
     command = ["manage.py", "runserver", "--noreload", f"127.0.0.1:{port}"]

@@ -1,6 +1,5 @@
 """Real server processes for tests/site, each site with a database of its own."""
 
-import fcntl
 import json
 import os
 import secrets
@@ -8,7 +7,7 @@ import shutil
 import signal
 import sqlite3
 import time
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 
 import psycopg
 import pytest
@@ -49,23 +48,8 @@ def redis_bus(url=REDIS_URL, backend="channels_redis.core.RedisChannelLayer"):
     return {"CHANNEL_LAYERS": {"default": {"BACKEND": backend, "CONFIG": config}}}
 
 
-@contextmanager
-def migrating(folders, database, kind):
-    """Starts an SQLite file as a copy of the last of its kind that any xdist worker migrated."""
-    shared = folders.getbasetemp()
-    if "PYTEST_XDIST_WORKER" in os.environ:
-        shared = shared.parent
-    saved = shared / f"{kind}.sqlite3"
-    with saved.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if saved.exists():
-            shutil.copy(saved, database)
-        yield
-        shutil.copy(database, saved)
-
-
 class Sites:
-    """Migrates once, and gives each site a copy."""
+    """Makes one database, and gives each site a copy."""
 
     def __init__(self, folders, postgres=DATABASE_URL if ON_POSTGRES else ""):
         self.folders, self.postgres, self._parents = folders, postgres, {}
@@ -75,8 +59,7 @@ class Sites:
         if self.postgres:
             self.template.manage("migrate")
         else:
-            with migrating(self.folders, self.template.folder / "db.sqlite3", "site"):
-                self.template.manage("migrate")
+            self.template.create_tables()
         self.tokens = json.loads(self.template.python("-m", "tests.site.prepare"))
         return self
 
@@ -136,6 +119,10 @@ class Site:
 
     def manage(self, *arguments):
         return self.python("-m", "django", *arguments)
+
+    def create_tables(self):
+        """Those that are missing, straight from the models, as with pytest's --no-migrations."""
+        self.python("-m", "tests.site.create_tables")
 
     def serve(self, program="uvicorn", entry="router", options="", *, fork=True):
         self.servers.append(Server(self, program, entry, options, fork))
