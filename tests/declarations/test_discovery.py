@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from tests.support.forks import libraries
+
 START = """
 import django, sys
 from django.conf import settings
@@ -23,11 +25,14 @@ TOOL = "from mcp_tools import tool\n@tool\ndef {}(): ...\n"
 
 @pytest.fixture
 def start(tmp_path):
-    def start(files, *excluded, script=START):
+    def start(files, *excluded, script=None):
         for name, text in {"__init__.py": "", **files}.items():
             (path := tmp_path / "shop" / name).parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text)
         env = {key: value for key, value in os.environ.items() if key != "DJANGO_SETTINGS_MODULE"}
+        if script is None:
+            return libraries().complete(["-c", START, *excluded], cwd=tmp_path, env=env)
+        # The other scripts are about what gets imported, so they need a new interpreter.
         command = [sys.executable, "-c", script, *excluded]
         return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
 

@@ -51,8 +51,14 @@ class Parent:
         line.sendall(json.dumps([arguments, dict(env), os.path.abspath(cwd)]).encode() + b"\n")
         return Fork(arguments, line, *pipes)
 
-    def run(self, *arguments, env=os.environ, cwd="."):
+    def run(self, *arguments, **options):
         """What it printed. It must succeed."""
+        done = self.complete(arguments, **options)
+        assert done.returncode == 0, done.stdout[-6000:] + done.stderr
+        return done.stdout
+
+    def complete(self, arguments, *, env=os.environ, cwd="."):
+        """As `subprocess.run`, with the output captured as text."""
         with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
             process = self.fork(arguments, env=env, cwd=cwd, stdout=stdout, stderr=stderr)
             try:
@@ -61,8 +67,7 @@ class Parent:
                 process.kill()
             stdout.seek(0)
             stderr.seek(0)
-            assert status == 0, stdout.read()[-6000:] + stderr.read()
-            return stdout.read()
+            return subprocess.CompletedProcess(arguments, status, stdout.read(), stderr.read())
 
 
 class Fork:
