@@ -222,6 +222,7 @@ def test_an_rq_worker_runs_the_call(sites):
         gate.open()
         task = begin(tasks(server), "job", gate)
         assert site.notes(gate.name) == 0
-        site.manage("rqworker", queue, "--burst", "--job-class", "django_tasks_rq.Job")
-        result = reaching(tasks(server), task, "completed")["result"]
+        # Not --burst: on its way out, RQ may wait a minute for its pub/sub thread.
+        with process(site, "-m", "django", "rqworker", queue, "--job-class", "django_tasks_rq.Job"):
+            result = reaching(tasks(server), task, "completed")["result"]
         assert text_of(result) != f"process {server.process.pid}" and site.notes(gate.name) == 1
