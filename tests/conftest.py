@@ -1,8 +1,12 @@
 import gc
 import threading
+from unittest import mock
 
 import pytest
+from django.contrib.auth.models import Permission
+from django.contrib.contenttypes.models import ContentType
 from django.core.cache import cache
+from django.db import connection, transaction
 from django.db.backends.signals import connection_created
 from django.dispatch import receiver
 
@@ -15,6 +19,28 @@ from tests.site.desk.models import Member
 from tests.support.http import InProcess
 from tests.support.sites import Sites
 
+# Long files start early, so that no worker is left with one at the end. Those that mostly wait take
+# turns with those that compute, so that the cores are busy throughout.
+FIRST = [
+    "modeladmin/test_site.py",
+    "live/test_faults.py",
+    "oauth/test_documented_steps.py",
+    "test_docs.py",
+    "live/test_truthfulness.py",
+    "live/test_withdrawal.py",
+    "declarations/test_costs.py",
+    "live/test_host_site.py",
+    "live/test_stored.py",
+    "oauth/test_every_way_in.py",
+    "live/test_workers.py",
+    "server/test_stopping.py",
+    "transport/test_http.py",
+    "live/",
+    "test_client_settings.py",
+    "server/test_shared_queries.py",
+    "declarations/",
+]
+
 
 @receiver(connection_created)
 def _poll_without_locks(connection, **kwargs):
@@ -24,8 +50,38 @@ def _poll_without_locks(connection, **kwargs):
         connection.connection.execute("PRAGMA read_uncommitted = ON")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(items):
+    yield
+    items.sort(key=_turn_of)
+
+
+def _turn_of(item):
+    turns = (turn for turn, start in enumerate(FIRST) if item.nodeid.startswith(f"tests/{start}"))
+    return next(turns, len(FIRST))
+
+
 def pytest_collection_finish():
     gc.freeze()  # All that has been imported is here to stay, so the collector need not visit it.
+
+
+@pytest.fixture(scope="session")
+def django_db_setup(django_db_setup, django_db_blocker):
+    """After a flush, put the permissions back from a copy. Django would work them out again."""
+    with django_db_blocker.unblock():
+        copies = {model: list(model.objects.values_list()) for model in (ContentType, Permission)}
+
+    def restore(*arguments):
+        ContentType.objects.clear_cache()
+        with transaction.atomic(), connection.cursor() as cursor:
+            for model, rows in copies.items():
+                columns = ", ".join(field.column for field in model._meta.fields)
+                marks = ", ".join("%s" for _ in model._meta.fields)
+                insert = f"INSERT INTO {model._meta.db_table} ({columns}) VALUES ({marks})"
+                cursor.executemany(insert, rows)
+
+    with mock.patch("django.core.management.commands.flush.emit_post_migrate_signal", restore):
+        yield
 
 
 @pytest.fixture(autouse=True)

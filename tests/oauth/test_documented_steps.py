@@ -2,10 +2,10 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import httpx2
 from django.contrib.auth.views import LoginView
@@ -15,9 +15,8 @@ from django.urls import include, path
 from mcp_tools.oauth import keep_opener
 from tests.live.test_oauth import Person, sign_in_with_the_sdk
 from tests.support.docs import block_of, blocks_of
-from tests.support.forks import Fork, run_python
+from tests.support.forks import libraries, run_python
 from tests.support.services import free_port, wait_for_port
-from tests.support.sites import migrating
 
 ENV = {k: v for k, v in os.environ.items() if k not in ("DJANGO_SETTINGS_MODULE", "PYTHONPATH")}
 QUICK_HASHES = "PASSWORD_HASHERS = ['django.contrib.auth.hashers.MD5PasswordHasher']\n"
@@ -80,18 +79,36 @@ def serving(folders, page, before=None, comment="", seed=""):
     # Not in a fork, as the pasted settings must be able to import us before anything else has.
     check = [sys.executable, "manage.py", "check", "--fail-level", "WARNING"]
     subprocess.run(check, cwd=folder, env=ENV, check=True)
-    with migrating(folders, folder / "db.sqlite3", Path(page).stem):
-        run("manage.py", "migrate")
+    # Each project goes on from the last one's tables, as migrating takes long.
+    database, migrated = folder / "db.sqlite3", folders.getbasetemp() / "project.sqlite3"
+    if migrated.exists():
+        shutil.copy(migrated, database)
+    run("manage.py", "migrate")
+    shutil.copy(database, migrated)
     run("manage.py", "shell", "-c", SEED + seed)
     port, log = free_port(), folder / "log"
     command = ["manage.py", "runserver", "--noreload", f"127.0.0.1:{port}"]
-    server = Fork(command, cwd=folder, env=ENV, stdout=log, stderr=log)
+    with log.open("a") as output:
+        server = libraries().fork(command, cwd=folder, env=ENV, stdout=output, stderr=output)
     try:
         assert wait_for_port(port, server)
         yield f"http://127.0.0.1:{port}"
     finally:
         server.kill()
         print(log.read_text())
+
+
+# First, so that it is migrated without the toolkit, and the others need only add that.
+def test_connected_apps_works_without_oauth(tmp_path_factory):
+    with serving(tmp_path_factory, "docs/connected-apps.md", seed=TOKEN) as site:
+        person = Person()
+        login = person.browser.get(f"{site}/connected-apps/", follow_redirects=True)
+        form = person.fields(login) | {"username": "clerk@example.com", "password": "clerk"}
+        page = person.browser.post(login.url, data=form, follow_redirects=True)
+        assert "Command line" in page.text
+        form = person.fields(page) | {"withdraw": "token-1"}
+        page = person.browser.post(page.url, data=form, follow_redirects=True)
+        assert "has been withdrawn" in page.text and "Command line" not in page.text
 
 
 def test_oauths_steps_lead_from_a_bare_url_to_a_call(tmp_path_factory):
@@ -130,18 +147,6 @@ def test_a_site_that_uses_the_toolkit_keeps_its_clients(tmp_path_factory):
         assert "Packers" in found
         assert "cannot go on" in person.browser.get(f"{site}/o/authorize/").text
         assert 'href="/o/applications/' in person.browser.get(f"{site}/o/applications/").text
-
-
-def test_connected_apps_works_without_oauth(tmp_path_factory):
-    with serving(tmp_path_factory, "docs/connected-apps.md", seed=TOKEN) as site:
-        person = Person()
-        login = person.browser.get(f"{site}/connected-apps/", follow_redirects=True)
-        form = person.fields(login) | {"username": "clerk@example.com", "password": "clerk"}
-        page = person.browser.post(login.url, data=form, follow_redirects=True)
-        assert "Command line" in page.text
-        form = person.fields(page) | {"withdraw": "token-1"}
-        page = person.browser.post(page.url, data=form, follow_redirects=True)
-        assert "has been withdrawn" in page.text and "Command line" not in page.text
 
 
 def test_a_login_page_with_no_template_is_reported(settings):
