@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from django.core.signals import setting_changed
@@ -17,7 +17,6 @@ from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.tools import APPROVE_CALL, Tool
 from mcp_tools.exceptions import DeclarationError
 from mcp_tools.models import ToolSetting
-from mcp_tools.models.base import primary
 from mcp_tools.models.tool_settings import HINTS, INHERITED, IS_INHERITED, qualified
 from mcp_tools.protocol import JSON, downgrades
 from mcp_tools.protocol.revisions import LATEST, Revision
@@ -147,12 +146,18 @@ def load() -> Catalog:
     """Read the overrides. An error propagates: falling back could re-enable a disabled tool."""
     global _snapshot
     read_at = time.monotonic()
-    rows = primary(ToolSetting).exclude(IS_INHERITED).order_by()
-    overrides = {(r["registry"], r["name"]): r for r in rows.values("registry", "name", *INHERITED)}
+    using = router.db_for_write(ToolSetting)  # A replica may not have a change yet.
+    overrides = {(row["registry"], row["name"]): row for row in _overridden().using(using)}
     catalog = _snapshot[0] if _snapshot[0].overrides == overrides else Catalog(overrides)
-    uncommitted = connections[router.db_for_write(ToolSetting)].in_atomic_block
-    _snapshot = (catalog, float("-inf") if uncommitted else read_at)
+    _snapshot = (catalog, float("-inf") if connections[using].in_atomic_block else read_at)
     return catalog
+
+
+@cache
+def _overridden() -> Any:
+    """It takes longer to build than to run."""
+    rows = ToolSetting.objects.exclude(IS_INHERITED).order_by()
+    return rows.values("registry", "name", *INHERITED)
 
 
 def invalidate() -> None:

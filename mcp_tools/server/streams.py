@@ -119,7 +119,8 @@ class Stream:
         if message["method"] == TOOLS_CHANGED:
             catalog.invalidate()  # The client is about to list again, perhaps on this worker.
         wanted = message["method"] in self._methods or message["params"].get("uri") in self._uris
-        if wanted and self._has_begun:  # Nothing may precede the acknowledgement.
+        # Nothing may precede the acknowledgement, or follow a withdrawal that came just before.
+        if wanted and self._has_begun and not self._has_ended:
             self._send(message["method"], message["params"])
 
     def _session_changed(self, message: JSON) -> None:

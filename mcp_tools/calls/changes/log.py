@@ -97,9 +97,8 @@ def changes_of(call: Any) -> Changes:
                 fields=each.fields,
             )
         )
-    if call.detail.startswith(storing.LOST):
-        unlisted.append({"model": "", "count": None})
-    return {"rows": rows, "unlisted": unlisted, "complete": not unlisted}
+    is_complete = not (unlisted or call.detail.startswith(storing.LOST))
+    return {"rows": rows, "unlisted": unlisted, "complete": is_complete}
 
 
 def summaries(calls: Iterable[ToolCall]) -> dict[int, str]:
