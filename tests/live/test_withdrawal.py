@@ -139,6 +139,22 @@ def test_every_other_end_of_a_token_ends_its_streams_at_once(server, end):
     assert_still_hears(server, kept)
 
 
+def test_a_stream_hears_nothing_that_comes_along_with_its_withdrawal(server):
+    token = server.site.manage("mcp", "token", "boss@example.com", "--name", "Brief").strip()
+    stream, kept = server.client().but(token=token).listen(), server.client().listen()
+    both = """
+from django.core.management import call_command
+from django.db import transaction
+with transaction.atomic():
+    AccessToken.objects.get(name="Brief").revoke()
+    call_command("mcp", "disable", "meet_sync")
+"""
+    server.site.manage("shell", "-c", both)
+    assert next(kept)["method"] == "notifications/tools/list_changed"
+    assert not any("method" in message for message in stream)
+    kept.close()
+
+
 def test_revoking_one_sign_in_leaves_the_sessions_and_streams_of_another(server):
     agent = Agent(server)
     session = agent.holding(agent.sign_in()).on(SESSION)
