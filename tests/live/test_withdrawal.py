@@ -145,6 +145,7 @@ def test_a_stream_hears_nothing_that_comes_along_with_its_withdrawal(server):
     both = """
 from django.core.management import call_command
 from django.db import transaction
+from mcp_tools.models import AccessToken
 with transaction.atomic():
     AccessToken.objects.get(name="Brief").revoke()
     call_command("mcp", "disable", "meet_sync")
