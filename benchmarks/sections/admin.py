@@ -90,12 +90,21 @@ def run(options: Options) -> None:
     report.table(
         ["Page", "First visit (ms)", "Median (ms)", "Queries", f"Under {MAX_SECONDS} s"], table
     )
-    ours, theirs = (
-        max(median for label, median in medians.items() if label.startswith(prefix))
-        for prefix in (OBJECT, RELEASE)
+    slowest: defaultdict[str, float] = defaultdict(float)
+    for label, median in medians.items():
+        subject = RELEASE if label.startswith(RELEASE) else label.partition(", by ")[0]
+        slowest[subject] = max(slowest[subject], median)
+    report.targets(
+        [
+            (
+                f"{subject}: no search is slower than {RELEASE}'s slowest",
+                f"{median / slowest[RELEASE]:.2f}x",
+                median <= slowest[RELEASE],
+            )
+            for subject, median in slowest.items()
+            if subject.startswith(OBJECT)
+        ]
     )
-    target = f"The slowest search for an object is no slower than {RELEASE}'s slowest search"
-    report.targets([(target, f"{ours / theirs:.2f}x", ours <= theirs)])
 
 
 def _fill(site: Site, rows: int, *, with_changes: bool) -> None:

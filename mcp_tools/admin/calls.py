@@ -6,6 +6,7 @@ from django.contrib.admin.views.main import PAGE_VAR, ChangeList
 from django.db.models import QuerySet
 from django.http import HttpRequest
 from django.utils.html import format_html, format_html_join
+from django.utils.safestring import mark_safe
 from django.utils.text import Truncator
 from django.utils.translation import gettext_lazy as _
 
@@ -17,7 +18,10 @@ from mcp_tools.calls.changes import finding
 from mcp_tools.calls.changes.log import changes_of, summaries
 from mcp_tools.calls.history import end_unanswered
 from mcp_tools.models import ToolCall
+from mcp_tools.models.audit import Outcome
 from mcp_tools.models.tool_settings import qualified
+
+_OUTCOMES = dict(Outcome.choices)
 
 
 class ToolFilter(admin.SimpleListFilter):
@@ -37,6 +41,12 @@ class ToolFilter(admin.SimpleListFilter):
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
         return [(label, label) for label in sorted({*declared_tools(), self.label} - {""})]
+
+    def options(self) -> str:
+        """With a thousand tools, this is quicker than a loop in the template."""
+        marks = {self.label: mark_safe(" selected")}
+        options = ((label, marks.get(label, "")) for label, _text in self.lookup_choices)
+        return format_html_join("", '<option{1} value="{0}">{0}</option>', options)
 
     def choices(self, changelist: Any) -> Iterator[Any]:
         """The menu has no links, and making one for each tool would slow the page."""
@@ -134,7 +144,8 @@ class ToolCallAdmin(ReadOnlyAdmin):
 
     @admin.display(description=_("outcome"))
     def result(self, call: ToolCall) -> str:
-        return badge(call.get_outcome_display(), f"mcp-{call.outcome}")
+        # get_outcome_display() would translate every choice, for each row.
+        return badge(_OUTCOMES.get(call.outcome, call.outcome), f"mcp-{call.outcome}")
 
     @admin.display(description=_("caller"))
     def caller(self, call: ToolCall) -> str:
