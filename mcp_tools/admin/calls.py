@@ -70,6 +70,7 @@ class CallChangeList(ChangeList):
 class ToolCallAdmin(ReadOnlyAdmin):
     list_display = ["when", "name", "result", "caller", "duration", "summary"]
     list_filter = [ToolFilter, "outcome", "started_at"]
+    list_per_page = 50
     ordering = ["-started_at"]
     sortable_by = ["when", "duration"]
     search_fields = finding.SEARCHED

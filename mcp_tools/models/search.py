@@ -3,12 +3,12 @@
 import json
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import Any
 
 from django.db import connections
-from django.db.models import Q, QuerySet
+from django.db.models import F, Lookup, Q, QuerySet
 from django.db.models.functions import Collate
 from django.db.models.lookups import IContains
 
@@ -52,6 +52,25 @@ def json_contains(field: str, term: str) -> Q:
         return contains(field, _escaped(term))
     characters = (forms | set(map(_escaped, forms)) for forms in map(_cases, term))
     return Q((f"{field}__regex", _pattern(characters)))
+
+
+def among(field: str, keys: Collection[int]) -> Q:
+    """As `__in`, for thousands of keys. SQLite would not take so many parameters."""
+    listed = ",".join(f"{key:d}" for key in sorted(keys))
+    return Q(_Among(F(field), listed)) if keys else Q(pk__in=[])
+
+
+class _Among(Lookup):
+    prepare_rhs = False
+
+    def as_sql(self, compiler: Any, connection: Any) -> Any:
+        column, params = self.process_lhs(compiler, connection)
+        return f"{column} IN ({self.rhs})", params
+
+    def as_postgresql(self, compiler: Any, connection: Any) -> Any:
+        """In a subquery, or the planner would take as long over each key as the search does."""
+        column, params = self.process_lhs(compiler, connection)
+        return f"{column} = ANY((SELECT %s::bigint[])::bigint[])", [*params, f"{{{self.rhs}}}"]
 
 
 class LongTable:

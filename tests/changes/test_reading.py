@@ -140,8 +140,8 @@ def log_changes(pks):
 
 def test_an_objects_calls_are_paged_in_the_chosen_order(found):
     log_changes([7] * 102 + [8])
-    assert found(q="changes.Shelf:7", p=2) == ["t1", "t0"]
-    assert found(q="changes.Shelf:7", p=2, o="-4") == ["t100", "t101"]
+    assert found(q="changes.Shelf:7", p=3) == ["t1", "t0"]
+    assert found(q="changes.Shelf:7", p=3, o="-4") == ["t100", "t101"]
     assert found(q="changes.Shelf:7", all="") == [f"t{n}" for n in reversed(range(102))]
     assert found(q="changes.Shelf:7", tool="t5") == ["t5"]
 

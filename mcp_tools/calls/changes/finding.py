@@ -9,7 +9,6 @@ from typing import Any
 from django.apps import apps
 from django.core.exceptions import ValidationError
 from django.db.models import Exists, F, OuterRef, Q, QuerySet, Value
-from django.db.models.expressions import RawSQL
 from django.db.models.functions import Least, StrIndex
 from django.db.models.lookups import Exact, GreaterThan
 
@@ -18,7 +17,7 @@ from mcp_tools.calls.secret_text import MASK
 from mcp_tools.declarations.registry import DEFAULT_KEY
 from mcp_tools.models import ToolCall
 from mcp_tools.models.changes import Change
-from mcp_tools.models.search import LongTable, json_contains, search_form, search_terms
+from mcp_tools.models.search import LongTable, among, json_contains, search_form, search_terms
 
 _NAMES = ["tool", "username", "token_name", "client"]  # Each leads an index on PostgreSQL.
 SEARCHED = [*_NAMES, "reference", "detail"]
@@ -81,7 +80,7 @@ def search(
             tests.append(Q(pk__in=found.union(changed.values("call"), all=True)))
         else:
             is_listed, keys = True, {*own, *others}
-            tests.append(Q(pk__in=_in_sql(keys)))
+            tests.append(among("pk", keys))
             candidates = keys if len(others) < FEW else None
     if is_listed:
         calls = calls.order_by(_UNINDEXED, *calls.query.order_by)
@@ -99,11 +98,6 @@ def _values(rows: QuerySet[Any], field: str, limit: int) -> list[Any] | None:
     return values if len(values) < limit else None
 
 
-def _in_sql(keys: set[int]) -> RawSQL | list[int]:
-    """For `__in`. As parameters, thousands are slow to prepare, and more than SQLite takes."""
-    return RawSQL(",".join(f"{key:d}" for key in sorted(keys)), []) if keys else []
-
-
 def _changes_to_named(term: str, calls: set[int] | None) -> Q:
     """Those of each object that has this ID or has had this name, also under its other names.
 
@@ -114,7 +108,7 @@ def _changes_to_named(term: str, calls: set[int] | None) -> Q:
     # In the index's order, so that the database can stop at the limit.
     objects = Change.objects.values_list("object_pk", "model").order_by("object_pk", "model")
     if calls is not None:
-        touched = Change.objects.filter(call__in=_in_sql(calls)).values("object_pk").distinct()
+        touched = Change.objects.filter(among("call", calls)).values("object_pk").distinct()
         # The database cannot tell when many calls are of one object, unless it is given the list.
         listed = _values(touched, "object_pk", FEW)
         objects = objects.filter(object_pk__in=touched if listed is None else listed)
