@@ -27,10 +27,20 @@ def locate_me() -> Locator:
 
 def format_stack(locator: Locator | None, task: asyncio.Task[Any] | None) -> str:
     """That of the thread, if one is running the call's code, or else that of the call's task."""
-    if locator and (frame := locator()):
+    coroutine = task.get_coro() if task else None
+    if frame := (locator and locator()) or _running(coroutine):
         return "".join(traceback.format_stack(frame))
-    frames = ((each, each.f_lineno) for each in _awaiting(task.get_coro() if task else None))
+    frames = ((each, each.f_lineno) for each in _awaiting(coroutine))
     return "".join(traceback.StackSummary.extract(frames).format())
+
+
+def _running(coroutine: Any) -> FrameType | None:
+    """A coroutine tells what it awaits only while suspended. Otherwise its thread's stack does."""
+    outermost = getattr(coroutine, "cr_frame", None)
+    for innermost in sys._current_frames().values():
+        if any(frame is outermost for frame, _ in traceback.walk_stack(innermost)):
+            return innermost
+    return None
 
 
 def _awaiting(coroutine: Any) -> Iterator[FrameType]:

@@ -91,6 +91,18 @@ def test_a_tool_that_never_returns_has_its_row_and_its_stack_logged(sites, entry
         assert site.outcomes(gate.name) == ["cancelled"]
 
 
+def test_an_async_tool_that_blocks_the_event_loop_has_its_stack_logged(sites, entry):
+    with sites(**FAULTS, LOGGING=LOGGING) as site, ThreadPoolExecutor(1) as pool:
+        server, gate = site.serve(entry=entry), site.gate()
+        call = pool.submit(server.client().call, "block_the_loop", gate=gate.name)
+        try:
+            eventually(lambda: "'block_the_loop' is past its 0.3 seconds" in server.log)
+            assert "in block_the_loop\n" in server.log
+        finally:
+            gate.open()
+        assert "timed out after 0.3" in text_of(call.result())
+
+
 @pytest.mark.parametrize(
     "withdrawal, cause",
     [

@@ -102,6 +102,12 @@ async def never_return_async(gate: str) -> None:
             await asyncio.sleep(0.02)
 
 
+@tool(timeout=0.3)
+async def block_the_loop(gate: str) -> None:
+    """Wait as only a sync tool may."""
+    wait_at(gate)
+
+
 @tool
 async def block_a_thread(ctx: Context, gate: str) -> None:
     """Wait at a gate, on a thread."""
