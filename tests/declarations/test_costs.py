@@ -114,10 +114,10 @@ def test_a_deep_union_in_a_raw_schema_or_an_upload(declared, mcp):
 @pytest.mark.parametrize(
     "annotation, sent, message",
     [
-        (list[Wide], [{}] * 45_000, "value.0.field0: Field required"),
-        (list[WideSerializer], [{}] * 45_000, "value.0.field0: Field required"),
-        (list[int | float | bool], ["x"] * 45_000, "value.0.int: Input should be"),
-        (Wide, dict.fromkeys(map(str, range(45_000)), 0), "…and many more."),
+        (list[Wide], [{}] * 15_000, "value.0.field0: Field required"),
+        (list[WideSerializer], [{}] * 15_000, "value.0.field0: Field required"),
+        (list[int | float | bool], ["x"] * 15_000, "value.0.int: Input should be"),
+        (Wide, dict.fromkeys(map(str, range(15_000)), 0), "…and many more."),
     ],
     ids=["empty objects", "serializers", "wrong items", "unknown keys"],
 )
@@ -126,7 +126,7 @@ def test_a_refusal_does_not_build_every_error(receive, annotation, sent, message
     tracemalloc.start()
     try:
         assert message in receive(annotation, sent)
-        assert tracemalloc.get_traced_memory()[1] < 25_000_000
+        assert tracemalloc.get_traced_memory()[1] < 6_000_000
     finally:
         tracemalloc.stop()
 
