@@ -87,10 +87,8 @@ class ToolRun:
     async def run_async(self, on_thread: OnThread) -> JSON:
         assert self._bound is not None
         try:
-            with Interruptible(self.state), self.record.recording():
-                result = await self.invoke_async(self._bound)
-                if self.needs_recheck:
-                    await sync_to_async(recheck)(self.caller, self.entry, self.effect_of_stopping)
+            with self.record.recording():
+                result = await self.run_until_stopped(self._bound)
             self.state.settle()
         except GeneratorExit:
             raise
@@ -101,6 +99,19 @@ class ToolRun:
             end = partial(self.succeed, result)
         blocks = self.record.blocks or self.has_spent or self.state.stopped
         return await on_thread(end) if blocks else end()
+
+    async def run_until_stopped(self, bound: Bound) -> JSON:
+        try:
+            with Interruptible(self.state):
+                result = await self.invoke_async(bound)
+                if self.needs_recheck:
+                    await sync_to_async(recheck)(self.caller, self.entry, self.effect_of_stopping)
+        except Stopped:
+            # Its blocking code runs on, and may write. This waits behind it, on the same thread.
+            if self.entry.records_changes and self.state.stopped is not Stop.SHUTDOWN:
+                await sync_to_async(lambda: None)()
+            raise
+        return result
 
     def admit(self) -> None:
         self.authorize()

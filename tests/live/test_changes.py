@@ -37,6 +37,13 @@ def test_each_database_has_what_stands_in_it(site):
     assert eventually(lambda: changes(site, "stalled")) == ["cancelled other"]
 
 
+def test_work_that_outlasts_its_async_tool_is_recorded(site, entry):
+    gate, client = site.gate(), site.serve(entry=entry).client()
+    assert client.call("write_past_a_timeout", gate=gate.name)["isError"]
+    gate.open()
+    eventually(lambda: changes(site, gate.name) == ["cancelled default"] * 2)
+
+
 def test_calls_at_the_same_time_keep_their_own_changes(site):
     def call(number):
         if number % 2:

@@ -115,6 +115,18 @@ async def block_a_thread(ctx: Context, gate: str) -> None:
     await sync_to_async(wait_at)(gate)
 
 
+@tool(timeout=0.5)
+async def write_past_a_timeout(gate: str) -> None:
+    """Write before and after a gate, on a thread that outlasts the call."""
+
+    def write():
+        Note.objects.create(text=gate)
+        wait_at(gate)
+        Note.objects.create(text=gate)
+
+    await sync_to_async(write)()
+
+
 @tool
 async def act_then_write(ctx: Context, gate: str) -> str:
     """Do something that cannot be undone, and only then need a thread."""
