@@ -44,8 +44,9 @@ class MCPRouter:
         if unknown := [path for path in settings.MIDDLEWARE if path not in known]:
             raise ImproperlyConfigured(
                 f"MCPRouter would skip {', '.join(unknown)}. If MCP requests do not need that "
-                f"middleware, pass skip_middleware={unknown!r}. If they do, say to pick a tenant, "
-                "remove MCPRouter: the view serves the same endpoints."
+                f"middleware, pass skip_middleware={unknown!r}. If only tools need it, also add "
+                "'mcp_tools.middleware.run_in_site' to CALL_MIDDLEWARE. If every request does, say "
+                "to pick a tenant, remove MCPRouter: the view serves the same endpoints."
             )
         # Only now: asgi.py imports this module before Django is set up.
         from mcp_tools.http import router
