@@ -17,6 +17,8 @@ MAX_DISTINCT = 20_000
 # A quote that opens inside a word, as in O'Brien, is part of the word.
 _TERM = re.compile(r"""["“„]([^"“”]+)["”“]|'([^']+)'(?!\S)|(\S+)""")
 _ACCENT = re.compile("[\u0300-\u036f]")
+# Unicode does not split these into a plain character and an accent.
+_PLAIN = str.maketrans("đðħıłø‘’ʼ‐–—", "ddhilo'''---") | {ord("æ"): "ae", ord("œ"): "oe"}  # noqa: RUF001
 _NUMBER = re.compile(r"\d+")
 
 
@@ -35,7 +37,7 @@ def mentions(text: str, search: str) -> bool:
 
 def search_form(text: str) -> str:
     """Without case or accents, and with each number marked off, so that A-1 is not in A-10."""
-    letters = unicodedata.normalize("NFKD", text).casefold()
+    letters = unicodedata.normalize("NFKD", text).casefold().translate(_PLAIN)
     return _NUMBER.sub(lambda number: f"<{number[0]}>", _ACCENT.sub("", letters))
 
 

@@ -60,6 +60,14 @@ def test_any_name_of_an_object_finds_all_of_its_calls(run, found):
         assert found(q=text) == ["tool2", "tool1", "tool0"], text
 
 
+def test_a_name_is_found_as_a_plain_keyboard_types_it(run, found):
+    run(lambda: Shelf.objects.create(code="a", name="Łódź Øresund I\u015f\u0131k Đà Ærø O\u2019Brien").pk)
+    run(lambda: Shelf.objects.create(code="b", name="D'Arcy Saint-Denis").pk)
+    for text in ("lodz", "oresund", "isik", "aero", "O'Brien", "ŁÓDŹ", "lodz da"):
+        assert found(q=text) == ["tool0"], text
+    assert found(q="d\u2019arcy") == found(q="saint\u2013denis") == ["tool1"]
+
+
 def test_a_number_in_a_name_is_matched_whole(run, found):
     run(lambda: Shelf.objects.create(id=1, code="TP-71").pk)
     run(lambda: Shelf.objects.create(id=2, code="TP-710").pk)
