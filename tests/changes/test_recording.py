@@ -93,7 +93,7 @@ def test_secrets_are_masked_and_still_seen_to_change(registry, mcp, shelf):
         Safe.objects.update(password="hunter3", diary="Dear diary", photo=b"12345")
         Shelf.objects.update(name=f"Open with {pin.get_secret_value()}", extra={"api_key": "k-77"})
 
-    Safe.objects.create(key="skeleton", password="hunter2")
+    Safe.objects.create(key="skeleton", password="hunter2", diary="Dear me")
     mcp.call_tool("lock", pin="8675309")
     stored = str(list(Change.objects.values()))
     for secret in ("hunter", "skeleton", "Dear", "8675309", "k-77"):
@@ -102,6 +102,25 @@ def test_secrets_are_masked_and_still_seen_to_change(registry, mcp, shelf):
         '  password: "********" → "********"',
         '  diary: "********" → "********"',
         '  photo: null → "[5 bytes]"',
+    ]
+
+
+def test_a_secret_is_masked_as_a_key_and_as_a_number(registry, mcp, shelf):
+    @registry.tool
+    def lock(pin: SecretStr) -> None:
+        text = pin.get_secret_value()
+        Shelf.objects.update(stock=int(text), extra={text: [int(text), 7]})
+
+    mcp.call_tool("lock", pin="8675309")
+    (row,) = changes_of(ToolCall.objects.get())["rows"]
+    new = {field["name"]: field["new"] for field in row["fields"]}
+    assert (new["stock"], new["extra"]) == ("********", {"********": ["********", 7]})
+
+
+def test_a_secret_field_that_is_empty_is_shown_so(run):
+    Safe.objects.create(key="skeleton", password="hunter2")
+    assert as_lines(run(lambda: Safe.objects.update(password="")))[1:] == [
+        '  password: "********" → ""'
     ]
 
 

@@ -40,7 +40,7 @@ class Masking:
 
     def plain(self, value: Any) -> Any:
         if value is None or type(value) in (bool, int, float):
-            return bounded(value)
+            return bounded(self._scrubbed(value))
         if isinstance(value, bytes):
             return f"[{len(value):,} bytes]"
         if isinstance(value, str) and _SIMPLE_TEXT.fullmatch(value):
@@ -72,9 +72,11 @@ class Masking:
         if self._scrub is None:
             return value
         if isinstance(value, dict):
-            return {key: self._scrubbed(item) for key, item in value.items()}
+            return {self._scrubbed(key): self._scrubbed(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self._scrubbed(item) for item in value]
+        if type(value) in (int, float) and abs(value) > 999:  # A shorter one matches by chance.
+            return MASK if self._scrub(str(value)) == MASK else value
         if not isinstance(value, str):
             return value
         scrubbed = self._scrub(value)  # It also shortens, and bounded() should do that, visibly.
@@ -91,7 +93,7 @@ def _as_json(value: Any) -> Any:
 
 def _hides(field: Any, value: Any) -> bool:
     """That a password is unset, or when a token was last used, is no secret."""
-    return _is_secret(field) and not (value is None or isinstance(value, bool | date))
+    return _is_secret(field) and not (value in (None, "") or isinstance(value, bool | date))
 
 
 @cache
