@@ -3,20 +3,25 @@
 from typing import TYPE_CHECKING, Any
 
 import django
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.db.models import Q, QuerySet
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import NoReverseMatch, URLPattern, path, reverse
-from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy as _
 
-from mcp_tools.models.search import contains, search_terms
+from mcp_tools.models.search import MAX_TERMS, contains, search_terms
 from mcp_tools.models.sqlite import writing
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]
 else:
     ModelAdmin = admin.ModelAdmin
+
+CHANGED_MEANWHILE = _(
+    "Someone else has changed this since you opened the page. Open it afresh to see their change, "
+    "or save again to replace it."
+)
 
 
 class BaseAdmin(ModelAdmin):
@@ -56,6 +61,20 @@ class BaseAdmin(ModelAdmin):
 
         with writing(LogEntry):
             LogEntry.objects.log_actions(request.user.pk, rows, CHANGE, str(message))
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        return self.refuse_query(request) or super().changelist_view(request, extra_context)
+
+    def refuse_query(self, request: HttpRequest) -> HttpResponse | None:
+        """Leads back to the whole list if a database could not take this search or filter."""
+        if len(search_terms(request.GET.get("q", ""))) > MAX_TERMS:
+            problem = _("A search takes up to %d words or phrases.") % MAX_TERMS
+        elif any("\0" in "".join(each) for key, each in request.GET.lists() if key != "q"):
+            problem = str(_("A filter cannot hold a null character."))
+        else:
+            return None
+        self.message_user(request, problem, messages.ERROR)
+        return HttpResponseRedirect(request.path)
 
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[Any], search_term: str

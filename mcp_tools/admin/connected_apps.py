@@ -33,6 +33,8 @@ class ConnectedAppAdmin(ReadOnlyAdmin):
         if request.method == "POST":
             self._withdraw(request)
             return HttpResponseRedirect(f"?{request.GET.urlencode()}")
+        if refusal := self.refuse_query(request):
+            return refusal
         search = request.GET.get("q", "").replace("\0", "").strip()
         users = Paginator(listing.users_with_apps(search), USERS_PER_PAGE)
         page = users.get_page(request.GET.get("p"))

@@ -13,6 +13,7 @@ from django.db.models.functions import Collate
 from django.db.models.lookups import IContains
 
 MAX_DISTINCT = 20_000
+MAX_TERMS = 50
 
 # A quote that opens inside a word, as in O'Brien, is part of the word.
 _TERM = re.compile(r"""["“„]([^"“”]+)["”“]|'([^']+)'(?!\S)|(\S+)""")

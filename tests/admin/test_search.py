@@ -1,7 +1,9 @@
 import pytest
+from django.core.management import CommandError, call_command
 
 from mcp_tools.models import ToolCall
 from mcp_tools.models.search import contains, json_contains, mentions, search_terms
+from tests.admin.conftest import url
 
 pytestmark = pytest.mark.django_db
 
@@ -29,3 +31,20 @@ def test_text_is_found_in_any_case_and_script(term):
     assert ToolCall.objects.get(contains("client", term)) == row
     assert ToolCall.objects.get(json_contains("arguments", term)) == row
     assert mentions(text, term) and not mentions("Cafe 100 n", term)
+
+
+@pytest.mark.parametrize(
+    "model", ["toolcall", "toolsetting", "accesstoken", "session", "storedcall", "connectedapp"]
+)
+def test_a_query_that_no_database_could_take_is_refused(browser, model):
+    def page(**query):
+        return browser.get(url(f"{model}_changelist"), query, follow=True).text
+
+    assert "up to 50 words" not in page(q=" ".join(f"é{number}" for number in range(50)))
+    assert "up to 50 words" in page(q="word " * 1_500)
+    assert "null character" in page(tool="a\0")
+
+
+def test_the_command_refuses_a_long_search():
+    with pytest.raises(CommandError, match="up to 50 words"):
+        call_command("mcp", "calls", *["word"] * 51)

@@ -61,7 +61,8 @@ def test_any_name_of_an_object_finds_all_of_its_calls(run, found):
 
 
 def test_a_name_is_found_as_a_plain_keyboard_types_it(run, found):
-    run(lambda: Shelf.objects.create(code="a", name="Łódź Øresund I\u015f\u0131k Đà Ærø O\u2019Brien").pk)
+    name = "Łódź Øresund Iş\u0131k Đà Ærø O\u2019Brien"
+    run(lambda: Shelf.objects.create(code="a", name=name).pk)
     run(lambda: Shelf.objects.create(code="b", name="D'Arcy Saint-Denis").pk)
     for text in ("lodz", "oresund", "isik", "aero", "O'Brien", "ŁÓDŹ", "lodz da"):
         assert found(q=text) == ["tool0"], text

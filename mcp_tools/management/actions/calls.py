@@ -13,6 +13,7 @@ from mcp_tools.calls.history import end_unanswered
 from mcp_tools.management.actions.base import Actions, format_time
 from mcp_tools.models import ToolCall
 from mcp_tools.models.changes import Change
+from mcp_tools.models.search import MAX_TERMS, search_terms
 from mcp_tools.models.tool_settings import qualified
 from mcp_tools.protocol import JSON
 
@@ -51,6 +52,8 @@ class CallActions(Actions):
             calls = calls.filter(finding.of_tool(tool))
         # The shell has taken the quotes off a phrase.
         text = " ".join(f'"{each}"' if '"' not in each else each for each in search)
+        if len(search_terms(text)) > MAX_TERMS:
+            raise CommandError(f"A search takes up to {MAX_TERMS} words or phrases.")
         calls = finding.search(calls, text, labels=None, in_arguments=bool(tool))
         found = list(calls.prefetch_related(Prefetch("changes", changes))[: limit + 1])
         if options["json"]:
