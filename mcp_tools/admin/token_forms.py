@@ -7,6 +7,7 @@ from django.utils import timezone
 from django.utils.functional import cached_property
 from django.utils.translation import gettext_lazy as _
 
+from mcp_tools.admin.base import CHANGED_MEANWHILE
 from mcp_tools.admin.tool_lists import declared_tools
 from mcp_tools.connected_apps.forms import FormKeyField
 from mcp_tools.models.tokens import MAX_DAYS
@@ -55,14 +56,12 @@ class TokenForm(forms.ModelForm):  # type: ignore[type-arg]
 
     def clean(self) -> None:
         super().clean()
+        if "expires_at" not in self.changed_data:  # It may be in the hour that clocks repeat.
+            self.errors.pop("expires_at", None)
         for name in self._stored.keys() & self.changed_data:
             stored = self._stored[name]
             if stored not in (self._shown[name], self.cleaned_data.get(name, stored)):
-                message = _(
-                    "Someone else has changed this since you opened the page. Open it afresh to "
-                    "see their change, or save again to replace it."
-                )
-                self.add_error(name, message)
+                self.add_error(name, CHANGED_MEANWHILE)
                 self._shown[name] = stored
                 self.data = self.data.copy()  # type: ignore[attr-defined]
                 self.data["shown"] = _seal(self._shown)

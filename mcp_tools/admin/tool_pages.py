@@ -7,6 +7,7 @@ from django import forms
 from django.contrib import admin
 from django.utils.translation import gettext as _
 
+from mcp_tools.admin.base import CHANGED_MEANWHILE
 from mcp_tools.admin.formatting import pretty
 from mcp_tools.admin.tool_lists import label_of
 from mcp_tools.calls.catalog import Entry
@@ -44,6 +45,18 @@ class ToolSettingForm(forms.ModelForm):  # type: ignore[type-arg]
                 self.fields[name].help_text = _(
                     "The code already requires this, and staff cannot lift it."
                 )
+
+    def clean(self) -> None:
+        super().clean()
+        for name in self.cleaned_data.keys() & self.changed_data:
+            field, stored, key = self.fields[name], self.initial[name], self[name].html_initial_name
+            values = (stored, self.data.get(key, stored), self.cleaned_data[name])
+            # A browser changes the line breaks in what it sends back.
+            now, shown, sent = (str(field.to_python(each)).splitlines() for each in values)
+            if now not in (shown, sent):
+                self.add_error(name, CHANGED_MEANWHILE)
+                self.data = self.data.copy()  # type: ignore[attr-defined]
+                self.data[key] = stored
 
 
 def in_code(tool: Tool) -> dict[str, Any]:

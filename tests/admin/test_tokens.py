@@ -59,6 +59,16 @@ def test_two_edits_of_one_field_are_pointed_out(browser, token):
     assert AccessToken.objects.get().tools == ["write_note"]
 
 
+def test_an_expiry_in_the_hour_that_clocks_repeat_can_stay(browser, token, settings):
+    settings.TIME_ZONE, expiry = "Europe/Berlin", datetime(2027, 10, 31, 0, 30, tzinfo=UTC)
+    AccessToken.objects.update(expires_at=expiry)
+    page, edit = url("accesstoken_change", token.pk), {"name": "New", "expires_at_0": "2027-10-31"}
+    form = hidden(browser.get(page)) | edit
+    assert "ambiguous" in browser.post(page, form | {"expires_at_1": "02:31:00"}).text
+    browser.post(page, form | {"expires_at_1": "02:30:00"})
+    assert AccessToken.objects.values_list("name", "expires_at").get() == ("New", expiry)
+
+
 def test_a_form_sent_twice_issues_one_token(browser, boss):
     form = hidden(browser.get(ADD)) | {"user": boss.pk, "name": "CI"}
     first, again = browser.post(ADD, form), browser.post(ADD, form, follow=True)

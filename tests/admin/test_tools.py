@@ -143,6 +143,23 @@ def test_a_stale_form_saves_only_what_its_reader_changed(browser):
     assert setting.filter(guidance="Mine.", title="", idempotent=None).exists()
 
 
+@pytest.mark.parametrize(
+    "name, theirs, mine", [("guidance", "Theirs,\ntoo. ", "Mine."), ("enabled", False, True)]
+)
+def test_two_edits_of_one_field_are_pointed_out(browser, name, theirs, mine):
+    setting, page = (
+        ToolSetting.objects.filter(name="add_numbers"),
+        tool_url("change", "add_numbers"),
+    )
+    sent = as_shown(browser.get(page)) | {name: mine}
+    setting.update(**{name: theirs})
+    warned = browser.post(page, sent).text
+    assert "Someone else" in warned and setting.filter(**{name: theirs}).exists()
+    assert f'name="initial-{name}" value="{theirs}"' in warned
+    browser.post(page, sent | {f"initial-{name}": str(theirs).replace("\n", "\r\n")})
+    assert setting.filter(**{name: mine}).exists()
+
+
 def test_the_view_only_page_shows_what_applies_and_who_decided(browser, become, declare):
     declare(lambda: 1, name="guarded", confirm=True, throttle="3/min")
     ToolSetting.objects.create(name="guarded", enabled=False, title="<b>Mine</b>")
