@@ -86,7 +86,13 @@ class Answers:
                 self.was_declined = isinstance(answer, Answer) and not answer.accepted
                 return answer
         if missing := self.missing_capability(caller, question):
-            message = f"This call needs {', '.join(missing)}, which the client does not offer here."
+            needs = f"This call needs {', '.join(missing)}"
+            if caller.revision.has_sessions and not caller.can_stream:
+                raise ToolError(
+                    f"{needs}, which on this revision takes a stream. The server must run under "
+                    "ASGI, and the client must accept text/event-stream."
+                )
+            message = f"{needs}, which the client does not offer here."
             if caller.revision.has_sessions:
                 raise ToolError(f"{message} It cannot be made from this client.")
             raise MissingCapability(message, data={"requiredCapabilities": missing})

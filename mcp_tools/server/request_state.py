@@ -49,7 +49,9 @@ def take_up(answers: Answers, caller: Caller, message: Request, *, read_only: bo
     try:
         answers.load(signing.loads(state, salt=_binding(caller, message), max_age=max_age))
     except signing.SignatureExpired:
-        raise InvalidParams("The requestState has expired. Start the call again.") from None
+        raise InvalidParams(
+            "The answer came too late: the requestState has expired. Start the call again."
+        ) from None
     except signing.BadSignature:
         raise InvalidParams(
             "The requestState was altered, or belongs to another user or other arguments."

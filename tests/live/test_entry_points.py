@@ -175,7 +175,9 @@ def test_wsgi_serves_json_and_shares_sessions(site, server):
     client = server.client().on(SESSION).but(port=wsgi.port)
     reply = client.start("draw_picture")
     assert not reply.is_stream and "result" in reply.final
-    assert client.listen().status == 405 and client.call("name_note")["isError"]
+    refusal = client.call("name_note")
+    assert client.listen().status == 405 and refusal["isError"]
+    assert "must run under ASGI" in text_of(refusal)
     assert wsgi.client().call("name_note")["resultType"] == "input_required"
     assert client.post(b"", {"Transfer-Encoding": "chunked"}).status == 411
     wsgi.kill()

@@ -36,8 +36,10 @@ class TokenActions(Actions):
     ) -> None:
         """Issue a token for a user. Only the token goes to standard output."""
         user = find_user(username)
-        if len(name) > 100 or not (days is None or 0 < days <= MAX_DAYS):
-            raise CommandError("--name takes up to 100 characters, and --days from 0 to 36500.")
+        if len(name) > 100:
+            raise CommandError("--name takes up to 100 characters.")
+        if not (days is None or 0 < days <= MAX_DAYS):
+            raise CommandError(f"--days takes a number above 0, and up to {MAX_DAYS}.")
         token, secret = AccessToken.objects.issue(
             user,
             name,
