@@ -37,11 +37,17 @@ def test_each_database_has_what_stands_in_it(site):
     assert eventually(lambda: changes(site, "stalled")) == ["cancelled other"]
 
 
-def test_work_that_outlasts_its_async_tool_is_recorded(site, entry):
-    gate, client = site.gate(), site.serve(entry=entry).client()
-    assert client.call("write_past_a_timeout", gate=gate.name)["isError"]
-    gate.open()
-    eventually(lambda: changes(site, gate.name) == ["cancelled default"] * 2)
+def test_what_a_stopped_async_tool_goes_on_to_write_is_recorded(site, entry):
+    late, left, client = site.gate(), site.gate(), site.serve(entry=entry).client()
+    stream = client.start("write_around_a_gate", gate=left.name)
+    left.reached()
+    stream.close()
+    assert client.call("write_past_a_timeout", gate=late.name)["isError"]
+    assert eventually(lambda: site.outcomes(left.name)) == ["cancelled"]
+    late.open()
+    left.open()
+    expected = ["cancelled default"] * 2
+    eventually(lambda: changes(site, late.name) == changes(site, left.name) == expected)
 
 
 def test_calls_at_the_same_time_keep_their_own_changes(site):

@@ -115,9 +115,11 @@ async def block_a_thread(ctx: Context, gate: str) -> None:
     await sync_to_async(wait_at)(gate)
 
 
-@tool(timeout=0.5)
-async def write_past_a_timeout(gate: str) -> None:
-    """Write before and after a gate, on a thread that outlasts the call."""
+@tool(name="write_past_a_timeout", timeout=0.5)
+@tool
+async def write_around_a_gate(ctx: Context, gate: str) -> None:
+    """Write before and after a gate, on a thread."""
+    ctx.progress(1)
 
     def write():
         Note.objects.create(text=gate)
