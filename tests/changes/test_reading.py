@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 from io import StringIO
 
 import pytest
+from django.contrib.admin.models import DELETION, LogEntry
 from django.contrib.auth.models import Group
 from django.contrib.contenttypes.models import ContentType
 from django.core.management import CommandError, call_command
@@ -67,6 +68,18 @@ def test_a_name_is_found_as_a_plain_keyboard_types_it(run, found):
     for text in ("lodz", "oresund", "isik", "aero", "O'Brien", "ŁÓDŹ", "lodz da"):
         assert found(q=text) == ["tool0"], text
     assert found(q="d\u2019arcy") == found(q="saint\u2013denis") == ["tool1"]
+
+
+def test_a_summary_has_the_admins_own_log_last(run, client, boss):
+    shelf = Shelf.objects.create(code="a")
+
+    def delete():
+        LogEntry.objects.log_actions(boss.pk, [shelf], DELETION)
+        shelf.delete()
+
+    run(delete)
+    client.force_login(boss)
+    assert "Deleted 1 shelf; Created 1 log entry" in client.get(LIST).text
 
 
 def test_a_number_in_a_name_is_matched_whole(run, found):

@@ -57,8 +57,10 @@ def as_lines(changes: Changes) -> list[str]:
 def summary(counts: Counter[tuple[str, str]]) -> str:
     """One line, with no values, from the number of rows for each action and model."""
     parts = []
-    for (action, label), count in counts.items():
+    # The admin logs a deletion first, and a short column would then show only that.
+    for action, label in sorted(counts, key=lambda each: each[1] == "admin.LogEntry"):
         if action != Action.UNLISTED:
+            count = counts[action, label]
             parts.append(f"{Action(action).label} {count:,} {model_name(label, count)}")
     if any(action == Action.UNLISTED for action, label in counts):
         parts.append(_("Changes that are not listed"))
