@@ -22,9 +22,10 @@ MAX_DEPTH = 20
 MAX_SECRETS = 200
 
 
-def storable(text: str, limit: int = MAX_TEXT) -> str:
-    if len(text) > limit:
-        mark = f"… [cut: {len(text):,} characters]"
+def storable(text: str, limit: int = MAX_TEXT, *, length: int = 0) -> str:
+    """`length` is that of the whole, if `text` is only its start."""
+    if (length := length or len(text)) > limit:
+        mark = f"… [cut: {length:,} characters]"
         text = text[: limit - len(mark)] + mark
     return text.replace("\0", "␀").encode(errors="replace").decode()
 
@@ -96,7 +97,8 @@ class Redaction:
 
     def scrub(self, message: str) -> str:
         # Secrets are cut to a length beyond what is stored, so even part of a long one is caught.
-        message = message[: MAX_TEXT * 2]
+        if len(message) > MAX_TEXT * 2:
+            return storable(self.scrub(message[: MAX_TEXT * 2]), length=len(message))
         if not self._secrets:
             return mask_text(message)
         known = {form[:MAX_TEXT] for secret in self._secrets for form in _forms(secret) if form}

@@ -130,6 +130,26 @@ def test_a_change_beyond_the_cut_is_recorded_with_a_mark(run, shelf):
     assert row["fields"][0]["new"].endswith("x… [cut: 9,001 characters]")
 
 
+def test_a_cut_gives_the_whole_length_when_secrets_were_masked(registry, mcp, shelf):
+    @registry.tool(atomic=False)
+    def lock(pin: SecretStr) -> None:
+        text = pin.get_secret_value() * 90
+        Box.objects.create(shelf=shelf, note=text)
+        raise ToolError(text)
+
+    mcp.call_tool("lock", pin="8675309 x " * 10)
+    call = ToolCall.objects.get()
+    (row,) = changes_of(call)["rows"]
+    (note,) = (field["new"] for field in row["fields"] if field["name"] == "note")
+    for text in (call.detail, note):
+        assert text.endswith("… [cut: 9,000 characters]") and "8675309" not in text
+
+
+def test_a_cut_name_gives_its_whole_length(run, shelf):
+    (row,) = run(lambda: Box.objects.create(shelf=shelf, note="x" * 9000).pk)["rows"]
+    assert row["name"].endswith("x… [cut: 9,000 characters]")
+
+
 def test_rows_past_the_limit_are_counted(run):
     Shelf.objects.bulk_create(Shelf(code=n) for n in range(620))
     changes = run(lambda: rename() + Label.objects.create().pk.version)

@@ -11,7 +11,7 @@ from django.db.models import CharField, Model, TextField
 
 from mcp_tools.calls.changes import watching
 from mcp_tools.calls.changes.tables import Values
-from mcp_tools.calls.redaction import Redaction, SecretMap, bounded, storable
+from mcp_tools.calls.redaction import MAX_TEXT, Redaction, SecretMap, bounded, storable
 from mcp_tools.calls.secret_text import MASK, mask_text
 
 MAX_NAME = 200
@@ -61,12 +61,17 @@ class Masking:
         if model.__str__ is not Model.__str__:
             with suppress(Exception), watching.only(_refuse):
                 name = str(model.from_db(database, list(safe), list(safe.values())))
-        return storable(str(self.plain(name)), MAX_NAME)
+        return self._short(name)
 
     def unique_texts(self, model: Any, values: Values) -> list[str]:
         """Such as a product's SKU."""
         texts = (values.get(field.attname) for field in _unique_text_fields(model))
-        return [storable(str(self.plain(text)), MAX_NAME) for text in texts if text]
+        return [self._short(text) for text in texts if text]
+
+    def _short(self, value: Any) -> str:
+        text = str(self.plain(value))
+        was_cut = len(text) == MAX_TEXT
+        return storable(text, MAX_NAME, length=len(str(value)) if was_cut else 0)
 
     def _scrubbed(self, value: Any) -> Any:
         if self._scrub is None:
@@ -77,10 +82,7 @@ class Masking:
             return [self._scrubbed(item) for item in value]
         if type(value) in (int, float) and abs(value) > 999:  # A shorter one matches by chance.
             return MASK if self._scrub(str(value)) == MASK else value
-        if not isinstance(value, str):
-            return value
-        scrubbed = self._scrub(value)  # It also shortens, and bounded() should do that, visibly.
-        return value if value.startswith(scrubbed) else scrubbed
+        return self._scrub(value) if isinstance(value, str) else value
 
 
 def _as_json(value: Any) -> Any:
