@@ -118,7 +118,15 @@ def _receiving(signal: Signal, receive: Callable[..., None], sender: Any = None)
             receive(**kwargs)
 
     signal.connect(receiver, sender, weak=False)
+    _put_first(signal, receiver)
     try:
         yield
     finally:
         signal.disconnect(receiver, sender)
+
+
+def _put_first(signal: Any, receiver: Callable[..., None]) -> None:
+    """Or the site's receivers, such as an audit log's, would see changes that are then undone."""
+    with signal.lock:
+        signal.receivers = sorted(signal.receivers, key=lambda entry: entry[1] is not receiver)
+        signal.sender_receivers_cache.clear()

@@ -5,6 +5,7 @@ from decimal import Decimal
 import pytest
 from django.contrib.admin.models import LogEntry
 from django.core.files.base import ContentFile
+from django.db.models.signals import pre_save
 
 from mcp_tools import Registry
 from mcp_tools.declarations.django_forms import relations
@@ -64,6 +65,20 @@ def test_a_change_keeps_exactly_what_it_leaves_out(agent, username):
     assert Book.objects.values().get(pk=104) == before[0] | {"stars": 3, "edited_by": username}
     assert (Copy.objects.values().get(pk=104), book.shelves.count()) == (before[1], 1)
     assert "Bought" not in LogEntry.objects.get().change_message
+
+
+def test_a_sites_own_receiver_sees_the_value_that_is_kept(boss):
+    def note(instance, **kwargs):  # As django-auditlog does, to compare it with the stored row.
+        seen.append(instance.notes)
+
+    seen = []
+    Book.objects.filter(pk=104).update(notes=" padded ")
+    pre_save.connect(note, Book)
+    try:
+        boss.value("change_library_book", id=104, stars=3)
+    finally:
+        pre_save.disconnect(note, Book)
+    assert seen == [" padded "]
 
 
 def test_a_changed_inline_row_keeps_its_other_fields(boss):
