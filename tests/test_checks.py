@@ -36,6 +36,11 @@ def test_a_sound_site_has_no_problems(settings):
     "changes, expected",
     [
         ({"MCP_TOOLS": {"ALLOW_ANONYMUS": True}}, ["W001"]),
+        (
+            {"MCP_TOOLS": {"CHANGES_EXCLUDE": ["dsk", "desk.Nte", "desk.note", "AUTH"]}},
+            ["W018"] * 2,
+        ),
+        ({"MCP_TOOLS": {"EXCLUDE_APPS": ["nope", "auth", "django.contrib.auth"]}}, ["W018"]),
         ({"MCP_TOOLS": {"AUTHENTICATION_CLASSES": ["no.Such"]}}, ["E001"]),
         ({"MCP_TOOLS": {"CALL_MIDDLEWARE": ["no.such"]}}, ["E009"]),
         (

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
 
+from django.apps import apps
 from django.conf import settings
 from django.core.checks import CheckMessage, Error, Warning
 from django.utils.module_loading import import_string
@@ -16,7 +17,7 @@ from mcp_tools.http.routes import registries, routed
 
 
 def check_settings(**kwargs: Any) -> list[CheckMessage]:
-    return [*_unknown_settings(), *_imports(), *_tracing()]
+    return [*_unknown_settings(), *_exclusions(), *_imports(), *_tracing()]
 
 
 def _unknown_settings() -> Iterator[CheckMessage]:
@@ -24,6 +25,24 @@ def _unknown_settings() -> Iterator[CheckMessage]:
         close = difflib.get_close_matches(str(name).upper(), Settings.model_fields, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else "Remove it. See docs/settings.md."
         yield Warning(f"MCP_TOOLS has the unknown setting {name!r}.", hint, id="mcp_tools.W001")
+
+
+def _exclusions() -> Iterator[CheckMessage]:
+    ours, installed = get_settings(), list(apps.get_app_configs())
+    app_names = {name for app in installed for name in (app.name, app.label)}
+    labels = {app.label.lower() for app in installed}
+    labels |= {model._meta.label_lower for model in apps.get_models()}
+    unknown = {
+        "EXCLUDE_APPS": [name for name in ours.EXCLUDE_APPS if name not in app_names],
+        "CHANGES_EXCLUDE": [name for name in ours.CHANGES_EXCLUDE if name.lower() not in labels],
+    }
+    for setting, names in unknown.items():
+        for name in names:
+            yield Warning(
+                f"{name!r} in MCP_TOOLS[{setting!r}] matches nothing, so it leaves nothing out.",
+                "Give an installed app's label or, in CHANGES_EXCLUDE, 'app_label.Model'.",
+                id="mcp_tools.W018",
+            )
 
 
 def _imports() -> Iterator[CheckMessage]:
