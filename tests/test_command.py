@@ -57,6 +57,7 @@ def test_call_puts_questions_to_the_terminal(monkeypatch):
         (["disable", "add_number"], "Did you mean add_numbers"),
         (["call", "add_numbers"], "a: Field required"),
         (["call", "add_numbers", "{a: 1}"], '"arguments" must be an object'),
+        (["call", "add_numbers", "{bad"], "not valid JSON: .* column 2"),
         (["call", "delete_notes"], "lacks permission. Choose a user with --user"),
         (["call", "name_note"], "needs elicitation"),
         (["token", "nobody"], "no user named 'nobody'"),

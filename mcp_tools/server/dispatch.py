@@ -1,7 +1,6 @@
 """The MCP methods. Each gives a result, or the call or stream that will lead to one."""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING
@@ -134,8 +133,11 @@ def arguments_in(params: JSON) -> JSON:
     arguments = params.get("arguments")
     if isinstance(arguments, str):  # The whole object, sent as JSON text.
         check_size(arguments.encode(), get_settings().MAX_VALUES)
-        with suppress(ValueError):
+        try:
             params = {"arguments": decode(arguments.encode() or b"{}")}
+        except ValueError as error:
+            message = f'"arguments" must be an object, and its text is not valid JSON: {error}.'
+            raise InvalidParams(message, status=400) from None
     return optional(params, "arguments", dict) or {}
 
 
