@@ -74,7 +74,7 @@ def test_a_summary_has_the_admins_own_log_last(run, client, boss):
     shelf = Shelf.objects.create(code="a")
 
     def delete():
-        LogEntry.objects.log_actions(boss.pk, [shelf], DELETION)
+        LogEntry.objects.log_actions(boss.pk, [boss], DELETION)
         shelf.delete()
 
     run(delete)
