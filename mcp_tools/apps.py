@@ -15,7 +15,7 @@ class MCPToolsConfig(AppConfig):
 
     def ready(self) -> None:
         import_module("mcp_tools.server.notifications")  # Connects signal receivers.
-        import_module("mcp_tools.calls.changes.watching")
+        import_module("mcp_tools.database.watcher")
         import_module("mcp_tools.checks")
         # Under `mcp serve`, standard output is the protocol's from the very start.
         with redirect_stdout(sys.stderr) if sys.argv[1:3] == ["mcp", "serve"] else nullcontext():

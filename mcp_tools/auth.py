@@ -5,9 +5,9 @@ from typing import Any
 from rest_framework.authentication import BaseAuthentication
 from rest_framework.exceptions import AuthenticationFailed
 
+from mcp_tools.conf import TOKEN_PREFIX
 from mcp_tools.models import AccessToken, shared
 from mcp_tools.models.base import digest, touch
-from mcp_tools.models.tokens import PREFIX
 
 __all__ = ["TokenAuthentication"]
 
@@ -22,7 +22,7 @@ class TokenAuthentication(BaseAuthentication):
 
     def authenticate(self, request: Any) -> tuple[Any, AccessToken] | None:
         secret = bearer_token(request)
-        if not (secret and secret.startswith(PREFIX)):
+        if not (secret and secret.startswith(TOKEN_PREFIX)):
             return None
         token = shared.find(AccessToken, digest(secret), request, related="user")
         if token is None:

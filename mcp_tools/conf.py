@@ -21,6 +21,8 @@ from pydantic import (
 RATE_PATTERN = r"^[1-9][0-9]{0,8}/(s|sec|second|m|min|minute|h|hour|d|day)$"
 TOKEN_AUTHENTICATION = "mcp_tools.auth.TokenAuthentication"
 OAUTH_AUTHENTICATION = "mcp_tools.oauth.authentication.OAuthAuthentication"
+TOKEN_PREFIX = "mcp_"
+RUN_IN_SITE = "mcp_tools.middleware.run_in_site"
 METADATA_URL_NAME = "mcp-resource-metadata"
 READ_SCOPE, WRITE_SCOPE = "mcp:read", "mcp:write"
 
@@ -73,6 +75,9 @@ class Settings(BaseModel, frozen=True):
     AUDIT_RETENTION_DAYS: PositiveInt | None = 90
     RECORD_CHANGES: bool = True
     CHANGES_EXCLUDE: tuple[str, ...] = ()
+    BOOKKEEPING: tuple[str, ...] = ()
+    SECRET_FIELDS: tuple[str, ...] = ()
+    NOT_SECRET_FIELDS: tuple[str, ...] = ()
     BUS: Literal["database", "channels"] = "database"
     TRACING: bool = False
 

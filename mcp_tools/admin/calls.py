@@ -14,9 +14,9 @@ from mcp_tools.admin.base import ReadOnlyAdmin
 from mcp_tools.admin.changes import present_changes, viewable_labels
 from mcp_tools.admin.formatting import badge, code_block, pretty, shown_time, time_column, tool_name
 from mcp_tools.admin.tool_lists import declared_tools
-from mcp_tools.calls.changes import finding
-from mcp_tools.calls.changes.log import changes_of, summaries
 from mcp_tools.calls.history import end_unanswered
+from mcp_tools.changes import finding
+from mcp_tools.changes.log import changes_of, summaries
 from mcp_tools.models import ToolCall
 from mcp_tools.models.audit import Outcome
 from mcp_tools.models.tool_settings import qualified

@@ -17,10 +17,10 @@ from django.utils.text import capfirst
 
 from mcp_tools.admin.base import admin_url
 from mcp_tools.admin.formatting import pretty, shown_time
-from mcp_tools.calls.changes import data
-from mcp_tools.calls.changes.data import Changes, FieldChange, RowChange
-from mcp_tools.calls.secret_text import MASK
+from mcp_tools.changes import data
+from mcp_tools.changes.data import Changes, FieldChange, RowChange
 from mcp_tools.models.changes import Action
+from mcp_tools.secrets.masking import MASK
 
 
 def present_changes(

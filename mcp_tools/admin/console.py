@@ -21,7 +21,7 @@ from mcp_tools.admin.console_results import shown_result, shown_steps
 from mcp_tools.admin.schema_forms import JSONField, SchemaForm
 from mcp_tools.calls.access import Gate
 from mcp_tools.calls.catalog import Entry
-from mcp_tools.calls.changes.log import changes_of
+from mcp_tools.changes.log import changes_of
 from mcp_tools.declarations.forms import YES_OR_NO
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.models import StoredCall, ToolCall

@@ -25,7 +25,8 @@ from mcp_tools.admin.console import Console
 from mcp_tools.admin.console_results import shown_steps
 from mcp_tools.http.replies import event_reply
 from mcp_tools.protocol import JSON
-from mcp_tools.site.handler import Errand, describe
+from mcp_tools.site.passes import SitePass, describe
+from mcp_tools.site.requests import SiteRequest
 
 CONTENT_TYPE = "application/x-ndjson"
 TEMPLATE = "admin/mcp_tools/toolsetting/console.html"
@@ -48,7 +49,8 @@ class _Run:
     def __init__(
         self, request: HttpRequest, open_console: Callable[[HttpRequest], Console]
     ) -> None:
-        self._errand, self._open_console = Errand(request, self._render), open_console
+        self._pass = SitePass(SiteRequest(request), lambda each: self._render(each.request))
+        self._open_console = open_console
         self._user_id, self._script_prefix = request.user.pk, get_script_prefix()
         self._console: Console | None = None
         self._is_dropped = False
@@ -73,12 +75,12 @@ class _Run:
     def _send(self) -> None:
         set_script_prefix(self._script_prefix)
         try:
-            response = self._errand.send()
-            if self._errand.outcome.done():
-                self._ending = {"html": self._errand.outcome.result()}
+            self._pass.send()
+            if self._pass.outcome.done():
+                self._ending = {"html": self._pass.outcome.result()}
             else:
                 refused = _("The tool has not run, as the site answered %s.")
-                self._ending = {"error": refused % describe(response)}
+                self._ending = {"error": refused % describe(self._pass.reply)}
         except Exception:
             logger.exception("The console failed.")
         finally:

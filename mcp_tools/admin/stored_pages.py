@@ -14,10 +14,10 @@ from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.admin.base import ReadOnlyAdmin
 from mcp_tools.admin.formatting import badge, shown_time, time_column, tool_name
-from mcp_tools.calls.secret_text import MASK
 from mcp_tools.models import StoredCall
 from mcp_tools.models.stored import Status
 from mcp_tools.protocol import JSON
+from mcp_tools.secrets.masking import MASK
 from mcp_tools.stored import heartbeats, recovery
 from mcp_tools.stored.display import has_error_result, visible, visible_items
 

@@ -19,10 +19,10 @@ from mcp_tools.admin.formatting import badge, shown_time, time_column
 from mcp_tools.admin.token_forms import EDITABLE, TokenForm
 from mcp_tools.admin.writes import QueuedAdmin, queued
 from mcp_tools.calls import catalog
+from mcp_tools.conf import TOKEN_PREFIX
 from mcp_tools.connected_apps.forms import AlreadyIssued, issue_once
 from mcp_tools.connected_apps.reach import allows_a_tool, warning_for
 from mcp_tools.models import AccessToken
-from mcp_tools.models.tokens import PREFIX
 
 FACTS = ["preview", "state_and_warning", "created", "last_used"]
 
@@ -80,7 +80,7 @@ class AccessTokenAdmin(QueuedAdmin):
         self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
     ) -> tuple[QuerySet[Any], bool]:
         """A whole token, or its start as the list shows it, is found by that start."""
-        search_term = re.sub(rf"\b({PREFIX}[\w-]{{6}})(?:[\w-]{{37}}|…)", r"\1", search_term)
+        search_term = re.sub(rf"\b({TOKEN_PREFIX}[\w-]{{6}})(?:[\w-]{{37}}|…)", r"\1", search_term)
         return super().get_search_results(request, queryset, search_term)
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from django.core.exceptions import PermissionDenied
 from django.db import Error as DatabaseError
 from django.db import connections
+from django.http import Http404
+from django.utils.functional import cached_property
 from rest_framework.exceptions import APIException
 
 from mcp_tools.calls.callers import Caller
@@ -13,9 +15,10 @@ from mcp_tools.calls.catalog import Entry
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.prompts import Prompt
 from mcp_tools.declarations.resources import Resource
-from mcp_tools.declarations.tools import Declaration
+from mcp_tools.declarations.tools import Declaration, Tool
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InvalidParams, MCPError, quoted
+from mcp_tools.site.middleware import needs_site_pass
 
 logger = logging.getLogger("mcp_tools")
 
@@ -37,16 +40,21 @@ class Gate:
         self._read_only = bool(token and token.read_only)
         self._only = frozenset(token.tools if token else ())
         self._is_limited = self._read_only or bool(self._only)
-        self._context: Context | None = None
+        self._verdicts: dict[Declaration, bool] = {}
+        self._in_site: dict[Declaration, bool] = {}  # Those of the rules with no pass of their own.
 
     def refusal(self, entry: Entry) -> str:
         """Why the caller may not use this tool, for the audit log, or "" if they may."""
+        if reason := self.switch_refusal(entry):
+            return reason
+        return "" if self._permits(entry.tool) else "The user lacks permission."
+
+    def switch_refusal(self, entry: Entry) -> str:
+        """As refusal(), but without running any of the site's code."""
         if not entry.enabled:
             return "The tool is disabled."
-        if self._is_limited and (reason := self.token_refusal(entry.label, entry.read_only)):
-            return reason
-        if entry.tool.permission is not None and not self._permits(entry.tool):
-            return "The user lacks permission."
+        if self._is_limited and not entry.is_built_in:
+            return self.token_refusal(entry.label, entry.read_only)
         return ""
 
     def token_refusal(self, label: str, read_only: bool) -> str:
@@ -92,16 +100,56 @@ class Gate:
     def _permits(self, declaration: Declaration) -> bool:
         if not declaration.access:
             return True
-        self._context = self._context or self.caller.context()
+        if declaration not in self._verdicts:
+            # One pass never runs inside another, whose state its middleware might clear.
+            self._verdicts[declaration] = self._plain_rules_allow(declaration) and _ask(
+                declaration, self._context, with_own_request=True
+            )
+        return self._verdicts[declaration]
+
+    def _plain_rules_allow(self, declaration: Declaration) -> bool:
+        if not declaration.access.has_plain_rules:
+            return True
+        if self.caller.site_request is not None or not needs_site_pass():
+            return _ask(declaration, self._context, with_own_request=False)
+        if declaration not in self._in_site:
+            # A call asks about one. A second question means a listing, so one pass asks about all.
+            self._ask_in_site(self._all_like(declaration) if self._in_site else [declaration])
+        return self._in_site[declaration]
+
+    def _ask_in_site(self, declarations: list[Declaration]) -> None:
+        def ask() -> dict[Declaration, bool]:
+            context = self.caller.context()
+            return {each: _ask(each, context, with_own_request=False) for each in declarations}
+
         try:
-            return declaration.access.allows(self._context)
-        except (PermissionDenied, APIException):
-            return False
-        except DatabaseError:
-            raise
-        except Exception:
-            logger.exception("The permission of %r crashed, so it denies.", declaration.name)
-            return False
+            self._in_site |= self.caller.in_site(ask)
+        except (PermissionDenied, Http404):
+            self._in_site |= dict.fromkeys(declarations, False)
+
+    def _all_like(self, declaration: Declaration) -> list[Declaration]:
+        registry = self.caller.registry
+        others: list[Declaration] = [*registry.prompts.values(), *registry.resources.values()]
+        if isinstance(declaration, Tool):
+            entries = self.caller.catalog.entries(registry)
+            others = [entry.tool for entry in entries if not self.switch_refusal(entry)]
+        return [each for each in dict.fromkeys([declaration, *others]) if each not in self._in_site]
+
+    @cached_property
+    def _context(self) -> Context:
+        return self.caller.context()
+
+
+def _ask(declaration: Declaration, context: Context, *, with_own_request: bool) -> bool:
+    try:
+        return declaration.access.some_allow(context, with_own_request=with_own_request)
+    except (PermissionDenied, Http404, APIException):
+        return False
+    except DatabaseError:
+        raise
+    except Exception:
+        logger.exception("The permission of %r crashed, so it denies.", declaration.name)
+        return False
 
 
 def recheck(caller: Caller, entry: Entry, effect: str) -> None:

@@ -4,7 +4,6 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 
@@ -16,17 +15,19 @@ from pydantic_core import to_json
 
 from mcp_tools.calls import history, limits
 from mcp_tools.calls.catalog import Entry
-from mcp_tools.calls.changes.log import ChangeLog
-from mcp_tools.calls.redaction import Redaction, SecretMap, bounded, storable
-from mcp_tools.calls.secret_text import mask_text
 from mcp_tools.calls.state import CallState
+from mcp_tools.changes.log import ChangeLog
 from mcp_tools.conf import get_settings
+from mcp_tools.database import watcher
 from mcp_tools.models import ToolCall, compiled, retries, shared
 from mcp_tools.models.audit import OPEN, Outcome
 from mcp_tools.models.base import is_in_a_test
 from mcp_tools.models.sqlite import write_without_waiting
 from mcp_tools.protocol import JSON
+from mcp_tools.secrets.arguments import Redaction, SecretMap
+from mcp_tools.secrets.masking import mask_text
 from mcp_tools.signals import tool_called, tool_finished
+from mcp_tools.text import bounded, storable
 from mcp_tools.threads import pool
 
 REFUSALS_PER_MINUTE = 60
@@ -52,6 +53,7 @@ class Record:
 
     is_rehearsal = False  # Then that is its outcome, however it ends.
     approver = ""  # The name of whoever approved the call.
+    note = ""  # The detail of a call that succeeds.
     can_lapse = True  # Whether a question that it asks ends the call after ASK_TIMEOUT.
     row: ToolCall | None = None  # This round's, once it has ended. If saved, its key is the call's.
     _was_in_batch = False
@@ -72,13 +74,9 @@ class Record:
             connection = connections[self._database]
             self._is_nested = connection.in_atomic_block
             self._is_in_a_test = self._is_nested and is_in_a_test(self._database)
-            if not (entry and entry.is_atomic):  # Whose row belongs in its own transaction.
-                self._can_share = shared.can_insert(self._caller.request, connection)
-        self._changes: ChangeLog | None = None
-        if entry and entry.records_changes:
-            is_async, scrub = entry.tool.handler.is_async, self._redaction.scrub
-            self._changes = ChangeLog(is_async=is_async, scrub=scrub)
-        self.recording = self._changes.recording if self._changes else nullcontext
+            self._can_share = shared.can_insert(self._caller.request, connection)
+        is_recorded = entry and entry.records_changes
+        self.changes = ChangeLog(self._redaction.scrub) if is_recorded else None
 
     def announce(self) -> None:
         tool_called.send_robust(
@@ -90,20 +88,20 @@ class Record:
 
     def save_in_transaction(self, result: JSON, outcome: Outcome = Outcome.OK) -> None:
         """Write the row beside the round's own writes, so that both commit or neither."""
-        if not self.is_stored:
-            return
         row = self._row(outcome, result)
-        if attempt := self._attempt(row):
-            history.add(attempt)
-        if self._changes:
-            self._changes.save_in_transaction(row)
-        elif not attempt:
-            compiled.insert(row)
+        with watcher.only():
+            if attempt := self._attempt(row):
+                history.add(attempt)
+            else:
+                compiled.insert(row)
+            if self.changes:
+                self.changes.save_in_transaction(row)
         self.row = row
 
     async def save_with_others(self, result: JSON) -> None:
         """Where that is all there is left to do, it spares an async call a second thread."""
-        if self._can_share and not (self._answers.is_continued or self._has_more_than_a_row):
+        is_all = not (self.row or self._answers.is_continued or self._has_more_than_a_row)
+        if self._can_share and is_all:
             self._release_thread()
             self._was_in_batch = True
             make_row = partial(self._row, Outcome.OK, result)
@@ -116,7 +114,7 @@ class Record:
 
     @property
     def _has_more_than_a_row(self) -> bool:
-        has_changes = self._changes is not None and not self._changes.is_empty
+        has_changes = self.changes is not None and not self.changes.is_empty
         return has_changes or _is_reported()
 
     def finish(
@@ -138,8 +136,8 @@ class Record:
             self.row = self._row(outcome, result, detail, reference)
             if self.is_stored and (self.is_admitted or self._has_room_for_refusal(self.row)):
                 self._store(self.row)
-        if self._changes:
-            self._changes.finish(self.row)
+        if self.changes:
+            self.changes.finish(self.row)
         if outcome == Outcome.ASKED:
             self._question = threading.Lock()
         self._report(self.row)
@@ -246,11 +244,11 @@ class Record:
             token_id=caller.token.pk if caller.token else None,
             token_name=storable(str(credential), 255),
             approver=self.approver and storable(self.approver, 255),
-            client=storable(caller.client.name, 200),
+            client=storable(mask_text(caller.client.name), 200),
             revision=caller.revision.name,
             arguments=bounded(self._redaction.arguments),
             outcome=outcome,
-            detail=storable(self._redaction.scrub(detail)) if detail else "",
+            detail=storable(self._redaction.scrub(detail)) if detail else self.note,
             reference=reference,
             duration_ms=round(elapsed * 1000, 2),
             result_size=len(to_json(result)) if result else 0,

@@ -1,9 +1,8 @@
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from django.core.exceptions import ObjectDoesNotExist
 from django.db import router
@@ -22,6 +21,11 @@ from mcp_tools.models.credentials import successor_of
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import InsufficientScope
 from mcp_tools.protocol.revisions import Revision
+from mcp_tools.site.middleware import needs_site_pass
+from mcp_tools.site.passes import SitePass
+from mcp_tools.site.requests import SiteRequest
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -37,6 +41,7 @@ class Caller:
     log_level: str | None = None
     can_stream: bool = True
     checked_at: datetime = field(default_factory=timezone.now)
+    site_request: HttpRequest | None = field(init=False, default=None)  # While in the site pass.
     auth: Any = field(init=False)
     token: AccessToken | None = field(init=False)
     scopes: list[str] | None = field(init=False)  # None if its credential has no such limit.
@@ -56,7 +61,25 @@ class Caller:
         return user.pk if isinstance(user, Model) else None
 
     def context(self, link: Link | None = None) -> Context:
-        return Context(self.request, self.revision.name, self.client, link)
+        context = Context(self.request, self.revision.name, self.client, link)
+        context.request = self.site_request or self.request
+        return context
+
+    def in_site(self, work: Callable[[], T], *, always: bool = False) -> T:
+        """Run `work` in a site pass if the site needs one, and this is not inside one already."""
+        if self.site_request is not None or not (always or needs_site_pass()):
+            return work()
+
+        def arrive(site_pass: SitePass[T]) -> T:
+            self.site_request = site_pass.request
+            try:
+                return work()
+            finally:
+                self.site_request = None
+
+        request = SiteRequest(self.request)
+        request.sign_in(self.request.user, self.auth)
+        return SitePass(request, arrive).run()
 
     def rechecked(self) -> "Caller | None":
         """The caller as the database has them now, or None if their user or credential is gone.
@@ -84,19 +107,11 @@ class Caller:
             raise InsufficientScope([READ_SCOPE, WRITE_SCOPE] if write else [READ_SCOPE])
 
 
-def set_user(request: Any, user: Any, auth: Any) -> None:
-    request.user, request.auser, request.auth = user, partial(_awaitable, user), auth
-
-
 def address_of(request: Any) -> str:
     # Without NUM_PROXIES, DRF would believe whatever X-Forwarded-For the client made up.
     if api_settings.NUM_PROXIES is None:
         return str(request.META.get("REMOTE_ADDR"))
     return str(BaseThrottle().get_ident(request))
-
-
-async def _awaitable(user: Any) -> Any:
-    return user
 
 
 def _reloaded(row: Any) -> Any:

@@ -11,7 +11,6 @@ from django.db import connections, router
 from django.dispatch import receiver
 from pydantic_core import to_json
 
-from mcp_tools.calls.redaction import SecretMap
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.tools import APPROVE_CALL, Tool
@@ -21,6 +20,7 @@ from mcp_tools.models.tool_settings import HINTS, INHERITED, IS_INHERITED, quali
 from mcp_tools.protocol import JSON, downgrades
 from mcp_tools.protocol.revisions import LATEST, Revision
 from mcp_tools.protocol.schemas import portable
+from mcp_tools.secrets.arguments import SecretMap
 
 MAX_AGE = 0.9  # So that a change reaches every worker within a second.
 
@@ -30,8 +30,11 @@ logger = logging.getLogger("mcp_tools")
 class Entry:
     """One tool with its overrides applied."""
 
-    def __init__(self, registry_key: str, tool: Tool, overrides: JSON) -> None:
-        self.tool, self.overrides = tool, overrides
+    def __init__(
+        self, registry_key: str, tool: Tool, overrides: JSON, *, is_built_in: bool = False
+    ) -> None:
+        """A built-in tool is open to all, as tools/list is, and asks the gate itself."""
+        self.tool, self.overrides, self.is_built_in = tool, overrides, is_built_in
         self.label = qualified(registry_key, tool.name)
         self.enabled: bool = tool.enabled if overrides["enabled"] is None else overrides["enabled"]
         self.pinned: bool = tool.pinned if overrides["pinned"] is None else overrides["pinned"]
@@ -48,9 +51,10 @@ class Entry:
         self.is_deferred = bool(self.approval) or tool.background in (True, "required")
         self.is_rehearsed = tool.rehearse and bool(self.confirm or self.approval)
         self.throttle: str = overrides["throttle"] or tool.throttle
-        self.is_atomic, self.time_limit = tool.is_atomic, tool.time_limit
+        self.is_atomic = not self.read_only if tool.atomic is None else tool.atomic
+        self.time_limit = tool.time_limit
         # What a tool has done without a transaction stands, so there is nothing to hold back.
-        self.is_rechecked = tool.is_atomic or tool.read_only
+        self.is_rechecked = (self.is_atomic or self.read_only) and not is_built_in
         settings = get_settings()
         self.is_audited = settings.AUDIT == "all" or (
             settings.AUDIT == "writes" and not self.read_only

@@ -5,25 +5,25 @@ from dataclasses import replace
 
 from mcp_tools.calls.answers import CONFIRMATION_KEY
 from mcp_tools.calls.catalog import Entry
-from mcp_tools.calls.changes.data import Changes, as_lines, printable
 from mcp_tools.calls.disclosure import Disclosure
 from mcp_tools.calls.failures import Declined
-from mcp_tools.calls.rehearsal import rows_of
+from mcp_tools.calls.rehearsal import Rehearsal
 from mcp_tools.calls.state import CallState
+from mcp_tools.changes.data import Changes, as_lines, printable
 from mcp_tools.declarations.questions import form_question
 from mcp_tools.protocol import JSON
 
 MAX_LINES = 40
 
 
-def confirm(state: CallState, entry: Entry, arguments: JSON, shown: Changes | None) -> None:
+def confirm(state: CallState, entry: Entry, arguments: JSON, shown: Rehearsal | None) -> None:
     """Raises Pending until the user has answered, and Declined unless they agreed."""
     message = _message(entry, arguments)
     if shown is None:
         question = form_question(message, None)
     else:
-        question = form_question(f"{message}\n\n{_preview(shown)}", None)
-        question = replace(question, gist=message + rows_of(shown))
+        question = form_question(f"{message}\n\n{_preview(shown.changes)}", None)
+        question = replace(question, gist=message + shown.gist)
     answer = state.ask(question, CONFIRMATION_KEY)
     if not answer.accepted:
         did = "declined" if answer.action == "decline" else "dismissed"

@@ -12,15 +12,13 @@ from typing import Any, Self
 from urllib.parse import quote, quote_plus
 
 from mcp_tools.calls.catalog import Entry
-from mcp_tools.calls.changes.recorder import Recorder
-from mcp_tools.calls.changes.values import Masking
-from mcp_tools.calls.redaction import MAX_SECRETS, SecretMap, bounded
-from mcp_tools.calls.secret_text import MASK, is_secret_name
 from mcp_tools.declarations.schemas import HOLDERS, ITEM_NAMES
 from mcp_tools.declarations.signatures import Signature
 from mcp_tools.declarations.unions import field_for, name_for
 from mcp_tools.protocol import JSON, numbers
 from mcp_tools.protocol.schemas import choices_of, types_of
+from mcp_tools.secrets.arguments import MAX_SECRETS, SecretMap
+from mcp_tools.secrets.masking import MASK, is_secret_name
 
 SHORT = 4  # A secret of fewer characters would be found inside all sorts of words.
 
@@ -122,32 +120,6 @@ class Disclosure:
         elif isinstance(value, str) or type(value) is int:
             self._secrets.append(str(value))
         return None if value is None else MASK
-
-
-class DisclosingRecorder(Recorder):
-    """Records the values of a rehearsal. A long one is cut, with a mark that gives its length."""
-
-    def __init__(self, disclosure: Disclosure) -> None:
-        super().__init__()
-        self._masking = _ByFieldAlone(disclosure)
-
-
-class _ByFieldAlone(Masking):
-    def __init__(self, disclosure: Disclosure) -> None:
-        super().__init__(None)
-        self._disclosure = disclosure
-
-    def plain(self, value: Any) -> Any:
-        return super().plain(value) if isinstance(value, bytes) else bounded(self._as_json(value))
-
-    def _as_json(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {str(key): self._as_json(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._as_json(item) for item in value]
-        if isinstance(value, str):
-            return self._disclosure.scrub(str(value))
-        return value if value is None or type(value) in (bool, int, float) else str(value)
 
 
 def _fields_filled_by(key: str, option: JSON) -> JSON:

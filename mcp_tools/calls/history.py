@@ -13,11 +13,11 @@ from django.db import router, transaction
 from django.db.models import Q, QuerySet
 from django.utils import timezone
 
-from mcp_tools.calls.redaction import storable
 from mcp_tools.models import CallHistory, ToolCall
 from mcp_tools.models.audit import OPEN, Outcome
 from mcp_tools.models.base import SWEEP_INTERVAL, primary
 from mcp_tools.models.sqlite import PATIENCE, writing
+from mcp_tools.text import storable
 
 MAX_LISTED = 50  # A client can replay a round any number of times.
 SWEEP_SIZE = 20

@@ -51,6 +51,10 @@ def throttle(rate: str, identity: str, scope: str = "") -> None:
     raise Limited(reason, ends - now)
 
 
+def throttle_tool(rate: str, identity: str, label: str) -> None:
+    throttle(rate, identity, label)
+
+
 def throttle_user(identity: str) -> None:
     if rate := get_settings().THROTTLE:
         throttle(rate, identity)

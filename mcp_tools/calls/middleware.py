@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from asgiref.sync import sync_to_async
 from django.core.exceptions import MiddlewareNotUsed
@@ -11,16 +11,16 @@ from django.utils.module_loading import import_string
 from mcp_types import CallToolResult
 
 from mcp_tools.calls.handlers import invoke, invoke_async
-from mcp_tools.calls.transactions import check_intact
+from mcp_tools.calls.state import CallState
+from mcp_tools.conf import get_settings
+from mcp_tools.database.transactions import check_intact
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound
 from mcp_tools.declarations.results import ready_result
 from mcp_tools.declarations.schemas import raw_validator
+from mcp_tools.declarations.tools import Tool
 from mcp_tools.protocol import JSON
 from mcp_tools.threads.coroutines import wait_for
-
-if TYPE_CHECKING:
-    from mcp_tools.calls.pipeline import ToolRun
 
 Layer = Callable[["Call"], Any]
 
@@ -41,39 +41,36 @@ class Call:
         return self._core.handler.has_own_request
 
 
-def can_await(paths: tuple[str, ...]) -> bool:
+def can_await() -> bool:
     """Whether an async tool can stay on the event loop. Sync middleware needs it on a thread."""
-    return _async_chain(paths) is not None
+    return _async_chain(get_settings().CALL_MIDDLEWARE) is not None
 
 
-def run(tool_run: "ToolRun", bound: Bound) -> JSON:
-    core = _Core(tool_run, bound)
-    return core.as_json(_sync_chain(tool_run.middleware)(core.call()))
+def run(state: CallState, tool: Tool, context: Context, bound: Bound) -> JSON:
+    core = _Core(state, tool, bound)
+    return core.as_json(_sync_chain(get_settings().CALL_MIDDLEWARE)(core.call(context)))
 
 
-async def run_async(tool_run: "ToolRun", bound: Bound) -> JSON:
-    core, chain = _Core(tool_run, bound), _async_chain(tool_run.middleware)
+async def run_async(state: CallState, tool: Tool, context: Context, bound: Bound) -> JSON:
+    core, chain = _Core(state, tool, bound), _async_chain(get_settings().CALL_MIDDLEWARE)
     assert chain is not None
-    return core.as_json(await chain(core.call()))
+    return core.as_json(await chain(core.call(context)))
 
 
 class _Core:
     """What the innermost call_next() runs."""
 
-    def __init__(self, tool_run: "ToolRun", bound: Bound) -> None:
-        self._run, self._bound, self._contract = tool_run, bound, tool_run.tool.handler.contract
-        self.handler = tool_run.tool.handler
+    def __init__(self, state: CallState, tool: Tool, bound: Bound) -> None:
+        self._state, self._name, self._bound = state, tool.name, bound
+        self.handler, self._contract = tool.handler, tool.handler.contract
         self._original: JSON = {}  # The handler's result, as it was before any middleware saw it.
 
-    def call(self) -> Call:
-        run = self._run
-        return Call(
-            run.state.answers.id, run.tool.name, {**self._bound.arguments}, run.context, self
-        )
+    def call(self, context: Context) -> Call:
+        return Call(self._state.answers.id, self._name, {**self._bound.arguments}, context, self)
 
     def invoke(self, call: Call) -> CallToolResult:
         handler = self._handler(call)
-        result = invoke(self._run.state, handler, self._contract.tool_result)
+        result = invoke(self._state, handler, self._contract.tool_result)
         if not result.get("isError"):  # Now, or a middleware's savepoint would hide its rollback.
             check_intact()
         return self._as_model(result)

@@ -1,31 +1,45 @@
-"""One run of one tool, top to bottom. Every way in comes through ToolRun.run() or its async twin.
+"""One run of one tool. Every way in comes through ToolRun.run(), or its async twin:
+
+    switch and token → throttle → unit( site pass( permission → validate → confirm →
+        approve or defer → call middleware( handler → encode ) → mask ) )
 
 A tool that asks a question unwinds, and gets a new run, with every check, once the answer is in.
 """
 
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
 
 from asgiref.sync import sync_to_async
+from django.db import transaction
 from django.utils import timezone
 
-from mcp_tools.calls import failures, handlers, limits, middleware, rehearsal, transactions
+from mcp_tools.calls import failures, handlers, limits, middleware
 from mcp_tools.calls.access import Gate, Refused, recheck
 from mcp_tools.calls.audit import Record
 from mcp_tools.calls.catalog import Entry
-from mcp_tools.calls.changes.data import Changes
 from mcp_tools.calls.confirmation import confirm
+from mcp_tools.calls.rehearsal import Diverged, Rehearsal
 from mcp_tools.calls.state import CallState, Deferred, Interruptible, Stop, Stopped
+from mcp_tools.calls.unit import NO_EFFECT, Unit, databases, effect_of_rollback
+from mcp_tools.changes import comparing
+from mcp_tools.changes.data import RowChange
+from mcp_tools.changes.recorder import Recorder
 from mcp_tools.conf import get_settings
+from mcp_tools.database import watcher
+from mcp_tools.database.transactions import check_intact, configured
 from mcp_tools.declarations.handlers import Bound
 from mcp_tools.declarations.questions import Pending
-from mcp_tools.declarations.results import error_result
+from mcp_tools.declarations.results import error_result, with_notice
 from mcp_tools.models.audit import Outcome
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InsufficientScope, MCPError, Unavailable
+from mcp_tools.protocol.tasks import require_tasks
+from mcp_tools.secrets.results import ResultMask
 from mcp_tools.signals import tool_called
+from mcp_tools.site.middleware import needs_site_pass
 
 RECHECK_AFTER = timedelta(seconds=1)
 
@@ -33,42 +47,56 @@ OnThread = Callable[[Callable[[], JSON]], Awaitable[JSON]]
 
 
 class ErrorResult(Exception):
-    """Carries an isError result out of the transaction, so that it rolls back."""
+    """Carries an isError result out of the unit, so that it is discarded."""
 
     def __init__(self, result: JSON) -> None:
         self.result = result
 
 
+@dataclass(frozen=True, kw_only=True)
+class Resumption:
+    """What a worker brings to its run of a call that was stored."""
+
+    approver: str | None  # None unless the call is approved.
+    shown: Rehearsal | None
+    expected: list[RowChange]
+    finish: Callable[[JSON], None]  # Stores the result, inside the tool's transaction.
+
+
 class ToolRun:
     """It ends with a result, or raises Pending, Deferred, Stopped or MCPError."""
 
-    def __init__(self, state: CallState, entry: Entry, arguments: JSON) -> None:
+    store: Callable[["ToolRun"], JSON] | None = None  # Gives the result of a call that has to wait.
+
+    def __init__(
+        self, state: CallState, entry: Entry, arguments: JSON, resumed: Resumption | None = None
+    ) -> None:
         self.state, self.caller, self.arguments = state, state.caller, arguments
         self.entry, self.tool, self.name = entry, entry.tool, entry.tool.name
-        self.context = self.caller.context(state)
         self.record = Record(state, self.name, entry, arguments)
         self.slot = limits.call_slot(self.caller.identity)
         self.time_limit, self.streams = entry.time_limit, self.tool.streaming
-        self.middleware = get_settings().CALL_MIDDLEWARE
-        self.is_async = self.tool.handler.is_async and middleware.can_await(self.middleware)
-        self.shown: Changes | None = None  # What a rehearsal changed.
-        self._bound: Bound | None = None
-        self._databases = transactions.databases(self.record.is_stored) if entry.is_atomic else []
+        self.databases = databases(self.record.is_stored) if entry.is_atomic else []
+        # What a person is shown: a rehearsal, or else the rows that the call is aimed at.
+        self.shown = resumed.shown if resumed else None
+        self.expected = resumed.expected if resumed else []
         self.has_spent = self.has_run = self.has_crashed = False
+        self._resumed, self._gate, handler = resumed, Gate(self.caller), self.tool.handler
+        self._mask = ResultMask() if handler.is_from_site else None
+        # A worker has no request of its own, so even Django's middleware has to set one up.
+        wants_site = resumed is not None or needs_site_pass()
+        self._is_in_site = wants_site and not (handler.has_own_request or entry.is_built_in)
+        needs_thread = self._is_in_site or entry.is_deferrable or entry.is_rehearsed
+        self.is_async = handler.is_async and not needs_thread and middleware.can_await()
 
     def run(self) -> JSON:
         try:
             self.admit()
-            with (
-                self.record.recording(),
-                transactions.atomic(self._databases, self.state, self.name),
-            ):
-                # In here, as a validator may lock rows or write. Its writes must roll back too.
-                with rehearsal.holding_to(self.shown, self) if self.shown else nullcontext():
-                    result = self.invoke(self._bound or self.prepare())
-                if self.needs_recheck:
-                    recheck(self.caller, self.entry, self.effect_of_stopping)
-                self.settle(result)
+            if self.entry.is_rehearsed and self.shown is None:
+                self.shown = self.preview()
+            with self.open_unit() as unit:
+                result = self.in_site(lambda: self.perform(self.prepare(), unit))
+                result = self.conclude(result, unit)
         except BaseException as error:
             return self.fail(error)
         finally:
@@ -79,17 +107,25 @@ class ToolRun:
         """The blocking steps that come before run_async(), whose caller releases the slot."""
         try:
             self.admit()
+            self._unit = unit = self.open_unit()
+            with unit.watching(), ExitStack() as unless_handed_on:
+                unless_handed_on.callback(unit.discard)
+                self._bound = self.prepare()
+                if not unit.has_begun:
+                    unless_handed_on.pop_all()
+                    return self
+                # A validator wrote, and its transaction cannot leave this thread.
+                result = self.conclude(self.perform(self._bound, unit), unit)
         except BaseException as error:
             self.slot.release()
             return self.fail(error)
-        return self
+        self.slot.release()
+        return self.succeed(result)
 
     async def run_async(self, on_thread: OnThread) -> JSON:
-        assert self._bound is not None
         try:
-            with self.record.recording():
-                result = await self.run_until_stopped(self._bound)
-            self.state.settle()
+            with self._unit.watching():
+                result = await self._perform_async(self._bound, self._unit)
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -100,100 +136,99 @@ class ToolRun:
         blocks = self.record.blocks or self.has_spent or self.state.stopped
         return await on_thread(end) if blocks else end()
 
-    async def run_until_stopped(self, bound: Bound) -> JSON:
+    def rehearse(self) -> JSON:
+        """Takes the place of run() for someone who only wants to see. It leaves `shown`."""
+        self.record.is_rehearsal = True
         try:
-            with Interruptible(self.state):
-                result = await self.invoke_async(bound)
-                if self.needs_recheck:
-                    await sync_to_async(recheck)(self.caller, self.entry, self.effect_of_stopping)
-        except Stopped:
-            # Its blocking code runs on, and may write. This waits behind it, on the same thread.
-            if self.entry.records_changes and self.state.stopped is not Stop.SHUTDOWN:
-                await sync_to_async(lambda: None)()
-            raise
-        return result
+            self.admit()
+            result, self.shown = self._rehearse()
+            self.state.settle()
+        except BaseException as error:
+            return self.fail(error)
+        finally:
+            self.slot.release()
+        return self.succeed(result)
+
+    # The steps.
 
     def admit(self) -> None:
-        self.authorize()
-        self.state.check_request(self.tool, self.arguments, read_only=self.entry.read_only)
-        self.throttle()
-        self.record.is_admitted = True
-        if self.streams:
-            self.state.open_stream()
-        if self.entry.is_rehearsed and self.shown is None:
-            self.shown = rehearsal.preview(self)
-        if not self.entry.is_atomic:
-            with self.record.recording():  # A validator may write.
-                self._bound = self.prepare()
-        if tool_called.receivers:
-            self.announce()
+        """Limits are counted here, outside the unit, so that a failure does not give them back."""
+        self.authorize(with_permission=not self._is_in_site or bool(self.entry.throttle))
+        try:
+            self.caller.require_scope(write=not self.entry.read_only)
+            if self._resumed is None:  # Or it was counted when it was stored.
+                if self.tool.background == "required":
+                    require_tasks(self.caller.revision, self.caller.client)
+                self.state.check_request(self.tool, self.arguments, read_only=self.entry.read_only)
+                self.throttle()
+        except (MCPError, limits.Limited):
+            self.authorize()  # No other refusal may tell a hidden tool from a missing one.
+            raise
 
-    def authorize(self) -> None:
-        if reason := Gate(self.caller).refusal(self.entry):
+    def authorize(self, *, with_permission: bool = True) -> None:
+        gate, entry = self._gate, self.entry
+        if reason := gate.refusal(entry) if with_permission else gate.switch_refusal(entry):
             raise Refused(self.name, reason)
-        if not self.entry.is_offered_on(self.caller.revision):
+        if not entry.is_offered_on(self.caller.revision):
             raise Refused(self.name, "The tool is not offered on this revision.")
-        self.caller.require_scope(write=not self.entry.read_only)
 
     def throttle(self) -> None:
         identity, answers = self.caller.identity, self.state.answers
         limits.throttle_user(identity)
         if self.entry.throttle and not answers.continues_a_call():
-            limits.throttle(self.entry.throttle, identity, self.entry.label)
+            limits.throttle_tool(self.entry.throttle, identity, self.entry.label)
         self.slot.take()
+
+    def open_unit(self) -> Unit:
+        entry, handler = self.entry, self.tool.handler
+        unit = Unit(
+            self.state,
+            self.name,
+            self.databases,
+            self.record,
+            is_read=entry.read_only,
+            is_async=handler.is_async,
+        )
+        if self.shown or (entry.read_only and handler.is_from_site):
+            unit.effects.hold()
+        return unit
+
+    def in_site(self, work: Callable[[], JSON]) -> JSON:
+        with self._mask or ExitStack():
+            return self.caller.in_site(work, always=True) if self._is_in_site else work()
 
     def prepare(self) -> Bound:
         """Use up the answers, validate, and only then confirm: no one confirms what cannot work."""
-        answers = self.state.answers
-        answers.begin_run()
-        if answers.is_replayable:
-            answers.spend()
-            self.has_spent = not self.entry.is_atomic  # Or it rolls back with everything else.
-        bound = self.tool.handler.contract.bind(self.arguments, self.context)
+        self._begin()
+        if self.state.answers.is_replayable:
+            with watcher.only():
+                self.state.answers.spend()
+            # In a transaction that is open already, it rolls back with everything else.
+            self.has_spent = self.tool.handler.is_async or not self.databases
+        bound = self._validate()
         if self.entry.confirm:
             confirm(self.state, self.entry, self.arguments, self.shown)
-        if self.entry.is_deferred:
-            self.approve_or_defer()
+        self._approve_or_defer(bound)
+        if tool_called.receivers:
+            self._announce()
         return bound
 
-    def approve_or_defer(self) -> None:
-        """Only a worker's run of a stored call gets past this."""
-        raise Deferred
-
-    def announce(self) -> None:
-        """tool_called is only for a call that will run, and is sent outside its transaction."""
-        if self._bound is None:  # So it has to be tried first.
-            with transactions.rolled_back(self._databases, self.state, self.name):
-                self.prepare()
-        if self.state.cancelled:
-            raise Stopped
-        self.record.announce()
-
-    def invoke(self, bound: Bound) -> JSON:
-        self.has_run = True
-        if self.middleware:
-            result = middleware.run(self, bound)
-        else:
-            result = handlers.invoke(self.state, bound.run, self.tool.handler.contract.tool_result)
-        if result.get("isError"):
-            raise ErrorResult(result)
-        if self.entry.is_atomic:
-            transactions.check_intact()
+    def perform(self, bound: Bound, unit: Unit) -> JSON:
+        if (shown := self.shown) is None:
+            return self._invoke(bound)
+        with Recorder(is_async=self.tool.handler.is_async) as recorder:
+            result = self._invoke(bound)
+        done = Rehearsal.of(recorder.changes(), unit.effects.mail, shown.varying)
+        if done.gist != shown.gist:
+            raise Diverged(rehearsal=done)
         return result
 
-    async def invoke_async(self, bound: Bound) -> JSON:
-        if self.middleware:
-            result = await middleware.run_async(self, bound)
-        else:
-            result = await handlers.invoke_async(bound.run, self.tool.handler.contract.tool_result)
-        if result.get("isError"):
-            raise ErrorResult(result)
-        return result
-
-    def settle(self, result: JSON) -> None:
-        self.state.settle()
-        if self.entry.is_atomic:
-            self.record.save_in_transaction(result)
+    def conclude(self, result: JSON, unit: Unit) -> JSON:
+        result = self._with_notice(result, unit.end_reading())
+        if self._needs_recheck:
+            recheck(self.caller, self.entry, self.effect_of_stopping)
+        finish = partial(self._resumed.finish, result) if self._resumed else None
+        return self._with_notice(result, unit.commit(result, also=finish))
 
     def succeed(self, result: JSON) -> JSON:
         self.record.finish(Outcome.OK, result)
@@ -210,8 +245,13 @@ class ToolRun:
                 if self.has_spent:
                     self.state.answers.refund()
                 record.finish(Outcome.ASKED)
-            case Deferred() if self.entry.is_deferrable:
+            case Deferred() if self.store:
+                return self.store(self)
+            case Deferred() if self._resumed:
                 pass
+            case Diverged() if self._resumed and self.entry.approval:
+                self.shown, self.expected = error.rehearsal, error.expected or []
+                raise Deferred from error
             case Refused():
                 record.finish(Outcome.DENIED, detail=error.reason)
             case InsufficientScope() | Unavailable():
@@ -223,6 +263,8 @@ class ToolRun:
                 return error.result
             case _:
                 failure = failures.explain(error, self.name)
+                if self._mask:
+                    failure = replace(failure, message=self._mask.text(failure.message))
                 result, self.has_crashed = error_result(failure.message), bool(failure.reference)
                 record.finish(failure.outcome, result, failure.detail, failure.reference)
                 return result
@@ -234,14 +276,121 @@ class ToolRun:
         self.record.abandon(self.state.stopped.value)
 
     @property
-    def needs_recheck(self) -> bool:
-        return self.entry.is_rechecked and timezone.now() - self.caller.checked_at > RECHECK_AFTER
+    def effect_of_stopping(self) -> str:
+        return NO_EFFECT if self.entry.read_only else effect_of_rollback(self.databases)
+
+    # Rehearsing.
+
+    def preview(self) -> Rehearsal:
+        """It runs twice, since whatever differs between the two will differ in the real run too."""
+        record = Record(self.state, self.name, self.entry, self.arguments)
+        (result, first), (_, second) = self._rehearse(), self._rehearse()
+        record.is_admitted = True
+        record.finish(Outcome.REHEARSED, result)
+        return replace(first, varying=comparing.varying_fields(first.changes, second.changes))
+
+    def _rehearse(self) -> tuple[JSON, Rehearsal]:
+        """Raises whatever the real run would. It is discarded, so no commit hook runs."""
+        recorder = Recorder(is_async=self.tool.handler.is_async)
+
+        def work() -> JSON:
+            self._begin()
+            bound = self._validate()
+            with recorder:
+                return self._invoke(bound)
+
+        self.state.is_rehearsing = True
+        try:
+            with Unit(self.state, self.name, configured()) as unit:
+                unit.effects.hold()
+                result = self.in_site(work)
+                return result, Rehearsal.of(recorder.changes(), unit.effects.mail, [])
+        finally:
+            self.state.is_rehearsing = self.has_run = False
+
+    # The parts of the steps.
+
+    def _begin(self) -> None:
+        if self._is_in_site:
+            self.authorize()
+        self.record.is_admitted = True
+        if self.streams:
+            self.state.open_stream()
+        self.state.answers.begin_run()
+
+    def _validate(self) -> Bound:
+        self.context = self.caller.context(self.state)
+        return self.tool.handler.contract.bind(self.arguments, self.context)
+
+    def _approve_or_defer(self, bound: Bound) -> None:
+        entry, resumed = self.entry, self._resumed
+
+        def aimed_at() -> list[RowChange]:
+            return [] if self.shown else comparing.snapshot(bound.targets())
+
+        if entry.approval and not (resumed and resumed.approver is not None):
+            self.expected = self.caller.in_site(aimed_at)
+            raise Deferred
+        if entry.is_deferred and not resumed:
+            raise Deferred
+        edits = partial(comparing.edits_since, self.expected, lock=True)
+        if self.expected and self.caller.in_site(edits):
+            raise Diverged(expected=self.caller.in_site(aimed_at))
+
+    def _announce(self) -> None:
+        """What a receiver writes is not the tool's doing, and its failure is not the tool's."""
+        if self.state.cancelled:
+            raise Stopped
+        with watcher.only(), ExitStack() as savepoints:
+            for alias in () if self.tool.handler.is_async else self.databases:
+                savepoints.enter_context(transaction.atomic(alias))
+            self.record.announce()
+
+    def _invoke(self, bound: Bound) -> JSON:
+        self.has_run = True
+        if get_settings().CALL_MIDDLEWARE:
+            result = middleware.run(self.state, self.tool, self.context, bound)
+        else:
+            result = handlers.invoke(self.state, bound.run, self.tool.handler.contract.tool_result)
+        if self._mask:
+            result = self._mask.result(result, self.tool.handler.contract.output_schema)
+        if result.get("isError"):
+            raise ErrorResult(result)
+        if self.databases:
+            check_intact()
+        return result
+
+    async def _perform_async(self, bound: Bound, unit: Unit) -> JSON:
+        try:
+            with Interruptible(self.state):
+                result = await self._invoke_async(bound)
+            conclude = partial(self.conclude, result, unit)
+            return await unit.end_async(conclude, succeeded=True, blocks=self._needs_recheck)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            await unit.end_async(unit.discard, succeeded=False)
+            may_write_on = self.entry.records_changes and not self.databases
+            if isinstance(error, Stopped) and may_write_on and self.state.stopped != Stop.SHUTDOWN:
+                await sync_to_async(lambda: None)()  # Behind its blocking code, on that thread.
+            raise
+
+    async def _invoke_async(self, bound: Bound) -> JSON:
+        if get_settings().CALL_MIDDLEWARE:
+            result = await middleware.run_async(self.state, self.tool, self.context, bound)
+        else:
+            result = await handlers.invoke_async(bound.run, self.tool.handler.contract.tool_result)
+        if result.get("isError"):
+            raise ErrorResult(result)
+        return result
+
+    def _with_notice(self, result: JSON, notice: str) -> JSON:
+        schema = self.tool.handler.contract.output_schema
+        return with_notice(result, notice, schema) if notice else result
 
     @property
-    def effect_of_stopping(self) -> str:
-        if self.tool.read_only:
-            return transactions.NO_EFFECT
-        return transactions.effect_of_rollback(self._databases)
+    def _needs_recheck(self) -> bool:
+        return self.entry.is_rechecked and timezone.now() - self.caller.checked_at > RECHECK_AFTER
 
 
 def find_run(state: CallState, name: str, arguments: JSON) -> ToolRun:

@@ -1,17 +1,22 @@
-"""One run of a prompt, a resource or a completer: no transaction, no audit row, no middleware."""
+"""One run of a prompt, a resource or a completer. It keeps nothing, and has no audit row."""
 
+import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 from mcp_tools.calls import failures, limits
 from mcp_tools.calls.handlers import Encode, invoke, invoke_async
 from mcp_tools.calls.pipeline import OnThread
 from mcp_tools.calls.state import CallState, Interruptible, Stopped
-from mcp_tools.calls.transactions import NO_EFFECT
+from mcp_tools.calls.unit import NO_EFFECT, Unit
 from mcp_tools.declarations.completions import Completable
 from mcp_tools.declarations.questions import Pending
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InvalidParams, MCPError
+from mcp_tools.site.middleware import needs_site_pass
+
+logger = logging.getLogger("mcp_tools")
 
 
 class Read:
@@ -31,12 +36,15 @@ class Read:
         self.state, self.target, self.arguments = state, target, arguments
         self.name, self.encode, self.not_found = target.name, encode, not_found
         self.slot = limits.call_slot(state.caller.identity)
-        self.time_limit, self.is_async = target.time_limit, target.handler.is_async
+        self.time_limit = target.time_limit
+        self.is_async = target.handler.is_async and not needs_site_pass()
 
     def run(self) -> JSON:
-        self.start()
         try:
-            return invoke(self.state, self._handler, self.encode)
+            self.admit()
+            with self.open_unit() as unit:
+                result = self.state.caller.in_site(self._read)
+                return self.conclude(result, unit)
         except BaseException as error:
             self.fail(error)
         finally:
@@ -44,24 +52,46 @@ class Read:
 
     def start(self) -> "Read":
         try:
-            self.state.check_request(self.target, self.arguments, read_only=True)
-            limits.throttle_user(self.state.caller.identity)
-            self.slot.take()
-            self.state.answers.begin_run()
-            self._handler = self.bind()
+            self.admit()
+            with self.open_unit() as unit:  # Whatever a validator writes cannot leave this thread.
+                self._handler = self.bind()
+                unit.end_reading()
+            self._unit = self.open_unit()
         except BaseException as error:
             self.slot.release()
             self.fail(error)
         return self
 
     async def run_async(self, on_thread: OnThread) -> JSON:
-        try:
-            with Interruptible(self.state):
-                return await invoke_async(self._handler, self.encode)
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            self.fail(error)
+        unit = self._unit
+        with unit.watching():
+            try:
+                with Interruptible(self.state):
+                    result = await invoke_async(self._handler, self.encode)
+                return await unit.end_async(partial(self.conclude, result, unit), succeeded=True)
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                await unit.end_async(unit.discard, succeeded=False)
+                self.fail(error)
+
+    def admit(self) -> None:
+        self.state.check_request(self.target, self.arguments, read_only=True)
+        limits.throttle_user(self.state.caller.identity)
+        self.slot.take()
+        self.state.answers.begin_run()
+
+    def open_unit(self) -> Unit:
+        return Unit(self.state, self.name, is_read=True, is_async=self.target.handler.is_async)
+
+    def conclude(self, result: JSON, unit: Unit) -> JSON:
+        if notice := unit.end_reading():  # Its result has no place for one.
+            logger.warning("%r: %s", self.name, notice)
+        unit.commit(result)
+        return result
+
+    def _read(self) -> JSON:
+        return invoke(self.state, self.bind(), self.encode)
 
     def bind(self) -> Callable[[], Any]:
         context = self.state.caller.context(self.state)

@@ -1,86 +1,59 @@
-"""rehearse=True: running a tool only to see what it would change, and holding it to that."""
+"""What someone who confirms or approves a call is shown, and holding the call to that."""
 
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import Any, Self
 
-from mcp_tools.calls import transactions
-from mcp_tools.calls.audit import Record
-from mcp_tools.calls.changes.data import Changes, FieldChange, RowChange
-from mcp_tools.calls.changes.recorder import Recorder
-from mcp_tools.calls.disclosure import DisclosingRecorder, Disclosure
+from django.utils.crypto import salted_hmac
+
+from mcp_tools.changes import comparing
+from mcp_tools.changes.data import Changes, RowChange
 from mcp_tools.exceptions import ToolError
-from mcp_tools.models.audit import Outcome
-from mcp_tools.models.changes import Action
 from mcp_tools.protocol import JSON
 
-if TYPE_CHECKING:
-    from mcp_tools.calls.pipeline import ToolRun
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """What a run did before it was discarded. Its values are exact, and no secret is masked."""
+
+    changes: Changes
+    mail: list[JSON] = field(default_factory=list)  # Each has `to`, `subject` and `body`.
+    varying: list[str] = field(default_factory=list)  # The fields whose new values always differ.
+
+    @classmethod
+    def of(cls, changes: Changes, messages: list[Any], varying: list[str]) -> Self:
+        mail = [
+            {
+                "to": list(map(str, each.recipients())),
+                "subject": str(each.subject),
+                "body": str(each.body),
+            }
+            for each in messages
+        ]
+        return cls(changes, mail, varying)
+
+    @classmethod
+    def load(cls, data: JSON) -> Self:
+        changes = Changes(rows=data["rows"], unlisted=data["unlisted"], complete=data["complete"])
+        return cls(changes, data.get("mail", []), data.get("varying", []))
+
+    def dump(self) -> JSON:
+        return {**self.changes, "mail": self.mail, "varying": self.varying}
+
+    @property
+    def gist(self) -> str:
+        """The same for two runs that do the same. It gives nothing away."""
+        signature = comparing.signature(self.changes, self.varying)
+        return salted_hmac(__name__, signature, algorithm="sha256").hexdigest()
 
 
 class Diverged(ToolError):
-    """The real run came to other rows than its rehearsal did."""
+    """The call would no longer do what was shown. One of the two holds the fresh values."""
 
-    def __init__(self, changes: Changes) -> None:
+    def __init__(
+        self, *, rehearsal: Rehearsal | None = None, expected: list[RowChange] | None = None
+    ) -> None:
         super().__init__(
-            "The call would now change other rows than were shown, so it changed nothing. "
+            "The call would now make other changes than were shown, so it changed nothing. "
             "Call it again."
         )
-        self.changes = changes
-
-
-def preview(run: "ToolRun") -> Changes:
-    """For whoever is to confirm or approve the call. It has an audit row of its own."""
-    record = Record(run.state, run.name, run.entry, run.arguments)
-    result, changes = rehearse(run)
-    record.is_admitted = True
-    record.finish(Outcome.REHEARSED, result)
-    return changes
-
-
-def rehearse(run: "ToolRun") -> tuple[JSON, Changes]:
-    """Raises whatever the real run would. Every database rolls back, and no commit hook runs."""
-    state, recorder = run.state, _recorder(run)
-    state.answers.begin_run()
-    state.is_rehearsing = True
-    try:
-        with recorder, transactions.rolled_back(transactions.configured(), state, run.name):
-            result = run.invoke(run.tool.handler.contract.bind(run.arguments, run.context))
-            changes = recorder.changes()
-    finally:
-        state.is_rehearsing = False
-        run.has_run = False  # A rehearsal comes before any real run, and leaves nothing behind.
-    return result, changes
-
-
-@contextmanager
-def holding_to(shown: Changes, run: "ToolRun") -> Iterator[None]:
-    """Goes inside the real run's transaction. Raises Diverged."""
-    with _recorder(run) as recorder:
-        yield
-    if rows_of(changes := recorder.changes()) != rows_of(shown):
-        raise Diverged(changes)
-
-
-def rows_of(changes: Changes) -> str:
-    """Which rows change, without their values: a time or a new key differs in each run."""
-    rows = [
-        [
-            row["database"],
-            row["model"],
-            row["action"],
-            "" if row["action"] == Action.CREATED else row["pk"],
-            [(len(each.get("added", ())), each.get("removed")) for each in _links(row)],
-        ]
-        for row in changes["rows"]
-    ]
-    return json.dumps(sorted(map(json.dumps, [*rows, *changes["unlisted"]])))
-
-
-def _links(row: RowChange) -> list[FieldChange]:
-    return [field for field in row["fields"] if "added" in field or "removed" in field]
-
-
-def _recorder(run: "ToolRun") -> Recorder:
-    return DisclosingRecorder(Disclosure.of(run.entry, run.arguments))
+        self.rehearsal, self.expected = rehearsal, expected

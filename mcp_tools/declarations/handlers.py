@@ -10,11 +10,11 @@ from pydantic import PydanticUserError
 
 from mcp_tools.declarations import callables
 from mcp_tools.declarations.context import Context
-from mcp_tools.declarations.signatures import Bound, Signature
+from mcp_tools.declarations.signatures import Bound, Signature, Target
 from mcp_tools.exceptions import DeclarationError
 from mcp_tools.protocol import JSON
 
-__all__ = ["Bound", "Contract", "Function", "Handler", "blame"]
+__all__ = ["Bound", "Contract", "Function", "Handler", "Target", "blame"]
 
 
 class Contract(Protocol):
@@ -52,6 +52,10 @@ class Handler(Protocol):
         """Whether it passes through the site's middleware by itself, with its view's real URL."""
 
     @property
+    def is_from_site(self) -> bool:
+        """Whether it is made from a view, a page or a model, and not written for agents."""
+
+    @property
     def summary(self) -> str:
         """What it does, for search. A lazy handler says so without building its contract."""
 
@@ -64,7 +68,7 @@ class Handler(Protocol):
 class Function:
     """A handler written in Python."""
 
-    is_lazy = has_own_request = False
+    is_lazy = has_own_request = is_from_site = False
 
     def __init__(self, func: Callable[..., Any], input_schema: JSON | None = None) -> None:
         if not callable(func):

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -43,6 +44,23 @@ class Permission:
 
     def allows(self, context: Context) -> bool:
         return all(self._allows(rule, context) for rule in self.rules)
+
+    def some_allow(self, context: Context, *, with_own_request: bool) -> bool:
+        """Ask either the rules that make a site pass of their own, or the others."""
+        rules = self._own_request_rules if with_own_request else self._plain_rules
+        return all(self._allows(rule, context) for rule in rules)
+
+    @cached_property
+    def has_plain_rules(self) -> bool:
+        return bool(self._plain_rules)
+
+    @cached_property
+    def _plain_rules(self) -> list[Rule]:
+        return [rule for rule in self.rules if not getattr(rule, "has_own_request", False)]
+
+    @cached_property
+    def _own_request_rules(self) -> list[Rule]:
+        return [rule for rule in self.rules if getattr(rule, "has_own_request", False)]
 
     def describe(self) -> list[str]:
         return [_describe(rule) for rule in self.rules]

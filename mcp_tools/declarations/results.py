@@ -12,7 +12,7 @@ from pydantic_core import from_json, to_json, to_jsonable_python
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.adapters import adapter_for
 from mcp_tools.declarations.instances import simpler
-from mcp_tools.declarations.schemas import is_finite
+from mcp_tools.declarations.schemas import is_finite, raw_validator
 from mcp_tools.exceptions import ToolError
 from mcp_tools.files.results import ReturnedFile
 from mcp_tools.protocol import JSON, wire_types
@@ -53,6 +53,19 @@ def data_result(data: Any) -> JSON:
         data = from_json(text)  # Which has them as text.
     structured = data if isinstance(data, dict) else {"result": data}
     return {"content": [text_block(text)], "structuredContent": structured}
+
+
+def with_notice(result: JSON, notice: str, output_schema: JSON | None = None) -> JSON:
+    """With a further block of text. It is a field too, as some clients show only the data."""
+    result = {**result, "content": [*result["content"], text_block(notice)]}
+    if isinstance(data := result.get("structuredContent"), dict):
+        name = "notice"
+        while name in data:
+            name = f"mcp_{name}"
+        noticed = {**data, name: notice}
+        if not (output_schema and raw_validator(output_schema)(noticed)):
+            result["structuredContent"] = noticed
+    return result
 
 
 def error_result(message: str) -> JSON:

@@ -1,7 +1,7 @@
 """A Python callable, read as a contract: its description, its input and its result."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from django.forms import BaseForm
@@ -22,11 +22,20 @@ from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import branches, described
 
 
+class Target(NamedTuple):
+    """Rows that a call is aimed at."""
+
+    model: Any
+    keys: Collection[Any]
+    fields: Collection[str] | None = None  # The ones that it sets. None if it may touch any.
+
+
 class Bound(NamedTuple):
     """A handler with its arguments validated, and ready to run."""
 
     run: Callable[[], Any]
     arguments: Mapping[str, Any]  # As the handler gets them, for call middleware to read.
+    targets: Callable[[], Iterable[Target]] = tuple  # Asked only of a call that awaits approval.
 
 
 class Signature:

@@ -127,8 +127,6 @@ class Tool(Declaration):
                 raise ValueError("throttle must be a rate such as '10/min' or '500/day'.")
             if self.timeout not in (None, -1) and not (self.timeout or 0) > 0:
                 raise ValueError("timeout must be a number of seconds, or None for no limit.")
-            if self.atomic and self.handler.is_async:
-                raise ValueError("Django has no async transactions. Make it sync, or drop atomic.")
             self._check_deferral()
         super().__post_init__()
 
@@ -150,9 +148,7 @@ class Tool(Declaration):
 
     @property
     def is_atomic(self) -> bool:
-        if self.atomic is None:
-            return not (self.read_only or self.handler.is_async)
-        return self.atomic
+        return not self.read_only if self.atomic is None else self.atomic
 
     @property
     def time_limit(self) -> float | None:

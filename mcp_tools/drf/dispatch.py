@@ -6,9 +6,10 @@ from typing import Any
 
 from django.core.exceptions import PermissionDenied
 from django.db import connections
+from django.http import Http404
 from django.urls import Resolver404, resolve
 
-from mcp_tools.calls.transactions import check_intact
+from mcp_tools.database.transactions import check_intact
 from mcp_tools.declarations.context import Context
 from mcp_tools.drf.actions import Action
 from mcp_tools.drf.adoption import Adoption
@@ -17,8 +18,9 @@ from mcp_tools.drf.requests import Payload, match_for, request_for
 from mcp_tools.drf.watching import WatchedQuery
 from mcp_tools.exceptions import ToolError
 from mcp_tools.models import sqlite
-from mcp_tools.site.handler import as_sync, contain, visit
-from mcp_tools.site.refusals import check_signed_in, refusal
+from mcp_tools.site.passes import SitePass, answer_to, as_sync, bare_response, refusal
+
+_STATUSES: dict[type, int] = {PermissionDenied: 403, Http404: 404}
 
 
 def dispatch(action: Action, context: Context, payload: Payload) -> Any:
@@ -29,7 +31,7 @@ def dispatch(action: Action, context: Context, payload: Payload) -> Any:
     try:
         if action.is_routed:
             _check_url(action, request, payload)
-            return _Visit(action, context, payload).make(request)
+            return _visit(action, context, payload, request)
         request.resolver_match = match = match_for(action, payload)
         view = as_sync(action.view_function)
         return _run(lambda: _rendered(view(request, **match.kwargs)), request, context, payload)
@@ -38,50 +40,41 @@ def dispatch(action: Action, context: Context, payload: Payload) -> Any:
         raise
 
 
-class _Visit:
-    """One request for an action's URL."""
-
-    def __init__(self, action: Action, context: Context, payload: Payload) -> None:
-        self._action, self._context, self._payload = action, context, payload
-        self._status: int | None = None  # What the view answered, if the request got that far.
-        self._error: BaseException | None = None
-
-    def make(self, request: Any) -> Any:
-        response = visit(request, self._around)
-        if self._error:
-            raise self._error
-        if self._status is None:
-            if not self._may_be_cached(response):
-                raise refusal(response)
-            self._payload.reads = None
-        elif self._status >= 400:
-            if response.status_code < 400:  # A fallback page must not pass for a success.
-                raise refusal(response, f"for the view's {self._status}")
-        elif response.status_code >= 300 and response.status_code != self._status:
-            raise refusal(response, "once the view had run")
-        return response
-
-    def _around(self, view: Any, request: Any, /, *args: Any, **kwargs: Any) -> Any:
-        action, context = self._action, self._context
+def _visit(action: Action, context: Context, payload: Payload, request: Any) -> Any:
+    def work(site_pass: SitePass[bool]) -> bool:
+        """Says whether the view answered, and not a decorator of its URL."""
+        request = site_pass.request
         adoption = Adoption(request, action.viewset, action.view_class)
+        if not action.is_served_by(request.resolver_match.func):  # By request.urlconf, say.
+            raise PermissionDenied("The site's middleware sent the request to another view.")
         try:
-            check_signed_in(request, context.user)
-            if not action.is_served_by(request.resolver_match.func):  # By request.urlconf, say.
-                raise PermissionDenied("The site's middleware sent the request to another view.")
-            response = _run(lambda: view(request, *args, **kwargs), request, context, self._payload)
-        except BaseException as error:
-            response, is_handled = contain(error, request)
-            self._error, self._status = None if is_handled else error, response.status_code
-            return response
-        if adoption.has_happened:
-            self._status = response.status_code
-        return response
+            site_pass.response = _run(site_pass.view, request, context, payload)
+        except ToolError:
+            raise
+        except Exception as error:
+            site_pass.response = answer_to(error, request)
+            if site_pass.response is None:
+                site_pass.response = bare_response(_STATUSES.get(type(error), 500))
+                raise
+            return True
+        return adoption.has_happened
 
-    def _may_be_cached(self, response: Any) -> bool:
-        """A cache may stand in for a read, unless the tool shows other fields than REST does."""
-        is_plain_read = self._action.method == "get" and not self._action.serializer
-        is_data = response.has_header("Age") or "json" in response.get("Content-Type", "")
-        return is_plain_read and response.status_code == 200 and is_data
+    site_pass = SitePass(request, work)
+    site_pass.send()
+    if site_pass.outcome.done() and site_pass.outcome.result():
+        site_pass.result()
+    elif _may_be_cached(action, site_pass.reply):
+        payload.reads = None
+    else:
+        raise refusal(site_pass.reply)
+    return site_pass.reply
+
+
+def _may_be_cached(action: Action, response: Any) -> bool:
+    """A cache may stand in for a read, unless the tool shows other fields than REST does."""
+    is_plain_read = action.method == "get" and not action.serializer
+    is_data = response.has_header("Age") or "json" in response.get("Content-Type", "")
+    return is_plain_read and response.status_code == 200 and is_data
 
 
 def _check_url(action: Action, request: Any, payload: Payload) -> None:

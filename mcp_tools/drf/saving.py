@@ -10,7 +10,7 @@ from django.core.files.uploadedfile import UploadedFile
 from django.db import IntegrityError, models, router, transaction
 from rest_framework import exceptions, serializers
 
-from mcp_tools.calls.transactions import on_rollback
+from mcp_tools.calls.effects import on_discard
 
 
 @contextmanager
@@ -42,7 +42,7 @@ def saving(serializer: Any, defaults: Mapping[str, Any]) -> Iterator[Any]:
         if isinstance(error, IntegrityError):  # From a constraint on a field that is not listed.
             raise exceptions.ValidationError("Those values clash with a row or a rule.") from None
         raise
-    on_rollback(discard)
+    on_discard(discard)
 
 
 def _discard(files: Mapping[str, Any], rows: models.QuerySet[Any]) -> None:

@@ -82,7 +82,7 @@ def register_viewset(
 class ActionHandler:
     """Describes its action on first use, so that commands which list no tools never pay for it."""
 
-    is_async, is_lazy = False, True
+    is_async, is_lazy, is_from_site = False, True, True
 
     def __init__(self, action: Action) -> None:
         self.action, self.location = action, action.location

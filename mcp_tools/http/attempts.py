@@ -10,16 +10,15 @@ from django.utils import timezone
 
 from mcp_tools.auth import bearer_token
 from mcp_tools.calls import limits
-from mcp_tools.calls.redaction import storable
-from mcp_tools.calls.secret_text import mask_text
-from mcp_tools.conf import get_settings
+from mcp_tools.conf import TOKEN_PREFIX, get_settings
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.models import AccessToken, ToolCall
 from mcp_tools.models.audit import Outcome
 from mcp_tools.models.base import digest, primary
 from mcp_tools.models.sqlite import write_without_waiting
-from mcp_tools.models.tokens import PREFIX
 from mcp_tools.protocol.messages import Request
+from mcp_tools.secrets.masking import mask_text
+from mcp_tools.text import storable
 
 ATTEMPTS_PER_MINUTE = 5  # For each token. A client may go on trying for weeks.
 
@@ -30,7 +29,7 @@ def record_dead_token(registry: Registry, message: Request | None, request: Http
     if get_settings().AUDIT == "off" or not secret:
         return
     try:
-        row = _own_token(secret) if secret.startswith(PREFIX) else _oauth_token(secret)
+        row = _own_token(secret) if secret.startswith(TOKEN_PREFIX) else _oauth_token(secret)
     except DatabaseError:  # The refusal must reach the client all the same.
         return
     if row is None:

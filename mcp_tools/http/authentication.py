@@ -12,7 +12,6 @@ from rest_framework.parsers import JSONParser
 from rest_framework.request import Request
 
 from mcp_tools.auth import bearer_token
-from mcp_tools.calls.callers import set_user
 from mcp_tools.conf import (
     METADATA_URL_NAME,
     OAUTH_AUTHENTICATION,
@@ -20,6 +19,7 @@ from mcp_tools.conf import (
     get_settings,
 )
 from mcp_tools.protocol.errors import InsufficientScope, InvalidRequest, MCPError, Unauthenticated
+from mcp_tools.site.requests import set_user
 
 # These look at nothing but the Authorization header.
 _HEADER_ONLY = {

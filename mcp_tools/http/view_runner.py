@@ -23,7 +23,8 @@ from django.utils.module_loading import import_string
 
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.server.runners import Place, PoolRunner, Runner, Work
-from mcp_tools.site.handler import Errand, describe
+from mcp_tools.site.passes import SitePass, describe
+from mcp_tools.site.requests import SiteRequest
 
 T = TypeVar("T")
 
@@ -92,14 +93,15 @@ class ViewRunner(PoolRunner):
 
     def _in_pool(self, work: Work[T]) -> T:
         # Not signed in. As the first time, the credentials are checked inside the middleware.
-        errand, match = Errand(self.request, work), self.request.resolver_match
-        if match and inspect.unwrap(match.func) is not match.func:
-            errand.match = match  # Through the endpoint's decorators too.
-        response = super()._in_pool(lambda request: errand.send())
-        if not errand.outcome.done():
-            raise MCPError(f"The site refused to go on. It answered {describe(response)}.")
-        result: T = errand.outcome.result()
-        return result
+        match = self.request.resolver_match
+        is_decorated = match is not None and inspect.unwrap(match.func) is not match.func
+        site_pass: SitePass[T] = SitePass(
+            SiteRequest(self.request), lambda each: work(each.request), in_view=is_decorated
+        )
+        super()._in_pool(lambda request: site_pass.send())
+        if not site_pass.outcome.done():
+            raise MCPError(f"The site refused to go on. It answered {describe(site_pass.reply)}.")
+        return site_pass.outcome.result()
 
 
 def close_connections(each: Sequence[BaseDatabaseWrapper] = ()) -> None:

@@ -14,7 +14,7 @@ from mcp_tools.http.responder import Responder
 from mcp_tools.http.view_body import Body
 from mcp_tools.http.view_runner import ViewRunner
 from mcp_tools.server.runners import Runner
-from mcp_tools.site.handler import errand_of, exempt
+from mcp_tools.site.passes import exempt, pass_of
 from mcp_tools.threads.coroutines import run_without_loop, running_loop
 
 
@@ -29,9 +29,9 @@ class Endpoint:
 
 
 class SyncEndpoint(Endpoint):
-    def __call__(self, request: HttpRequest, *args: Any, **route: Any) -> HttpResponse:
-        if errand := errand_of(request):
-            return errand.run(request)
+    def __call__(self, request: HttpRequest, *args: Any, **route: Any) -> HttpResponseBase:
+        if site_pass := pass_of(request):
+            return site_pass.arrive(request)
         reply = run_without_loop(Responder(self.registry, Runner(request)).respond())
         return HttpResponse(reply.body, status=reply.status, headers=reply.headers)
 

@@ -8,12 +8,12 @@ from weakref import WeakKeyDictionary
 
 from django.core.exceptions import PermissionDenied
 from django.db import Error as DatabaseError
-from django.http import HttpResponse
 
 from mcp_tools.declarations.context import Context
 from mcp_tools.modeladmin.base import AdminTool
 from mcp_tools.modeladmin.pages import get, inside_site, url_of
 from mcp_tools.modeladmin.rights import Rights
+from mcp_tools.site.passes import SitePass
 
 logger = logging.getLogger("mcp_tools")
 
@@ -40,13 +40,11 @@ class SiteAccess:
         return known[tool]
 
     def _ask(self, context: Context, tools: Iterable[AdminTool]) -> dict[AdminTool, bool]:
-        def work(
-            view: Any, request: Any, *args: Any, **kwargs: Any
-        ) -> tuple[dict[AdminTool, bool], HttpResponse]:
-            if not self._site.has_permission(request):
-                return {}, HttpResponse()
-            rights = Rights(request)
-            return {tool: _verdict(tool, rights) for tool in tools}, HttpResponse()
+        def work(site_pass: SitePass[Any]) -> dict[AdminTool, bool]:
+            if not self._site.has_permission(site_pass.request):
+                return {}
+            rights = Rights(site_pass.request)
+            return {tool: _verdict(tool, rights) for tool in tools}
 
         return inside_site(context, get(url_of(self._site, "index")), work)
 
@@ -56,6 +54,7 @@ class _Rule:
     access: SiteAccess
     tool: AdminTool
     description = "the admin's own permissions"
+    has_own_request = True
 
     def __call__(self, context: Context) -> bool:
         return self.access.allows(context, self.tool)

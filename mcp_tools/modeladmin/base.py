@@ -37,7 +37,7 @@ class AdminTool(ABC):
     hints: Mapping[str, bool] = {}
 
     is_async = is_recursive = hides_arguments = False
-    is_lazy = has_own_request = True
+    is_lazy = has_own_request = is_from_site = True
     output_schema = None  # Columns and fields differ from one user to the next.
 
     def __init__(self, outline: Outline) -> None:

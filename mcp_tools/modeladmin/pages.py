@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,12 +10,11 @@ from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
 from django.contrib.messages import ERROR, INFO, WARNING
 from django.contrib.messages.storage.base import BaseStorage
-from django.core.exceptions import PermissionDenied, SuspiciousOperation
-from django.http import HttpResponse, HttpResponseBase, QueryDict
+from django.core.exceptions import SuspiciousOperation
+from django.http import QueryDict
 from django.template.response import SimpleTemplateResponse
 from django.urls import reverse
-from django.utils import timezone, translation
-from django.utils.cache import add_never_cache_headers
+from django.utils import translation
 from django.utils.datastructures import MultiValueDict
 
 from mcp_tools.declarations.context import Context
@@ -24,7 +22,7 @@ from mcp_tools.declarations.django_forms.markup import text_of
 from mcp_tools.exceptions import ToolError
 from mcp_tools.files.results import error_text
 from mcp_tools.modeladmin.rendering import rendered_contexts
-from mcp_tools.site.handler import describe, visit
+from mcp_tools.site.passes import SitePass, describe
 from mcp_tools.site.requests import SiteRequest, Target
 
 T = TypeVar("T")
@@ -106,50 +104,29 @@ def open_page(
 ) -> T:
     """What `read` makes of the page. `during` takes the request, and wraps the view and `read`."""
 
-    def work(view: Any, request: Any, *args: Any, **kwargs: Any) -> tuple[T, HttpResponseBase]:
+    def work(site_pass: SitePass[T]) -> T:
+        request = site_pass.request
         with during(request), _own_messages(request) as said:
             with rendered_contexts() as contexts:
-                response = view(request, *args, **kwargs)
+                response = site_pass.view()
             if isinstance(response, SimpleTemplateResponse):
                 contexts.append(response.context_data or {})
             page = Page(request, response, contexts[-1] if contexts else {}, list(said))
-            # Nobody reads the HTML, so it is not rendered.
-            blank = HttpResponse(status=response.status_code)
-            return read(page), response if page.redirect else blank
+            if page.redirect:  # Nobody reads the HTML of any other, so it is not rendered.
+                site_pass.response = response
+            return read(page)
 
-    return inside_site(context, target, work)
+    try:
+        return inside_site(context, target, work)
+    except SuspiciousOperation as error:
+        raise ToolError(f"The admin refused: {error}") from error
 
 
-def inside_site(
-    context: Context, target: Target, work: Callable[..., tuple[T, HttpResponseBase]]
-) -> T:
+def inside_site(context: Context, target: Target, work: Callable[[SitePass[T]], T]) -> T:
     """Run `work` where the view would run, so that it has the user's tenant, zone and language."""
-    outcome: Future[T] = Future()
-
-    def around(view: Any, request: Any, *args: Any, **kwargs: Any) -> HttpResponseBase:
-        try:
-            result, response = work(view, request, *args, **kwargs)
-            outcome.set_result(result)
-        except BaseException as error:  # The call reports it. Middleware needs only the status.
-            is_refusal = isinstance(error, SuspiciousOperation)
-            outcome.set_exception(ToolError(f"The admin refused: {error}") if is_refusal else error)
-            response = HttpResponse(status=400)
-        add_never_cache_headers(response)  # Or a site-wide cache would serve it to a browser.
-        response._has_been_logged = True  # type: ignore[attr-defined]
-        return response
-
     request = SiteRequest(context.request, target)
     request.sign_in(context.user, context.auth)
-    zone, language = timezone.get_current_timezone(), translation.get_language()
-    with timezone.override(zone), translation.override(language):
-        response = visit(request, around)
-    if outcome.done():
-        result = outcome.result()
-        if response.status_code < 400:
-            return result
-    if response.status_code >= 500:
-        raise RuntimeError(f"The site's middleware failed. It answered {describe(response)}.")
-    raise PermissionDenied(f"The site's middleware refused. It answered {describe(response)}.")
+    return SitePass(request, work).run()
 
 
 class _Messages(BaseStorage):

@@ -77,6 +77,9 @@ class ToolCall(QueuedModel):
         verbose_name = _("call")
         verbose_name_plural = _("calls")
         default_permissions = ("view",)
+        permissions = [
+            ("view_call_details", "Can view the arguments and errors of other users' calls")
+        ]
         indexes = [models.Index(fields=["tool", "started_at"], name="mcp_tools_call_by_tool")]
 
     def __str__(self) -> str:

@@ -162,8 +162,10 @@ def _atomic(connection: Any, give_up: Callable[[], bool] | None) -> Iterator[Non
             _begin_deferred(connection, stack)
             # As the first hook, so that the project's slow ones run with the lock passed on.
             connection.on_commit(pass_turn)
-            with connection.execute_wrapper(lock_first):
-                yield
+            # Not last, where the end of an execute_wrapper() block that is open would take it off.
+            connection.execute_wrappers.insert(0, lock_first)
+            stack.callback(connection.execute_wrappers.remove, lock_first)
+            yield
     finally:
         pass_turn()
 

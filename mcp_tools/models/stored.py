@@ -13,6 +13,7 @@ from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.declarations.registry import DEFAULT_KEY, MAX_KEY_LENGTH
 from mcp_tools.declarations.tools import MAX_NAME_LENGTH
+from mcp_tools.models.fields import SealedTextField
 from mcp_tools.models.sqlite import QueuedModel
 from mcp_tools.models.tool_settings import qualified
 
@@ -29,6 +30,11 @@ class Status(models.TextChoices):
 
 
 OPEN = (Status.AWAITING_APPROVAL, Status.QUEUED, Status.RUNNING, Status.INPUT_REQUIRED)
+# The columns that may each be megabytes long.
+BULKY = (
+    *("masked_arguments", "caller", "arguments", "answers", "questions", "replies"),
+    *("review", "rehearsal", "expected", "result"),
+)
 
 
 class StoredCall(QueuedModel):
@@ -37,7 +43,7 @@ class StoredCall(QueuedModel):
     id = models.CharField(_("call id"), max_length=32, primary_key=True)
     registry = models.CharField(_("server"), max_length=MAX_KEY_LENGTH, default=DEFAULT_KEY)
     tool = models.CharField(_("tool"), max_length=MAX_NAME_LENGTH)
-    fingerprint = models.CharField(max_length=64)  # Of the tool's code, as it was when called.
+    fingerprint = models.CharField(max_length=64)  # Of the tool as it was called, if that is known.
     read_only = models.BooleanField(_("read-only"))
     is_repeatable = models.BooleanField()  # Whether a run that was killed has left nothing behind.
     has_run = models.BooleanField(default=False)  # As far as a question, or ctx.defer().
@@ -57,13 +63,14 @@ class StoredCall(QueuedModel):
     masked_arguments = models.TextField()
 
     # For a run and its approver. These may hold secrets, so they are erased when the call ends.
-    caller = models.TextField(blank=True)
-    arguments = models.TextField(blank=True)
-    answers = models.TextField(blank=True)
-    questions = models.TextField(blank=True)  # Those that are open.
-    replies = models.TextField(blank=True)  # Those that no run has seen yet.
-    review = models.TextField(blank=True)  # The arguments and answers that an approver is shown.
-    rehearsal = models.TextField(blank=True)
+    caller = SealedTextField(blank=True)
+    arguments = SealedTextField(blank=True)
+    answers = SealedTextField(blank=True)
+    questions = SealedTextField(blank=True)  # Those that are open.
+    replies = SealedTextField(blank=True)  # Those that no run has seen yet.
+    review = SealedTextField(blank=True)  # The arguments and answers that an approver is shown.
+    rehearsal = SealedTextField(blank=True)
+    expected = SealedTextField(blank=True, default="", db_default="")  # Its rows, if not rehearsed.
 
     permission = models.CharField(_("approval needs"), max_length=255, blank=True)
     approver = models.CharField(_("decided by"), max_length=255, blank=True)
@@ -73,7 +80,7 @@ class StoredCall(QueuedModel):
     version = models.PositiveIntegerField(default=0)  # Grows with each change to the row.
     crashes = models.PositiveSmallIntegerField(default=0)
     message = models.TextField(_("message"), blank=True)
-    result = models.TextField(blank=True)  # Or the JSON-RPC error of a call that failed.
+    result = SealedTextField(blank=True)  # Or the JSON-RPC error of a call that failed.
     created_at = models.DateTimeField(_("asked"), default=timezone.now)
     updated_at = models.DateTimeField(_("updated"), default=timezone.now)
     # When an open call has been in its status for too long, and when an ended one is forgotten.

@@ -9,11 +9,11 @@ from django.dispatch import receiver
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
+from mcp_tools.conf import TOKEN_PREFIX
 from mcp_tools.models.base import digest
 from mcp_tools.models.credentials import token_key, withdrawn
 from mcp_tools.models.sqlite import QueuedModel, QueuedQuerySet
 
-PREFIX = "mcp_"
 MAX_DAYS = 36_500  # The furthest expiry that a form or the command takes.
 
 
@@ -75,7 +75,7 @@ class AccessToken(QueuedModel):
         return token_key(self.pk)
 
     def generate_secret(self) -> str:
-        secret = PREFIX + secrets.token_urlsafe(32)
+        secret = TOKEN_PREFIX + secrets.token_urlsafe(32)
         self.digest, self.preview = digest(secret), secret[:10]
         return secret
 

@@ -26,7 +26,7 @@ from mcp_tools.server import call_tools, following, tasks
 from mcp_tools.server.responses import server_info
 from mcp_tools.server.streams import Stream
 from mcp_tools.sessions import cancellation, store, subscriptions
-from mcp_tools.stored.submission import Submission
+from mcp_tools.stored import submission
 
 if TYPE_CHECKING:
     from mcp_tools.server.request import MCPRequest
@@ -153,7 +153,7 @@ def _call_tool(request: "MCPRequest", params: JSON) -> Step:
     else:
         run = find_run(request, name, arguments)
     if isinstance(run, ToolRun) and run.entry.is_deferrable:
-        return Submission(run, partial(following.reply_to_call, request))
+        run.store = partial(submission.store, reply=partial(following.reply_to_call, request))
     return run
 
 

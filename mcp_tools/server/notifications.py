@@ -1,5 +1,6 @@
 """Puts changes on the bus, so that clients hear of them whichever worker they listen on."""
 
+from functools import partial
 from typing import Any
 
 from django.db import transaction
@@ -8,7 +9,7 @@ from django.dispatch import receiver
 from django.utils import timezone
 
 from mcp_tools import bus
-from mcp_tools.calls import catalog
+from mcp_tools.calls import catalog, effects
 from mcp_tools.declarations.registry import Registry, changed
 from mcp_tools.models import Session, ToolSetting
 from mcp_tools.protocol import JSON
@@ -26,8 +27,8 @@ def registry_topic(key: str) -> str:
 @receiver(changed)
 def _registry_changed(sender: Registry, *, method: str, params: JSON, **kwargs: Any) -> None:
     topic, message = registry_topic(sender.key), {"method": method, "params": params}
-    if running_loop():  # Async code has no transaction to wait for, and must not block.
-        pool.shared().submit(bus.publish, topic, message)
+    if running_loop():
+        effects.when_kept(partial(pool.shared().submit, bus.publish, topic, message))
     else:
         bus.publish_on_commit(topic, message)
 

@@ -15,4 +15,4 @@ def name_in(registry: Registry, name: str) -> str:
 
 def entry_for(registry_key: str, tool: Tool) -> Entry:
     """Staff have no switches for these."""
-    return Entry(registry_key, tool, INHERITED)
+    return Entry(registry_key, tool, INHERITED, is_built_in=True)

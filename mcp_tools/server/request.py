@@ -16,7 +16,7 @@ from django.utils.module_loading import import_string
 from mcp_tools.calls import failures, limits
 from mcp_tools.calls.pipeline import ToolRun
 from mcp_tools.calls.state import CallState, Interruptible, Stop, Stopped
-from mcp_tools.calls.transactions import NO_EFFECT
+from mcp_tools.calls.unit import NO_EFFECT
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.questions import Pending
 from mcp_tools.declarations.results import error_result

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 from opentelemetry import context, propagate, trace
 
-from mcp_tools.calls.redaction import storable
 from mcp_tools.calls.state import Stop
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.protocol.revisions import REVISIONS
+from mcp_tools.text import storable
 
 if TYPE_CHECKING:
     from mcp_tools.server.request import MCPRequest

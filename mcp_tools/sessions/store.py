@@ -13,13 +13,13 @@ from django.utils import timezone
 from mcp_tools import bus
 from mcp_tools.calls import limits
 from mcp_tools.calls.callers import Caller
-from mcp_tools.calls.redaction import bounded, storable
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.models import Session, shared
 from mcp_tools.models.base import BATCH_SIZE, digest, primary, touch
 from mcp_tools.models.credentials import key_of, withdrawn
 from mcp_tools.protocol.errors import InvalidRequest
+from mcp_tools.text import bounded, storable
 
 # Long, and renewed by use: some clients never recover from the 404 of an expired session.
 LIFETIME = timedelta(days=30)

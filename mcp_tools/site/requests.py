@@ -6,7 +6,7 @@ and a page to cache.
 
 import io
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from django.conf import settings
@@ -16,8 +16,6 @@ from django.core.handlers.wsgi import WSGIRequest
 from django.http import HttpRequest
 from django.urls import get_script_prefix
 from django.utils.module_loading import import_string
-
-from mcp_tools.calls.callers import set_user
 
 _FORMS = ("application/x-www-form-urlencoded", "multipart/form-data")
 
@@ -73,6 +71,8 @@ class SiteRequest(WSGIRequest):
             }
         )
         self._session_data: dict[str, str] = {}
+        self.repeats = original if target is None else None
+        self.signed_in: Any = None
         if hasattr(original, "scope"):
             self.scope = original.scope
 
@@ -80,7 +80,7 @@ class SiteRequest(WSGIRequest):
         """As far as the site's middleware and views can tell. There is no login session."""
         set_user(self, user, auth)
         force_authentication(self, user, auth)
-        self._cached_user = self._acached_user = user
+        self.signed_in = self._cached_user = self._acached_user = user
         self._dont_enforce_csrf_checks = True
         # RemoteUserMiddleware signs out whoever its header and the session do not vouch for.
         for header in _remote_user_headers(tuple(settings.MIDDLEWARE)):
@@ -95,6 +95,10 @@ class SiteRequest(WSGIRequest):
             value = signed_cookies.SessionStore()
             value.update(self._session_data)
         super().__setattr__(name, value)
+
+
+def set_user(request: Any, user: Any, auth: Any) -> None:
+    request.user, request.auser, request.auth = user, partial(_awaitable, user), auth
 
 
 def force_authentication(request: Any, user: Any, auth: Any) -> None:
@@ -140,6 +144,10 @@ def _remote_user_headers(middleware: tuple[str, ...]) -> list[str]:
     classes = [each for each in map(import_string, middleware) if isinstance(each, type)]
     remote = [each for each in classes if issubclass(each, RemoteUserMiddleware)]
     return [object.__new__(each).header for each in remote]  # It may be a property.
+
+
+async def _awaitable(user: Any) -> Any:
+    return user
 
 
 def _for_wsgi(text: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from django.http import HttpRequest
 
-from mcp_tools.calls.callers import Caller, set_user
+from mcp_tools.calls.callers import Caller
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.models.base import primary
 from mcp_tools.protocol import JSON
@@ -19,6 +19,7 @@ from mcp_tools.server.outbox import Outbox
 from mcp_tools.server.transports import SESSION_CLAIMS, Asker, Transport
 from mcp_tools.sessions import store
 from mcp_tools.sessions.asking import Questionnaire
+from mcp_tools.site.requests import set_user
 
 
 @dataclass

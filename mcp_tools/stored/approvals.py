@@ -11,13 +11,13 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from mcp_tools.calls.handlers import in_handler
-from mcp_tools.calls.redaction import storable
 from mcp_tools.models import StoredCall
 from mcp_tools.models.audit import Outcome
 from mcp_tools.models.base import digest, primary
 from mcp_tools.models.stored import Status
 from mcp_tools.signals import approval_requested
 from mcp_tools.stored import lifecycle, recovery
+from mcp_tools.text import storable
 
 MAX_REASON_LENGTH = 1_000
 
@@ -100,6 +100,7 @@ def _name_of(user: Any) -> str:
 
 def _terms(call: StoredCall, approver: str) -> str:
     what = [call.registry, call.tool, call.arguments, call.review, call.rehearsal]
+    what += [call.expected] if call.expected else []
     return digest(json.dumps([call.pk, *what, call.caller, call.permission, approver]))
 
 

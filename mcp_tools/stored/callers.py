@@ -13,14 +13,14 @@ from django.core.handlers.wsgi import WSGIRequest
 from django.db.models import Model
 
 from mcp_tools.calls import catalog
-from mcp_tools.calls.callers import Caller, set_user
+from mcp_tools.calls.callers import Caller
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.exceptions import ToolError
 from mcp_tools.models.credentials import is_oauth_token
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.revisions import REVISIONS
-from mcp_tools.site.requests import SiteRequest
+from mcp_tools.site.requests import SiteRequest, set_user
 
 # With the headers, these are what middleware picks a tenant or a language by.
 _KEPT = {"PATH_INFO", "QUERY_STRING", "REMOTE_ADDR", "SCRIPT_NAME", "SERVER_NAME", "SERVER_PORT"}

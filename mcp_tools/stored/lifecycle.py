@@ -18,8 +18,7 @@ from django.db import router, transaction
 from django.utils import timezone
 
 from mcp_tools import bus
-from mcp_tools.calls import history, transactions
-from mcp_tools.calls.redaction import storable
+from mcp_tools.calls import history, unit
 from mcp_tools.conf import get_settings
 from mcp_tools.models import StoredCall
 from mcp_tools.models.audit import Outcome
@@ -29,9 +28,11 @@ from mcp_tools.models.stored import OPEN, Status
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.numbers import with_digits
 from mcp_tools.stored import queue
+from mcp_tools.text import storable
 
 _ERASED = dict.fromkeys(
-    ["caller", "arguments", "answers", "questions", "replies", "review", "rehearsal"], ""
+    ["caller", "arguments", "answers", "questions", "replies", "review", "rehearsal", "expected"],
+    "",
 )
 
 
@@ -116,5 +117,5 @@ def effect_of_ending(call: StoredCall) -> str:
     """The sentence that says whether a call that is ended now may have changed anything."""
     has_begun = call.status == Status.RUNNING or call.has_run
     if has_begun and not call.is_repeatable:
-        return transactions.effect_of_rollback([])
-    return transactions.NO_EFFECT
+        return unit.effect_of_rollback([])
+    return unit.NO_EFFECT

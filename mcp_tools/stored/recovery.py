@@ -14,7 +14,7 @@ from mcp_tools.models import Heartbeat, StoredCall
 from mcp_tools.models.audit import Outcome
 from mcp_tools.models.base import SWEEP_INTERVAL, primary
 from mcp_tools.models.sqlite import writing
-from mcp_tools.models.stored import OPEN, Status
+from mcp_tools.models.stored import BULKY, OPEN, Status
 from mcp_tools.stored import heartbeats, lifecycle, queue
 
 SILENCE = 30  # Seconds without a sign of life, after which a message or a worker counts as lost.
@@ -40,7 +40,7 @@ def find(call_id: str) -> StoredCall | None:
 
 def sweep(calls: QuerySet[StoredCall] | None = None) -> None:
     calls = primary(StoredCall) if calls is None else calls
-    for call in calls.filter(status__in=OPEN).defer("arguments", "masked_arguments", "review"):
+    for call in calls.filter(status__in=OPEN).defer(*BULKY):
         tend(call)
 
 

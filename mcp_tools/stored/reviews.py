@@ -1,19 +1,43 @@
-"""The arguments and answers of a call, as its approver is shown them."""
+"""The arguments, answers and rows of a call, as its approver is shown them."""
 
 import json
 from collections.abc import Iterable
 
 from mcp_tools.calls.disclosure import Disclosure
 from mcp_tools.calls.pipeline import ToolRun
+from mcp_tools.calls.rehearsal import Rehearsal
+from mcp_tools.changes.data import RowChange
 from mcp_tools.declarations.forms import CONFIRM
+from mcp_tools.models import StoredCall
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import type_of
 
 _NO_DATA: list[JSON] = [{}, {CONFIRM: True}, {CONFIRM: False}]
 
 
-def dump(run: ToolRun) -> str:
-    """For StoredCall.review."""
+def for_approver(run: ToolRun) -> dict[str, str]:
+    """The columns of a StoredCall that say who decides it, and what they are shown."""
+    return {
+        "permission": run.entry.approval,
+        "review": _inputs(run) if run.entry.approval else "",
+        "rehearsal": json.dumps(run.shown.dump()) if run.shown else "",
+        "expected": json.dumps(run.expected) if run.expected else "",
+    }
+
+
+def rehearsal_of(call: StoredCall) -> Rehearsal | None:
+    return Rehearsal.load(json.loads(call.rehearsal)) if call.rehearsal else None
+
+
+def rows_of(call: StoredCall) -> list[RowChange]:
+    """Those that it changed in a rehearsal, or else those that it is aimed at. None is masked."""
+    if rehearsal := rehearsal_of(call):
+        return rehearsal.changes["rows"]
+    rows: list[RowChange] = json.loads(call.expected or "[]")
+    return rows
+
+
+def _inputs(run: ToolRun) -> str:
     *_, replies = run.state.answers.dump()
     arguments = Disclosure.of(run.entry, run.arguments).arguments
     answers = [_masked(each) for each in data_in(replies.values())]

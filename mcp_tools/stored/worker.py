@@ -8,12 +8,12 @@ from django.conf import settings
 from django.urls import get_resolver
 from pydantic_core import to_json
 
-from mcp_tools.calls import transactions
 from mcp_tools.calls.access import Refused
 from mcp_tools.calls.catalog import Entry
-from mcp_tools.calls.redaction import storable
+from mcp_tools.calls.pipeline import Resumption, ToolRun
 from mcp_tools.calls.rehearsal import Diverged
 from mcp_tools.calls.state import CallState, Deferred, Stop, Stopped
+from mcp_tools.calls.unit import NO_EFFECT
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.questions import Pending
 from mcp_tools.declarations.registry import by_key
@@ -24,11 +24,11 @@ from mcp_tools.protocol import JSON, numbers
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.stored import approvals, callers, heartbeats, lifecycle, reviews
 from mcp_tools.stored.fingerprints import fingerprint
-from mcp_tools.stored.runs import RunInSite
+from mcp_tools.text import storable
 from mcp_tools.threads.timers import Timer
 
 HANG_GRACE = 5
-DIVERGED = "It was approved, but would by then have changed other rows than were shown."
+DIVERGED = "It was approved, but what it would change was by then no longer as shown."
 ANSWERED = "It was approved, but has since been given answers that were not shown."
 
 
@@ -59,10 +59,13 @@ def _restore(call: StoredCall) -> "StoredRun":
     registry = by_key.get(call.registry)
     if registry is None or (tool := registry.tools.get(call.tool)) is None:
         raise CannotRun("The tool was removed while the call waited.")
+    if not call.caller:
+        raise CannotRun("The site's SECRET_KEY was changed while the call waited. Call it again.")
     if (caller := callers.load(call.caller, registry)) is None:
         raise CannotRun("The call's token or its user is no longer valid.")
     entry = caller.catalog.entry(registry, tool)
-    if not entry.is_offered_on(caller.revision) or fingerprint(tool) != call.fingerprint:
+    is_offered = entry.is_offered_on(caller.revision)
+    if not is_offered or call.fingerprint not in ("", fingerprint(tool)):
         raise CannotRun("The tool was changed while the call waited. Call it again.")
     state = StoredState()
     state.caller = caller
@@ -90,107 +93,87 @@ class StoredState(CallState):
         pass  # It is in the background already.
 
 
-class StoredRun(RunInSite):
-    state: StoredState
-    _note = ""  # Why it needs approval once more.
+class StoredRun:
+    """A worker's claim on a call, from taking it up until it ends or has to wait."""
 
     def __init__(self, state: StoredState, entry: Entry, call: StoredCall) -> None:
-        super().__init__(state, entry, numbers.decode(call.arguments.encode()))
-        self.call = call
+        self._state, self._call = state, call
         timeout = entry.tool.timeout  # -1 if the tool sets none.
         self.time_limit = get_settings().BACKGROUND_TIMEOUT if timeout == -1 else timeout
         self._claim = 0  # The version of the row for as long as this run has it.
-        self._is_approved = approvals.is_approved(call, entry.approval or call.permission)
-        if entry.approval and self._is_approved and reviews.data_in(_replies(call).values()):
-            self._is_approved, self._note = False, ANSWERED
-        self.record.is_admitted, self.record.can_lapse = True, False
-        if self._is_approved:
-            self.record.approver = call.approver
-            self.shown = json.loads(call.rehearsal) if call.rehearsal else None
+        self._note = ""  # Why it needs approval once more.
+        is_approved = approvals.is_approved(call, entry.approval or call.permission)
+        if entry.approval and is_approved and reviews.data_in(_replies(call).values()):
+            is_approved, self._note = False, ANSWERED
+        resumed = Resumption(
+            approver=call.approver if is_approved else None,
+            shown=reviews.rehearsal_of(call) if is_approved else None,
+            expected=json.loads(call.expected) if is_approved and call.expected else [],
+            finish=self._finish,
+        )
+        self._run = ToolRun(state, entry, numbers.decode(call.arguments.encode()), resumed)
+        record = self._run.record
+        record.is_admitted, record.can_lapse, record.approver = True, False, resumed.approver or ""
 
     def run_to_rest(self) -> None:
-        """Run until the call ends, or has to wait for someone."""
-        call, state = self.call, self.state
+        call, state, run = self._call, self._state, self._run
         self._claim = call.version
         timer = Timer(self.time_limit or float("inf"), partial(state.stop, Stop.TIMEOUT))
         try:
             with heartbeats.beating(call, state, lambda: state.report):
-                result = self.run()
+                result = run.run()
         except Pending as pending:
             self._ask(pending)
-        except Deferred:
-            self._await_approval()
+        except Deferred as deferral:
+            self._await_approval(
+                DIVERGED if isinstance(deferral.__cause__, Diverged) else self._note
+            )
         except Stopped:
             if state.stopped is Stop.TIMEOUT:
                 message = f"The call timed out after {self.time_limit:g} seconds."
-                self._move(Status.FAILED, message=f"{message} {self.effect_of_stopping}")
+                self._move(Status.FAILED, message=f"{message} {run.effect_of_stopping}")
         except Refused as error:
-            message = f"The call may no longer run. {error.reason} {self._effect_so_far}"
-            self._move(Status.FAILED, message=message)
+            effect = run.effect_of_stopping if call.has_run else NO_EFFECT
+            self._move(
+                Status.FAILED, message=f"The call may no longer run. {error.reason} {effect}"
+            )
         except MCPError as error:
             message = storable(error.message)
             self._move(Status.FAILED, message=message, result=json.dumps(error.as_json()))
         else:
-            if self.has_crashed:
+            if run.has_crashed:
                 self._move(Status.FAILED, message=storable(result["content"][0]["text"]))
             elif result.get("isError"):
                 self._move(Status.FINISHED, result=_dumped(result))
         finally:
             timer.cancel()
 
-    def throttle(self) -> None:
-        pass  # The call was counted when it was stored.
-
-    def approve_or_defer(self) -> None:
-        if self.entry.approval and not self._is_approved:
-            raise Deferred
-
-    def fail(self, error: BaseException) -> JSON:
-        if isinstance(error, Diverged) and self.entry.approval and not self.state.stopped:
-            self.shown, self._note = error.changes, DIVERGED
-            raise Deferred from error
-        return super().fail(error)
-
-    def settle(self, result: JSON) -> None:
-        self.state.settle()
-        # Inside the tool's transaction, so that its writes and its result commit together. If the
-        # call was cancelled, or given to another worker, this is what rolls them back.
+    def _finish(self, result: JSON) -> None:
+        # If the call was cancelled, or given to another worker, this is what rolls its writes back.
         if not self._move(Status.FINISHED, result=_dumped(result)):
             raise Stopped
-        super().settle(result)
 
     def _ask(self, pending: Pending) -> None:
-        answers = self.state.answers
-        posed = answers.pose(self.caller, pending)
+        answers = self._state.answers
+        posed = answers.pose(self._state.caller, pending)
         # The Tasks extension allows a key only once in a task's life.
         questions = {f"{answers.rounds}-{key}": question for key, question in posed.items()}
         self._wait(Status.INPUT_REQUIRED, questions=json.dumps(questions))
 
-    def _await_approval(self) -> None:
-        self.record.finish(Outcome.WAITING, detail=self._note)
-        if self._wait(
-            Status.AWAITING_APPROVAL,
-            permission=self.entry.approval,
-            review=reviews.dump(self),
-            rehearsal=json.dumps(self.shown) if self.shown else "",
-            message=self._note,
-            approver="",
-            seal="",
-        ):
-            approvals.announce(self.call)
+    def _await_approval(self, note: str) -> None:
+        self._run.record.finish(Outcome.WAITING, detail=note)
+        shown = reviews.for_approver(self._run)
+        if self._wait(Status.AWAITING_APPROVAL, message=note, approver="", seal="", **shown):
+            approvals.announce(self._call)
 
     def _wait(self, status: Status, **values: Any) -> bool:
-        answers = json.dumps(numbers.with_digits(self.state.answers.dump()))
-        has_run = self.call.has_run or self.has_run
+        answers = json.dumps(numbers.with_digits(self._state.answers.dump()))
+        has_run = self._call.has_run or self._run.has_run
         return self._move(status, answers=answers, replies="", has_run=has_run, **values)
 
     def _move(self, status: Status, **values: Any) -> bool:
-        self.call.version = self._claim  # A move that was rolled back has left another here.
-        return lifecycle.move(self.call, status, **values)
-
-    @property
-    def _effect_so_far(self) -> str:
-        return self.effect_of_stopping if self.call.has_run else transactions.NO_EFFECT
+        self._call.version = self._claim  # A move that was rolled back has left another here.
+        return lifecycle.move(self._call, status, **values)
 
 
 def _dumped(result: JSON) -> str:

@@ -2,7 +2,7 @@ import pytest
 from django.db import connection
 from django.test import modify_settings
 
-from mcp_tools.calls.changes.log import changes_of
+from mcp_tools.changes.log import changes_of
 from mcp_tools.models import ToolCall
 from tests.changes.models import MODELS
 

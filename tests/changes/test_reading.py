@@ -13,7 +13,7 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.urls import reverse
 
-from mcp_tools.calls.changes import finding
+from mcp_tools.changes import finding
 from mcp_tools.models import ToolCall, search
 from mcp_tools.models.changes import Change
 from tests.changes.models import Fridge, Safe, Shelf, Shift, Slot, Sticker, Van

@@ -15,11 +15,11 @@ from django.utils import timezone
 from pydantic import SecretStr
 
 from mcp_tools import Context, Hint, ToolError
-from mcp_tools.calls.changes import recorder, storing
-from mcp_tools.calls.changes.data import as_lines
-from mcp_tools.calls.changes.log import changes_of
-from mcp_tools.calls.changes.recorder import Recorder
-from mcp_tools.calls.changes.tables import Table, table_of
+from mcp_tools.changes import recorder, storing
+from mcp_tools.changes.data import as_lines
+from mcp_tools.changes.log import changes_of
+from mcp_tools.changes.recorder import Recorder
+from mcp_tools.changes.tables import Table, table_of
 from mcp_tools.models import AccessToken, ToolCall
 from mcp_tools.models.changes import Change
 from tests.changes.models import Box, Fridge, Label, Safe, Shelf, Van

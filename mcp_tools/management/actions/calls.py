@@ -6,10 +6,10 @@ from typing import Any
 from django.core.management.base import CommandError
 from django.db.models import Prefetch, QuerySet
 
-from mcp_tools.calls.changes import finding
-from mcp_tools.calls.changes.data import as_lines, find_model, printable
-from mcp_tools.calls.changes.log import changes_of
 from mcp_tools.calls.history import end_unanswered
+from mcp_tools.changes import finding
+from mcp_tools.changes.data import as_lines, find_model, printable
+from mcp_tools.changes.log import changes_of
 from mcp_tools.management.actions.base import Actions, format_time
 from mcp_tools.models import ToolCall
 from mcp_tools.models.changes import Change

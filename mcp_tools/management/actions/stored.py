@@ -8,7 +8,7 @@ from typing import Any
 
 from django.core.management.base import CommandError
 
-from mcp_tools.calls.changes.data import as_lines
+from mcp_tools.changes.data import as_lines
 from mcp_tools.management.actions.base import Actions, find_user, format_time
 from mcp_tools.management.following import text_of
 from mcp_tools.models import StoredCall

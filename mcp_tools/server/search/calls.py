@@ -16,7 +16,6 @@ from mcp_tools.declarations.tools import Tool
 from mcp_tools.exceptions import InvalidArguments
 from mcp_tools.models.audit import Outcome
 from mcp_tools.protocol import JSON
-from mcp_tools.protocol.errors import InsufficientScope
 from mcp_tools.protocol.numbers import decode
 from mcp_tools.server import call_tools
 from mcp_tools.server.own_tools import entry_for
@@ -24,17 +23,6 @@ from mcp_tools.server.search.tools import SearchTools, tools_for
 
 if TYPE_CHECKING:
     from mcp_tools.server.request import MCPRequest
-
-
-class _Lookup(ToolRun):
-    """A search or a description. It is open to all, as tools/list is, and asks the gate itself."""
-
-    def authorize(self) -> None:
-        self.caller.require_scope()
-
-    @property
-    def needs_recheck(self) -> bool:
-        return False
 
 
 def find_run(request: "MCPRequest", name: str, arguments: JSON) -> ToolRun | JSON:
@@ -45,7 +33,7 @@ def find_run(request: "MCPRequest", name: str, arguments: JSON) -> ToolRun | JSO
     if tool is None:
         return pipeline.find_run(request, name, arguments)
     if tool in (own.search, own.describe):
-        return _Lookup(request, entry_for(registry.key, tool), arguments)
+        return ToolRun(request, entry_for(registry.key, tool), arguments)
     try:
         name, arguments = _named_call(tool, arguments, request.caller.context())
     except InvalidArguments as error:
@@ -81,8 +69,6 @@ def _named_run(
         run.authorize()
     except Refused as refusal:
         return _refuse(run.record, Outcome.DENIED, own.unknown(name), refusal.reason)
-    except InsufficientScope:
-        pass  # The run asks for the scope, if it gets that far.
     if must_read and not run.entry.read_only:
         return _refuse(run.record, Outcome.DENIED, may_write)
     return run

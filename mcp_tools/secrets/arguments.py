@@ -10,52 +10,14 @@ from urllib.parse import quote_plus, unquote, unquote_plus
 
 from pydantic_core import from_json
 
-from mcp_tools.calls.secret_text import MASK, is_secret_header, is_secret_name, mask_text
 from mcp_tools.conf import get_settings
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.messages import count_values
 from mcp_tools.protocol.schemas import branches, subschemas
+from mcp_tools.secrets.masking import MASK, is_secret_header, is_secret_name, mask_text
+from mcp_tools.text import MAX_DEPTH, MAX_TEXT, storable
 
-MAX_TEXT = 2_000
-MAX_TOTAL = 20_000
-MAX_DEPTH = 20
 MAX_SECRETS = 200
-
-
-def storable(text: str, limit: int = MAX_TEXT, *, length: int = 0) -> str:
-    """`length` is that of the whole, if `text` is only its start."""
-    if (length := length or len(text)) > limit:
-        mark = f"… [cut: {length:,} characters]"
-        text = text[: limit - len(mark)] + mark
-    return text.replace("\0", "␀").encode(errors="replace").decode()
-
-
-def bounded(value: Any) -> Any:
-    """JSON data that any database can store, with a mark wherever something was left out."""
-    return _Budget().visit(value, 0)
-
-
-class _Budget:
-    left = MAX_TOTAL
-
-    def visit(self, value: Any, depth: int) -> Any:
-        if not isinstance(value, dict | list):
-            # MySQL has no room for such numbers, and JSON none for an infinity.
-            if isinstance(value, int | float) and not -(2**63) <= value < 2**63:
-                value = str(value)
-            value = storable(value) if isinstance(value, str) else value
-            self.left -= len(str(value)) + 4
-            return value
-        if depth >= MAX_DEPTH:
-            return "[cut: nested too deeply]"
-        kept: JSON = {}
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if self.left <= 0:
-                kept["…"] = f"[cut: {len(value) - len(kept):,} more]"
-                break
-            name = self.visit(str(key), depth)
-            kept[name] = self.visit(item, depth + 1)
-        return kept if isinstance(value, dict) else list(kept.values())
 
 
 class SecretMap:

@@ -3,17 +3,18 @@
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from django.db.models import Count, Min
 
-from mcp_tools.calls.changes import storing, watching
-from mcp_tools.calls.changes.containment import harmless
-from mcp_tools.calls.changes.data import Changes, RowChange, Unlisted, summary
-from mcp_tools.calls.changes.recorder import Recorder
-from mcp_tools.models import ToolCall, compiled, retries, sqlite
+from mcp_tools.changes import storing
+from mcp_tools.changes.containment import harmless
+from mcp_tools.changes.data import Changes, RowChange, Unlisted, summary
+from mcp_tools.changes.recorder import Recorder
+from mcp_tools.database.watcher import Statement
+from mcp_tools.models import ToolCall, retries, sqlite
 from mcp_tools.models.changes import Action, Change
 from mcp_tools.threads import pool
 
@@ -24,11 +25,11 @@ class ChangeLog:
     `scrub` takes the call's secret arguments out of a text.
     """
 
-    def __init__(self, *, is_async: bool, scrub: Callable[[str], str]) -> None:
-        self._new_recorder = partial(Recorder, is_async=is_async, scrub=scrub)
+    def __init__(self, scrub: Callable[[str], str]) -> None:
+        self._new_recorder = partial(Recorder, scrub=scrub)
         self._all = self._since_saving = self._new_recorder()
         self._saved: ToolCall | None = None
-        self._recording: ExitStack | None = None
+        self._recording = False
         self._abandoned: ToolCall | None = None
         self._lock = threading.Lock()
 
@@ -38,33 +39,28 @@ class ChangeLog:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
+        self._recording = True
         try:
-            with ExitStack() as self._recording:
-                self._recording.enter_context(self._all)
-                yield
+            yield
         finally:
             with self._lock:
-                self._recording, call = None, self._abandoned
+                self._recording, call = False, self._abandoned
             if call and not self._all.is_empty:  # This may be the event loop.
                 pool.shared().submit(_store_when_free, call, self._all)
 
-    def save_in_transaction(self, call: ToolCall) -> None:
-        """Store what the tool has written, and the call's row if that is not yet saved.
+    def listen(self, statement: Statement, run: Callable[[], Any]) -> Any:
+        if not self._recording:  # A task that a tool left running still has its context.
+            return run()
+        if self._saved:
+            run = partial(self._since_saving.listen, statement, run)
+        return self._all.listen(statement, run)
 
-        What the tool's on_commit() hooks write is left for finish().
-        """
-        is_stored = self._all.is_empty
-        with watching.only():
-            if call.pk is None and is_stored:
-                compiled.insert(call)
-            elif call.pk is None:
-                is_stored = storing.insert_together(call, self._all)
-            if not is_stored:
-                with harmless(f"the changes of {call}", partial(storing.mark_as_lost, call)):
-                    storing.store(call, self._all.changes())
+    def save_in_transaction(self, call: ToolCall) -> None:
+        """What the tool's on_commit() hooks write is left for finish()."""
+        if not self._all.is_empty:
+            with harmless(f"the changes of {call}", partial(storing.mark_as_lost, call)):
+                storing.store(call, self._all.changes())
         self._saved, self._since_saving = call, self._new_recorder()
-        if self._recording:
-            self._recording.enter_context(self._since_saving)
 
     def finish(self, call: ToolCall) -> None:
         """Store whatever else stands, even if the tool failed. It never raises."""

@@ -1,17 +1,15 @@
 """The tables that are recorded, and reading their rows."""
 
 from collections.abc import Sequence
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
 from typing import Any
 
-from django.apps import apps
-from django.conf import settings
 from django.core.signals import setting_changed
 from django.db import models
 from django.dispatch import receiver
 
-from mcp_tools.calls.changes.containment import contained
-from mcp_tools.calls.changes.internals import Columns, Sql
+from mcp_tools.changes.containment import contained
+from mcp_tools.changes.statements import Columns, Sql
 from mcp_tools.conf import get_settings
 
 Key = tuple[Any, ...]
@@ -116,20 +114,6 @@ def table_of(model: Any) -> Table:
     return Table(model) if model is concrete else table_of(concrete)
 
 
-@lru_cache(256)
-def table_named(name: str) -> Table | None:
-    for model in apps.get_models(include_auto_created=True):
-        if model._meta.db_table.lower() == name.lower():
-            return table_of(model)
-    return None
-
-
-def is_a_cache(name: str) -> bool:
-    """Django's database cache writes with raw SQL."""
-    return any(each.get("LOCATION") == name for each in settings.CACHES.values())
-
-
 @receiver(setting_changed)
 def _forget(**kwargs: Any) -> None:
     table_of.cache_clear()
-    table_named.cache_clear()

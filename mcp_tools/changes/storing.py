@@ -3,19 +3,16 @@
 In plain SQL, as bulk_create() is slower, and any error in it dooms the transaction.
 """
 
-from collections.abc import Callable
 from functools import cache
 from itertools import chain
 from typing import Any
 
 from django.db import connections, router
 
-from mcp_tools.calls.changes import watching
-from mcp_tools.calls.changes.containment import contained, harmless
-from mcp_tools.calls.changes.data import Changes, RowChange
-from mcp_tools.calls.changes.internals import Sql
-from mcp_tools.calls.changes.recorder import Recorder
-from mcp_tools.models import ToolCall, compiled
+from mcp_tools.changes.containment import contained, harmless
+from mcp_tools.changes.data import Changes, RowChange
+from mcp_tools.database import watcher
+from mcp_tools.models import ToolCall
 from mcp_tools.models.changes import MAX_SEARCH_TEXT, Action, Change
 from mcp_tools.models.search import search_form
 
@@ -57,39 +54,9 @@ def mark_as_lost(call: ToolCall) -> None:
         _execute(connection, sql, [call.detail, call.pk])
 
 
-def insert_together(call: ToolCall, recorder: Recorder) -> bool:
-    """Insert a call, and on PostgreSQL its changes in the same statement. Says if it did both."""
-    connection = connections[router.db_for_write(ToolCall)]
-    own_insert = f'INSERT INTO "{ToolCall._meta.db_table}"'
-    has_both = False
-
-    def add_changes(execute: Callable[..., Any], sql: str, params: Any, *rest: Any) -> Any:
-        nonlocal has_both
-        # A receiver of the call's signals may run queries too.
-        if connection.vendor == "postgresql" and str(sql).startswith(own_insert):
-            with harmless("the changes of a call along with it"):
-                if rows := _values(recorder.changes(), connection):
-                    with contained(connection, is_last=True):
-                        result = execute(*_with_changes(sql, params, rows, connection), *rest)
-                    has_both = True
-                    return result
-        return execute(sql, params, *rest)
-
-    with watching.only(add_changes):
-        compiled.insert(call)
-    return has_both
-
-
 def _execute(connection: Any, sql: str, params: list[Any]) -> None:
-    with watching.only(), contained(connection), connection.cursor() as cursor:
+    with watcher.only(), contained(connection), connection.cursor() as cursor:
         cursor.execute(sql, params)
-
-
-def _with_changes(sql: str, params: Any, rows: list[list[Any]], connection: Any) -> Sql:
-    values = ", ".join([f"((SELECT id FROM new_call), {_MARKS})"] * len(rows))
-    insert = _insert_into(Change._meta.db_table, connection.alias)
-    both = f"WITH new_call AS ({sql}), changes AS ({insert}{values}) SELECT * FROM new_call"
-    return both, [*params, *chain(*rows)]
 
 
 def _values(changes: Changes, connection: Any) -> list[list[Any]]:

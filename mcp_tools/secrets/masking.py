@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from django.views.debug import SafeExceptionReporterFilter, get_default_exception_reporter_filter
 
-from mcp_tools.models.tokens import PREFIX
+from mcp_tools.conf import TOKEN_PREFIX
 
 MASK = "********"
 
@@ -27,7 +27,7 @@ _ORDINARY_WORD = re.compile(
 )
 
 # The capital tells a token from a long name in snake case.
-_OWN_TOKEN = re.compile(rf"{PREFIX}(?=[\w-]{{0,42}}[A-Z])[\w-]{{43}}", re.ASCII)
+_OWN_TOKEN = re.compile(rf"{TOKEN_PREFIX}(?=[\w-]{{0,42}}[A-Z])[\w-]{{43}}", re.ASCII)
 _USER_IN_URL = re.compile(r"(://(?:[^\s/?#:]*:)?)([^\s/?#]+)(?=@)")
 _HEADER = re.compile(r"(?:set-)?cookie|(?:proxy-)?authorization|(?:x|api)-[\w-]{1,60}", re.I)
 # The value ends where a quoted shell argument does.
@@ -61,7 +61,7 @@ def is_secret_header(name: str) -> bool:
 
 def mask_text(text: str, hide: Hide = lambda secret: MASK) -> str:
     """Without our own tokens, or the credentials in a URL or a header, or beside their name."""
-    if PREFIX in text:
+    if TOKEN_PREFIX in text:
         text = _OWN_TOKEN.sub(lambda match: hide(match[0]), text)
     if ":" in text:
         text = _USER_IN_URL.sub(lambda match: match[1] + hide(match[2]), text)

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from django.db.models import CharField, Model, TextField
 
-from mcp_tools.calls.changes import watching
-from mcp_tools.calls.changes.tables import Values
-from mcp_tools.calls.redaction import MAX_TEXT, Redaction, SecretMap, bounded, storable
-from mcp_tools.calls.secret_text import MASK, mask_text
+from mcp_tools.changes.tables import Values
+from mcp_tools.database import watcher
+from mcp_tools.secrets.arguments import Redaction, SecretMap
+from mcp_tools.secrets.masking import MASK, mask_text
+from mcp_tools.text import MAX_TEXT, bounded, storable
 
 MAX_NAME = 200
 
@@ -45,7 +46,7 @@ class Masking:
             return f"[{len(value):,} bytes]"
         if isinstance(value, str) and _SIMPLE_TEXT.fullmatch(value):
             return storable(self._scrubbed(mask_text(value)))
-        masked = Redaction({"value": _as_json(value)}, _NO_SCHEMA).arguments["value"]
+        masked = Redaction({"value": exact(value)}, _NO_SCHEMA).arguments["value"]
         return bounded(self._scrubbed(masked))
 
     def name(self, model: Any, values: Values, database: str) -> str:
@@ -59,7 +60,7 @@ class Masking:
                     texts.append(value)
         name = texts[0] if texts else ""
         if model.__str__ is not Model.__str__:
-            with suppress(Exception), watching.only(_refuse):
+            with suppress(Exception), watcher.only(_refuse):
                 name = str(model.from_db(database, list(safe), list(safe.values())))
         return self._short(name)
 
@@ -85,11 +86,12 @@ class Masking:
         return self._scrub(value) if isinstance(value, str) else value
 
 
-def _as_json(value: Any) -> Any:
+def exact(value: Any) -> Any:
+    """A field's value as JSON data, with nothing masked or cut."""
     if isinstance(value, dict):
-        return {str(key): _as_json(item) for key, item in value.items()}
+        return {str(key): exact(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_as_json(item) for item in value]
+        return [exact(item) for item in value]
     return value if value is None or type(value) in (str, int, float, bool) else str(value)
 
 

@@ -6,12 +6,9 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from django.db import IntegrityError, InterfaceError, OperationalError
-
-from mcp_tools.calls.changes.containment import ForTheTool, contained, harmless
-from mcp_tools.calls.changes.internals import Sql, Statement, peek
-from mcp_tools.calls.changes.returning import with_both_states
-from mcp_tools.calls.changes.tables import Key, Rows, Table, table_of
+from mcp_tools.changes.containment import harmless
+from mcp_tools.changes.statements import Statement, peek
+from mcp_tools.changes.tables import Key, Rows, Table, table_of
 from mcp_tools.models import sqlite
 
 # Asked twice, such a condition gives different rows.
@@ -36,21 +33,21 @@ class Write:
         self.statement, self.connection, self.limit = statement, statement.connection, limit
         self.table = table_of(statement.model)
 
-    def perform(self, execute: Callable[..., Any], *query: Any) -> tuple[Any, list[Effect]]:
+    def perform(self, execute: Callable[[], Any]) -> tuple[Any, list[Effect]]:
         """The statement's result and its effects. Rows that cannot be read are counted."""
         subject, has_read, effects = f"the rows of {self.table.label}", False, None
         is_alone = self.locks and self.connection.get_autocommit()
         with sqlite.around_one_write(self.connection) if is_alone else nullcontext():
             with harmless(subject):
                 self.before, has_read = self.read_before(), True
-            result = self.run(execute, *query)
+            result = self.run(execute)
             if has_read and self.count:
                 with harmless(subject):
                     effects = list(self.effects())
         return result, effects or [Effect(self.table, {}, {}, self.count)]
 
-    def run(self, execute: Callable[..., Any], sql: Any, params: Any, *rest: Any) -> Any:
-        result, cursor = execute(sql, params, *rest), self.statement.cursor
+    def run(self, execute: Callable[[], Any]) -> Any:
+        result, cursor = execute(), self.statement.cursor
         self.returned = peek(cursor) if cursor.description else []
         self.count = len(self.returned) or cursor.rowcount
         return result
@@ -73,36 +70,6 @@ class Update(Write):
         before = {key: self.before[key] for key in after}
         # A row whose primary key was changed cannot be found again, and so is counted.
         yield Effect(self.table, before, after, max(0, self.count - len(after)))
-
-
-class ReturningUpdate(Write):
-    """One that needs no reads, since `query` does the statement's work and gives both states."""
-
-    has_returned = False
-
-    def __init__(self, statement: Statement, query: Sql) -> None:
-        super().__init__(statement, 1)
-        self.query = query
-
-    def run(self, execute: Callable[..., Any], sql: Any, params: Any, *rest: Any) -> Any:
-        with harmless(f"the rows of {self.table.label}"):
-            try:
-                with contained(self.connection):
-                    result = execute(*self.query, *rest)
-            except (IntegrityError, OperationalError, InterfaceError) as error:
-                raise ForTheTool(error) from None  # Nothing that was added causes these.
-            self.count, self.has_returned = self.statement.cursor.rowcount, True
-            return result
-        self.table.can_return.pop(self.connection.alias, None)  # The table may have changed.
-        return super().run(execute, sql, params, *rest)
-
-    def effects(self) -> Iterator[Effect]:
-        rows = self.statement.cursor.fetchall() if self.has_returned else []
-        width = len(self.table.fields)
-        before = self.table.as_rows([row[:width] for row in rows], self.connection)
-        after = self.table.as_rows([row[width:] for row in rows], self.connection)
-        if len(rows) == 1 and before.keys() == after.keys():  # Unless its primary key was changed.
-            yield Effect(self.table, before, after)
 
 
 class Delete(Write):
@@ -189,8 +156,6 @@ def plan(statement: Statement, limit: int) -> Write:
         return Write(statement, limit)
     if statement.verb == "DELETE":
         return Delete(statement, limit)
-    if query := with_both_states(statement, table_of(statement.model)):
-        return ReturningUpdate(statement, query)
     return Update(statement, limit)
 
 

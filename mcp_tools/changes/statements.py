@@ -1,7 +1,5 @@
-"""All that recording needs of Django's private names. tests/changes fails if one of them moves."""
+"""What recording needs of the private names of Django's compilers and queries."""
 
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 from django.core.exceptions import FullResultSet
@@ -9,14 +7,7 @@ from django.db.models import Field
 from django.db.models.constants import OnConflict
 from django.db.models.expressions import Col
 from django.db.models.lookups import Exact
-from django.db.models.sql import AND, Query, compiler
-
-COMPILERS: dict[str, type[Any]] = {
-    "INSERT": compiler.SQLInsertCompiler,
-    "UPDATE": compiler.SQLUpdateCompiler,
-    "DELETE": compiler.SQLDeleteCompiler,
-}
-_EXECUTORS = {"execute_sql", "execute_returning_sql"}
+from django.db.models.sql import AND, Query
 
 Sql = tuple[str, list[Any]]
 
@@ -29,23 +20,6 @@ class Statement:
         self.verb, self.sql, self.params = verb, sql, list(params)
         self.model = self._query.model._meta.concrete_model
         self.connection, self.cursor = source.connection, cursor
-
-    @classmethod
-    def find(cls, verb: str, sql: str, params: Any, cursor: Any) -> "Statement | None":
-        """None for raw SQL.
-
-        An execute wrapper is given only text, which differs by database and by version of Django.
-        The compiler that wrote it knows the same for all of them, and is a few frames up.
-        """
-        frame = inspect.currentframe()
-        while frame and frame.f_code.co_name not in _EXECUTORS:
-            frame = frame.f_back
-        source: Any = frame and frame.f_locals.get("self")
-        if verb not in COMPILERS or not isinstance(source, COMPILERS[verb]):
-            return None
-        # A field may run raw SQL of its own while a statement is being compiled.
-        table = source.connection.ops.quote_name(source.query.model._meta.db_table)
-        return cls(source, verb, sql, params, cursor) if table in sql[: len(table) + 30] else None
 
     def source(self) -> Sql:
         """What follows FROM in a query for the rows that an UPDATE or DELETE will affect."""
@@ -115,12 +89,3 @@ def peek(cursor: Any) -> list[Any]:
     unread = iter(rows)
     cursor.fetchall, cursor.fetchone = lambda: list(unread), lambda: next(unread, None)
     return rows
-
-
-def first_on_commit(connection: Any, hook: Callable[[], None]) -> None:
-    """As on_commit(), but neither a savepoint nor the failure of another hook can drop it."""
-    connection.run_on_commit.insert(0, (set(), hook, False))
-
-
-def awaits_commit(connection: Any, hook: Callable[[], None]) -> bool:
-    return any(each[1] == hook for each in connection.run_on_commit)

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from mcp_tools.calls.changes.data import FieldChange, RowChange
-from mcp_tools.calls.changes.links import has_links, links_in
-from mcp_tools.calls.changes.tables import Key, Rows, Table, Values
-from mcp_tools.calls.changes.values import MAX_NAME, Cell, Masking
-from mcp_tools.calls.changes.writes import Effect
-from mcp_tools.calls.redaction import storable
+from mcp_tools.changes.data import FieldChange, RowChange
+from mcp_tools.changes.links import has_links, links_in
+from mcp_tools.changes.tables import Key, Rows, Table, Values
+from mcp_tools.changes.values import MAX_NAME, Cell, Masking
+from mcp_tools.changes.writes import Effect
 from mcp_tools.models.changes import Action
+from mcp_tools.text import storable
 
 Cells = dict[str, Cell]  # By the fields' names.
 

@@ -10,7 +10,7 @@ from django.core.exceptions import ValidationError
 from django.db import router
 from django.db.models import ManyToManyField
 
-from mcp_tools.calls.changes.tables import Key, Rows, Table, Values, table_of
+from mcp_tools.changes.tables import Key, Rows, Table, Values, table_of
 
 
 class Link(NamedTuple):

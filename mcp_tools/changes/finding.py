@@ -12,12 +12,12 @@ from django.db.models import Exists, F, OuterRef, Q, QuerySet, Value
 from django.db.models.functions import Least, StrIndex
 from django.db.models.lookups import Exact, GreaterThan
 
-from mcp_tools.calls.changes.data import find_model
-from mcp_tools.calls.secret_text import MASK
+from mcp_tools.changes.data import find_model
 from mcp_tools.declarations.registry import DEFAULT_KEY
 from mcp_tools.models import ToolCall
 from mcp_tools.models.changes import Change
 from mcp_tools.models.search import LongTable, among, json_contains, search_form, search_terms
+from mcp_tools.secrets.masking import MASK
 
 _NAMES = ["tool", "username", "token_name", "client"]  # Each leads an index on PostgreSQL.
 SEARCHED = [*_NAMES, "reference", "detail"]

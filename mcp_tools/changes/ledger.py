@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from mcp_tools.calls.changes.entries import Entry
-from mcp_tools.calls.changes.internals import awaits_commit, first_on_commit
-from mcp_tools.calls.changes.tables import Key, Table
+from mcp_tools.changes.entries import Entry
+from mcp_tools.changes.tables import Key, Table
+from mcp_tools.database.internals import awaits_commit, first_on_commit
 from mcp_tools.models.base import is_in_a_test
 
 

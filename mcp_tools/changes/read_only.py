@@ -1,0 +1,232 @@
+"""A read keeps nothing: whatever it writes is rolled back, unless that is only bookkeeping.
+
+The transaction begins at the first write, so that an honest read has none.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from fnmatch import fnmatchcase
+from typing import Any
+
+from django.db.models import DateField
+from django.db.transaction import TransactionManagementError
+
+from mcp_tools.changes.data import RowChange, find_model
+from mcp_tools.changes.recorder import Recorder
+from mcp_tools.conf import get_settings
+from mcp_tools.database import watcher
+from mcp_tools.database.transactions import Transaction, configured
+from mcp_tools.database.watcher import Statement
+from mcp_tools.exceptions import ToolError
+from mcp_tools.models import AccessToken, ToolSetting
+from mcp_tools.models.changes import Action
+
+NOTHING_KEPT = "Nothing was kept."  # How the log's account of a read that wrote begins.
+RAW_SQL = "rows by raw SQL"
+
+_BOOKKEEPING_APPS = {"contenttypes", "mcp_tools", "sessions"}
+_BOOKKEEPING_BASES = {
+    "django.contrib.sessions.base_session.AbstractBaseSession",
+    "wagtail.images.models.AbstractRendition",  # Rolling one back would leave its file behind.
+}
+_OVERWRITES = re.compile(r"\b(?:DO UPDATE|KEY UPDATE|OR REPLACE)\b", re.IGNORECASE)
+_TEMPORARY = re.compile(r'\s*CREATE\s+TEMP\w*\s+\w+\s+(?:IF NOT EXISTS\s+)?["`]?(\w+)', re.I)
+_LOCKS = re.compile(r"\bFOR (?:NO KEY |KEY )?(?:UPDATE|SHARE)\b", re.IGNORECASE)
+_CALLS = re.compile(r"\w\(|\bINTO\b", re.IGNORECASE)
+
+_scope: ContextVar["_Scope | None"] = ContextVar("read_only_scope", default=None)
+
+
+class Guard:
+    """Stands over one read, and notes what it tried to keep."""
+
+    def __init__(self, give_up: Callable[[], bool], *, is_async: bool) -> None:
+        self.give_up, self._is_async = give_up, is_async
+        self.created: set[str] = set()  # The labels of models.
+        self.changed: set[str] = set()  # Those of models, or of their fields.
+        self.temporary: set[str] = set()  # The tables that it has made for its own use.
+        self._outermost = _Scope(self)
+        self.transaction = self._outermost.transaction
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with _within(self._outermost), watcher.listening(self._listen, is_async=self._is_async):
+            yield
+
+    def end(self, *, has_failed: bool = False) -> None:
+        self._outermost.end(has_failed)
+
+    def verdict(self) -> str:
+        """What to tell the caller beside the result. Raises ToolError if that would be false."""
+        if self.changed:
+            raise self.refusal()
+        if self.created:
+            return f"{NOTHING_KEPT} This read added {_listed(self.created)}, which was undone."
+        return ""
+
+    def refusal(self) -> ToolError:
+        what = _listed(self.changed | self.created)
+        return ToolError(f"{NOTHING_KEPT} This may only read, but it changed {what}. {self.advice}")
+
+    advice = (
+        "If that is only bookkeeping, the site can list it in MCP_TOOLS['BOOKKEEPING']. Otherwise, "
+        "staff can make it a tool that writes, by setting Read-only to No on its page."
+    )
+
+    def _listen(self, statement: Statement, run: Callable[[], Any]) -> Any:
+        scope = _scope.get()
+        return scope.listen(statement, run) if scope and scope.guard is self else run()
+
+
+@contextmanager
+def paused() -> Iterator[Callable[[], AbstractContextManager[None]]]:
+    """For the site's middleware, whose writes are its own affair. It yields the way to resume."""
+    if (outer := _scope.get()) is None:
+        yield nullcontext
+        return
+
+    @contextmanager
+    def resumed() -> Iterator[None]:
+        scope, has_failed = _Scope(outer.guard), True
+        with _within(scope):
+            try:
+                yield
+                has_failed = False
+            finally:
+                scope.end(has_failed)
+
+    with _within(None):
+        yield resumed
+
+
+def is_bookkeeping(model: Any, field: Any = None) -> bool:
+    """Whether a read may write to this model, or else to this field of it."""
+    meta, names = model._meta, []
+    if field is not None:
+        if isinstance(field, DateField) and field.name.startswith("last_"):
+            return True
+        names.append(f"{meta.label_lower}.{field.name.lower()}")
+    names += [meta.app_label.lower(), meta.label_lower]
+    patterns = map(str.lower, get_settings().BOOKKEEPING)
+    if any(fnmatchcase(name, pattern) for pattern in patterns for name in names):
+        return True
+    if meta.app_label in _BOOKKEEPING_APPS:
+        return not issubclass(model, AccessToken | ToolSetting)  # These give rights.
+    return any(f"{base.__module__}.{base.__name__}" in _BOOKKEEPING_BASES for base in model.__mro__)
+
+
+class _Scope:
+    """A stretch of a read with no middleware in it, whose writes stand or fall together."""
+
+    def __init__(self, guard: Guard) -> None:
+        self.guard = guard
+        self.transaction = Transaction(configured(), guard.give_up)
+        self._recorder: Recorder | None = None
+        self._overwritten: set[str] = set()  # Labels, for the writes that cannot be listed.
+        self._has_bookkeeping = self._is_in_doubt = self._has_ended = False
+
+    def listen(self, statement: Statement, run: Callable[[], Any]) -> Any:
+        if statement.is_write:
+            return self._write(statement, run)
+        if statement.savepoint:
+            self.transaction.include(statement)
+            return self._recorder.listen(statement, run) if self._recorder else run()
+        if _may_call_a_function(statement) and not self._has_ended:
+            return self._call_function(statement, run)
+        return run()
+
+    def end(self, has_failed: bool) -> None:
+        self._has_ended = True
+        self.transaction.close(will_commit=False)
+        try:
+            if self.transaction.has_begun and self._may_commit() and not has_failed:
+                self.transaction.commit()
+        finally:
+            self.transaction.roll_back()
+
+    def _write(self, statement: Statement, run: Callable[[], Any]) -> Any:
+        model, guard = statement.model, self.guard
+        if statement.is_for_a_cache or (model and is_bookkeeping(model)):
+            self._has_bookkeeping = True
+            return run()
+        if made := _TEMPORARY.match(statement.sql):
+            guard.temporary.add(made[1].lower())
+        if not model and guard.temporary & set(re.findall(r"\w+", statement.sql.lower())[:8]):
+            return run()
+        if statement.verb in watcher.OTHER_WRITES:  # MySQL would commit it at once.
+            guard.changed.add(RAW_SQL)
+            raise guard.refusal()
+        if self._has_ended:
+            raise TransactionManagementError("The read has ended, and keeps no writes.")
+        self.transaction.include(statement)
+        if statement.verb != "INSERT" or _OVERWRITES.search(statement.sql):
+            self._overwritten.add(model._meta.label if model else "")
+        self._recorder = self._recorder or Recorder(records=lambda model: True)
+        return self._recorder.listen(statement, run)
+
+    def _call_function(self, statement: Statement, run: Callable[[], Any]) -> Any:
+        """Only the database knows whether a function in a raw SELECT writes."""
+        connection = statement.connection
+        self.transaction.include(statement)
+        if connection.vendor != "postgresql" or _LOCKS.search(statement.sql):
+            self._is_in_doubt = True
+            return run()
+        had_written, result = _has_written(connection), run()
+        if not had_written and _has_written(connection):
+            self.guard.changed.add(RAW_SQL)
+        return result
+
+    def _may_commit(self) -> bool:
+        """Tell the guard what was written."""
+        guard, is_clean = self.guard, not self._is_in_doubt or self._has_bookkeeping
+        if self._recorder:
+            changes = self._recorder.changes()
+            for row in changes["rows"]:
+                is_clean &= self._note(row)
+            for label in (each["model"] for each in changes["unlisted"]):
+                kind = guard.changed if label in self._overwritten else guard.created
+                kind.add(label or RAW_SQL)
+        return is_clean and not (guard.created or guard.changed)
+
+    def _note(self, row: RowChange) -> bool:
+        """False for a row that was saved as it was, which changes only its auto_now fields."""
+        label, model = row["model"], find_model(row["model"])
+        if row["action"] != Action.UPDATED or model is None:
+            (self.guard.created if row["action"] == Action.CREATED else self.guard.changed).add(
+                label
+            )
+            return False
+        fields = [model._meta.get_field(each["name"]) for each in row["fields"]]
+        others = [field for field in fields if not is_bookkeeping(model, field)]
+        self.guard.changed |= {
+            f"{label}.{field.name}" for field in others if not getattr(field, "auto_now", False)
+        }
+        return len(others) < len(fields)
+
+
+@contextmanager
+def _within(scope: _Scope | None) -> Iterator[None]:
+    token = _scope.set(scope)
+    try:
+        yield
+    finally:
+        _scope.reset(token)
+
+
+def _may_call_a_function(statement: Statement) -> bool:
+    """SQLite has no stored functions."""
+    if statement.connection.vendor == "sqlite" or statement.verb not in ("SELECT", "WITH"):
+        return False
+    return statement.compiler is None and bool(_CALLS.search(statement.sql))
+
+
+def _has_written(connection: Any) -> bool:
+    with connection.wrap_database_errors, connection.connection.cursor() as cursor:
+        cursor.execute("SELECT pg_current_xact_id_if_assigned() IS NOT NULL")
+        return bool(cursor.fetchone()[0])
+
+
+def _listed(labels: set[str]) -> str:
+    return ", ".join(sorted(labels))

@@ -1,0 +1,43 @@
+"""Other people's text and data, made safe to store and to show."""
+
+from typing import Any
+
+MAX_TEXT = 2_000
+MAX_TOTAL = 20_000
+MAX_DEPTH = 20
+
+
+def storable(text: str, limit: int = MAX_TEXT, *, length: int = 0) -> str:
+    """`length` is that of the whole, if `text` is only its start."""
+    if (length := length or len(text)) > limit:
+        mark = f"… [cut: {length:,} characters]"
+        text = text[: limit - len(mark)] + mark
+    return text.replace("\0", "␀").encode(errors="replace").decode()
+
+
+def bounded(value: Any) -> Any:
+    """JSON data that any database can store, with a mark wherever something was left out."""
+    return _Budget().visit(value, 0)
+
+
+class _Budget:
+    left = MAX_TOTAL
+
+    def visit(self, value: Any, depth: int) -> Any:
+        if not isinstance(value, dict | list):
+            # MySQL has no room for such numbers, and JSON none for an infinity.
+            if isinstance(value, int | float) and not -(2**63) <= value < 2**63:
+                value = str(value)
+            value = storable(value) if isinstance(value, str) else value
+            self.left -= len(str(value)) + 4
+            return value
+        if depth >= MAX_DEPTH:
+            return "[cut: nested too deeply]"
+        kept: dict[str, Any] = {}
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if self.left <= 0:
+                kept["…"] = f"[cut: {len(value) - len(kept):,} more]"
+                break
+            name = self.visit(str(key), depth)
+            kept[name] = self.visit(item, depth + 1)
+        return kept if isinstance(value, dict) else list(kept.values())
