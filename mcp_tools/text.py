@@ -1,10 +1,29 @@
 """Other people's text and data, made safe to store and to show."""
 
+import json
+import re
 from typing import Any
 
 MAX_TEXT = 2_000
 MAX_TOTAL = 20_000
 MAX_DEPTH = 20
+
+# Python counts these as printable, yet they draw nothing: fillers, variation selectors and others.
+_BLANK = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\ufffc"
+    "\U0001d159\U000e0100-\U000e01ef]"
+)
+
+
+def visible(text: str) -> str:
+    """One line, with JSON's escape for each character that is unseen or that moves others."""
+    if not text.isprintable():
+        text = "".join(each if each.isprintable() else _escape(each) for each in text)
+    return _BLANK.sub(lambda match: _escape(match[0]), text)
+
+
+def _escape(character: str) -> str:
+    return json.dumps(character)[1:-1]
 
 
 def storable(text: str, limit: int = MAX_TEXT, *, length: int = 0) -> str:

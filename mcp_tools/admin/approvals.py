@@ -23,7 +23,8 @@ from mcp_tools.models import Approval, StoredCall
 from mcp_tools.models.base import primary
 from mcp_tools.models.stored import Status
 from mcp_tools.stored import approvals
-from mcp_tools.stored.display import visible, visible_data, visible_items
+from mcp_tools.stored.display import visible_data, visible_items
+from mcp_tools.text import visible
 
 
 class DecisionForm(forms.Form):

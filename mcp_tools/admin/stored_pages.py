@@ -19,7 +19,8 @@ from mcp_tools.models.stored import Status
 from mcp_tools.protocol import JSON
 from mcp_tools.secrets.masking import MASK
 from mcp_tools.stored import heartbeats, recovery
-from mcp_tools.stored.display import has_error_result, visible, visible_items
+from mcp_tools.stored.display import has_error_result, visible_items
+from mcp_tools.text import visible
 
 VIEW_CALLS = "mcp_tools.view_storedcall"
 

@@ -10,7 +10,7 @@ from mcp_tools.server.local import LocalTransport
 from mcp_tools.server.own_tools import name_in
 from mcp_tools.server.stored_calls import describe
 from mcp_tools.stored import lifecycle, recovery
-from mcp_tools.stored.display import visible
+from mcp_tools.text import visible
 
 PAUSE = 0.2
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 from urllib.parse import unquote
 
 from django.views.debug import SafeExceptionReporterFilter, get_default_exception_reporter_filter
@@ -71,6 +72,38 @@ def mask_text(text: str, hide: Hide = lambda secret: MASK) -> str:
         )
         text = _ENTRY.sub(lambda entry: _mask_entry(entry, hide), text)
     return _mask_parameters(text, hide) if "=" in text else text
+
+
+def unmasked(sent: Any, stored: Any) -> Any:
+    """What was sent, with the stored value wherever it repeats a mask, also inside JSON.
+
+    Raises ValueError for a mask that stands for nothing in the stored value.
+    """
+    if isinstance(sent, dict):
+        stored = stored if isinstance(stored, dict) else {}
+        return {key: unmasked(item, stored.get(key)) for key, item in sent.items()}
+    if isinstance(sent, list):
+        # In a list of another length, nothing tells which item a mask stands for.
+        is_aligned = isinstance(stored, list | tuple) and len(stored) == len(sent)
+        return [unmasked(item, stored[i] if is_aligned else None) for i, item in enumerate(sent)]
+    if not (isinstance(sent, str) and MASK in sent):
+        return sent
+    if stored is not None and (sent == MASK or _is_masked_form(sent, str(stored))):
+        return stored
+    raise ValueError(
+        f"{MASK} stands for a secret that was not shown. Send the whole value unchanged to keep "
+        "it, or send a new value in full."
+    )
+
+
+def _is_masked_form(masked: str, text: str) -> bool:
+    first, *middle, last = masked.split(MASK)
+    position = len(first)
+    for part in middle:
+        if (found := text.find(part, position)) < 0:
+            return False
+        position = found + len(part)
+    return text.startswith(first) and text.endswith(last, position)
 
 
 def _mask_entry(entry: re.Match[str], hide: Hide) -> str:

@@ -17,7 +17,8 @@ from mcp_tools.models.stored import OPEN, Status
 from mcp_tools.protocol import JSON
 from mcp_tools.server.stored_calls import describe
 from mcp_tools.stored import approvals, heartbeats, lifecycle, queue, recovery
-from mcp_tools.stored.display import has_error_result, visible, visible_json
+from mcp_tools.stored.display import has_error_result, visible_json
+from mcp_tools.text import visible
 
 MARGIN = "  | "  # Before each line that an agent or a tool wrote.
 
