@@ -127,7 +127,12 @@ class ToolCallAdmin(ReadOnlyAdmin):
             return queryset, False
         labels = viewable_labels(request, self.admin_site)
         in_arguments = bool(request.GET.get("tool"))
-        found = finding.search(queryset, search_term, labels=labels, in_arguments=in_arguments)
+        found = finding.search(
+            queryset,
+            search_term,
+            in_arguments=in_arguments,
+            visible=lambda changes, name: changes.filter(model__in=labels),
+        )
         return found, False
 
     def render_change_form(

@@ -1,16 +1,20 @@
-"""Changes as plain data, which is masked and bounded, and the same after a trip through JSON."""
+"""Changes as plain data, which is the same after a trip through JSON, and how they are shown."""
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypedDict
 
 from django.apps import apps
+from django.core.exceptions import FieldDoesNotExist
 from django.db.models import Model
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
+from mcp_tools.changes.values import Masking, Scrub
 from mcp_tools.models.changes import Action
+from mcp_tools.secrets.masking import MASK
+from mcp_tools.text import visible
 
 
 class FieldChange(TypedDict, total=False):
@@ -44,6 +48,46 @@ class Changes(TypedDict):
     complete: bool  # Whether nothing is unlisted.
 
 
+def for_display(
+    changes: Changes, *, scrub: Scrub | None = None, declared_only: bool = False
+) -> Changes:
+    """Exact changes, masked and cut. `scrub` takes the call's secret arguments out of a text.
+
+    `declared_only` is for whoever must judge a call: what only looks like a secret is shown.
+    """
+    masking = Masking(scrub, declared_only=declared_only)
+    return {**changes, "rows": list(shown_rows(changes["rows"], masking))}
+
+
+def shown_rows(rows: list[RowChange], masking: Masking) -> Iterator[RowChange]:
+    for row in rows:
+        for field, part in _key_parts(row):
+            masking.learn(field, part)
+        for change in row["fields"]:
+            field = find_field(row["model"], change["name"])
+            masking.learn(field, change.get("old"))
+            masking.learn(field, change.get("new"))
+    for row in rows:
+        shown = map_values(row, masking.value)
+        shown["pk"], shown["name"] = masking.name(shown["pk"]), masking.name(row["name"])
+        shown["keywords"] = "\n".join(map(masking.name, row["keywords"].split("\n")))
+        yield shown
+
+
+def map_values(row: RowChange, convert: Callable[[Any, Any], Any]) -> RowChange:
+    """With convert(field, value) for each value, and a mask for each part of the key it masks."""
+    fields: list[Any] = []
+    for change in row["fields"]:
+        field, sides = find_field(row["model"], change["name"]), dict[str, Any](change)
+        for side in sides.keys() & {"old", "new"}:
+            sides[side] = convert(field, sides[side])
+        for side in sides.keys() & {"added", "removed"}:
+            sides[side] = [convert(field, key) for key in sides[side]]
+        fields.append(sides)
+    parts = (MASK if convert(field, part) == MASK else part for field, part in _key_parts(row))
+    return {**row, "pk": ",".join(parts), "fields": fields}
+
+
 def as_lines(changes: Changes) -> list[str]:
     """With every value, so only for someone who may see them all. No value can start a line."""
     lines = []
@@ -51,7 +95,7 @@ def as_lines(changes: Changes) -> list[str]:
         name = f" {shown(row['name'])}" if row["name"] else ""
         lines.append(f"{Action(row['action']).label} {row['model']}:{row['pk']}{name}")
         lines += [f"  {field['name']}: {', '.join(_parts(field))}" for field in row["fields"]]
-    return [printable(line) for line in (*lines, *map(describe_unlisted, changes["unlisted"]))]
+    return [visible(line) for line in (*lines, *map(describe_unlisted, changes["unlisted"]))]
 
 
 def summary(counts: Counter[tuple[str, str]]) -> str:
@@ -80,8 +124,17 @@ def describe_unlisted(unlisted: Unlisted) -> str:
 def find_model(label: str) -> type[Model] | None:
     """In any case. None if it has left the code."""
     app_label, _dot, name = label.lower().partition(".")
-    app = next((app for app in apps.get_app_configs() if app.label.lower() == app_label), None)
+    others = (app for app in apps.get_app_configs() if app.label.lower() == app_label)
+    app = apps.app_configs.get(app_label) or next(others, None)
     return app.models.get(name) if app else None
+
+
+def find_field(label: str, name: str) -> Any:
+    """None if it has left the code."""
+    try:
+        return model._meta.get_field(name) if (model := find_model(label)) else None
+    except FieldDoesNotExist:
+        return None
 
 
 def model_name(label: str, count: int = 1) -> str:
@@ -97,6 +150,16 @@ def shown(value: Any) -> str:
 
 def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def _key_parts(row: RowChange) -> list[tuple[Any, str]]:
+    model: Any = find_model(row["model"])
+    fields = model._meta.pk_fields if model else [None]
+    parts = row["pk"].split(",")
+    if len(parts) == len(fields):
+        return list(zip(fields, parts, strict=True))
+    # A part has a comma of its own, so the whole key is as secret as any part.
+    return [(next(filter(Masking().is_secret, fields), None), row["pk"])]
 
 
 def _parts(field: FieldChange) -> Iterator[str]:

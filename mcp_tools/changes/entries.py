@@ -1,17 +1,21 @@
 """What happened to one row: made from a statement's effect, and turned into plain data."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
+
+from django.db.models import CharField, Model, TextField
 
 from mcp_tools.changes.data import FieldChange, RowChange
 from mcp_tools.changes.links import has_links, links_in
 from mcp_tools.changes.tables import Key, Rows, Table, Values
-from mcp_tools.changes.values import MAX_NAME, Cell, Masking
+from mcp_tools.changes.values import Masking, exact, is_same
 from mcp_tools.changes.writes import Effect
+from mcp_tools.database import watcher
 from mcp_tools.models.changes import Action
-from mcp_tools.text import storable
+from mcp_tools.secrets.masking import MASK
 
-Cells = dict[str, Cell]  # By the fields' names.
+Cells = dict[str, Any]  # Exact values, by the fields' names.
 
 
 class Subject(NamedTuple):
@@ -37,7 +41,7 @@ class Entry(NamedTuple):
         size = 0
         for cells in filter(None, (self.before, self.after)):
             for cell in cells.values():
-                size += cell.size
+                size += len(str(cell))
         return size
 
     def then(self, later: "Entry") -> "Entry":
@@ -54,7 +58,7 @@ class Entry(NamedTuple):
 def entries_of(effect: Effect, connection: Any, masking: Masking) -> Iterator[Entry]:
     before, after = dict(effect.before), dict(effect.after)
     for key in before.keys() & after.keys():
-        if all(map(_is_same, before[key].values(), after[key].values())):
+        if all(map(is_same, before[key].values(), after[key].values())):
             del before[key], after[key]
     if not effect.table.link:
         yield from _row_entries(effect.table, before, after, connection, masking)
@@ -69,17 +73,17 @@ def _row_entries(
         old, new = before.get(key), after.get(key)
         fields, states = table.fields, [row]
         if old and new:
-            fields = [f for f in fields if not _is_same(old[f.attname], new[f.attname])]
+            fields = [f for f in fields if not is_same(old[f.attname], new[f.attname])]
             if any(isinstance(old[field.attname], str) for field in fields):
                 states.append(row | old)  # It may have had another name.
         subject = _subject(table, key, states, connection, masking)
-        yield Entry(table, key, subject, _cells(fields, old, masking), _cells(fields, new, masking))
+        yield Entry(table, key, subject, _cells(fields, old), _cells(fields, new))
 
 
-def _cells(fields: list[Any], values: Values | None, masking: Masking) -> Cells | None:
+def _cells(fields: list[Any], values: Values | None) -> Cells | None:
     if values is None:
         return None
-    return {field.name: masking.cell(field, values[field.attname]) for field in fields}
+    return {field.name: exact(values[field.attname]) for field in fields}
 
 
 def _link_entries(
@@ -95,7 +99,7 @@ def _link_entries(
             states = [rows[key]] if key in rows else []
             subjects[owner, key] = _subject(owner, key, states, connection, masking)
     for link in links:
-        cells = {link.name: masking.cell(link.other_field, link.other)}
+        cells = {link.name: exact(link.other)}
         # It is known by its two ends: set() may delete a link and make it again.
         yield Entry(
             table,
@@ -143,12 +147,6 @@ def as_data(entries: Iterable[Entry], database: str) -> list[RowChange]:
     return list(objects.values())
 
 
-def _is_same(old: Any, new: Any) -> bool:
-    if isinstance(old, memoryview):
-        return bool(old == new)
-    return repr(old) == repr(new)  # Unlike ==, it tells true from 1 in JSON, and NaN is itself.
-
-
 def _with_inherited(table: Table, rows: Rows, connection: Any) -> Rows:
     """An object's name may rest on its parents' fields."""
     for ancestor in table.ancestors:
@@ -163,11 +161,34 @@ def _subject(
     """`states` are its values now, and perhaps as they were. It has none if it is gone."""
     names, texts = [], []
     for values in states:
-        names.append(masking.name(table.model, values, connection.alias))
-        texts += masking.unique_texts(table.model, values)
-    parts = [str(cell.plain) for cell in map(masking.cell, table.pk_fields, key)]
-    pk = storable(",".join(parts), MAX_NAME)
-    return Subject(table, key, pk, names[0] if names else "", (*names[1:], *texts))
+        safe, own = {}, []
+        for field in table.model._meta.concrete_fields:
+            if field.attname in values:
+                masking.learn(field, value := values[field.attname])
+                safe[field.attname] = MASK if masking.hides(field, value) else value
+                if (
+                    value
+                    and isinstance(field, CharField | TextField)
+                    and not masking.is_secret(field)
+                ):
+                    own.append(value)
+                    texts += [value] if field.unique else []
+        names.append(_name(table.model, safe, connection.alias, own[0] if own else ""))
+    name, *keywords = (masking.name(str(each)) for each in (*(names or [""]), *texts))
+    pk = ",".join(str(exact(part)) for part in key)
+    return Subject(table, key, pk, name, tuple(keywords))
+
+
+def _name(model: Any, values: Values, database: str, otherwise: Any) -> Any:
+    """What __str__() says, if it needs no query."""
+    if model.__str__ is not Model.__str__:
+        with suppress(Exception), watcher.only(_refuse):
+            return str(model.from_db(database, list(values), list(values.values())))
+    return otherwise
+
+
+def _refuse(*statement: Any) -> None:
+    raise RuntimeError("Recording runs none of the project's queries, which might fail or write.")
 
 
 def _action(entry: Entry) -> Action:
@@ -182,17 +203,17 @@ def _field_changes(entry: Entry) -> list[FieldChange]:
         if bool(before) == bool(after):
             return []
         ((name, cell),) = (before or after).items()
-        other = [cell.plain]
+        other = [cell]
         return [{"name": name, "added": other if after else [], "removed": [] if after else other}]
     changes: list[FieldChange] = []
-    for field in entry.table.fields:
-        old, new = before.get(field.name), after.get(field.name)
-        if old and new and old.fingerprint != new.fingerprint:
-            changes.append({"name": field.name, "old": old.plain, "new": new.plain})
-        elif old and not new:
-            changes.append({"name": field.name, "old": old.plain})
-        elif new and not old:
-            changes.append({"name": field.name, "new": new.plain})
+    for name in (field.name for field in entry.table.fields):
+        if name in before and name in after:
+            if not is_same(before[name], after[name]):
+                changes.append({"name": name, "old": before[name], "new": after[name]})
+        elif name in before:
+            changes.append({"name": name, "old": before[name]})
+        elif name in after:
+            changes.append({"name": name, "new": after[name]})
     return changes
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
@@ -13,11 +13,14 @@ from django.db.models.functions import Least, StrIndex
 from django.db.models.lookups import Exact, GreaterThan
 
 from mcp_tools.changes.data import find_model
+from mcp_tools.changes.log import LOST
+from mcp_tools.changes.values import MAX_NAME
 from mcp_tools.declarations.registry import DEFAULT_KEY
 from mcp_tools.models import ToolCall
-from mcp_tools.models.changes import Change
+from mcp_tools.models.changes import Action, Change
 from mcp_tools.models.search import LongTable, among, json_contains, search_form, search_terms
 from mcp_tools.secrets.masking import MASK
+from mcp_tools.text import storable
 
 _NAMES = ["tool", "username", "token_name", "client"]  # Each leads an index on PostgreSQL.
 SEARCHED = [*_NAMES, "reference", "detail"]
@@ -47,17 +50,47 @@ def changes_to(label: str, pk: str) -> Q:
         parts = pk.split(",", len(concrete._meta.pk_fields) - 1)
         fields = zip(concrete._meta.pk_fields, parts, strict=True)
         pk = ",".join(str(field.to_python(part.strip())) for field, part in fields)
-    return Q(object_pk=pk, model__in=_family(label))
+    return Q(object_pk=storable(pk, MAX_NAME), model__in=_family(label))
+
+
+def may_have_changed(
+    calls: QuerySet[ToolCall], label: str = "", *, labels: Collection[str] | None = None
+) -> QuerySet[ToolCall]:
+    """Those that no search can rule out, for an object of this model, or else of any.
+
+    It tells nothing of any one row. `labels` are the models that the searcher may know of.
+    """
+    unknown = Q(object_pk="", action=Action.UNLISTED)
+    if label:
+        unknown |= _of_secret_objects(label)
+        unknown &= Q(model__in=["", *_tables_of(label)])
+    if labels is not None:
+        unknown &= Q(model__in={"", *(table for each in labels for table in _tables_of(each))})
+    changes = Change.objects.filter(unknown)
+    lost = ToolCall.objects.filter(_HAS_DETAIL, detail__startswith=LOST).order_by().values("pk")
+    return calls.filter(pk__in=lost.union(changes.values("call"), all=True))
+
+
+def model_in(text: str) -> str:
+    """The label in a search's app.Model:PK, or else ""."""
+    matches = filter(None, map(_OBJECT.fullmatch, search_terms(text)))
+    return next((match[1] for match in matches if find_model(match[1])), "")
 
 
 def search(
-    calls: QuerySet[ToolCall], text: str, *, labels: Collection[str] | None, in_arguments: bool
+    calls: QuerySet[ToolCall],
+    text: str,
+    *,
+    in_arguments: bool,
+    with_details: Q | None = None,
+    visible: Callable[[QuerySet[Change], str], QuerySet[Change]] | None = None,
 ) -> QuerySet[ToolCall]:
-    """Objects are searched only among the models with these labels, or all if that is None.
+    """Put `calls` in order first, as a later order_by() may be far slower.
 
-    Put `calls` in order first, as a later order_by() may be far slower.
+    `with_details` selects the calls whose error text and arguments may be searched.
+    visible(changes, name) narrows those that a term matched. For app.Model:PK, the name is "".
     """
-    visible = Change.objects.all() if labels is None else Change.objects.filter(model__in=labels)
+    details = with_details or Q()
     table = LongTable(calls, _NAMES)
     candidates: set[int] | None = None  # The calls that the first rare term matches.
     is_listed = False  # Whether the calls of some term, rare or not, are known by their keys.
@@ -65,12 +98,15 @@ def search(
     # The longest term is likely the rarest, and leaves few calls for the others to go through.
     for term in sorted(search_terms(text), key=len, reverse=True):
         if (match := _OBJECT.fullmatch(term)) and find_model(match[1]):
-            in_row, changed = _NOTHING, visible.filter(changes_to(*match.groups()))
+            in_row, name = _NOTHING, ""
+            changed = Change.objects.filter(changes_to(*match.groups()))
         else:
-            in_row = _row_has(term, table)
+            in_row, name = _row_has(term, table, details), term
             if in_arguments:
-                in_row |= json_contains("arguments", term)
-            changed = visible.filter(_changes_to_named(term, candidates))
+                in_row |= details & json_contains("arguments", term)
+            changed = Change.objects.filter(_changes_to_named(term, candidates))
+        if visible:
+            changed = visible(changed, name)
         is_no_help = candidates is not None or (is_listed and changed[FEW - 1 :].exists())
         # A rare term may cost a scan, which the count and the page can then share.
         if is_no_help or (own := _values(calls.filter(in_row), "pk", FEW)) is None:
@@ -128,9 +164,9 @@ def _changes_to_named(term: str, calls: set[int] | None) -> Q:
         keys[label].add(pk)
     test = _NOTHING
     for label, pks in keys.items():
-        test |= Q(model__in=_family(label), object_pk__in=pks - {MASK})
-        if MASK in pks:  # Secret keys all look the same.
-            test |= Q(is_named, model=label, object_pk=MASK)
+        secret = {pk for pk in pks if MASK in pk}  # These all look the same.
+        test |= Q(model__in=_family(label), object_pk__in=pks - secret)
+        test |= Q(is_named, model=label, object_pk__in=secret)
     return test
 
 
@@ -142,8 +178,28 @@ def _family(label: str) -> list[str]:
     return [m._meta.label for m in apps.get_models() if issubclass(m, own) or issubclass(own, m)]
 
 
-def _row_has(term: str, table: LongTable) -> Q:
-    test = _HAS_DETAIL & (table.contains("detail", term) | table.contains("reference", term))
+def _of_secret_objects(label: str) -> Q:
+    """Whose keys are masked, so that no search finds them by one."""
+    model: Any = find_model(label)
+    is_composite = model and model._meta.is_composite_pk
+    return Q(object_pk__contains=MASK) if is_composite else Q(object_pk=MASK)
+
+
+def _tables_of(label: str) -> list[str]:
+    """The models whose rows are part of such an object, with those that hold its links."""
+    labels = _family(label)
+    for model in filter(None, map(find_model, list(labels))):
+        meta: Any = model._meta
+        labels += [field.remote_field.through._meta.label for field in meta.local_many_to_many]
+        labels += [
+            field.related_model._meta.label for field in meta.private_fields if field.one_to_many
+        ]
+    return labels
+
+
+def _row_has(term: str, table: LongTable, details: Q) -> Q:
+    in_detail = details & table.contains("detail", term)
+    test = _HAS_DETAIL & (in_detail | table.contains("reference", term))
     for column in _NAMES:
         test |= table.contains(column, term)
     if ":" in term:

@@ -1,5 +1,7 @@
 """Keeping a call's changes with its audit row, and reading them back."""
 
+import json
+import logging
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -7,16 +9,26 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from django.db import connections, router, transaction
 from django.db.models import Count, Min
 
-from mcp_tools.changes import storing
-from mcp_tools.changes.containment import harmless
-from mcp_tools.changes.data import Changes, RowChange, Unlisted, summary
+from mcp_tools.changes.data import Changes, RowChange, map_values, shown_rows, summary
 from mcp_tools.changes.recorder import Recorder
+from mcp_tools.changes.values import Masking
+from mcp_tools.database import watcher
+from mcp_tools.database.transactions import is_doomed
 from mcp_tools.database.watcher import Statement
 from mcp_tools.models import ToolCall, retries, sqlite
-from mcp_tools.models.changes import Action, Change
+from mcp_tools.models.changes import MAX_SEARCH_TEXT, Action, Change
+from mcp_tools.models.search import search_form
+from mcp_tools.secrets.masking import MASK
+from mcp_tools.secrets.sealing import BrokenSeal, seal, unseal
 from mcp_tools.threads import pool
+
+LOST = "Its changes could not be recorded."
+BATCH_CHARACTERS = 500_000
+
+logger = logging.getLogger("mcp_tools")
 
 
 class ChangeLog:
@@ -58,8 +70,8 @@ class ChangeLog:
     def save_in_transaction(self, call: ToolCall) -> None:
         """What the tool's on_commit() hooks write is left for finish()."""
         if not self._all.is_empty:
-            with harmless(f"the changes of {call}", partial(storing.mark_as_lost, call)):
-                storing.store(call, self._all.changes())
+            with _or_marked_as_lost(call):
+                store(call, self._all)
         self._saved, self._since_saving = call, self._new_recorder()
 
     def finish(self, call: ToolCall) -> None:
@@ -75,26 +87,18 @@ class ChangeLog:
 
 
 def changes_of(call: Any) -> Changes:
-    """Those that are stored for a ToolCall, or that were prefetched for it."""
-    rows: list[RowChange] = []
-    unlisted: list[Unlisted] = []
-    for each in sorted(call.changes.all(), key=lambda change: change.pk):
-        if each.action == Action.UNLISTED:
-            unlisted.append({"model": each.model, "count": each.count})
-            continue
-        rows.append(
-            RowChange(
-                database=each.database,
-                model=each.model,
-                pk=each.object_pk,
-                name=each.name,
-                keywords=each.keywords,
-                action=each.action,
-                fields=each.fields,
-            )
-        )
-    is_complete = not (unlisted or call.detail.startswith(storing.LOST))
-    return {"rows": rows, "unlisted": unlisted, "complete": is_complete}
+    """Those that are stored for a ToolCall, or that were prefetched for it, ready to be shown."""
+    masking = Masking()
+
+    def masked(field: Any, value: Any) -> Any:  # It may have been declared secret since.
+        return MASK if masking.hides(field, value) else value
+
+    return _changes(call, lambda change: map_values(_as_row(change), masked))
+
+
+def exact_changes_of(call: Any) -> Changes:
+    """With secrets in clear. A row whose exact values were not kept, or are lost, is unlisted."""
+    return _changes(call, _as_exact_row)
 
 
 def summaries(calls: Iterable[ToolCall]) -> dict[int, str]:
@@ -107,21 +111,113 @@ def summaries(calls: Iterable[ToolCall]) -> dict[int, str]:
     return {call: summary(each) for call, each in counts.items()}
 
 
-def _store_when_free(call: ToolCall, recorder: Recorder) -> None:
-    def store() -> None:
-        storing.store(call, recorder.changes())
+def store(call: ToolCall, recorder: Recorder) -> None:
+    """All or nothing, for a call that has been saved."""
+    changes, batch, size = recorder.changes(), [], 0
+    rows = changes["rows"]
+    with watcher.only(), transaction.atomic(router.db_for_write(Change)):
+        for row, shown in zip(rows, shown_rows(rows, recorder.masking), strict=True):
+            batch.append(change := _as_change(call, row, shown))
+            size += 1_000 + len(change.sealed) + len(str(change.fields))
+            if size > BATCH_CHARACTERS:
+                Change.objects.bulk_create(batch)
+                batch, size = [], 0
+        rest = (Change(call=call, action=Action.UNLISTED, **each) for each in changes["unlisted"])
+        Change.objects.bulk_create([*batch, *rest])
 
-    def store_again() -> None:
-        if call.changes.exists():  # They may be these, or some of them, or an earlier round's.
-            storing.mark_as_lost(call)
+
+def _as_change(call: ToolCall, row: RowChange, shown: RowChange) -> Change:
+    exact = [row["pk"], row["fields"]]
+    # A JSON column may round a float, and reorder an object's keys.
+    is_whole = [shown["pk"], shown["fields"]] == exact and not any(
+        isinstance(change.get(side), float | dict | list)
+        for change in row["fields"]
+        for side in ("old", "new")
+    )
+    # Shortest first, so that a long name does not push out an SKU.
+    texts = sorted(shown["keywords"].split("\n"), key=len)
+    return Change(
+        call=call,
+        action=shown["action"],
+        database=shown["database"],
+        model=shown["model"],
+        object_pk=shown["pk"],
+        name=shown["name"],
+        keywords=shown["keywords"],
+        search_text=search_form("\n".join(texts))[:MAX_SEARCH_TEXT],
+        fields=shown["fields"],
+        is_exact=True,
+        sealed="" if is_whole else seal(json.dumps(exact, ensure_ascii=False)),
+    )
+
+
+def _as_row(change: Change) -> RowChange:
+    return RowChange(
+        database=change.database,
+        model=change.model,
+        pk=change.object_pk,
+        name=change.name,
+        keywords=change.keywords,
+        action=change.action,
+        fields=change.fields,
+    )
+
+
+def _as_exact_row(change: Change) -> RowChange | None:
+    row = _as_row(change)
+    if change.sealed:
+        try:
+            row["pk"], row["fields"] = json.loads(unseal(change.sealed))
+        except BrokenSeal:
+            return None
+    return row if change.is_exact else None
+
+
+def _changes(call: Any, read: Callable[[Change], RowChange | None]) -> Changes:
+    changes = Changes(rows=[], unlisted=[], complete=False)
+    for each in sorted(call.changes.all(), key=lambda change: change.pk):
+        if each.action == Action.UNLISTED:
+            changes["unlisted"].append({"model": each.model, "count": each.count})
+        elif row := read(each):
+            changes["rows"].append(row)
         else:
-            store()
+            changes["unlisted"].append({"model": each.model, "count": 1})
+    changes["complete"] = not (changes["unlisted"] or call.detail.startswith(LOST))
+    return changes
+
+
+def _store_when_free(call: ToolCall, recorder: Recorder) -> None:
+    def store_again() -> None:
+        if call.changes.exists():  # They may be these, or an earlier round's.
+            _mark_as_lost(call)
+        else:
+            store(call, recorder)
 
     def write() -> None:
-        with harmless(f"the changes of {call}", partial(storing.mark_as_lost, call)):
-            retries.reconnecting(store, store_again)
+        with _or_marked_as_lost(call):
+            retries.reconnecting(partial(store, call, recorder), store_again)
 
     if call.pk is None:  # The call's own row is waiting, or was lost.
         sqlite.write_later(call, write)
     else:
         sqlite.write_without_waiting(call, write)
+
+
+@contextmanager
+def _or_marked_as_lost(call: ToolCall) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        connection = connections[router.db_for_write(Change)]
+        if connection.in_atomic_block and is_doomed(connection):  # The tool's writes are gone too.
+            raise
+        # With no message or traceback, which might hold a row's values.
+        logger.warning("Could not store the changes of %s: %s.", call, type(error).__name__)
+        _mark_as_lost(call)
+
+
+def _mark_as_lost(call: ToolCall) -> None:
+    """Or its page would say that it changed nothing."""
+    call.detail = f"{LOST} {call.detail}".strip()
+    with watcher.only():
+        ToolCall.objects.filter(pk=call.pk).update(detail=call.detail)

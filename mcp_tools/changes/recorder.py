@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Self
 
 from mcp_tools.changes import entries, writes
@@ -32,7 +32,8 @@ class Recorder:
         scrub: Callable[[str], str] | None = None,
         records: Callable[[Any], bool] = lambda model: table_of(model).is_recorded,
     ) -> None:
-        self._is_async, self._scrub, self._records = is_async, scrub, records
+        self._is_async, self._records = is_async, records
+        self.masking = Masking(scrub)  # It learns the secrets in each row that is written.
         self._ledgers: dict[Any, Ledger] = {}
         self._entered: list[ExitStack] = []
 
@@ -64,10 +65,6 @@ class Recorder:
             "unlisted": [{"model": label, "count": n} for label, n in rest.unlisted.items()],
             "complete": not rest.unlisted,
         }
-
-    @cached_property
-    def _masking(self) -> Masking:
-        return Masking(self._scrub)
 
     def _listen_if_entered(self, statement: watcher.Statement, run: Callable[[], Any]) -> Any:
         """A task that the code left running still has its context."""
@@ -101,7 +98,7 @@ class Recorder:
         if not self._records(effect.table.model):
             return
         layer.count(effect.table.label, effect.unlisted)
-        for entry in entries.entries_of(effect, connection, self._masking):
+        for entry in entries.entries_of(effect, connection, self.masking):
             if self._room():
                 layer.add(entry)
             elif effect.table.link or not entry.is_link:  # Or its row has an entry of its own.

@@ -1,124 +1,128 @@
-"""A row's values and its name, made safe to store."""
+"""A field's value in its exact form, and in the form that may be shown."""
 
+import base64
+import json
+import math
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import date
-from functools import cache
-from typing import Any, NamedTuple
+from enum import Enum
+from typing import Any
 
-from django.db.models import CharField, Model, TextField
+from django.db.models import BinaryField
 
-from mcp_tools.changes.tables import Values
-from mcp_tools.database import watcher
 from mcp_tools.secrets.arguments import Redaction, SecretMap
 from mcp_tools.secrets.masking import MASK, mask_text
+from mcp_tools.secrets.policy import is_secret_field
 from mcp_tools.text import MAX_TEXT, bounded, storable
 
 MAX_NAME = 200
+MIN_SECRET = 8  # A shorter one would be found in other text by chance.
+
+Scrub = Callable[[str], str]
 
 _NO_SCHEMA = SecretMap({"type": "object"})
-_SIMPLE_TEXT = re.compile(r"[^{\[]{0,200}")  # As most names are. It has no JSON to look through.
-
-
-class Cell(NamedTuple):
-    plain: Any
-    fingerprint: int  # Of the whole value, since two that are masked or cut may look the same.
-    size: int
-
-
-class Masking:
-    """`scrub` takes a call's own secrets out of a text, wherever the tool has put them."""
-
-    def __init__(self, scrub: Callable[[str], str] | None) -> None:
-        self._scrub = scrub
-
-    def cell(self, field: Any, value: Any) -> Cell:
-        if isinstance(value, memoryview):
-            value = bytes(value)
-        plain = MASK if _hides(field, value) else self.plain(value)
-        return Cell(plain, hash(repr(value)), len(str(plain)))
-
-    def plain(self, value: Any) -> Any:
-        if value is None or type(value) in (bool, int, float):
-            return bounded(self._scrubbed(value))
-        if isinstance(value, bytes):
-            return f"[{len(value):,} bytes]"
-        if isinstance(value, str) and _SIMPLE_TEXT.fullmatch(value):
-            return storable(self._scrubbed(mask_text(value)))
-        masked = Redaction({"value": exact(value)}, _NO_SCHEMA).arguments["value"]
-        return bounded(self._scrubbed(masked))
-
-    def name(self, model: Any, values: Values, database: str) -> str:
-        """What __str__() says, if it needs no query. Or else the row's first text."""
-        safe, texts = {}, []
-        for field in model._meta.concrete_fields:
-            if field.attname in values:
-                value = values[field.attname]
-                safe[field.attname] = value = MASK if _hides(field, value) else value
-                if value and _is_text(field) and value != MASK:
-                    texts.append(value)
-        name = texts[0] if texts else ""
-        if model.__str__ is not Model.__str__:
-            with suppress(Exception), watcher.only(_refuse):
-                name = str(model.from_db(database, list(safe), list(safe.values())))
-        return self._short(name)
-
-    def unique_texts(self, model: Any, values: Values) -> list[str]:
-        """Such as a product's SKU."""
-        texts = (values.get(field.attname) for field in _unique_text_fields(model))
-        return [self._short(text) for text in texts if text]
-
-    def _short(self, value: Any) -> str:
-        text = str(self.plain(value))
-        was_cut = len(text) == MAX_TEXT
-        return storable(text, MAX_NAME, length=len(str(value)) if was_cut else 0)
-
-    def _scrubbed(self, value: Any) -> Any:
-        if self._scrub is None:
-            return value
-        if isinstance(value, dict):
-            return {self._scrubbed(key): self._scrubbed(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._scrubbed(item) for item in value]
-        if type(value) in (int, float) and abs(value) > 999:  # A shorter one matches by chance.
-            return MASK if self._scrub(str(value)) == MASK else value
-        return self._scrub(value) if isinstance(value, str) else value
+_SIMPLE_TEXT = re.compile(r"[^{\[]{0,200}")  # As most are. It has no JSON to look through.
 
 
 def exact(value: Any) -> Any:
-    """A field's value as JSON data, with nothing masked or cut."""
+    """JSON data that the field's to_python() reads back, with nothing masked or cut."""
+    if value is None or type(value) in (str, int, bool):
+        return value
+    if isinstance(value, Enum):
+        return exact(value.value)
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(value)
+    if isinstance(value, bytes | bytearray | memoryview):
+        return base64.b64encode(value).decode()
     if isinstance(value, dict):
         return {str(key): exact(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [exact(item) for item in value]
-    return value if value is None or type(value) in (str, int, float, bool) else str(value)
+    if hasattr(value, "isempty") and hasattr(value, "upper_inc"):  # One of PostgreSQL's ranges.
+        ends = {end: str(v) for end in ("lower", "upper") if (v := getattr(value, end)) is not None}
+        bounds = "(["[value.lower_inc] + ")]"[value.upper_inc]
+        return json.dumps({"empty": True} if value.isempty else {**ends, "bounds": bounds})
+    return str(value)
 
 
-def _hides(field: Any, value: Any) -> bool:
-    """That a password is unset, or when a token was last used, is no secret."""
-    return _is_secret(field) and not (value in (None, "") or isinstance(value, bool | date))
+def is_same(one: Any, other: Any) -> bool:
+    """Unlike ==, it tells true from 1 in JSON, and NaN is itself."""
+    if isinstance(one, str | bytes | memoryview):
+        return bool(one == other)
+    return repr(exact(one)) == repr(exact(other))
 
 
-@cache
-def _is_secret(field: Any) -> bool:
-    # An encrypted field gives its value in clear, and the log is not encrypted.
-    if any("crypt" in f"{kind.__module__}.{kind.__name__}".lower() for kind in type(field).__mro__):
-        return True
-    if field.is_relation:
-        return _is_secret(field.target_field)
-    return bool(Redaction({field.name: "value"}, _NO_SCHEMA).arguments[field.name] == MASK)
+class Masking:
+    """Makes exact values safe to show. `scrub` takes a call's secret arguments out of a text.
 
+    With `declared_only`, nothing is masked for merely looking like a secret.
+    """
 
-def _is_text(field: Any) -> bool:
-    return isinstance(field, CharField | TextField)
+    def __init__(self, scrub: Scrub | None = None, *, declared_only: bool = False) -> None:
+        self._scrub, self._declared_only = scrub, declared_only
+        self._is_secret: dict[Any, bool] = {}
+        self._known: set[str] = set()
+        self._lengths: dict[str, set[int]] = {}  # Those of the known secrets, by how they begin.
 
+    def is_secret(self, field: Any) -> bool:
+        """The value of a relation to many is the other side's key."""
+        if field not in self._is_secret:
+            is_to_many = field is not None and (field.many_to_many or field.one_to_many)
+            holder = field.related_model._meta.pk if is_to_many else field
+            self._is_secret[field] = holder is not None and is_secret_field(holder)
+        return self._is_secret[field]
 
-@cache
-def _unique_text_fields(model: Any) -> list[Any]:
-    fields = model._meta.concrete_fields
-    return [field for field in fields if field.unique and _is_text(field) and not _is_secret(field)]
+    def hides(self, field: Any, value: Any) -> bool:
+        """That a password is unset is no secret."""
+        return self.is_secret(field) and value is not None and value != ""
 
+    def learn(self, field: Any, value: Any) -> None:
+        """A secret field's value is masked in other fields too, such as the admin's own log."""
+        text = exact(value) if self.is_secret(field) else None
+        if isinstance(text, str) and len(text) >= MIN_SECRET:
+            self._known.add(text := text[:MAX_TEXT])
+            self._lengths.setdefault(text[:MIN_SECRET], set()).add(len(text))
 
-def _refuse(*statement: Any) -> None:
-    raise RuntimeError("Recording runs none of the project's queries, which might fail or write.")
+    def value(self, field: Any, value: Any) -> Any:
+        """`field` is None if it has left the code."""
+        if self.hides(field, value):
+            return MASK
+        if isinstance(field, BinaryField) and isinstance(value, str):
+            with suppress(ValueError):
+                return f"[{len(base64.b64decode(value, validate=True)):,} bytes]"
+        if not self._declared_only:
+            if isinstance(value, str) and _SIMPLE_TEXT.fullmatch(value):
+                value = mask_text(value)
+            elif isinstance(value, str | dict | list):
+                value = Redaction({"value": value}, _NO_SCHEMA).arguments["value"]
+        return bounded(self._scrubbed(value))
+
+    def name(self, text: str) -> str:
+        shown = str(self.value(None, text))
+        return storable(shown, MAX_NAME, length=len(text) if len(shown) == MAX_TEXT else 0)
+
+    def _scrubbed(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._scrubbed(key): self._scrubbed(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._scrubbed(item) for item in value]
+        if isinstance(value, str):
+            return self._without_known(self._scrub(value) if self._scrub else value)
+        # A shorter number matches by chance.
+        if self._scrub and type(value) in (int, float) and abs(value) > 999:
+            return MASK if self._scrub(str(value)) == MASK else value
+        return value
+
+    def _without_known(self, text: str) -> str:
+        kept, done, length = [], 0, 0
+        for start in range(len(text) if self._known else 0):
+            if length + start - done > MAX_TEXT:  # The rest will be cut.
+                break
+            for size in self._lengths.get(text[start : start + MIN_SECRET], ()):
+                if text[start : start + size] in self._known:
+                    if start >= done:
+                        kept += [text[done:start], MASK]
+                        length += start - done + len(MASK)
+                    done = max(done, start + size)
+        return "".join([*kept, text[done:]])

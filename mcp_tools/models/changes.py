@@ -15,7 +15,10 @@ class Action(models.TextChoices):
 
 
 class Change(QueuedModel):
-    """One object that a call changed, or a count of rows that could not be listed."""
+    """One object that a call changed, or a count of rows that could not be listed.
+
+    Its columns are masked and cut. If that lost anything, `sealed` has the exact key and fields.
+    """
 
     call = models.ForeignKey(ToolCall, models.CASCADE, related_name="changes")
     action = models.CharField(_("action"), max_length=10, choices=Action)
@@ -27,6 +30,8 @@ class Change(QueuedModel):
     search_text = models.CharField(max_length=MAX_SEARCH_TEXT, blank=True)
     fields = models.JSONField(_("fields"), default=list)
     count = models.PositiveBigIntegerField(_("rows"), null=True)
+    is_exact = models.BooleanField(default=False, db_default=False)  # Whether nothing was lost.
+    sealed = models.TextField(blank=True, default="", db_default="")
 
     class Meta:
         default_permissions = ()

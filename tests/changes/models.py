@@ -65,13 +65,13 @@ class EncryptedText(models.TextField):
 
 
 class Safe(Base):
-    key = models.CharField(max_length=40, primary_key=True)
+    token = models.CharField(max_length=40, primary_key=True)
     password = models.CharField(max_length=40, default="")
     diary = EncryptedText(default="")
     photo = models.BinaryField(null=True)
 
     def __str__(self):
-        return f"{self.key} {self.password}"
+        return f"{self.token} {self.password}"
 
 
 class Crate(Base):

@@ -91,8 +91,8 @@ def test_a_number_in_a_name_is_matched_whole(run, found):
 
 
 def test_objects_with_secret_keys_are_not_taken_for_one(run, found):
-    run(lambda: Safe.objects.create(key="a") and None)
-    run(lambda: Safe.objects.create(key="b") and None)
+    run(lambda: Safe.objects.create(token="a") and None)
+    run(lambda: Safe.objects.create(token="b") and None)
     Change.objects.filter(call__tool="tool0").update(search_text="vault")
     assert found(q="vault") == ["tool0"]
 

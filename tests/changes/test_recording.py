@@ -15,7 +15,7 @@ from django.utils import timezone
 from pydantic import SecretStr
 
 from mcp_tools import Context, Hint, ToolError
-from mcp_tools.changes import recorder, storing
+from mcp_tools.changes import log, recorder
 from mcp_tools.changes.data import as_lines
 from mcp_tools.changes.log import changes_of
 from mcp_tools.changes.recorder import Recorder
@@ -93,7 +93,7 @@ def test_secrets_are_masked_and_still_seen_to_change(registry, mcp, shelf):
         Safe.objects.update(password="hunter3", diary="Dear diary", photo=b"12345")
         Shelf.objects.update(name=f"Open with {pin.get_secret_value()}", extra={"api_key": "k-77"})
 
-    Safe.objects.create(key="skeleton", password="hunter2", diary="Dear me")
+    Safe.objects.create(token="skeleton", password="hunter2", diary="Dear me")
     mcp.call_tool("lock", pin="8675309")
     stored = str(list(Change.objects.values()))
     for secret in ("hunter", "skeleton", "Dear", "8675309", "k-77"):
@@ -118,7 +118,7 @@ def test_a_secret_is_masked_as_a_key_and_as_a_number(registry, mcp, shelf):
 
 
 def test_a_secret_field_that_is_empty_is_shown_so(run):
-    Safe.objects.create(key="skeleton", password="hunter2")
+    Safe.objects.create(token="skeleton", password="hunter2")
     assert as_lines(run(lambda: Safe.objects.update(password="")))[1:] == [
         '  password: "********" → ""'
     ]
@@ -367,7 +367,7 @@ def test_changes_are_stored_from_a_thread_that_has_not_connected(shelf):
     with Recorder() as recording:
         rename()
     changes = recording.changes()
-    in_thread(lambda: storing.store(call, changes))
+    in_thread(lambda: log.store(call, recording))
     assert changes_of(call) == changes
 
 
@@ -558,7 +558,10 @@ def test_an_async_tool_is_followed_to_other_threads_and_others_are_not(run, shel
         in_thread(lambda: Label.objects.create(text="Someone else's"))
         raise ToolError("Too late.")
 
-    assert [row["name"] for row in run(tool, fails=True)["rows"]] == ["Coffee", "Mine"]
+    assert [row["name"] for row in run(tool, atomic=False, fails=True)["rows"]] == [
+        "Coffee",
+        "Mine",
+    ]
 
 
 @pytest.mark.parametrize(("atomic", "stocks"), [(True, [4]), (False, [4, 5])])

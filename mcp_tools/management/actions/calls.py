@@ -54,7 +54,7 @@ class CallActions(Actions):
         text = " ".join(f'"{each}"' if '"' not in each else each for each in search)
         if len(search_terms(text)) > MAX_TERMS:
             raise CommandError(f"A search takes up to {MAX_TERMS} words or phrases.")
-        calls = finding.search(calls, text, labels=None, in_arguments=bool(tool))
+        calls = finding.search(calls, text, in_arguments=bool(tool))
         found = list(calls.prefetch_related(Prefetch("changes", changes))[: limit + 1])
         if options["json"]:
             self.stdout.write(json.dumps([_as_json(call) for call in found[:limit]], indent=2))
