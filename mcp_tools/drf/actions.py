@@ -10,7 +10,7 @@ from django.db.models.base import ModelBase
 from rest_framework.versioning import URLPathVersioning
 from rest_framework.viewsets import ViewSetMixin
 
-from mcp_tools.drf.credentials import Auth, callers_own
+from mcp_tools.drf.authentication import Auth, callers_own
 from mcp_tools.drf.overrides import subclass_for
 from mcp_tools.drf.routes import Route, routes_of
 

@@ -1,22 +1,27 @@
-"""Every DRF view under a URL prefix, as tools."""
+"""Every DRF view under a URL prefix, as tools: finding the views, and naming their tools."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import inspect
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from django import db
+from django.apps import apps
+from rest_framework import generics
+from rest_framework.routers import APIRootView
+from rest_framework.viewsets import ViewSetMixin
 
 from mcp_tools.declarations.bulk import Bulk
 from mcp_tools.declarations.handlers import blame
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
 from mcp_tools.declarations.tools import Tool
-from mcp_tools.drf.actions import Action
-from mcp_tools.drf.credentials import Auth, callers_own, check_auth
-from mcp_tools.drf.discovery import actions_at, routes_under
-from mcp_tools.drf.names import names_for
-from mcp_tools.drf.routes import Route
-from mcp_tools.drf.soundness import looks_sound
+from mcp_tools.drf.actions import STANDARD_ACTIONS, Action, declared_model
+from mcp_tools.drf.authentication import Auth, callers_own, check_auth
+from mcp_tools.drf.fake_views import looks_sound
+from mcp_tools.drf.routes import Route, all_routes
 from mcp_tools.drf.viewsets import ActionHandler, ActionOptions, hints_for, tool_for
 from mcp_tools.exceptions import DeclarationError
 
@@ -114,3 +119,115 @@ class _FoundHandler(ActionHandler):
 
 def _is_from_database(error: BaseException | None) -> bool:
     return error is not None and (isinstance(error, db.Error) or _is_from_database(error.__cause__))
+
+
+_METHODS = ("get", "post", "put", "patch", "delete")
+_SCHEMA_PACKAGES = ("rest_framework.schemas.", "drf_spectacular.", "drf_yasg.")
+
+
+def routes_under(prefix: str) -> list[Route]:
+    """The prefix ends at a slash, so "api/v1" does not take in "api/v10/"."""
+    start = f"{prefix.strip('/')}/".lstrip("/")
+    start = re.sub(r"<\w+:", "<", start)
+    return [
+        route
+        for route in all_routes()
+        if f"{route.template}/".startswith(start) and not _is_about_the_api(route)
+    ]
+
+
+def actions_at(route: Route) -> Iterator[Action]:
+    kind, initkwargs = route.view.cls, route.initkwargs
+    allowed = initkwargs.get("http_method_names", kind.http_method_names)
+    is_viewset = issubclass(kind, ViewSetMixin)
+    basename = _basename(route) if is_viewset else _view_name(route)
+    for method in _METHODS:
+        name = route.view.actions.get(method) if is_viewset else _worker(kind, method)
+        if name and method in allowed:
+            detail = initkwargs.get("detail", STANDARD_ACTIONS.get(name, ("", False))[1])
+            yield Action(kind, basename, name, method, detail, initkwargs, found_at=route)
+
+
+def words_of(text: str) -> str:
+    """A URL's fixed parts, or its name, as part of a tool's name."""
+    return "_".join(re.findall(r"[A-Za-z0-9]+", re.sub(r"<\w+>", " ", text)))
+
+
+def _is_about_the_api(route: Route) -> bool:
+    """Whether it is an index of links, or serves the API's schema."""
+    kind = route.view.cls
+    if any(base.__module__.startswith(_SCHEMA_PACKAGES) for base in kind.__mro__):
+        return True
+    is_root = words_of(route.name or "") in ("root", "api_root") and not route.variables
+    return issubclass(kind, APIRootView) or (is_root and not hasattr(kind, "post"))
+
+
+def _basename(route: Route) -> str:
+    """A viewset that is routed by hand has none of its own."""
+    if basename := route.initkwargs.get("basename"):
+        return re.sub(r"[^A-Za-z0-9_-]+", "_", basename)
+    model = declared_model(route.view.cls)
+    return _view_name(route) if model is None else str(model._meta.model_name)
+
+
+def _view_name(route: Route) -> str:
+    return (
+        words_of(route.name or "") or words_of(route.template) or words_of(route.view.cls.__name__)
+    )
+
+
+def _worker(kind: Any, method: str) -> str | None:
+    """The method that does the work. A generic view's get() only calls list() or retrieve()."""
+    if (handler := getattr(kind, method, None)) is None:
+        return None
+    handler = inspect.unwrap(handler)
+    if handler.__module__ == generics.__name__:
+        return next(str(name) for name in handler.__code__.co_names if name in STANDARD_ACTIONS)
+    return method
+
+
+def names_for(actions: list[Action], taken: Collection[str]) -> dict[Action, str]:
+    """The shortest name that tells each apart. An action that nothing tells apart has none."""
+    labels, methods = defaultdict(set), defaultdict(set)
+    for action in actions:
+        labels[action.basename, action.is_of_viewset].add(_app_label(action))
+        methods[action.viewset, action.name].add(action.method)
+    choices = {
+        action: _choices(
+            action,
+            needs_label=len(labels[action.basename, action.is_of_viewset]) > 1,
+            needs_method=len(methods[action.viewset, action.name]) > 1,
+        )
+        for action in actions
+    }
+    names: dict[Action, str] = {}
+    used = set(taken)
+    for rank in zip(*choices.values(), strict=True):  # Every action's first choice, and so on.
+        wanted = {a: name for a, name in zip(choices, rank, strict=True) if a not in names}
+        counts = Counter(wanted.values())
+        names |= {a: name for a, name in wanted.items() if counts[name] == 1 and name not in used}
+        used.update(names.values())
+    for action, (*_, longest) in choices.items():  # Of two at one URL, Django serves the first.
+        if action not in names and longest not in used:
+            names[action] = longest
+            used.add(longest)
+    return names
+
+
+def _choices(action: Action, needs_label: bool, needs_method: bool) -> list[str]:
+    verb = action.name if action.is_of_viewset else action.method
+    label = _app_label(action) if needs_label else ""
+    url = words_of(action.route.template).removesuffix(f"_{verb}")
+    variables = "_".join(["by", *action.route.variables]) if action.route.variables else ""
+    method = action.method if needs_method else ""
+    options = [(label, action.basename), (url,), (url, variables)]
+    return ["_".join(filter(None, (verb, *parts, method))) for parts in options]
+
+
+def _app_label(action: Action) -> str:
+    model = getattr(action.setting("queryset"), "model", None)
+    if model is not None:
+        return str(model._meta.app_label)
+    module = action.viewset.__module__
+    app = apps.get_containing_app_config(module)
+    return app.label if app else words_of(module.partition(".")[0])

@@ -16,16 +16,14 @@ from mcp_tools.declarations.handlers import Bound
 from mcp_tools.declarations.problems import refuse, unknown_argument
 from mcp_tools.declarations.schemas import raw_validator
 from mcp_tools.drf.actions import WRITES, Action
-from mcp_tools.drf.credentials import credential
-from mcp_tools.drf.descriptions import Description
-from mcp_tools.drf.dispatch import dispatch
+from mcp_tools.drf.authentication import credential
+from mcp_tools.drf.descriptions import Description, output_schema
+from mcp_tools.drf.dispatch import dispatch, result_of
+from mcp_tools.drf.fake_views import described_view, make_view
 from mcp_tools.drf.layout import Layout
 from mcp_tools.drf.openapi import inspecting
-from mcp_tools.drf.outputs import output_schema
 from mcp_tools.drf.queries import BLANK, SINGLE, is_blank
 from mcp_tools.drf.requests import Payload
-from mcp_tools.drf.responses import result_of
-from mcp_tools.drf.stand_ins import described_view, make_view
 from mcp_tools.drf.wording import description_of
 from mcp_tools.protocol import JSON
 

@@ -1,5 +1,6 @@
-"""What a serializer's field really takes, where drf-spectacular says something else."""
+"""From drf-spectacular's schema of a field to the JSON Schema of what the field really takes."""
 
+from decimal import Decimal
 from typing import Any
 
 from django.core.validators import RegexValidator, URLValidator
@@ -10,8 +11,10 @@ from rest_framework.settings import api_settings
 from rest_framework.utils import humanize_datetime
 
 from mcp_tools.declarations.schemas import DECIMAL, NOTE, UNZONED, VERBATIM, pattern_of
+from mcp_tools.declarations.uploads import FILE_SCHEMA
 from mcp_tools.drf.sources import input_usage
 from mcp_tools.protocol import JSON
+from mcp_tools.protocol.schemas import map_children
 
 # Each kind of field, the setting for its formats, and how to put those in words.
 _TEMPORAL = (
@@ -112,3 +115,43 @@ def _with_formats(field: Any, schema: JSON, formats: list[str], words: str) -> J
         schema = {key: value for key, value in schema.items() if key not in ("format", "default")}
         schema[NOTE] = f"Write it as {words}."
     return {**schema, VERBATIM: True}
+
+
+# All that an output schema keeps. Stored data need not meet the rules for new data.
+STRUCTURE = {"$ref", "allOf", "description", "items", "properties", "type", "additionalProperties"}
+_OPENAPI_ONLY = {"example", "externalDocs", "readOnly", "writeOnly", "x-spec-enum-id", "xml"}
+
+
+def as_input(schema: JSON) -> JSON:
+    node = {k: v for k, v in map_children(schema, as_input).items() if k not in _OPENAPI_ONLY}
+    for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        node |= {k: float(node[k]) for k in (exclusive, bound) if isinstance(node.get(k), Decimal)}
+        if isinstance(node.get(exclusive), bool) and node.pop(exclusive):
+            node[exclusive] = node.pop(bound)
+        if abs(node.get(bound, 0)) >= 2**63 - 1:  # A column's range tells the model nothing.
+            del node[bound]
+    if not node.get("description"):
+        node.pop("description", None)
+    if node.get("format") == "binary":
+        node = {key: value for key, value in node.items() if key != "format"} | FILE_SCHEMA
+    if node.get("format") == "decimal":
+        node[DECIMAL] = True
+    if "oneOf" in node:  # Spectacular's alternatives can overlap, as "anything or null" does.
+        node["anyOf"] = node.pop("oneOf")
+    if node.get("format") == "time":
+        node[NOTE] = "A time of day, as HH:MM:SS."
+    if node.get("format") in ("time", "double", "float", "int64"):
+        del node["format"]
+    return _or_null(node) if node.pop("nullable", False) else node
+
+
+def as_output(schema: JSON) -> JSON:
+    """DRF writes null for any attribute that is None, and skips a field that is missing."""
+    node = {k: v for k, v in schema.items() if k in STRUCTURE | {NOTE} and v not in ("", False)}
+    return map_children(node, lambda child: _or_null(as_output(child)) if child else child)
+
+
+def _or_null(node: JSON) -> JSON:
+    notes = {key: node[key] for key in ("default", "description", NOTE) if key in node}
+    rest = {key: value for key, value in node.items() if key not in notes}
+    return {"anyOf": [rest, {"type": "null"}], **notes} if rest else node

@@ -5,11 +5,10 @@ from typing import Any
 from mcp_tools.declarations.scalars import Misfit
 from mcp_tools.declarations.schemas import ALIASES, published_input
 from mcp_tools.declarations.uploads import FILE_SCHEMA
+from mcp_tools.drf.arguments import with_uploads
 from mcp_tools.drf.descriptions import Description
-from mcp_tools.drf.files import with_uploads
 from mcp_tools.drf.queries import Parameter, query_text
-from mcp_tools.drf.requests import Payload
-from mcp_tools.drf.watching import Reads
+from mcp_tools.drf.requests import Payload, Reads
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import subschemas
 

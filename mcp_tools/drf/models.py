@@ -1,21 +1,24 @@
 """A model as tools, by way of a viewset built for it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from django.core.exceptions import FieldDoesNotExist
-from django.db import models
+from django.core.exceptions import FieldDoesNotExist, ValidationError
+from django.core.files.uploadedfile import UploadedFile
+from django.db import IntegrityError, models, router, transaction
 from rest_framework import exceptions, filters, pagination, permissions, serializers, viewsets
 from rest_framework.parsers import JSONParser
 from rest_framework.renderers import JSONRenderer
+from rest_framework.settings import api_settings
 
+from mcp_tools.calls.effects import on_discard
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import blame
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
-from mcp_tools.drf.model_filters import Lookups, Ordering, lookups_for
-from mcp_tools.drf.saving import saving
-from mcp_tools.drf.scopeless import ScopelessSerializer
 from mcp_tools.drf.viewsets import Actions, options_by_action, register_viewset
 
 Rows = Callable[[Context], models.QuerySet[Any]]
@@ -234,3 +237,157 @@ def _is_reverse(relation: Any) -> bool:
 
 def _attribute_of(relation: Any) -> str:
     return str(relation.get_accessor_name() if _is_reverse(relation) else relation.name)
+
+
+# DRF finds a field's conditional constraints by its name, and builds a queryset for each.
+UNNAMED = ""
+
+
+class ScopelessSerializer(serializers.ModelSerializer[Any]):
+    def build_standard_field(self, field_name: str, model_field: Any) -> Any:
+        if self._is_described():
+            field_name = UNNAMED
+        return super().build_standard_field(field_name, model_field)
+
+    def build_relational_field(self, field_name: str, relation_info: Any) -> Any:
+        if self._is_described() and relation_info.model_field:
+            column = copy.copy(relation_info.model_field)
+            column.get_limit_choices_to = dict  # DRF would filter by it, and no schema shows it.
+            field_name, relation_info = UNNAMED, relation_info._replace(model_field=column)
+        return super().build_relational_field(field_name, relation_info)
+
+    def _is_described(self) -> bool:
+        return getattr(self.context["view"], "swagger_fake_view", False)
+
+
+_WORDS = {
+    "exact": "Only rows with this {}.",
+    "gte": "Only rows whose {} is at least this.",
+    "lte": "Only rows whose {} is at most this.",
+}
+
+
+def lookups_for(exact: Iterable[str], ranges: Iterable[str]) -> dict[str, tuple[str, str]]:
+    """Each argument, with the field and the lookup that it stands for."""
+    taken = ("page", api_settings.SEARCH_PARAM, api_settings.ORDERING_PARAM)
+    lookups = {f"{name}__exact" if name in taken else name: (name, "exact") for name in exact}
+    return lookups | {f"{name}__{end}": (name, end) for name in ranges for end in ("gte", "lte")}
+
+
+class Lookups(filters.BaseFilterBackend):
+    validates_values = True
+
+    def filter_queryset(self, request: Any, queryset: Any, view: Any) -> Any:
+        for argument, (name, lookup) in view.lookups.items():
+            if (text := request.query_params.get(argument)) is not None:
+                column = queryset.model._meta.get_field(name)
+                try:
+                    value = _value_field(column).run_validation(text)
+                except exceptions.ValidationError as error:
+                    raise exceptions.ValidationError({argument: error.detail}) from None
+                path = f"{name}__pk" if column.is_relation else name
+                queryset = queryset.filter(**{f"{path}__{lookup}": value})
+        return queryset
+
+    def get_schema_operation_parameters(self, view: Any) -> list[Any]:
+        from mcp_tools.drf.openapi import inspecting  # Imports drf-spectacular.
+
+        parameters = []
+        with inspecting(view, "GET") as inspector:
+            for argument, (name, lookup) in view.lookups.items():
+                column = view.queryset.model._meta.get_field(name)
+                words = _WORDS[lookup].format(column.attname)
+                if lookup == "lte" and isinstance(column, models.DateTimeField):
+                    words += " A date alone means the start of that day."
+                schema = inspector.describe_field(_value_field(column))
+                parameters.append(
+                    {"name": argument, "in": "query", "description": words, "schema": schema}
+                )
+        return parameters
+
+
+class Ordering(filters.OrderingFilter):
+    def get_ordering(self, request: Any, queryset: Any, view: Any) -> list[Any]:
+        given = request.query_params.get(self.ordering_param)
+        terms = [term.strip() for term in given.split(",")] if given else []
+        if any(term.removeprefix("-") not in view.ordering_fields for term in terms):
+            raise exceptions.ValidationError({self.ordering_param: self._help(view)})
+        # Ends with the primary key, or rows that tie could repeat or vanish between pages.
+        return [*(terms or queryset.query.order_by or queryset.model._meta.ordering), "pk"]
+
+    def get_schema_operation_parameters(self, view: Any) -> list[Any]:
+        (parameter,) = super().get_schema_operation_parameters(view)
+        return [{**parameter, "description": self._help(view)}]
+
+    def _help(self, view: Any) -> str:
+        return f"Sort by one of: {', '.join(view.ordering_fields)}. Start with - to reverse."
+
+
+def _value_field(column: Any) -> serializers.Field[Any, Any, Any, Any]:
+    """A serializer field for a column's values. A relation's are its ids, existing or not."""
+    while column.is_relation:
+        column = column.related_model._meta.pk
+    kind, options = serializers.ModelSerializer().build_standard_field(UNNAMED, column)
+    kept = ("choices", "max_digits", "decimal_places", "model_field")
+    field: Any = kind(**{key: value for key, value in options.items() if key in kept})
+    field.field_name = column.name
+    return field  # type: ignore[no-any-return]
+
+
+@contextmanager
+def saving(serializer: Any, defaults: Mapping[str, Any]) -> Iterator[Any]:
+    """Gives the saved row. Whatever rolls the write back, now or later, deletes its uploads."""
+    model, values = serializer.Meta.model, {**serializer.validated_data, **defaults}
+    row = model() if serializer.instance is None else serializer.instance
+    uploaded = [
+        column.name
+        for column in model._meta.concrete_fields
+        if isinstance(column, models.FileField)
+        and isinstance(values.get(column.name), UploadedFile)
+    ]
+    many = {column.name for column in model._meta.many_to_many}
+    for name in values.keys() - many:
+        setattr(row, name, values[name])
+    for column in _clean(row, serializer, defaults):
+        values.pop(column.attname, None)
+        values[column.name] = getattr(row, column.name)
+    # Saving gives these very objects their stored names, even if it then fails.
+    files = {name: getattr(row, name) for name in uploaded}
+    database = router.db_for_write(model, instance=row)
+    discard = partial(_discard, files, models.QuerySet(model, using=database))
+    try:
+        with transaction.atomic(database):
+            yield serializer.save(**values | files)
+    except BaseException as error:
+        discard()
+        if isinstance(error, IntegrityError):  # From a constraint on a field that is not listed.
+            raise exceptions.ValidationError("Those values clash with a row or a rule.") from None
+        raise
+    on_discard(discard)
+
+
+def _discard(files: Mapping[str, Any], rows: models.QuerySet[Any]) -> None:
+    """Delete the stored files that no row has. Some storages write over one of the same name."""
+    for column, file in files.items():
+        if file and file._committed and not rows.filter(**{column: file.name}).exists():
+            file.storage.delete(file.name)
+
+
+def _clean(row: Any, serializer: Any, defaults: Mapping[str, Any]) -> list[Any]:
+    """Validate as a ModelForm does. Returns the columns that clean() changed."""
+    columns = [column for column in row._meta.concrete_fields if not column.generated]
+    before = [getattr(row, column.attname) for column in columns]
+    # The others may get their values only in save(). The database checks those.
+    writable = {name for name, field in serializer.fields.items() if not field.read_only}
+    others = {column.name for column in row._meta.fields} - writable
+    try:
+        row.clean()
+        row.validate_unique(exclude=others)
+        row.validate_constraints(exclude=others - defaults.keys())
+    except ValidationError as error:
+        raise exceptions.ValidationError(serializers.as_serializer_error(error)) from None
+    return [
+        column
+        for column, value in zip(columns, before, strict=True)
+        if getattr(row, column.attname) is not value
+    ]

@@ -20,7 +20,7 @@ from mcp_tools.declarations.results import jsonable
 from mcp_tools.declarations.schemas import NOTE, describe_choices, plain_schema
 from mcp_tools.declarations.uploads import FILE_SCHEMA
 from mcp_tools.drf import fields
-from mcp_tools.drf.json_schemas import STRUCTURE, as_input, as_output
+from mcp_tools.drf.fields import STRUCTURE, as_input, as_output
 from mcp_tools.protocol import JSON
 
 UNDECLARED: Any = object()

@@ -18,9 +18,9 @@ from rest_framework.viewsets import ViewSetMixin
 
 from mcp_tools.declarations.context import Context
 from mcp_tools.drf.actions import Action
-from mcp_tools.drf.credentials import credential
+from mcp_tools.drf.authentication import credential
+from mcp_tools.drf.fake_views import make_view
 from mcp_tools.drf.set_up import may_set_permissions_aside, prepared_by
-from mcp_tools.drf.stand_ins import make_view
 
 _STOCK = (
     permissions.DjangoModelPermissions.has_permission,

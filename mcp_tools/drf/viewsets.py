@@ -18,9 +18,9 @@ from mcp_tools.declarations.registry import registry as default_registry
 from mcp_tools.declarations.selection import selectable
 from mcp_tools.declarations.tools import Tool, ToolOptions
 from mcp_tools.drf.actions import STANDARD_ACTIONS, Action
-from mcp_tools.drf.credentials import Auth, callers_own, check_auth
+from mcp_tools.drf.authentication import Auth, callers_own, check_auth
+from mcp_tools.drf.fake_views import looks_sound
 from mcp_tools.drf.permissions import MayUse
-from mcp_tools.drf.soundness import looks_sound
 
 _HINTS = {
     "get": Hint.READ_ONLY,

@@ -7,8 +7,8 @@ from django.db.models import QuerySet
 from drf_spectacular.plumbing import get_doc
 
 from mcp_tools.drf.actions import Action
+from mcp_tools.drf.fake_views import fake_views, model_of
 from mcp_tools.drf.sources import api_view_function
-from mcp_tools.drf.stand_ins import fake_views, model_of
 
 _SUMMARIES = {
     "list": "List {many}.",

@@ -1,7 +1,9 @@
-"""auth=: what a view sees as request.auth."""
+"""Who a view takes its caller for."""
 
+import inspect
 import traceback
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -43,3 +45,33 @@ def note_wrong_credential(error: Exception, seen: Any) -> None:
         f"The view may expect the site's own token as request.auth, which is a {kind} here. Give "
         "register_api() or register_viewset() auth=None, or a function that returns such a token."
     )
+
+
+class Adoption:
+    """Watches one request. `has_happened` also says whether it got past the decorators."""
+
+    def __init__(self, request: Any, view_class: type, subclass: type) -> None:
+        self._view_class, self._subclass = view_class, subclass
+        self.has_happened = False
+        request._mcp_adoption = self
+        request.__class__ = _watched(request.__class__)
+
+    def look(self) -> None:
+        frame = inspect.currentframe()
+        while frame and (frame := frame.f_back) and not self.has_happened:
+            view = frame.f_locals.get("self")
+            if type(view) is self._view_class:
+                view.__class__ = self._subclass
+                self.has_happened = True
+
+
+@cache
+def _watched(kind: type) -> type:
+    def get_user(request: Any) -> Any:
+        request._mcp_adoption.look()
+        return vars(request)["_force_auth_user"]
+
+    def set_user(request: Any, user: Any) -> None:
+        vars(request)["_force_auth_user"] = user
+
+    return type(kind.__name__, (kind,), {"_force_auth_user": property(get_user, set_user)})
