@@ -103,8 +103,11 @@ class ToolRun:
             self.slot.release()
         return self.succeed(result)
 
-    def start(self) -> "ToolRun | JSON":
-        """The blocking steps that come before run_async(), whose caller releases the slot."""
+    def start(self) -> JSON | None:
+        """The blocking steps that come before run_async(), whose caller releases the slot.
+
+        It gives a result only if the run has ended already.
+        """
         try:
             self.admit()
             self._unit = unit = self.open_unit()
@@ -113,7 +116,7 @@ class ToolRun:
                 self._bound = self.prepare()
                 if not unit.has_begun:
                     unless_handed_on.pop_all()
-                    return self
+                    return None
                 # A validator wrote, and its transaction cannot leave this thread.
                 result = self.conclude(self.perform(self._bound, unit), unit)
         except BaseException as error:

@@ -50,7 +50,7 @@ class Read:
         finally:
             self.slot.release()
 
-    def start(self) -> "Read":
+    def start(self) -> JSON | None:
         try:
             self.admit()
             with self.open_unit() as unit:  # Whatever a validator writes cannot leave this thread.
@@ -60,7 +60,7 @@ class Read:
         except BaseException as error:
             self.slot.release()
             self.fail(error)
-        return self
+        return None
 
     async def run_async(self, on_thread: OnThread) -> JSON:
         unit = self._unit

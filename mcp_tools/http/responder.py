@@ -103,7 +103,7 @@ class Responder:
         while not (outbox.is_open or outbox.is_closed):
             await outbox.wait(SILENCE, until_open=True)
             # Until the caller is known, the reply may yet have to be a 401.
-            is_identified = self._current is not None and self._current.is_identified
+            is_identified = self._current is not None and self._current.exchange.is_identified
             if self._can_stream and self._id is not None and is_identified:
                 break
         if not outbox.is_closed or (outbox.is_open and not (task.exception() and outbox.is_empty)):
@@ -148,8 +148,8 @@ class Responder:
             await self._in_session(Session.delete)
             return None
         except Unauthenticated:
-            if not (self._current and self._current.is_identified):
-                refused = self._current.message if self._current else None
+            if not (self._current and self._current.exchange.is_identified):
+                refused = self._current.exchange.message if self._current else None
                 await self._runner.run(partial(record_dead_token, self._registry, refused))
             raise
         except MCPError:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -16,10 +16,8 @@ from mcp_tools.declarations.tools import Tool
 from mcp_tools.exceptions import ToolError
 from mcp_tools.protocol import JSON
 from mcp_tools.server import following
+from mcp_tools.server.exchange import Exchange
 from mcp_tools.server.own_tools import entry_for, name_in
-
-if TYPE_CHECKING:
-    from mcp_tools.server.request import MCPRequest
 
 MAX_WAIT = 30  # Well inside the time that clients allow a request.
 
@@ -59,14 +57,14 @@ def find(registry: Registry, name: str) -> Entry | None:
     return next((entry for entry in entries(registry) if entry.tool.name == name), None)
 
 
-def call(request: "MCPRequest", entry: Entry, arguments: JSON) -> JSON:
-    caller = request.caller
+def call(exchange: Exchange, entry: Entry, arguments: JSON) -> JSON:
+    caller = exchange.caller
     caller.require_scope()
-    request.check_request(entry.tool, arguments, read_only=False)
+    exchange.check_request(entry.tool, arguments, read_only=False)
     try:
         limits.throttle_user(caller.identity)
         step = entry.tool.handler.contract.bind(arguments, caller.context()).run()
-        result: JSON = step(request)
+        result: JSON = step(exchange)
     except (ToolError, limits.Limited) as error:
         return error_result(failures.explain(error, entry.label).message)
     return result

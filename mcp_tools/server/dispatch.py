@@ -1,16 +1,15 @@
-"""The MCP methods. Each gives a result, or the call or stream that will lead to one."""
+"""The MCP methods. Each gives a result, or a step that will lead to one."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
 from operator import attrgetter
-from typing import TYPE_CHECKING
 
 from django.utils.translation import get_language
 
 from mcp_tools.calls import limits
 from mcp_tools.calls.access import Gate
 from mcp_tools.calls.callers import Caller
-from mcp_tools.calls.pipeline import ToolRun, find_run
+from mcp_tools.calls.pipeline import find_run
 from mcp_tools.calls.reads import Completion, Read
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.prompts import Prompt
@@ -22,27 +21,24 @@ from mcp_tools.protocol.messages import Listing, check_size, is_id, optional, re
 from mcp_tools.protocol.numbers import decode
 from mcp_tools.protocol.revisions import REVISIONS
 from mcp_tools.protocol.tasks import EXTENSION
-from mcp_tools.server import call_tools, following, tasks
+from mcp_tools.server import call_tools, tasks
+from mcp_tools.server.exchange import Exchange, Result
 from mcp_tools.server.responses import server_info
+from mcp_tools.server.steps import Calling, Listening, Ready, Running, Step
 from mcp_tools.server.streams import Stream
 from mcp_tools.sessions import cancellation, store, subscriptions
-from mcp_tools.stored import submission
 
-if TYPE_CHECKING:
-    from mcp_tools.server.request import MCPRequest
-
-Run = ToolRun | Read
-Step = JSON | Listing | Run | Stream
+Handle = Callable[[Exchange], Step]
 
 
-def dispatch(request: "MCPRequest") -> Step:
-    caller, message = request.caller, request.message
+def dispatch(exchange: Exchange) -> Step:
+    caller, message = exchange.caller, exchange.message
     if message.id is None:
         request_id = message.params.get("requestId", "")
         if message.method == "notifications/cancelled" and caller.session and is_id(request_id):
             limits.throttle_upkeep(caller.identity, "cancellations")
             cancellation.cancel(caller.session, request_id)
-        return {}
+        return Ready({})
     needs_stream = message.method in ("subscriptions/listen", "resources/subscribe")
     if message.method not in caller.revision.methods or (needs_stream and not caller.can_stream):
         raise MethodNotFound(
@@ -51,12 +47,14 @@ def dispatch(request: "MCPRequest") -> Step:
         )
     if message.method != "tools/call":  # Which asks for its own scope, and audits a refusal.
         caller.require_scope()
-    return _METHODS[message.method](request, message.params)
+    if begin := _STEPS.get(message.method):
+        return begin(exchange, message.params)
+    return Ready(_RESULTS[message.method](exchange, message.params))
 
 
-def listen_to_session(request: "MCPRequest") -> Stream:
+def listen_to_session(exchange: Exchange) -> Step:
     """Takes the place of dispatch() for a session's own stream, which no message asks for."""
-    return Stream.of_session(request.caller, request.outbox)
+    return Listening(exchange, Stream.of_session(exchange.caller, exchange.outbox))
 
 
 def _introduction(caller: Caller) -> JSON:
@@ -76,9 +74,9 @@ def _introduction(caller: Caller) -> JSON:
     return introduction
 
 
-def _initialize(request: "MCPRequest", params: JSON) -> JSON:
-    caller = request.caller
-    request.transport.open_session(caller)
+def _initialize(exchange: Exchange, params: JSON) -> JSON:
+    caller = exchange.caller
+    exchange.transport.open_session(caller)
     return {
         "protocolVersion": caller.revision.name,
         "serverInfo": server_info(caller.registry),
@@ -86,13 +84,13 @@ def _initialize(request: "MCPRequest", params: JSON) -> JSON:
     }
 
 
-def _discover(request: "MCPRequest", params: JSON) -> JSON:
-    return {"supportedVersions": list(reversed(REVISIONS)), **_introduction(request.caller)}
+def _discover(exchange: Exchange, params: JSON) -> JSON:
+    return {"supportedVersions": list(reversed(REVISIONS)), **_introduction(exchange.caller)}
 
 
-def _list_tools(request: "MCPRequest", params: JSON) -> Listing:
+def _list_tools(exchange: Exchange, params: JSON) -> Listing:
     _refuse_cursor(params)
-    caller, language = request.caller, get_language()
+    caller, language = exchange.caller, get_language()
     if caller.registry.listing == "search":
         from mcp_tools.server import search
 
@@ -104,24 +102,24 @@ def _list_tools(request: "MCPRequest", params: JSON) -> Listing:
     return Listing("tools", list(filter(None, definitions)))
 
 
-def _list_prompts(request: "MCPRequest", params: JSON) -> JSON:
-    return {"prompts": _definitions(request, request.caller.registry.prompts.values())}
+def _list_prompts(exchange: Exchange, params: JSON) -> JSON:
+    return {"prompts": _definitions(exchange, exchange.caller.registry.prompts.values())}
 
 
-def _list_resources(request: "MCPRequest", params: JSON) -> JSON:
-    resources = request.caller.registry.resources.values()
-    return {"resources": _definitions(request, (r for r in resources if not r.template.names))}
+def _list_resources(exchange: Exchange, params: JSON) -> JSON:
+    resources = exchange.caller.registry.resources.values()
+    return {"resources": _definitions(exchange, (r for r in resources if not r.template.names))}
 
 
-def _list_templates(request: "MCPRequest", params: JSON) -> JSON:
-    resources = request.caller.registry.resources.values()
-    return {"resourceTemplates": _definitions(request, (r for r in resources if r.template.names))}
+def _list_templates(exchange: Exchange, params: JSON) -> JSON:
+    resources = exchange.caller.registry.resources.values()
+    return {"resourceTemplates": _definitions(exchange, (r for r in resources if r.template.names))}
 
 
-def _definitions(request: "MCPRequest", declarations: Iterable[Prompt | Resource]) -> list[JSON]:
-    _refuse_cursor(request.message.params)
-    allowed = sorted(filter(Gate(request.caller).allows, declarations), key=lambda each: each.name)
-    return [downgrades.definition(each.definition(), request.caller.revision) for each in allowed]
+def _definitions(exchange: Exchange, declarations: Iterable[Prompt | Resource]) -> list[JSON]:
+    _refuse_cursor(exchange.message.params)
+    allowed = sorted(filter(Gate(exchange.caller).allows, declarations), key=lambda each: each.name)
+    return [downgrades.definition(each.definition(), exchange.caller.revision) for each in allowed]
 
 
 def _refuse_cursor(params: JSON) -> None:
@@ -141,36 +139,32 @@ def arguments_in(params: JSON) -> JSON:
     return optional(params, "arguments", dict) or {}
 
 
-def _call_tool(request: "MCPRequest", params: JSON) -> Step:
+def _call_tool(exchange: Exchange, params: JSON) -> Step:
     name, arguments = required(params, "name", str), arguments_in(params)
-    registry = request.caller.registry
+    registry = exchange.caller.registry
     if name not in registry.tools and (entry := call_tools.find(registry, name)):
-        return call_tools.call(request, entry, arguments)
+        return Ready(call_tools.call(exchange, entry, arguments))
     if registry.listing == "search":
         from mcp_tools.server import search
 
-        run = search.find_run(request, name, arguments)
-    else:
-        run = find_run(request, name, arguments)
-    if isinstance(run, ToolRun) and run.entry.is_deferrable:
-        run.store = partial(submission.store, reply=partial(following.reply_to_call, request))
-    return run
+        return search.find_step(exchange, name, arguments)
+    return Calling(exchange, find_run(exchange, name, arguments))
 
 
-def _get_prompt(request: "MCPRequest", params: JSON) -> Step:
-    prompt = Gate(request.caller).prompt(required(params, "name", str))
-    return Read(request, prompt, arguments_in(params), prompt.result)
+def _get_prompt(exchange: Exchange, params: JSON) -> Step:
+    prompt = Gate(exchange.caller).prompt(required(params, "name", str))
+    return Running(exchange, Read(exchange, prompt, arguments_in(params), prompt.result))
 
 
-def _read_resource(request: "MCPRequest", params: JSON) -> Step:
-    uri, gate = required(params, "uri", str), Gate(request.caller)
+def _read_resource(exchange: Exchange, params: JSON) -> Step:
+    uri, gate = required(params, "uri", str), Gate(exchange.caller)
     resource, values = gate.resource(uri)
     encode = partial(resource.result, uri=uri)
-    return Read(request, resource, values, encode, gate.no_resource(uri))
+    return Running(exchange, Read(exchange, resource, values, encode, gate.no_resource(uri)))
 
 
-def _complete(request: "MCPRequest", params: JSON) -> Step:
-    caller, gate = request.caller, Gate(request.caller)
+def _complete(exchange: Exchange, params: JSON) -> Step:
+    caller, gate = exchange.caller, Gate(exchange.caller)
     reference, argument = required(params, "ref", dict), required(params, "argument", dict)
     target: Prompt | Resource | None
     if reference.get("type") == "ref/prompt":
@@ -183,51 +177,53 @@ def _complete(request: "MCPRequest", params: JSON) -> Step:
     if name not in target.arguments:
         raise InvalidParams(f"{target.name} has no argument {quoted(name)}.")
     others = optional(optional(params, "context", dict) or {}, "arguments", dict) or {}
-    return Completion(request, target, name, typed, others)
+    return Running(exchange, Completion(exchange, target, name, typed, others))
 
 
-def _set_log_level(request: "MCPRequest", params: JSON) -> JSON:
+def _set_log_level(exchange: Exchange, params: JSON) -> JSON:
     level = read_log_level(params.get("level"))
-    if request.caller.session:
-        store.set_log_level(request.caller.session, level)
+    if exchange.caller.session:
+        store.set_log_level(exchange.caller.session, level)
     return {}
 
 
-def _subscribe(request: "MCPRequest", params: JSON) -> JSON:
-    if request.caller.session:
+def _subscribe(exchange: Exchange, params: JSON) -> JSON:
+    if exchange.caller.session:
         subscriptions.subscribe(
-            request.caller, request.caller.session, required(params, "uri", str)
+            exchange.caller, exchange.caller.session, required(params, "uri", str)
         )
     return {}
 
 
-def _unsubscribe(request: "MCPRequest", params: JSON) -> JSON:
-    if request.caller.session:
-        subscriptions.unsubscribe(request.caller.session, required(params, "uri", str))
+def _unsubscribe(exchange: Exchange, params: JSON) -> JSON:
+    if exchange.caller.session:
+        subscriptions.unsubscribe(exchange.caller.session, required(params, "uri", str))
     return {}
 
 
-def _listen(request: "MCPRequest", params: JSON) -> Stream:
-    return Stream.requested(request.caller, request.outbox, request.message)
+def _listen(exchange: Exchange, params: JSON) -> Step:
+    return Listening(exchange, Stream.requested(exchange.caller, exchange.outbox, exchange.message))
 
 
-_METHODS: dict[str, Callable[["MCPRequest", JSON], Step]] = {
+_STEPS: dict[str, Callable[[Exchange, JSON], Step]] = {
     "completion/complete": _complete,
+    "prompts/get": _get_prompt,
+    "resources/read": _read_resource,
+    "subscriptions/listen": _listen,
+    "tools/call": _call_tool,
+}
+_RESULTS: dict[str, Callable[[Exchange, JSON], Result]] = {
     "initialize": _initialize,
     "logging/setLevel": _set_log_level,
-    "ping": lambda request, params: {},
-    "prompts/get": _get_prompt,
+    "ping": lambda exchange, params: {},
     "prompts/list": _list_prompts,
     "resources/list": _list_resources,
-    "resources/read": _read_resource,
     "resources/subscribe": _subscribe,
     "resources/templates/list": _list_templates,
     "resources/unsubscribe": _unsubscribe,
     "server/discover": _discover,
-    "subscriptions/listen": _listen,
     "tasks/cancel": tasks.cancel,
     "tasks/get": tasks.get,
     "tasks/update": tasks.update,
-    "tools/call": _call_tool,
     "tools/list": _list_tools,
 }

@@ -2,10 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 from mcp_tools.calls.callers import Caller
 from mcp_tools.declarations.questions import Question
@@ -18,12 +15,10 @@ from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import quoted
 from mcp_tools.protocol.tasks import has_tasks
 from mcp_tools.server import tasks
+from mcp_tools.server.exchange import Exchange, Later
 from mcp_tools.server.own_tools import name_in
 from mcp_tools.server.stored_calls import describe, find_own
 from mcp_tools.stored import lifecycle
-
-if TYPE_CHECKING:
-    from mcp_tools.server.request import MCPRequest
 
 FIRST_WAIT = 2  # Seconds in which a quick call may still give its own result.
 
@@ -40,27 +35,18 @@ _ADVICE = {
 }
 
 
-@dataclass
-class Later(BaseException):
-    """There is nothing new to say. After a pause, another round begins at `then`."""
-
-    seconds: float
-    then: Callable[["MCPRequest"], JSON]
-    otherwise: JSON  # The result if the request may not wait.
-
-
-def reply_to_call(request: "MCPRequest", call: StoredCall) -> JSON:
+def reply_to_call(exchange: Exchange, call: StoredCall) -> JSON:
     """What a client gets for a call that has just been stored."""
-    if has_tasks(request.caller.revision, request.caller.client):
+    if has_tasks(exchange.caller.revision, exchange.caller.client):
         return tasks.created(call)
     wait = 0 if call.status == Status.AWAITING_APPROVAL else FIRST_WAIT
-    return Wait(call.pk, wait, asks=False)(request)
+    return Wait(call.pk, wait, asks=False)(exchange)
 
 
-def cancel(call_id: str, request: "MCPRequest") -> JSON:
-    call = lifecycle.cancel(_find(request.caller, call_id), "The client cancelled the call.")
+def cancel(call_id: str, exchange: Exchange) -> JSON:
+    call = lifecycle.cancel(_find(exchange.caller, call_id), "The client cancelled the call.")
     if call.status != Status.CANCELLED:
-        check = name_in(request.caller.registry, "check_call")
+        check = name_in(exchange.caller.registry, "check_call")
         return error_result(f"The call had already ended. Call {check} to see how.")
     return data_result({"call_id": call.pk, "status": "cancelled", "message": call.message})
 
@@ -72,23 +58,23 @@ class Wait:
         self._call_id, self._seconds, self._asks = call_id, seconds, asks
         self._began = time.monotonic()
 
-    def __call__(self, request: "MCPRequest") -> JSON:
+    def __call__(self, exchange: Exchange) -> JSON:
         try:
-            call = _find(request.caller, self._call_id)
+            call = _find(exchange.caller, self._call_id)
             if call.status == Status.INPUT_REQUIRED and self._asks:
-                lifecycle.answer(call, _ask(request, json.loads(call.questions)))
+                lifecycle.answer(call, _ask(exchange, json.loads(call.questions)))
                 self._began, self._seconds = time.monotonic(), max(self._seconds, FIRST_WAIT)
         except ToolError as error:
             return error_result(str(error))
         if not call.is_open:
             has_result = call.status == Status.FINISHED
             return json.loads(call.result) if has_result else error_result(call.message)
-        waited, status = time.monotonic() - self._began, _status(request.caller, call)
+        waited, status = time.monotonic() - self._began, _status(exchange.caller, call)
         # In a test's transaction, nothing else could move the call on.
         is_stuck = call.status == Status.INPUT_REQUIRED or is_in_a_test(call._state.db or "")
         if waited < self._seconds and not is_stuck:
             # Each look is a round of its own, so that waiting holds no thread or connection.
-            raise Later(min(0.05 + waited / 4, 1, self._seconds - waited), self, status)
+            raise Later(min(0.05 + waited / 4, 1, self._seconds - waited), status, self)
         return status
 
 
@@ -98,13 +84,13 @@ def _find(caller: Caller, call_id: str) -> StoredCall:
     return call
 
 
-def _ask(request: "MCPRequest", questions: dict[str, JSON]) -> dict[str, JSON]:
+def _ask(exchange: Exchange, questions: dict[str, JSON]) -> dict[str, JSON]:
     """Raises Pending until the client has replied to each. The tool's next run reads them."""
     asks = [
-        partial(request.ask, Question(each["method"], each["params"], dict), key)
+        partial(exchange.ask, Question(each["method"], each["params"], dict), key)
         for key, each in questions.items()
     ]
-    return dict(zip(questions, request.caller.context(request).gather(*asks), strict=True))
+    return dict(zip(questions, exchange.caller.context(exchange).gather(*asks), strict=True))
 
 
 def _status(caller: Caller, call: StoredCall) -> JSON:

@@ -7,7 +7,6 @@ from pydantic_core import from_json, to_json
 
 from mcp_tools.calls import catalog
 from mcp_tools.calls.callers import Caller
-from mcp_tools.calls.state import Stop
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.protocol import JSON
@@ -15,7 +14,7 @@ from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import MCPError, MethodNotFound
 from mcp_tools.protocol.messages import Request, parse
 from mcp_tools.protocol.revisions import LATEST, Revision
-from mcp_tools.server.dispatch import Step, dispatch
+from mcp_tools.server.dispatch import Handle, dispatch
 from mcp_tools.server.outbox import Outbox
 from mcp_tools.server.request import MCPRequest
 from mcp_tools.server.runners import Runner
@@ -25,11 +24,6 @@ from mcp_tools.threads.coroutines import run_without_loop
 
 class Cancelled(MCPError):
     """Its message says what the call may have changed."""
-
-
-class _LocalRequest(MCPRequest):
-    def cancellation(self) -> Cancelled:
-        return Cancelled(f"The call was cancelled. {self._effect}")
 
 
 class _Collector(Outbox):
@@ -58,14 +52,12 @@ class LocalTransport(Transport):
         super().__init__(registry)
         self._request, self._client, self._revision = request, client, revision
         self._answer = answer
-        self._current: _LocalRequest | None = None
+        self._current: MCPRequest | None = None
         self._is_cancelled = False
         self.call_id = ""  # That of the latest request.
         self.notifications: list[JSON] = []  # Added as they are sent, for other threads to watch.
 
-    def send(
-        self, method: str, params: JSON, handle: Callable[[MCPRequest], Step] = dispatch
-    ) -> JSON:
+    def send(self, method: str, params: JSON, handle: Handle = dispatch) -> JSON:
         """The result, just as it would look on the wire. Raises MCPError."""
         if method == "subscriptions/listen":
             raise MethodNotFound("Only a connection can listen for changes.")
@@ -73,18 +65,16 @@ class LocalTransport(Transport):
         body = to_json({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
         message, outbox = parse(body, get_settings().MAX_VALUES), _Collector(self.notifications)
         assert isinstance(message, Request)
-        self._current = request = _LocalRequest(
-            message, self, Runner(self._request), outbox, handle
-        )
+        self._current = request = MCPRequest(message, self, Runner(self._request), outbox, handle)
         if self._is_cancelled:
-            request.stop(Stop.CANCELLED)
+            request.cancel()
         try:
             response = run_without_loop(request.respond())
         finally:
             outbox.close()
-            self._current, self.call_id = None, request.answers.id
+            self._current, self.call_id = None, request.exchange.answers.id
         if response is None:
-            raise request.cancellation()
+            raise Cancelled(f"The call was cancelled. {request.effect_of_stopping}")
         result: JSON = from_json(response)["result"]
         return result
 
@@ -92,7 +82,7 @@ class LocalTransport(Transport):
         """From any thread. Stops the request that is running, and any that follow."""
         self._is_cancelled = True
         if request := self._current:
-            request.stop(Stop.CANCELLED)
+            request.cancel()
 
     def sent(self, kind: str) -> list[JSON]:
         """The parameters of each notification of one kind."""

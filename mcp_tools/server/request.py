@@ -8,50 +8,47 @@ import logging
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from django.http import HttpRequest
 from django.utils.module_loading import import_string
 
 from mcp_tools.calls import failures, limits
-from mcp_tools.calls.pipeline import ToolRun
-from mcp_tools.calls.state import CallState, Interruptible, Stop, Stopped
+from mcp_tools.calls.state import Interruptible, Stop, Stopped
 from mcp_tools.calls.unit import NO_EFFECT
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.questions import Pending
 from mcp_tools.declarations.results import error_result
-from mcp_tools.declarations.tools import Declaration, Tool
-from mcp_tools.models.sqlite import wait_for_backlog
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import MCPError, Unavailable
 from mcp_tools.protocol.headers import TARGETS
-from mcp_tools.protocol.messages import Listing, Request
+from mcp_tools.protocol.messages import Request
 from mcp_tools.server import request_state, responses, shutdown
-from mcp_tools.server.dispatch import Run, Step, dispatch
-from mcp_tools.server.following import Later
+from mcp_tools.server.dispatch import Handle, dispatch
+from mcp_tools.server.exchange import Exchange, Later, Result
 from mcp_tools.server.outbox import Outbox
-from mcp_tools.server.progress import Reporter
-from mcp_tools.server.runners import Place, Runner
+from mcp_tools.server.runners import Runner
 from mcp_tools.server.stacks import format_stack
-from mcp_tools.server.streams import Stream
+from mcp_tools.server.steps import Ready, Step
 from mcp_tools.server.transports import Transport
 from mcp_tools.sessions.cancellation import Watch
-from mcp_tools.threads import pool
 from mcp_tools.threads.timers import Timer
 
-A = TypeVar("A")
 T = TypeVar("T")
 
 STOP_GRACE = 1  # Seconds that a stopped handler has to end, before its row is written for it.
 
 _NOTHING: AbstractContextManager[None] = nullcontext()
+_NO_STEP = Step()
 
 logger = logging.getLogger("mcp_tools")
 
 
-class MCPRequest(CallState):
-    _release_thread: Callable[[], None]  # Set once an async handler is about to run.
-    _is_exiting = False
+class MCPRequest:
+    _step = _NO_STEP  # The latest to have started on some work, which a stop would cut short.
+    _timer: Timer | None = None  # Set for the length of a round.
+    _time_limit: float | None = None
+    _is_waiting = _is_disconnected = _is_exiting = False
 
     def __init__(
         self,
@@ -59,221 +56,159 @@ class MCPRequest(CallState):
         transport: Transport,
         runner: Runner,
         outbox: Outbox,
-        handle: Callable[["MCPRequest"], Step] = dispatch,
+        handle: Handle = dispatch,
     ) -> None:
-        super().__init__()
-        self.message = message
-        self.transport = transport
-        self.outbox = outbox
-        self.result: JSON | Listing | None = None
-        self.run_name = ""  # Through call_read_tool, it is not the name in the message.
+        self.exchange = Exchange(message, transport, outbox, runner.loop)
         self._runner, self._handle = runner, handle
-        self._reporter: Reporter | None = None
-        self._run: Run | None = None
-        self._stream: Stream | None = None
-        self._timer: Timer | None = None  # Set for the length of a round.
-        self._time_limit: float | None = None
-        self._is_waiting = self._is_disconnected = False
-
-    @property
-    def is_identified(self) -> bool:
-        return hasattr(self, "caller")
 
     async def respond(self) -> bytes | None:
         """The response, or None if the request was cancelled. Raises MCPError."""
-        message, session_id = self.message, self.transport.session_id
-        span = watch = _NOTHING
-        if get_settings().TRACING and self._handle is dispatch:
-            span = import_string("mcp_tools.server.tracing.span_of")(self)
-        if session_id and message.id is not None and message.method in TARGETS:
-            watch = Watch(session_id, message.id, partial(self.stop, Stop.CANCELLED))
-        with span, watch:
+        exchange = self.exchange
+        exchange.on_stop = self._abandon_soon
+        with self._span(), self._cancellations():
             try:
-                body = await self._converse()
-                if self._is_exiting:
-                    await self._before_exit()
+                body = self._encode(await self._converse())
+                await self._before_exit()
                 return body
             except Stopped:
-                if self._is_exiting or self.stopped is Stop.SHUTDOWN:
-                    await self._before_exit()
-                return self._after_stop()
+                await self._before_exit()
+                return None if exchange.stopped is Stop.CANCELLED else self._encode(self._stopped())
             except MCPError as error:
-                await self._end_question(error.message)
+                await self._step.end_question(self._runner, error.message)
                 raise
             except Exception as error:
-                failure = failures.as_protocol_error(error, message.method)
-                await self._end_question(failure.message)
+                failure = failures.as_protocol_error(error, exchange.message.method)
+                await self._step.end_question(self._runner, failure.message)
                 raise failure from None
             finally:
-                # It refers back to this, so both would wait for the collector.
-                if not self.stopped:
-                    self._run = None
+                exchange.on_stop = None  # It refers back, so both would wait for the collector.
 
-    async def _before_exit(self) -> None:
-        """After a signal, uvicorn waits for open requests, but runs no atexit hooks."""
-        if self._run and self._runner.loop:
-            if self.stopped is Stop.SHUTDOWN:
-                await pool.on_pool(self._run.abandon)
-            await pool.on_pool(wait_for_backlog)
-
-    async def _converse(self) -> bytes:
+    async def _converse(self) -> Result:
         while True:
             try:
-                step = await self._runner.until_stopped(self._round(), self)
+                step = await self._runner.until_stopped(self._round(), self.exchange)
                 break
             except Later as later:
                 if not await self._pause(later):
-                    return self._encode(later.otherwise)
+                    return later.otherwise
                 continue
             except Pending as pending:
-                questions = self.answers.pose(self.caller, pending)
-            if (ask := self.transport.asker(self.caller, self.outbox)) is None:
-                state = request_state.seal(self.answers, self.caller, self.message)
-                return self._encode(responses.input_required(questions, state))
-            try:
-                with limits.question_slot(self.caller.identity):
-                    self.answers.receive(await self._wait(ask, questions))
-            except limits.Limited as error:
-                return await self._unanswered(f"{error} Or answer one of them. {self._effect}")
-            except TimeoutError:
-                limit = get_settings().ASK_TIMEOUT
-                return await self._unanswered(f"The user did not answer within {limit:g} seconds.")
-        if isinstance(step, Stream):
-            self._stream = step
-            step = await self._wait(step.serve, self._recheck_stream)
-        assert not isinstance(step, Run)
-        return self._encode(step)
+                questions = self.exchange.answers.pose(self.exchange.caller, pending)
+            if result := await self._ask(questions):
+                return result
+        return await step.outcome(self._runner, self._wait)
 
-    async def _unanswered(self, reason: str) -> bytes:
-        await self._end_question(reason)
-        return self._failure(reason)
-
-    async def _end_question(self, reason: str) -> None:
-        if isinstance(run := self._run, ToolRun) and run.record.is_asking:
-            await self._runner.run(lambda request: run.record.end_question(reason))
+    # A round.
 
     async def _round(self) -> Step:
-        """A sync handler takes one hop to a thread, for every step from identify to audit."""
-        runner = self._runner
         self._set_time_limit(get_settings().TIMEOUT)
         try:
-            step = await runner.run(self._start)
-            if isinstance(step, Run) and step is not self._run:
-                if not self.answers.rounds:  # A call that may have acted cannot be told to retry.
-                    runner.check_room()
-                with limits.queue_slot(self.caller.identity):
-                    if step.streams:
-                        self.open_stream()
-                    step = await runner.run(partial(self._leave_queue, step), queued=True)
-            if isinstance(step, Run):
-                with runner.lend_thread(when_idle=step.slot.release) as self._release_thread:
-                    return await step.run_async(self._end_on_thread)
+            step = await self._runner.run(self._start)
+            if step.is_queued:
+                step = await self._queue(step)
+            await step.finish(self._runner)
             return step
         finally:
             self._set_time_limit(None)
 
     def _start(self, request: HttpRequest) -> Step:
-        """On a thread. A run that comes back is to go on asynchronously or, if not begun, queue."""
-        if self.stopped:
+        """On a thread."""
+        exchange = self.exchange
+        if exchange.stopped:
             raise Stopped
-        self.caller = self.transport.identify(request)
-        if "requestState" in self.message.params:
-            request_state.recognize(self.answers, self.caller, self.message)
-        step = self._handle(self)
-        if not isinstance(step, Run):
-            return step
-        self.run_name = step.name
+        exchange.caller = exchange.transport.identify(request)
+        if "requestState" in exchange.message.params:
+            request_state.recognize(exchange.answers, exchange.caller, exchange.message)
+        step = self._handle(exchange)
         self._set_time_limit(step.time_limit)
-        streams = step.streams and self.caller.can_stream
-        place = self._runner.place_for(is_async=step.is_async, streams=streams)
-        if place is Place.QUEUE and _is_authorized(step):  # A refusal need not wait.
-            return step
-        self._run = step
-        return step.start() if place is Place.EVENT_LOOP else step.run()
+        step.place(self._runner)
+        if not (step.is_ready or step.is_queued):
+            self._step = step
+            step.start()
+        return step
 
-    def _leave_queue(self, run: Run, request: HttpRequest) -> Step:
-        if self.stopped and not self.answers.rounds:  # After a question, abandon() ends the call.
-            run.fail(Stopped())  # So that it is audited, though it never ran.
-        return self._start(request)
+    async def _queue(self, step: Step) -> Step:
+        """Wait for a thread, and then start afresh."""
+        exchange = self.exchange
+        is_first_round = not exchange.answers.rounds
 
-    async def _end_on_thread(self, end: Callable[[], JSON]) -> JSON:
-        self.release_thread()
-        return await self._runner.run(lambda request: end())
+        def start(request: HttpRequest) -> Step:
+            if exchange.stopped and is_first_round:  # After a question, abandon() ends the call.
+                step.drop_from_queue()
+            return self._start(request)
 
-    def release_thread(self) -> None:
-        self._release_thread()
+        if is_first_round:  # A call that may have acted cannot be told to retry.
+            self._runner.check_room()
+        with limits.queue_slot(exchange.caller.identity):
+            step.enter_queue()
+            return await self._runner.run(start, queued=True)
 
-    async def _wait(self, wait: Callable[[A], Awaitable[T]], argument: A) -> T:
-        """Stopping the request ends the wait."""
-        self._is_waiting = True
-        if self._is_disconnected:
-            self.stop(Stop.CANCELLED)
+    # Between rounds.
+
+    async def _ask(self, questions: dict[str, JSON]) -> JSON | None:
+        """Get the answers, or else give the result with which the request ends."""
+        exchange, caller = self.exchange, self.exchange.caller
+        if (ask := exchange.transport.asker(caller, exchange.outbox)) is None:
+            state = request_state.seal(exchange.answers, caller, exchange.message)
+            return responses.input_required(questions, state)
         try:
-            await self._runner.rest()
-            with Interruptible(self) if self._runner.loop else _NOTHING:
-                return await wait(argument)
-        finally:
-            self._is_waiting = False
+            with limits.question_slot(caller.identity):
+                exchange.answers.receive(await self._wait(partial(ask, questions)))
+            return None
+        except limits.Limited as error:
+            reason = f"{error} Or answer one of them. {self.effect_of_stopping}"
+        except TimeoutError:
+            reason = f"The user did not answer within {get_settings().ASK_TIMEOUT:g} seconds."
+        await self._step.end_question(self._runner, reason)
+        return self._failure(reason)
 
     async def _pause(self, later: Later) -> bool:
-        self._handle = later.then
-        with suppress(limits.Limited), limits.queue_slot(self.caller.identity):
-            await self._wait(self._runner.sleep, later.seconds)
+        if then := later.then:
+            self._handle = lambda exchange: Ready(then(exchange))
+        with suppress(limits.Limited), limits.queue_slot(self.exchange.caller.identity):
+            await self._wait(partial(self._runner.sleep, later.seconds))
             return True
         return False
 
-    async def _recheck_stream(self) -> None:
-        assert self._stream is not None
-        refresh = self._stream.refresh
-        await self._runner.run(lambda request: refresh(self.transport.identify(request)))
-
-    # What a running handler's Context reaches.
-
-    def check_request(self, target: Declaration, arguments: JSON, *, read_only: bool) -> None:
-        if isinstance(target, Tool) and target.mirrors:
-            self.transport.check_arguments(target, arguments)
-        has_state = not request_state.FIELDS.isdisjoint(self.message.params)
-        if has_state and not (self.caller.revision.has_sessions or self.answers.rounds):
-            request_state.take_up(self.answers, self.caller, self.message, read_only=read_only)
-
-    def open_stream(self) -> None:
-        if self.caller.can_stream:
-            self.outbox.open()
-
-    def progress(self, done: float, total: float | None, message: str | None) -> None:
-        if self.caller.can_stream and not self.stopped:
-            self._reporter = self._reporter or Reporter(self.outbox)
-            self._reporter.progress(self.message.meta.get("progressToken"), done, total, message)
-
-    def log(self, level: str, data: Any) -> None:
-        if self.caller.can_stream and not self.stopped:
-            self._reporter = self._reporter or Reporter(self.outbox)
-            self._reporter.log(self.caller.log_level, level, data)
-
-    @property
-    def cancelled(self) -> bool:
-        if (loop := self._runner.loop) and not loop.is_running():
-            self.stop(Stop.SHUTDOWN)  # Daphne stops its loop without waiting for any call.
-        return self.stopped is not None
+    async def _wait(self, wait: Callable[[], Awaitable[T]]) -> T:
+        """Stopping the request ends the wait."""
+        self._is_waiting = True
+        if self._is_disconnected:
+            self.exchange.stop(Stop.CANCELLED)
+        try:
+            await self._runner.rest()
+            with Interruptible(self.exchange) if self._runner.loop else _NOTHING:
+                return await wait()
+        finally:
+            self._is_waiting = False
 
     # The ways to stop.
 
-    def stop(self, reason: Stop) -> bool:
-        if has_stopped := super().stop(reason):
-            Timer(STOP_GRACE, self._abandon)
-        return has_stopped
+    def cancel(self) -> None:
+        """From any thread."""
+        self.exchange.stop(Stop.CANCELLED)
 
     def disconnected(self) -> None:
         """With sessions, a dropped connection is not a cancellation, so a handler runs on."""
         self._is_disconnected = True
-        if self._is_waiting or not self.transport.session_id:
-            self.stop(Stop.CANCELLED)
+        if self._is_waiting or not self.exchange.transport.session_id:
+            self.exchange.stop(Stop.CANCELLED)
 
     def shut_down(self, grace: float) -> None:
         """A call gets some seconds to finish. A stream has nothing to finish."""
         self._is_exiting = True
-        is_idle = self._stream is not None or (self._is_waiting and grace <= shutdown.GRACE)
-        Timer(0 if is_idle else grace, partial(self.stop, Stop.SHUTDOWN))
+        is_idle = self._step.farewell is not None or (self._is_waiting and grace <= shutdown.GRACE)
+        Timer(0 if is_idle else grace, partial(self.exchange.stop, Stop.SHUTDOWN))
+
+    @property
+    def effect_of_stopping(self) -> str:
+        return self._step.effect_of_stopping
+
+    def _cancellations(self) -> AbstractContextManager[None]:
+        message, session_id = self.exchange.message, self.exchange.transport.session_id
+        if session_id and message.id is not None and message.method in TARGETS:
+            return Watch(session_id, message.id, self.cancel)
+        return _NOTHING
 
     def _set_time_limit(self, seconds: float | None) -> None:
         if self._timer is not None:
@@ -284,51 +219,44 @@ class MCPRequest(CallState):
         self._time_limit = seconds or self._time_limit
 
     def _time_out(self) -> None:
-        stack = format_stack(self._runner.locator, self._runner.task)
-        if self.stop(Stop.TIMEOUT) or not self.stopped:  # Or it is stuck after settling.
-            name = self._run.name if self._run else self.message.method
+        exchange, stack = self.exchange, format_stack(self._runner.locator, self._runner.task)
+        if exchange.stop(Stop.TIMEOUT) or not exchange.stopped:  # Or it is stuck after settling.
+            name = exchange.run_name or exchange.message.method
             logger.warning("%r is past its %g seconds, at:\n%s", name, self._time_limit, stack)
 
-    def _abandon(self) -> None:
-        if (run := self._run) is not None:
-            pool.shared().submit(run.abandon)
+    def _abandon_soon(self) -> None:
+        Timer(STOP_GRACE, lambda: self._step.abandon())
+
+    async def _before_exit(self) -> None:
+        if self._runner.loop and (self._is_exiting or self.exchange.stopped is Stop.SHUTDOWN):
+            await self._step.before_exit()
 
     # The response.
 
-    @property
-    def _effect(self) -> str:
-        return self._run.effect_of_stopping if self._run else NO_EFFECT
-
-    def _after_stop(self) -> bytes | None:
-        if self.stopped is Stop.CANCELLED:
-            return None
-        if self._stream is not None:
-            return self._encode(self._stream.farewell)
-        if not self.is_identified:
+    def _stopped(self) -> JSON:
+        effect = self.effect_of_stopping
+        if self._step.farewell is not None:
+            return self._step.farewell
+        if not self.exchange.is_identified:
             raise Unavailable("The server could not start on the request. Retry in a second.")
-        if self.stopped is Stop.SHUTDOWN:
+        if self.exchange.stopped is Stop.SHUTDOWN:
             # Clients and proxies retry a 503 by themselves.
-            kind = Unavailable if self._effect == NO_EFFECT else MCPError
-            raise kind(f"{self.stopped.value} The call was stopped. {self._effect}")
-        return self._failure(
-            f"The call timed out after {self._time_limit:g} seconds. {self._effect}"
-        )
+            kind = Unavailable if effect == NO_EFFECT else MCPError
+            raise kind(f"{Stop.SHUTDOWN.value} The call was stopped. {effect}")
+        return self._failure(f"The call timed out after {self._time_limit:g} seconds. {effect}")
 
-    def _failure(self, message: str) -> bytes:
-        if self.message.method != "tools/call":
+    def _failure(self, message: str) -> JSON:
+        if self.exchange.message.method != "tools/call":
             raise MCPError(message)
-        return self._encode(error_result(message))
+        return error_result(message)
 
-    def _encode(self, result: JSON | Listing) -> bytes:
-        self.result = result
-        if self._reporter:
-            self._reporter.flush()
-        return responses.encode(self.caller, self.message, result)
+    def _encode(self, result: Result) -> bytes:
+        self.exchange.end_with(result)
+        return responses.encode(self.exchange.caller, self.exchange.message, result)
 
-
-def _is_authorized(run: Run) -> bool:
-    try:
-        run.authorize()
-    except MCPError:
-        return False
-    return True
+    def _span(self) -> AbstractContextManager[None]:
+        if not (get_settings().TRACING and self._handle is dispatch):
+            return _NOTHING
+        span: AbstractContextManager[None]
+        span = import_string("mcp_tools.server.tracing.span_of")(self.exchange)
+        return span

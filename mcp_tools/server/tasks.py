@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mcp_tools import bus
 from mcp_tools.calls.callers import Caller
@@ -16,11 +16,9 @@ from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InvalidParams, MCPError, quoted
 from mcp_tools.protocol.messages import required
 from mcp_tools.protocol.tasks import require_tasks
+from mcp_tools.server.exchange import Exchange
 from mcp_tools.server.stored_calls import describe, find_own
 from mcp_tools.stored import lifecycle
-
-if TYPE_CHECKING:
-    from mcp_tools.server.request import MCPRequest
 
 MAX_WATCHED = 100
 
@@ -55,20 +53,20 @@ def detailed(call: StoredCall) -> JSON:
     return task
 
 
-def get(request: "MCPRequest", params: JSON) -> JSON:
-    return detailed(_find(request.caller, params))
+def get(exchange: Exchange, params: JSON) -> JSON:
+    return detailed(_find(exchange.caller, params))
 
 
-def update(request: "MCPRequest", params: JSON) -> JSON:
-    call, replies = _find(request.caller, params), required(params, "inputResponses", dict)
+def update(exchange: Exchange, params: JSON) -> JSON:
+    call, replies = _find(exchange.caller, params), required(params, "inputResponses", dict)
     if not all(isinstance(reply, dict) for reply in replies.values()):
         raise InvalidParams('Each value of "inputResponses" must be an object.', status=400)
     lifecycle.answer(call, replies)
     return {}
 
 
-def cancel(request: "MCPRequest", params: JSON) -> JSON:
-    lifecycle.cancel(_find(request.caller, params), "The client cancelled the call.")
+def cancel(exchange: Exchange, params: JSON) -> JSON:
+    lifecycle.cancel(_find(exchange.caller, params), "The client cancelled the call.")
     return {}
 
 

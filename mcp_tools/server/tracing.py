@@ -5,7 +5,6 @@ No argument's value is recorded. So a resource is named by its template, and an 
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from opentelemetry import context, propagate, trace
 
@@ -13,10 +12,8 @@ from mcp_tools.calls.state import Stop
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.protocol.revisions import REVISIONS
+from mcp_tools.server.exchange import Exchange
 from mcp_tools.text import storable
-
-if TYPE_CHECKING:
-    from mcp_tools.server.request import MCPRequest
 
 _METHODS = {method for revision in REVISIONS.values() for method in revision.methods} | {
     f"notifications/{name}"
@@ -27,10 +24,10 @@ _tracer = trace.get_tracer("mcp_tools")
 
 
 @contextmanager
-def span_of(request: "MCPRequest") -> Iterator[None]:
-    message = request.message
+def span_of(exchange: Exchange) -> Iterator[None]:
+    message = exchange.message
     method = message.method if message.method in _METHODS else "_OTHER"
-    attributes: JSON = {"mcp.method.name": method, **request.transport.network}
+    attributes: JSON = {"mcp.method.name": method, **exchange.transport.network}
     if message.id is not None:
         attributes["jsonrpc.request.id"] = storable(str(message.id), 100)
     meta = message.params.get("_meta")
@@ -57,34 +54,34 @@ def span_of(request: "MCPRequest") -> Iterator[None]:
                 _fail(span, str(error.code))
                 raise
             else:
-                _note_result(span, request)
+                _note_result(span, exchange)
             finally:
-                _note_target(span, request)
+                _note_target(span, exchange)
     finally:
         context.detach(token)
 
 
-def _note_result(span: trace.Span, request: "MCPRequest") -> None:
-    if request.stopped is Stop.TIMEOUT:
+def _note_result(span: trace.Span, exchange: Exchange) -> None:
+    if exchange.stopped is Stop.TIMEOUT:
         _fail(span, "timeout")
-    elif isinstance(request.result, dict) and request.result.get("isError"):
+    elif isinstance(exchange.result, dict) and exchange.result.get("isError"):
         _fail(span, "tool_error")
 
 
-def _note_target(span: trace.Span, request: "MCPRequest") -> None:
+def _note_target(span: trace.Span, exchange: Exchange) -> None:
     """Only what is declared goes into a name, so that strangers cannot make names without end."""
-    method, params = request.message.method, request.message.params
+    method, params = exchange.message.method, exchange.message.params
     if method == "tools/call":
         span.set_attribute("gen_ai.operation.name", "execute_tool")
-    if not request.is_identified:
+    if not exchange.is_identified:
         return
-    caller, name, uri = request.caller, request.run_name or params.get("name"), params.get("uri")
+    caller, name, uri = exchange.caller, exchange.run_name or params.get("name"), params.get("uri")
     span.set_attribute("mcp.protocol.version", caller.revision.name)
     if caller.session:  # The id itself is a secret.
         span.set_attribute("mcp.session.id", caller.session.digest[:32])
     if kind := {"tools/call": "tool", "prompts/get": "prompt"}.get(method):
         declared = caller.registry.tools if kind == "tool" else caller.registry.prompts
-        if isinstance(name, str) and (request.run_name or name in declared):
+        if isinstance(name, str) and (exchange.run_name or name in declared):
             span.update_name(f"{method} {name}")
             span.set_attribute(f"gen_ai.{kind}.name", name)
     found = isinstance(uri, str) and caller.registry.find_resource(uri)

@@ -2,20 +2,19 @@
 
 import asyncio
 import signal
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from django.conf import settings
 
-from mcp_tools.calls.state import Stop
 from mcp_tools.conf import get_settings
 from mcp_tools.protocol.errors import InvalidRequest, MCPError
 from mcp_tools.protocol.messages import Message, Request, Response, encode_error, is_id, parse
 from mcp_tools.protocol.revisions import LATEST
 from mcp_tools.server import batches, shutdown
-from mcp_tools.server.dispatch import Step, dispatch, listen_to_session
+from mcp_tools.server.dispatch import Handle, dispatch, listen_to_session
 from mcp_tools.server.request import MCPRequest
 from mcp_tools.server.runners import PoolRunner, start_task
 from mcp_tools.sessions import store
@@ -91,7 +90,7 @@ class StdioServer:
             self._cancel(message.params.get("requestId"))
         return None
 
-    async def _serve(self, message: Request, handle: Callable[[MCPRequest], Step]) -> bytes | None:
+    async def _serve(self, message: Request, handle: Handle) -> bytes | None:
         runner = PoolRunner(make_request(None, path=self._path))
         transport, outbox = StdioTransport(self._connection, message), PipeOutbox(self._pipes)
         self._open.add(request := MCPRequest(message, transport, runner, outbox, handle))
@@ -103,8 +102,8 @@ class StdioServer:
 
     def _cancel(self, request_id: object) -> None:
         for request in self._open:
-            if is_id(request_id) and request.message.id == request_id:
-                request.stop(Stop.CANCELLED)
+            if is_id(request_id) and request.exchange.message.id == request_id:
+                request.cancel()
 
     def _listen(self) -> None:
         """A session's notifications need no request. They just come down the same pipe."""
