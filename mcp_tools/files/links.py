@@ -1,7 +1,8 @@
 """The link to a stored file, and the view behind it. Whoever has the link may download."""
 
 from collections.abc import AsyncIterator, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 from asgiref.sync import sync_to_async
@@ -18,6 +19,18 @@ from mcp_tools.files.storage import Ticket, open_file
 
 URL_NAME = "mcp_tools_file"
 SEGMENT = "files"
+
+_source: ContextVar[tuple[Any, Any]] = ContextVar("source")
+
+
+@contextmanager
+def returned_by(declaration: Any, caller: Any) -> Iterator[None]:
+    """A link that is made in here works for as long as that caller may use that tool or prompt."""
+    token = _source.set((declaration, caller))
+    try:
+        yield
+    finally:
+        _source.reset(token)
 
 
 def download_pattern(endpoint_route: str) -> URLPattern:
