@@ -5,6 +5,7 @@ from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
+from mcp_tools import tenants
 from mcp_tools.site.middleware import own_middleware
 
 __all__ = ["MCPRouter"]
@@ -29,7 +30,8 @@ class MCPRouter:
         self.application, self._router = application, router
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        if request := self._router.claim(scope):
+        # Only its middleware can tell in which schema to look for a token.
+        if not tenants.is_installed() and (request := self._router.claim(scope)):
             await self._router.serve(request, receive, send)
         else:
             await self.application(scope, receive, send)

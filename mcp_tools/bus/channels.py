@@ -46,8 +46,8 @@ async def _receive(receiver: "Receiver") -> None:
 
     await layer.group_add(GROUP, channel)
     relaying = asyncio.create_task(relay())
-    while receiver.is_wanted():
-        receiver.connected()
+    while sources := receiver.wanted():
+        receiver.connected(sources)
         if (await asyncio.wait([relaying], timeout=RENEWAL_INTERVAL))[0]:
             relaying.result()
         await layer.group_add(GROUP, channel)

@@ -1,10 +1,11 @@
 """The default bus: a table that each listening process polls."""
 
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from django.db import connections
+from django.db import ProgrammingError, connections
 
+from mcp_tools import tenants
 from mcp_tools.models import Event
 from mcp_tools.models.base import primary
 
@@ -24,20 +25,28 @@ def send(topic: str, payload: str) -> None:
 
 def receive(receiver: "Receiver") -> None:
     try:
-        if not receiver.memory:
-            old = primary(Event).values_list("pk", flat=True)
-            receiver.memory.update(cursor=0, seen=dict.fromkeys(old, time.monotonic()))
-        while receiver.is_wanted():
-            _poll(receiver)
-            receiver.connected()
+        while sources := receiver.wanted():
+            failure = None
+            for source in sources:
+                try:
+                    with tenants.activated(source.tenant):
+                        _poll(receiver, source.memory)
+                except ProgrammingError as error:  # One tenant's missing table stops no other's.
+                    failure = error
+            if failure:
+                raise failure
+            receiver.connected(sources)
             time.sleep(POLL_INTERVAL)
     finally:
         connections.close_all()
 
 
-def _poll(receiver: "Receiver") -> None:
-    seen: dict[int, float] = receiver.memory["seen"]
-    rows = primary(Event).filter(pk__gt=receiver.memory["cursor"]).order_by("pk")
+def _poll(receiver: "Receiver", memory: dict[str, Any]) -> None:
+    if not memory:
+        old = primary(Event).values_list("pk", flat=True)
+        memory.update(cursor=0, seen=dict.fromkeys(old, time.monotonic()))
+    seen: dict[int, float] = memory["seen"]
+    rows = primary(Event).filter(pk__gt=memory["cursor"]).order_by("pk")
     now = time.monotonic()
     if fresh := [pk for pk in rows.values_list("pk", flat=True) if pk not in seen]:
         for pk, topic, payload in rows.filter(pk__gte=fresh[0]).values_list(
@@ -47,4 +56,4 @@ def _poll(receiver: "Receiver") -> None:
                 seen[pk] = now
                 receiver.deliver(topic, payload)
     if cursor := max((pk for pk, when in seen.items() if now - when > TRAIL), default=0):
-        receiver.memory.update(cursor=cursor, seen={pk: seen[pk] for pk in seen if pk > cursor})
+        memory.update(cursor=cursor, seen={pk: seen[pk] for pk in seen if pk > cursor})

@@ -10,6 +10,7 @@ from django.http import Http404
 from django.utils.functional import cached_property
 from rest_framework.exceptions import APIException
 
+from mcp_tools import tenants
 from mcp_tools.calls.callers import Caller
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.declarations.context import Context
@@ -158,7 +159,7 @@ def recheck(caller: Caller, entry: Entry, effect: str) -> None:
         # It may be the tool's own doing, as when it closes its caller's account. Then that is not
         # yet to be seen from another connection.
         with ThreadPoolExecutor(1) as thread:
-            if thread.submit(_is_refused_outside, caller, entry).result():
+            if thread.submit(tenants.bound(_is_refused_outside), caller, entry).result():
                 raise PermissionDenied(f"Access ended while the call ran. {reason} {effect}")
 
 

@@ -5,6 +5,7 @@ the next time it runs, say with another amount, the user is asked again.
 """
 
 import secrets
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -59,11 +60,11 @@ class Answers:
     def begin_run(self) -> None:
         self._repeats, self.was_declined = {}, False
 
-    def continues_a_call(self) -> bool:
+    def continues_a_call(self, give_up: Callable[[], bool]) -> bool:
         """However many questions a call asks, it counts once. But each replay is another call."""
         if not self.is_replayable:
             return self.rounds > 0
-        return limits.is_first_use(f"{self.id}.{self.rounds}", _spent_lifetime())
+        return limits.is_first_use(f"{self.id}.{self.rounds}", _spent_lifetime(), give_up)
 
     def ask(self, caller: Caller, question: Question, key: str | None) -> Any:
         if key is None:

@@ -1,17 +1,19 @@
 import copy
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, TypeVar
 
-from django.core.exceptions import ObjectDoesNotExist
+from django.core.exceptions import ObjectDoesNotExist, PermissionDenied
 from django.db import router
 from django.db.models import Model
-from django.http import HttpRequest
+from django.http import Http404, HttpRequest
 from django.utils import timezone
 from rest_framework.settings import api_settings
 from rest_framework.throttling import BaseThrottle
 
+from mcp_tools import tenants
 from mcp_tools.calls.catalog import Catalog, load
 from mcp_tools.conf import READ_SCOPE, WRITE_SCOPE, get_settings
 from mcp_tools.declarations.context import Context, Link
@@ -53,6 +55,8 @@ class Caller:
         has_scopes = self.auth is not None and get_settings().uses_oauth
         self.scopes = _scopes_of(self.auth) if has_scopes else None
         self.identity = f"user-{user.pk}" if user.is_authenticated else address_of(self.request)
+        if tenant := tenants.current():
+            self.identity += f"@{tenant}"
 
     @property
     def user_id(self) -> Any:
@@ -80,6 +84,19 @@ class Caller:
         request = SiteRequest(self.request)
         request.sign_in(self.request.user, self.auth)
         return SitePass(request, arrive).run()
+
+    def enter_tenant(self) -> None:
+        """A site whose tenants share their users may choose the tenant by who is signed in."""
+        if not tenants.is_undecided():
+            return
+        request = SiteRequest(self.request)
+        request.sign_in(self.request.user, self.auth)
+        site_pass = SitePass(request, lambda each: tenants.shares_tables() and tenants.active())
+        site_pass.tenant_may_change = True
+        with suppress(PermissionDenied, Http404):  # The call will be refused in the same way.
+            if tenant := site_pass.run():
+                tenants.enter(tenant)
+                self.__post_init__()
 
     def rechecked(self) -> "Caller | None":
         """The caller as the database has them now, or None if their user or credential is gone.

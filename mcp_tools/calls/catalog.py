@@ -11,11 +11,13 @@ from django.db import connections, router
 from django.dispatch import receiver
 from pydantic_core import to_json
 
+from mcp_tools import tenants
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.tools import APPROVE_CALL, Tool
 from mcp_tools.exceptions import DeclarationError
 from mcp_tools.models import ToolSetting
+from mcp_tools.models.base import require_tables
 from mcp_tools.models.tool_settings import HINTS, INHERITED, IS_INHERITED, qualified
 from mcp_tools.protocol import JSON, downgrades
 from mcp_tools.protocol.revisions import LATEST, Revision
@@ -127,33 +129,40 @@ class Catalog:
         return [self.entry(registry, registry.tools[name]) for name in sorted(registry.tools)]
 
 
-_snapshot = (Catalog({}), float("-inf"))  # And when the query for it began.
+_NEVER = float("-inf")
+_snapshots: dict[str, tuple[Catalog, float]] = {}  # By tenant, with when the query for it began.
 _changed_at = 0.0
 _reloading = threading.Lock()
 
 
 def current() -> Catalog:
-    if not _is_fresh():
-        # Before the lock, as the threads that wait for it may hold every connection of a pool.
-        connections[router.db_for_write(ToolSetting)].ensure_connection()
-        with _reloading:  # Or every busy thread would make the same query.
-            if not _is_fresh():
-                return load()
-    return _snapshot[0]
+    require_tables()
+    if catalog := _fresh():
+        return catalog
+    # Before the lock, as the threads that wait for it may hold every connection of a pool.
+    connections[router.db_for_write(ToolSetting)].ensure_connection()
+    with _reloading:  # Or every busy thread would make the same query.
+        return _fresh() or load()
 
 
-def _is_fresh() -> bool:
-    return _snapshot[1] > max(_changed_at, time.monotonic() - MAX_AGE)
+def _fresh() -> Catalog | None:
+    catalog, read_at = _snapshots.get(tenants.home(), (None, _NEVER))
+    return catalog if read_at > max(_changed_at, time.monotonic() - MAX_AGE) else None
 
 
 def load() -> Catalog:
     """Read the overrides. An error propagates: falling back could re-enable a disabled tool."""
-    global _snapshot
+    require_tables()
     read_at = time.monotonic()
     using = router.db_for_write(ToolSetting)  # A replica may not have a change yet.
     overrides = {(row["registry"], row["name"]): row for row in _overridden().using(using)}
-    catalog = _snapshot[0] if _snapshot[0].overrides == overrides else Catalog(overrides)
-    _snapshot = (catalog, float("-inf") if connections[using].in_atomic_block else read_at)
+    # Tenants with the same overrides share one, and so its definitions and its search index.
+    known = (each for each, _ in list(_snapshots.values()) if each.overrides == overrides)
+    catalog = next(known, None) or Catalog(overrides)
+    _snapshots[tenants.home()] = (
+        catalog,
+        _NEVER if connections[using].in_atomic_block else read_at,
+    )
     return catalog
 
 
@@ -171,6 +180,5 @@ def invalidate() -> None:
 
 @receiver(setting_changed)
 def _forget(*, setting: str, **kwargs: Any) -> None:
-    global _snapshot
     if setting == "MCP_TOOLS":
-        _snapshot = (Catalog({}), float("-inf"))
+        _snapshots.clear()

@@ -1,6 +1,5 @@
 """A call that takes several rounds: it has one row and one ending, whichever workers run them."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from django.utils import timezone
 
 from mcp_tools.models import CallHistory, ToolCall
 from mcp_tools.models.audit import OPEN, Outcome
-from mcp_tools.models.base import SWEEP_INTERVAL, primary
+from mcp_tools.models.base import is_time_to_sweep, primary
 from mcp_tools.models.sqlite import PATIENCE, writing
 from mcp_tools.text import storable
 
@@ -25,7 +24,6 @@ UNANSWERED = "No answer came in time."
 
 _ENDING = ["outcome", "detail", "reference", "result_size"]
 _UPDATED = [*_ENDING, "approver", "duration_ms"]
-_next_sweep = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,9 +89,7 @@ def end_unanswered(limit: int | None = None, patience: float = 0) -> None:
 
 def sweep_now_and_then() -> None:
     """For a site that neither runs `mcp cleanup` nor opens the log. The caller is waiting."""
-    global _next_sweep
-    if time.monotonic() > _next_sweep:
-        _next_sweep = time.monotonic() + SWEEP_INTERVAL
+    if is_time_to_sweep(CallHistory):
         sweep = partial(end_unanswered, SWEEP_SIZE)
         transaction.on_commit(sweep, router.db_for_write(CallHistory))
 

@@ -1,19 +1,39 @@
-"""Rate limits, counted in Django's default cache, and caps on what one user has going at once."""
+"""Rate limits, and caps on what one user has going at once.
+
+A tool's own limit guards what the tool does, so it is counted exactly, in the database. THROTTLE
+only keeps the load down, and every call pays for it, so it is counted in Django's default cache.
+"""
 
 import logging
 import math
+import secrets
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache, partial
 from typing import Any, ClassVar
 
 from django.core.cache import DEFAULT_CACHE_ALIAS, BaseCache, caches
 from django.core.signals import setting_changed
+from django.db import (
+    IntegrityError,
+    InterfaceError,
+    OperationalError,
+    connections,
+    router,
+    transaction,
+)
+from django.db.models import F
 from django.dispatch import receiver
+from django.utils import timezone
 
+from mcp_tools import tenants
 from mcp_tools.conf import get_settings
-from mcp_tools.models.base import digest
+from mcp_tools.models import RateCount, SpentState, sqlite
+from mcp_tools.models.base import digest, is_in_a_test, primary
 from mcp_tools.protocol.errors import Unavailable
+from mcp_tools.threads.pool import Pool
 
 logger = logging.getLogger("mcp_tools")
 
@@ -21,6 +41,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400}
 
 _thread = threading.local()
 _counting = threading.Lock()
+_uncommitted: dict[str, tuple[str, float]] = {}  # Each count's key and period, by its receipt.
 
 
 class Limited(Exception):
@@ -30,29 +51,138 @@ class Limited(Exception):
         super().__init__(f"{reason} Retry in {self.retry_after} {unit}.")
 
 
-def throttle(rate: str, identity: str, scope: str = "") -> None:
+def _read(rate: str) -> tuple[int, int]:
+    count, period = rate.split("/")
+    return int(count), _SECONDS[period[0]]
+
+
+def _used_up(rate: str, scope: str, wait: float) -> Limited:
+    return Limited(f"The rate limit{f' of {scope}' if scope else ''}, {rate}, is used up.", wait)
+
+
+# In the database.
+
+
+def throttle_tool(rate: str, identity: str, label: str, give_up: Callable[[], bool]) -> None:
     """Count one call against a rate, whose period begins with the first call.
 
-    Raises Limited, or Unavailable if the cache is down.
+    `give_up` ends a wait for SQLite's lock. Raises Limited, or Unavailable if it cannot count.
     """
-    count, period = rate.split("/")
-    seconds, now = _SECONDS[period[0]], time.time()
-    key = f"mcp_tools.rate.{digest(f'{identity} {scope}')}.{seconds}"
+    limit, seconds = _read(rate)
+    if wait := _count(f"{identity} {label} {seconds}", limit, seconds, give_up):
+        raise _used_up(rate, label, wait)
+
+
+def is_first_use(name: str, seconds: float, give_up: Callable[[], bool]) -> bool:
+    return not _count(name, 1, seconds, give_up)
+
+
+def _count(name: str, limit: int, seconds: float, give_up: Callable[[], bool]) -> float:
+    """0 if the call was counted, or else the seconds that are left of a period that is full."""
+    using, key = router.db_for_write(RateCount), digest(name)
+    connection, count = connections[using], partial(_increase, key, limit, seconds)
+    try:
+        if connection.in_atomic_block and not is_in_a_test(using):
+            # The site's middleware has opened it, and may roll it back.
+            if connection.vendor == "sqlite":
+                return _count_in_transaction(key, limit, seconds)
+            return _counters().submit(_on_own_connection, using, count).result()
+        if connection.vendor != "sqlite":
+            return count()
+        # A refusal writes nothing, so it need not wait for the lock.
+        if wait := _time_left(RateCount.live().filter(key=key, count__gte=limit).first()):
+            return wait
+        with sqlite.atomic(using, give_up):
+            _restore_counts()
+            return count()
+    except (InterfaceError, OperationalError) as error:
+        if not isinstance(error, sqlite.Locked):
+            logger.exception("The database, which counts a tool's rate limit, failed.")
+        raise Unavailable("The database is busy or down, so the call did not run. Retry.") from None
+
+
+def _increase(key: str, limit: int, seconds: float) -> float:
+    """Each write is one statement that says what it expects, so two workers never both win."""
+    rows = primary(RateCount).filter(key=key)
+    while True:
+        row = rows.first()
+        if wait := _time_left(row):
+            if row.count >= limit:
+                return wait
+            if rows.filter(pk=row.pk, count__lt=limit).update(count=F("count") + 1):
+                return 0
+            continue
+        if row:
+            rows.filter(pk=row.pk).delete()
+        with suppress(IntegrityError), transaction.atomic(rows.db):
+            RateCount.add(seconds, key=key)
+            return 0
+
+
+def _time_left(row: RateCount | None) -> float:
+    return max(0, (row.expires_at - timezone.now()).total_seconds()) if row else 0
+
+
+def _on_own_connection(using: str, count: Callable[[], float]) -> float:
+    """Not one from a pool, all of whose connections may be held by calls that wait for this."""
+    connection = connections[using]
+    options = {**connection.settings_dict["OPTIONS"]}
+    options.pop("pool", None)
+    connection.settings_dict = {**connection.settings_dict, "OPTIONS": options}
+    return count()
+
+
+@cache
+def _counters() -> Pool:
+    return Pool("mcp-limits", 1)
+
+
+def _count_in_transaction(key: str, limit: int, seconds: float) -> float:
+    """SQLite lets no second connection write meanwhile.
+
+    So the count is written with a receipt. If that is missing afterwards, it is written again.
+    """
+    using, receipt = router.db_for_write(RateCount), secrets.token_hex(16)
+    with transaction.atomic(using):
+        _restore_counts()
+        if wait := _increase(key, limit, seconds):
+            return wait
+        row = SpentState.add(seconds, nonce=receipt)
+    _uncommitted[receipt] = (key, time.time() + seconds)
+    transaction.on_commit(partial(_uncommitted.pop, receipt, None), using)
+    sqlite.write_later(row, _restore_counts)
+    return 0
+
+
+def _restore_counts() -> None:
+    for receipt, (key, ends) in _uncommitted.copy().items():
+        left = ends - time.time()
+        if left > 0 and not primary(SpentState).filter(nonce=receipt).exists():
+            SpentState.add(left, nonce=receipt)
+            _increase(key, 2**31 - 1, left)
+        transaction.on_commit(
+            partial(_uncommitted.pop, receipt, None), router.db_for_write(RateCount)
+        )
+
+
+# In the cache.
+
+
+def throttle(rate: str, identity: str, scope: str = "") -> None:
+    """As throttle_tool(), but the count is lost if the cache drops it."""
+    (limit, seconds), now = _read(rate), time.time()
+    key = f"mcp_tools.rate.{digest(f'{tenants.home()}{identity} {scope}')}.{seconds}"
     try:
         cache = _cache()
         ends: Any = cache.get_or_set(key, now + seconds, seconds)
         # The count outlasts its period, so that it cannot expire while that is being counted.
-        if _add(cache, f"{key}.{ends}", 1, 2 * seconds) <= int(count):
+        if _add(cache, f"{key}.{ends}", 1, 2 * seconds) <= limit:
             return
-        _add(cache, f"{key}.{ends}", -1, 2 * seconds)  # Staff may yet raise the rate.
+        _add(cache, f"{key}.{ends}", -1, 2 * seconds)  # The rate may yet be raised.
     except Exception as error:  # Each backend has errors of its own.
-        raise _outage(error) from None
-    reason = f"The rate limit{f' of {scope}' if scope else ''}, {rate}, is used up."
-    raise Limited(reason, ends - now)
-
-
-def throttle_tool(rate: str, identity: str, label: str) -> None:
-    throttle(rate, identity, label)
+        logger.exception("The default cache, which counts rate limits, failed: %r", error)
+        raise Unavailable("The site's cache is down, so the call did not run. Retry.") from None
+    raise _used_up(rate, scope, ends - now)
 
 
 def throttle_user(identity: str) -> None:
@@ -67,16 +197,9 @@ def throttle_upkeep(identity: str, what: str) -> None:
             throttle(rate, identity, what)
 
 
-def is_first_use(key: str, seconds: float) -> bool:
-    try:
-        return _cache().add(f"mcp_tools.once.{key}", True, math.ceil(seconds))
-    except Exception as error:
-        raise _outage(error) from None
-
-
 def count_refusal(identity: str) -> int | None:
     """Which of the caller's refusals in this minute this one is, or None if the cache is down."""
-    key = f"mcp_tools.refusals.{digest(identity)}.{_minute()}"
+    key = f"mcp_tools.refusals.{digest(tenants.home() + identity)}.{_minute()}"
     with suppress(Exception):  # The request that meets the outage logs it.
         return _add(_cache(), key, 1, 120)
     return None
@@ -91,9 +214,12 @@ def _add(cache: BaseCache, key: str, step: int, lifetime: int) -> int:
             cache.set(key, count, lifetime)
             return count
     try:
-        return cache.incr(key, step)
+        count = cache.incr(key, step)
     except ValueError:
-        return step if cache.add(key, step, lifetime) else cache.incr(key, step)
+        count = step if cache.add(key, step, lifetime) else cache.incr(key, step)
+    if count is False or count is None:  # What pymemcache gives while it waits to try again.
+        raise ConnectionError("It gave no count.")
+    return count
 
 
 def _cache() -> BaseCache:
@@ -115,9 +241,7 @@ def _minute() -> int:
     return int(time.time() // 60)
 
 
-def _outage(error: Exception) -> Unavailable:
-    logger.error("The default cache, which counts rate limits, failed: %r", error, exc_info=error)
-    return Unavailable("The site's cache is down, so the call did not run. Retry.")
+# In this process.
 
 
 class Slot:

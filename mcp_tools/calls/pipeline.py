@@ -176,11 +176,14 @@ class ToolRun:
             raise Refused(self.name, "The tool is not offered on this revision.")
 
     def throttle(self) -> None:
+        def give_up() -> bool:
+            return self.state.cancelled
+
         identity, answers = self.caller.identity, self.state.answers
         limits.throttle_user(identity)
-        if self.entry.throttle and not answers.continues_a_call():
-            limits.throttle_tool(self.entry.throttle, identity, self.entry.label)
-        self.slot.take()
+        self.slot.take()  # First, so that a call which finds no room uses up nothing.
+        if self.entry.throttle and not answers.continues_a_call(give_up):
+            limits.throttle_tool(self.entry.throttle, identity, self.entry.label, give_up)
 
     def open_unit(self) -> Unit:
         entry, handler = self.entry, self.tool.handler

@@ -13,6 +13,7 @@ from mcp_tools.checks import (
 )
 
 register(configuration.check_settings, "mcp_tools")
+register(configuration.check_tenants, "mcp_tools")
 register(configuration.check_bus, "mcp_tools")
 register(configuration.check_routes, "mcp_tools", Tags.urls)
 register(servers.check_hidden_endpoints, "mcp_tools", Tags.urls)

@@ -11,6 +11,7 @@ from django.conf import settings
 from django.core.checks import CheckMessage, Error, Warning
 from django.utils.module_loading import import_string
 
+from mcp_tools import tenants
 from mcp_tools.conf import Settings, get_settings
 from mcp_tools.declarations.registry import DEFAULT_KEY, discovered
 from mcp_tools.http.routes import registries, routed
@@ -62,6 +63,12 @@ def _tracing() -> Iterator[CheckMessage]:
     if get_settings().TRACING and find_spec("opentelemetry") is None:
         hint = "Install the otel extra, or turn MCP_TOOLS['TRACING'] off."
         yield Error("Tracing needs OpenTelemetry.", hint, id="mcp_tools.E010")
+
+
+def check_tenants(**kwargs: Any) -> list[CheckMessage]:
+    if problem := tenants.layout_problem():
+        return [Error(problem, "Until then, every MCP request is refused.", id="mcp_tools.E020")]
+    return []
 
 
 def check_bus(**kwargs: Any) -> list[CheckMessage]:

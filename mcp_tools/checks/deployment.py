@@ -37,10 +37,11 @@ def _problems() -> Iterator[CheckMessage]:
             "Set MCP_TOOLS['EXPOSE_ERRORS'] to False. It defaults to DEBUG.",
             id="mcp_tools.W011",
         )
-    throttled = ours.THROTTLE or ours.uses_oauth or any(tool.throttle for tool in tools)
+    throttled = ours.THROTTLE or (ours.uses_oauth and ours.OAUTH_REGISTRATION_THROTTLE)
     if throttled and settings.CACHES["default"]["BACKEND"].endswith(_LOCAL_CACHES):
         yield Warning(
-            "Rate limits are counted in a cache that workers do not share.",
+            "THROTTLE and the limit on OAuth registrations are counted in a cache that workers do "
+            "not share, so each worker allows the whole rate.",
             "Point CACHES['default'] at Redis or Memcached.",
             id="mcp_tools.W012",
         )

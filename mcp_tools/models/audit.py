@@ -8,6 +8,7 @@ from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.declarations.registry import DEFAULT_KEY, MAX_KEY_LENGTH
 from mcp_tools.declarations.tools import MAX_NAME_LENGTH
+from mcp_tools.models.base import TenantModel
 from mcp_tools.models.sqlite import QueuedModel
 from mcp_tools.models.tokens import AccessToken
 from mcp_tools.models.tool_settings import qualified
@@ -44,7 +45,7 @@ class Round:
     duration_ms: float
 
 
-class ToolCall(QueuedModel):
+class ToolCall(TenantModel):
     """One call of a tool. Names are copied in, so the row outlives its user and token."""
 
     # With no index, which every call would pay for. CallHistory has one for those that need it.

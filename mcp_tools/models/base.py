@@ -1,19 +1,25 @@
 import hashlib
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 from django.db import Error, OperationalError, connections, models, router, transaction
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
-from mcp_tools.models.sqlite import QueuedModel, writing
+from mcp_tools import tenants
+from mcp_tools.models.sqlite import QueuedModel, QueuedQuerySet, writing
+from mcp_tools.protocol.errors import MCPError
+
+M = TypeVar("M", bound="TenantModel")
 
 BATCH_SIZE = 500
 SWEEP_INTERVAL = 60
 TOUCH_INTERVAL = timedelta(minutes=1)
+
+_next_sweeps: dict[tuple[object, str], float] = {}
 
 
 def digest(text: str) -> str:
@@ -23,6 +29,20 @@ def digest(text: str) -> str:
 def primary(model: type[models.Model]) -> Any:
     """A queryset on the database that takes writes: a replica may not have the row yet."""
     return model._default_manager.using(router.db_for_write(model))
+
+
+def require_tables() -> None:
+    """Raises MCPError where django-tenants has put them out of reach, or apart from the users."""
+    if reason := tenants.refusal():
+        raise MCPError(reason, status=500)
+
+
+def is_time_to_sweep(rows: object) -> bool:
+    """True once a minute, for each kind of row and each tenant."""
+    key, now = (rows, tenants.current()), time.monotonic()
+    if is_due := now > _next_sweeps.get(key, 0):
+        _next_sweeps[key] = now + SWEEP_INTERVAL
+    return is_due
 
 
 def delete_batch(rows: models.QuerySet[Any]) -> int:
@@ -58,12 +78,44 @@ def _touch(row: models.Model, values: dict[str, Any]) -> None:
         primary(type(row)).filter(pk=row.pk).update(**values)
 
 
+class TenantManager(models.Manager[M]):
+    """Where tenants share a table, it gives only the active tenant's rows."""
+
+    def get_queryset(self) -> models.QuerySet[M]:
+        rows = QueuedQuerySet(self.model, using=self._db)
+        if not tenants.shares_tables():
+            return rows
+        # Rows from before the site had this column, or had tenants, name none.
+        has_unowned = tenants.is_public() or self.model.shares_unowned_rows
+        return rows.filter(tenant__in=[tenants.current(), *([""] if has_unowned else [])])
+
+
+class TenantModel(QueuedModel):
+    """A row that belongs to the tenant in which it was made."""
+
+    tenant = models.CharField(
+        _("tenant"), max_length=63, blank=True, db_default="", default=tenants.current
+    )
+
+    objects: ClassVar[TenantManager[Self]] = TenantManager()
+    shares_unowned_rows = False
+
+    class Meta:
+        abstract = True
+
+    def in_own_tenant(self) -> AbstractContextManager[None]:
+        """A row in a tenant's own table is that tenant's, even if the schema has been renamed."""
+        return tenants.activated((tenants.shares_tables() and self.tenant) or tenants.active())
+
+    @classmethod
+    def of_every_tenant(cls) -> models.QuerySet[Self]:
+        return QueuedQuerySet(cls, using=router.db_for_write(cls))
+
+
 class Expiring(QueuedModel):
     """Rows that clean up after themselves: adding one now and then deletes some expired ones."""
 
     expires_at = models.DateTimeField(_("expires"), db_index=True)
-
-    _next_sweep: ClassVar[float] = 0
 
     class Meta:
         abstract = True
@@ -73,17 +125,16 @@ class Expiring(QueuedModel):
     def add(cls, lifetime: float, **fields: Any) -> Self:
         row = cls(expires_at=timezone.now() + timedelta(seconds=lifetime), **fields)
         row.save(force_insert=True)
-        if time.monotonic() > cls._next_sweep:
+        if is_time_to_sweep(cls):
             # Not inside a tool's transaction, where the locks on those rows would hold up others.
             transaction.on_commit(cls._sweep, router.db_for_write(cls))
         return row
 
     @classmethod
     def _sweep(cls) -> None:
-        cls._next_sweep = time.monotonic() + SWEEP_INTERVAL
         with suppress(Error), writing(cls, patience=0):  # The next sweep will do as well.
             if delete_batch(cls.expired()) == BATCH_SIZE:
-                cls._next_sweep = 0
+                _next_sweeps.pop((cls, tenants.current()), None)
 
     @classmethod
     def live(cls) -> models.QuerySet[Self]:

@@ -29,6 +29,13 @@ class Cancellation(Expiring):
     sent_at = models.FloatField()
 
 
+class RateCount(Expiring):
+    """The calls that have been counted against a limit, in the period that ends as this expires."""
+
+    key = models.CharField(max_length=64, unique=True)  # Of the caller and the limit.
+    count = models.PositiveIntegerField(default=1)
+
+
 class SpentState(Expiring):
     """A requestState whose call has run, and so cannot run again."""
 

@@ -17,6 +17,7 @@ from django.db.models.signals import post_save, pre_save
 
 from mcp_tools.models import compiled, sqlite
 from mcp_tools.models.audit import ToolCall
+from mcp_tools.models.base import require_tables
 from mcp_tools.threads import pool
 
 T = TypeVar("T")
@@ -83,6 +84,7 @@ class Batcher(Generic[T, R]):
 
 def find(model: type[M], digest: str, request: Any, related: str | None = None) -> M | None:
     """The token or session with a digest, read after this call began."""
+    require_tables()
     connection = connections[router.db_for_write(model)]
     lookup = compiled.lookup(model, "digest", related, connection.alias)
     if getattr(request, "skips_middleware", False) and not connection.in_atomic_block:

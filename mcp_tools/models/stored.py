@@ -13,6 +13,7 @@ from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.declarations.registry import DEFAULT_KEY, MAX_KEY_LENGTH
 from mcp_tools.declarations.tools import MAX_NAME_LENGTH
+from mcp_tools.models.base import TenantModel
 from mcp_tools.models.fields import SealedTextField
 from mcp_tools.models.sqlite import QueuedModel
 from mcp_tools.models.tool_settings import qualified
@@ -37,7 +38,7 @@ BULKY = (
 )
 
 
-class StoredCall(QueuedModel):
+class StoredCall(TenantModel):
     """A call that runs in the background or waits for approval. Only stored/ may change one."""
 
     id = models.CharField(_("call id"), max_length=32, primary_key=True)
@@ -85,6 +86,8 @@ class StoredCall(QueuedModel):
     updated_at = models.DateTimeField(_("updated"), default=timezone.now)
     # When an open call has been in its status for too long, and when an ended one is forgotten.
     expires_at = models.DateTimeField(_("expires"), null=True, db_index=True)
+
+    shares_unowned_rows = True  # Or their callers could not follow them to their end.
 
     class Meta:
         verbose_name = _("background call")

@@ -13,6 +13,7 @@ from mcp_tools.models import (
     ConsoleRun,
     Event,
     PushedQuestion,
+    RateCount,
     Session,
     SpentState,
     ToolCall,
@@ -28,10 +29,12 @@ def stale_rows() -> Iterator[tuple[str, QuerySet[Any]]]:
     yield "unanswered questions", PushedQuestion.expired()
     yield "cancellations", Cancellation.expired()
     yield "spent request states", SpentState.expired()
+    yield "counts of rate limits", RateCount.expired()
     yield "results of stored calls", recovery.forgotten()
     yield "runs of the admin's console", ConsoleRun.expired()
     if days := get_settings().AUDIT_RETENTION_DAYS:
         cutoff = timezone.now() - timedelta(days=days)
         # First, or each batch of calls would take all of its changes with it, under one lock.
         yield "recorded changes", primary(Change).filter(call__started_at__lt=cutoff)
-        yield f"calls older than {days} days", primary(ToolCall).filter(started_at__lt=cutoff)
+        old = ToolCall.of_every_tenant().filter(started_at__lt=cutoff)
+        yield f"calls older than {days} days", old

@@ -8,7 +8,7 @@ from django.db.models.signals import post_delete, post_save
 from django.dispatch import receiver
 from django.utils import timezone
 
-from mcp_tools import bus
+from mcp_tools import bus, tenants
 from mcp_tools.calls import catalog, effects
 from mcp_tools.declarations.registry import Registry, changed
 from mcp_tools.models import Session, ToolSetting
@@ -26,7 +26,10 @@ def registry_topic(key: str) -> str:
 
 @receiver(changed)
 def _registry_changed(sender: Registry, *, method: str, params: JSON, **kwargs: Any) -> None:
-    topic, message = registry_topic(sender.key), {"method": method, "params": params}
+    topic = registry_topic(sender.key)
+    message: JSON = {"method": method, "params": params}
+    if "uri" in params and (tenant := tenants.current()):
+        message["tenant"] = tenant
     if running_loop():
         effects.when_kept(partial(pool.shared().submit, bus.publish, topic, message))
     else:

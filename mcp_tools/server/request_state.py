@@ -6,6 +6,7 @@ from datetime import timedelta
 
 from django.core import signing
 
+from mcp_tools import tenants
 from mcp_tools.calls.answers import Answers
 from mcp_tools.calls.callers import Caller
 from mcp_tools.conf import get_settings
@@ -65,4 +66,4 @@ def _binding(caller: Caller, message: Request) -> str:
     params = message.params
     target = [caller.registry.key, message.method, params.get(TARGETS[message.method])]
     bound = [str(caller.request.user.pk), *target, params.get("arguments") or {}]
-    return f"mcp_tools.requestState:{json.dumps(bound, sort_keys=True)}"
+    return f"mcp_tools.requestState:{tenants.current()}{json.dumps(bound, sort_keys=True)}"

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Collection
 from contextlib import nullcontext
 from functools import partial
 
-from mcp_tools import bus
+from mcp_tools import bus, tenants
 from mcp_tools.calls import catalog, limits
 from mcp_tools.calls.callers import Caller
 from mcp_tools.models import Session
@@ -39,7 +39,7 @@ class Stream:
     ) -> None:
         self._caller, self._outbox, self._methods, self._meta = caller, outbox, methods, meta
         self._uris = readable(caller, uris)
-        self._opened_at = time.time()
+        self._opened_at, self._tenant = time.time(), tenants.current()
         self._has_begun = self._has_ended = False
         self._alarm = Alarm()
 
@@ -116,6 +116,8 @@ class Stream:
         self._send("notifications/subscriptions/acknowledged", {"notifications": honoured})
 
     def _relay(self, message: JSON) -> None:
+        if message.get("tenant", self._tenant) != self._tenant:  # They share our tables, not data.
+            return
         if message["method"] == TOOLS_CHANGED:
             catalog.invalidate()  # The client is about to list again, perhaps on this worker.
         wanted = message["method"] in self._methods or message["params"].get("uri") in self._uris

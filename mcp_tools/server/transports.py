@@ -93,7 +93,7 @@ class Transport:
     ) -> Caller:
         info = info or {}
         client = Client(str(info.get("name") or ""), str(info.get("version") or ""), offers or {})
-        return Caller(
+        caller = Caller(
             registry=self.registry,
             catalog=catalog.current(),
             request=request,
@@ -103,3 +103,5 @@ class Transport:
             log_level=log_level,
             can_stream=self.can_stream,
         )
+        caller.enter_tenant()
+        return caller

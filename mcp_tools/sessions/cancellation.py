@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from django.db import Error as DatabaseError
 
-from mcp_tools import bus
+from mcp_tools import bus, tenants
 from mcp_tools.models import Cancellation, Session
 from mcp_tools.models.base import digest, primary
 from mcp_tools.protocol import JSON
@@ -54,7 +54,7 @@ class Watch:
 
     def _connect(self) -> None:
         # The first look at the rows comes after that, so that nothing falls in between.
-        bus.start().add_done_callback(lambda started: self._look_soon())
+        bus.start().add_done_callback(tenants.bound(lambda started: self._look_soon()))
 
     def _look_soon(self) -> None:
         if not self._is_over:

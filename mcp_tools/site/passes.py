@@ -19,6 +19,7 @@ from django.urls import ResolverMatch, get_urlconf, set_urlconf
 from django.utils import timezone, translation
 from django.utils.cache import add_never_cache_headers
 
+from mcp_tools import tenants
 from mcp_tools.changes import read_only
 from mcp_tools.files.results import error_text
 from mcp_tools.site.requests import SiteRequest, keep_out_of_cache
@@ -36,13 +37,14 @@ class SitePass(Generic[T]):
     view: Callable[[], Any]  # The URL's own, with its arguments.
     response: HttpResponseBase | None = None  # By default a bare 200, or 400 for an exception.
     reply: HttpResponseBase  # What came out of the middleware.
+    tenant_may_change = False
 
     def __init__(
         self, request: SiteRequest, work: "Callable[[SitePass[Any]], T]", *, in_view: bool = False
     ) -> None:
         """With `in_view` the URL's view is called, decorators and all, and must call arrive()."""
         self.request, self._work, self.in_view = request, work, in_view
-        self._user = request.signed_in
+        self._user, self._tenant = request.signed_in, tenants.active()
         self.outcome: Future[T] = Future()  # Never done if the middleware answers by itself.
 
     def run(self) -> T:
@@ -59,6 +61,7 @@ class SitePass(Generic[T]):
             with (
                 translation.override(translation.get_language()),
                 timezone.override(timezone.get_current_timezone()),
+                tenants.activated(self._tenant),
                 read_only.paused() as self._resumed,
             ):
                 self.reply = _handler().get_response(request)
@@ -82,6 +85,8 @@ class SitePass(Generic[T]):
         try:
             if self._user and self._user.is_authenticated and not request.user.is_authenticated:
                 raise PermissionDenied(f"{_REFUSED} It signed the caller out.")
+            if self._user and self._tenant and not self.tenant_may_change:
+                self._check_tenant()
             with self._resumed():
                 value = self._work(self)
         except BaseException as error:
@@ -94,6 +99,11 @@ class SitePass(Generic[T]):
         response = bare_response(200) if self.response is None else self.response
         self._status = response.status_code
         return response
+
+    def _check_tenant(self) -> None:
+        """In another schema, the caller's id may be someone else's."""
+        if (own := self._tenant.schema_name) != tenants.current():
+            raise PermissionDenied(f"{_REFUSED} It chose another tenant than {own!r}.")
 
 
 def pass_of(request: HttpRequest) -> SitePass[Any] | None:

@@ -17,6 +17,8 @@ from django.http import HttpRequest
 from django.urls import get_script_prefix
 from django.utils.module_loading import import_string
 
+from mcp_tools import tenants
+
 _FORMS = ("application/x-www-form-urlencoded", "multipart/form-data")
 
 
@@ -117,13 +119,14 @@ def make_request(user: Any, auth: Any = None, path: str | None = None) -> HttpRe
 
     hosts = (host.lstrip(".") for host in settings.ALLOWED_HOSTS if host != "*")
     prefix, is_secure = get_script_prefix().rstrip("/"), settings.SECURE_SSL_REDIRECT
-    host = next(hosts, "localhost")
+    domain, folder = tenants.address()
+    host = domain or next(hosts, "localhost")
     if settings.PREPEND_WWW:
         host = f"www.{host.removeprefix('www.')}"
     environ = {
         "REQUEST_METHOD": "POST",
         "SCRIPT_NAME": _for_wsgi(prefix),
-        "PATH_INFO": _for_wsgi((path or "").removeprefix(prefix)),
+        "PATH_INFO": _for_wsgi(folder + (path or "/" * bool(folder)).removeprefix(prefix)),
         "REMOTE_ADDR": "127.0.0.1",
         "HTTP_HOST": host,
         "SERVER_NAME": host,

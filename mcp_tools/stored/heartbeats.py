@@ -9,7 +9,7 @@ from django.db import Error as DatabaseError
 from django.db import connections, router
 from django.utils import timezone
 
-from mcp_tools import bus
+from mcp_tools import bus, tenants
 from mcp_tools.calls.state import CallState, Stop
 from mcp_tools.models import Heartbeat, StoredCall
 from mcp_tools.models.base import is_in_a_test, primary
@@ -47,7 +47,8 @@ def beating(call: StoredCall, state: CallState, progress: Callable[[], str]) -> 
 
     is_over = threading.Event()
     arguments = (call.pk, call.version, state, progress, is_over)
-    threading.Thread(target=_beat, args=arguments, name="mcp-heartbeat", daemon=True).start()
+    beat = tenants.bound(_beat)
+    threading.Thread(target=beat, args=arguments, name="mcp-heartbeat", daemon=True).start()
     try:
         with bus.Listener(topic_of(call.pk), hear):
             bus.start()

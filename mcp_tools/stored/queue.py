@@ -1,6 +1,7 @@
 """Gets a stored call to a worker: one of Django's task framework, or else a thread of this process.
 
-A message holds only the call's id. Losing one, or delivering it twice, does no harm.
+A message holds only the call's id, and the schema of a tenant that has its own table. Losing one,
+or delivering it twice, does no harm.
 """
 
 import logging
@@ -13,6 +14,7 @@ import django
 from django.conf import settings
 from django.db import router, transaction
 
+from mcp_tools import tenants
 from mcp_tools.conf import get_settings
 from mcp_tools.models import StoredCall
 from mcp_tools.threads.pool import Pool
@@ -54,7 +56,7 @@ def _send(call_id: str) -> None:
     try:
         from mcp_tools.stored.tasks import run_stored_call  # It needs the task framework.
 
-        run_stored_call.enqueue(call_id)
+        run_stored_call.enqueue(call_id, *filter(None, [tenants.home()]))
     except Exception:
         logger.exception("Could not queue the call %s. That will be tried again.", call_id)
 

@@ -3,7 +3,6 @@
 There is no process for it. It is done whenever a call is looked at, and by sweep().
 """
 
-import time
 from datetime import timedelta
 
 from django.db import DatabaseError
@@ -12,7 +11,7 @@ from django.utils import timezone
 
 from mcp_tools.models import Heartbeat, StoredCall
 from mcp_tools.models.audit import Outcome
-from mcp_tools.models.base import SWEEP_INTERVAL, primary
+from mcp_tools.models.base import is_time_to_sweep, primary
 from mcp_tools.models.sqlite import writing
 from mcp_tools.models.stored import BULKY, OPEN, Status
 from mcp_tools.stored import heartbeats, lifecycle, queue
@@ -27,8 +26,6 @@ _EXPIRED: dict[str, str] = {
     Status.RUNNING: "The call timed out.",
 }
 
-_next_sweep = 0.0
-
 
 def find(call_id: str) -> StoredCall | None:
     """The call as it stands now, or None if there is none, or its result has expired."""
@@ -39,21 +36,20 @@ def find(call_id: str) -> StoredCall | None:
 
 
 def sweep(calls: QuerySet[StoredCall] | None = None) -> None:
-    calls = primary(StoredCall) if calls is None else calls
+    calls = StoredCall.of_every_tenant() if calls is None else calls
     for call in calls.filter(status__in=OPEN).defer(*BULKY):
-        tend(call)
+        with call.in_own_tenant():
+            tend(call)
 
 
 def sweep_now_and_then() -> None:
     """For the calls that nobody is looking at."""
-    global _next_sweep
-    if time.monotonic() > _next_sweep:
-        _next_sweep = time.monotonic() + SWEEP_INTERVAL
-        sweep()
+    if is_time_to_sweep(StoredCall):
+        sweep(primary(StoredCall))
 
 
 def forgotten() -> QuerySet[StoredCall]:
-    ended: QuerySet[StoredCall] = primary(StoredCall).exclude(status__in=OPEN)
+    ended = StoredCall.of_every_tenant().exclude(status__in=OPEN)
     return ended.filter(expires_at__lte=timezone.now())
 
 

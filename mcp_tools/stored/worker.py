@@ -19,6 +19,7 @@ from mcp_tools.declarations.questions import Pending
 from mcp_tools.declarations.registry import by_key
 from mcp_tools.models import StoredCall
 from mcp_tools.models.audit import Outcome
+from mcp_tools.models.base import require_tables
 from mcp_tools.models.stored import Status
 from mcp_tools.protocol import JSON, numbers
 from mcp_tools.protocol.errors import MCPError
@@ -38,9 +39,13 @@ class CannotRun(Exception):
 
 def run(call_id: str) -> None:
     """It does nothing unless the call is queued, so a message may be delivered twice."""
-    call = lifecycle.fetch(call_id)
-    if call is None or call.status != Status.QUEUED:
-        return
+    require_tables()
+    if call := StoredCall.of_every_tenant().filter(pk=call_id, status=Status.QUEUED).first():
+        with call.in_own_tenant():
+            _run(call)
+
+
+def _run(call: StoredCall) -> None:
     try:
         stored_run = _restore(call)
     except CannotRun as error:
@@ -63,6 +68,8 @@ def _restore(call: StoredCall) -> "StoredRun":
         raise CannotRun("The site's SECRET_KEY was changed while the call waited. Call it again.")
     if (caller := callers.load(call.caller, registry)) is None:
         raise CannotRun("The call's token or its user is no longer valid.")
+    if not call.tenant:
+        caller.enter_tenant()
     entry = caller.catalog.entry(registry, tool)
     is_offered = entry.is_offered_on(caller.revision)
     if not is_offered or call.fingerprint not in ("", fingerprint(tool)):

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from asgiref.sync import ThreadSensitiveContext, async_to_sync
 
+from mcp_tools import tenants
 from mcp_tools.threads.pool import Job
 
 T = TypeVar("T")
@@ -31,9 +32,10 @@ def run_without_loop(coroutine: Coroutine[Any, Any, T]) -> T:
 def wait_for(awaitable: Awaitable[T]) -> T:
     """As async_to_sync(), but without disturbing the other greenlets of a gevent worker."""
     monkey = sys.modules.get("gevent.monkey")
-    if monkey and monkey.is_module_patched("threading"):
-        return _wait_in_greenlet(awaitable)
-    return async_to_sync(_awaited)(awaitable)
+    with tenants.carried():
+        if monkey and monkey.is_module_patched("threading"):
+            return _wait_in_greenlet(awaitable)
+        return async_to_sync(_awaited)(awaitable)
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 from asgiref.sync import sync_to_async
 from django.db import close_old_connections, reset_queries
 
+from mcp_tools import tenants
 from mcp_tools.conf import get_settings
 
 T = TypeVar("T")
@@ -57,7 +58,7 @@ class Pool(Executor):
 
     def start(self, work: Callable[[], T], *, seated: bool = False) -> Future[T]:
         """Unlike submit(), this leaves the thread's database connections to `work`."""
-        job = Job(Future(), work, seated)
+        job = Job(Future(), tenants.bound(work), seated)
         with self._lock:
             if seated:
                 self._waiting.append(job)

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from functools import cache
 
+from mcp_tools import tenants
+
 TICK = 0.05
 
 logger = logging.getLogger("mcp_tools")
@@ -19,7 +21,7 @@ class Timer:
     __slots__ = ("callback",)
 
     def __init__(self, seconds: float, callback: Callable[[], object]) -> None:
-        self.callback = callback
+        self.callback = tenants.bound(callback)
         _due[self] = time.monotonic() + seconds
         if not (wanted := _start()).is_set():
             wanted.set()
