@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, wraps
 from importlib import import_module
 from typing import Any, ParamSpec, TypeVar
 
@@ -18,6 +18,7 @@ from django.conf import settings
 from django.contrib.auth import get_user_model
 from django.core.management import CommandError
 from django.db import connections
+from django.http import HttpResponseServerError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -170,6 +171,18 @@ def refusal() -> str:
             "that has them, or `manage.py tenant_command mcp`."
         )
     return ""
+
+
+def guarded(view: Callable[..., Any]) -> Callable[..., Any]:
+    """A sync view that answers with the refusal, where there is one."""
+
+    @wraps(view)
+    def unless_refused(*args: Any, **kwargs: Any) -> Any:
+        if reason := refusal():
+            return HttpResponseServerError(reason, content_type="text/plain")
+        return view(*args, **kwargs)
+
+    return unless_refused
 
 
 @cache

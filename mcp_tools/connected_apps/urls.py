@@ -2,8 +2,9 @@
 
 from django.urls import path
 
+from mcp_tools import tenants
 from mcp_tools.connected_apps.views import ConnectedAppsView
 
 __all__ = ["urlpatterns"]
 
-urlpatterns = [path("", ConnectedAppsView.as_view(), name="mcp-connected-apps")]
+urlpatterns = [path("", tenants.guarded(ConnectedAppsView.as_view()), name="mcp-connected-apps")]

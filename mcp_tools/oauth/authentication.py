@@ -9,7 +9,7 @@ from rest_framework.exceptions import AuthenticationFailed
 
 from mcp_tools.auth import bearer_token
 from mcp_tools.http.routes import canonical_url
-from mcp_tools.models.base import digest, primary, touch
+from mcp_tools.models.base import digest, primary, require_tables, touch
 from mcp_tools.oauth.resources import normal
 
 __all__ = ["OAuthAuthentication"]
@@ -21,6 +21,7 @@ class OAuthAuthentication(BaseAuthentication):
     def authenticate(self, request: Any) -> tuple[Any, Any] | None:
         if not (secret := bearer_token(request)):
             return None
+        require_tables()
         tokens = primary(get_access_token_model()).select_related("application", "user")
         # By its family, a call that outlasts a refresh finds the token that replaced this one.
         tokens = tokens.annotate(token_family=F("refresh_token__token_family"))

@@ -3,6 +3,7 @@
 from django.apps import apps
 from django.urls import URLPattern, URLResolver, include, path, re_path
 
+from mcp_tools import tenants
 from mcp_tools.conf import METADATA_URL_NAME
 from mcp_tools.oauth.cors import for_allowed_origins
 from mcp_tools.oauth.metadata import resource_metadata
@@ -23,14 +24,15 @@ if apps.is_installed("oauth2_provider"):
     from mcp_tools.oauth import consent, registration, views
 
     metadata = for_allowed_origins(views.ServerMetadataView.as_view())
-    register = for_allowed_origins(registration.RegistrationView.as_view())
-    token = for_allowed_origins(views.TokenView.as_view())
+    register = for_allowed_origins(tenants.guarded(registration.RegistrationView.as_view()))
+    token = for_allowed_origins(tenants.guarded(views.TokenView.as_view()))
+    authorize = tenants.guarded(consent.ConsentView.as_view())
     management = registration.ManagementView.as_view()
     # The toolkit finds its own views by these names, in this namespace.
     patterns = [
         path(".well-known/oauth-authorization-server", metadata, name="oauth-server-metadata"),
         path(".well-known/oauth-authorization-server/<path:issuer_path>", metadata),
-        path("oauth/authorize/", consent.ConsentView.as_view(), name="authorize"),
+        path("oauth/authorize/", authorize, name="authorize"),
         path("oauth/token/", token, name="token"),
         path("oauth/revoke/", views.RevokeTokenView.as_view(), name="revoke-token"),
         path("oauth/register/", register, name="dcr-register"),
