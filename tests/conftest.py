@@ -22,7 +22,7 @@ from tests.support.sites import Sites
 # Long files start early, so that no worker is left with one at the end. Those that mostly wait take
 # turns with those that compute, so that the cores are busy throughout.
 FIRST = [
-    "modeladmin/test_site.py",
+    "modeladmin/",
     "live/test_faults.py",
     "oauth/test_documented_steps.py",
     "test_docs.py",

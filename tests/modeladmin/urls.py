@@ -1,10 +1,9 @@
-from django.contrib import admin
 from django.urls import include, path
 
-from tests.modeladmin.library.admin import desk
+from tests.modeladmin.library.admin import desk, site
 
 urlpatterns = [
     path("", include("mcp_tools.urls")),
-    path("admin/", admin.site.urls),
+    path("admin/", site.urls),
     path("desk/", desk.urls),
 ]

@@ -1,16 +1,17 @@
 from django import forms
 from django.contrib import admin, messages
 from django.contrib.admin.helpers import ActionForm
+from django.contrib.admin.sites import all_sites
 from django.contrib.auth.admin import UserAdmin
-from django.contrib.auth.models import User
+from django.contrib.auth.models import Group
 from django.contrib.contenttypes.admin import GenericTabularInline
 from django.contrib.sessions.models import Session
 from django.http import HttpResponse
 from django.shortcuts import redirect, render
 from django.template.response import TemplateResponse
 from django.utils.html import format_html
-from rest_framework.authtoken.models import Token
 
+import mcp_tools.admin
 from tests.modeladmin.library.models import (
     Author,
     Book,
@@ -19,11 +20,13 @@ from tests.modeladmin.library.models import (
     Loan,
     NewBook,
     Pass,
+    Patron,
     Remark,
     Shelf,
 )
 
-desk = admin.AdminSite(name="desk")
+site, desk = admin.AdminSite(), admin.AdminSite(name="desk")
+all_sites -= {site, desk}  # Until this folder's tests run.
 mail = []
 
 
@@ -64,7 +67,7 @@ class MoveForm(forms.Form):
     note = forms.CharField(required=False, initial="Moved.")
 
 
-@admin.register(Book)
+@admin.register(Book, site=site)
 class BookAdmin(admin.ModelAdmin):
     form = BookForm
     list_display = ["name", "author", "price", "is_new", "badge", "pin"]
@@ -92,7 +95,7 @@ class BookAdmin(admin.ModelAdmin):
         return super().has_change_permission(request, obj) and not is_closed
 
     def save_model(self, request, obj, form, change):
-        obj.edited_by = request.user.username
+        obj.edited_by = request.user.email
         super().save_model(request, obj, form, change)
         if obj.name == "Banned":
             self.message_user(request, "That book is banned.", messages.ERROR)
@@ -133,7 +136,7 @@ class BookAdmin(admin.ModelAdmin):
         mail.extend(books)
 
 
-@admin.register(NewBook)
+@admin.register(NewBook, site=site)
 class NewBookAdmin(admin.ModelAdmin):
     fields = ["name", "slug", "author"]
     ordering = ["name"]
@@ -146,7 +149,7 @@ class RenameForm(ActionForm):
     suffix = forms.CharField(max_length=3)
 
 
-@admin.register(Shelf)
+@admin.register(Shelf, site=site)
 class ShelfAdmin(admin.ModelAdmin):
     action_form = RenameForm
     actions = ["rename"]
@@ -163,13 +166,13 @@ class ShelfAdmin(admin.ModelAdmin):
         shelves.update(name=request.POST["suffix"])
 
 
-@admin.register(Loan)
+@admin.register(Loan, site=site)
 class LoanAdmin(admin.ModelAdmin):
     raw_id_fields = ["book"]
     ordering = ["name"]
 
     def has_delete_permission(self, request, obj=None):
-        is_own = obj is not None and obj.clerk == request.user
+        is_own = obj is not None and obj.clerk.username == request.user.email
         return is_own and super().has_delete_permission(request, obj)
 
 
@@ -177,10 +180,7 @@ class KeyInline(admin.StackedInline):
     model = Key
 
 
-admin.site.unregister(User)
-
-
-@admin.register(User)
+@admin.register(Patron, site=site)
 class StaffAdmin(UserAdmin):
     list_display = ["username", "password", "auth_token", "auth_token__key"]
     actions = ["issue_keys"]
@@ -190,10 +190,11 @@ class StaffAdmin(UserAdmin):
 
     def issue_keys(self, request, users):
         for user in users:
-            self.message_user(request, Token.objects.get_or_create(user=user)[0].key)
+            self.message_user(request, Key.objects.get_or_create(user=user)[0].key)
 
 
-admin.site.register([Key, Pass, Session])
+mcp_tools.admin.register(site)
+site.register([Group, Key, Pass, Session])
 desk.register(Book, fields=["name", "state"], ordering=["name"])
 desk.register(Author, ordering=["name"])
-desk.register(User, fields=["username", "password"], ordering=["username"])
+desk.register(Patron, fields=["username", "password"], ordering=["username"])

@@ -9,7 +9,7 @@ def branches(get_response):
 
     def middleware(request):
         requests.append(request.path)
-        request.branch = getattr(request.user, "last_name", "")
+        request.branch = getattr(request.user, "team", "")
         if request.branch == "closed":
             return HttpResponseForbidden()
         if request.branch != "berlin":

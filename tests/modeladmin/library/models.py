@@ -1,11 +1,14 @@
+"""The app is installed, and has tables, only while this folder's tests run."""
+
+import secrets
 import uuid
 
+from django.contrib.auth.models import AbstractUser
 from django.contrib.contenttypes.fields import GenericForeignKey
 from django.contrib.contenttypes.models import ContentType
 from django.core.validators import MaxValueValidator
 from django.db import models
 from django.utils import timezone
-from rest_framework.authtoken.models import Token
 
 from mcp_tools.models import AccessToken
 
@@ -15,6 +18,7 @@ class Named(models.Model):
 
     class Meta:
         abstract = True
+        app_label = "library"
 
     def __str__(self):
         return self.name
@@ -58,6 +62,7 @@ class Book(Named):
 
 class NewBook(Book):
     class Meta:
+        app_label = "library"
         proxy = True
 
 
@@ -73,17 +78,32 @@ class Remark(Named):
     subject = GenericForeignKey()
 
 
+class Patron(AbstractUser):
+    groups = models.ManyToManyField("auth.Group", blank=True, related_name="+")
+    user_permissions = models.ManyToManyField("auth.Permission", blank=True, related_name="+")
+
+    class Meta:
+        app_label = "library"
+
+
 class Loan(Named):
     id = models.UUIDField(primary_key=True, default=uuid.uuid4, editable=False)
     book = models.ForeignKey(Book, models.PROTECT)
-    clerk = models.ForeignKey("auth.User", models.CASCADE)
+    clerk = models.ForeignKey(Patron, models.CASCADE)
 
 
-class Key(Token):
+class Key(models.Model):
+    key = models.CharField(primary_key=True, max_length=64, default=secrets.token_hex)
+    user = models.OneToOneField(Patron, models.CASCADE, related_name="auth_token")
+
     class Meta:
-        proxy = True
+        app_label = "library"
+
+    def __str__(self):
+        return self.key
 
 
 class Pass(AccessToken):
     class Meta:
+        app_label = "library"
         proxy = True

@@ -10,7 +10,8 @@ from django.db.models.signals import pre_save
 from mcp_tools import Registry
 from mcp_tools.declarations.django_forms import relations
 from mcp_tools.modeladmin import register_admin
-from tests.modeladmin.checks.conftest import MOMENT
+from tests.modeladmin.conftest import MOMENT
+from tests.modeladmin.library.admin import site
 from tests.modeladmin.library.models import Author, Book, Copy, Shelf
 
 EPIC = {"name": "An Epic", "author": 101}
@@ -162,7 +163,7 @@ def test_a_raw_id_field_names_only_what_the_other_admin_lists(clerk):
 
 def test_nobody_is_asked_to_confirm_what_the_form_refuses(agent):
     registry = Registry("careful")
-    register_admin(writes=True, options={"change_*": {"confirm": True}}, registry=registry)
+    register_admin(site, writes=True, options={"change_*": {"confirm": True}}, registry=registry)
     boss = agent("boss", registry=registry, answers=[True])
     assert "cannot be out" in boss.failure("change_library_book", id=101, state="out")
     assert not boss.questions

@@ -1,39 +1,21 @@
-"""Admins written as other packages and real sites write them. Each check routes its own."""
+"""Admins written as other packages and real sites write them. Each test routes its own."""
 
 import io
-import types
 import zipfile
 
 import pytest
 from django import forms
 from django.contrib import admin, messages
-from django.contrib.auth.models import User
 from django.http import FileResponse, HttpResponse
 from django.template.response import TemplateResponse
 from django.urls import path, reverse
 
-from mcp_tools import Registry
-from mcp_tools.modeladmin import register_admin
 from tests.modeladmin.library import middleware
 from tests.modeladmin.library.admin import BookForm
-from tests.modeladmin.library.models import Author, Book, Copy, Loan, Shelf
+from tests.modeladmin.library.models import Author, Book, Copy, Loan, Patron, Shelf
+from tests.site.desk.models import Member
 
 SECRET = "sesame42"
-
-
-@pytest.fixture
-def serve(agent, settings):
-    def serve(admins, options=None, listing="all", **client_options):
-        site = admin.AdminSite(name="unusual")
-        for model, kind in admins.items():
-            site.register([model], kind)
-        settings.ROOT_URLCONF = urls = types.ModuleType("urls")
-        urls.urlpatterns = [path("unusual/", site.urls)]
-        registry = Registry("unusual", listing=listing)
-        register_admin(site, writes=True, options=options, registry=registry)
-        return agent("boss", registry=registry, **client_options)
-
-    return serve
 
 
 class PinAdmin(admin.ModelAdmin):
@@ -250,11 +232,11 @@ def test_an_export_that_holds_a_secret_is_withheld(serve, action):
         pass
 
     Book.objects.filter(pk=101).update(pin=SECRET)
-    boss = serve({User: Exporting, Book: BookAdmin})
-    for model in ("auth_user", "library_book"):
+    boss = serve({Patron: Exporting, Book: BookAdmin})
+    for model in ("library_patron", "library_book"):
         assert "withheld" in boss.failure(f"{action.__name__}_{model}", ids=[101])
     assert not boss.call_tool(f"{action.__name__}_library_book", ids=[102]).is_error
-    (block,) = boss.call_tool("names_only_auth_user", ids=[101]).content
+    (block,) = boss.call_tool("names_only_library_patron", ids=[101]).content
     assert (block.resource.uri, block.resource.text) == ("file:///names.txt", "boss")
 
 
@@ -274,7 +256,7 @@ def test_a_masked_value_is_no_column_and_no_read_only_field(serve):
             )
 
         def get_readonly_fields(self, request, obj=None):
-            return ["pin"] if request.user.username == "boss" else []
+            return ["pin"] if request.user.email == "boss" else []
 
     class AuthorAdmin(admin.ModelAdmin):
         inlines = [Books]
@@ -312,7 +294,7 @@ def test_a_call_can_wait_for_approval_or_run_in_the_background(serve, agent):
     assert "name: Ensure" in boss.failure("change_library_author", id=101, name="x" * 41)
     call_id = boss.value("change_library_author", id=101, name="Zoe")["call_id"]
     assert Author.objects.get(pk=101).name == "Ann Lee"
-    User.objects.create_superuser("deputy")
+    Member.objects.create(email="deputy", is_staff=True, is_superuser=True)
     agent("deputy", registry=boss.registry).approve(call_id)
     assert boss.finish(call_id).structured_content["name"] == "Zoe"
     listed = boss.finish(boss.value("list_library_author")["call_id"])

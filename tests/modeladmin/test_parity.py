@@ -6,13 +6,12 @@ import pytest
 from django.apps import apps
 from django.contrib.admin.models import LogEntry
 from django.contrib.admin.utils import quote, unquote
-from django.contrib.auth.models import User
 from django.db import connection, transaction
 from django.urls import reverse
 
 from mcp_tools.testing import MCPError
 from tests.modeladmin.browser import Browser
-from tests.modeladmin.checks.conftest import LOAN
+from tests.modeladmin.conftest import LOAN
 
 REMARKS = "library-remark-content_type-object_id"
 # For each site and model: the rows to try, and arguments beside what a person would type for them.
@@ -71,7 +70,7 @@ MODELS = {
         "add": [({"name": "Autumn", "book": 101, "clerk": 102},) * 2],
         "change": [({"book": 103},) * 2],
     },
-    ("admin", "auth_user"): {
+    ("admin", "library_patron"): {
         "ids": [103],
         "add": [
             ({"username": "new", "password1": "long enough", "password2": "long enough"},) * 2,
@@ -94,7 +93,7 @@ WRITES = {  # Where something succeeds, if only an export.
 
 
 def rows_in(model):
-    """By plain SQL, as the ORM would take a quarter of these checks' time."""
+    """By plain SQL, as the ORM would take a quarter of these tests' time."""
     with connection.cursor() as cursor:
         cursor.execute(f"SELECT * FROM {model._meta.db_table}")
         names = [column[0] for column in cursor.description]
@@ -105,7 +104,7 @@ def state():
     """Less what differs from one run to the next: new keys, salts and the time."""
     rows = []
     models = apps.get_app_config("library").get_models(include_auto_created=True)
-    for model in [User, *(each for each in models if not each._meta.proxy)]:
+    for model in (each for each in models if not each._meta.proxy):
         for row in rows_in(model):
             varying = ("id", "last_login", "date_joined", "password", "book_id", "object_id")
             is_old = row.get("id") in (*range(101, 107), LOAN, LOAN.hex)

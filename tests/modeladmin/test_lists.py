@@ -2,7 +2,7 @@ import datetime
 
 import pytest
 
-from tests.modeladmin.checks.conftest import MOMENT
+from tests.modeladmin.conftest import MOMENT
 from tests.modeladmin.library.models import Book
 
 
@@ -15,6 +15,7 @@ def test_columns_are_plain_values(boss):
         "price": "4.00",
         "is_new": True,
         "badge": "A <i>&amp;",
+        "pin": "********",
     }
 
 
@@ -72,7 +73,7 @@ def test_what_the_admin_would_ignore_is_an_error(boss, arguments, problem):
 
 def test_a_list_without_search_or_with_an_idle_filter_refuses_them(boss):
     assert "no search" in boss.failure("list_library_shelf", search="Barn")
-    assert "does not offer" in boss.failure("list_auth_user", groups=1)
+    assert "does not offer" in boss.failure("list_library_patron", groups=1)
 
 
 def test_the_schema_names_the_filters_but_no_rows(boss):

@@ -2,9 +2,7 @@ import json
 
 import pytest
 from django.contrib import admin
-from django.contrib.auth.models import User
 from django.contrib.sessions.models import Session
-from rest_framework.authtoken.models import Token
 
 import mcp_tools
 from mcp_tools import Registry
@@ -13,12 +11,14 @@ from mcp_tools.modeladmin import register_admin
 from mcp_tools.models import ToolCall
 from mcp_tools.testing import MCPError
 from tests.modeladmin.library import middleware
-from tests.modeladmin.library.models import Author, Book, Key
+from tests.modeladmin.library.admin import site
+from tests.modeladmin.library.models import Author, Book, Key, Patron
+from tests.site.desk.models import Member
 
 
-def registered(*args, **options):
+def registered(site=site, **options):
     registry = Registry("other")
-    register_admin(*args, registry=registry, **options)
+    register_admin(site, registry=registry, **options)
     return registry
 
 
@@ -35,7 +35,7 @@ def test_writes_start_off_and_deletes_are_destructive(agent):
 
 def test_the_tools_page_puts_each_tool_under_its_models_app(client, registry, monkeypatch):
     monkeypatch.setattr(mcp_tools.registry, "tools", registry.tools)
-    client.force_login(User.objects.get(username="boss"))
+    client.force_login(Member.objects.get(email="boss"))
     page = client.get("/admin/mcp_tools/toolsetting/", {"app": "Library"})
     assert "?app=Authentication+and+Authorization" in page.text and "admin:library" not in page.text
     names = {row.name for row in page.context["cl"].queryset}
@@ -59,7 +59,7 @@ def test_each_user_is_listed_only_their_own_tools(agent):
 
 
 def test_the_sites_middleware_can_refuse(agent):
-    User.objects.filter(username="boss").update(last_name="closed")
+    Member.objects.filter(email="boss").update(team="closed")
     assert agent("boss").tools() == {}
     with pytest.raises(MCPError):
         agent("boss").call_tool("list_library_book")
@@ -91,22 +91,22 @@ def test_what_cannot_be_driven_is_left_out_with_a_reason():
 
 def test_credentials_have_no_tools(registry):
     models = {name.rpartition("_")[2] for name in registry.tools}
-    assert models == {"author", "book", "group", "loan", "newbook", "shelf", "user"}
+    assert models == {"author", "book", "group", "loan", "newbook", "patron", "shelf"}
 
 
 def test_no_hash_or_key_is_returned(boss):
-    reader = User.objects.get(username="reader")
-    key = Token.objects.create(user=reader).key
+    reader = Patron.objects.get(username="reader")
+    key = Key.objects.create(user=reader).key
     Book.objects.update(pin="97531")
     said = json.dumps(
         [
-            boss.value("list_auth_user"),
-            boss.value("view_auth_user", id=reader.pk),
-            boss.value("change_auth_user", id=reader.pk, first_name="Rita"),
-            boss.value("view_desk_auth_user", id=reader.pk),
+            boss.value("list_library_patron"),
+            boss.value("view_library_patron", id=reader.pk),
+            boss.value("change_library_patron", id=reader.pk, first_name="Rita"),
+            boss.value("view_desk_library_patron", id=reader.pk),
             boss.value("view_library_book", id=101),
-            boss.failure("issue_keys_auth_user", ids=[reader.pk]),
-            boss.value("delete_auth_user", id=reader.pk),
+            boss.failure("issue_keys_library_patron", ids=[reader.pk]),
+            boss.value("delete_library_patron", id=reader.pk),
         ]
     )
     assert "Rita" in said and "closed to agents" in said
@@ -114,15 +114,17 @@ def test_no_hash_or_key_is_returned(boss):
 
 
 def test_no_credential_is_made_by_an_inline_or_an_action(boss):
-    assert "Unknown argument" in boss.failure("change_auth_user", id=103, auth_token=[{"key": "k"}])
-    boss.failure("issue_keys_auth_user", ids=[103])
-    assert not Token.objects.exists() and not Session.objects.exists()
+    assert "Unknown argument" in boss.failure(
+        "change_library_patron", id=103, auth_token=[{"key": "k"}]
+    )
+    boss.failure("issue_keys_library_patron", ids=[103])
+    assert not Key.objects.exists() and not Session.objects.exists()
 
 
 def test_a_change_keeps_the_password(boss):
-    for name in ("change_auth_user", "change_desk_auth_user"):
+    for name in ("change_library_patron", "change_desk_library_patron"):
         boss.value(name, id=103, username=name)
-        assert User.objects.get(username=name).check_password("reader")
+        assert Patron.objects.get(username=name).check_password("reader")
 
 
 def test_a_masked_argument_is_masked_in_the_audit_log(boss):
@@ -138,7 +140,7 @@ def test_choices_from_the_database_are_not_published(boss):
 
 def test_an_earlier_call_keeps_its_options():
     registry = registered(models=[Book], writes=True)
-    register_admin(registry=registry)
+    register_admin(site, registry=registry)
     enabled = [registry.tools[f"add_library_{model}"].enabled for model in ("book", "shelf")]
     assert (enabled, registry.left_out) == ([True, False], {})
 
