@@ -1,10 +1,10 @@
 """<action>_<model>: tick some rows of the list, and run one of its actions."""
 
+import dis
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import chain
 from typing import Any
 
 from django.contrib.admin import ModelAdmin
@@ -25,15 +25,20 @@ from mcp_tools.declarations.problems import refuse, unknown_argument
 from mcp_tools.declarations.results import data_result, text_result
 from mcp_tools.exceptions import ToolError
 from mcp_tools.files.results import MAX_SIZE, ReturnedFile, chunks_of
-from mcp_tools.modeladmin.action_functions import returns_nothing
 from mcp_tools.modeladmin.base import AdminTool, tidied
 from mcp_tools.modeladmin.deleting import deletion_result, doomed_on, remaining_of
-from mcp_tools.modeladmin.describing import Fields, Outline, editable
+from mcp_tools.modeladmin.describing import (
+    Fields,
+    Outline,
+    editable,
+    superuser_request,
+    without_queries,
+)
 from mcp_tools.modeladmin.intermediate import NEEDS_BROWSER, Step, WatchedData, fill_form
 from mcp_tools.modeladmin.lists import ListTool
 from mcp_tools.modeladmin.pages import Page, open_page, post
-from mcp_tools.modeladmin.rights import Rights
-from mcp_tools.modeladmin.secrets import MIN_SECRET_LENGTH, refuse_secrets_in, secrets_out_of_reach
+from mcp_tools.modeladmin.permissions import Permissions
+from mcp_tools.modeladmin.secrets import refuse_secrets_in, secrets_in, secrets_out_of_reach
 from mcp_tools.protocol import JSON
 
 MAX_STEPS = 5
@@ -86,8 +91,8 @@ class ActionTool(AdminTool):
             schema["additionalProperties"] = True
         return schema
 
-    def is_allowed(self, rights: Rights) -> bool:
-        return rights.has_action(self.admin, self._name)
+    def is_allowed(self, permissions: Permissions) -> bool:
+        return permissions.has_action(self.admin, self._name)
 
     def prepare(self, arguments: JSON, context: Context) -> Callable[[], JSON]:
         own = {name: arguments[name] for name in arguments.keys() & self._own_arguments.keys()}
@@ -112,7 +117,7 @@ class ActionTool(AdminTool):
     def _may_show_a_page(self) -> bool:
         """Where it cannot, an unknown argument is refused before the action has run."""
         is_stock = type(self.admin).response_action is ModelAdmin.response_action
-        return not self._deletes and not (is_stock and returns_nothing(self._function))
+        return not self._deletes and not (is_stock and _returns_nothing(self._function))
 
     def _keys(self, ids: Any) -> list[Any]:
         if not isinstance(ids, list) or not ids:
@@ -199,7 +204,7 @@ class ActionTool(AdminTool):
         return self._result(selection, step, context, page)
 
     def _result(self, selection: _Selection, step: Step, context: Context, page: Page) -> JSON:
-        said, secrets = page.report(), self._secrets_of(selection.keys)
+        said, secrets = page.report(), secrets_in(self.stored_rows.filter(pk__in=selection.keys))
         refuse_secrets_in("\n".join(said).encode(), secrets)
         if _is_download(response := page.response):
             if secrets:
@@ -211,15 +216,6 @@ class ActionTool(AdminTool):
             remaining = remaining_of(self.stored_rows, selection.keys)
             return deletion_result({"messages": said, **step.doomed}, remaining, [])
         return data_result({"messages": said})
-
-    def _secrets_of(self, keys: list[str]) -> set[str]:
-        """The values of these rows' secret columns. An export often includes every column."""
-        names = [each.name for each in self.opts.concrete_fields]
-        names = [name for name in names if self.outline.is_secret(name)]
-        if not names:
-            return set()
-        values = chain.from_iterable(self.stored_rows.filter(pk__in=keys).values_list(*names))
-        return {each for each in values if isinstance(each, str) and len(each) >= MIN_SECRET_LENGTH}
 
 
 def _extra_fields(fields: Fields) -> Fields:
@@ -253,3 +249,41 @@ def _is_result_page(page: Page) -> bool:
     if hasattr(match.func, "model_admin") and name.endswith(("_changelist", "_change")):
         return True
     return "admin" in match.app_names and name == "index"
+
+
+def actions_of(admin: Any) -> dict[str, tuple[Any, Any]]:
+    """Each action's function and description, by name, whoever may use it."""
+    if admin.actions is None:
+        return {}
+    declared = [*(name for name, _ in admin.admin_site.actions), *admin.actions]
+    actions = [admin.get_action(each) for each in declared]
+    if type(admin).get_actions is not ModelAdmin.get_actions:  # It may add some.
+        actions += (without_queries(lambda: admin.get_actions(superuser_request())) or {}).values()
+    found = {}
+    for action in filter(None, actions):
+        if isinstance(action, tuple | list):  # Before Django 6.1.
+            function, name, label = action
+        else:
+            function, name, label = action.func, action.name, action.plural_description
+        found[name] = (function, label)
+    return found
+
+
+def _returns_nothing(function: Any) -> bool:
+    """Whether its bytecode plainly returns None on every path, so that it shows no page."""
+    if not hasattr(function, "__code__"):
+        return False
+    previous = None
+    for instruction in dis.get_instructions(function.__code__):
+        if instruction.opname.startswith("RETURN_") and not _gives_none(instruction, previous):
+            return False
+        previous = instruction
+    return True
+
+
+def _gives_none(instruction: dis.Instruction, previous: dis.Instruction | None) -> bool:
+    if instruction.opname == "RETURN_CONST":
+        return instruction.argval is None
+    if previous is None or instruction.is_jump_target:  # Another path may bring another value.
+        return False
+    return previous.opname.endswith("_CONST") and previous.argval is None

@@ -21,7 +21,7 @@ from mcp_tools.declarations.schemas import published_input
 from mcp_tools.declarations.selection import selectable
 from mcp_tools.modeladmin.describing import Outline
 from mcp_tools.modeladmin.pages import url_of
-from mcp_tools.modeladmin.rights import Rights
+from mcp_tools.modeladmin.permissions import Permissions
 from mcp_tools.models import sqlite
 from mcp_tools.protocol import JSON
 
@@ -52,11 +52,15 @@ class AdminTool(ABC):
     def describe_arguments(self) -> JSON: ...
 
     @abstractmethod
-    def is_allowed(self, rights: Rights) -> bool: ...
+    def is_allowed(self, permissions: Permissions) -> bool: ...
 
     @abstractmethod
     def prepare(self, arguments: JSON, context: Context) -> Callable[[], JSON]:
         """Check all that can be checked without writing, and return a function that runs it."""
+
+    @property
+    def model(self) -> Any:
+        return self.admin.model
 
     @property
     def location(self) -> str:
@@ -83,7 +87,7 @@ class AdminTool(ABC):
 
         def run() -> JSON:
             # The call's own transaction may not cover this model's database.
-            alias = router.db_for_write(self.admin.model)
+            alias = router.db_for_write(self.model)
             is_covered = self.hints.get("readOnlyHint") or connections[alias].in_atomic_block
             with nullcontext() if is_covered else sqlite.atomic(alias, lambda: context.cancelled):
                 return work()
@@ -103,7 +107,7 @@ class AdminTool(ABC):
     @property
     def stored_rows(self) -> "QuerySet[Any]":
         """All of them, whatever the admin or the model's manager hides."""
-        return QuerySet(self.admin.model, using=router.db_for_write(self.admin.model))
+        return QuerySet(self.model, using=router.db_for_write(self.model))
 
     @property
     def id_schema(self) -> JSON:

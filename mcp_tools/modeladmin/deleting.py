@@ -15,11 +15,11 @@ from mcp_tools.declarations.django_forms.markup import text_of
 from mcp_tools.declarations.hints import Hint
 from mcp_tools.exceptions import ToolError
 from mcp_tools.modeladmin.base import AdminTool, result_of
-from mcp_tools.modeladmin.cells import plain
 from mcp_tools.modeladmin.pages import Page, get, open_page, post
-from mcp_tools.modeladmin.rights import Rights
-from mcp_tools.modeladmin.secrets import secret_models
+from mcp_tools.modeladmin.permissions import Permissions
+from mcp_tools.modeladmin.records import plain
 from mcp_tools.protocol import JSON
+from mcp_tools.secrets.policy import secret_models
 
 MAX_NAMED = 100
 
@@ -35,8 +35,8 @@ class DeleteTool(AdminTool):
     def describe_arguments(self) -> JSON:
         return self.id_schema
 
-    def is_allowed(self, rights: Rights) -> bool:
-        return rights.for_some_row(self.admin, "delete")
+    def is_allowed(self, permissions: Permissions) -> bool:
+        return permissions.for_some_row(self.admin, "delete")
 
     def prepare(self, arguments: JSON, context: Context) -> Callable[[], JSON]:
         key = self.id_in(arguments)

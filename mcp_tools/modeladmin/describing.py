@@ -6,36 +6,35 @@ No stored user is involved, so an admin's methods may fail here. Each then has a
 import copy
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import cache, cached_property, partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from django import forms
 from django.contrib.admin.utils import flatten_fieldsets
-from django.db import router, transaction
+from django.contrib.auth import get_user_model
+from django.db import connections, router, transaction
+from django.http import HttpRequest
+from django.utils.functional import SimpleLazyObject
 
 from mcp_tools.declarations.django_forms.schemas import is_editable, with_model_limits
-from mcp_tools.modeladmin.secrets import (
-    fields_along,
-    is_secret_field,
-    is_secret_model,
-    is_secret_path,
-    leads_to_secret,
-)
-from mcp_tools.modeladmin.stand_ins import refusing_queries, stand_in_request, without_queries
+from mcp_tools.modeladmin.secrets import leads_to_secret
+from mcp_tools.secrets.policy import is_secret_model
 
 T = TypeVar("T")
 Fields = dict[str, forms.Field]
 
 logger = logging.getLogger("mcp_tools")
 
+_PROBED_BY_THE_ORM = ("resolve_expression", "as_sql", "filterable", "get_source_expressions")
+
 
 class Outline:
-    """One ModelAdmin's fields, inlines and secret columns. Each is worked out on first use."""
+    """One ModelAdmin's fields and inlines. Each is worked out on first use."""
 
     def __init__(self, admin: Any) -> None:
         self.admin = admin
-        self._inline_secrets: dict[Any, set[str]] = {}
 
     @cached_property
     def add_fields(self) -> Fields:
@@ -43,28 +42,7 @@ class Outline:
 
     @cached_property
     def change_fields(self) -> Fields:
-        return editable(self._change_form)
-
-    @cached_property
-    def secret_names(self) -> set[str]:
-        """They stay secret in lists too, and for a user whose page has them as plain text."""
-        return _secret_names(self.admin, self._change_form, self._fields(self.admin, [None]))
-
-    def secret_names_of(self, inline: Any) -> set[str]:
-        key = (type(inline), inline.model)  # The admin makes an inline anew for each request.
-        if key not in self._inline_secrets:
-            self._inline_secrets[key] = _secret_names(inline, self._fields(inline, self._rows))
-        return self._inline_secrets[key]
-
-    def is_secret(self, name: Any) -> bool:
-        """Whether a column is secret, here or in the admin of the model that it leads to."""
-        if name in self.secret_names or is_secret_path(self.admin.model, name):
-            return True
-        path, site = fields_along(self.admin.model, name), self.admin.admin_site
-        if len(path) < 2 or not site.is_registered(path[-1].model):
-            return False
-        other = _related_outline(site.get_model_admin(path[-1].model))
-        return path[-1].name in other.secret_names
+        return editable(self._fields(self.admin, self._rows))
 
     def inlines(self, *, is_new: bool, parent: Any = None) -> dict[str, tuple[Any, Fields]]:
         """Each inline and its fields, by its formset's prefix. `parent` has nested inlines."""
@@ -85,11 +63,7 @@ class Outline:
 
     def ask(self, method: str, fallback: T) -> T:
         """What one of the admin's get_...(request) methods gives."""
-        return self._first([lambda: getattr(self.admin, method)(stand_in_request())]) or fallback
-
-    @cached_property
-    def _change_form(self) -> Fields:
-        return self._fields(self.admin, self._rows)
+        return self._first([lambda: getattr(self.admin, method)(superuser_request())]) or fallback
 
     @property
     def _rows(self) -> list[Any]:
@@ -118,9 +92,6 @@ class Outline:
         return None
 
 
-_related_outline = cache(Outline)
-
-
 def editable(fields: Fields) -> Fields:
     return {
         name: field
@@ -129,21 +100,12 @@ def editable(fields: Fields) -> Fields:
     }
 
 
-def _secret_names(admin: Any, *field_sets: Fields) -> set[str]:
-    # A field that is read-only is in none of the sets, but its form still declares it.
-    widgets = getattr(getattr(admin.form, "_meta", None), "widgets", None) or {}
-    names = {name for name in widgets if getattr(widgets[name], "input_type", "") == "password"}
-    for fields in (*field_sets, admin.form.declared_fields):
-        names |= {name for name, field in fields.items() if is_secret_field(field)}
-    return names
-
-
 def _formsets(admin: Any, row: Any) -> list[Any]:
-    return list(admin.get_formsets_with_inlines(stand_in_request(), row))
+    return list(admin.get_formsets_with_inlines(superuser_request(), row))
 
 
 def _fixed_fields(admin: Any, row: Any) -> Fields:
-    with refusing_queries():
+    with _refusing_queries():
         return _form_fields(admin, row)
 
 
@@ -158,7 +120,7 @@ def _live_fields(admin: Any, row: Any) -> Fields:
 
 
 def _form_fields(admin: Any, row: Any) -> Fields:
-    request = stand_in_request()
+    request = superuser_request()
     names = flatten_fieldsets(admin.get_fieldsets(request, row))
     if hasattr(admin, "get_formset"):
         form = admin.get_formset(request, row).form
@@ -175,3 +137,57 @@ def _declared_fields(admin: Any) -> Fields:
     fields = forms.fields_for_model(admin.model) | admin.form.declared_fields
     offered = fields.keys() - left_out
     return {name: fields[name] for name in names or fields if name in offered}
+
+
+def superuser_request() -> Any:
+    """A superuser's request. Whatever middleware would have put on it, or on the user, is None."""
+    request = _Request()
+    request.method = "GET"
+    request.user = _User(_superuser)  # type: ignore[assignment]
+    return request
+
+
+def without_queries(work: Callable[[], T]) -> T | None:
+    """None if it needs the database, or fails for want of a real user."""
+    try:
+        with _refusing_queries():
+            return work()
+    except Exception:
+        return None
+
+
+class _Request(HttpRequest):
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return {} if name == "session" else None
+
+
+class _User(SimpleLazyObject):  # type: ignore[type-arg]
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name in _PROBED_BY_THE_ORM:
+                raise
+            return None
+
+
+def _superuser() -> Any:
+    user: Any = get_user_model()()
+    if user.pk is None:  # A queryset refuses to filter by a user with no key.
+        user.pk = 0
+    vars(user).update(is_active=True, is_staff=True, is_superuser=True)
+    user.has_perm = user.has_perms = user.has_module_perms = lambda *args, **kwargs: True
+    return user
+
+
+@contextmanager
+def _refusing_queries() -> Iterator[None]:
+    def refuse(*args: Any) -> None:
+        raise RuntimeError("No query is made to describe this.")
+
+    with ExitStack() as stack:
+        for connection in connections.all():
+            stack.enter_context(connection.execute_wrapper(refuse))
+        yield

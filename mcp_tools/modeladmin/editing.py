@@ -1,28 +1,28 @@
 """add_<model> and change_<model>: open the page, fill it in, and save it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from django.contrib import messages
 from django.contrib.admin import ModelAdmin
-from django.core.exceptions import PermissionDenied
+from django.core.exceptions import NON_FIELD_ERRORS, ObjectDoesNotExist, PermissionDenied
 from django.db import connections
 from django.http import Http404
 
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.django_forms.markup import text_of
 from mcp_tools.declarations.django_forms.schemas import form_schema
+from mcp_tools.declarations.django_forms.submissions import errors_of
 from mcp_tools.declarations.hints import Hint
 from mcp_tools.declarations.problems import refuse
 from mcp_tools.exceptions import ToolError
 from mcp_tools.modeladmin.base import AdminTool, result_of
-from mcp_tools.modeladmin.cells import plain
 from mcp_tools.modeladmin.filling import FilledPage, row_schemas
-from mcp_tools.modeladmin.form_errors import errors_on, foreseen_errors
 from mcp_tools.modeladmin.pages import Page, get, open_page, post
-from mcp_tools.modeladmin.records import ViewTool, form_on
-from mcp_tools.modeladmin.rights import Rights
+from mcp_tools.modeladmin.permissions import Permissions
+from mcp_tools.modeladmin.records import ViewTool, form_on, inlines_on, names_on, nested_in, plain
 from mcp_tools.modeladmin.saving import Saves
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import described
@@ -64,7 +64,7 @@ class _FormTool(AdminTool):
         if self.page == "change" and not page.context.get("has_change_permission", True):
             raise PermissionDenied(f"You may not change this {self.opts.verbose_name}.")
         filled = FilledPage(page, arguments)
-        if problems := foreseen_errors(page, filled):
+        if problems := _foreseen_errors(page, filled):
             raise refuse(problems)
         return filled
 
@@ -72,7 +72,7 @@ class _FormTool(AdminTool):
         saves = Saves(self.admin.model, filled.kept, filled.unoffered)
 
         def read(page: Page) -> list[str]:
-            if problems := errors_on(page, filled):
+            if problems := _errors_on(page, filled):
                 raise refuse(problems + page.said(messages.ERROR))
             page.check()
             if saves.key is None:
@@ -119,8 +119,8 @@ class AddTool(_FormTool):
         properties |= self._inline_schemas(is_new=True)
         return schema
 
-    def is_allowed(self, rights: Rights) -> bool:
-        return bool(self.admin.has_add_permission(rights.request))
+    def is_allowed(self, permissions: Permissions) -> bool:
+        return bool(self.admin.has_add_permission(permissions.request))
 
     def prepare(self, arguments: JSON, context: Context) -> Callable[[], JSON]:
         return self._prepare(arguments, context)
@@ -144,8 +144,8 @@ class ChangeTool(_FormTool):
         schema["properties"] |= self._inline_schemas(is_new=False)
         return schema
 
-    def is_allowed(self, rights: Rights) -> bool:
-        return rights.for_some_row(self.admin, "change")
+    def is_allowed(self, permissions: Permissions) -> bool:
+        return permissions.for_some_row(self.admin, "change")
 
     def prepare(self, arguments: JSON, context: Context) -> Callable[[], JSON]:
         key = self.id_in({"id": arguments.get("id")})
@@ -159,3 +159,70 @@ class ChangeTool(_FormTool):
         connection = connections[rows.db]
         if connection.in_atomic_block and connection.features.has_select_for_update:
             list(rows.select_for_update().values_list("pk"))
+
+
+def _foreseen_errors(page: Page, filled: FilledPage) -> list[str]:
+    """So that nobody is asked to confirm or approve what the forms will refuse."""
+    admin_form, submission = form_on(page), filled.submission
+    blank = admin_form.form
+    try:
+        form = type(blank)(submission.data, submission.files, instance=blank.instance)
+    except (KeyError, TypeError):  # The admin gives it more than that, so only saving can tell.
+        return []
+    if not _is_conclusive(form, admin_form):
+        return []
+    problems = _form_errors(form, filled)
+    for inline in inlines_on(page).values():
+        # The site's code may count on what the view does to the row first, such as in save_form().
+        with suppress(AttributeError, KeyError, ObjectDoesNotExist, TypeError, ValueError):
+            problems += _foreseen_in(inline, form.instance, page, filled)
+    return problems
+
+
+def _errors_on(page: Page, filled: FilledPage) -> list[str]:
+    """Those of the page that came back from saving."""
+    if "adminform" not in page.context or page.redirect:
+        return []
+    problems = _form_errors(page.context["adminform"].form, filled)
+    for formset in _formsets_in(inlines_on(page)):
+        problems += _formset_errors(formset, formset.forms, filled)
+    # The admin lists them all, also for forms that are nowhere else in the context.
+    return problems or [text_of(each) for each in page.context.get("errors", ())]
+
+
+def _foreseen_in(inline: Any, parent: Any, page: Page, filled: FilledPage) -> list[str]:
+    prefix, submission = inline.formset.prefix, filled.submission
+    if prefix not in filled.changed_inlines:
+        return []
+    keywords = inline.model_admin.get_formset_kwargs(page.request, parent, inline.opts, prefix)
+    keywords |= {"data": submission.data, "files": submission.files}
+    formset = type(inline.formset)(**keywords)
+    # The admin does not check the rows that the user may only view.
+    forms = formset.forms if inline.has_change_permission else formset.extra_forms
+    forms = [form for form in forms if not formset.data.get(form.add_prefix("DELETE"))]
+    if not all(_is_conclusive(form, inline) for form in forms):
+        return []
+    return _formset_errors(formset, forms, filled)
+
+
+def _is_conclusive(form: Any, layout: Any) -> bool:
+    """A view may fill in, once posted, the fields that its page does not show."""
+    shown = [name for name in names_on(layout) if name in form.fields and not form[name].is_hidden]
+    return bool(form.errors.keys() <= {*shown, NON_FIELD_ERRORS})
+
+
+def _formsets_in(inlines: dict[str, Any]) -> Iterator[Any]:
+    for inline in inlines.values():
+        yield inline.formset
+        for row in inline:
+            yield from _formsets_in(nested_in(row))
+
+
+def _formset_errors(formset: Any, forms: list[Any], filled: FilledPage) -> list[str]:
+    problems = [f"{formset.prefix}: {text_of(each)}" for each in formset.non_form_errors()]
+    return problems + [problem for form in forms for problem in _form_errors(form, filled)]
+
+
+def _form_errors(form: Any, filled: FilledPage) -> list[str]:
+    path, given = filled.sent.get(form.prefix, (f"{form.prefix}.", {}))
+    return list(errors_of(form, given, path))

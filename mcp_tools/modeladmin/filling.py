@@ -17,8 +17,9 @@ from mcp_tools.modeladmin.describing import editable
 from mcp_tools.modeladmin.pages import Page
 from mcp_tools.modeladmin.records import form_on, inlines_on, names_on, nested_in
 from mcp_tools.modeladmin.saving import Kept, Unoffered
-from mcp_tools.modeladmin.secrets import is_hash, is_secret_model
+from mcp_tools.modeladmin.secrets import is_hash
 from mcp_tools.protocol import JSON
+from mcp_tools.secrets.policy import is_secret_model
 
 _ROWS: JSON = {"type": "array", "items": {"type": "object"}}
 

@@ -22,11 +22,10 @@ from mcp_tools.declarations.django_forms.schemas import MAX_CHOICES
 from mcp_tools.declarations.problems import FORMS
 from mcp_tools.declarations.scalars import Misfit
 from mcp_tools.declarations.schemas import describe_choices
-from mcp_tools.modeladmin.describing import Outline
-from mcp_tools.modeladmin.secrets import is_secret_path
-from mcp_tools.modeladmin.stand_ins import stand_in_request, without_queries
+from mcp_tools.modeladmin.describing import Outline, superuser_request, without_queries
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import described
+from mcp_tools.secrets.policy import is_secret_path
 
 Query = dict[str, str]
 
@@ -43,7 +42,7 @@ class Filter:
 def filters_on(changelist: Any) -> Iterator[Filter]:
     """Those that one user's list has."""
     for spec in changelist.filter_specs:
-        if not is_secret_path(changelist.model, getattr(spec, "field_path", None)):
+        if not is_secret_path(changelist.model, _path_of(spec)):
             yield from _filters(spec, changelist)
     yield from _hierarchy(changelist.model, changelist.date_hierarchy)
 
@@ -53,7 +52,9 @@ def described_filters(outline: Outline) -> Iterator[Filter]:
     model_admin, model = outline.admin, outline.admin.model
     for entry in outline.ask("get_list_filter", model_admin.list_filter):
         if callable(entry):
-            spec = without_queries(partial(entry, stand_in_request(), {}, model, model_admin))
+            if is_secret_path(model, _path_of(entry)):
+                continue
+            spec = without_queries(partial(entry, superuser_request(), {}, model, model_admin))
             if spec is not None:
                 yield from _filters(spec)
             elif name := getattr(entry, "parameter_name", None):
@@ -68,7 +69,7 @@ def described_filters(outline: Outline) -> Iterator[Filter]:
             continue
         field = get_fields_from_path(model, path)[-1]
         spec = without_queries(
-            partial(kind, field, stand_in_request(), {}, model, model_admin, field_path=path)
+            partial(kind, field, superuser_request(), {}, model, model_admin, field_path=path)
         )
         if spec is not None:
             yield from _filters(spec)
@@ -77,6 +78,10 @@ def described_filters(outline: Outline) -> Iterator[Filter]:
         else:
             yield _typed_in(path, path)
     yield from _hierarchy(model, model_admin.date_hierarchy)
+
+
+def _path_of(spec: Any) -> Any:
+    return getattr(spec, "field_path", None) or getattr(spec, "parameter_name", None)
 
 
 def _filters(spec: Any, changelist: Any = None) -> Iterator[Filter]:

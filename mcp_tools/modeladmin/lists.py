@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlencode
 
 from django.contrib.admin.views.main import ERROR_FLAG, ORDER_VAR, PAGE_VAR, SEARCH_VAR, ChangeList
+from django.db.models import F, Q
 from django.http import QueryDict
 
 from mcp_tools.declarations.context import Context
@@ -15,11 +16,12 @@ from mcp_tools.declarations.problems import refuse
 from mcp_tools.declarations.scalars import Misfit
 from mcp_tools.exceptions import ToolError
 from mcp_tools.modeladmin.base import AdminTool, result_of, tidied
-from mcp_tools.modeladmin.cells import cell, key_for, plain
 from mcp_tools.modeladmin.filters import Filter, Query, described_filters, filters_on
-from mcp_tools.modeladmin.pages import Page, get, open_page
-from mcp_tools.modeladmin.rights import Rights
+from mcp_tools.modeladmin.pages import Page, adjusting, get, open_page
+from mcp_tools.modeladmin.permissions import Permissions
+from mcp_tools.modeladmin.records import cell, key_for, plain
 from mcp_tools.protocol import JSON
+from mcp_tools.secrets.policy import is_secret_path
 
 T = TypeVar("T")
 
@@ -50,7 +52,7 @@ class ListTool(AdminTool):
 
     def describe_arguments(self) -> JSON:
         properties = {}
-        if fields := self.outline.ask("get_search_fields", self.admin.search_fields):
+        if fields := self._public(self.outline.ask("get_search_fields", self.admin.search_fields)):
             names = ", ".join(str(name).lstrip("^=@") for name in fields)
             properties["search"] = {"type": "string", "description": f"Words to find in: {names}."}
         lister = object.__new__(ChangeList)  # Its constructor would run the list's queries.
@@ -64,12 +66,16 @@ class ListTool(AdminTool):
         filters = _by_name(described_filters(self.outline))
         return {"type": "object", "properties": properties | _schemas(filters)}
 
-    def is_allowed(self, rights: Rights) -> bool:
-        return rights.may_list(self.admin)
+    def is_allowed(self, permissions: Permissions) -> bool:
+        return permissions.may_list(self.admin)
 
     def prepare(self, arguments: JSON, context: Context) -> Callable[[], JSON]:
         query = self.query_for(arguments, context)
         return lambda: self.open(query, context, partial(self._result, arguments))
+
+    def rows_reached(self, context: Context, condition: Q) -> list[Any]:
+        """Those of the caller's list that meet the condition, for another tool's relation."""
+        return self.open({}, context, lambda _, shown: list(shown.queryset.filter(condition)))
 
     def query_for(self, arguments: JSON, context: Context) -> Query:
         """Raises InvalidArguments. Only the user's own list can say what it takes."""
@@ -90,11 +96,17 @@ class ListTool(AdminTool):
 
         text = urlencode(query)
         for _ in range(MAX_REDIRECTS + 1):
-            outcome = open_page(context, get(self.url(), text), follow)
+            with adjusting(self.admin, get_search_fields=self._public):
+                outcome = open_page(context, get(self.url(), text), follow)
             if not isinstance(outcome, _Redirect):
                 return outcome
             text = outcome.query
         raise ToolError("The admin's list keeps redirecting, so this needs a browser.")
+
+    def _public(self, search_fields: Any) -> list[Any]:
+        """Searching a secret would give it away, one character at a time."""
+        model = self.admin.model
+        return [name for name in search_fields or () if not is_secret_path(model, str(name))]
 
     def _translate(self, arguments: JSON, page: Page, changelist: Any) -> Query:
         filters = _by_name(filters_on(changelist))
@@ -137,10 +149,12 @@ class ListTool(AdminTool):
         allowed, found = changelist.sortable_by, {}
         for key, (place, name) in self._columns(changelist).items():
             try:
-                if (allowed is None or name in allowed) and changelist.get_ordering_field(name):
-                    found[key] = place
+                order = (allowed is None or name in allowed) and changelist.get_ordering_field(name)
             except AttributeError:  # An annotation, which only the rows have.
                 continue
+            paths = [key, *_paths_in(order)]
+            if order and not any(is_secret_path(self.admin.model, path) for path in paths):
+                found[key] = place
         return found
 
     def _columns(self, changelist: Any) -> dict[str, tuple[int, Any]]:
@@ -150,7 +164,6 @@ class ListTool(AdminTool):
         return {
             key_for(name, position): (place, name)
             for position, (place, name) in enumerate(columns, 1)
-            if not self.outline.is_secret(name)
         }
 
     def _result(self, arguments: JSON, page: Page, changelist: Any) -> JSON:
@@ -166,6 +179,14 @@ class ListTool(AdminTool):
         following = {**arguments, "page": number + 1} if has_next else None
         data = {"count": changelist.result_count, "next": following, "results": rows}
         return result_of(data, page.said())
+
+
+def _paths_in(order: Any) -> list[str]:
+    """Those of the fields that a column is ordered by, which may be an expression."""
+    if isinstance(order, str | F):
+        return [getattr(order, "name", str(order))]
+    parts = order.flatten() if hasattr(order, "flatten") else ()
+    return [part.name for part in parts if isinstance(part, F)]
 
 
 def _by_name(filters: Iterable[Filter]) -> dict[str, Filter]:

@@ -3,8 +3,9 @@
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial, wraps
 from typing import Any, TypeVar
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
@@ -12,6 +13,7 @@ from django.contrib.messages import ERROR, INFO, WARNING
 from django.contrib.messages.storage.base import BaseStorage
 from django.core.exceptions import SuspiciousOperation
 from django.http import QueryDict
+from django.template.backends.django import Template
 from django.template.response import SimpleTemplateResponse
 from django.urls import reverse
 from django.utils import translation
@@ -21,11 +23,14 @@ from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.django_forms.markup import text_of
 from mcp_tools.exceptions import ToolError
 from mcp_tools.files.results import error_text
-from mcp_tools.modeladmin.rendering import rendered_contexts
 from mcp_tools.site.passes import SitePass, describe
 from mcp_tools.site.requests import SiteRequest, Target
 
 T = TypeVar("T")
+Adjuster = Callable[[Any], Any]
+
+_contexts: ContextVar[list[dict[str, Any]] | None] = ContextVar("contexts", default=None)
+_adjusters: ContextVar[dict[str, Adjuster] | None] = ContextVar("adjusters", default=None)
 
 
 @dataclass
@@ -107,7 +112,7 @@ def open_page(
     def work(site_pass: SitePass[T]) -> T:
         request = site_pass.request
         with during(request), _own_messages(request) as said:
-            with rendered_contexts() as contexts:
+            with _rendered_contexts() as contexts:
                 response = site_pass.view()
             if isinstance(response, SimpleTemplateResponse):
                 contexts.append(response.context_data or {})
@@ -127,6 +132,35 @@ def inside_site(context: Context, target: Target, work: Callable[[SitePass[T]], 
     request = SiteRequest(context.request, target)
     request.sign_in(context.user, context.auth)
     return SitePass(request, work).run()
+
+
+@contextmanager
+def adjusting(admin: Any, **adjusters: Adjuster) -> Iterator[None]:
+    """In here, what each named method of the admin returns is passed through a function."""
+    hook_into(admin, *adjusters)
+    token = _adjusters.set(adjusters)
+    try:
+        yield
+    finally:
+        _adjusters.reset(token)
+
+
+def hook_into(admin: Any, *names: str) -> None:
+    """On this one object, and not its class. Outside adjusting(), a hook only calls the method."""
+
+    def hook(name: str, own: Any, /, *args: Any, **kwargs: Any) -> Any:
+        value = (own or getattr(type(admin), name).__get__(admin))(*args, **kwargs)
+        adjust = (_adjusters.get() or {}).get(name)
+        return adjust(value) if adjust else value
+
+    for name in names:
+        own = vars(admin).get(name)
+        if hasattr(admin, name) and not isinstance(own, _Hook):
+            setattr(admin, name, _Hook(hook, name, own))
+
+
+class _Hook(partial[Any]):
+    pass
 
 
 class _Messages(BaseStorage):
@@ -167,3 +201,34 @@ def _multipart(
             yield from file.chunks()
             yield b"\r\n"
     yield f"--{boundary}--\r\n".encode()
+
+
+@contextmanager
+def _rendered_contexts() -> Iterator[list[dict[str, Any]]]:
+    """In the order in which they end, so a page comes after the widgets in it."""
+    _wrap_render()
+    contexts: list[dict[str, Any]] = []
+    token = _contexts.set(contexts)
+    try:
+        yield contexts
+    finally:
+        _contexts.reset(token)
+
+
+@cache
+def _wrap_render() -> None:
+    """A response from render() keeps only its HTML, and Django has no hook that sees its context.
+
+    It sends template_rendered only in tests, and shows a context processor only the request. For
+    any other request than ours, the wrapper reads one variable.
+    """
+    original = Template.render
+
+    @wraps(original)
+    def render(self: Any, context: Any = None, request: Any = None) -> Any:
+        text = original(self, context, request)
+        if (contexts := _contexts.get()) is not None:
+            contexts.append(context or {})
+        return text
+
+    Template.render = render  # type: ignore[method-assign]

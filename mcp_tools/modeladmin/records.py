@@ -1,23 +1,34 @@
-"""view_<model>: one row, as its page shows it."""
+"""view_<model>: one row as its page shows it, with each field or column as plain JSON data."""
 
+import datetime
+import math
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 
 from django import forms
-from django.contrib.admin.utils import flatten_fieldsets
+from django.contrib.admin.utils import flatten_fieldsets, lookup_field
+from django.core.exceptions import ObjectDoesNotExist
+from django.db.models import Manager, Model, Q, QuerySet
+from django.db.models.fields.files import FieldFile
+from django.utils import timezone
+from django.utils.duration import duration_iso_string
 
 from mcp_tools.declarations.context import Context
+from mcp_tools.declarations.django_forms.markup import text_of
 from mcp_tools.declarations.django_forms.relations import key_of
 from mcp_tools.declarations.django_forms.schemas import field_schema, widget_of
 from mcp_tools.declarations.hints import Hint
 from mcp_tools.declarations.instances import rows_of
 from mcp_tools.declarations.results import data_result
 from mcp_tools.modeladmin.base import AdminTool
-from mcp_tools.modeladmin.cells import cell, key_for, plain, related
-from mcp_tools.modeladmin.pages import Page, get, open_page
-from mcp_tools.modeladmin.rights import Rights
-from mcp_tools.modeladmin.secrets import is_secret_field, is_secret_model, is_secret_path
+from mcp_tools.modeladmin.pages import Page, get, inside_site, open_page, url_of
+from mcp_tools.modeladmin.permissions import Permissions
+from mcp_tools.modeladmin.secrets import is_hash, is_secret_input
 from mcp_tools.protocol import JSON
+from mcp_tools.secrets.masking import MASK
+from mcp_tools.secrets.policy import is_secret_model, is_secret_path
+from mcp_tools.site.passes import SitePass
 
 
 class ViewTool(AdminTool):
@@ -31,29 +42,25 @@ class ViewTool(AdminTool):
     def describe_arguments(self) -> JSON:
         return self.id_schema
 
-    def is_allowed(self, rights: Rights) -> bool:
-        return rights.for_some_row(self.admin, "view_or_change")
+    def is_allowed(self, permissions: Permissions) -> bool:
+        return permissions.for_some_row(self.admin, "view_or_change")
 
     def prepare(self, arguments: JSON, context: Context) -> Callable[[], JSON]:
         key = self.id_in(arguments)
         return lambda: data_result(self.read(key, context))
 
+    def rows_reached(self, context: Context, condition: Q) -> list[Any]:
+        """Those that the caller may view, if they meet the condition."""
+
+        def work(site_pass: SitePass[Any]) -> list[Any]:
+            request, admin = site_pass.request, self.admin
+            rows = admin.get_queryset(request).filter(condition)
+            return [row for row in rows if admin.has_view_or_change_permission(request, row)]
+
+        return inside_site(context, get(url_of(self.admin.admin_site, "index")), work)
+
     def read(self, key: Any, context: Context) -> JSON:
-        return open_page(context, get(self.url(key)), self._record)
-
-    def _record(self, page: Page) -> JSON:
-        return _fields(form_on(page), self.outline.secret_names) | self._rows(inlines_on(page))
-
-    def _rows(self, inlines: dict[str, Any]) -> JSON:
-        return {
-            name: [self._row(row) for row in inline if row.original is not None]
-            for name, inline in inlines.items()
-            if not is_secret_model(inline.opts.model)
-        }
-
-    def _row(self, row: Any) -> JSON:
-        secret_names = self.outline.secret_names_of(row.model_admin)
-        return _fields(row, secret_names) | self._rows(nested_in(row))
+        return open_page(context, get(self.url(key)), _record)
 
 
 def form_on(page: Page) -> Any:
@@ -85,13 +92,25 @@ def names_on(admin_form: Any) -> list[Any]:
     return [name for name in names if parent is None or name != parent.name]
 
 
-def _fields(admin_form: Any, secret_names: set[str]) -> JSON:
+def _record(page: Page) -> JSON:
+    return _fields(form_on(page)) | _rows(inlines_on(page))
+
+
+def _rows(inlines: dict[str, Any]) -> JSON:
+    return {
+        name: [_fields(row) | _rows(nested_in(row)) for row in inline if row.original is not None]
+        for name, inline in inlines.items()
+        if not is_secret_model(inline.opts.model)
+    }
+
+
+def _fields(admin_form: Any) -> JSON:
     form, admin = admin_form.form, admin_form.model_admin
     row = form.instance
     record = {"id": plain(row.pk)}
     for position, name in enumerate(names_on(admin_form), 1):
         field = form.fields.get(name)
-        if name in secret_names or is_secret_path(type(row), name) or _is_withheld(form, name):
+        if field is not None and field.widget.is_hidden:
             continue
         if field is not None and name not in admin_form.readonly_fields:
             value = _initial(form, name)
@@ -100,16 +119,13 @@ def _fields(admin_form: Any, secret_names: set[str]) -> JSON:
                 value = cell(name, row, admin)
             except (AttributeError, ValueError):  # The page shows these as empty too.
                 value = None
-        record.setdefault(key_for(name, position), value)
+        is_secret = is_secret_path(type(row), name) or is_secret_input(form, name)
+        record.setdefault(key_for(name, position), _masked(value) if is_secret else value)
     return record
 
 
-def _is_withheld(form: Any, name: Any) -> bool:
-    if (field := form.fields.get(name)) is not None:
-        return field.widget.is_hidden or is_secret_field(field)
-    # It is read-only for this user, and so the form has dropped its field.
-    widget = (form._meta.widgets or {}).get(name)
-    return getattr(widget, "input_type", None) == "password"
+def _masked(value: Any) -> Any:
+    return value if value is None or value == "" else MASK
 
 
 def _initial(form: Any, name: str) -> Any:
@@ -148,3 +164,63 @@ def _takes_text(field: Any) -> bool:
     if not isinstance(field, forms.CharField):
         return False
     return "string" in field_schema("", field).get("type", ())
+
+
+def cell(name: Any, row: Model, admin: Any) -> Any:
+    """A list's column, or a read-only field."""
+    try:
+        field, _, value = lookup_field(name, row, admin)
+    except ObjectDoesNotExist:
+        return None
+    if is_secret_path(type(row), name):
+        return _masked(value)
+    if field is not None and field.concrete and isinstance(value, Model):
+        return related(field.value_from_object(row), value)  # Its key may be a to_field.
+    return plain(value)
+
+
+def key_for(name: Any, position: int) -> str:
+    """A column's key in a result. A column may be a function, and even a lambda."""
+    name = name if isinstance(name, str) else getattr(name, "__name__", "<lambda>")
+    return f"column_{position}" if name == "<lambda>" else name
+
+
+def related(key: Any, name: Any) -> JSON:
+    return {"id": plain(key), "name": text_of(name)}
+
+
+def plain(value: Any) -> Any:
+    match value:
+        case None | bool() | int():
+            return value
+        case float():
+            return value if math.isfinite(value) else str(value)
+        case Decimal():
+            return f"{value:f}"
+        case datetime.datetime() if timezone.is_aware(value):
+            return timezone.localtime(value).isoformat()
+        case datetime.date() | datetime.time():
+            return value.isoformat()
+        case datetime.timedelta():
+            return duration_iso_string(value)
+        case Model():
+            return MASK if is_secret_model(type(value)) else related(value.pk, value)
+        case FieldFile():
+            return {"name": value.name, "url": _url(value)} if value else None
+        case Manager() | QuerySet():
+            return [plain(each) for each in rows_of(value.all())]
+        case dict():
+            return {str(key): plain(each) for key, each in value.items()}
+        case list() | tuple():
+            return [plain(each) for each in value]
+        case bytes() | memoryview():
+            return f"{len(value):,} bytes"
+    text = text_of(value)
+    return MASK if is_hash(text) else text
+
+
+def _url(file: FieldFile) -> str | None:
+    try:
+        return file.url
+    except (NotImplementedError, ValueError):  # Its storage serves no files.
+        return None

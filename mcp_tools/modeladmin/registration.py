@@ -13,18 +13,18 @@ from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
 from mcp_tools.declarations.tools import Tool, ToolOptions
 from mcp_tools.exceptions import DeclarationError
-from mcp_tools.modeladmin.access import SiteAccess
-from mcp_tools.modeladmin.action_functions import actions_of
-from mcp_tools.modeladmin.actions import ActionTool
+from mcp_tools.modeladmin.actions import ActionTool, actions_of
 from mcp_tools.modeladmin.base import AdminTool
 from mcp_tools.modeladmin.deleting import DeleteTool
 from mcp_tools.modeladmin.describing import Outline
 from mcp_tools.modeladmin.editing import AddTool, ChangeTool
 from mcp_tools.modeladmin.lists import ListTool
+from mcp_tools.modeladmin.permissions import SiteAccess
 from mcp_tools.modeladmin.records import ViewTool
-from mcp_tools.modeladmin.secrets import is_secret_model
+from mcp_tools.secrets.policy import is_secret_model
 
 _STANDARD = (ListTool, ViewTool, AddTool, ChangeTool, DeleteTool)
+_CREDENTIALS = "It holds credentials."
 
 
 def register_admin(
@@ -67,7 +67,7 @@ def _tools(site: Any, labels: list[str] | None, bulk: Bulk, registry: Registry) 
     for label in dict.fromkeys(admins if labels is None else labels):
         model = admins[label].model if label in admins else None
         if reason := _reason_to_skip(model):
-            if labels is not None or not is_secret_model(model):
+            if labels is not None or reason != _CREDENTIALS:
                 registry.left_out[f"{site.name}:{label}"] = reason
             continue
         prefix = f"{site.name}_" if model in elsewhere else ""
@@ -82,7 +82,8 @@ def _tools(site: Any, labels: list[str] | None, bulk: Bulk, registry: Registry) 
             if problem := _problem(handler, rival, routed):
                 registry.left_out.setdefault(handler.location, problem)
                 continue
-            taken[name] = _tool(handler, bulk.options_for(name, handler.hints), access)
+            options = bulk.options_for(name, handler.hints)
+            taken[name] = _tool(handler, options, access)
             yield taken[name]
 
 
@@ -99,7 +100,7 @@ def _reason_to_skip(model: Any) -> str | None:
         return "The site has no admin for it."
     if not issubclass(model, Model):  # As django-constance registers its settings.
         return "It is not a Django model, so its admin has no rows."
-    return "It holds credentials." if is_secret_model(model) else None
+    return _CREDENTIALS if is_secret_model(model) else None
 
 
 def _handlers(model_admin: Any) -> Iterator[AdminTool]:

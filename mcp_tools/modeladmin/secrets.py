@@ -1,70 +1,27 @@
-"""What no admin tool shows or reaches, whatever the admin does."""
+"""What the secrets policy cannot see for itself: a user's own form, and what an action does."""
 
 import io
 import re
 import zipfile
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cache
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from django.apps import apps
-from django.contrib.admin.utils import NotRelationField, get_fields_from_path
-from django.contrib.auth.base_user import AbstractBaseUser
 from django.contrib.auth.hashers import get_hashers_by_algorithm
-from django.core.exceptions import FieldDoesNotExist, PermissionDenied
-from django.db import connections
+from django.core.exceptions import PermissionDenied
+from django.db.models import QuerySet
 
+from mcp_tools.database import watcher
 from mcp_tools.declarations.django_forms.schemas import is_masked, widget_of
 from mcp_tools.models.coordination import Event
-
-# With these models an agent could issue itself a credential, or approve its own call.
-_PACKAGES = (
-    "mcp_tools.",
-    "oauth2_provider.",
-    "django.contrib.sessions.",
-    "rest_framework.authtoken.",
-    "rest_framework_simplejwt.",
-    "knox.",
-)
+from mcp_tools.secrets.policy import is_secret_model, secret_fields, secret_models
 
 MIN_SECRET_LENGTH = 8  # A shorter value would be found in a file by chance.
 
 
-@cache
-def secret_models() -> frozenset[Any]:
-    """With their proxies and subclasses, and any other model of the same table."""
-    models = apps.get_models(include_auto_created=True)
-    tables = {
-        model._meta.db_table
-        for model in models
-        if any(base.__module__.startswith(_PACKAGES) for base in model.__mro__)
-    }
-    return frozenset(model for model in models if model._meta.db_table in tables)
-
-
-def is_secret_model(model: Any) -> bool:
-    return model in secret_models()
-
-
-def fields_along(model: Any, name: Any) -> list[Any]:
-    """Empty for a column that is a method or a function."""
-    try:
-        return get_fields_from_path(model, name) if isinstance(name, str) else []
-    except (FieldDoesNotExist, NotRelationField):
-        return []
-
-
-def is_secret_path(model: Any, name: Any) -> bool:
-    """Whether a column or field is a user's password, or leads to a secret model."""
-    return any(
-        is_secret_model(field.related_model)
-        or (field.name == "password" and issubclass(field.model, AbstractBaseUser))
-        for field in fields_along(model, name)
-    )
-
-
-def is_secret_field(field: Any) -> bool:
+def is_secret_input(form: Any, name: Any) -> bool:
+    if (field := form.fields.get(name)) is None:  # It is read-only, so the form has dropped it.
+        return getattr((form._meta.widgets or {}).get(name), "input_type", None) == "password"
     shows_a_hash = getattr(widget_of(field), "read_only", False)  # As the admin itself tells.
     return is_masked(field) or shows_a_hash or leads_to_secret(field)
 
@@ -77,6 +34,13 @@ def is_hash(value: Any) -> bool:
     if not isinstance(value, str) or value.count("$") < 2:
         return False
     return value.partition("$")[0] in get_hashers_by_algorithm()
+
+
+def secrets_in(rows: "QuerySet[Any]") -> set[str]:
+    """They are read as instances, so that the result mask learns them too."""
+    fields = secret_fields(rows.model)
+    values = [getattr(row, field.attname) for row in (rows if fields else ()) for field in fields]
+    return {text for text in map(str, values) if len(text) >= MIN_SECRET_LENGTH}
 
 
 def refuse_secrets_in(content: bytes, secrets: Collection[str]) -> None:
@@ -97,25 +61,19 @@ def refuse_secrets_in(content: bytes, secrets: Collection[str]) -> None:
 @contextmanager
 def secrets_out_of_reach() -> Iterator[None]:
     """Raises PermissionDenied if the code inside queries a secret model, caught or not."""
+    # An event is how the site's own code tells clients that a resource changed.
+    tables = {model._meta.db_table for model in secret_models()} - {Event._meta.db_table}
+    names = re.compile(rf"\b({'|'.join(map(re.escape, sorted(tables)))})\b", re.IGNORECASE)
     refusals: list[PermissionDenied] = []
 
-    def guard(execute: Any, sql: Any, *args: Any) -> Any:
-        if found := _table_names().search(str(sql)):
+    def guard(statement: watcher.Statement, run: Callable[[], Any]) -> Any:
+        if found := names.search(statement.sql):
             message = f"The action uses the table {found[1]}, which is closed to agents."
             refusals.append(PermissionDenied(f"{message} Run it in a browser."))
             raise refusals[0]
-        return execute(sql, *args)
+        return run()
 
-    with ExitStack() as stack:
-        for connection in connections.all():
-            stack.enter_context(connection.execute_wrapper(guard))
+    with watcher.listening(guard):
         yield
     if refusals:
         raise refusals[0]
-
-
-@cache
-def _table_names() -> re.Pattern[str]:
-    # An event is how the site's own code tells clients that a resource changed.
-    tables = {model._meta.db_table for model in secret_models()} - {Event._meta.db_table}
-    return re.compile(rf"\b({'|'.join(map(re.escape, tables))})\b", re.IGNORECASE)
