@@ -9,7 +9,6 @@ import re
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, Self
-from urllib.parse import quote, quote_plus
 
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.declarations.schemas import HOLDERS, ITEM_NAMES
@@ -18,9 +17,7 @@ from mcp_tools.declarations.unions import field_for, name_for
 from mcp_tools.protocol import JSON, numbers
 from mcp_tools.protocol.schemas import choices_of, types_of
 from mcp_tools.secrets.arguments import MAX_SECRETS, SecretMap
-from mcp_tools.secrets.masking import MASK, is_secret_name
-
-SHORT = 4  # A secret of fewer characters would be found inside all sorts of words.
+from mcp_tools.secrets.masking import MASK, SHORT, forms_of, is_secret_name
 
 
 class Disclosure:
@@ -56,7 +53,7 @@ class Disclosure:
             form
             for secret in self._secrets[:MAX_SECRETS]
             if len(secret) < SHORT or _as_in_json(secret) not in shown
-            for form in _forms(secret)
+            for form in forms_of(secret)
         }
         patterns = [
             re.escape(form) if len(form) >= SHORT else rf"\A{re.escape(form)}\Z"
@@ -135,12 +132,6 @@ def _fields_filled_by(key: str, option: JSON) -> JSON:
 def _item_schema(option: JSON, index: int) -> Any:
     first = option.get("prefixItems", ())
     return first[index] if index < len(first) else option.get("items")
-
-
-def _forms(secret: str) -> list[str]:
-    """The ways in which a tool may store it inside other text."""
-    escaped = [quote(secret, safe="", errors="replace"), quote_plus(secret, errors="replace")]
-    return [secret, secret.strip(), _as_in_json(secret), *escaped]
 
 
 def _as_in_json(text: str) -> str:

@@ -22,6 +22,7 @@ from mcp_tools.calls.audit import Record
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.confirmation import confirm
 from mcp_tools.calls.rehearsal import Diverged, Rehearsal
+from mcp_tools.calls.secrets import CallMask
 from mcp_tools.calls.state import CallState, Deferred, Interruptible, Stop, Stopped
 from mcp_tools.calls.unit import NO_EFFECT, Unit, databases, effect_of_rollback
 from mcp_tools.changes import comparing
@@ -37,7 +38,6 @@ from mcp_tools.models.audit import Outcome
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InsufficientScope, MCPError, Unavailable
 from mcp_tools.protocol.tasks import require_tasks
-from mcp_tools.secrets.results import ResultMask
 from mcp_tools.signals import tool_called
 from mcp_tools.site.middleware import needs_site_pass
 
@@ -82,7 +82,7 @@ class ToolRun:
         self.expected = resumed.expected if resumed else []
         self.has_spent = self.has_run = self.has_crashed = False
         self._resumed, self._gate, handler = resumed, Gate(self.caller), self.tool.handler
-        self._mask = ResultMask() if handler.is_from_site else None
+        self._mask = CallMask() if handler.is_from_site else None
         # A worker has no request of its own, so even Django's middleware has to set one up.
         wants_site = resumed is not None or needs_site_pass()
         self._is_in_site = wants_site and not (handler.has_own_request or entry.is_built_in)

@@ -1,12 +1,10 @@
 """A client's values, made safe to store: no secrets, no NUL, and bounded with a visible mark."""
 
-import html
-import json
 import math
 import re
 from contextlib import suppress
 from typing import Any
-from urllib.parse import quote_plus, unquote, unquote_plus
+from urllib.parse import unquote, unquote_plus
 
 from pydantic_core import from_json
 
@@ -14,7 +12,15 @@ from mcp_tools.conf import get_settings
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.messages import count_values
 from mcp_tools.protocol.schemas import branches, subschemas
-from mcp_tools.secrets.masking import MASK, is_secret_header, is_secret_name, mask_text
+from mcp_tools.secrets.masking import (
+    MASK,
+    SHORT,
+    forms_of,
+    is_secret_header,
+    is_secret_name,
+    mask_text,
+)
+from mcp_tools.secrets.policy import is_secret_key
 from mcp_tools.text import MAX_DEPTH, MAX_TEXT, storable
 
 MAX_SECRETS = 200
@@ -29,7 +35,7 @@ class SecretMap:
         declared = {name for node in subschemas(schema) for name in node.get("properties", ())}
         # The keys that need no look, call after call.
         self.plain_names = {
-            name for name in declared if not is_secret_name(name) and mask_text(name) == name
+            name for name in declared if not _is_secret(name) and mask_text(name) == name
         }
         self._known_options: dict[frozenset[int], list[JSON]] = {}
 
@@ -84,13 +90,13 @@ class Redaction:
         if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
             self._values_left -= count_values(value.encode(errors="replace"))
             if self._values_left < 0:  # Too much to look through, so it may hold anything.
-                may_be_secret = self._schema.has_secrets or self._is_secret(value)
+                may_be_secret = self._schema.has_secrets or _is_secret(value)
                 return self._hide(value) if may_be_secret else self._masked(value)
             with suppress(ValueError):  # Objects also arrive as JSON text.
                 decoded = from_json(value, allow_inf_nan=False)
                 masked = self._visit(decoded, schemas, depth + 1)
                 return value if masked == decoded else masked
-            if self._is_secret(value):  # Broken JSON, which may hold anything.
+            if _is_secret(value):  # Broken JSON, which may hold anything.
                 return self._hide(value)
         if isinstance(value, str):
             return self._masked(value)
@@ -107,10 +113,10 @@ class Redaction:
         for key, item in value.items():
             # A misspelt or misplaced secret is still one.
             is_stray = self._schema.has_secrets and known and key not in known
-            is_named = key == "value" and self._is_secret(value.get("name") or value.get("key"))
+            is_named = key == "value" and _is_secret(value.get("name") or value.get("key"))
             is_plain = key in self._schema.plain_names
             shown = key if is_plain else self._masked(key)
-            if is_stray or is_named or (not is_plain and self._is_secret(key)):
+            if is_stray or is_named or (not is_plain and _is_secret(key)):
                 masked[shown] = self._hide(item)
                 continue
             fields = (
@@ -118,9 +124,6 @@ class Redaction:
             )
             masked[shown] = self._visit(item, list(filter(None, fields)), depth + 1)
         return masked
-
-    def _is_secret(self, name: Any) -> bool:
-        return isinstance(name, str) and is_secret_name(name)
 
     def _is_secret_header(self, name: Any) -> bool:
         """For the first of a pair, which in a list such as ["key", "ring"] is not a name at all."""
@@ -142,14 +145,16 @@ class Redaction:
         return MASK
 
 
+def _is_secret(name: Any) -> bool:
+    return isinstance(name, str) and (is_secret_name(name) or is_secret_key(name))
+
+
 def _forms(secret: str) -> list[str]:
     """The ways in which a message may repeat it."""
     secret = secret[:MAX_TEXT]
-    escaped = [repr(secret)[1:-1], json.dumps(secret)[1:-1], html.escape(secret)]
-    encoded = [quote_plus(secret, errors="replace"), unquote(secret)]
     # The credential in "Bearer abc" or "id=abc; theme=dark", without the rest.
     parts = re.findall(r"(?:^(?:Bearer|Basic|Token) |=)([^\s;=]{8,})", secret)[:10]
-    return [secret, secret.strip(), *escaped, *encoded, *parts]
+    return [*forms_of(secret), unquote(secret), *parts]
 
 
 def _decodings(text: str) -> list[str]:
@@ -158,7 +163,7 @@ def _decodings(text: str) -> list[str]:
 
 def _without(secrets: list[str], message: str) -> str:
     for secret in secrets:
-        if len(secret) > 3:
+        if len(secret) >= SHORT:
             message = message.replace(secret, MASK)
         elif secret in message:  # Or a secret "1" would blot out half of every number.
             message = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", MASK, message)

@@ -1,21 +1,28 @@
-"""Secrets that no schema declares: told by the name beside them, or by their shape."""
+"""Masking text: known secrets, and those told by their shape or by the name beside them."""
 
+import html
+import json
 import re
-from collections.abc import Callable
+from bisect import bisect
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, quote_plus, unquote
 
 from django.views.debug import SafeExceptionReporterFilter, get_default_exception_reporter_filter
 
 from mcp_tools.conf import TOKEN_PREFIX
+from mcp_tools.secrets.policy import words_of
 
 MASK = "********"
+
+SHORT = 4  # A secret of fewer characters would be found inside all sorts of words.
+LONG = 8  # From this length on, a secret is not found by chance, even inside a word.
+PART = 12  # Nor is this much of the start of one.
 
 Hide = Callable[[str], str]
 
 _DJANGO_NAMES = SafeExceptionReporterFilter.hidden_settings
-_WORD = re.compile(r"[A-Z]{2,}s(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 # Words are also run together, as in "apikey" and "passwordhash".
 _SECRET_WORD = re.compile(
     r"""api | jwt | sig | bearer | sessionid | \w*(?:authori[sz]ation|authentication)
@@ -44,9 +51,108 @@ _ENTRY = re.compile(
 _PARAMETER = re.compile(r"(?<![\w.%\[\]-])[\w.%\[\]-]{1,80}=")
 _VALUE = re.compile(r""""[^"]*"|'[^']*'|[^\s&;#"']*""")
 
+_PLAIN = re.compile(r"[\w.-]*", re.ASCII)
+_RANDOM = re.compile(rf"(?<![\w+-])(?=[\w+-]*\d)[\w+-]{{{PART},}}", re.ASCII)
+_HOST = re.compile(r"://[^\s/?#@]*(?=[/?#]|$)")
+_INDEXED = 14  # More than the 13 characters that end every time-based UUID of one machine.
+_ELLIPSES = ("…", "...", "**")
+
+
+class KnownSecrets:
+    """Finds any number of secrets in a text, in time that is linear in the text.
+
+    A list's column often cuts a value short, so the start of one counts too, and so does its end.
+    """
+
+    def __init__(self) -> None:
+        self._whole: set[str] = set()
+        self._starts: set[str] = set()
+        self._lengths: dict[str, set[int]] = {}  # Those of the secrets that begin with each text.
+        self._cuttable: list[str] = []
+        self._is_sorted = True
+
+    def add(self, secret: str) -> None:
+        if secret in self._whole or len(secret.strip("* •")) < SHORT:
+            return
+        # How a URL or JSON text begins is no secret: what is random in it is.
+        parts = _RANDOM.findall(_HOST.sub(" ", secret))
+        if "://" not in secret and not secret.startswith(("{", "[")):
+            parts.append(secret)
+        self._cuttable += parts
+        self._is_sorted = False
+        ends = filter(_RANDOM.fullmatch, (part[-_INDEXED:] for part in parts))
+        for form in {*forms_of(secret), *parts, *ends}:
+            if len(form) >= SHORT:
+                self._whole.add(form)
+                self._starts.add(form[:SHORT])
+                start = form[: SHORT if len(form) < _INDEXED else _INDEXED]
+                self._lengths.setdefault(start, set()).add(len(form))
+
+    def mask(self, text: str) -> str:
+        kept, done = [], 0
+        for start, end in self.find(text):
+            kept += [text[done:start], MASK] if start > done or not kept else []
+            done = max(done, end)
+        return "".join([*kept, text[done:]])
+
+    def find(self, text: str) -> Iterator[tuple[int, int]]:
+        """Where each begins and ends, in order. They may overlap."""
+        if not self._is_sorted:
+            self._cuttable.sort()
+            self._is_sorted = True
+        for start in self._candidates(text):
+            if end := max(self._end_of_whole(text, start), self._end_of_part(text, start)):
+                yield start, end
+
+    def _candidates(self, text: str) -> Iterator[int]:
+        starts = self._starts
+        if len(starts) < min(len(text) // 10, 50):  # The quicker way, for a few in a long text.
+            pattern = f"(?={'|'.join(map(re.escape, starts))})"
+            return (match.start() for match in re.finditer(pattern, text)) if starts else iter(())
+        return (at for at in range(len(text) - SHORT + 1) if text[at : at + SHORT] in starts)
+
+    def _end_of_whole(self, text: str, start: int) -> int:
+        starts = (text[start : start + size] for size in (SHORT, _INDEXED))
+        ends = {start + length for each in starts for length in self._lengths.get(each, ())}
+        for end in sorted(ends, reverse=True):
+            is_there = end <= len(text) and text[start:end] in self._whole
+            if is_there and (end - start >= LONG or _is_a_word(text, start, end)):
+                return end
+        return 0
+
+    def _end_of_part(self, text: str, start: int) -> int:
+        rest = text[start : start + 200]
+        index = bisect(self._cuttable, rest)
+        nearest = self._cuttable[max(index - 1, 0) : index + 1]
+        length = max((_shared_length(rest, each) for each in nearest), default=0)
+        if rest[length : length + 1].isalnum():  # Another value, which only begins alike.
+            return 0
+        is_marked = length == len(text) or rest.startswith(_ELLIPSES, length)
+        return start + length if length >= (LONG if is_marked else PART) else 0
+
+
+def forms_of(secret: str) -> list[str]:
+    """The ways in which other text may repeat it."""
+    if _PLAIN.fullmatch(secret):
+        return [secret]
+    as_json = [json.dumps(secret, ensure_ascii=each)[1:-1] for each in (True, False)]
+    as_markup = [html.escape(secret), html.escape(secret, quote=False)]
+    in_url = [quote(secret, safe="", errors="replace"), quote_plus(secret, errors="replace")]
+    as_csv = secret.replace('"', '""')
+    return [secret, secret.strip(), repr(secret)[1:-1], *as_json, *as_markup, *in_url, as_csv]
+
+
+def _shared_length(one: str, other: str) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))
+
+
+def _is_a_word(text: str, start: int, end: int) -> bool:
+    return not (text[start - 1 : start].isalnum() or text[end : end + 1].isalnum())
+
 
 def is_secret_name(name: str) -> bool:
-    """By whole words, so that `apiKey` is one and `keywords` is not."""
+    """For what a client sends. It is wider than the policy: a mask in the log breaks nothing."""
     if (_is_secret_name if len(name) < 100 else _has_secret_word)(name):
         return True
     # What the project has added to the names that its error reports hide.
@@ -60,10 +166,13 @@ def is_secret_header(name: str) -> bool:
     return bool(_HEADER.fullmatch(name)) and is_secret_name(name)
 
 
+def mask_own_tokens(text: str, hide: Hide = lambda secret: MASK) -> str:
+    return _OWN_TOKEN.sub(lambda match: hide(match[0]), text) if TOKEN_PREFIX in text else text
+
+
 def mask_text(text: str, hide: Hide = lambda secret: MASK) -> str:
     """Without our own tokens, or the credentials in a URL or a header, or beside their name."""
-    if TOKEN_PREFIX in text:
-        text = _OWN_TOKEN.sub(lambda match: hide(match[0]), text)
+    text = mask_own_tokens(text, hide)
     if ":" in text:
         text = _USER_IN_URL.sub(lambda match: match[1] + hide(match[2]), text)
         text = _HEADER_LINE.sub(
@@ -138,7 +247,7 @@ def _is_encoded_secret(value: str, hide: Hide) -> bool:
 
 
 def _has_secret_word(text: str) -> bool:
-    words = {word.lower() for word in _WORD.findall(text)}
+    words = set(words_of(text))
     return any(_SECRET_WORD.fullmatch(w) and not _ORDINARY_WORD.fullmatch(w) for w in words)
 
 

@@ -10,6 +10,7 @@ from copy import copy
 from fnmatch import fnmatchcase
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, ref
 
 from django.apps import apps
 from django.contrib.admin import ModelAdmin
@@ -34,7 +35,8 @@ _SECRET = re.compile(
     re.VERBOSE,
 )
 _ABOUT_A_SECRET = re.compile(
-    r"""\b(?: ids? | types? | kind | names? | label | ur[li] | endpoint | prefix | count | length
+    r"""^(?:has|is|can|needs|requires)\b
+    | \b(?: ids? | types? | kind | names? | label | ur[li] | endpoint | prefix | count | length
             | at | on | by | date | time | expires | expiry | expiration | lifetime | ttl | created
             | changed | updated | used | status | state | enabled | required | method | scopes?
             | policy | hint | help | description | algorithm | format | usage | limit
@@ -69,6 +71,8 @@ _CREDENTIAL_CLASSES = (
 )
 _FORM_HOOKS = ("get_form", "get_formset", "formfield_for_dbfield")
 
+_inspected: WeakKeyDictionary[Any, frozenset[Any]] = WeakKeyDictionary()
+
 
 def is_secret_field(field: Any) -> bool:
     """For a model's field. A relation is secret if the key that it holds is."""
@@ -81,7 +85,7 @@ def secret_fields(model: Any) -> list[Any]:
 
 def is_secret_model(model: Any) -> bool:
     """Whether its rows are credentials, so that it gets no tools."""
-    if not hasattr(model, "_meta"):
+    if not _is_model(model):
         return False
     meta = model._meta
     keys = getattr(meta, "pk_fields", [meta.pk])
@@ -124,6 +128,11 @@ def names_a_credential(view_name: str) -> bool:
 
 def words_of(name: str) -> list[str]:
     return [word.lower() for word in _WORD.findall(name)]
+
+
+def _is_model(model: Any) -> bool:
+    """Some apps register a stand-in with the admin."""
+    return isinstance(model, type) and issubclass(model, models.Model)
 
 
 def _words(name: str) -> str:
@@ -193,7 +202,7 @@ def _class_names(cls: type) -> Iterator[str]:
 
 
 def _credential_tables() -> frozenset[str]:
-    return _tables_of(sum(map(len, apps.all_models.values())))
+    return _tables_of(len(apps.get_models()))
 
 
 @lru_cache(1)
@@ -209,8 +218,9 @@ def _tables_of(model_count: int) -> frozenset[str]:
 def version() -> tuple[Any, ...]:
     """It differs once an answer might. Admins register as late as when the URLs are imported."""
     settings = get_settings()
-    admins = tuple((site, len(site._registry)) for site in all_sites)
-    return settings.SECRET_FIELDS, settings.NOT_SECRET_FIELDS, admins, apps.ready
+    admins = tuple((ref(site), len(site._registry)) for site in all_sites)
+    loaded = apps.ready, len(apps.get_models())
+    return settings.SECRET_FIELDS, settings.NOT_SECRET_FIELDS, admins, loaded
 
 
 def _declared() -> _Declared:
@@ -219,14 +229,16 @@ def _declared() -> _Declared:
 
 @lru_cache(1)
 def _declared_in(version: tuple[Any, ...]) -> _Declared:
-    secret, not_secret, admins, _ = version
-    inputs = {
-        field
-        for site, _ in admins
-        for admin in list(site._registry.values())
-        for field in _password_inputs(admin, is_ready=apps.ready)
-    }
-    return _Declared(_fields_matching(secret) | inputs, _fields_matching(not_secret))
+    settings, secret = get_settings(), set[Any]()
+    for admin in [admin for site in all_sites for admin in site._registry.values()]:
+        if _is_model(admin.model):
+            if (inputs := _inspected.get(admin)) is None:
+                inputs = _password_inputs(admin)
+            if apps.ready:
+                _inspected[admin] = inputs
+            secret |= inputs
+    secret |= _fields_matching(settings.SECRET_FIELDS)
+    return _Declared(frozenset(secret), _fields_matching(settings.NOT_SECRET_FIELDS))
 
 
 def _fields_matching(patterns: tuple[str, ...]) -> frozenset[Any]:
@@ -241,29 +253,28 @@ def _fields_matching(patterns: tuple[str, ...]) -> frozenset[Any]:
 # What an admin gives a PasswordInput.
 
 
-@lru_cache(4096)
-def _password_inputs(admin: Any, *, is_ready: bool) -> frozenset[Any]:
+def _password_inputs(admin: Any) -> frozenset[Any]:
     """Those of its inlines too."""
     fields = {field.name: field for field in admin.model._meta.concrete_fields}
     found = {
         fields[name]
-        for name, widget in _widgets(admin, is_ready=is_ready)
+        for name, widget in _widgets(admin)
         if name in fields and _is_password_input(widget)
     }
     for inline in getattr(admin, "inlines", None) or ():
         with suppress(Exception):  # The admin's own checks report an inline that is broken.
-            found |= _password_inputs(inline(admin.model, admin.admin_site), is_ready=is_ready)
+            found |= _password_inputs(inline(admin.model, admin.admin_site))
     return frozenset(found)
 
 
-def _widgets(admin: Any, *, is_ready: bool) -> Iterator[tuple[str, Any]]:
+def _widgets(admin: Any) -> Iterator[tuple[str, Any]]:
     for field in admin.model._meta.concrete_fields:
         kinds = (kind for kind in type(field).__mro__ if kind in admin.formfield_overrides)
         yield field.name, admin.formfield_overrides.get(next(kinds, None), {}).get("widget")
     for form in filter(None, (admin.form, getattr(admin, "add_form", None))):
         yield from (getattr(getattr(form, "_meta", None), "widgets", None) or {}).items()
         yield from ((name, each.widget) for name, each in getattr(form, "base_fields", {}).items())
-    if is_ready:
+    if apps.ready:
         yield from _widgets_set_by_code(admin).items()
 
 

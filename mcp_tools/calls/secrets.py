@@ -1,0 +1,162 @@
+"""Noting the secrets that a call loads and stores, so that its result can be masked by value."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from django.apps import apps
+from django.core.exceptions import ValidationError
+from django.db.models import Model, Value
+from django.db.models.signals import post_init
+from django.db.models.sql import Query
+
+from mcp_tools.database import watcher
+from mcp_tools.secrets import policy
+from mcp_tools.secrets.results import ResultMask, current_mask
+
+
+class _Fields(NamedTuple):
+    secret: list[Any]
+    plain_keys: list[str]  # The names of those that only sound secret.
+
+
+class CallMask(ResultMask):
+    """A context manager around a call's validation and handler. It may be entered again.
+
+    `loaded` are the rows that were read before the call began, such as its user.
+    """
+
+    def __init__(self, *loaded: Any) -> None:
+        super().__init__()
+        self._earlier, self._stack = loaded, ExitStack()
+
+    def __enter__(self) -> None:
+        with watcher.only():
+            self.fields = _watched(policy.version())
+        for row in self._earlier:
+            if isinstance(row, Model):
+                for each in (row, *row._state.fields_cache.values()):
+                    self.note_row(each)
+        self._stack.enter_context(self.active())
+        self._stack.enter_context(watcher.listening(self._listen))
+
+    def __exit__(self, *error: object) -> None:
+        self._stack.close()
+
+    def note_row(self, row: Any) -> None:
+        # Not type(), which for request.user is that of a lazy object.
+        if fields := self.fields.get(row.__class__):
+            self.plain_keys.update(fields.plain_keys)
+            for field in fields.secret:
+                self._note_value(field, row.__dict__.get(field.attname))
+
+    def _note_value(self, field: Any, value: Any) -> None:
+        if hasattr(value, "flatten"):  # An expression, as bulk_update() makes.
+            for part in _parts(value):
+                if isinstance(part, Value):
+                    self.note(field.name, part.value)
+        else:
+            self.note(field.name, value)
+
+    def _listen(self, statement: watcher.Statement, run: Callable[[], Any]) -> Any:
+        """Instances are seen by post_init. This is for values(), update() and raw SQL."""
+        result = run()
+        tables = (model for model in self.fields if model._meta.db_table in statement.sql)
+        secret = [field for model in tables for field in self._secret_fields(model)]
+        if not any(field.column in statement.sql or "*" in statement.sql for field in secret):
+            return result
+        query = statement.compiler and statement.compiler.query
+        if query and statement.verb == "INSERT":
+            for row in query.objs:
+                self.note_row(row)
+        elif query and statement.verb == "UPDATE":
+            for field, _, value in query.values:
+                if field in secret:
+                    self._note_value(field, value)
+        elif columns := dict(_secret_columns(statement, secret)):
+            self._tap(statement, columns)
+        return result
+
+    def _secret_fields(self, model: Any) -> list[Any]:
+        self.plain_keys.update(self.fields[model].plain_keys)
+        return self.fields[model].secret
+
+    def _tap(self, statement: watcher.Statement, columns: dict[int, Any]) -> None:
+        """Look at the rows as the caller fetches them from this one cursor."""
+        cursor, connection = statement.cursor, statement.connection
+
+        def tapped(name: str) -> Callable[..., Any]:
+            def fetch(*size: int) -> Any:
+                found = getattr(cursor.cursor, name)(*size)
+                for row in filter(None, [found] if name == "fetchone" else found):
+                    for index, field in columns.items():
+                        if index < len(row):
+                            self.note(field.name, _converted(field, row[index], connection))
+                return found
+
+            return connection.wrap_database_errors(fetch)  # type: ignore[no-any-return]
+
+        for name in ("fetchone", "fetchmany", "fetchall"):
+            setattr(cursor, name, tapped(name))
+
+
+def _secret_columns(statement: watcher.Statement, secret: list[Any]) -> Iterator[tuple[int, Any]]:
+    """The place of each one in a row, and its field."""
+    if (compiler := statement.compiler) is None:
+        names = {field.column: field for field in secret}
+        for index, (name, *_) in enumerate(statement.cursor.description or () if names else ()):
+            if name in names:
+                yield index, names[name]
+    elif statement.verb == "SELECT":
+        for index, (expression, _, alias) in enumerate(compiler.select or ()):
+            # What is worked out from a secret is secret too if it is text, unlike a count.
+            if alias or not compiler.query.default_cols:
+                fields = (getattr(part, "target", None) for part in _parts(expression))
+                field = next((each for each in fields if each in secret), None)
+                if field and (hasattr(expression, "target") or _is_a_copy(expression)):
+                    yield index, field
+
+
+def _parts(expression: Any) -> Iterator[Any]:
+    """With the columns that its subqueries select."""
+    for part in expression.flatten() if hasattr(expression, "flatten") else [expression]:
+        yield part
+        if isinstance(part, Query):
+            yield from part.select
+
+
+def _is_a_copy(expression: Any) -> bool:
+    """Unlike Case(When(password="", then=Value("unset"))), which only asks about a secret."""
+    asks = any(getattr(part, "conditional", False) for part in _parts(expression))
+    return not asks and policy.holds_text(expression.output_field)
+
+
+def _converted(field: Any, value: Any, connection: Any) -> Any:
+    with suppress(ValidationError, ValueError, TypeError):
+        if hasattr(field, "from_db_value"):
+            return field.from_db_value(value, None, connection)
+        return field.to_python(value)
+    return value
+
+
+@lru_cache(1)
+def _watched(version: tuple[Any, ...]) -> dict[Any, _Fields]:
+    """Only these models get the receiver, so no other instance costs anything."""
+    watched = {}
+    for model in apps.get_models():
+        secret = policy.secret_fields(model)
+        plain_keys = [
+            field.name
+            for field in model._meta.concrete_fields
+            if field not in secret and policy.holds_text(field) and policy.is_secret_key(field.name)
+        ]
+        if (secret or plain_keys) and model._meta.app_label != "mcp_tools":
+            watched[model] = _Fields(secret, plain_keys)
+            post_init.connect(_note_instance, model)
+    return watched
+
+
+def _note_instance(instance: Model, **kwargs: Any) -> None:
+    if isinstance(mask := current_mask(), CallMask):
+        mask.note_row(instance)
