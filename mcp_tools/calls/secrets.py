@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
+from copy import copy
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -36,7 +37,8 @@ class CallMask(ResultMask):
             self.fields = _watched(policy.version())
         for row in self._earlier:
             if isinstance(row, Model):
-                for each in (row, *row._state.fields_cache.values()):
+                # A copy of request.user is the row itself, and no lazy object.
+                for each in (copy(row), *row._state.fields_cache.values()):
                     self.note_row(each)
         self._stack.enter_context(self.active())
         self._stack.enter_context(watcher.listening(self._listen))
@@ -45,8 +47,7 @@ class CallMask(ResultMask):
         self._stack.close()
 
     def note_row(self, row: Any) -> None:
-        # Not type(), which for request.user is that of a lazy object.
-        if fields := self.fields.get(row.__class__):
+        if fields := self.fields.get(type(row)):
             self.plain_keys.update(fields.plain_keys)
             for field in fields.secret:
                 self._note_value(field, row.__dict__.get(field.attname))

@@ -203,10 +203,11 @@ def masked(result: JSON) -> JSON:
     return mask.result(result, None) if mask else result
 
 
-def refuse_secrets_in(file: IO[bytes]) -> None:
-    """For a file that is to leave by a link. Raises PermissionDenied."""
+def refuse_secrets_in(file: IO[bytes], name: str) -> None:
+    """For a file that is to leave by a link, which also holds its name. Raises PermissionDenied."""
     if mask := _current.get():
         mask.refuse_secrets_in(file)
+        mask.refuse_secrets_in(io.BytesIO(name.encode(errors="replace")))
 
 
 def _as_text(value: Any) -> str:
