@@ -1,11 +1,11 @@
-"""Signals for operators. Each is sent outside the tool's transaction."""
+"""Signals for operators."""
 
 from django.dispatch import Signal
 
 __all__ = ["approval_requested", "tool_called", "tool_finished"]
 
-# A valid, confirmed call is about to run. The sender is the Tool. Arguments: call_id, context,
-# arguments (redacted).
+# A valid, confirmed call is about to run. Its transaction is open, and takes a receiver's writes
+# with it. The sender is the Tool. Arguments: call_id, context, arguments (redacted).
 tool_called = Signal()
 
 # A call ended, whatever its outcome. Arguments: call_id, context, call (a ToolCall, saved if

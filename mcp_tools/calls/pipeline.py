@@ -21,6 +21,7 @@ from mcp_tools.calls.access import Gate, Refused, recheck
 from mcp_tools.calls.audit import Record
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.confirmation import confirm
+from mcp_tools.calls.disclosure import Disclosure
 from mcp_tools.calls.rehearsal import Diverged, Rehearsal
 from mcp_tools.calls.secrets import CallMask
 from mcp_tools.calls.state import CallState, Deferred, Interruptible, Stop, Stopped
@@ -34,6 +35,7 @@ from mcp_tools.database.transactions import check_intact, configured
 from mcp_tools.declarations.handlers import Bound
 from mcp_tools.declarations.questions import Pending
 from mcp_tools.declarations.results import error_result, with_notice
+from mcp_tools.files.links import returned_by
 from mcp_tools.models.audit import Outcome
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InsufficientScope, MCPError, Unavailable
@@ -222,7 +224,7 @@ class ToolRun:
     def perform(self, bound: Bound, unit: Unit) -> JSON:
         if (shown := self.shown) is None:
             return self._invoke(bound)
-        with Recorder(is_async=self.tool.handler.is_async) as recorder:
+        with self._recorder() as recorder:
             result = self._invoke(bound)
         done = Rehearsal.of(recorder.changes(), unit.effects.mail, shown.varying)
         if done.gist != shown.gist:
@@ -297,7 +299,7 @@ class ToolRun:
 
     def _rehearse(self) -> tuple[JSON, Rehearsal]:
         """Raises whatever the real run would. It is discarded, so no commit hook runs."""
-        recorder = Recorder(is_async=self.tool.handler.is_async)
+        recorder = self._recorder()
 
         def work() -> JSON:
             self._begin()
@@ -313,6 +315,10 @@ class ToolRun:
                 return result, Rehearsal.of(recorder.changes(), unit.effects.mail, [])
         finally:
             self.state.is_rehearsing = self.has_run = False
+
+    def _recorder(self) -> Recorder:
+        scrub = Disclosure.of(self.entry, self.arguments).scrub
+        return Recorder(is_async=self.tool.handler.is_async, scrub=scrub)
 
     # The parts of the steps.
 
@@ -330,18 +336,18 @@ class ToolRun:
 
     def _approve_or_defer(self, bound: Bound) -> None:
         entry, resumed = self.entry, self._resumed
-
-        def aimed_at() -> list[RowChange]:
-            return [] if self.shown else comparing.snapshot(bound.targets())
-
         if entry.approval and not (resumed and resumed.approver is not None):
-            self.expected = self.caller.in_site(aimed_at)
+            self.expected = [] if self.shown else self._snapshot(bound)
             raise Deferred
         if entry.is_deferred and not resumed:
             raise Deferred
         edits = partial(comparing.edits_since, self.expected, lock=True)
         if self.expected and self.caller.in_site(edits):
-            raise Diverged(expected=self.caller.in_site(aimed_at))
+            raise Diverged(expected=self._snapshot(bound))
+
+    def _snapshot(self, bound: Bound) -> list[RowChange]:
+        targets = list(bound.targets())  # First, as it may make a site pass of its own.
+        return self.caller.in_site(partial(comparing.snapshot, targets)) if targets else []
 
     def _announce(self) -> None:
         """What a receiver writes is not the tool's doing, and its failure is not the tool's."""
@@ -354,12 +360,14 @@ class ToolRun:
 
     def _invoke(self, bound: Bound) -> JSON:
         self.has_run = True
-        if get_settings().CALL_MIDDLEWARE:
-            result = middleware.run(self.state, self.tool, self.context, bound)
-        else:
-            result = handlers.invoke(self.state, bound.run, self.tool.handler.contract.tool_result)
+        contract = self.tool.handler.contract
+        with returned_by(self.tool, self.caller):
+            if get_settings().CALL_MIDDLEWARE:
+                result = middleware.run(self.state, self.tool, self.context, bound)
+            else:
+                result = handlers.invoke(self.state, bound.run, contract.tool_result)
         if self._mask:
-            result = self._mask.result(result, self.tool.handler.contract.output_schema)
+            result = self._mask.result(result, contract.output_schema)
         if result.get("isError"):
             raise ErrorResult(result)
         if self.databases:
@@ -382,10 +390,12 @@ class ToolRun:
             raise
 
     async def _invoke_async(self, bound: Bound) -> JSON:
-        if get_settings().CALL_MIDDLEWARE:
-            result = await middleware.run_async(self.state, self.tool, self.context, bound)
-        else:
-            result = await handlers.invoke_async(bound.run, self.tool.handler.contract.tool_result)
+        contract = self.tool.handler.contract
+        with returned_by(self.tool, self.caller):
+            if get_settings().CALL_MIDDLEWARE:
+                result = await middleware.run_async(self.state, self.tool, self.context, bound)
+            else:
+                result = await handlers.invoke_async(bound.run, contract.tool_result)
         if result.get("isError"):
             raise ErrorResult(result)
         return result

@@ -12,6 +12,7 @@ from mcp_tools.calls.state import CallState, Interruptible, Stopped
 from mcp_tools.calls.unit import NO_EFFECT, Unit
 from mcp_tools.declarations.completions import Completable
 from mcp_tools.declarations.questions import Pending
+from mcp_tools.files.links import returned_by
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InvalidParams, MCPError
 from mcp_tools.site.middleware import needs_site_pass
@@ -66,7 +67,7 @@ class Read:
         unit = self._unit
         with unit.watching():
             try:
-                with Interruptible(self.state):
+                with Interruptible(self.state), returned_by(self.target, self.state.caller):
                     result = await invoke_async(self._handler, self.encode)
                 return await unit.end_async(partial(self.conclude, result, unit), succeeded=True)
             except GeneratorExit:
@@ -91,7 +92,8 @@ class Read:
         return result
 
     def _read(self) -> JSON:
-        return invoke(self.state, self.bind(), self.encode)
+        with returned_by(self.target, self.state.caller):
+            return invoke(self.state, self.bind(), self.encode)
 
     def bind(self) -> Callable[[], Any]:
         context = self.state.caller.context(self.state)

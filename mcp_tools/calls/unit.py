@@ -93,7 +93,8 @@ class Unit:
             return ""
         guard.end()
         if notice := guard.verdict():
-            self.effects.drop()
+            with watcher.only():
+                self.effects.drop()
             if self._record:
                 self._record.note = f"{notice} {guard.advice}"
         return notice
@@ -127,12 +128,13 @@ class Unit:
         if self._has_ended:
             return
         self._has_ended = True
-        with ExitStack() as steps:
-            steps.enter_context(watcher.only())
-            steps.callback(self.effects.drop)
-            steps.callback(self.transaction.roll_back)
+        try:
             if self._guard:
                 self._guard.end(has_failed=True)
+            self.transaction.roll_back()
+        finally:
+            with watcher.only():
+                self.effects.drop()
 
     @property
     def _transactions(self) -> list[Transaction]:

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
 from typing import Any
 
-from django.core.exceptions import FieldDoesNotExist, ValidationError
+from django.core.exceptions import ValidationError
 from django.db import connections, router
 from django.db.models import DateTimeField, QuerySet
 
-from mcp_tools.changes.data import Changes, FieldChange, RowChange, find_model
+from mcp_tools.changes.data import Changes, FieldChange, RowChange, find_field, find_model
 from mcp_tools.changes.read_only import is_bookkeeping
 from mcp_tools.changes.values import exact
 from mcp_tools.declarations.signatures import Target
@@ -87,7 +87,7 @@ def edits_since(rows: list[RowChange], *, lock: bool = False) -> list[RowChange]
         if (model := find_model(label)) is None or database not in connections:
             continue
         names = {each["name"] for row in group for each in row["fields"] if "old" in each}
-        fields = [field for name in names if (field := _field(model, name))]
+        fields = [field for name in names if (field := find_field(label, name))]
         fields = [field for field in fields if not _is_incidental(field)]
         keys = [key for row in group if (key := _key(model, row["pk"])) is not None]
         present = _read(model, database, keys, fields, lock=lock and len(keys) == 1)
@@ -138,7 +138,7 @@ def _outline(changes: Changes) -> Outline:
     for row in changes["rows"]:
         model, fields = find_model(row["model"]), {}
         for change in row["fields"]:
-            field = _field(model, change["name"])
+            field = find_field(row["model"], change["name"])
             if field is not None and _is_incidental(field):
                 continue
             sides: dict[str, Any] = {side: v for side, v in change.items() if side != "name"}
@@ -191,13 +191,6 @@ def _has_seconds(value: Any) -> bool:
 def _is_incidental(field: Any) -> bool:
     """Whether it changes along with any edit, or with none."""
     return bool(getattr(field, "auto_now", False)) or is_bookkeeping(field.model, field)
-
-
-def _field(model: Any, name: str) -> Any:
-    try:
-        return model._meta.get_field(name) if model else None
-    except FieldDoesNotExist:
-        return None
 
 
 def _key(model: Any, text: str) -> Any:

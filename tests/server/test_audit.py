@@ -1,14 +1,15 @@
 import json
 import logging
+from typing import Annotated
 
 import pytest
 from django.db.models.signals import pre_save
-from pydantic import BaseModel, Secret, SecretStr, field_validator
+from pydantic import AfterValidator, BaseModel, Secret, SecretStr, field_validator
 
 from mcp_tools import Context, Hint, ToolError, signals
 from mcp_tools.models import AccessToken, ToolCall
 from mcp_tools.testing import MCPError
-from tests.site.desk.models import Note
+from tests.site.desk.models import Note, Tag
 from tests.support.http import text_of
 
 
@@ -195,4 +196,24 @@ def test_tool_called_is_only_for_runs_and_shares_an_id_with_tool_finished(
     ids, names = zip(*events, strict=True)
     assert names == ("invalid", "asked", "cancelled", "asked", "called", "error")
     assert [ids.index(id) for id in ids] == [0, 1, 1, 3, 3, 3]
-    assert Note.objects.count() == 1  # It was sent outside the transaction that rolled back.
+    assert Note.objects.count() == (not atomic)
+
+
+def test_a_tool_called_receiver_changes_nothing_about_the_call(registry, mcp, connect):
+    validated = []
+
+    def clash(**kwargs):
+        Tag.objects.create(name="twice")
+        Tag.objects.create(name="twice")
+
+    @registry.tool
+    def write(text: Annotated[str, AfterValidator(lambda text: validated.append(text) or text)]):
+        Note.objects.create(text=text)
+
+    connect(signals.tool_called, lambda **kwargs: Note.objects.create(text="by a receiver"))
+    mcp.call_tool("write", text="once")
+    assert validated == ["once"]
+    assert [each.name for each in ToolCall.objects.get().changes.all()] == ["once"]
+    connect(signals.tool_called, clash)
+    assert not mcp.call_tool("write", text="again").is_error
+    assert Note.objects.filter(text="again").exists()

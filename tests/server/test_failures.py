@@ -13,7 +13,7 @@ from django.http import Http404
 from mcp_types import CallToolResult
 from rest_framework import exceptions as drf
 
-from mcp_tools import Context, Hint, ToolError
+from mcp_tools import Context, ToolError
 from mcp_tools.models import ToolCall
 from tests.site.desk.models import Note, Tag, Ticket
 from tests.support.http import text_of
@@ -77,9 +77,8 @@ def test_an_error_result_or_one_that_cannot_be_encoded_rolls_back(registry, mcp)
     assert not Note.objects.exists()
 
 
-@pytest.mark.parametrize("options", [{"atomic": False}, {"annotations": Hint.READ_ONLY}])
-def test_a_tool_can_do_without_a_transaction(registry, mcp, options):
-    @registry.tool(**options)
+def test_a_tool_can_do_without_a_transaction(registry, mcp):
+    @registry.tool(atomic=False)
     def write():
         Note.objects.create()
         raise ToolError("Too late.")
@@ -133,12 +132,13 @@ def test_a_sync_tool_that_outlasts_its_timeout_rolls_back(registry, mcp, configu
     assert (Note.objects.count(), ToolCall.objects.get().outcome) == (0, "cancelled")
 
 
-def test_an_async_tool_is_cancelled_at_its_timeout(registry, mcp):
-    @registry.tool(timeout=0.5)
+@pytest.mark.parametrize("atomic, effect", [(True, "changed nothing"), (False, "may have made")])
+def test_an_async_tool_is_cancelled_at_its_timeout(registry, mcp, atomic, effect):
+    @registry.tool(timeout=0.2, atomic=atomic)
     async def dawdle():
         await asyncio.Event().wait()
 
-    assert "It may have made changes" in text_of(mcp.call_tool("dawdle"))
+    assert effect in text_of(mcp.call_tool("dawdle"))
     assert ToolCall.objects.get().outcome == "cancelled"
 
 

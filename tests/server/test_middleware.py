@@ -2,7 +2,9 @@
 
 import threading
 from contextlib import suppress
+from contextvars import ContextVar
 from datetime import date
+from typing import Annotated
 
 import pytest
 from asgiref.sync import iscoroutinefunction
@@ -14,10 +16,11 @@ from django.db import IntegrityError, transaction
 from django.http import HttpResponseForbidden, HttpResponseRedirect
 from django.utils.decorators import async_only_middleware, sync_and_async_middleware
 from mcp_types import CallToolResult, TextContent
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 
 from mcp_tools import Context, ToolError
 from mcp_tools.models import ToolCall
+from mcp_tools.testing import MCPError
 from tests.site.desk.models import Note, Tag
 from tests.support.http import Routed, text_of
 
@@ -273,3 +276,59 @@ class TestRunInSite:
 
         said = "signed the caller out" if signs_out else "clerk@example.com"
         assert said in text_of(mcp.call_tool("report"))
+
+
+team = ContextVar("team", default=None)
+passes = []
+
+
+def choose_team(get_response):
+    def middleware(request):
+        passes.append(request.path)
+        token = team.set(getattr(request.user, "team", None))
+        try:
+            return get_response(request)
+        finally:
+            team.reset(token)
+
+    return middleware
+
+
+class TestOwnMiddleware:
+    """With nothing in CALL_MIDDLEWARE."""
+
+    @pytest.fixture(autouse=True)
+    def _install(self, settings):
+        settings.MIDDLEWARE = [*settings.MIDDLEWARE, f"{__name__}.choose_team"]
+        passes.clear()
+
+    def test_everything_that_the_project_wrote_runs_inside_it(self, registry, mcp):
+        def report(checked: Annotated[str, AfterValidator(lambda _: team.get())]) -> str:
+            return f"{checked} {team.get()}"
+
+        async def report_async() -> str:
+            return team.get()
+
+        is_red = {"permission": lambda ctx: team.get() == "red"}
+        registry.tool(report, **is_red)
+        registry.tool(report_async, **is_red)
+        registry.resource("team://name", report_async, **is_red)
+        registry.prompt(report, complete={"checked": lambda typed: [team.get()]}, **is_red)
+        assert text_of(mcp.call_tool("report", checked="")) == "red red" and len(passes) == 1
+        assert text_of(mcp.call_tool("report_async")) == "red"
+        assert mcp.read_resource("team://name").contents[0].text == "red"
+        assert mcp.get_prompt("report", checked="x").messages[0].content.text == "red red"
+        asked = {"ref": {"type": "ref/prompt", "name": "report"}, "argument": {"name": "checked"}}
+        assert mcp.request("completion/complete", asked)["completion"]["values"] == ["red"]
+
+    def test_a_listing_does_not_make_a_pass_for_each_tool(self, registry, mcp):
+        for name in ("red", "green", "blue", "grey"):
+            registry.tool(lambda: None, name=name, permission=lambda ctx, n=name: team.get() == n)
+        assert [tool.name for tool in mcp.list_tools()] == ["red"] and len(passes) == 2
+
+    def test_no_limit_gives_a_hidden_tool_away(self, registry, mcp, configure):
+        configure(THROTTLE="1/day")
+        registry.tool(lambda: None, name="hidden", permission=lambda ctx: False)
+        for _ in range(2):
+            with pytest.raises(MCPError, match="Unknown tool"):
+                mcp.call_tool("hidden")

@@ -27,7 +27,8 @@ OWN = ["search_tools", "describe_tool", "call_read_tool", "call_write_tool"]
 
 
 class Lazy:
-    is_async, is_lazy, is_built = False, True, False
+    is_async = is_built = has_own_request = is_from_site = False
+    is_lazy = True
 
     def __init__(self, summary):
         self.summary = self.location = summary

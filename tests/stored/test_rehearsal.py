@@ -1,12 +1,23 @@
 import json
+import logging
 import secrets
+from datetime import timedelta
 
+import django
 import pytest
+from django.contrib.sessions.models import Session as LoginSession
+from django.core.files.base import ContentFile
+from django.core.files.storage import FileSystemStorage, default_storage
+from django.core.mail import EmailMessage
 from django.db import transaction
+from django.utils import timezone
+from django.utils.log import AdminEmailHandler
 
 from mcp_tools import ToolError
+from mcp_tools.calls.rehearsal import Rehearsal
+from mcp_tools.changes.recorder import Recorder
 from mcp_tools.models import StoredCall, ToolCall
-from tests.site.desk.models import Note, Tag
+from tests.site.desk.models import Member, Note, Tag, Ticket
 from tests.stored.conftest import notes, start
 from tests.support.http import text_of
 
@@ -69,7 +80,7 @@ def test_a_run_that_comes_to_other_rows_waits_for_approval_again(registry, mcp, 
     approver.approve(call_id := start(mcp, "shout", starting="a"))
     Note.objects.create(text="apricot")
     again = mcp.finish(call_id).structured_content
-    assert again["status"] == "awaiting_approval" and "other rows" in again["message"]
+    assert again["status"] == "awaiting_approval" and "no longer as shown" in again["message"]
     assert shown() == ["APPLE", "APRICOT"] and sorted(notes()) == ["apple", "apricot", "pear"]
     approver.approve(call_id)
     assert text_of(mcp.finish(call_id)) == "2" and Tag.objects.count() == 1
@@ -110,3 +121,131 @@ def test_a_rejection_ends_the_calls_one_row(registry, mcp, approver):
     registry.tool(shout, approval=True)
     approver.reject(start(mcp, "shout", starting="a"), "No.")
     assert outcomes() == [("denied", "boss@example.com")]
+
+
+@pytest.fixture
+def approved(registry, mcp, approver):
+    """Have a rehearsed call approved, make an edit, and say whether the call then waits again."""
+
+    def approved(function, edit=lambda: None):
+        registry.tool(function, name="rehearsed", approval=True, rehearse=True)
+        approver.approve(call_id := start(mcp, "rehearsed"))
+        edit()
+        result = mcp.finish(call_id)
+        assert not result.is_error, result
+        return "waits" if "awaiting_approval" in text_of(result) else "ran"
+
+    return approved
+
+
+def test_it_is_held_to_the_old_values_that_were_shown(approved):
+    apple = Note.objects.filter(pk=Note.objects.get(text="apple").pk)
+    assert approved(lambda: apple.update(text="set"), lambda: apple.update(text="edit")) == "waits"
+    assert apple.get().text == "edit"
+    (row,) = json.loads(StoredCall.objects.get().rehearsal)["rows"]
+    assert row["fields"] == [{"name": "text", "old": "edit", "new": "set"}]
+
+
+def test_it_is_held_to_new_values_that_come_from_other_rows(approved):
+    def copy():
+        Tag.objects.create(name=Note.objects.earliest("pk").text)
+
+    assert approved(copy, lambda: Note.objects.update(text="plum")) == "waits"
+    assert not Tag.objects.exists()
+
+
+def test_it_is_held_to_its_links(approved, clerk):
+    ticket = Ticket.objects.create(owner=clerk)
+    Tag.objects.create(name="b")
+
+    def link():
+        ticket.tags.add(Tag.objects.first())
+
+    assert approved(link, lambda: Tag.objects.create(name="a")) == "waits"
+    assert not ticket.tags.exists()
+
+
+def test_it_is_held_to_real_keys_even_if_they_are_secret(approved):
+    later = timezone.now() + timedelta(days=1)
+    LoginSession.objects.create(session_key="b" * 32, expire_date=later)
+
+    def gist():
+        with Recorder(records=lambda model: True) as recorder, transaction.atomic():
+            LoginSession.objects.earliest("pk").delete()
+            rehearsal = Rehearsal(recorder.changes())
+            transaction.set_rollback(True)
+        return rehearsal.gist
+
+    first = gist()
+    LoginSession.objects.create(session_key="a" * 32, expire_date=later)
+    assert gist() != first
+
+
+def test_times_generated_keys_and_random_values_differ_by_nature(approved, clerk):
+    def enrol():
+        member = Member.objects.make("new", last_login=timezone.now().replace(microsecond=1))
+        ticket = Ticket.objects.create(owner=member, title=secrets.token_hex(8))
+        ticket.tags.add(Tag.objects.create(name="new"))
+
+    def others_add_rows():
+        Ticket.objects.create(owner=clerk).tags.add(Tag.objects.create(name="other"))
+
+    assert approved(enrol, others_add_rows) == "ran"
+
+
+def test_an_async_tool_can_be_rehearsed(approved):
+    async def add():
+        await Note.objects.acreate(text="once")
+
+    assert approved(add) == "ran" and notes().count("once") == 1
+
+
+class TestHeldEffects:
+    @pytest.fixture
+    def call_id(self, registry, mcp, settings):
+        settings.ADMINS = [("Admin", "admin@example.com")] if django.VERSION < (6,) else ["a@b.org"]
+        default_storage.delete("held.txt")
+        default_storage.save("held.txt", ContentFile(b"kept"))
+
+        @registry.tool(approval=True, rehearse=True)
+        def refund(report: bool = False):
+            Note.objects.filter(text__startswith="a").update(text="refunded")
+            message = EmailMessage("Refunded", "All of it.")
+            for message.to in (["one@example.com"], ["two@example.com"]):
+                assert message.send() == 1
+            default_storage.delete("held.txt")
+            if report:
+                AdminEmailHandler().emit(logging.makeLogRecord({"msg": "Odd."}))
+
+        return start(mcp, "refund")
+
+    def test_a_rejected_call_had_none(self, approver, call_id, mailoutbox):
+        mail = json.loads(StoredCall.objects.get().rehearsal)["mail"]
+        assert mail[1] == {"to": ["two@example.com"], "subject": "Refunded", "body": "All of it."}
+        approver.reject(call_id)
+        assert mailoutbox == [] and default_storage.exists("held.txt")
+
+    def test_they_happen_once_and_only_in_the_run_that_commits(
+        self, mailoutbox, mcp, approver, call_id
+    ):
+        approver.approve(call_id)
+        Note.objects.create(text="another")
+        mcp.finish(call_id)
+        assert mailoutbox == [] and default_storage.exists("held.txt")
+        approver.approve(call_id)
+        assert not mcp.finish(call_id).is_error
+        assert [each.to for each in mailoutbox] == [["one@example.com"], ["two@example.com"]]
+        assert not default_storage.exists("held.txt")
+
+    def test_an_error_report_always_goes(self, mailoutbox, mcp, call_id):
+        start(mcp, "refund", report=True)
+        assert mailoutbox and all("Odd." in each.subject for each in mailoutbox)
+
+    def test_a_file_that_replaces_a_deleted_one_stays(self, approved, tmp_path):
+        storage = FileSystemStorage(tmp_path, allow_overwrite=True)
+
+        def replace():
+            storage.delete("report.txt")
+            storage.save("report.txt", ContentFile(b"new"))
+
+        assert approved(replace) == "ran" and storage.exists("report.txt")

@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 
 from asgiref.sync import sync_to_async
+from channels.db import database_sync_to_async
 from django.core.signals import request_finished, request_started
 from django.db import DatabaseError, connections, transaction
 from django.db.backends.signals import connection_created
@@ -115,8 +116,9 @@ async def block_a_thread(ctx: Context, gate: str) -> None:
     await sync_to_async(wait_at)(gate)
 
 
-@tool(name="write_past_a_timeout", timeout=0.5)
-@tool
+@tool(name="roll_back_past_a_timeout", timeout=0.5)
+@tool(name="write_past_a_timeout", timeout=0.5, atomic=False)
+@tool(atomic=False)
 async def write_around_a_gate(ctx: Context, gate: str) -> None:
     """Write before and after a gate, on a thread."""
     ctx.progress(1)
@@ -135,6 +137,36 @@ async def act_then_write(ctx: Context, gate: str) -> str:
     is_open(gate)
     await Note.objects.acreate(text=gate)
     return gate
+
+
+@tool(name="read_and_write_async", annotations=Hint.READ_ONLY)
+@tool
+async def write_async(text: str, how: str = "", fail: bool = False) -> str:
+    """Write twice, the first time in one of several ways."""
+
+    def in_own_block():
+        with transaction.atomic():
+            Note.objects.create(text=text)
+            transaction.on_commit(lambda: _note_what_is_committed(text))
+        with suppress(ToolError), transaction.atomic():
+            Note.objects.create(text=text)
+            raise ToolError
+
+    def create():
+        Note.objects.create(text=text)
+
+    ways = {
+        "": sync_to_async(create),
+        "own block": sync_to_async(in_own_block),
+        "channels": database_sync_to_async(create),
+        "another thread": sync_to_async(create, thread_sensitive=False),
+    }
+    await ways[how]()
+    await asyncio.sleep(0)
+    await Note.objects.acreate(text=text)
+    if fail:
+        raise ToolError("It failed after writing.")
+    return "saved"
 
 
 @tool
