@@ -1,8 +1,9 @@
-"""What the first release stored still works after an upgrade to this code."""
+"""What each release stored still works after an upgrade to this code."""
 
 import json
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
@@ -13,7 +14,7 @@ from tests.test_install import ENV
 
 pytestmark = pytest.mark.install
 
-RELEASE = "afe01b4"
+FIRST, SECOND = "afe01b4", "534566a"
 
 SETTINGS = """
 from mcp_tools.oauth import TOOLKIT_SETTINGS
@@ -77,7 +78,52 @@ oauth.AccessToken.objects.create(
 )
 print(secret)
 """
-DUMP = ["manage.py", "dumpdata", "mcp_tools", "oauth2_provider"]
+DUMP = """
+import json
+from django.apps import apps
+
+configs = map(apps.get_app_config, ["mcp_tools", "oauth2_provider"])
+models = [model for each in configs for model in each.get_models() if not model._meta.proxy]
+print(json.dumps({
+    f"{model.__name__} {row[model._meta.pk.attname]}": row
+    for model in models for row in model._base_manager.values()
+}, default=str))
+"""
+STORED_TOOLS = '''
+from django.contrib.auth.models import Group, User
+from pydantic import SecretStr
+
+from mcp_tools import tool
+from mcp_tools.modeladmin import register_admin
+
+register_admin(models=[Group], writes=True, options={"change_*": {"approval": True}})
+
+
+@tool(name="rename_rehearsed", approval=True, rehearse=True)
+@tool
+def rename(old: str, new: str) -> int:
+    """Write."""
+    return Group.objects.filter(name=old).update(name=new)
+
+
+@tool(approval=True)
+def set_password(password: SecretStr) -> None:
+    """Take a secret."""
+    user = User.objects.get(username="owner")
+    user.set_password(password.get_secret_value())
+    user.save()
+'''
+STORED_SEED = """
+User.objects.create_superuser("owner"), User.objects.create_superuser("approver")
+Group.objects.bulk_create([Group(name=name) for name in "abcde"])
+"""
+APPROVE_WITHOUT_RUNNING = """
+from unittest import mock
+from mcp_tools.testing import MCPClient
+
+with mock.patch("mcp_tools.stored.queue.enqueue"):
+    MCPClient(User.objects.get(username="approver")).approve(%r)
+"""
 ANSWERS = [{"action": "accept"}, {"action": "accept", "content": {"text": "Packers"}}]
 ANSWERS.append(ANSWERS[0])
 
@@ -96,25 +142,65 @@ def go_on(client, prefix, answers, asked=None):
     return asked
 
 
-def test_every_row_token_session_and_pending_state_survives(tmp_path, sites):
-    python, port = tmp_path / "env/bin/python", free_port()
+class Project:
+    """A new project on a release, in an environment of its own."""
 
-    def run(*command):
-        return subprocess.check_output(command, cwd=tmp_path, env=ENV, text=True).strip()
+    def __init__(self, folder, release, database_url, tools):
+        self.folder, self.python, self.port = folder, folder / "env/bin/python", free_port()
+        self.run(sys.executable, "-m", "venv", "env")
+        self.run("git", "clone", "--quiet", "--no-checkout", ROOT, "released")
+        self.run("git", "-C", "released", "checkout", "--quiet", release)
+        self.pip("install", "./released[oauth]", "dj-database-url", "psycopg[binary]", "uvicorn")
+        self.run(self.python, "-m", "django", "startproject", "mysite", ".")
+        sources = {"settings.py": SETTINGS % database_url, "urls.py": URLS, "tools.py": tools}
+        for name, text in sources.items():
+            with (folder / "mysite" / name).open("a") as file:
+                file.write(text)
+        self.manage("migrate")
 
-    def append(name, text):
-        with (tmp_path / "mysite" / name).open("a") as file:
-            file.write(text)
+    def run(self, *command):
+        return subprocess.check_output(command, cwd=self.folder, env=ENV, text=True).strip()
 
-    def serving(use):
-        command = [python, "-m", "uvicorn", "--port", str(port), "mysite.asgi:application"]
-        with subprocess.Popen(command, cwd=tmp_path, env=ENV) as server:
+    def pip(self, *arguments):
+        self.run(self.python, "-m", "pip", "--quiet", *arguments)
+
+    def manage(self, *arguments):
+        return self.run(self.python, "manage.py", *arguments)
+
+    def shell(self, code):
+        return self.manage("shell", "-v", "0", "-c", code)
+
+    def serving(self, use):
+        command = [
+            self.python,
+            "-m",
+            "uvicorn",
+            "--port",
+            str(self.port),
+            "mysite.asgi:application",
+        ]
+        with subprocess.Popen(command, cwd=self.folder, env=ENV) as server:
             try:
-                assert wait_for_port(port, server)
+                assert wait_for_port(self.port, server)
                 return use()
             finally:
                 server.terminate()
 
+    def upgrade(self):
+        """Every value must read as it did. This gives the names of the models that had rows."""
+        before = json.loads(self.shell(DUMP))
+        self.pip("uninstall", "--yes", "django-mcp-tools")
+        self.pip("install", f"{ROOT}[oauth]")
+        self.shell("import mcp_tools.secrets")
+        self.manage("migrate")
+        after = json.loads(self.shell(DUMP))
+        for key, fields in before.items():
+            fields.pop("fingerprint", None)  # It was of the tool's source.
+            assert {name: after[key][name] for name in fields} == fields
+        return {key.split()[0] for key in before}
+
+
+def test_every_row_token_session_and_pending_state_survives(tmp_path, sites):
     def fill():
         session = client.on(SESSION)
         session.result("resources/subscribe", {"uri": "groups://count"})
@@ -135,37 +221,59 @@ def test_every_row_token_session_and_pending_state_survives(tmp_path, sites):
         signed_in = client.but(token="from-oauth", headers={"Host": "localhost"})
         assert signed_in.text("count_groups") == "4"
         stream = session.listen()
-        run(python, "manage.py", "shell", "-c", announce)
+        project.shell(announce)
         assert next(stream)["params"] == {"uri": "groups://count"}
         stream.close()
 
     announce = "from mcp_tools import registry; registry.resource_updated('groups://count')"
-    run(sys.executable, "-m", "venv", "env")
-    run("git", "clone", "--quiet", "--no-checkout", ROOT, "released")
-    run("git", "-C", "released", "checkout", "--quiet", RELEASE)
-    others = ["dj-database-url", "psycopg[binary]", "uvicorn"]
-    run(python, "-m", "pip", "install", "--quiet", "./released[oauth]", *others)
-    run(python, "-m", "django", "startproject", "mysite", ".")
     with sites(empty=True) as site:
-        append("settings.py", SETTINGS % site.url)
-        append("urls.py", URLS)
-        append("tools.py", TOOLS)
-        run(python, "manage.py", "migrate")
-        revoked = run(python, "manage.py", "shell", "-v", "0", "-c", SEED)
-        run(python, "manage.py", "mcp", "disable", "switched_off")
-        reader = run(python, "manage.py", "mcp", "token", "owner", "--read-only", "--days", "1")
-        client = OverSocket(token=run(python, "manage.py", "mcp", "token", "owner"), port=port)
-        session, spent, pending = serving(fill)
-        before = json.loads(run(python, *DUMP))
+        project = Project(tmp_path, FIRST, site.url, TOOLS)
+        revoked = project.shell(SEED)
+        project.manage("mcp", "disable", "switched_off")
+        reader = project.manage("mcp", "token", "owner", "--read-only", "--days", "1")
+        client = OverSocket(token=project.manage("mcp", "token", "owner"), port=project.port)
+        session, spent, pending = project.serving(fill)
+        kinds = {"AccessToken", "Session", "SpentState", "Subscription", "ToolCall", "ToolSetting"}
+        assert kinds <= project.upgrade()
+        project.serving(check)
 
-        run(python, "-m", "pip", "uninstall", "--quiet", "--yes", "django-mcp-tools")
-        run(python, "-m", "pip", "install", "--quiet", f"{ROOT}[oauth]")
-        run(python, "-c", "import importlib.util as u; assert u.find_spec('mcp_tools.calls')")
-        run(python, "manage.py", "migrate")
-        after = {(row["model"], row["pk"]): row["fields"] for row in json.loads(run(python, *DUMP))}
-        kinds = {"accesstoken", "session", "spentstate", "subscription", "toolcall", "toolsetting"}
-        assert {f"mcp_tools.{kind}" for kind in kinds} <= {row["model"] for row in before}
-        for row in before:
-            kept = after[row["model"], row["pk"]]
-            assert {name: kept[name] for name in row["fields"]} == row["fields"]
-        serving(check)
+
+def test_recorded_changes_and_calls_that_await_approval_survive(tmp_path, sites):
+    def start(tool, **arguments):
+        return client.call(tool, **arguments)["structuredContent"]["call_id"]
+
+    def fill():
+        assert client.text("rename", old="a", new="A") == "1"
+        return [
+            start("rename_rehearsed", old="b", new="B"),
+            start("rename_rehearsed", old="c", new="C"),
+            start("change_auth_group", id=4, name="D"),
+            start("set_password", password="kept-while-waiting"),
+            start("rename_rehearsed", old="e", new="E"),
+        ]
+
+    def names():
+        return "".join(site.sql("SELECT name FROM auth_group ORDER BY id"))
+
+    with sites(empty=True) as site:
+        project = Project(tmp_path, SECOND, site.url, STORED_TOOLS)
+        project.shell(STORED_SEED)
+        client = OverSocket(token=project.manage("mcp", "token", "owner"), port=project.port)
+        approved, *waiting, stale = project.serving(fill)
+        project.shell(APPROVE_WITHOUT_RUNNING % approved)
+        assert "kept-while-waiting" in str(site.sql("SELECT arguments FROM mcp_tools_storedcall"))
+        assert {"CallHistory", "Change", "StoredCall"} <= project.upgrade()
+
+        stored = str(site.sql("SELECT arguments FROM mcp_tools_storedcall"))
+        assert "kept-while-waiting" not in stored
+        assert '"a" → "A"' in project.manage("mcp", "calls", "--object", "auth.Group:1")
+        assert '"c" → "C"' in project.manage("mcp", "pending")
+        project.shell(f"from mcp_tools.stored import worker; worker.run({approved!r})")
+        site.sql("UPDATE auth_group SET name = 'x' WHERE id = 5")
+        for call_id in waiting:
+            project.manage("mcp", "approve", call_id, "--user", "approver")
+        with suppress(subprocess.CalledProcessError):
+            project.manage("mcp", "approve", stale, "--user", "approver")
+        assert names() == "ABCDx" and stale in project.manage("mcp", "pending")
+        check = "print(User.objects.get(username='owner').check_password('kept-while-waiting'))"
+        assert project.shell(check) == "True"

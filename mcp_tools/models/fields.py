@@ -14,13 +14,23 @@ class SealedTextField(TextField):
     """Text that is encrypted in the database. It reads as empty once its key has gone."""
 
     def get_db_prep_save(self, value: Any, connection: Any) -> Any:
-        is_text = isinstance(value, str) and value
-        return super().get_db_prep_save(seal(value) if is_text else value, connection)
+        return super().get_db_prep_save(_sealed(value), connection)
 
-    def from_db_value(self, value: str | None, expression: Any, connection: Any) -> str | None:
-        if not (value and value.startswith(PREFIX)):
+    def value_to_string(self, obj: models.Model) -> str:
+        """For dumpdata."""
+        return str(_sealed(self.value_from_object(obj)))
+
+    def from_db_value(self, value: Any, expression: Any, connection: Any) -> Any:
+        return self.to_python(value)
+
+    def to_python(self, value: Any) -> Any:
+        if not (isinstance(value, str) and value.startswith(PREFIX)):
             return value
         try:
             return unseal(value)
         except BrokenSeal:
             return ""
+
+
+def _sealed(value: Any) -> Any:
+    return seal(value) if isinstance(value, str) and value else value

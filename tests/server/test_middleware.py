@@ -313,7 +313,7 @@ class TestOwnMiddleware:
         registry.tool(report, **is_red)
         registry.tool(report_async, **is_red)
         registry.resource("team://name", report_async, **is_red)
-        registry.prompt(report, complete={"checked": lambda typed: [team.get()]}, **is_red)
+        registry.prompt(report, complete={"checked": lambda *typed: [team.get()]}, **is_red)
         assert text_of(mcp.call_tool("report", checked="")) == "red red" and len(passes) == 1
         assert text_of(mcp.call_tool("report_async")) == "red"
         assert mcp.read_resource("team://name").contents[0].text == "red"

@@ -21,6 +21,10 @@ from tests.support.http import text_of
 on_postgres = pytest.mark.skipif(connection.vendor != "postgresql", reason="needs PostgreSQL")
 
 
+class Look(BaseModel):
+    seen: bool
+
+
 def sql(query):
     with connection.cursor() as cursor:
         cursor.execute(query)
@@ -56,11 +60,11 @@ def _note(db):
 @pytest.fixture(params=["sync", "async"])
 def read(request, registry, mcp):
     def read(work):
-        def look() -> dict:
+        def look() -> Look:
             work()
-            return {"seen": True}
+            return Look(seen=True)
 
-        async def look_async() -> dict:
+        async def look_async() -> Look:
             return await sync_to_async(look)()
 
         name = f"read{len(registry.tools)}"
@@ -218,13 +222,7 @@ def test_the_notice_breaks_no_output_schema(registry, mcp):
     def total() -> Total:
         return Total(notice=Note.objects.create().pk * 0)
 
-    @registry.tool(annotations=Hint.READ_ONLY)
-    def counts() -> dict[str, int]:
-        return {"a": Note.objects.create().pk * 0}
-
     assert mcp.call_tool("total").structured_content.keys() == {"notice", "mcp_notice"}
-    result = mcp.call_tool("counts")
-    assert result.structured_content == {"a": 0} and "Nothing was kept" in result.content[1].text
 
 
 def count_visits(get_response):
