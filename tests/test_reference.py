@@ -32,6 +32,7 @@ INTERNAL_NAMES = {
         "ConsoleRun",
         "Event",
         "Heartbeat",
+        "LostReply",
         "PushedQuestion",
         "SpentState",
         "Subscription",

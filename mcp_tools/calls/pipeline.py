@@ -69,6 +69,7 @@ class ToolRun:
     """It ends with a result, or raises Pending, Deferred, Stopped or MCPError."""
 
     store: Callable[["ToolRun"], JSON] | None = None  # Gives the result of a call that has to wait.
+    kept: JSON | None = None  # The result, once what the tool did can no longer be taken back.
 
     def __init__(
         self, state: CallState, entry: Entry, arguments: JSON, resumed: Resumption | None = None
@@ -233,10 +234,13 @@ class ToolRun:
 
     def conclude(self, result: JSON, unit: Unit) -> JSON:
         result = self._with_notice(result, unit.end_reading())
+        if not self.databases:
+            self.kept = result
         if self._needs_recheck:
             recheck(self.caller, self.entry, self.effect_of_stopping)
         finish = partial(self._resumed.finish, result) if self._resumed else None
-        return self._with_notice(result, unit.commit(result, also=finish))
+        self.kept = self._with_notice(result, unit.commit(result, also=finish))
+        return self.kept
 
     def succeed(self, result: JSON) -> JSON:
         self.record.finish(Outcome.OK, result)

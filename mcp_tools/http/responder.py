@@ -33,6 +33,7 @@ from mcp_tools.protocol.revisions import REVISIONS
 from mcp_tools.server import batches, shutdown
 from mcp_tools.server.dispatch import dispatch, listen_to_session
 from mcp_tools.server.outbox import Outbox
+from mcp_tools.server.repeats import Delivery
 from mcp_tools.server.request import MCPRequest
 from mcp_tools.server.runners import Runner, start_task
 from mcp_tools.sessions import questions
@@ -56,11 +57,12 @@ class Responder:
         self._current: MCPRequest | None = None
         self._is_authenticated = self._is_disconnected = self._is_slow = False
         self._grace: float | None = None  # Set once the worker is about to exit.
+        self.unsent: list[Delivery] = []  # Whoever sends the reply clears it, just beforehand.
         self.task: asyncio.Task[bytes | None] | None = None
         self.watcher: asyncio.Task[None] | None = None  # For whoever sends the reply to cancel.
 
     async def respond(self, refusal: MCPError | None = None, watch: Watch | None = None) -> Reply:
-        """`watch` looks out for the client leaving. It is started only if the reply is slow."""
+        """`watch` looks out for the client leaving. It is started for a slow call or a write."""
         try:
             self._headers = rules.check_host_and_origin(self._request)
             if refusal:
@@ -73,6 +75,8 @@ class Responder:
 
     def disconnected(self) -> None:
         self._is_disconnected = True
+        for delivery in self.unsent:
+            delivery.lose()
         if self._current:
             self._current.disconnected()
 
@@ -97,8 +101,9 @@ class Responder:
             if not task.done():
                 self._is_slow = True
                 shutdown.register(self._shut_down)
-        if watch and self._is_slow:
+        if watch and (self._is_slow or any(each.call for each in self.unsent)):
             self.watcher = asyncio.create_task(watch(self))
+            await asyncio.sleep(0)  # For it to see whether the client has left already.
         outbox = self._outbox
         while not (outbox.is_open or outbox.is_closed):
             await outbox.wait(SILENCE, until_open=True)
@@ -132,6 +137,7 @@ class Responder:
             last = await task
         except MCPError as error:
             last = encode_error(self._id, error, null_id=has_null_ids(self._request))
+        self.unsent.clear()
         # A session's own stream answers no request, so it ends without a response.
         yield events(outbox.take() + ([last] if last and self._request.method == "POST" else []))
 
@@ -197,8 +203,9 @@ class Responder:
         transport = self._transport(message)
         asked, handle = (message, dispatch) if message else (Request("GET", {}), listen_to_session)
         self._current = request = MCPRequest(asked, transport, self._runner, self._outbox, handle)
+        self.unsent.append(request.delivery)
         if self._is_disconnected:
-            request.disconnected()
+            self.disconnected()
         if self._grace is not None:
             request.shut_down(self._grace)
         body = await request.respond()

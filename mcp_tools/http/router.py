@@ -75,7 +75,8 @@ async def serve(request: Any, receive: Receive, send: Send) -> None:
         refusal = error
     responder = Responder(request.resolver_match.func.registry, PoolRunner(request))
     try:
-        await _send_reply(await responder.respond(refusal, partial(_watch, receive)), send)
+        reply = await responder.respond(refusal, partial(_watch, receive))
+        await _send_reply(reply, send, responder)
     except OSError:  # How some servers say that the client has gone.
         responder.disconnected()
     except asyncio.CancelledError:
@@ -109,12 +110,13 @@ async def _read_body(request: ASGIRequest, receive: Receive) -> bytes | None:
     return None
 
 
-async def _send_reply(reply: Reply, send: Send) -> None:
+async def _send_reply(reply: Reply, send: Send, responder: Responder) -> None:
     await send({"type": "http.response.start", "status": reply.status, "headers": _headers(reply)})
     if reply.stream is not None:
         async for chunk in reply.stream:
             await send({"type": "http.response.body", "body": chunk, "more_body": True})
             del chunk  # Or an idle stream would keep it.
+    responder.unsent.clear()
     await send({"type": "http.response.body", "body": reply.body})
 
 

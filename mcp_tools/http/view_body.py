@@ -18,6 +18,7 @@ from django.core.signals import request_finished
 from mcp_tools.http.replies import Reply
 from mcp_tools.http.responder import Responder
 from mcp_tools.http.view_runner import ViewRunner, close_connections
+from mcp_tools.server.repeats import Delivery
 from mcp_tools.threads import pool
 
 
@@ -34,7 +35,8 @@ class Body:
             self._way_out, self._lender = AsyncExitStack(), asyncio.current_task()
             await self._way_out.enter_async_context(ThreadSensitiveContext(executor=pool.shared()))
         chunks = self._send(reply)
-        _when_let_go(chunks, partial(_drop, ref(self._responder), ref(self._runner)))
+        responder = self._responder
+        _when_let_go(chunks, partial(_drop, ref(responder), ref(self._runner), responder.unsent))
         return chunks
 
     async def abandon(self) -> None:
@@ -50,6 +52,7 @@ class Body:
             await self._way_out.aclose()  # So that Django ends the request on its own thread.
         try:
             if reply.stream is None:
+                self._responder.unsent.clear()
                 yield reply.body
                 return
             if self._runner.is_at_rest:  # Middleware may have opened one on the way out.
@@ -61,12 +64,16 @@ class Body:
                 await self.abandon()
 
 
-def _drop(weak_responder: ref[Responder], weak_runner: ref[ViewRunner]) -> None:
+def _drop(
+    weak_responder: ref[Responder], weak_runner: ref[ViewRunner], unsent: list[Delivery]
+) -> None:
     """From any thread: Django is done with the request, whether or not it sent the body.
 
     Work that is still going on keeps both alive. A finalizer must not: they can lead back to the
     body, as a cancelled task's traceback does, and then nothing would ever be freed.
     """
+    for delivery in unsent:
+        delivery.lose()
     responder, runner = weak_responder(), weak_runner()
     if runner is None:
         return

@@ -9,6 +9,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHt
 from django.urls import ResolverMatch, URLPattern
 from django.urls.resolvers import RoutePattern
 
+from mcp_tools import tenants
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.http.responder import Responder
 from mcp_tools.http.view_body import Body
@@ -45,6 +46,7 @@ class AsyncEndpoint(Endpoint):
     async def __call__(self, request: HttpRequest, *args: Any, **route: Any) -> HttpResponseBase:
         if not isinstance(request, ASGIRequest):  # A decorator has kept Django from the sync view.
             return await sync_to_async(self.sync)(request)
+        await tenants.carry_into_view()
         runner = ViewRunner(request)
         responder = Responder(self.registry, runner)
         try:

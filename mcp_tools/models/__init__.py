@@ -3,6 +3,7 @@ from mcp_tools.models.audit import CallHistory, Overview, ToolCall
 from mcp_tools.models.changes import Change
 from mcp_tools.models.console import ConsoleRun
 from mcp_tools.models.coordination import Cancellation, Event, PushedQuestion, RateCount, SpentState
+from mcp_tools.models.replies import LostReply
 from mcp_tools.models.sessions import Session, Subscription
 from mcp_tools.models.stored import Heartbeat, StoredCall
 from mcp_tools.models.tokens import AccessToken, ConnectedApp
@@ -18,6 +19,7 @@ __all__ = [
     "ConsoleRun",
     "Event",
     "Heartbeat",
+    "LostReply",
     "Overview",
     "PushedQuestion",
     "RateCount",

@@ -35,11 +35,11 @@ _ADVICE = {
 }
 
 
-def reply_to_call(exchange: Exchange, call: StoredCall) -> JSON:
+def reply_to_call(exchange: Exchange, call: StoredCall, wait: float = FIRST_WAIT) -> JSON:
     """What a client gets for a call that has just been stored."""
     if has_tasks(exchange.caller.revision, exchange.caller.client):
         return tasks.created(call)
-    wait = 0 if call.status == Status.AWAITING_APPROVAL else FIRST_WAIT
+    wait = 0 if call.status == Status.AWAITING_APPROVAL else wait
     return Wait(call.pk, wait, asks=False)(exchange)
 
 

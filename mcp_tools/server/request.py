@@ -27,6 +27,7 @@ from mcp_tools.server import request_state, responses, shutdown
 from mcp_tools.server.dispatch import Handle, dispatch
 from mcp_tools.server.exchange import Exchange, Later, Result
 from mcp_tools.server.outbox import Outbox
+from mcp_tools.server.repeats import Delivery
 from mcp_tools.server.runners import Runner
 from mcp_tools.server.stacks import format_stack
 from mcp_tools.server.steps import Ready, Step
@@ -59,6 +60,7 @@ class MCPRequest:
         handle: Handle = dispatch,
     ) -> None:
         self.exchange = Exchange(message, transport, outbox, runner.loop)
+        self.delivery = Delivery(runner.loop)
         self._runner, self._handle = runner, handle
 
     async def respond(self) -> bytes | None:
@@ -110,6 +112,7 @@ class MCPRequest:
             return step
         finally:
             self._set_time_limit(None)
+            await self.delivery.end_round(self._runner)
 
     def _start(self, request: HttpRequest) -> Step:
         """On a thread."""
@@ -121,7 +124,7 @@ class MCPRequest:
             request_state.recognize(exchange.answers, exchange.caller, exchange.message)
         step = self._handle(exchange)
         self._set_time_limit(step.time_limit)
-        step.place(self._runner)
+        step.place(self._runner, self.delivery)
         if not (step.is_ready or step.is_queued):
             self._step = step
             step.start()
@@ -185,7 +188,8 @@ class MCPRequest:
     # The ways to stop.
 
     def cancel(self) -> None:
-        """From any thread."""
+        """From any thread. If it is too late to stop the call, its reply will still be ignored."""
+        self.delivery.lose()
         self.exchange.stop(Stop.CANCELLED)
 
     def disconnected(self) -> None:
@@ -230,6 +234,7 @@ class MCPRequest:
     async def _before_exit(self) -> None:
         if self._runner.loop and (self._is_exiting or self.exchange.stopped is Stop.SHUTDOWN):
             await self._step.before_exit()
+            await self.delivery.before_exit()
 
     # The response.
 

@@ -11,11 +11,13 @@ from mcp_tools.calls.reads import Read
 from mcp_tools.calls.state import Stop, Stopped
 from mcp_tools.calls.unit import NO_EFFECT
 from mcp_tools.conf import get_settings
+from mcp_tools.models import StoredCall
 from mcp_tools.models.sqlite import wait_for_backlog
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.server import following
 from mcp_tools.server.exchange import Exchange, Result
+from mcp_tools.server.repeats import Delivery
 from mcp_tools.server.runners import Place, Runner
 from mcp_tools.server.streams import Stream
 from mcp_tools.stored import submission
@@ -35,7 +37,7 @@ class Step:
 
     # The stages, in order.
 
-    def place(self, runner: Runner) -> None:
+    def place(self, runner: Runner, delivery: Delivery) -> None:
         """On the thread that identified the caller. It may set `is_queued`, and go no further."""
 
     def start(self) -> None:
@@ -100,7 +102,7 @@ class Running(Step):
     def time_limit(self) -> float | None:
         return self._run.time_limit
 
-    def place(self, runner: Runner) -> None:
+    def place(self, runner: Runner, delivery: Delivery) -> None:
         streams = self._run.streams and self._exchange.caller.can_stream
         self._place = runner.place_for(is_async=self._run.is_async, streams=streams)
         # A refusal need not wait.
@@ -151,10 +153,22 @@ class Running(Step):
 class Calling(Running):
     _run: ToolRun
 
-    def __init__(self, exchange: Exchange, run: ToolRun) -> None:
-        super().__init__(exchange, run)
+    def place(self, runner: Runner, delivery: Delivery) -> None:
+        exchange, run, self._delivery = self._exchange, self._run, delivery
+
+        def reply(call: StoredCall) -> JSON:
+            delivery.stored(call)
+            return following.reply_to_call(exchange, call)
+
         if run.entry.is_deferrable:
-            run.store = partial(submission.store, reply=partial(following.reply_to_call, exchange))
+            run.store = partial(submission.store, reply=reply)
+        delivery.expect(exchange, run)
+        super().place(runner, delivery)
+
+    def start(self) -> None:
+        self._result = self._delivery.replay(self._exchange)
+        if self._result is None:
+            super().start()
 
     async def end_question(self, runner: Runner, reason: str) -> None:
         if (record := self._run.record).is_asking:

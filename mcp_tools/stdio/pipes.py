@@ -26,10 +26,13 @@ class Pipes:
         sys.stdout.flush()
         sys.stdout = sys.stderr
 
-    def write(self, message: bytes) -> None:
-        with self._lock, suppress(BrokenPipeError):  # The client has gone, and the input will end.
+    def write(self, message: bytes) -> bool:
+        """Says whether the client is still there. If not, the input will end."""
+        with self._lock, suppress(BrokenPipeError):
             self._output.write(message + b"\n")
             self._output.flush()
+            return True
+        return False
 
     def start_reading(self, on_line: Callable[[bytes | None], None], limit: int | None) -> None:
         """Gives each line to `on_line`, on this loop, and then None. A long one is cut short."""

@@ -15,6 +15,7 @@ from mcp_tools.protocol.messages import Message, Request, Response, encode_error
 from mcp_tools.protocol.revisions import LATEST
 from mcp_tools.server import batches, shutdown
 from mcp_tools.server.dispatch import Handle, dispatch, listen_to_session
+from mcp_tools.server.repeats import Delivery
 from mcp_tools.server.request import MCPRequest
 from mcp_tools.server.runners import PoolRunner, start_task
 from mcp_tools.sessions import store
@@ -69,31 +70,38 @@ class StdioServer:
             await asyncio.sleep(0)  # So that a cancellation on the next line finds it.
 
     async def _reply(self, message: Message | list[Message | MCPError]) -> None:
+        deliveries: list[Delivery] = []
+        answer = partial(self._answer, deliveries)
         try:
             if isinstance(message, list):
-                response = await batches.answer(message, self._answer)
+                response = await batches.answer(message, answer)
             else:
-                response = await self._answer(message)
+                response = await answer(message)
         except MCPError as error:
             assert not isinstance(message, list)
             response = encode_error(message.id, error)
-        if response:
-            self._pipes.write(response)
+        if response and not self._pipes.write(response):
+            for delivery in deliveries:
+                delivery.lose()
+                await delivery.before_exit()
 
-    async def _answer(self, message: Message) -> bytes | None:
+    async def _answer(self, deliveries: list[Delivery], message: Message) -> bytes | None:
         if isinstance(message, Response):
             if receive := self._connection.awaited.get(message.id):
                 receive(message.result)
         elif message.id is not None:
-            return await self._serve(message, dispatch)
+            return await self._serve(message, dispatch, deliveries)
         elif message.method == "notifications/cancelled":
             self._cancel(message.params.get("requestId"))
         return None
 
-    async def _serve(self, message: Request, handle: Handle) -> bytes | None:
+    async def _serve(
+        self, message: Request, handle: Handle, deliveries: list[Delivery]
+    ) -> bytes | None:
         runner = PoolRunner(make_request(None, path=self._path))
         transport, outbox = StdioTransport(self._connection, message), PipeOutbox(self._pipes)
         self._open.add(request := MCPRequest(message, transport, runner, outbox, handle))
+        deliveries.append(request.delivery)
         try:
             return await request.respond()
         finally:
@@ -111,7 +119,7 @@ class StdioServer:
         async def listen() -> None:
             while True:  # A stream ends when it has sent its share, or at an outage.
                 with suppress(MCPError):
-                    await self._serve(Request("GET", {}), listen_to_session)
+                    await self._serve(Request("GET", {}), listen_to_session, [])
                 await asyncio.sleep(RELISTEN_DELAY)
 
         if self._connection.session_id and self._listener is None:

@@ -1,0 +1,251 @@
+"""A write whose reply is lost must not run again when the model repeats it.
+
+Nothing is stored unless the client is seen to leave. From then on the call is marked as running,
+and then its reply is kept. Each write looks for its credential's lost calls: it waits for an
+identical one, or takes that one's reply, or else runs, and so cancels them all.
+"""
+
+import asyncio
+import json
+import logging
+import secrets
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from contextvars import Context
+from functools import partial
+
+from django.db import Error as DatabaseError
+from django.db import connections, router, transaction
+from django.db.models import Model
+from django.utils.crypto import salted_hmac
+from pydantic_core import from_json, to_json
+
+from mcp_tools import tenants
+from mcp_tools.calls import limits
+from mcp_tools.calls.audit import Record
+from mcp_tools.calls.pipeline import ToolRun
+from mcp_tools.calls.state import CallState
+from mcp_tools.declarations.results import error_result, with_notice
+from mcp_tools.models import StoredCall
+from mcp_tools.models.audit import Outcome
+from mcp_tools.models.credentials import key_of
+from mcp_tools.models.replies import LEASE, LIFETIME, LostCall, LostReply, lost_calls
+from mcp_tools.models.sqlite import BACKLOG_GRACE, Locked, writing
+from mcp_tools.models.stored import Status
+from mcp_tools.protocol import JSON, numbers
+from mcp_tools.server import following
+from mcp_tools.server.exchange import Exchange, Later
+from mcp_tools.server.runners import Runner, start_task
+from mcp_tools.server.stored_calls import find_own
+from mcp_tools.threads.pool import on_pool
+
+NOTICE = (
+    "This is the reply to an identical earlier call, which did not reach you. Nothing was run "
+    "again. To do the same thing a second time, call the tool once more."
+)
+STILL_RUNNING = (
+    "An identical earlier call is still running, so this one was not run. Repeat it later to get "
+    "that call's reply."
+)
+
+logger = logging.getLogger("mcp_tools")
+
+# This process's lost calls, for the moment that it takes to mark them. A retry can be quicker.
+_unmarked: set[LostCall] = set()
+
+
+class Delivery:
+    """Follows one request's reply. It has nothing to do unless that request calls a write."""
+
+    call: LostCall | None = None  # What it would be stored as.
+    _run: ToolRun | None = None  # Until its round ends.
+    _reply: JSON | None = None
+    _keeper: asyncio.Task[None] | None = None
+    _is_lost = _is_marked = False
+
+    def __init__(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        self._loop = loop
+
+    def expect(self, exchange: Exchange, run: ToolRun) -> None:
+        """On a thread, as soon as the tool is known."""
+        if run.entry.read_only or not (credential := _credential(exchange)):
+            return
+        if self.call is None:
+            self.call = LostCall(secrets.token_hex(16), credential, _digest(run))
+            self._tenant, self._began = tenants.active(), time.monotonic()
+        self._earlier: list[LostCall] = []  # Those that this cancels if it writes.
+        self._uncommitted: set[str] = set()
+        self._run = run
+        if self._is_lost:
+            self.lose()
+
+    def stored(self, call: StoredCall) -> None:
+        """Its repeat is told how the stored call stands by then."""
+        self._reply = {"call_id": call.pk}
+
+    async def end_round(self, runner: Runner) -> None:
+        if (run := self._run) is None:
+            return
+        if run.kept is not None:
+            self._reply = {"call_id": run.state.answers.id, "result": run.kept}
+        self._run = None
+        if self._keeper:
+            self._has_ended.set()
+        may_have_written = self._reply or (run.record.is_admitted and not run.databases)
+        if self._earlier and may_have_written:
+            try:
+                await runner.run(lambda request: [each.remove() for each in self._earlier])
+            except Exception:  # The write stands, and an error would invite a second.
+                logger.exception("Could not cancel the replies that were kept before %r.", run.name)
+
+    # If this call is the repeat.
+
+    def replay(self, exchange: Exchange) -> JSON | None:
+        """On a thread. The result that takes the place of a run, if any. Raises Later."""
+        if (run := self._run) is None or (own := self.call) is None:
+            return None
+        for connection in connections.all(initialized_only=True):
+            if connection.in_atomic_block:  # The site's middleware may yet roll everything back.
+                self._uncommitted.add(connection.alias)
+                connection.on_commit(partial(self._uncommitted.discard, connection.alias))
+        try:
+            lost = [*_unmarked.copy(), *lost_calls(own.credential)]
+            lost = [each for each in lost if each.credential == own.credential and each != own]
+            if same := [each for each in lost if each.digest == own.digest]:
+                run.authorize()
+                run.caller.require_scope(write=True)
+                exchange.check_request(run.tool, run.arguments, read_only=False)
+                if any(each.is_running for each in same):
+                    return self._wait(run)
+                limits.throttle_user(run.caller.identity)
+                for each in same:
+                    if result := self._take(each, exchange, run):
+                        return result
+        except Later:
+            raise
+        except BaseException as error:
+            return run.fail(error)
+        self._earlier = lost
+        return None
+
+    def _wait(self, run: ToolRun) -> JSON:
+        waited, result = time.monotonic() - self._began, error_result(STILL_RUNNING)
+        if waited < (run.time_limit or LIFETIME) + LEASE:
+            raise Later(min(0.05 + waited / 4, 1), result)
+        _record_apart(run).finish(Outcome.DENIED, result, STILL_RUNNING)
+        return result
+
+    def _take(self, lost: LostCall, exchange: Exchange, run: ToolRun) -> JSON | None:
+        reply: JSON = from_json(lost.reply() or "{}")
+        if not (reply and (result := _result_of(reply, exchange, run))):
+            return None
+        with writing(LostReply), transaction.atomic(router.db_for_write(LostReply)):
+            if not lost.remove():
+                return None
+            exchange.settle()  # Or it is put back.
+        self._reply = reply  # In case this one is lost as well.
+        # With the first call's requestState, it would pass for that call's ending.
+        record = _record_apart(run) if exchange.answers.id == reply["call_id"] else run.record
+        record.is_admitted = True
+        record.note = f"A repeat of call {reply['call_id']}, whose reply was lost. Nothing was run."
+        record.finish(Outcome.OK, result)
+        return result
+
+    # If this call's reply is lost.
+
+    def lose(self) -> None:
+        """From any thread: the client will not read the reply."""
+        self._is_lost = True
+        if self.call and self._loop:
+            with suppress(RuntimeError):  # The loop has closed.
+                # Not in the request's context, whose connections and watchers are not to be shared.
+                self._loop.call_soon_threadsafe(self._start_keeping, self.call, context=Context())
+
+    async def before_exit(self) -> None:
+        await asyncio.sleep(0)  # For a loss that has only just been reported.
+        if self._keeper and not self._run:
+            await asyncio.wait([self._keeper], timeout=BACKLOG_GRACE)
+
+    def _start_keeping(self, call: LostCall) -> None:
+        if self._keeper is None and (self._run or self._reply):
+            _unmarked.add(call)
+            self._has_ended = asyncio.Event()
+            self._keeper = start_task(self._keep(call))
+
+    async def _keep(self, call: LostCall) -> None:
+        failures = 0
+        while failures < LIFETIME / LEASE:
+            self._has_ended.clear()
+            try:
+                if await on_pool(partial(self._save, call)):
+                    return
+            except Locked:
+                continue
+            except (DatabaseError, OSError):
+                if (failures := failures + 1) == 1:
+                    logger.exception("Could not keep the reply of a call whose client has left.")
+            finally:
+                _unmarked.discard(call)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._has_ended.wait(), LEASE / 5)
+
+    def _save(self, call: LostCall) -> bool:
+        """On a thread. Says whether there is no more to do."""
+        with tenants.activated(self._tenant):
+            if not self._is_marked:
+                call.mark()
+                self._is_marked = True
+            elif not call.renew():  # A later write has cancelled it.
+                return True
+            if self._run:
+                return False
+            if self._reply and not self._uncommitted:
+                call.keep(to_json(self._reply).decode())
+            else:
+                call.unmark()
+        return True
+
+
+def _result_of(reply: JSON, exchange: Exchange, run: ToolRun) -> JSON | None:
+    if "result" in reply:
+        return with_notice(reply["result"], NOTICE, run.tool.handler.contract.output_schema)
+    call = find_own(run.caller, reply["call_id"])
+    if call is None or call.status in (Status.FAILED, Status.CANCELLED):
+        return None
+    if call.status == Status.FINISHED and json.loads(call.result).get("isError"):
+        return None
+    result = following.reply_to_call(exchange, call, wait=0)
+    if "content" in result:
+        return with_notice(result, NOTICE)
+    return {**result, "statusMessage": f"{result.get('statusMessage', '')} {NOTICE}".strip()}
+
+
+def _record_apart(run: ToolRun) -> Record:
+    state = CallState()
+    state.caller = run.caller
+    return Record(state, run.name, run.entry, run.arguments)
+
+
+def _credential(exchange: Exchange) -> str:
+    """A digest, or "" for a caller who cannot be told from others or has no connection to lose."""
+    caller, way_in = exchange.caller, exchange.transport.network.get("network.transport")
+    user, auth = caller.request.user, caller.auth
+    key, claims = key_of(auth), getattr(auth, "payload", auth)
+    if not way_in or not (key or user.is_authenticated):
+        return ""
+    if not key and isinstance(auth, Model):
+        key = f"{auth._meta.label}-{auth.pk}"
+    elif not key and isinstance(claims, Mapping):  # A JWT's client outlasts each refresh.
+        key = f"jwt-{claims.get('client_id') or claims.get('azp')}"
+    return _hash([tenants.current(), way_in, str(user.pk), key])
+
+
+def _digest(run: ToolRun) -> str:
+    return _hash([run.entry.label, numbers.with_digits(run.arguments)])
+
+
+def _hash(data: list[object]) -> str:
+    """With a key, or a short secret among the arguments could be found by trying."""
+    text = json.dumps(data, sort_keys=True)
+    return salted_hmac("mcp_tools.repeats", text, algorithm="sha256").hexdigest()
