@@ -59,7 +59,7 @@ class LostCall(NamedTuple):
             expires_at = timezone.now() + timedelta(seconds=LIFETIME)
             self._row.update(is_running=False, reply=reply, expires_at=expires_at)
             return
-        with writing(LostReply, patience=1):
+        with writing(LostReply, patience=0.2):
             if path.exists():
                 LostReply.add(LIFETIME, **{**self._asdict(), "is_running": False}, reply=reply)
         self.unmark()

@@ -181,6 +181,7 @@ class Delivery:
                 if await on_pool(partial(self._save, call)):
                     return
             except Locked:
+                await asyncio.sleep(0.1)  # With its thread given back.
                 continue
             except (DatabaseError, OSError):
                 if (failures := failures + 1) == 1:

@@ -11,7 +11,6 @@ from functools import partial
 from typing import TypeVar
 
 from django.http import HttpRequest
-from django.utils.module_loading import import_string
 
 from mcp_tools.calls import failures, limits
 from mcp_tools.calls.state import Interruptible, Stop, Stopped
@@ -262,6 +261,6 @@ class MCPRequest:
     def _span(self) -> AbstractContextManager[None]:
         if not (get_settings().TRACING and self._handle is dispatch):
             return _NOTHING
-        span: AbstractContextManager[None]
-        span = import_string("mcp_tools.server.tracing.span_of")(self.exchange)
-        return span
+        from mcp_tools.server.tracing import span_of  # OpenTelemetry is optional.
+
+        return span_of(self.exchange)

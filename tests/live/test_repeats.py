@@ -1,11 +1,12 @@
 """A write whose reply was lost, and the call that repeats it, among real processes."""
 
-import http.client
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from http.client import HTTPConnection
 
 import pytest
+from django.db import connection
 
 from tests.live.test_stdio import serving
 from tests.stored.conftest import TASKS
@@ -22,7 +23,7 @@ class Impatient(OverSocket):
     """It gives the open connection, and reads nothing."""
 
     def transmit(self, method, body, headers):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port)
+        connection = HTTPConnection("127.0.0.1", self.port)
         connection.request(method, self.path, body, headers)
         return connection
 
@@ -204,6 +205,36 @@ def test_a_write_cancels_a_call_that_is_still_running(site, client, gate):
     gate.open()
     assert not is_replay(client.call("add_and_linger", gate=gate.name))
     assert site.notes(gate.name) == 2
+
+
+def test_a_reply_that_is_lost_twice_is_kept_again(site, client, gate):
+    lose(site, client, gate)
+    Impatient(**vars(client)).start("add", gate=gate.name).close()
+    eventually(lambda: len(site.outcomes(gate.name)) == 2 and replies(site))
+    assert text_of(client.call("add", gate=gate.name)).count(NOTICE) == 1
+    assert site.notes(gate.name) == 1
+
+
+def test_daphne_notices_that_a_client_has_left(site, entry, gate):
+    client = site.serve("daphne", entry).client().on(SESSION)
+    lose(site, client, gate)
+    assert is_replay(client.call("add", gate=gate.name))
+    assert not is_replay(client.call("add", gate=gate.name))
+
+
+def test_a_write_costs_one_query_and_a_read_none(http):
+    def count(tool, **arguments):
+        queries = []
+
+        def note(execute, sql, *rest):
+            queries.append(sql)
+            return execute(sql, *rest)
+
+        with connection.execute_wrapper(note):
+            http.text(tool, **arguments)
+        return sum("lostreply" in sql for sql in queries)
+
+    assert (count("write_note", text="one"), count("describe_caller")) == (1, 0)
 
 
 def test_a_reply_expires(site, client, gate):
