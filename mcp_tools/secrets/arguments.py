@@ -2,7 +2,9 @@
 
 import math
 import re
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 from urllib.parse import unquote, unquote_plus
 
@@ -11,13 +13,15 @@ from pydantic_core import from_json
 from mcp_tools.conf import get_settings
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.messages import count_values
-from mcp_tools.protocol.schemas import branches, subschemas
+from mcp_tools.protocol.schemas import branches, subschemas, type_of, types_of
 from mcp_tools.secrets.masking import (
+    LONG,
     MASK,
     SHORT,
     forms_of,
     is_secret_header,
     is_secret_name,
+    mask_own_tokens,
     mask_text,
 )
 from mcp_tools.secrets.policy import is_secret_key
@@ -31,7 +35,7 @@ class SecretMap:
 
     def __init__(self, schema: JSON) -> None:
         self.root = schema
-        self.has_secrets = any(node.get("format") == "password" for node in subschemas(schema))
+        self.has_secrets = _declares_a_secret(schema)
         declared = {name for node in subschemas(schema) for name in node.get("properties", ())}
         # The keys that need no look, call after call.
         self.plain_names = {
@@ -53,8 +57,10 @@ class SecretMap:
 class Redaction:
     """Arguments with their secrets masked, and the means to mask those in a message too."""
 
-    def __init__(self, arguments: JSON, schema: SecretMap) -> None:
-        self._schema = schema
+    def __init__(
+        self, arguments: JSON, schema: SecretMap, headers: Mapping[str, str] | None = None
+    ) -> None:
+        self._schema, self._headers = schema, headers or {}
         self._secrets: set[str] = set()
         self._values_left = self._pairs_left = get_settings().MAX_VALUES
         self.arguments: JSON
@@ -67,9 +73,8 @@ class Redaction:
         # Secrets are cut to a length beyond what is stored, so even part of a long one is caught.
         if len(message) > MAX_TEXT * 2:
             return storable(self.scrub(message[: MAX_TEXT * 2]), length=len(message))
-        if not self._secrets:
+        if not (known := self._known):
             return mask_text(message)
-        known = {form[:MAX_TEXT] for secret in self._secrets for form in _forms(secret) if form}
         readings = "\n".join([message, *_decodings(message)])
         forms = sorted((form for form in known if form in readings), key=len, reverse=True)
 
@@ -82,6 +87,14 @@ class Redaction:
 
         message = _without(forms, message)
         return mask_text(re.sub(r"(?<!\S)\S*[%+]\S*", without_encoded, message))
+
+    @cached_property
+    def _known(self) -> set[str]:
+        for name, value in self._headers.items():
+            # One of our own tokens is told by its shape, which is quicker.
+            if is_secret_header(name) and len(value) >= LONG and mask_own_tokens(value) == value:
+                self._secrets.add(value)
+        return {form[:MAX_TEXT] for secret in self._secrets for form in _forms(secret) if form}
 
     def _visit(self, value: Any, schemas: list[Any], depth: int) -> Any:
         options = self._schema.options(schemas)
@@ -98,6 +111,8 @@ class Redaction:
                 return value if masked == decoded else masked
             if _is_secret(value):  # Broken JSON, which may hold anything.
                 return self._hide(value)
+        if self._is_misplaced(value, options):
+            return self._hide(value)
         if isinstance(value, str):
             return self._masked(value)
         if not isinstance(value, dict | list):
@@ -125,6 +140,15 @@ class Redaction:
             masked[shown] = self._visit(item, list(filter(None, fields)), depth + 1)
         return masked
 
+    def _is_misplaced(self, value: Any, options: list[JSON]) -> bool:
+        """Such as a bare password, sent for the object or the list that should hold it."""
+        return (
+            self._schema.has_secrets
+            and isinstance(value, str | list)
+            and not any(type_of(value) in types_of(option) for option in options)
+            and any(_declares_a_secret(option) for option in options)
+        )
+
     def _is_secret_header(self, name: Any) -> bool:
         """For the first of a pair, which in a list such as ["key", "ring"] is not a name at all."""
         return isinstance(name, str) and is_secret_header(name)
@@ -143,6 +167,10 @@ class Redaction:
             elif isinstance(item, str) or (type(item) in (int, float) and abs(item) < math.inf):
                 self._secrets.add(str(item))
         return MASK
+
+
+def _declares_a_secret(schema: JSON) -> bool:
+    return any(node.get("format") == "password" for node in subschemas(schema))
 
 
 def _is_secret(name: Any) -> bool:

@@ -28,4 +28,4 @@ def visible_data(value: Any) -> Any:
 
 
 def has_error_result(call: StoredCall) -> bool:
-    return call.status == Status.FINISHED and bool(json.loads(call.result).get("isError"))
+    return call.status == Status.FINISHED and bool(json.loads(call.result or "{}").get("isError"))
