@@ -20,6 +20,9 @@ def check_tools(**kwargs: Any) -> list[CheckMessage]:
     for registry in known:
         for tool in registry.tools.values():
             problems += _check(tool)
+            for problem in getattr(tool.handler, "check", tuple)():
+                if problem not in problems:  # The tools of one declaration share its faults.
+                    problems.append(problem)
         for location, reason in registry.left_out.items():
             message = "It was left out of the MCP tools."
             problems.append(Warning(message, reason, location, "mcp_tools.W015"))

@@ -11,7 +11,7 @@ from rest_framework.versioning import URLPathVersioning
 from rest_framework.viewsets import ViewSetMixin
 
 from mcp_tools.drf.authentication import Auth, callers_own
-from mcp_tools.drf.overrides import subclass_for
+from mcp_tools.drf.overrides import subclass_for, without_handlers
 from mcp_tools.drf.routes import Route, routes_of
 
 # Each one's HTTP method, and whether it takes one object.
@@ -40,7 +40,9 @@ class Action:
     url_kwargs: tuple[str, ...] | None = None
     version: str | None = None
     auth: Auth = callers_own
+    authenticators: tuple[type, ...] = ()
     middleware: bool = True
+    is_read: bool = True  # False if its tool is declared to write.
     found_at: Route | None = None
 
     @property
@@ -67,6 +69,10 @@ class Action:
     def setting(self, name: str) -> Any:
         """An attribute that the view has for this action, or None."""
         return self.own_initkwargs.get(name, getattr(self.viewset, name, None))
+
+    def routed_setting(self, name: str) -> Any:
+        """As setting(), with what the URLconf gives as_view()."""
+        return self.route.initkwargs.get(name, self.setting(name))
 
     @cached_property
     def route(self) -> Route:
@@ -119,12 +125,19 @@ class Action:
     @cached_property
     def view_function(self) -> Callable[..., Any]:
         """A view of our subclass, for when the URLconf's own function is not called."""
+        return self.as_view(self.view_class)
+
+    @cached_property
+    def class_without_handlers(self) -> Any:
+        return without_handlers(self.view_class, self.name)
+
+    def as_view(self, kind: Any) -> Callable[..., Any]:
         initkwargs = self.own_initkwargs | self.route.initkwargs
         arguments = []
         if self.is_of_viewset:
             arguments.append({self.method: self.name})
             initkwargs = {"basename": self.basename, "detail": self.detail} | initkwargs
-        view: Callable[..., Any] = self.view_class.as_view(*arguments, **initkwargs)
+        view: Callable[..., Any] = kind.as_view(*arguments, **initkwargs)
         return view
 
 

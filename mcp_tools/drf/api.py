@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from django import db
@@ -19,11 +20,18 @@ from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
 from mcp_tools.declarations.tools import Tool
 from mcp_tools.drf.actions import STANDARD_ACTIONS, Action, declared_model
-from mcp_tools.drf.authentication import Auth, callers_own, check_auth
-from mcp_tools.drf.fake_views import looks_sound
+from mcp_tools.drf.authentication import (
+    Auth,
+    Authenticators,
+    authenticators_in,
+    callers_own,
+    check_auth,
+)
+from mcp_tools.drf.fake_views import looks_sound, models_of, sign_in_problem_of
 from mcp_tools.drf.routes import Route, all_routes
 from mcp_tools.drf.viewsets import ActionHandler, ActionOptions, hints_for, tool_for
 from mcp_tools.exceptions import DeclarationError
+from mcp_tools.secrets.policy import is_secret_model, names_a_credential
 
 
 def register_api(
@@ -33,24 +41,34 @@ def register_api(
     exclude: Iterable[str] = (),
     options: Mapping[str, ActionOptions] | None = None,
     auth: Auth = callers_own,
+    authenticators: Authenticators = (),
     middleware: bool = True,
     registry: Registry = default_registry,
 ) -> None:
     """Declare a tool for each action and method of the DRF views that are routed under `prefix`.
 
     Those that may write start switched off, unless `writes` is true. `exclude` and the keys of
-    `options` are patterns over the tools' names, such as "destroy_*".
+    `options` are patterns over the tools' names, such as "destroy_*". `authenticators` are further
+    classes by which the site's users sign in.
     """
     with blame(f"register_api({prefix!r})"):
         if not isinstance(prefix, str):
             raise ValueError("it takes the start of the API's URLs, such as 'api/'.")
         check_auth(auth)
+        settings = {"auth": auth, "authenticators": authenticators_in(authenticators)}
     bulk = Bulk(writes, exclude, options, ActionOptions.__annotations__)
-    registry.add_source(_API(prefix, bulk, registry, auth=auth, middleware=middleware).tools)
+    enabled = [pattern for pattern, own in (options or {}).items() if "enabled" in own]
+    registry.add_source(
+        _API(prefix, bulk, enabled, registry, middleware=middleware, **settings).tools
+    )
 
 
 class _API:
-    def __init__(self, prefix: str, bulk: Bulk, registry: Registry, **settings: Any) -> None:
+    def __init__(
+        self, prefix: str, bulk: Bulk, switched: list[str], registry: Registry, **settings: Any
+    ) -> None:
+        """`switched` are the patterns whose options say whether a tool is enabled."""
+        self._switched = switched
         self._prefix, self._bulk, self._registry, self._settings = prefix, bulk, registry, settings
         self._location = f"register_api({prefix!r})"
         self._has_database = True
@@ -68,15 +86,26 @@ class _API:
             name = names.get(action)
             if overridden[action] or (name and self._bulk.excludes(name)):
                 continue
+            configured = replace(action, **self._settings)
+            if any(map(is_secret_model, models_of(configured))):
+                continue
             if name is None or name in self._registry.tools:
                 self._leave_out(action, "Another tool has its name. Give its URL another name.")
-            elif fault := action.route.fault:
+            elif fault := action.route.fault or sign_in_problem_of(configured):
                 self._leave_out(action, fault)
             else:
-                options = self._bulk.options_for(name, hints_for(action))
                 with blame(self._location):
-                    tool = tool_for(replace(action, **self._settings), options, self._handler)
+                    options = self._options_for(name, action)
+                    tool = tool_for(configured, options, self._handler, self._registry)
                 yield tool
+
+    def _options_for(self, name: str, action: Action) -> dict[str, Any]:
+        options = self._bulk.options_for(name, hints_for(action))
+        own_names = (action.viewset.__name__, action.route.name or action.basename, action.name)
+        is_switched = any(fnmatchcase(name, pattern) for pattern in self._switched)
+        if any(map(names_a_credential, own_names)) and not is_switched:
+            options["enabled"] = False
+        return options
 
     def check(self, handler: ActionHandler) -> None:
         """Note an action that cannot be described. Nothing can be said without the database."""

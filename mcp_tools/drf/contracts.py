@@ -9,6 +9,7 @@ from typing import Any
 from django.utils.datastructures import MultiValueDictKeyError
 from rest_framework.fields import HiddenField
 
+from mcp_tools.calls import effects
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.arguments import Tidier
 from mcp_tools.declarations.context import Context
@@ -18,19 +19,21 @@ from mcp_tools.declarations.schemas import raw_validator
 from mcp_tools.drf.actions import WRITES, Action
 from mcp_tools.drf.authentication import credential
 from mcp_tools.drf.descriptions import Description, output_schema
-from mcp_tools.drf.dispatch import dispatch, result_of
+from mcp_tools.drf.dispatch import Send, result_of
 from mcp_tools.drf.fake_views import described_view, make_view
 from mcp_tools.drf.layout import Layout
 from mcp_tools.drf.openapi import inspecting
 from mcp_tools.drf.queries import BLANK, SINGLE, is_blank
 from mcp_tools.drf.requests import Payload
+from mcp_tools.drf.rows import targets_of
+from mcp_tools.drf.secrets import refuse_masks
 from mcp_tools.drf.wording import description_of
 from mcp_tools.protocol import JSON
 
 
 class ActionContract:
-    def __init__(self, action: Action) -> None:
-        self._action = action
+    def __init__(self, action: Action, send: Send) -> None:
+        self._action, self._send = action, send
         path = "/".join(f"{{{name}}}" for name in action.variables)
         try:
             view = described_view(action)
@@ -47,6 +50,7 @@ class ActionContract:
                 "pass version=... if the API is versioned, or leave it out of actions=[...]."
             ) from error
         self._has_open_query = described.has_open_query
+        self._may_try = action.method == "get" and (action.is_read or self._has_open_query)
         self._reserved = described.parameters.reserved
         self.input_schema = self._layout.input_schema
         self.is_recursive = "$defs" in self.input_schema or "$defs" in (self.output_schema or {})
@@ -64,7 +68,12 @@ class ActionContract:
         payload = self._layout.payload(arguments, undescribed, tidier.problems)
         if tidier.problems:
             raise refuse(tidier.problems)
-        return Bound(partial(self._call, context, payload, arguments, undescribed), arguments)
+        if self._action.method not in ("put", "patch") or not isinstance(payload.body, dict):
+            refuse_masks(payload.body)
+        run = partial(self._call, context, payload, arguments, undescribed)
+        return Bound(
+            run, arguments, partial(targets_of, self._action, self._send, context, payload)
+        )
 
     def tool_result(self, value: JSON) -> JSON:
         return value
@@ -72,8 +81,10 @@ class ActionContract:
     def _call(
         self, context: Context, payload: Payload, arguments: JSON, undescribed: list[str]
     ) -> JSON:
+        if self._action.method == "get":  # Staff may let it write, and it may yet be refused.
+            effects.hold()
         try:
-            response = dispatch(self._action, context, payload)
+            response = self._send(context, payload)
         except MultiValueDictKeyError:  # The key that it lacks may be one that was misspelt.
             self._check_reads(payload, undescribed)
             raise
@@ -99,7 +110,7 @@ class ActionContract:
         """
         schema = self._layout.schema
         lacks_some = any(name not in arguments for name in schema.get("required", ()))
-        if self._action.method != "get" or (lacks_some and not self._has_open_query):
+        if not self._may_try or (lacks_some and not self._has_open_query):
             return []
         withheld = set(get_settings().IGNORED_ARGUMENTS)
         if not self._has_open_query:

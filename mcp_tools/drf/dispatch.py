@@ -1,7 +1,7 @@
 """Putting a call through its view, and reading the response as a REST client would."""
 
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
@@ -12,6 +12,8 @@ from django.urls import Resolver404, resolve
 from pydantic_core import from_json
 from rest_framework.exceptions import APIException
 
+from mcp_tools.calls.effects import Effects
+from mcp_tools.changes.read_only import Guard
 from mcp_tools.conf import get_settings
 from mcp_tools.database.transactions import check_intact
 from mcp_tools.declarations.context import Context
@@ -26,6 +28,8 @@ from mcp_tools.models import sqlite
 from mcp_tools.protocol import JSON
 from mcp_tools.site.passes import SitePass, answer_to, as_sync, bare_response, refusal
 
+Send = Callable[[Context, Payload], Any]  # As dispatch(), for one action.
+
 _STATUSES: dict[type, int] = {PermissionDenied: 403, Http404: 404}
 
 
@@ -39,18 +43,34 @@ def dispatch(action: Action, context: Context, payload: Payload) -> Any:
             _check_url(action, request, payload)
             return _visit(action, context, payload, request)
         request.resolver_match = match = match_for(action, payload)
-        view = as_sync(action.view_function)
+        kind = action.class_without_handlers if payload.instead else action.view_class
+        Adoption(request, action.viewset, kind, action.authenticators)
+        view = as_sync(action.as_view(kind) if payload.instead else action.view_function)
         return _run(lambda: _rendered(view(request, **match.kwargs)), request, context, payload)
     except Exception as error:
         note_wrong_credential(error, auth)
         raise
 
 
+@contextmanager
+def keeping_nothing() -> Iterator[None]:
+    """For a view's code that runs only to answer a question of ours."""
+    guard, effects = Guard(lambda: False, is_async=False), Effects()
+    effects.hold()
+    try:
+        with effects.collecting(), guard.watching():
+            yield
+    finally:
+        guard.end(has_failed=True)
+        effects.drop()
+
+
 def _visit(action: Action, context: Context, payload: Payload, request: Any) -> Any:
     def work(site_pass: SitePass[bool]) -> bool:
         """Says whether the view answered, and not a decorator of its URL."""
         request = site_pass.request
-        adoption = Adoption(request, action.viewset, action.view_class)
+        kind = action.class_without_handlers if payload.instead else action.view_class
+        adoption = Adoption(request, action.viewset, kind, action.authenticators)
         if not action.is_served_by(request.resolver_match.func):  # By request.urlconf, say.
             raise PermissionDenied("The site's middleware sent the request to another view.")
         try:

@@ -8,10 +8,13 @@ from django import db
 from django.contrib.auth import get_user_model
 from django.contrib.auth.models import AnonymousUser
 from django.db.models import QuerySet
+from django.db.models.base import ModelBase
 from rest_framework.generics import GenericAPIView
+from rest_framework.views import APIView
 
 from mcp_tools.declarations.context import Context
 from mcp_tools.drf.actions import Action, declared_model
+from mcp_tools.drf.authentication import sign_in_problem
 from mcp_tools.drf.requests import Payload, match_for, request_for
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.revisions import LATEST
@@ -71,6 +74,33 @@ def model_of(view: Any) -> Any:
     with suppress(Exception):
         return view.get_serializer_class().Meta.model
     return declared_model(type(view))
+
+
+def models_of(action: Action) -> list[Any]:
+    """That of its rows, and that of its serializer. A view is built only if it declares neither."""
+    serializer = action.serializer or action.routed_setting("serializer_class")
+    holders = (action.routed_setting("queryset"), getattr(serializer, "Meta", None), action.viewset)
+    found = [getattr(each, "model", None) for each in holders]
+    if not any(found) and issubclass(action.viewset, GenericAPIView):
+        with suppress(Exception):
+            found = [model_of(view) for view in fake_views(action)]
+    return [each for each in found if isinstance(each, ModelBase)]
+
+
+def sign_in_problem_of(action: Action) -> str:
+    """Where the view's choice of authenticators needs a real request, each call decides."""
+    classes = action.routed_setting("authentication_classes")
+    is_declared = action.viewset.get_authenticators is APIView.get_authenticators
+    if not (is_declared and isinstance(classes, list | tuple)):
+        try:
+            view = next(fake_views(action))
+            view.request = view.request._request
+            vars(view).pop("action", None)  # DRF sets it only once it has the authenticators.
+            classes = [type(each) for each in view.get_authenticators()]
+        except Exception:
+            return ""
+    classes = [each if isinstance(each, type) else type(each()) for each in classes]
+    return sign_in_problem(classes, action.authenticators)
 
 
 _sound: set[tuple[Any, ...]] = set()

@@ -2,26 +2,48 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
+from django.core import checks
 from django.core.exceptions import FieldDoesNotExist, ValidationError
 from django.core.files.uploadedfile import UploadedFile
-from django.db import IntegrityError, models, router, transaction
+from django.db import IntegrityError, connections, models, router, transaction
 from rest_framework import exceptions, filters, pagination, permissions, serializers, viewsets
+from rest_framework.authentication import SessionAuthentication
 from rest_framework.parsers import JSONParser
 from rest_framework.renderers import JSONRenderer
 from rest_framework.settings import api_settings
 
+from mcp_tools.calls.callers import Caller
 from mcp_tools.calls.effects import on_discard
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import blame
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
-from mcp_tools.drf.viewsets import Actions, options_by_action, register_viewset
+from mcp_tools.drf.relations import (
+    Relation,
+    Rows,
+    attribute_of,
+    is_reverse,
+    label_field,
+    labelled_keys,
+    withhold_labels,
+)
+from mcp_tools.drf.requests import Payload
+from mcp_tools.drf.secrets import NO_COLUMN
+from mcp_tools.drf.viewsets import (
+    ActionHandler,
+    Actions,
+    declare_actions,
+    options_by_action,
+)
+from mcp_tools.secrets.policy import is_secret_field, is_secret_model, is_secret_path
 
-Rows = Callable[[Context], models.QuerySet[Any]]
+T = TypeVar("T")
+
+_UPDATES = ("update", "partial_update")
 
 
 def register_model(
@@ -43,9 +65,12 @@ def register_model(
     """Declare tools for the listed fields of a model, under Django's model permissions.
 
     `queryset` gives the rows that a caller may reach, `related` the rows that each relation may be
-    set to, and `defaults` the values that a new row gets whatever the caller sent.
+    set to, and `defaults` the values that a new row gets whatever the caller sent. Without
+    `related`, a relation takes the rows that the caller's own tools for its model reach.
     """
     with blame(f"register_model({model._meta.label})"):
+        if is_secret_model(model):
+            raise ValueError("its rows are credentials, so it gets no tools.")
         if isinstance(fields, str) or not fields:
             raise ValueError("list the fields to expose, so that a new column is never one.")
         names = list(dict.fromkeys([model._meta.pk.name, *fields]))
@@ -53,27 +78,34 @@ def register_model(
         actions = options_by_action(actions)
         if "create" in actions and defaults is None:
             _check_creatable(model, [name for name in names if name not in read_only_fields])
+        for name in (*(search_fields or ()), *(filter_fields or ()), *(range_fields or ())):
+            if is_secret_path(model, name):
+                raise ValueError(f"{name!r} is a secret. {NO_COLUMN}")
+        plain = [each for each in columns if not is_secret_field(each)]
         if search_fields is None:
-            search_fields = [each.name for each in columns if _is_text(each)]
+            search_fields = [each.name for each in plain if _is_text(each)]
         if filter_fields is None:
-            filter_fields = [each.name for each in columns if _is_category(each)]
+            filter_fields = [each.name for each in plain if _is_category(each)]
         if range_fields is None:
-            range_fields = [each.name for each in columns if _is_quantity(each)]
-        unlisted = {*filter_fields, *range_fields, *(related or ())}
-        unlisted -= {each.name for each in columns}
+            range_fields = [each.name for each in plain if _is_quantity(each)]
+        related = related or {}
+        unlisted = {*filter_fields, *range_fields} - {each.name for each in columns}
+        unlisted |= related.keys() - {attribute_of(each) for each in columns if each.is_relation}
         unlisted |= set(read_only_fields) - set(names)
         if unlisted:
             raise ValueError(f"{min(unlisted)!r} must be one of the listed model fields.")
-    relations = [each for each in columns if each.is_relation]
-    ordering = [each.name for each in columns if each.concrete and not each.is_relation]
+    relations = [
+        Relation(each, related.get(attribute_of(each)), queryset is not None, registry)
+        for each in columns
+        if each.is_relation
+    ]
+    ordering = [each.name for each in plain if each.concrete and not each.is_relation]
     backends = [Lookups, filters.SearchFilter, Ordering] if search_fields else [Lookups, Ordering]
     attributes: dict[str, Any] = {
         "__module__": model.__module__,
         "__doc__": None,
         "queryset": models.QuerySet(model).none(),  # The manager may need a request's scope.
-        "serializer_class": _serializer_for(
-            model, names, relations, related or {}, read_only_fields
-        ),
+        "serializer_class": _serializer_for(model, names, relations, read_only_fields),
         "pagination_class": type(
             "Pages", (pagination.PageNumberPagination,), {"page_size": page_size}
         ),
@@ -82,12 +114,93 @@ def register_model(
         "lookups": lookups_for(filter_fields, range_fields),
         "ordering_fields": ordering,
         "listed": fields,
-        "prefetched": list(_prefetches(relations)),
+        "relations": relations,
+        "prefetched": list(_prefetches([each.column for each in relations])),
         "rows": staticmethod(queryset) if queryset else None,
         "defaults": staticmethod(defaults) if defaults else None,
     }
     viewset = type(f"{model.__name__}Tools", (_ModelTools,), attributes)
-    register_viewset(viewset, basename, actions, registry=registry)
+    with blame(f"register_model({model._meta.label})"):
+        declare_actions(viewset, basename, actions, _ModelHandler, registry)
+
+
+class _ModelHandler(ActionHandler):
+    """It asks the tools of related models before and after its own site pass, never inside it."""
+
+    @property
+    def has_own_request(self) -> bool:
+        return bool(self._guarded)
+
+    @property
+    def rows_reached(self) -> Callable[[Context, models.Q], list[Any]] | None:
+        def find(condition: models.Q, context: Context) -> list[Any]:
+            return list(self.action.viewset.rows_for(context).filter(condition))
+
+        if self.action.name in ("create", "destroy"):
+            return None
+        return lambda context, condition: _in_site(context, partial(find, condition))
+
+    def check(self) -> Iterator[checks.CheckMessage]:
+        for relation in (each for each in self._guarded if each.needs_related):
+            other = relation.column.related_model
+            yield checks.Error(
+                f"Nothing says which rows {relation.name!r} may reach: {other._meta.label} has no "
+                "tools, and queryset= limits the caller's own rows.",
+                f"Pass related={{{relation.name!r}: lambda ctx: ...}}, giving the caller's rows.",
+                f"register_model({self.model._meta.label})",
+                "mcp_tools.E012",
+            )
+
+    def send(self, context: Context, payload: Payload) -> Any:
+        caller, body = _caller_of(context), {} if payload.instead else payload.body or {}
+        for each in self._guarded:
+            if each.name in body and not each.rows:
+                payload.reached[each] = each.reached(each.keys_in(body[each.name]), caller, context)
+        response, rows, named = _in_site(context, partial(self._dispatch, payload))
+        for relation, keys in named.items():
+            keys -= payload.reached.get(relation) or set()
+            if keys and (keys := keys - (relation.reached(keys, caller, context) or set())):
+                withhold_labels(relation, rows, keys)
+                response.content = response.rendered_content
+        return response
+
+    def _dispatch(
+        self, payload: Payload, context: Context
+    ) -> tuple[Any, list[Any], dict[Relation, set[Any]]]:
+        """Also gives the result's rows, and the keys that they name beyond those of `related`."""
+        locks = self.action.name in _UPDATES and not payload.instead
+        database = router.db_for_write(self.model)
+        needs_transaction = locks and not connections[database].in_atomic_block
+        with transaction.atomic(database) if needs_transaction else nullcontext():
+            response = super().send(context, payload)
+        if response.status_code not in (200, 201):
+            return response, [], {}
+        rows = response.data["results"] if self.action.name == "list" else [response.data]
+        named = {each: labelled_keys(each, rows) for each in self._guarded}
+        for each, keys in named.items():
+            if each.rows and keys:
+                keys -= each.keys_of(each.rows(context).filter(each.among(keys)))
+        return response, rows, named
+
+    @property
+    def _guarded(self) -> list[Relation]:
+        return [each for each in self.action.viewset.relations if not each.is_open]
+
+
+def _caller_of(context: Context) -> Caller:
+    state: Any = context._call
+    caller: Caller = state.caller
+    return caller
+
+
+def _in_site(context: Context, work: Callable[[Context], T]) -> T:
+    def with_request() -> T:
+        inner = copy.copy(context)
+        inner.request = caller.site_request or context.request
+        return work(inner)
+
+    caller = _caller_of(context)
+    return caller.in_site(with_request)
 
 
 class _ModelPermissions(permissions.DjangoModelPermissions):
@@ -107,19 +220,41 @@ class _ModelPermissions(permissions.DjangoModelPermissions):
 class _ModelTools(viewsets.ModelViewSet[Any]):
     permission_classes = [_ModelPermissions]
     # The project's defaults are for its own REST API, and may be nothing like these.
+    authentication_classes = [SessionAuthentication]
     parser_classes = [JSONParser]
     renderer_classes = [JSONRenderer]
     versioning_class = None
     request: Any
     queryset: Any
+    relations: list[Relation]
     prefetched: list[str]
     rows: Any
     defaults: Any
 
-    def get_queryset(self) -> models.QuerySet[Any]:
-        manager = self.queryset.model._default_manager
-        rows: models.QuerySet[Any] = self.rows(self.request.mcp_context) if self.rows else manager
-        return rows.all().prefetch_related(*self.prefetched)
+    @classmethod
+    def rows_for(cls, context: Context) -> Any:
+        return (cls.rows(context) if cls.rows else cls.queryset.model._default_manager).all()
+
+    def get_queryset(self) -> Any:
+        rows = self.rows_for(self.request.mcp_context).prefetch_related(*self.prefetched)
+        # A replica may lag, and what is read here is saved again.
+        is_read = self.request.method == "GET"
+        return rows if is_read else rows.using(rows._db or router.db_for_write(rows.model))
+
+    def get_object(self) -> Any:
+        """save() writes every column, so an update locks its row and then reads it again.
+
+        The lock takes in no table that `queryset` joins, and no row that is out of reach. As with
+        the UPDATE's own, new rows may still point to this one.
+        """
+        row = super().get_object()
+        connection = connections[row._state.db]
+        is_update = self.action in _UPDATES and not self.request.mcp_payload.instead
+        if not (is_update and connection.features.has_select_for_update):
+            return row
+        own = models.QuerySet(type(row), using=connection.alias).filter(pk=row.pk).order_by()
+        list(own.select_for_update(no_key=connection.features.has_select_for_no_key_update))
+        return super().get_object()
 
     def perform_create(self, serializer: Any) -> None:
         defaults = self.defaults(self.request.mcp_context) if self.defaults else {}
@@ -135,7 +270,10 @@ class _ModelTools(viewsets.ModelViewSet[Any]):
             raise exceptions.ValidationError("Other rows depend on this one.") from None
 
     def _save(self, serializer: Any, defaults: Mapping[str, Any]) -> None:
-        with saving(serializer, defaults) as row:
+        for relation, reached in self.request.mcp_payload.reached.items():
+            if reached is None and relation.name in serializer.validated_data:
+                relation.check_kept(serializer.validated_data[relation.name], serializer.instance)
+        with _saving(serializer, defaults) as row:
             if self.rows and not self.get_queryset().filter(pk=row.pk).exists():
                 raise exceptions.PermissionDenied(
                     "Those values would put the row out of your reach."
@@ -145,19 +283,10 @@ class _ModelTools(viewsets.ModelViewSet[Any]):
 def _serializer_for(
     model: Any,
     names: list[str],
-    relations: list[Any],
-    related: Mapping[str, Rows],
+    relations: list[Relation],
     read_only: Sequence[str],
 ) -> type[serializers.ModelSerializer[Any]]:
-    labels: dict[str, Any] = {}
-    for relation in relations:
-        many = relation.many_to_many or relation.one_to_many
-        source = _attribute_of(relation)
-        label = f"{source}_{'names' if many else 'name'}"
-        if label not in names:
-            labels[label] = serializers.StringRelatedField(
-                source=source, many=bool(many), read_only=True
-            )
+    labels = {each.label: label_field(each) for each in relations if each.label not in names}
 
     def get_fields(self: Any) -> Any:
         fields = serializers.ModelSerializer.get_fields(self)
@@ -166,26 +295,30 @@ def _serializer_for(
         if view.action != "create" or (key.name not in view.listed and key.has_default()):
             fields[key.name].read_only, fields[key.name].required = True, False
         if not getattr(view, "swagger_fake_view", False):
-            for name, rows in related.items():
-                field: Any = getattr(fields[name], "child_relation", fields[name])
-                field.queryset = rows(self.context["request"].mcp_context)
+            request = self.context["request"]
+            for each in (each for each in relations if not fields[each.name].read_only):
+                field: Any = getattr(fields[each.name], "child_relation", fields[each.name])
+                if each.rows:
+                    field.queryset = each.rows(request.mcp_context)
+                elif each in request.mcp_payload.reached:
+                    each.limit(field, request.mcp_payload.reached[each], self.instance)
         return fields
 
     # Writing a reverse relation would change rows of another model, under no permission of its.
-    reverse = [_attribute_of(each) for each in relations if _is_reverse(each)]
+    reverse = [each.name for each in relations if is_reverse(each.column)]
     options = {
         "model": model,
         "fields": [*names, *labels],
         "read_only_fields": [*reverse, *read_only],
     }
     attributes = {"Meta": type("Meta", (), options), "get_fields": get_fields, **labels}
-    return type(f"{model.__name__}Serializer", (ScopelessSerializer,), attributes)
+    return type(f"{model.__name__}Serializer", (_ModelSerializer,), attributes)
 
 
 def _prefetches(relations: list[Any], prefix: str = "", depth: int = 3) -> Iterator[str]:
     """Each relation, and the foreign keys behind it that its __str__() is seen to follow."""
     for relation in relations:
-        name = prefix + _attribute_of(relation)
+        name = prefix + attribute_of(relation)
         yield name
         target = relation.related_model
         used = getattr(getattr(target.__str__, "__code__", None), "co_names", ())
@@ -231,19 +364,13 @@ def _is_quantity(column: Any) -> bool:
     return isinstance(column, kinds) and not (column.choices or column.primary_key)
 
 
-def _is_reverse(relation: Any) -> bool:
-    return isinstance(relation, models.ForeignObjectRel)
-
-
-def _attribute_of(relation: Any) -> str:
-    return str(relation.get_accessor_name() if _is_reverse(relation) else relation.name)
-
-
 # DRF finds a field's conditional constraints by its name, and builds a queryset for each.
 UNNAMED = ""
 
 
-class ScopelessSerializer(serializers.ModelSerializer[Any]):
+class _ModelSerializer(serializers.ModelSerializer[Any]):
+    """It is described without the model's manager, which may need a request's scope."""
+
     def build_standard_field(self, field_name: str, model_field: Any) -> Any:
         if self._is_described():
             field_name = UNNAMED
@@ -335,7 +462,7 @@ def _value_field(column: Any) -> serializers.Field[Any, Any, Any, Any]:
 
 
 @contextmanager
-def saving(serializer: Any, defaults: Mapping[str, Any]) -> Iterator[Any]:
+def _saving(serializer: Any, defaults: Mapping[str, Any]) -> Iterator[Any]:
     """Gives the saved row. Whatever rolls the write back, now or later, deletes its uploads."""
     model, values = serializer.Meta.model, {**serializer.validated_data, **defaults}
     row = model() if serializer.instance is None else serializer.instance

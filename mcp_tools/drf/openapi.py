@@ -21,7 +21,9 @@ from mcp_tools.declarations.schemas import NOTE, describe_choices, plain_schema
 from mcp_tools.declarations.uploads import FILE_SCHEMA
 from mcp_tools.drf import fields
 from mcp_tools.drf.fields import STRUCTURE, as_input, as_output
+from mcp_tools.drf.relations import LabelField
 from mcp_tools.protocol import JSON
+from mcp_tools.secrets.policy import is_secret_path
 
 UNDECLARED: Any = object()
 
@@ -32,6 +34,7 @@ _lock = threading.RLock()
 _CONVERTING = {
     kind.to_representation
     for kind in (
+        LabelField,
         serializers.BooleanField,
         serializers.CharField,
         serializers.DateField,
@@ -96,7 +99,7 @@ class Inspector(AutoSchema):
         if direction == "response":
             kept = STRUCTURE if _converts(field) else {"description"}
             return {key: value for key, value in schema.items() if key in kept | {NOTE}}
-        if field.style.get("input_type") == "password":
+        if field.style.get("input_type") == "password" or _sets_a_secret(field):
             schema["format"] = "password"
         return fields.as_accepted(field, schema)
 
@@ -218,6 +221,11 @@ def _combine(bases: list[type]) -> Any:
 
 def _is_foreign(base: type) -> bool:
     return not (_is_layer(base) or issubclass(base, AutoSchema) or base in AutoSchema.__mro__)
+
+
+def _sets_a_secret(field: Any) -> bool:
+    model = getattr(getattr(field.parent, "Meta", None), "model", None)
+    return bool(model) and is_secret_path(model, (field.source or "").replace(".", "__"))
 
 
 def _converts(field: Any) -> bool:

@@ -1,19 +1,26 @@
 """What a view does differently for a tool. It lives in a subclass: the view's own is untouched."""
 
+import inspect
 from functools import cache
 from typing import Any
 
 from django.core.files.uploadedfile import UploadedFile
-from django.db.models import QuerySet
+from django.db.models import Model, QuerySet
 from django.http import QueryDict
 from django.utils.datastructures import MultiValueDict
+from pydantic_core import to_json
 from rest_framework.exceptions import ValidationError
 from rest_framework.filters import OrderingFilter
+from rest_framework.generics import GenericAPIView
 from rest_framework.parsers import JSONParser
+from rest_framework.viewsets import ViewSetMixin
 
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.instances import too_many_rows
 from mcp_tools.drf.queries import query_text
+from mcp_tools.drf.secrets import KeptSecrets, filter_without_secrets, has_mask
+from mcp_tools.secrets.policy import is_secret_path
+from mcp_tools.site.passes import bare_response
 
 
 @cache
@@ -27,13 +34,66 @@ def subclass_for(view: Any, serializer: Any, version: str | None) -> Any:
     return type(view.__name__, (_ForMCP, view), attributes)
 
 
+@cache
+def without_handlers(view: Any, action: str) -> Any:
+    """A subclass that calls the payload's `instead` in place of any handler."""
+
+    def handler(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self.request.mcp_payload.instead(self)
+        return bare_response(400)  # No cache or log of the site's takes this for the real thing.
+
+    # A property, since a viewset has bound its handlers to the instance before it is adopted.
+    stand_in = property(handler.__get__, lambda self, value: None)
+    is_viewset = issubclass(view, ViewSetMixin)
+    names = [
+        name for name in (action, *view.http_method_names) if is_viewset or hasattr(view, name)
+    ]
+    attributes: dict[str, Any] = dict.fromkeys(names, stand_in)
+    attributes |= {"__module__": view.__module__, "check_throttles": lambda self, request: None}
+    return type(view.__name__, (view,), attributes)
+
+
+def object_of(view: Any) -> Any:
+    """The row that its get_object() finds, or None. That of a plain view takes URL variables."""
+    if not hasattr(view, "get_object"):
+        return None
+    is_stock = type(view).get_object is GenericAPIView.get_object
+    if is_stock and (view.lookup_url_kwarg or view.lookup_field) not in view.kwargs:
+        return None
+    parameters = inspect.signature(view.get_object).parameters.values()
+    kinds = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    names = [
+        each.name for each in parameters if each.default is each.empty and each.kind not in kinds
+    ]
+    known = {"request": view.request, **view.kwargs}
+    if len(unknown := set(names) - known.keys()) == len(view.kwargs) == 1:
+        known[unknown.pop()] = next(iter(view.kwargs.values()))
+    if unknown:
+        return None
+    row = view.get_object(**{name: known[name] for name in names})
+    return row if isinstance(row, Model) else None
+
+
 # Goes in front of the project's view. A docstring here would become its description.
 class _ForMCP:
+    mcp_kept: KeptSecrets | None = None
+
     def initial(self: Any, request: Any, *args: Any, **kwargs: Any) -> None:
-        _give_parsed_body(request, request.mcp_payload)
+        payload = request.mcp_payload
+        _give_parsed_body(request, payload)
         super().initial(request, *args, **kwargs)  # type: ignore[misc]
-        for attribute, name in request.mcp_payload.renamed_paging.items():
+        for attribute, name in payload.renamed_paging.items():
             setattr(self.paginator, attribute, name)
+        if has_mask(payload.body) and not payload.instead:
+            self.mcp_kept = KeptSecrets(self, object_of(self), payload.body)
+            request._data = request._full_data = payload.body = self.mcp_kept.body
+            request._request._body = to_json(payload.body, fallback=str)
+            _give_parsed_body(request, payload)
+
+    def finalize_response(self, request: Any, response: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.mcp_kept and response.status_code < 400:
+            self.mcp_kept.check()
+        return super().finalize_response(request, response, *args, **kwargs)  # type: ignore[misc]
 
     def determine_version(self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
         if self.mcp_version and self.versioning_class:
@@ -44,8 +104,8 @@ class _ForMCP:
         return self.mcp_serializer or super().get_serializer_class()  # type: ignore[misc]
 
     def filter_queryset(self, queryset: Any) -> Any:
-        queryset = super().filter_queryset(queryset)  # type: ignore[misc]
-        refuse_skipped(self, queryset)
+        queryset = filter_without_secrets(self, queryset, super().filter_queryset)  # type: ignore[misc]
+        _refuse_skipped(self, queryset)
         return queryset
 
     def paginate_queryset(self, queryset: Any, *args: Any, **kwargs: Any) -> Any:
@@ -81,7 +141,8 @@ def _as_form_value(value: Any) -> Any:
     return query_text(value) if isinstance(value, int | float) else value
 
 
-def refuse_skipped(view: Any, queryset: Any) -> None:
+def _refuse_skipped(view: Any, queryset: Any) -> None:
+    """What a filter would skip without a word. The valid values may depend on the user."""
     for kind in getattr(view, "filter_backends", ()):
         if getattr(kind, "get_ordering", None) is OrderingFilter.get_ordering:
             _check_ordering(kind(), view, queryset)
@@ -95,7 +156,7 @@ def _check_ordering(backend: Any, view: Any, queryset: Any) -> None:
     for term in filter(None, map(str.strip, given)):
         if not backend.remove_invalid_fields(queryset, [term], view, request):
             valid = backend.get_valid_fields(queryset, view, {"request": request})
-            names = ", ".join(name for name, *_ in valid)
+            names = ", ".join(n for n, *_ in valid if not is_secret_path(queryset.model, n))
             problem = f"Sort by one of: {names}. Start with - to reverse."
             raise ValidationError({backend.ordering_param: problem})
 

@@ -18,6 +18,7 @@ from mcp_tools.drf.actions import Action
 from mcp_tools.drf.queries import Parameter
 from mcp_tools.drf.sources import Usage
 from mcp_tools.protocol import JSON
+from mcp_tools.secrets.policy import is_secret_path
 
 
 class Parameters:
@@ -173,7 +174,8 @@ def filter_parameters(backend: Any, inspector: Any, model: Any) -> list[JSON]:
         # A range is one filter with a parameter for each end, such as price_min.
         if rule := known.get(each["name"]) or known.get(each["name"].rpartition("_")[0]):
             each = _as_filtered(each, rule, backend)
-        parameters.append(each)
+        if not (model and is_secret_path(model, getattr(rule, "field_name", each["name"]))):
+            parameters.append(each)
     return parameters
 
 

@@ -1,33 +1,38 @@
-"""Whether a view's permissions refuse a user whatever the arguments are.
+"""Which of an API's tools a caller has.
 
-This only keeps an action off the list. In any doubt it is listed, and the real dispatch decides.
+Each view is dispatched, inside the site, as far as its handler. It is hidden only if it refuses
+without a look at any argument. In any doubt it is listed, and the real dispatch decides.
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable
 from contextlib import suppress
-from functools import cache
-from types import ModuleType, SimpleNamespace
+from contextvars import copy_context
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 from django.conf import settings
 from django.core.exceptions import PermissionDenied
+from django.http import HttpRequest, QueryDict
 from rest_framework import exceptions, permissions
 from rest_framework.views import APIView
-from rest_framework.viewsets import ViewSetMixin
 
+from mcp_tools.calls import catalog
 from mcp_tools.declarations.context import Context
-from mcp_tools.drf.actions import Action
-from mcp_tools.drf.authentication import credential
-from mcp_tools.drf.fake_views import make_view
-from mcp_tools.drf.set_up import may_set_permissions_aside, prepared_by
+from mcp_tools.declarations.registry import Registry
+from mcp_tools.drf.actions import STANDARD_ACTIONS, Action
+from mcp_tools.drf.authentication import Adoption, credential
+from mcp_tools.drf.dispatch import keeping_nothing
+from mcp_tools.drf.fake_views import sign_in_problem_of
+from mcp_tools.drf.requests import Payload, match_for, request_for
+from mcp_tools.drf.routes import all_routes
+from mcp_tools.site.middleware import needs_site_pass
+from mcp_tools.site.passes import SitePass, bare_response
+from mcp_tools.threads.coroutines import wait_for
 
-_STOCK = (
-    permissions.DjangoModelPermissions.has_permission,
-    permissions.IsAdminUser.has_permission,
-    permissions.IsAuthenticated.has_permission,
-    permissions.IsAuthenticatedOrReadOnly.has_permission,
-)
+_REFUSALS = (PermissionDenied, exceptions.PermissionDenied, exceptions.NotAuthenticated)
 # These read only the request's user and method.
 _BY_USER = (
     permissions.AllowAny,
@@ -35,6 +40,8 @@ _BY_USER = (
     permissions.IsAuthenticated,
     permissions.IsAuthenticatedOrReadOnly,
 )
+_DJANGOS_ATTRIBUTES = {"LANGUAGE_CODE", "COOKIES", "GET", "headers", "mcp_pass", "session"}
+_PLACEHOLDERS = ("0", "00000000-0000-0000-0000-000000000000", "a")
 
 
 class MayUse:
@@ -42,145 +49,284 @@ class MayUse:
 
     description = "the viewset's permission classes"
 
-    def __init__(self, action: Action) -> None:
-        self._action = action
+    def __init__(self, action: Action, registry: Registry) -> None:
+        self.action, self._registry = action, registry
+
+    @property
+    def has_own_request(self) -> bool:
+        return self.action.is_routed
 
     def __call__(self, context: Context) -> bool:
-        try:
-            return not _is_refused(self._action, context)
-        except (PermissionDenied, exceptions.PermissionDenied, exceptions.NotAuthenticated):
+        if self.is_open_to(context):
+            return True
+        if self._has_no_sign_in:
             return False
+        if self.action.is_routed and needs_site_pass():
+            return _listings.setdefault(context, _Listing()).allows(self, context)
+        with keeping_nothing():
+            return self.ask(context, context.request)
+
+    def is_open_to(self, context: Context) -> bool:
+        """A shortcut for DRF's simplest classes, which spares most calls a second request."""
+        classes = self.action.routed_setting("permission_classes")
+        if not self._is_declared or any(kind not in _BY_USER for kind in classes):
+            return False
+        request: Any = HttpRequest()
+        request.user, request.method = context.user, self.action.method.upper()
+        return all(kind().has_permission(request, None) for kind in classes)
+
+    def ask(self, context: Context, like: HttpRequest, from_url: Any = ()) -> bool:
+        """`from_url` names what middleware put on the request, perhaps from a placeholder."""
+        if self.action.route.optional or (self._may_be_scoped and not self._is_declared):
+            return True
+        trial = _Trial(self.action, self._may_be_scoped)
+        try:
+            # A view may set a context variable, such as the tenant, which the next must not find.
+            copy_context().run(trial.run, context, like, from_url if self._may_be_scoped else ())
+        except _REFUSALS:
+            trial.is_refused = not self._may_be_scoped
         except Exception:
             return True
+        return bool(trial.looks) or not trial.is_refused
 
+    def neighbours(self) -> list["MayUse"]:
+        """The rules of all the routed tools that are switched on."""
+        entries = catalog.current().entries(self._registry)
+        rules = (rule for entry in entries if entry.enabled for rule in entry.tool.access.rules)
+        return [rule for rule in rules if isinstance(rule, MayUse) and rule.action.is_routed]
 
-def _is_refused(action: Action, context: Context) -> bool:
-    auth = credential(action.auth, context)
-    if may_set_permissions_aside(action.viewset):
-        return False
-    classes = _fixed_classes(action)
-    if classes is None or any(kind not in _BY_USER for kind in classes):
-        return _is_refused_by_view(action, make_view(action, context, auth))
-    # Every call asks this too, so no view or request is built where none would be read.
-    request = SimpleNamespace(user=context.user, method=action.method.upper())
-    return not all(kind().has_permission(request, None) for kind in classes)
+    @cached_property
+    def group(self) -> Hashable:
+        """One request stands for the views of one folder that have the same permissions."""
+        action = self.action
+        path, lookup, _ = action.route.template.partition(f"<{action.lookup[1]}>")
+        is_extra = action.is_of_viewset and not lookup and action.name not in STANDARD_ACTIONS
+        folder = tuple(path.strip("/").split("/")[: -2 if is_extra else -1])
+        classes = action.routed_setting("permission_classes")
+        named = tuple(map(_classes_in, classes)) if self._is_declared else action.viewset
+        return folder, named, self._may_be_scoped
 
+    @cached_property
+    def _has_no_sign_in(self) -> bool:
+        return bool(sign_in_problem_of(self.action))
 
-def _fixed_classes(action: Action) -> Sequence[Any] | None:
-    """The permission classes, if no code of the view's own has a say in them or in the user."""
-    view = action.viewset
-    is_stock = (
-        view.__init__ is APIView.__init__
-        and view.get_permissions is APIView.get_permissions
-        and view.initialize_request in (APIView.initialize_request, ViewSetMixin.initialize_request)
-    )
-    initkwargs = action.own_initkwargs | action.route.initkwargs
-    classes = initkwargs.get("permission_classes", view.permission_classes)
-    return classes if is_stock and isinstance(classes, list | tuple) else None
+    @cached_property
+    def _is_declared(self) -> bool:
+        """Whether the view leaves the choice of its permissions and authenticators to DRF."""
+        view, action = self.action.viewset, self.action
+        return (
+            view.get_permissions is APIView.get_permissions
+            and view.get_authenticators is APIView.get_authenticators
+            and isinstance(action.routed_setting("permission_classes"), list | tuple)
+            and bool(action.routed_setting("authentication_classes"))
+            and not self._has_no_sign_in
+        )
 
-
-def _is_refused_by_view(action: Action, view: Any) -> bool:
-    _hide_arguments(view, action)
-    request, rules, prepared = view.request, view.get_permissions(), prepared_by(action.viewset)
-    if prepared is None or prepared:
-        stock = [rule for rule in rules if type(rule).has_permission in _STOCK]
-        if not all(rule.has_permission(request, view) for rule in stock):
-            return True
-        if prepared is None:
+    @property
+    def _may_be_scoped(self) -> bool:
+        """Whether a tenant may be set by code that a listing cannot run as a call would."""
+        action = self.action
+        if not action.is_routed:
             return False
-        for each in (view, request, request._request):
-            each.__class__ = _blind_to(each.__class__, prepared)
-        rules = view.get_permissions()
-    if action.is_routed and not all(path.startswith("django.") for path in settings.MIDDLEWARE):
-        rules = [rule for rule in rules if _is_self_contained(rule)]
-    return not all(rule.has_permission(request, view) for rule in rules)
+        return action.route.is_decorated or (needs_site_pass() and self._has_tenant_variable)
 
-
-def _hide_arguments(view: Any, action: Action) -> None:
-    request = view.request
-    request._full_data = request._request.GET = _Unknown()
-    if action.variables:
-        view.kwargs = request.parser_context["kwargs"] = _Unknown()
-        request.resolver_match.kwargs = view.kwargs
-    if action.is_routed:
-        request._request.__class__ = _before_middleware(request._request.__class__)
-    if getattr(view, "queryset", None) is not None and hasattr(view, "get_queryset"):
-        view.__class__ = _with_model(view.__class__)
+    @cached_property
+    def _has_tenant_variable(self) -> bool:
+        """Any variable may name one, apart from the `pk` of a row with no other views below it."""
+        action = self.action
+        if action.variables != ["pk"]:
+            return bool(action.variables)
+        start = action.route.template.partition("<pk>")[0]
+        return bool(_views_below(tuple(all_routes()[:1])).get(start, set()) - {action.viewset})
 
 
 @cache
-def _with_model(kind: Any) -> type:
-    """Model permissions ask for the rows only to learn their model, which is known without them."""
+def _views_below(urlconf: Hashable) -> dict[str, set[type]]:
+    """By the fixed start of each route that has variables."""
+    views: dict[str, set[type]] = {}
+    for route in all_routes():
+        if route.variables:
+            views.setdefault(route.template.partition("<")[0], set()).add(route.view.cls)
+    return views
 
-    def get_queryset(view: Any) -> Any:
+
+def _classes_in(rule: Any) -> Hashable:
+    """Each use of | or & makes a new object, which older versions of DRF cannot hash."""
+    operands = [each for name, each in vars(rule).items() if name.endswith("_class")]
+    return rule if isinstance(rule, type) else tuple(map(_classes_in, operands))
+
+
+@dataclass
+class _Listing:
+    """The answers that one caller has had from inside the site."""
+
+    verdicts: dict[MayUse, bool] = field(default_factory=dict)
+    groups: set[Hashable] = field(default_factory=set)  # Those asked at a URL of their own.
+
+    def allows(self, rule: MayUse, context: Context) -> bool:
+        """A call asks about one tool. A second question means a listing, so one pass asks all.
+
+        Middleware may set a tenant for some paths only, so a refusal stands once its group has
+        been asked at a URL of its own.
+        """
+        is_settled = self.verdicts.get(rule) or rule.group in self.groups
+        if not is_settled or rule not in self.verdicts:
+            others = rule.neighbours() if self.verdicts else []
+            own = [each for each in others if each.group == rule.group]
+            asked = dict.fromkeys([rule, *(own if self.groups else others)])
+            if others:
+                self.groups.add(rule.group)
+            pending = [each for each in asked if not self.verdicts.get(each)]
+            pending = [each for each in pending if each is rule or not each.is_open_to(context)]
+            answers = _ask_in_site(rule.action, pending, context)
+            self.verdicts |= dict.fromkeys([rule, *own], True) if answers is None else answers
+        return self.verdicts[rule]
+
+
+_listings: WeakKeyDictionary[Context, _Listing] = WeakKeyDictionary()
+
+
+def _ask_in_site(at: Action, rules: list[MayUse], context: Context) -> dict[MayUse, bool] | None:
+    """None if the middleware lets no GET of that action's URL through."""
+
+    def work(site_pass: SitePass[Any]) -> dict[MayUse, bool]:
+        added = vars(site_pass.request).keys() - before - _DJANGOS_ATTRIBUTES
+        from_url = [name for name in added if not name.startswith("_")]
+        return {rule: rule.ask(context, site_pass.request, from_url) for rule in rules}
+
+    with suppress(Exception), keeping_nothing():
+        payload = Payload(url=_placeholders(at))
+        request = request_for(at, context, payload, credential(at.auth, context))
+        request.method = request.META["REQUEST_METHOD"] = "GET"
+        before = set(vars(request))
+        return SitePass(request, work).run()
+    return None
+
+
+def _placeholders(action: Action) -> dict[str, Any]:
+    """Values for the URL's variables, with which a path can be made."""
+    values: dict[str, Any] = {}
+    for name in action.variables:
+        for text in _PLACEHOLDERS:
+            with suppress(ValueError):
+                values.setdefault(name, action.convert(name, text))
+    return values
+
+
+class _Trial:
+    """One view's dispatch, with every argument unknown."""
+
+    def __init__(self, action: Action, may_be_scoped: bool) -> None:
+        self._action, self.may_be_scoped = action, may_be_scoped
+        self.is_refused = False
+        self.looks: list[object] = []  # One item for each look at an argument.
+        self.unknown: Any = _Unknown(self.looks)
+
+    def run(self, context: Context, like: HttpRequest, from_url: Any) -> None:
+        action, unknown = self._action, self.unknown
+        payload = Payload(instead=self._reach_handler)
+        request = request_for(action, context, payload, credential(action.auth, context), like)
+        request.resolver_match = match = match_for(action, payload)
+        match.kwargs |= dict.fromkeys(action.variables, unknown)
+        hidden = ["GET", *from_url]
+        hidden += ["path", "path_info"] if action.variables else []
+        hidden += [] if action.method == "get" else ["_body", "_post", "_files"]
+        vars(request).update(dict.fromkeys(hidden, unknown), mcp_trial=self)
+        view = _trial_view(action)
+        Adoption(request, action.viewset, view.cls, action.authenticators)
+        if inspect.isawaitable(response := view(request, **match.kwargs)):
+            wait_for(response)
+
+    def _reach_handler(self, view: Any) -> None:
+        self.is_refused = False
+
+
+_trial_views: WeakKeyDictionary[Action, Any] = WeakKeyDictionary()
+
+
+def _trial_view(action: Action) -> Any:
+    if action not in _trial_views:
+        base = action.class_without_handlers
+        kind = type(base.__name__, (_OnTrial, base), {"__module__": base.__module__})
+        _trial_views[action] = action.as_view(kind)
+    return _trial_views[action]
+
+
+class _OnTrial:
+    def initialize_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        self.mcp_trial = trial = request.mcp_trial
+        wrapped = super().initialize_request(request, *args, **kwargs)  # type: ignore[misc]
+        if request.method != "GET":
+            wrapped._data = wrapped._full_data = wrapped._files = trial.unknown
+        return wrapped
+
+    def perform_content_negotiation(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        negotiate = super().perform_content_negotiation  # type: ignore[misc]
+        return _with_no_query(negotiate, request, *args, **kwargs)
+
+    def determine_version(self, request: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return _with_no_query(super().determine_version, request, *args, **kwargs)  # type: ignore[misc]
+
+    def get_permissions(self) -> Any:
+        rules = super().get_permissions()  # type: ignore[misc]
+        if self.mcp_trial.may_be_scoped:
+            rules = [rule for rule in rules if _lacks_a_right_of_djangos(rule, self)]
+            self.mcp_lacks_right = bool(rules)
+        return rules
+
+    def get_queryset(self: Any) -> Any:
+        """Model permissions ask for the rows only to learn their model."""
+        looks, rows = self.mcp_trial.looks, None
+        count = len(looks)
         with suppress(Exception):
-            return kind.get_queryset(view)
-        return _Unknown(model=view.queryset.model)
+            rows = super().get_queryset()  # type: ignore[misc]
+            if len(looks) == count:
+                return rows
+        model = (self.queryset if rows is None else rows).model
+        del looks[count:]
+        return _Unknown(looks, model=model)
 
-    return type(
-        kind.__name__, (kind,), {"__module__": kind.__module__, "get_queryset": get_queryset}
-    )
+    def permission_denied(self, *args: Any, **kwargs: Any) -> None:
+        self.mcp_trial.is_refused = vars(self).get(
+            "mcp_lacks_right", not self.mcp_trial.may_be_scoped
+        )
+        super().permission_denied(*args, **kwargs)  # type: ignore[misc]
 
-
-@cache
-def _before_middleware(kind: type) -> type:
-    """What the request lacks, such as a tenant, middleware or a decorator may yet put there."""
-
-    def missing(request: Any, name: str) -> NoReturn:
-        raise (AttributeError if name.startswith("_") else LookupError)(name)
-
-    return type(kind.__name__, (kind,), {"__getattr__": missing})
-
-
-@cache
-def _blind_to(kind: type, attributes: frozenset[str]) -> type:
-    """A rule that looks at what is yet to be prepared cannot be decided now."""
-    unknown = property(_Unknown.__getattr__)
-    return type(kind.__name__, (kind,), dict.fromkeys(attributes, unknown))
+    def handle_exception(self, error: Exception) -> Any:
+        """The site's handler would report the error, and mark an open transaction for rollback."""
+        if isinstance(error, _REFUSALS) and not self.mcp_trial.may_be_scoped:
+            self.mcp_trial.is_refused = True
+        return bare_response(403)
 
 
-def _is_self_contained(rule: Any) -> bool:
-    """Whether it goes by its arguments alone, and not by, say, the current tenant."""
-    operands = [getattr(rule, name) for name in ("op1", "op2") if hasattr(rule, name)]
-    kind: type = type(rule)
-    return _uses_no_state(kind) and all(map(_is_self_contained, operands))
+def _with_no_query(method: Callable[..., Any], request: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The format and the version are not the caller's to choose."""
+    unknown, request._request.GET = request._request.GET, QueryDict()
+    try:
+        return method(request, *args, **kwargs)
+    finally:
+        request._request.GET = unknown
 
 
-@cache
-def _uses_no_state(kind: type) -> bool:
-    for base in kind.__mro__:
-        for name, member in vars(base).items():
-            function = getattr(member, "__func__", member)
-            if not inspect.isfunction(function) or name == "has_object_permission":
-                continue
-            if function.__module__ == permissions.__name__:
-                continue
-            used = inspect.getclosurevars(function)
-            values = [*used.globals.values(), *used.nonlocals.values()]
-            names = function.__code__.co_names
-            # A model's manager may be scoped.
-            if "objects" in names or not all(_is_constant(value, names) for value in values):
-                return False
-    return True
-
-
-def _is_constant(value: Any, names: tuple[str, ...] = ()) -> bool:
-    """A module is, if all that the code may take from it is, as with an app's own settings."""
-    if any(value is each for each in (settings, permissions, exceptions)):
-        return True
-    if type(value) is ModuleType:
-        taken = [getattr(value, name) for name in names if hasattr(value, name)]
-        return bool(taken) and all(map(_is_constant, taken))
-    return issubclass(type(value), type | str | int | tuple | frozenset)
+def _lacks_a_right_of_djangos(rule: Any, view: Any) -> bool:
+    """Such as being staff, or a model's permission, which is the same in every tenant."""
+    stock = permissions.DjangoModelPermissions
+    if not isinstance(rule, stock):
+        return type(rule) in _BY_USER and not rule.has_permission(view.request, view)
+    if not all(path.startswith("django.") for path in settings.AUTHENTICATION_BACKENDS):
+        return False
+    return not stock.has_permission(rule, view.request, view)
 
 
 class _Unknown:
-    """What is yet to be given. A rule that looks at it cannot be decided now."""
+    """What is yet to be given. A look at it is noted, in case the code catches the error."""
 
-    def __init__(self, **known: Any) -> None:
-        vars(self).update(known)
+    def __init__(self, looks: list[object], **known: Any) -> None:
+        vars(self).update(known, _looks=looks)
 
     def __getattr__(self, *anything: Any) -> NoReturn:
+        self._looks.append(anything)
         raise LookupError("The arguments are not known yet.")
 
-    __getitem__ = __contains__ = __iter__ = __len__ = __getattr__
+    __getitem__ = __contains__ = __iter__ = __len__ = __bool__ = __index__ = __getattr__
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = __str__ = __getattr__

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -87,10 +88,15 @@ class Payload:
     renamed_paging: dict[str, str] = field(default_factory=dict)  # Attributes for the paginator.
     reads: Reads | None = None  # If given, it is told which keys of the query the view reads.
     base_url: str = ""  # Filled in on dispatch: the request's URL, less its query.
+    instead: Callable[[Any], None] | None = None  # Given the view, in place of its handler.
+    # For a registered model: which of the related rows that were sent the caller's tools reach.
+    reached: dict[Any, set[Any] | None] = field(default_factory=dict)
 
 
-def request_for(action: Action, context: Context, payload: Payload, auth: Any) -> Any:
-    """A routed action's is new, and has yet to pass through the middleware."""
+def request_for(
+    action: Action, context: Context, payload: Payload, auth: Any, like: Any = None
+) -> Any:
+    """A routed action's is new, and has yet to pass through the middleware, unless `like` has."""
     kwargs = {**action.fixed_kwargs, **payload.url}
     target = Target(
         action.method,
@@ -101,11 +107,14 @@ def request_for(action: Action, context: Context, payload: Payload, auth: Any) -
         accept="application/json, */*",
     )
     request: Any
-    if action.is_routed:
+    if action.is_routed and like is None:
         request = SiteRequest(context.request, target)
         request.sign_in(context.user, auth)
+        # Parsed already, as Django's limits on fields and size were met by the MCP request.
+        request.GET, request._body = payload.query.copy(), target.body
+        request.GET._mutable = False
     else:
-        request = _copy_of(context.request, target, payload.query)
+        request = _copy_of(like or context.request, target, payload.query)
         force_authentication(request, context.user, auth)
     # A caller without this header must not share a cache that varies on it with the others.
     request.META.setdefault("HTTP_AUTHORIZATION", f"MCP {context.user.pk}")

@@ -34,6 +34,11 @@ class Route:
         return getattr(self.view, "initkwargs", {})
 
     @property
+    def is_decorated(self) -> bool:
+        """Whether the URLconf wraps the view in more than the csrf_exempt() that DRF gives it."""
+        return hasattr(getattr(self.view, "__wrapped__", None), "csrf_exempt")
+
+    @property
     def fault(self) -> str | None:
         """Why no path can be made for it, if so."""
         for regex in (each.regex for each in self.patterns):

@@ -3,13 +3,16 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from django import db
+from django.core import checks
+from django.db.models import Q
 from rest_framework.serializers import BaseSerializer
 from rest_framework.viewsets import ViewSetMixin
 
+from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Contract, blame
 from mcp_tools.declarations.hints import Hint, hints_in
 from mcp_tools.declarations.permissions import Permission
@@ -18,9 +21,18 @@ from mcp_tools.declarations.registry import registry as default_registry
 from mcp_tools.declarations.selection import selectable
 from mcp_tools.declarations.tools import Tool, ToolOptions
 from mcp_tools.drf.actions import STANDARD_ACTIONS, Action
-from mcp_tools.drf.authentication import Auth, callers_own, check_auth
-from mcp_tools.drf.fake_views import looks_sound
+from mcp_tools.drf.authentication import (
+    Auth,
+    Authenticators,
+    authenticators_in,
+    callers_own,
+    check_auth,
+)
+from mcp_tools.drf.dispatch import dispatch
+from mcp_tools.drf.fake_views import looks_sound, models_of, sign_in_problem_of
 from mcp_tools.drf.permissions import MayUse
+from mcp_tools.drf.requests import Payload
+from mcp_tools.drf.rows import rows_reached
 
 _HINTS = {
     "get": Hint.READ_ONLY,
@@ -47,6 +59,7 @@ def register_viewset(
     url_kwargs: Iterable[str] | None = None,
     version: str | None = None,
     auth: Auth = callers_own,
+    authenticators: Authenticators = (),
     middleware: bool = True,
     registry: Registry = default_registry,
 ) -> None:
@@ -54,29 +67,47 @@ def register_viewset(
 
     `actions` lists names, or maps each to options for its tool. One method of an action that has
     several is "name:method". `url_kwargs` are a nested route's, if the URLconf does not show them.
-    `auth` gives what the view sees as request.auth.
+    `auth` gives what the view sees as request.auth. `authenticators` are further classes by which
+    the site's users sign in.
     """
     with blame(f"{viewset.__module__}.{viewset.__qualname__}"):
         if not issubclass(viewset, ViewSetMixin):
             raise ValueError("only a ViewSet can be registered. See register_api().")
         check_auth(auth)
-        found = list(_actions_of(viewset, basename or _basename_of(viewset)))
-        chosen = _chosen(actions, found)
-        variables = None if url_kwargs is None else tuple(url_kwargs)
-        for action in found:
-            name, with_method = action.name, f"{action.name}:{action.method}"
-            if name not in chosen and with_method not in chosen:
-                continue
-            options = {**chosen.get(name, {}), **chosen.get(with_method, {})}
-            if unknown := options.keys() - ActionOptions.__annotations__.keys():
-                raise ValueError(f"the action {name!r} has no option {min(unknown)!r}.")
-            options.setdefault("name", _name_for(action, found))
-            hints = hints_in(options.get("annotations", {}))
-            options["annotations"] = {**hints_for(action), **hints}
-            configured = replace(
-                action, url_kwargs=variables, version=version, auth=auth, middleware=middleware
-            )
-            registry.add_tool(tool_for(configured, options, ActionHandler))
+        declare_actions(
+            viewset,
+            basename,
+            actions,
+            ActionHandler,
+            registry,
+            url_kwargs=None if url_kwargs is None else tuple(url_kwargs),
+            version=version,
+            auth=auth,
+            authenticators=authenticators_in(authenticators),
+            middleware=middleware,
+        )
+
+
+def declare_actions(
+    viewset: Any,
+    basename: str | None,
+    actions: Actions | None,
+    handler: "Callable[[Action], ActionHandler]",
+    registry: Registry,
+    **settings: Any,
+) -> None:
+    found = list(_actions_of(viewset, basename or _basename_of(viewset)))
+    chosen = _chosen(actions, found)
+    for action in found:
+        name, with_method = action.name, f"{action.name}:{action.method}"
+        if name not in chosen and with_method not in chosen:
+            continue
+        options = {**chosen.get(name, {}), **chosen.get(with_method, {})}
+        if unknown := options.keys() - ActionOptions.__annotations__.keys():
+            raise ValueError(f"the action {name!r} has no option {min(unknown)!r}.")
+        options.setdefault("name", _name_for(action, found))
+        options["annotations"] = {**hints_for(action), **hints_in(options.get("annotations", {}))}
+        registry.add_tool(tool_for(replace(action, **settings), options, handler, registry))
 
 
 class ActionHandler:
@@ -105,8 +136,30 @@ class ActionHandler:
         from mcp_tools.drf.contracts import ActionContract  # Imports drf-spectacular.
 
         with blame(self.location):
-            contract = ActionContract(self.action)
+            contract = ActionContract(self.action, self.send)
         return selectable(contract) if self.action.method == "get" else contract
+
+    @cached_property
+    def model(self) -> Any:
+        """Whose rows it is about, if it is one of DRF's standard actions."""
+        return (
+            next(iter(models_of(self.action)), None)
+            if self.action.name in STANDARD_ACTIONS
+            else None
+        )
+
+    @property
+    def rows_reached(self) -> Callable[[Context, Q], list[Any]] | None:
+        is_read = self.action.name in ("list", "retrieve")
+        return partial(rows_reached, self.action, self.model) if is_read else None
+
+    def send(self, context: Context, payload: Payload) -> Any:
+        return dispatch(self.action, context, payload)
+
+    def check(self) -> Iterator[checks.CheckMessage]:
+        if problem := sign_in_problem_of(self.action):
+            message = "It was left out of the MCP tools."
+            yield checks.Warning(message, problem, self.location, "mcp_tools.W015")
 
     def is_plainly_sound(self) -> bool:
         with suppress(db.Error):
@@ -127,12 +180,18 @@ def hints_for(action: Action) -> dict[str, Any]:
 
 
 def tool_for(
-    action: Action, options: dict[str, Any], handler: Callable[[Action], ActionHandler]
+    action: Action,
+    options: dict[str, Any],
+    handler: Callable[[Action], ActionHandler],
+    registry: Registry,
 ) -> Tool:
     """`options` are any ActionOptions, with the name and the hints settled."""
     serializer, parameters = options.pop("serializer", None), options.pop("parameters", ())
-    action = replace(action, serializer=serializer, parameters=_parameters_in(parameters))
-    options["permission"] = [*Permission(options.get("permission")).rules, MayUse(action)]
+    is_read = options["annotations"].get("readOnlyHint") is True
+    action = replace(
+        action, serializer=serializer, parameters=_parameters_in(parameters), is_read=is_read
+    )
+    options["permission"] = [*Permission(options.get("permission")).rules, MayUse(action, registry)]
     return Tool(handler=handler(action), **options)
 
 

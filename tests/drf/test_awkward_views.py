@@ -1,32 +1,17 @@
 """Views and serializers that take their input in ways of their own."""
 
-from types import ModuleType
-
 import pytest
 from django.contrib.auth.models import Group
 from django.urls import path, re_path
-from rest_framework import generics, parsers, permissions, serializers, views, viewsets
+from rest_framework import parsers, serializers, views, viewsets
 from rest_framework.decorators import api_view
 from rest_framework.response import Response
 
-from mcp_tools.drf import register_api
 from tests.drf.test_viewsets import listed, value
-from tests.drf.test_whole_api import Named, site  # noqa: F401
+from tests.drf.test_whole_api import Named
 from tests.support.http import text_of
 
 FILE = {"name": "a.txt", "content": "YWJj"}
-
-options = ModuleType("options")
-options.IS_CLOSED, options.current_team = False, lambda: None
-
-
-@pytest.fixture
-def serve(site, registry):  # noqa: F811
-    def serve(*patterns):
-        site(*patterns)
-        register_api("api/", writes=True, registry=registry)
-
-    return serve
 
 
 def at(view, **initkwargs):
@@ -169,27 +154,3 @@ def test_a_viewset_with_only_a_model_is_named_after_it(serve, mcp):
 
     serve(path("api/groups/", Groups.as_view({"get": "listing"}), name="index"))
     assert listed(mcp)["listing_group"].description == "Listing (group)."
-
-
-class Open(permissions.BasePermission):
-    def has_permission(self, request, view):
-        return not options.IS_CLOSED and request.user.is_superuser
-
-
-class OfTeam(permissions.BasePermission):
-    def has_permission(self, request, view):
-        return not options.IS_CLOSED and options.current_team() is not None
-
-
-def passing(get_response):
-    return get_response
-
-
-@pytest.mark.parametrize("rule, is_listed", [(Open, False), (OfTeam, True)])
-def test_a_rule_that_reads_an_apps_settings_hides_its_tool(serve, mcp, settings, rule, is_listed):
-    settings.MIDDLEWARE = [*settings.MIDDLEWARE, f"{__name__}.passing"]
-    rows = Group.objects.all()
-    serve(
-        at(generics.ListAPIView, queryset=rows, serializer_class=Named, permission_classes=[rule])
-    )
-    assert ("get_it" in listed(mcp)) is is_listed

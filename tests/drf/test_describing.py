@@ -16,6 +16,7 @@ from rest_framework.decorators import action
 from rest_framework.response import Response
 
 from mcp_tools.drf import register_viewset
+from mcp_tools.testing import MCPError
 from tests.drf.test_hand_written import Notes, NoteSerializer
 from tests.drf.test_viewsets import listed, value
 from tests.site.desk import api
@@ -336,8 +337,9 @@ def test_permission_classes_that_the_view_sets_aside_do_not_hide_its_tool(regist
 
 def test_a_view_that_sets_its_permissions_aside_still_refuses_other_actions(registry, mcp):
     register_viewset(CheckedSometimes, actions=["retrieve"], registry=registry)
-    result = mcp.call_tool("retrieve_note", id=Note.objects.create().pk)
-    assert result.is_error and "permission" in text_of(result)
+    assert listed(mcp) == {}
+    with pytest.raises(MCPError, match="Unknown tool"):
+        mcp.call_tool("retrieve_note", id=Note.objects.create().pk)
 
 
 class CheckedFurther(ForStaff):

@@ -183,7 +183,7 @@ def test_a_serializer_that_needs_a_user_is_described_without_its_output(registry
     assert "Invalid pk" in text_of(mcp.call_tool("create_ticket", title="T", project=foreign.pk))
 
 
-def test_a_permission_that_depends_on_the_call_hides_nothing_and_listing_runs_nothing(
+def test_a_permission_that_depends_on_the_call_hides_nothing_and_listing_keeps_nothing(
     registry, mcp
 ):
     class SaysPlease(permissions.BasePermission):
@@ -205,7 +205,7 @@ def test_a_permission_that_depends_on_the_call_hides_nothing_and_listing_runs_no
     register_viewset(polite, actions=["create"], registry=registry)
     register_viewset(Logged, actions=["list"], registry=registry)
     assert list(listed(mcp)) == ["create_note", "list_note"] and not Note.objects.exists()
-    assert value(mcp.call_tool("list_note"))["count"] == 1
+    assert mcp.call_tool("list_note").structured_content["count"] == 1
     denied = [mcp.call_tool("create_note", text=text).is_error for text in ("now", "please")]
     assert denied == [True, False]
 

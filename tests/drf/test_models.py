@@ -1,8 +1,7 @@
 import pytest
 from django.contrib.auth.models import Permission
-from django.contrib.sessions.models import Session
 from django.core.exceptions import ImproperlyConfigured
-from django.db import connection
+from django.db import connection, models
 from django.test.utils import CaptureQueriesContext
 
 from mcp_tools.drf import register_model
@@ -10,6 +9,16 @@ from tests.site.desk.models import Member, Project, Tag, Ticket
 from tests.support.http import text_of
 
 FIELDS = ["title", "priority", "closed", "project", "tags"]
+
+
+class Country(models.Model):
+    name = models.SlugField(primary_key=True)
+
+    class Meta:
+        app_label, db_table, managed = "borrowed", "desk_tag", False
+
+    def __str__(self):
+        return self.name
 
 
 def test_it_is_read_only_and_needs_the_view_permission(registry, mcp):
@@ -126,10 +135,10 @@ def test_mistakes_fail_at_start_up(registry, options, fix):
 
 
 def test_an_update_cannot_change_the_key_and_so_make_a_row(registry, mcp, boss):
-    register_model(Session, ["expire_date"], actions=["partial_update"], registry=registry)
-    mcp.user, row = boss, Session.objects.create(pk="a", expire_date="2030-01-01T00:00Z")
-    result = mcp.call_tool("partial_update_session", id=row.pk, session_key="b")
-    assert "'session_key': Unknown argument" in text_of(result)
+    register_model(Country, ["name"], actions=["partial_update"], registry=registry)
+    mcp.user, row = boss, Tag.objects.create(name="a")
+    result = mcp.call_tool("partial_update_country", id=row.name, name="b")
+    assert "'name': Unknown argument" in text_of(result)
 
 
 def test_a_clash_on_a_hidden_field_is_an_ordinary_error(registry, mcp, boss):

@@ -138,7 +138,7 @@ def test_both_entry_points_pass_through_the_middleware(
         ("moved", "It answered 302 Found, a redirect to /elsewhere/."),
         ("paused", "It answered 200 OK."),
         ("replayed", "It answered 200 OK."),
-        ("late", "It answered 409 Conflict once the view had run."),
+        ("late", "It answered 409 Conflict once the tool had run."),
         ("out", "It signed the caller out."),
     ],
 )
@@ -151,7 +151,8 @@ def test_what_the_middleware_stops_is_an_error_that_says_so(route, mcp, team, wo
 
 def test_without_middleware_the_view_is_called_directly(route, mcp):
     route(middleware=False)
-    assert value(mcp.call_tool("list_desk", team="suspended"))[0] is None and not seen
+    assert value(mcp.call_tool("list_desk", team="suspended"))[0] is None
+    assert not [path for _, path, _ in seen if path.startswith("/api/")]
 
 
 class Guard:
@@ -276,11 +277,6 @@ class ByThread(permissions.BasePermission):
         return getattr(current, "team", None) == "red"
 
 
-class ByUser(permissions.BasePermission):
-    def has_permission(self, request, view):
-        return request.method in permissions.SAFE_METHODS and request.user.is_staff
-
-
 @pytest.mark.parametrize("rule", [ByAttribute, ByThread, ByThread | permissions.IsAdminUser])
 def test_a_permission_that_needs_the_middleware_decides_at_the_call(route, mcp, rule):
     route(type("Guarded", (Desk,), {"permission_classes": [rule]}))
@@ -288,7 +284,7 @@ def test_a_permission_that_needs_the_middleware_decides_at_the_call(route, mcp, 
     assert "permission" in text_of(mcp.call_tool("list_desk", team="blue"))
 
 
-@pytest.mark.parametrize("rule", [ByUser, permissions.DjangoModelPermissions])
+@pytest.mark.parametrize("rule", [permissions.IsAdminUser, permissions.DjangoModelPermissions])
 def test_a_permission_that_does_not_need_it_keeps_a_tool_off_the_list(route, mcp, rule):
     class Tickets(api.TicketViewSet):
         permission_classes = [rule]
@@ -326,7 +322,10 @@ def test_auth_is_what_the_view_sees(route, registry, mcp, clerk, middleware):
     route(Tokened, auth=None, middleware=middleware)
     register_viewset(Tokened, "other", auth=site_token, middleware=middleware, registry=registry)
     mcp.auth = AccessToken.objects.issue(clerk, "laptop")[0]
-    assert "list_other" not in listed(mcp) and asked == [mcp.auth]
+    # Through the middleware, the team in its URL may have a say.
+    assert ("list_other" in listed(mcp)) is middleware and asked == [mcp.auth]
+    if middleware:
+        assert "permission" in text_of(mcp.call_tool("list_other", team="a"))
     assert value(mcp.call_tool("list_desk", team="a"))[2] == "None"
     with pytest.raises(ImproperlyConfigured, match="auth takes None, or a function"):
         register_viewset(Tokened, "wrong", auth="token", registry=registry)

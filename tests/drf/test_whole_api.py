@@ -18,12 +18,9 @@ from rest_framework.response import Response
 import mcp_tools
 from mcp_tools.drf import register_api, register_viewset
 from mcp_tools.testing import MCPError
-from mcp_tools.urls import endpoint
 from tests.drf.test_viewsets import listed, value
 from tests.site.desk.models import Tag
-from tests.site.desk.tools import staff
 from tests.support.http import text_of
-from tests.test_checks import urls
 
 
 class Named(serializers.Serializer):
@@ -91,14 +88,7 @@ def routed(viewset, basename):
 
 
 @pytest.fixture
-def site(settings, monkeypatch):
-    monkeypatch.setattr(mcp_tools.registry, "left_out", {})
-
-    def site(*patterns):
-        settings.ROOT_URLCONF = urls(
-            *endpoint("mcp"), *endpoint("staff", registry=staff), *patterns
-        )
-
+def site(site):
     site(
         path("api/", routed(Tags, "tag")),
         path("api/labels/", Labels.as_view(), name="labels"),
