@@ -226,7 +226,12 @@ class Record:
 
     @cached_property
     def _redaction(self) -> Redaction:
-        return Redaction(self._arguments, self._entry.secrets if self._entry else SecretMap({}))
+        schema = self._entry.secrets if self._entry else SecretMap({})
+        return Redaction(self._arguments, schema, self._caller.request.headers)
+
+    def scrub(self, text: str) -> str:
+        """Without the secrets of the call's arguments and headers."""
+        return self._redaction.scrub(text)
 
     def _row(
         self, outcome: Outcome, result: JSON | None, detail: str = "", reference: str = ""
@@ -244,7 +249,7 @@ class Record:
             token_id=caller.token.pk if caller.token else None,
             token_name=storable(str(credential), 255),
             approver=self.approver and storable(self.approver, 255),
-            client=storable(mask_text(caller.client.name), 200),
+            client=storable(caller.client.name, 200),
             revision=caller.revision.name,
             arguments=bounded(self._redaction.arguments),
             outcome=outcome,

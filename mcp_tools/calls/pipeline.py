@@ -85,7 +85,8 @@ class ToolRun:
         self.expected = resumed.expected if resumed else []
         self.has_spent = self.has_run = self.has_crashed = False
         self._resumed, self._gate, handler = resumed, Gate(self.caller), self.tool.handler
-        self._mask = CallMask() if handler.is_from_site else None
+        signed_in = self.caller.request.user, self.caller.auth
+        self._mask = CallMask(*signed_in) if handler.is_from_site else None
         # A worker has no request of its own, so even Django's middleware has to set one up.
         wants_site = resumed is not None or needs_site_pass()
         self._is_in_site = wants_site and not (handler.has_own_request or entry.is_built_in)

@@ -13,6 +13,7 @@ from mcp_tools.declarations.results import data_result
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import quoted
 from mcp_tools.protocol.schemas import branches, map_children
+from mcp_tools.secrets.results import masked
 
 ONLY, ROWS = "only", "results"
 MAX_FIELDS = 200
@@ -57,7 +58,7 @@ class _Selecting:
         if "structuredContent" not in result:
             raise refuse([f"{ONLY}: This result has no fields to choose from. Leave it out."])
         # The text, as structured content has a list wrapped in an object.
-        text, *others = result["content"]
+        text, *others = masked(result)["content"]
         selected = data_result(_select(from_json(text["text"]), value.paths, self.output_schema))
         return result | selected | {"content": selected["content"] + others}
 

@@ -14,7 +14,7 @@ class SealedTextField(TextField):
     """Text that is encrypted in the database. It reads as empty once its key has gone."""
 
     def get_db_prep_save(self, value: Any, connection: Any) -> Any:
-        return super().get_db_prep_save(_sealed(value), connection)
+        return _sealed(super().get_db_prep_save(value, connection))
 
     def value_to_string(self, obj: models.Model) -> str:
         """For dumpdata."""

@@ -25,8 +25,10 @@ from mcp_tools.protocol.revisions import (
     get_revision,
     negotiate,
 )
+from mcp_tools.secrets.masking import mask_text
 from mcp_tools.server.outbox import Outbox
 from mcp_tools.sessions import store
+from mcp_tools.text import MAX_TEXT
 
 Asker = Callable[[dict[str, JSON]], Awaitable[dict[str, JSON | None]]]
 
@@ -92,7 +94,10 @@ class Transport:
         session: Session | None = None,
     ) -> Caller:
         info = info or {}
-        client = Client(str(info.get("name") or ""), str(info.get("version") or ""), offers or {})
+        name, version = (
+            mask_text(str(info.get(key) or "")[:MAX_TEXT]) for key in ("name", "version")
+        )
+        client = Client(name, version, offers or {})
         caller = Caller(
             registry=self.registry,
             catalog=catalog.current(),

@@ -20,6 +20,7 @@ from django.utils import timezone
 from mcp_tools import bus
 from mcp_tools.calls import history, unit
 from mcp_tools.conf import get_settings
+from mcp_tools.declarations.results import error_result
 from mcp_tools.models import StoredCall
 from mcp_tools.models.audit import Outcome
 from mcp_tools.models.base import primary
@@ -44,6 +45,14 @@ def fetch(call_id: str) -> StoredCall | None:
     if not (call_id.isascii() and call_id.isalnum()):  # Not even a NUL reaches the database.
         return None
     call: StoredCall | None = primary(StoredCall).filter(pk=call_id).first()
+    # A sealed column reads as empty once its key has gone.
+    if call and call.status == Status.FINISHED and not call.result:
+        lost = "The call has ended, but its result was lost when the site's SECRET_KEY was changed."
+        call.result = json.dumps(error_result(f"{lost} Check what it did before you repeat it."))
+    elif call and call.status == Status.INPUT_REQUIRED and not call.questions:
+        lost = "The site's SECRET_KEY was changed while the call waited."
+        if not end(call, Status.FAILED, Outcome.ERROR, f"{lost} {effect_of_ending(call)}"):
+            return fetch(call_id)
     return call
 
 

@@ -18,7 +18,6 @@ from mcp_tools.models.base import primary
 from mcp_tools.models.stored import OPEN, Status
 from mcp_tools.protocol import JSON, numbers
 from mcp_tools.secrets.arguments import Redaction
-from mcp_tools.secrets.masking import mask_text
 from mcp_tools.stored import approvals, callers, lifecycle, queue, recovery, reviews
 from mcp_tools.stored.fingerprints import fingerprint
 from mcp_tools.text import storable
@@ -62,7 +61,7 @@ def _row(run: ToolRun) -> StoredCall:
         identity=storable(caller.identity, 100),
         username=storable(str(user.get_username()), 255) if user.is_authenticated else "",
         token_name=storable(str(credential), 255),
-        client=storable(mask_text(caller.client.name), 200),
+        client=storable(caller.client.name, 200),
         masked_arguments=json.dumps(numbers.with_digits(masked)),
         caller=callers.dump(caller),
         arguments=numbers.encode(run.arguments),

@@ -127,7 +127,7 @@ class StoredRun:
         self._claim = call.version
         timer = Timer(self.time_limit or float("inf"), partial(state.stop, Stop.TIMEOUT))
         try:
-            with heartbeats.beating(call, state, lambda: state.report):
+            with heartbeats.beating(call, state, lambda: run.record.scrub(state.report)):
                 result = run.run()
         except Pending as pending:
             self._ask(pending)
@@ -145,11 +145,12 @@ class StoredRun:
                 Status.FAILED, message=f"The call may no longer run. {error.reason} {effect}"
             )
         except MCPError as error:
-            message = storable(error.message)
+            message = storable(run.record.scrub(error.message))
             self._move(Status.FAILED, message=message, result=json.dumps(error.as_json()))
         else:
             if run.has_crashed:
-                self._move(Status.FAILED, message=storable(result["content"][0]["text"]))
+                message = run.record.scrub(result["content"][0]["text"])
+                self._move(Status.FAILED, message=storable(message))
             elif result.get("isError"):
                 self._move(Status.FINISHED, result=_dumped(result))
         finally:

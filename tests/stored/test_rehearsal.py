@@ -5,6 +5,7 @@ from datetime import timedelta
 
 import django
 import pytest
+from django.contrib.auth.models import Permission
 from django.contrib.sessions.models import Session as LoginSession
 from django.core.files.base import ContentFile
 from django.core.files.storage import FileSystemStorage, default_storage
@@ -92,7 +93,8 @@ def test_nobody_is_asked_to_approve_what_cannot_work(registry, mcp):
     assert not StoredCall.objects.exists()
 
 
-def test_a_user_who_confirms_sees_the_rows_and_is_asked_again_if_they_differ(declare, http):
+def test_a_user_who_confirms_sees_the_rows_and_is_asked_again_if_they_differ(declare, http, clerk):
+    clerk.user_permissions.add(Permission.objects.get(codename="view_note"))
     declare(shout, confirm=True, rehearse=True)
     params = {"name": "shout", "arguments": {"starting": "a"}}
 
