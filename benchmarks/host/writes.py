@@ -78,7 +78,8 @@ def peak(client: Client, rows: int) -> dict[str, Any]:
     size = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     changes = Change.objects.filter(call=ToolCall.objects.latest("pk"))
-    listed, counted = changes.filter(count=None).count(), changes.exclude(count=None).get().count
+    counts = list(changes.values_list("count", flat=True))
+    listed, counted = counts.count(None), sum(filter(None, counts))
     return {"rows": rows, "bytes": size, "listed": listed, "counted": counted}
 
 

@@ -1,1 +1,1 @@
-"""What a call changed in the database. `recorder` is the way in, and `data` is what comes out."""
+"""What a call changed: recording it, keeping it, finding it, and who may see it."""

@@ -12,6 +12,7 @@ from django.db.models import Exists, F, OuterRef, Q, QuerySet, Value
 from django.db.models.functions import Least, StrIndex
 from django.db.models.lookups import Exact, GreaterThan
 
+from mcp_tools import tenants
 from mcp_tools.changes.data import find_model
 from mcp_tools.changes.log import LOST
 from mcp_tools.changes.values import MAX_NAME
@@ -66,7 +67,7 @@ def may_have_changed(
         unknown &= Q(model__in=["", *_tables_of(label)])
     if labels is not None:
         unknown &= Q(model__in={"", *(table for each in labels for table in _tables_of(each))})
-    changes = Change.objects.filter(unknown)
+    changes = _changes().filter(unknown)
     lost = ToolCall.objects.filter(_HAS_DETAIL, detail__startswith=LOST).order_by().values("pk")
     return calls.filter(pk__in=lost.union(changes.values("call"), all=True))
 
@@ -99,12 +100,12 @@ def search(
     for term in sorted(search_terms(text), key=len, reverse=True):
         if (match := _OBJECT.fullmatch(term)) and find_model(match[1]):
             in_row, name = _NOTHING, ""
-            changed = Change.objects.filter(changes_to(*match.groups()))
+            changed = _changes().filter(changes_to(*match.groups()))
         else:
             in_row, name = _row_has(term, table, details), term
             if in_arguments:
                 in_row |= details & json_contains("arguments", term)
-            changed = Change.objects.filter(_changes_to_named(term, candidates))
+            changed = _changes().filter(_changes_to_named(term, candidates))
         if visible:
             changed = visible(changed, name)
         is_no_help = candidates is not None or (is_listed and changed[FEW - 1 :].exists())
@@ -128,6 +129,12 @@ def is_bounded(found: QuerySet[ToolCall]) -> bool:
     return _UNINDEXED in found.query.order_by
 
 
+def _changes() -> QuerySet[Change]:
+    """Only a call knows its tenant."""
+    every = Change.objects.all()
+    return every.filter(call__in=ToolCall.objects.all()) if tenants.shares_tables() else every
+
+
 def _values(rows: QuerySet[Any], field: str, limit: int) -> list[Any] | None:
     """None if there are `limit` or more."""
     values = list(rows.order_by().values_list(field, flat=True)[:limit])
@@ -142,9 +149,9 @@ def _changes_to_named(term: str, calls: set[int] | None) -> Q:
     text, has_id = search_form(term), Q(object_pk=term.removeprefix("#"))
     is_named = Q(search_text__contains=text) | has_id
     # In the index's order, so that the database can stop at the limit.
-    objects = Change.objects.values_list("object_pk", "model").order_by("object_pk", "model")
+    objects = _changes().values_list("object_pk", "model").order_by("object_pk", "model")
     if calls is not None:
-        touched = Change.objects.filter(among("call", calls)).values("object_pk").distinct()
+        touched = _changes().filter(among("call", calls)).values("object_pk").distinct()
         # The database cannot tell when many calls are of one object, unless it is given the list.
         listed = _values(touched, "object_pk", FEW)
         objects = objects.filter(object_pk__in=touched if listed is None else listed)

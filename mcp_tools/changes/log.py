@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from django.db import connections, router, transaction
+from django.db import InterfaceError, OperationalError, connections, router, transaction
 from django.db.models import Count, Min
 
 from mcp_tools.changes.data import Changes, RowChange, map_values, shown_rows, summary
@@ -195,7 +195,10 @@ def _store_when_free(call: ToolCall, recorder: Recorder) -> None:
 
     def write() -> None:
         with _or_marked_as_lost(call):
-            retries.reconnecting(partial(store, call, recorder), store_again)
+            try:
+                store(call, recorder)
+            except (InterfaceError, OperationalError):  # Its connection may have broken.
+                retries.reconnecting(store_again)
 
     if call.pk is None:  # The call's own row is waiting, or was lost.
         sqlite.write_later(call, write)

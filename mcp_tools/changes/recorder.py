@@ -1,22 +1,36 @@
-"""Recording what some code writes to the database. It stores nothing, and never fails that code."""
+"""Recording what some code writes to the database. It stores nothing.
 
+Rows that cannot be listed are counted. The code fails only if one of recording's own queries has
+ended its transaction: to guard against that would cost PostgreSQL a subtransaction for each write.
+"""
+
+import logging
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any, Self
 
-from mcp_tools.changes import entries, writes
-from mcp_tools.changes.containment import harmless
-from mcp_tools.changes.data import Changes, RowChange
-from mcp_tools.changes.ledger import Layer, Ledger
-from mcp_tools.changes.statements import Statement
-from mcp_tools.changes.tables import table_of
-from mcp_tools.changes.values import Masking
-from mcp_tools.database import watcher
+from django.db import Error
 
-MAX_ROWS = 500
-MAX_CHARACTERS = 1_000_000
+from mcp_tools.changes import writes
+from mcp_tools.changes.data import Changes, RowChange
+from mcp_tools.changes.rows import Entry, as_data, differences, entries_of
+from mcp_tools.changes.statements import Statement, fetch
+from mcp_tools.changes.tables import Key, Table, table_of
+from mcp_tools.changes.values import Masking, Scrub
+from mcp_tools.database import watcher
+from mcp_tools.database.internals import awaits_commit, first_on_commit
+from mcp_tools.models import sqlite
+from mcp_tools.models.base import is_in_a_test
+
+MAX_ROWS = 10_000
+MAX_CHARACTERS = 30_000_000
+MAX_ROW_CHARACTERS = 2_000_000  # Sealed, that still fits in one of MariaDB's 16 MB packets.
+
+_MYSQL_LOCK_TIMEOUT, _MYSQL_DEADLOCK = 1205, 1213
+
+logger = logging.getLogger("mcp_tools")
 
 
 class Recorder:
@@ -29,7 +43,7 @@ class Recorder:
         self,
         *,
         is_async: bool = False,
-        scrub: Callable[[str], str] | None = None,
+        scrub: Scrub | None = None,
         records: Callable[[Any], bool] = lambda model: table_of(model).is_recorded,
     ) -> None:
         self._is_async, self._records = is_async, records
@@ -57,7 +71,7 @@ class Recorder:
         rows: list[RowChange] = []
         rest = Layer()
         for alias, layer in databases.items():
-            rows += entries.as_data(layer.entries.values(), alias)
+            rows += as_data(layer.entries.values(), alias)
             for label, count in layer.unlisted.items():
                 rest.count(label, count)
         return {
@@ -80,60 +94,189 @@ class Recorder:
             return result
         if not self._records(seen.model):
             return run()
-        connection, table = seen.connection, table_of(seen.model)
-        statement = Statement(seen.compiler, seen.verb, seen.sql, seen.params, seen.cursor)
-        write = writes.Write(statement, 0)
-        with harmless(f"the rows of {table.label}"):
-            write = writes.plan(statement, self._room())
-        result, effects = write.perform(run)
-        if write.count:
-            layer = self._ledger(connection).current()
-            count_instead = partial(layer.count, table.label, write.count)
-            with harmless(f"the rows of {table.label}", count_instead):
-                for effect in effects:
-                    self._note(effect, connection, layer)
+        statement, connection = Statement(seen), seen.connection
+        ledger, table, listed = self._ledger(connection), table_of(seen.model), 0
+        with ExitStack() as stack:
+            write = None
+            if planned := writes.plan(statement, self._room(), ledger.is_held):
+                if connection.get_autocommit():  # Its locks must last until the rows are read.
+                    stack.enter_context(sqlite.around_one_write(connection))
+                    if connection.vendor == "sqlite":  # The next query to begin takes its lock.
+                        fetch(connection, "SELECT 1", [])
+                stack.callback(planned.close)
+                with _or_counted(table, connection):
+                    planned.prepare()
+                    write = planned
+            result = statement.run(run)
+            if statement.count:
+                layer = ledger.current()
+                with _or_counted(table, connection):
+                    for effect in write.effects() if write else ():
+                        listed += self._note(effect, connection, layer)
+                        if not (self._room().rows or table.database_cascades):
+                            break
+                layer.count(table.label, max(0, statement.count - listed))
+                if listed < statement.count and statement.verb == "DELETE":
+                    for each in table.database_cascades:
+                        layer.count(each.model._meta.label, None)
         return result
 
-    def _note(self, effect: writes.Effect, connection: Any, layer: Layer) -> None:
-        if not self._records(effect.table.model):
-            return
-        layer.count(effect.table.label, effect.unlisted)
-        for entry in entries.entries_of(effect, connection, self.masking):
-            if self._room():
+    def _note(self, effect: writes.Effect, connection: Any, layer: "Layer") -> int:
+        """It gives how many of the statement's own rows that accounts for."""
+        table = effect.table
+        if not self._records(table.model):
+            return 0
+        if effect.has_more:
+            layer.count(table.label, None)
+        before, after = differences(effect)
+        layer.written.update((table, key) for key in before | after)
+        for entry in entries_of(table, before, after, connection, self.masking):
+            if self._room().rows and entry.size <= MAX_ROW_CHARACTERS:
                 layer.add(entry)
-            elif effect.table.link or not entry.is_link:  # Or its row has an entry of its own.
-                layer.count(effect.table.label, 1)
+            elif table.link or not entry.is_link:  # Or its row has an entry of its own.
+                layer.count(table.label, 1)
+        return 0 if effect.is_cascade else len(effect.before | effect.after)
 
     def _note_raw(self, statement: watcher.Statement) -> None:
-        ledger, model, cursor = (
-            self._ledger(statement.connection),
-            statement.model,
-            statement.cursor,
-        )
+        ledger, model = self._ledger(statement.connection), statement.model
         if name := statement.savepoint:
             steps = {"RELEASE": ledger.release, "ROLLBACK": ledger.roll_back_to}
             steps.get(statement.verb, ledger.savepoint)(name)
         elif self._records(model) if model else not statement.is_for_a_cache:
             # SQLite counts what a statement returns only once that has been fetched.
+            cursor = statement.cursor
             has_count = statement.verb in watcher.ROW_VERBS and not cursor.description
             count = cursor.rowcount if has_count and cursor.rowcount >= 0 else None
             ledger.current().count(model._meta.label if model else "", count)
 
-    def _ledger(self, connection: Any) -> Ledger:
+    def _ledger(self, connection: Any) -> "Ledger":
         if connection not in self._ledgers:
             self._ledgers[connection] = Ledger(connection)
         return self._ledgers[connection]
 
-    def _layers(self) -> list[Layer]:
+    def _layers(self) -> "list[Layer]":
         layers = []
         for ledger in list(self._ledgers.values()):  # A copy, as another thread may add one.
             layers += ledger.layers()
         return layers
 
-    def _room(self) -> int:
-        """For how many more rows."""
-        rows = characters = 0
+    def _room(self) -> writes.Room:
+        rows, characters = MAX_ROWS, MAX_CHARACTERS
         for layer in self._layers():
-            rows += len(layer.entries)
-            characters += layer.size
-        return max(0, MAX_ROWS - rows) if characters < MAX_CHARACTERS else 0
+            rows -= len(layer.entries)
+            characters -= layer.size
+        return writes.Room(max(0, rows) if characters > 0 else 0, characters)
+
+
+@dataclass
+class Layer:
+    """Writes that stand or fall together. A row that is written again takes no more room."""
+
+    savepoint: str = ""
+    entries: dict[tuple[Table, Key], Entry] = field(default_factory=dict)
+    unlisted: dict[str, int | None] = field(default_factory=dict)
+    written: set[tuple[Table, Key]] = field(default_factory=set)  # Rows, those of links too.
+    size: int = 0
+
+    def add(self, entry: Entry) -> None:
+        if earlier := self.entries.get((entry.table, entry.key)):
+            self.size -= earlier.size
+            entry = earlier.then(entry)
+        self.entries[entry.table, entry.key] = entry
+        self.size += entry.size
+
+    def count(self, label: str, rows: int | None) -> None:
+        if rows != 0:
+            earlier = self.unlisted.get(label, 0)
+            self.unlisted[label] = None if rows is None or earlier is None else earlier + rows
+
+    def absorb(self, *later: "Layer") -> None:
+        for layer in later:
+            self.written |= layer.written
+            for entry in layer.entries.values():
+                self.add(entry)
+            for label, rows in layer.unlisted.items():
+                self.count(label, rows)
+
+
+class Ledger:
+    """What has been written on one connection, less what has been rolled back."""
+
+    def __init__(self, connection: Any) -> None:
+        self.connection = connection
+        self._committed = Layer()
+        self._open: list[Layer] = []  # The transaction's since its first write, then savepoints'.
+        self._is_hooked = False
+
+    def layers(self) -> list[Layer]:
+        """Those that stand so far, oldest first. Any thread may ask."""
+        return [self._committed] if self._has_rolled_back() else [self._committed, *self._open]
+
+    def current(self) -> Layer:
+        """Where a write that has just been made belongs."""
+        self._notice_rollback()
+        if not self._open and self.connection.in_atomic_block:
+            self._open = [Layer()]
+            if not is_in_a_test(self.connection.alias):  # Whose hooks are the test's to inspect.
+                first_on_commit(self.connection, self._commit)
+                self._is_hooked = True
+        return self._open[-1] if self._open else self._committed
+
+    def is_held(self, table: Table, key: Key) -> bool:
+        """Whether the open transaction has written this row, which nobody else then can."""
+        return any((table, key) in layer.written for layer in self.layers()[1:])
+
+    def savepoint(self, name: str) -> None:
+        self._notice_rollback()
+        if self._open:
+            self._open.append(Layer(name))
+
+    def release(self, name: str) -> None:
+        if index := self._index(name):
+            self._open[index - 1].absorb(*self._open[index:])
+            del self._open[index:]
+
+    def roll_back_to(self, name: str) -> None:
+        if self._open:
+            index = self._index(name)
+            self._open[index:] = [Layer(name if index else "")]
+
+    def _index(self, savepoint: str) -> int:
+        """0 if it is older than the transaction's first write."""
+        for index in reversed(range(len(self._open))):
+            if self._open[index].savepoint == savepoint:
+                return index
+        return 0
+
+    def _has_rolled_back(self) -> bool:
+        # Django has no signal for that, but it forgets the hooks that awaited the commit.
+        return self._is_hooked and not awaits_commit(self.connection, self._commit)
+
+    def _notice_rollback(self) -> None:
+        if self._has_rolled_back():
+            self._open, self._is_hooked = [], False
+
+    def _commit(self) -> None:
+        self._committed.absorb(*self._open)
+        self._open, self._is_hooked = [], False
+
+
+@contextmanager
+def _or_counted(table: Table, connection: Any) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, Error) and _is_the_writes_too(error, connection):
+            table.readable_in.clear()  # It may have lost a column.
+            raise
+        # With no message or traceback, which might hold a row's values.
+        logger.warning("Could not record the rows of %s: %s.", table.label, type(error).__name__)
+
+
+def _is_the_writes_too(error: Error, connection: Any) -> bool:
+    """The transaction cannot go on, or it has waited in vain for the write's own lock."""
+    if connection.vendor == "mysql":
+        return error.args[:1] in ((_MYSQL_LOCK_TIMEOUT,), (_MYSQL_DEADLOCK,))
+    if connection.vendor == "sqlite":
+        return isinstance(error, sqlite.Locked) or sqlite.has_rolled_back(connection)
+    return True

@@ -12,15 +12,15 @@ from typing import Any
 from django.db.models import BinaryField
 
 from mcp_tools.secrets.arguments import Redaction, SecretMap
-from mcp_tools.secrets.masking import MASK, mask_text
+from mcp_tools.secrets.masking import MASK, KnownSecrets, mask_text
 from mcp_tools.secrets.policy import is_secret_field
 from mcp_tools.text import MAX_TEXT, bounded, storable
 
 MAX_NAME = 200
-MIN_SECRET = 8  # A shorter one would be found in other text by chance.
 
 Scrub = Callable[[str], str]
 
+_SEARCHED = MAX_TEXT * 2  # Enough to find a secret that begins in what is shown.
 _NO_SCHEMA = SecretMap({"type": "object"})
 _SIMPLE_TEXT = re.compile(r"[^{\[]{0,200}")  # As most are. It has no JSON to look through.
 
@@ -53,6 +53,10 @@ def is_same(one: Any, other: Any) -> bool:
     return repr(exact(one)) == repr(exact(other))
 
 
+def size_of(value: Any) -> int:
+    return len(value if isinstance(value, str | bytes | memoryview) else str(value))
+
+
 class Masking:
     """Makes exact values safe to show. `scrub` takes a call's secret arguments out of a text.
 
@@ -62,8 +66,7 @@ class Masking:
     def __init__(self, scrub: Scrub | None = None, *, declared_only: bool = False) -> None:
         self._scrub, self._declared_only = scrub, declared_only
         self._is_secret: dict[Any, bool] = {}
-        self._known: set[str] = set()
-        self._lengths: dict[str, set[int]] = {}  # Those of the known secrets, by how they begin.
+        self._known = KnownSecrets()
 
     def is_secret(self, field: Any) -> bool:
         """The value of a relation to many is the other side's key."""
@@ -79,10 +82,8 @@ class Masking:
 
     def learn(self, field: Any, value: Any) -> None:
         """A secret field's value is masked in other fields too, such as the admin's own log."""
-        text = exact(value) if self.is_secret(field) else None
-        if isinstance(text, str) and len(text) >= MIN_SECRET:
-            self._known.add(text := text[:MAX_TEXT])
-            self._lengths.setdefault(text[:MIN_SECRET], set()).add(len(text))
+        if self.is_secret(field) and isinstance(text := exact(value), str):
+            self._known.add(text[:MAX_TEXT])
 
     def value(self, field: Any, value: Any) -> Any:
         """`field` is None if it has left the code."""
@@ -91,6 +92,8 @@ class Masking:
         if isinstance(field, BinaryField) and isinstance(value, str):
             with suppress(ValueError):
                 return f"[{len(base64.b64decode(value, validate=True)):,} bytes]"
+        if isinstance(value, str) and len(value) > _SEARCHED:
+            return storable(str(self.value(None, value[:_SEARCHED])), length=len(value))
         if not self._declared_only:
             if isinstance(value, str) and _SIMPLE_TEXT.fullmatch(value):
                 value = mask_text(value)
@@ -100,7 +103,7 @@ class Masking:
 
     def name(self, text: str) -> str:
         shown = str(self.value(None, text))
-        return storable(shown, MAX_NAME, length=len(text) if len(shown) == MAX_TEXT else 0)
+        return storable(shown, MAX_NAME, length=len(text) if len(text) > MAX_TEXT else 0)
 
     def _scrubbed(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -108,21 +111,10 @@ class Masking:
         if isinstance(value, list):
             return [self._scrubbed(item) for item in value]
         if isinstance(value, str):
-            return self._without_known(self._scrub(value) if self._scrub else value)
+            text = self._scrub(value) if self._scrub else value
+            shown = self._known.mask(start := text[:_SEARCHED])
+            return shown if start == text else storable(shown, length=len(text))
         # A shorter number matches by chance.
         if self._scrub and type(value) in (int, float) and abs(value) > 999:
             return MASK if self._scrub(str(value)) == MASK else value
         return value
-
-    def _without_known(self, text: str) -> str:
-        kept, done, length = [], 0, 0
-        for start in range(len(text) if self._known else 0):
-            if length + start - done > MAX_TEXT:  # The rest will be cut.
-                break
-            for size in self._lengths.get(text[start : start + MIN_SECRET], ()):
-                if text[start : start + size] in self._known:
-                    if start >= done:
-                        kept += [text[done:start], MASK]
-                        length += start - done + len(MASK)
-                    done = max(done, start + size)
-        return "".join([*kept, text[done:]])

@@ -1,4 +1,5 @@
 import pytest
+from django.contrib.contenttypes.models import ContentType
 from django.db import connection
 from django.test import modify_settings
 
@@ -17,6 +18,13 @@ def tables(django_db_setup, django_db_blocker):
         with django_db_blocker.unblock(), connection.schema_editor() as editor:
             for model in reversed(MODELS):
                 editor.delete_model(model)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_content_types():
+    """Those of these models are made by a test, and rolled back with it."""
+    yield
+    ContentType.objects.clear_cache()
 
 
 @pytest.fixture

@@ -103,4 +103,19 @@ class Shift(Base):
     hours = models.IntegerField(default=8)
 
 
-MODELS = [Label, Shelf, Fridge, Box, Slot, Safe, Crate, Sticker, Van, Shift]
+class Gauge(Base):
+    reading = models.FloatField(null=True)
+    total = models.BigIntegerField(null=True)
+    interval = models.DurationField(null=True)
+    day = models.DateField(null=True)
+    hour = models.TimeField(null=True)
+    dump = models.BinaryField(null=True)
+    data = models.JSONField(null=True)
+    text = models.TextField(default="")
+    serial = models.UUIDField(null=True)
+    pin = models.CharField(max_length=40, default="")
+    safe = models.ForeignKey(Safe, models.CASCADE, null=True)
+    safes = models.ManyToManyField(Safe, related_name="+")
+
+
+MODELS = [Label, Shelf, Fridge, Box, Slot, Safe, Crate, Sticker, Van, Shift, Gauge]

@@ -64,7 +64,7 @@ class Writer:
 
     def do_bulk_create(self):
         Shelf.objects.bulk_create([self.shelf() for _ in range(3)], batch_size=2)
-        keys = [uuid.UUID(int=self.random.getrandbits(128)) for _ in range(2)]
+        keys = [uuid.UUID(int=self.random.getrandbits(128), version=4) for _ in range(2)]
         Label.objects.bulk_create(Label(key, "new") for key in keys)
 
     def do_ignore_conflicts(self):

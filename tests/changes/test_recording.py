@@ -1,5 +1,4 @@
 import json
-import logging
 import threading
 from contextlib import suppress
 
@@ -9,8 +8,6 @@ from django.core.cache import caches
 from django.core.management import call_command
 from django.db import DataError, OperationalError, connection, connections, transaction
 from django.db.models import F
-from django.db.models.signals import post_save
-from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 from pydantic import SecretStr
 
@@ -150,7 +147,8 @@ def test_a_cut_name_gives_its_whole_length(run, shelf):
     assert row["name"].endswith("x… [cut: 9,000 characters]")
 
 
-def test_rows_past_the_limit_are_counted(run):
+def test_rows_past_the_limit_are_counted(run, monkeypatch):
+    monkeypatch.setattr(recorder, "MAX_ROWS", 500)
     Shelf.objects.bulk_create(Shelf(code=n) for n in range(620))
     changes = run(lambda: rename() + Label.objects.create().pk.version)
     assert len(changes["rows"]) == 500 and not changes["complete"]
@@ -215,13 +213,13 @@ def test_settings_leave_changes_out(run, shelf, configure, setting):
     assert run(lambda: shelf.labels.add(label) or rename()) == NOTHING
 
 
-def test_a_read_only_tool_is_not_watched(run, shelf):
-    assert run(lambda: rename(), annotations=Hint.READ_ONLY) == NOTHING
+def test_a_read_only_tool_has_no_changes(run, shelf):
+    assert run(lambda: rename(), annotations=Hint.READ_ONLY, fails=True) == NOTHING
 
 
-def test_a_table_that_cannot_be_read_fails_no_call(transactional_db, run, shelf, caplog):
-    label, other = Label.objects.create(), Label.objects.create()
-    assert run(lambda: other.delete()[0])["complete"]  # That a read has worked proves nothing.
+def test_a_table_that_cannot_be_read_fails_no_call(transactional_db, run, shelf):
+    label = Label.objects.create()
+    table_of(Label).readable_in.clear()
     with connection.schema_editor() as editor:
         editor.execute("ALTER TABLE changes_label RENAME COLUMN text TO former")
     try:
@@ -231,7 +229,22 @@ def test_a_table_that_cannot_be_read_fails_no_call(transactional_db, run, shelf,
             editor.execute("ALTER TABLE changes_label RENAME COLUMN former TO text")
     assert changes["unlisted"] == [{"model": "changes.Label", "count": 1}]
     assert Shelf.objects.get().name == changes["rows"][0]["name"] == "Coffee"
-    assert any(record.levelno == logging.WARNING for record in caplog.records)
+
+
+@committing
+@pytest.mark.parametrize("atomic", [True, False])
+def test_a_read_of_ours_that_fails_is_counted_or_else_fails_the_call(run, atomic):
+    one = Van.objects.filter(pk=Van.objects.create().pk)
+    assert run(lambda: one.update(name="Bertha"), atomic=atomic)["complete"]
+    is_fatal, counted = connection.vendor == "postgresql", [{"model": "changes.Van", "count": 1}]
+    sql("ALTER TABLE changes_van RENAME COLUMN log TO former")
+    try:
+        changes = run(lambda: one.update(name="Olga"), atomic=atomic, fails=is_fatal)
+        assert changes["unlisted"] == ([] if is_fatal else counted)
+        assert one.values_list("name").get() == ("Bertha" if is_fatal else "Olga",)
+        assert run(lambda: one.update(name="Ida"), atomic=atomic)["unlisted"] == counted
+    finally:
+        sql("ALTER TABLE changes_van RENAME COLUMN former TO log")
 
 
 @pytest.mark.parametrize("atomic", [True, False])
@@ -243,29 +256,6 @@ def test_changes_that_cannot_be_stored_fail_no_call(registry, mcp, shelf, monkey
     monkeypatch.undo()
     call = ToolCall.objects.get()
     assert call.detail == "Its changes could not be recorded." and not changes_of(call)["complete"]
-
-
-@on_postgres
-@committing
-@pytest.mark.parametrize(("one_row", "failing"), [(True, 1), (False, 0), (False, 1), (False, 2)])
-def test_a_query_of_recordings_that_times_out_fails_no_call(run, shelf, one_row, failing):
-    rows = Shelf.objects.filter(pk=shelf.pk) if one_row else Shelf.objects.all()
-    seen = []
-
-    def slow(execute, statement, params, *rest):
-        if '"doubled"' in statement or 'INTO "mcp_tools_change"' in statement:
-            seen.append(statement)
-            if len(seen) > failing:
-                return execute("SET LOCAL statement_timeout = 20; SELECT pg_sleep(9)", None, *rest)
-        return execute(statement, params, *rest)
-
-    def restock() -> int:
-        return rows.update(stock=F("stock") + 1)
-
-    assert run(restock)["complete"]
-    with connection.execute_wrapper(slow):
-        run(restock)
-    assert len(seen) > failing and Shelf.objects.get().stock == 5
 
 
 @on_postgres
@@ -300,26 +290,7 @@ def test_a_wait_for_a_locked_row_ends_as_it_would_unrecorded(run, shelf, one_row
         may_end.set()
         other.join()
         sql("RESET lock_timeout")
-    assert sum('"doubled"' in each for each in statements) == 1
-    assert not any(each.startswith("UPDATE") and "RETURNING" not in each for each in statements)
-
-
-@on_postgres
-@committing
-def test_without_a_transaction_no_one_elses_write_is_recorded(run, shelf):
-    def interfere():
-        sql("SET lock_timeout = 20")
-        with suppress(OperationalError):
-            Shelf.objects.update(stock=F("stock") + 100)
-
-    def between_the_reads(execute, statement, *rest):
-        if statement.startswith('UPDATE "changes_shelf"'):
-            in_thread(interfere)
-        return execute(statement, *rest)
-
-    with connection.execute_wrapper(between_the_reads):
-        changes = run(lambda: Shelf.objects.update(stock=F("stock") + 1), atomic=False)
-    assert as_lines(changes)[1] == "  stock: 3 → 4"
+    assert sum("UPDATE" in each and "changes_shelf" in each for each in statements) == 1
 
 
 def break_the_connection():
@@ -371,42 +342,6 @@ def test_changes_are_stored_from_a_thread_that_has_not_connected(shelf):
     assert changes_of(call) == changes
 
 
-@on_postgres
-@committing
-def test_a_read_that_loses_a_deadlock_fails_no_call(run, shelf):
-    label, has_locked, reads = Label.objects.create(), threading.Event(), []
-
-    def rival():
-        with transaction.atomic():
-            sql("SET LOCAL deadlock_timeout = '1min'")
-            sql("LOCK TABLE changes_van")
-            has_locked.set()
-            Label.objects.select_for_update().get()
-
-    def read_what_the_rival_has(execute, statement, params, *rest):
-        if statement.startswith("SELECT") and "changes_shelf" in statement and not reads:
-            reads.append(statement)
-            return execute("SELECT FROM changes_van", None, *rest)
-        return execute(statement, params, *rest)
-
-    def tool() -> int:
-        sql("SET LOCAL deadlock_timeout = 10")
-        Label.objects.select_for_update().get(pk=label.pk)
-        other.start()
-        has_locked.wait()
-        with connection.cursor() as cursor:
-            while not cursor.rowcount > 0:
-                cursor.execute("SELECT FROM pg_locks WHERE NOT granted AND locktype <> 'relation'")
-        return rename()
-
-    other = threading.Thread(target=in_thread, args=[rival])
-    with connection.execute_wrapper(read_what_the_rival_has):
-        changes = run(tool)
-    other.join()
-    assert changes["unlisted"] == [{"model": "changes.Shelf", "count": 1}]
-    assert Shelf.objects.get().name == "Coffee"
-
-
 @pytest.mark.skipif(connection.vendor != "sqlite", reason="needs SQLite")
 @committing
 def test_a_call_does_not_succeed_once_the_database_has_rolled_it_back(registry, mcp, shelf):
@@ -423,24 +358,6 @@ def test_a_call_does_not_succeed_once_the_database_has_rolled_it_back(registry, 
 
 
 @on_postgres
-def test_changes_are_inserted_by_the_statement_that_inserts_their_call(registry, mcp, shelf):
-    def note(instance, **kwargs):
-        seen.append(Change.objects.filter(call=instance).count())
-
-    seen = []
-    registry.tool(lambda: sql("UPDATE changes_shelf SET stock = 1") or rename(), name="rename")
-    post_save.connect(note, ToolCall)
-    with CaptureQueriesContext(connection) as queries:
-        mcp.call_tool("rename")
-    post_save.disconnect(note, ToolCall)
-    assert sum("INSERT" in query["sql"] for query in queries) == 1 and seen == [2]
-    assert as_lines(changes_of(ToolCall.objects.get()))[1:] == [
-        '  name: "Tea" → "Coffee"',
-        "Not listed: 1 row (changes.Shelf).",
-    ]
-
-
-@on_postgres
 def test_a_statement_raises_its_own_error(shelf):
     def divide(rows, by):
         with Recorder(), transaction.atomic():
@@ -452,15 +369,6 @@ def test_a_statement_raises_its_own_error(shelf):
             divide(rows, 0)
 
 
-@on_postgres
-def test_an_update_of_one_row_takes_no_other_query(shelf):
-    with Recorder() as recording, CaptureQueriesContext(connection) as queries:
-        assert Shelf.objects.filter(pk=shelf.pk).update(stock=F("stock") + 1) == 1
-        assert Shelf.objects.filter(pk=shelf.pk, stock=3).update(stock=9) == 0
-    assert len(queries) == 2
-    assert as_lines(recording.changes())[1:] == ["  stock: 3 → 4", "  doubled: 6 → 8"]
-
-
 def test_one_row_is_recorded_by_each_of_two_recorders(shelf):
     with Recorder() as outer, Recorder() as inner:
         assert Shelf.objects.filter(pk=shelf.pk).update(name="Coffee") == 1
@@ -469,30 +377,7 @@ def test_one_row_is_recorded_by_each_of_two_recorders(shelf):
 
 
 @on_postgres
-@committing
-@pytest.mark.parametrize("atomic", [True, False])
-def test_the_old_value_is_what_a_concurrent_write_left(run, shelf, atomic):
-    has_written = threading.Event()
-
-    def write_until_someone_waits():
-        with transaction.atomic(), connection.cursor() as cursor:
-            Shelf.objects.update(stock=10, name="Theirs")
-            has_written.set()
-            while not cursor.rowcount > 0:
-                cursor.execute("SELECT FROM pg_locks WHERE NOT granted")
-
-    other = threading.Thread(target=in_thread, args=[write_until_someone_waits])
-    other.start()
-    has_written.wait()
-    one = Shelf.objects.filter(pk=shelf.pk)
-    changes = run(lambda: one.update(stock=F("stock") + 1), atomic=atomic)
-    other.join()
-    assert as_lines(changes)[1:] == ["  stock: 10 → 11", "  doubled: 20 → 22"]
-
-
-@on_postgres
-def test_what_a_trigger_does_to_the_row_afterwards_is_recorded(run, shelf, monkeypatch):
-    monkeypatch.setattr(table_of(Shelf), "can_return", {})
+def test_what_a_trigger_does_to_the_row_afterwards_is_recorded(run, shelf):
     sql(
         "CREATE FUNCTION sold_out() RETURNS trigger LANGUAGE plpgsql AS "
         "'BEGIN UPDATE changes_shelf SET stock = 0; RETURN NULL; END'"
@@ -502,8 +387,9 @@ def test_what_a_trigger_does_to_the_row_afterwards_is_recorded(run, shelf, monke
     assert "  stock: 3 → 0" in as_lines(changes)
 
 
-def test_an_update_of_one_row_works_without_a_column_that_it_does_not_name(run, monkeypatch):
-    monkeypatch.setattr(table_of(Van), "can_return", {})
+@committing
+def test_an_update_works_without_a_column_that_it_does_not_name(run):
+    table_of(Van).readable_in.clear()
     one = Van.objects.filter(pk=Van.objects.create().pk)
     sql("ALTER TABLE changes_van RENAME COLUMN log TO former")
     changes = run(lambda: one.update(name="Bertha"))
@@ -511,20 +397,6 @@ def test_an_update_of_one_row_works_without_a_column_that_it_does_not_name(run, 
     assert one.values_list("name").get() == ("Bertha",)
     sql("ALTER TABLE changes_van RENAME COLUMN former TO log")
     assert run(lambda: one.update(name="Olga"))["complete"]
-
-
-@committing
-@pytest.mark.parametrize("atomic", [True, False])
-def test_a_column_that_goes_missing_fails_no_update(run, atomic):
-    one = Van.objects.filter(pk=Van.objects.create().pk)
-    assert run(lambda: one.update(name="Bertha"), atomic=atomic)["complete"]
-    sql("ALTER TABLE changes_van RENAME COLUMN log TO former")
-    try:
-        changes = run(lambda: one.update(name="Olga"), atomic=atomic)
-    finally:
-        sql("ALTER TABLE changes_van RENAME COLUMN former TO log")
-    assert changes["unlisted"] == [{"model": "changes.Van", "count": 1}]
-    assert one.get().name == "Olga"
 
 
 @committing

@@ -28,6 +28,10 @@ STORAGES = {
 TIME_ZONE = "Europe/Lisbon"
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 DATABASES = {"default": dj_database_url.config(default="sqlite://:memory:")}
+if DATABASES["default"]["ENGINE"].endswith("mysql"):
+    import pymysql
+
+    pymysql.install_as_MySQLdb()
 
 INSTALLED_APPS = [
     "django.contrib.admin",

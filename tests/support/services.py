@@ -1,4 +1,4 @@
-"""Throwaway PostgreSQL and Redis servers on free loopback ports.
+"""Throwaway PostgreSQL, MariaDB and Redis servers on free loopback ports.
 
 `python -m tests.support.services COMMAND...` runs a command with DATABASE_URL and REDIS_URL set,
 starting a server for each of the two that is not set already.
@@ -76,6 +76,31 @@ class Postgres:
         subprocess.run(
             command, user=self._user, cwd=self.folder, check=True, stdout=subprocess.DEVNULL
         )
+
+
+class MariaDB:
+    def __enter__(self) -> "MariaDB":
+        self._folder, self.port = Path(tempfile.mkdtemp(prefix="mcp-mariadb-")), free_port()
+        self.url = f"mysql://root@127.0.0.1:{self.port}/mysql"
+        options = ["--no-defaults", f"--datadir={self._folder}", "--innodb-log-file-size=16M"]
+        if os.geteuid() == 0:
+            options.append("--user=root")
+        install = [require_program("mariadb-install-db"), *options, "--skip-test-db"]
+        install.append("--auth-root-authentication-method=normal")
+        subprocess.run(install, check=True, capture_output=True)
+        options += ["--bind-address=127.0.0.1", f"--port={self.port}", "--log-error=log"]
+        options += [f"--socket={self._folder}/socket", "--character-set-server=utf8mb4"]
+        options += ["--innodb-flush-log-at-trx-commit=0", "--innodb-file-per-table=0"]
+        self._process = subprocess.Popen([require_program("mariadbd"), *options])
+        if not wait_for_port(self.port, self._process):
+            self.__exit__()
+            raise RuntimeError("MariaDB did not start.")
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._process.kill()
+        self._process.wait()
+        shutil.rmtree(self._folder)
 
 
 class PgBouncer:

@@ -1,21 +1,35 @@
-"""What happened to one row: made from a statement's effect, and turned into plain data."""
+"""What happened to each row and link that was written, and to the object that it is part of."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
-from django.db.models import CharField, Model, TextField
+from django.apps import apps
+from django.core.exceptions import ValidationError
+from django.db import router
+from django.db.models import CharField, ManyToManyField, Model, TextField
 
 from mcp_tools.changes.data import FieldChange, RowChange
-from mcp_tools.changes.links import has_links, links_in
-from mcp_tools.changes.tables import Key, Rows, Table, Values
-from mcp_tools.changes.values import Masking, exact, is_same
+from mcp_tools.changes.tables import Key, Rows, Table, Values, table_of
+from mcp_tools.changes.values import Masking, exact, is_same, size_of
 from mcp_tools.changes.writes import Effect
 from mcp_tools.database import watcher
 from mcp_tools.models.changes import Action
 from mcp_tools.secrets.masking import MASK
 
+CELL_OVERHEAD = 40
+
 Cells = dict[str, Any]  # Exact values, by the fields' names.
+
+
+class Link(NamedTuple):
+    """What ties something to an object, such as a tag, and so is a change to that object."""
+
+    owner: Table
+    key: Key  # The owner's.
+    name: str  # Of the owner's field.
+    other: Any  # The key of what was tied to it.
 
 
 class Subject(NamedTuple):
@@ -38,11 +52,9 @@ class Entry(NamedTuple):
 
     @property
     def size(self) -> int:
-        size = 0
-        for cells in filter(None, (self.before, self.after)):
-            for cell in cells.values():
-                size += len(str(cell))
-        return size
+        """Roughly what it takes to keep, in characters."""
+        cells = (*(self.before or {}).values(), *(self.after or {}).values())
+        return sum(map(size_of, cells)) + CELL_OVERHEAD * len(cells)
 
     def then(self, later: "Entry") -> "Entry":
         """The two as one change."""
@@ -55,15 +67,25 @@ class Entry(NamedTuple):
         )
 
 
-def entries_of(effect: Effect, connection: Any, masking: Masking) -> Iterator[Entry]:
+def differences(effect: Effect) -> tuple[Rows, Rows]:
+    """The rows before and after, without those that are as they were."""
     before, after = dict(effect.before), dict(effect.after)
     for key in before.keys() & after.keys():
         if all(map(is_same, before[key].values(), after[key].values())):
             del before[key], after[key]
-    if not effect.table.link:
-        yield from _row_entries(effect.table, before, after, connection, masking)
-    if has_links(effect.table):
-        yield from _link_entries(effect.table, before, after, connection, masking)
+    return before, after
+
+
+def entries_of(
+    table: Table, before: Rows, after: Rows, connection: Any, masking: Masking
+) -> Iterator[Entry]:
+    for field in filter(masking.is_secret, table.fields):
+        for values in (*before.values(), *after.values()):
+            masking.learn(field, values[field.attname])
+    if not table.link:
+        yield from _row_entries(table, before, after, connection, masking)
+    if _has_links(table):
+        yield from _link_entries(table, before, after, connection, masking)
 
 
 def _row_entries(
@@ -89,7 +111,7 @@ def _cells(fields: list[Any], values: Values | None) -> Cells | None:
 def _link_entries(
     table: Table, before: Rows, after: Rows, connection: Any, masking: Masking
 ) -> Iterator[Entry]:
-    old, new = links_in(table, before, connection), links_in(table, after, connection)
+    old, new = _links_in(table, before, connection), _links_in(table, after, connection)
     links = [link for link in old | new if (link in old) != (link in new)]
     subjects = {}
     for owner in {link.owner for link in links}:
@@ -159,22 +181,18 @@ def _subject(
     table: Table, key: Key, states: list[Values], connection: Any, masking: Masking
 ) -> Subject:
     """`states` are its values now, and perhaps as they were. It has none if it is gone."""
-    names, texts = [], []
+    names, unique = [], []
     for values in states:
-        safe, own = {}, []
-        for field in table.model._meta.concrete_fields:
-            if field.attname in values:
-                masking.learn(field, value := values[field.attname])
-                safe[field.attname] = MASK if masking.hides(field, value) else value
-                if (
-                    value
-                    and isinstance(field, CharField | TextField)
-                    and not masking.is_secret(field)
-                ):
-                    own.append(value)
-                    texts += [value] if field.unique else []
-        names.append(_name(table.model, safe, connection.alias, own[0] if own else ""))
-    name, *keywords = (masking.name(str(each)) for each in (*(names or [""]), *texts))
+        fields = [field for field in table.model._meta.concrete_fields if field.attname in values]
+        safe, texts = {}, []
+        for field in fields:
+            masking.learn(field, value := values[field.attname])
+            safe[field.attname] = MASK if masking.hides(field, value) else value
+            if value and isinstance(field, CharField | TextField) and not masking.is_secret(field):
+                texts.append(value)
+                unique += [value] if field.unique else []
+        names.append(_name(table.model, safe, connection.alias, texts[0] if texts else ""))
+    name, *keywords = (masking.name(str(each)) for each in (*(names or [""]), *unique))
     pk = ",".join(str(exact(part)) for part in key)
     return Subject(table, key, pk, name, tuple(keywords))
 
@@ -224,3 +242,76 @@ def _add_field(fields: list[FieldChange], field: FieldChange) -> None:
             other["removed"] += field["removed"]
             return
     fields.append(field)
+
+
+# Links.
+
+
+def _has_links(table: Table) -> bool:
+    return bool(_many_to_many_fields(table) or _generic_relations(table))
+
+
+def _links_in(table: Table, rows: Rows, connection: Any) -> dict[Link, None]:
+    """As a set that keeps their order."""
+    return dict.fromkeys([*_many_to_many(table, rows), *_generic(table, rows, connection)])
+
+
+def _many_to_many(table: Table, rows: Rows) -> Iterator[Link]:
+    for field in _many_to_many_fields(table):
+        own = table.model._meta.get_field(field.m2m_field_name())
+        other = table.model._meta.get_field(field.m2m_reverse_field_name())
+        if own in table.fields and other in table.fields and own.target_field.primary_key:
+            for row in rows.values():
+                if (pk := row[own.attname]) is not None:
+                    yield Link(table_of(field.model), (pk,), field.name, row[other.attname])
+
+
+def _generic(table: Table, rows: Rows, connection: Any) -> Iterator[Link]:
+    types: dict[Any, Rows] = {}
+    for field in _generic_relations(table):
+        kind = table.model._meta.get_field(field.content_type_field_name)
+        pk_field = table.model._meta.get_field(field.object_id_field_name)
+        is_here = router.db_for_write(field.model) == router.db_for_write(table.model)
+        if not (is_here and kind in table.fields and pk_field in table.fields):
+            continue
+        if kind not in types:  # ContentType's manager might write, or fail the transaction.
+            keys = list({(row[kind.attname],) for row in rows.values()})
+            types[kind] = table_of(kind.related_model).get(connection, keys)
+        for row in rows.values():
+            if _label(types[kind].get((row[kind.attname],))) != field.model._meta.label_lower:
+                continue
+            with suppress(ValidationError):  # No constraint makes it a valid key.
+                if (pk := field.model._meta.pk.to_python(row[pk_field.attname])) is not None:
+                    other = table.pk_fields[0]
+                    yield Link(table_of(field.model), (pk,), field.name, row[other.attname])
+
+
+def _label(content_type: Values | None) -> str:
+    return f"{content_type['app_label']}.{content_type['model']}" if content_type else ""
+
+
+@cache
+def _many_to_many_fields(table: Table) -> list[Any]:
+    if table.link:
+        return [table.link]
+    return [
+        field
+        for model in apps.get_models()
+        for field in model._meta.local_many_to_many
+        if isinstance(field, ManyToManyField)
+        and field.remote_field.through is table.model
+        and table_of(model).is_recorded
+    ]
+
+
+@cache
+def _generic_relations(table: Table) -> list[Any]:
+    """Told by their shape, since contenttypes may not be installed."""
+    return [
+        field
+        for model in apps.get_models()
+        for field in model._meta.private_fields
+        if hasattr(field, "object_id_field_name")
+        and field.related_model is table.model
+        and table_of(model).is_recorded
+    ]
