@@ -1,23 +1,26 @@
 """The calls that await approval. To decide one, staff need only the permission that it names."""
 
 import json
-from functools import wraps
-from itertools import chain
+from collections.abc import Iterator
+from functools import partial, wraps
+from itertools import chain, islice
 from typing import Any
 
 from django import forms
 from django.contrib import admin, messages
-from django.db.models import Count, QuerySet
+from django.db.models import BooleanField, ExpressionWrapper, Q, QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.html import format_html
 from django.utils.text import Truncator, normalize_newlines
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.admin.changes import present_changes
-from mcp_tools.admin.formatting import time_column
+from mcp_tools.admin.formatting import badge, time_column
 from mcp_tools.admin.stored_pages import VIEW_CALLS, StoredCallPages
 from mcp_tools.admin.tool_lists import declared_tools
 from mcp_tools.admin.writes import queued
+from mcp_tools.changes.data import RowChange, as_lines
+from mcp_tools.changes.visibility import Viewer
 from mcp_tools.declarations.tools import APPROVE_CALL
 from mcp_tools.models import Approval, StoredCall
 from mcp_tools.models.base import primary
@@ -25,6 +28,9 @@ from mcp_tools.models.stored import Status
 from mcp_tools.stored import approvals
 from mcp_tools.stored.display import visible_data, visible_items
 from mcp_tools.text import visible
+
+MAX_COUNT = 99  # The site's own index must not wait for a long queue to be read.
+MAX_MAIL = 50
 
 
 class DecisionForm(forms.Form):
@@ -63,7 +69,40 @@ class ApprovalAdmin(StoredCallPages):
         return calls if request.user.has_perm(VIEW_CALLS) else _held_by(request.user, calls)
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
-        return super().get_queryset(request).filter(pk__in=approvals.pending())
+        calls = super().get_queryset(request).filter(pk__in=approvals.pending())
+        if request.user.has_perm(VIEW_CALLS):
+            return calls
+        shown = list(_unhidden(calls, request))
+        return calls.filter(Q(pk__in=shown) | Q(user_id=request.user.pk))
+
+    def complete(self, viewer: Viewer, calls: list[Any]) -> None:
+        by_key = {call.pk: call for call in calls}
+        whole = primary(StoredCall).filter(pk__in=list(by_key)).iterator(approvals.BATCH_SIZE)
+        for call in calls:
+            call.has_details, call.shown, call.stale = False, "", ""
+        while batch := list(islice(whole, approvals.BATCH_SIZE)):
+            reviews = approvals.Review.of(*batch)
+            rows = viewer.see(*(each.rows for each in reviews), window=slice(0), rehearsed=True)
+            edits = viewer.see(*(each.edits for each in reviews), window=slice(1), rehearsed=True)
+            for review, seen, edited in zip(reviews, rows, edits, strict=True):
+                stored, call = review.call, by_key[review.call.pk]
+                is_offered = viewer.user.has_perm(stored.permission) and not seen.hidden
+                if is_offered or viewer.sees_details(stored):
+                    call.shown = json.dumps(stored.inputs["arguments"], ensure_ascii=False)
+                if edited.rows:
+                    first = review.mask(edited.rows)
+                    lines = as_lines({"rows": first, "unlisted": [], "complete": True})
+                    call.stale = " ".join(map(str.strip, lines))
+
+    def find(self, request: HttpRequest, call_id: str) -> Any:
+        call, viewer = super().find(request, call_id), Viewer(request)
+        if call is None or viewer.is_own(call) or request.user.has_perm(VIEW_CALLS):
+            return call
+        if (
+            call.approver == request.user.get_username()
+        ):  # Their approval may have changed its rows.
+            return call
+        return next(approvals.unhidden([call], viewer), None)
 
     @queued
     def call_view(self, request: HttpRequest, call_id: str) -> HttpResponse:
@@ -77,27 +116,41 @@ class ApprovalAdmin(StoredCallPages):
                 self.message_user(request, str(refusal), messages.ERROR)
                 call = self.find(request, call_id) or call
         is_awaiting = call.status == Status.AWAITING_APPROVAL
-        obstacle = approvals.obstacle(call, request.user)
-        inputs = call.inputs
+        obstacle = approvals.obstacle(call, request.user, request) if is_awaiting else ""
+        may_decide = is_awaiting and not obstacle
+        is_approver = may_decide or call.approver == request.user.get_username()
+        inputs = call.inputs if is_approver or call.has_details else {"answers": []}
         return self.render_call(
             request,
             "approval/call.html",
             call,
-            inputs["arguments"],
+            inputs.get("arguments"),
             answers=list(map(visible_items, inputs["answers"])),
-            may_decide=is_awaiting and not obstacle,
-            obstacle=obstacle if is_awaiting else "",
-            changes=self._rehearsal(request, call, is_approver=not obstacle),
+            may_decide=may_decide,
+            obstacle=obstacle,
             reason=request.POST.get("reason", ""),
             max_reason_length=approvals.MAX_REASON_LENGTH,
+            **self._effects(request, call, with_mail="arguments" in inputs),
         )
 
-    def _rehearsal(self, request: HttpRequest, call: StoredCall, *, is_approver: bool) -> Any:
-        """An approver sees the values of any model, since those are what they agree to."""
-        if not call.rehearsal:
-            return None
-        changes = visible_data(json.loads(call.rehearsal))
-        return present_changes(changes, request, self.admin_site, with_all_values=is_approver)
+    def _effects(self, request: HttpRequest, call: StoredCall, with_mail: bool) -> dict[str, Any]:
+        viewer, (review,) = Viewer(request), approvals.Review.of(call)
+
+        def mask(rows: list[RowChange]) -> Any:
+            return visible_data(review.mask(rows))
+
+        present = partial(present_changes, viewer=viewer, site=self.admin_site, mask=mask)
+        rehearsal = review.rehearsal
+        changes = present(review.rows, rehearsal.changes["unlisted"] if rehearsal else [])
+        # A message may tell of any row that the call concerns.
+        mail = review.mail if with_mail and not changes["seen"].hidden else []
+        return {
+            "changes": changes if rehearsal else None,
+            "targets": changes if review.rows and not rehearsal else None,
+            "edits": present(review.edits, [], is_paged=False) if review.edits else None,
+            "mail": visible_data(mail[:MAX_MAIL]),
+            "mail_count": len(rehearsal.mail) if rehearsal else 0,
+        }
 
     def _decide(self, request: HttpRequest, call: StoredCall) -> None:
         form, user = DecisionForm(request.POST), request.user
@@ -109,10 +162,10 @@ class ApprovalAdmin(StoredCallPages):
         # After a double click the browser shows the second reply, which must not be an error.
         if not _has_decided(user, call, is_approval=is_approval):
             if is_approval:
-                approvals.approve(call.pk, user, version)
+                approvals.approve(call.pk, user, version, request=request)
             else:
                 reason = normalize_newlines(form.cleaned_data["reason"])
-                approvals.reject(call.pk, user, reason, version)
+                approvals.reject(call.pk, user, reason, version, request=request)
             history = _("Approved.") if is_approval else _("Rejected.")
             self.log_changes(request, [call], history)
         message = _("You approved this call.") if is_approval else _("You rejected this call.")
@@ -121,9 +174,14 @@ class ApprovalAdmin(StoredCallPages):
     expires = time_column("expires_at", _("expires"))
 
     @admin.display(description=_("arguments"))
-    def summary(self, call: StoredCall) -> str:
-        text = json.dumps(call.inputs["arguments"], ensure_ascii=False)
-        return format_html('<code dir="ltr">{}</code>', visible(Truncator(text).chars(80)))
+    def summary(self, call: Any) -> str:
+        text = visible(Truncator(call.shown).chars(80))
+        arguments = format_html('<code dir="ltr">{}</code>', text) if text else ""
+        if not call.stale:
+            return arguments
+        html = '{}<div class="mcp-stale">{} <bdi>{}</bdi></div>'
+        stale = badge(_("Stale"), "mcp-invalid")
+        return format_html(html, arguments, stale, Truncator(call.stale).chars(120))
 
 
 def show_count(site: admin.AdminSite) -> None:
@@ -137,7 +195,9 @@ def show_count(site: admin.AdminSite) -> None:
         if _is_an_index(request):
             for entry in chain.from_iterable(app["models"] for app in app_list):
                 if entry.get("model") is Approval and (count := _count_for(request)):
-                    entry["name"] = f"{entry['name']} ({count})"
+                    entry["name"] = (
+                        f"{entry['name']} ({min(count, MAX_COUNT)}{'+' * (count > MAX_COUNT)})"
+                    )
         return app_list
 
     site.get_app_list = get_app_list_with_count  # type: ignore[method-assign]
@@ -145,11 +205,28 @@ def show_count(site: admin.AdminSite) -> None:
 
 def _count_for(request: Any) -> int:
     if not hasattr(request, "_mcp_approvals"):  # An index builds its menu twice.
-        others = approvals.pending().exclude(user_id=request.user.pk).order_by()
-        counts = others.values_list("permission").annotate(Count("pk"))
-        request._mcp_approvals = sum(n for needed, n in counts if request.user.has_perm(needed))
+        others = approvals.pending().exclude(user_id=request.user.pk)
+        offered = _unhidden(others, request)
+        request._mcp_approvals = len(list(islice(offered, MAX_COUNT + 1)))
     count: int = request._mcp_approvals
     return count
+
+
+def _unhidden(calls: QuerySet[Any], request: HttpRequest) -> Iterator[str]:
+    """The keys of those whose permission this person holds, and whose rows they all see."""
+    viewer, with_rows = Viewer(request), []
+    has_rows = ExpressionWrapper(~Q(rehearsal="", expected=""), BooleanField())
+    for pk, permission, must_ask in calls.values_list("pk", "permission", has_rows):
+        if not request.user.has_perm(permission):
+            continue
+        if must_ask:
+            with_rows.append(pk)
+        else:
+            yield pk
+    for start in range(0, len(with_rows), approvals.BATCH_SIZE):
+        batch = primary(StoredCall).filter(pk__in=with_rows[start : start + approvals.BATCH_SIZE])
+        for call in approvals.unhidden(batch.only("rehearsal", "expected"), viewer):
+            yield call.pk
 
 
 def _held_by(user: Any, calls: QuerySet[Any]) -> QuerySet[Any]:

@@ -9,7 +9,7 @@ from django.utils import timezone
 from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
 
-from mcp_tools.admin.stored_pages import ARGUMENTS, VIEW_CALLS, StoredCallPages
+from mcp_tools.admin.stored_pages import VIEW_CALLS, StoredCallPages
 from mcp_tools.models import StoredCall
 from mcp_tools.models.base import primary
 from mcp_tools.models.sqlite import Locked
@@ -38,9 +38,6 @@ class StoredCallAdmin(StoredCallPages):
         calls: QuerySet[Any] = primary(StoredCall)
         return calls.filter(Q(status__in=OPEN) | Q(expires_at__gt=timezone.now()))
 
-    def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
-        return super().get_queryset(request).defer(*ARGUMENTS)
-
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         if self.has_view_permission(request):
             recovery.sweep()
@@ -51,8 +48,9 @@ class StoredCallAdmin(StoredCallPages):
             return self.not_found(request)
         may_cancel = call.is_open and request.user.has_perm(CANCEL_CALLS)
         cancel_url = self.own_url("cancel", call.pk) if may_cancel else ""
+        arguments = call.shown_arguments if call.has_details else None
         return self.render_call(
-            request, "storedcall/call.html", call, call.shown_arguments, cancel_url=cancel_url
+            request, "storedcall/call.html", call, arguments, cancel_url=cancel_url
         )
 
     def cancel_view(self, request: HttpRequest, call_id: str) -> HttpResponse:

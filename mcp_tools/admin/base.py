@@ -4,12 +4,14 @@ from typing import TYPE_CHECKING, Any
 
 import django
 from django.contrib import admin, messages
+from django.contrib.admin.views.main import ChangeList
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import NoReverseMatch, URLPattern, path, reverse
 from django.utils.translation import gettext_lazy as _
 
+from mcp_tools.changes.visibility import Viewer
 from mcp_tools.models.search import MAX_TERMS, contains, search_terms
 from mcp_tools.models.sqlite import writing
 
@@ -22,6 +24,14 @@ CHANGED_MEANWHILE = _(
     "Someone else has changed this since you opened the page. Open it afresh to see their change, "
     "or save again to replace it."
 )
+NO_DETAILS = _(
+    "Arguments and error text are for the call's own user, and for staff with the permission "
+    "mcp_tools.view_call_details."
+)
+_FILTERED = {
+    *("id", "call_id", "registry", "tool", "outcome", "status", "started_at", "created_at"),
+    *("user", "username", "token", "token_name", "client", "approver", "revision", "reference"),
+}
 
 
 class BaseAdmin(ModelAdmin):
@@ -100,6 +110,34 @@ class ReadOnlyAdmin(BaseAdmin):
 
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return False
+
+
+class CallList(ChangeList):
+    def get_results(self, request: HttpRequest) -> None:
+        super().get_results(request)
+        if isinstance(self.result_list, list):  # Keys, from get_paginator().
+            rows = self.root_queryset.filter(pk__in=self.result_list)
+            self.result_list = rows.order_by(*self.queryset.query.order_by)
+        model_admin: Any = self.model_admin
+        model_admin.complete(Viewer(request), list(self.result_list))
+
+
+class CallAdmin(ReadOnlyAdmin):
+    """For calls, whose arguments and error text are not for everyone who may list them."""
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
+        return CallList
+
+    def complete(self, viewer: Viewer, calls: list[Any]) -> None:
+        """Give a page's rows what its columns need, as those are not given the request."""
+        for call in calls:
+            call.has_details = viewer.sees_details(call)
+
+    def lookup_allowed(self, lookup: str, value: Any, request: Any = None) -> bool:
+        """Django allows any field in the address, and a filter tells what the field holds."""
+        return lookup.partition("__")[0] in _FILTERED and super().lookup_allowed(
+            lookup, value, request
+        )
 
 
 def admin_url(site: admin.AdminSite, name: str, *args: Any) -> str:

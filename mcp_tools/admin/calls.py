@@ -2,24 +2,28 @@ from collections.abc import Iterator
 from typing import Any
 
 from django.contrib import admin
-from django.contrib.admin.views.main import PAGE_VAR, ChangeList
-from django.db.models import QuerySet
+from django.contrib.admin.views.main import PAGE_VAR
+from django.db.models import Prefetch, QuerySet, prefetch_related_objects
 from django.http import HttpRequest
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import mark_safe
 from django.utils.text import Truncator
 from django.utils.translation import gettext_lazy as _
 
-from mcp_tools.admin.base import ReadOnlyAdmin
-from mcp_tools.admin.changes import present_changes, viewable_labels
+from mcp_tools.admin.base import NO_DETAILS, CallAdmin
+from mcp_tools.admin.changes import present_changes
 from mcp_tools.admin.formatting import badge, code_block, pretty, shown_time, time_column, tool_name
 from mcp_tools.admin.tool_lists import declared_tools
 from mcp_tools.calls.history import end_unanswered
 from mcp_tools.changes import finding
-from mcp_tools.changes.log import changes_of, summaries
+from mcp_tools.changes.log import LOST, changes_of, summaries
+from mcp_tools.changes.visibility import Viewer
 from mcp_tools.models import ToolCall
 from mcp_tools.models.audit import Outcome
+from mcp_tools.models.changes import Change
 from mcp_tools.models.tool_settings import qualified
+
+MAX_UNSURE = 10
 
 _OUTCOMES = dict(Outcome.choices)
 
@@ -56,18 +60,7 @@ class ToolFilter(admin.SimpleListFilter):
         return queryset.filter(finding.of_tool(self.label)) if self.label else queryset
 
 
-class CallChangeList(ChangeList):
-    def get_results(self, request: HttpRequest) -> None:
-        super().get_results(request)
-        if isinstance(self.result_list, list):  # Keys, from get_paginator().
-            rows = self.root_queryset.filter(pk__in=self.result_list)
-            self.result_list = rows.order_by(*self.queryset.query.order_by)
-        changed = summaries(self.result_list)
-        for call in self.result_list:
-            call.changed = changed.get(call.pk, "")
-
-
-class ToolCallAdmin(ReadOnlyAdmin):
+class ToolCallAdmin(CallAdmin):
     list_display = ["when", "name", "result", "caller", "duration", "summary"]
     list_filter = [ToolFilter, "outcome", "started_at"]
     list_per_page = 50
@@ -104,16 +97,26 @@ class ToolCallAdmin(ReadOnlyAdmin):
         end_unanswered(limit=200)
         return super().get_queryset(request)
 
+    def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
+        if call := super().get_object(request, object_id, from_field):
+            call.has_details = Viewer(request).sees_details(call)
+        return call
+
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
         """Without the empty rows, which would push what the call changed off the screen."""
         optional = ("detail", "reference", "token_name", "approver")
         empty = {name for name in optional if not getattr(obj, name, True)}
         if obj and not obj.rounds:
             empty.add("shown_rounds")
+        if obj and not obj.has_details:
+            empty.add("detail")
         return [name for name in self.readonly_fields if name not in empty]
 
-    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
-        return CallChangeList
+    def complete(self, viewer: Viewer, calls: list[Any]) -> None:
+        super().complete(viewer, calls)
+        changed = summaries(calls)
+        for call in calls:
+            call.changed = changed.get(call.pk, "")
 
     def get_paginator(self, request: HttpRequest, queryset: Any, *args: Any, **kwargs: Any) -> Any:
         if finding.is_bounded(queryset):  # One query then serves both the count and the page.
@@ -125,21 +128,34 @@ class ToolCallAdmin(ReadOnlyAdmin):
     ) -> tuple[QuerySet[ToolCall], bool]:
         if not search_term:
             return queryset, False
-        labels = viewable_labels(request, self.admin_site)
-        in_arguments = bool(request.GET.get("tool"))
+        viewer = Viewer(request)
         found = finding.search(
             queryset,
             search_term,
-            in_arguments=in_arguments,
-            visible=lambda changes, name: changes.filter(model__in=labels),
+            in_arguments=bool(request.GET.get("tool")),
+            with_details=viewer.with_details(),
+            visible=viewer.narrow,
         )
+        unsure = finding.may_have_changed(queryset, finding.model_in(search_term))
+        others = list(unsure.exclude(pk__in=found.order_by().values("pk"))[: MAX_UNSURE + 1])
+        vars(request)["mcp_unsure"] = {
+            "calls": [(call, self.url("toolcall_change", call.pk)) for call in others[:MAX_UNSURE]],
+            "has_more": len(others) > MAX_UNSURE,
+        }
         return found, False
 
     def render_change_form(
         self, request: HttpRequest, context: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        changes = changes_of(context["original"])
-        context["changes"] = present_changes(changes, request, self.admin_site)
+        call = context["original"]
+        prefetch_related_objects([call], Prefetch("changes", Change.objects.defer("sealed")))
+        changes = changes_of(call)
+        shown = present_changes(
+            changes["rows"], changes["unlisted"], Viewer(request), self.admin_site
+        )
+        if call.detail.startswith(LOST):
+            shown["notes"].append(LOST)
+        context["changes"] = shown
         return super().render_change_form(request, context, *args, **kwargs)
 
     when = time_column("started_at", _("when"))
@@ -164,26 +180,30 @@ class ToolCallAdmin(ReadOnlyAdmin):
 
     @admin.display(description=_("summary"))
     def summary(self, call: Any) -> str:
-        parts = filter(None, [call.changed, f"{call.reference} {call.detail}".strip()])
+        parts = filter(None, [call.changed, _ending(call, call)])
         return " · ".join(Truncator(part).chars(60) for part in parts)
 
     @admin.display(description=_("rounds"))
-    def shown_rounds(self, call: ToolCall) -> str:
+    def shown_rounds(self, call: Any) -> str:
         rounds = [
             (
                 each.number,
                 shown_time(each.started_at),
                 badge(each.outcome.label, f"mcp-{each.outcome}"),
                 _milliseconds(each.duration_ms),
-                f"{each.reference} {each.detail}".strip(),
+                _ending(call, each),
             )
             for each in call.rounds
         ]
         return format_html_join("", '<div class="mcp-text">{}. {} {} {} {}</div>', rounds)
 
     @admin.display(description=_("arguments"))
-    def shown_arguments(self, call: ToolCall) -> str:
-        return code_block(pretty(call.arguments))
+    def shown_arguments(self, call: Any) -> str:
+        return code_block(pretty(call.arguments)) if call.has_details else str(NO_DETAILS)
+
+
+def _ending(call: Any, round: Any) -> str:
+    return f"{round.reference} {round.detail if call.has_details else ''}".strip()
 
 
 def _milliseconds(count: float) -> str:

@@ -15,13 +15,17 @@ from django.http import HttpRequest, QueryDict
 from django.utils.crypto import salted_hmac
 from django.utils.translation import gettext_lazy as _
 
-from mcp_tools.admin import console_rehearsal, console_runs
+from mcp_tools.admin import console_runs
 from mcp_tools.admin.changes import present_changes
 from mcp_tools.admin.console_results import shown_result, shown_steps
 from mcp_tools.admin.schema_forms import JSONField, SchemaForm
 from mcp_tools.calls.access import Gate
 from mcp_tools.calls.catalog import Entry
+from mcp_tools.calls.confirmation import describe_mail
+from mcp_tools.calls.disclosure import Disclosure
+from mcp_tools.calls.pipeline import ToolRun
 from mcp_tools.changes.log import changes_of
+from mcp_tools.changes.visibility import Viewer, masked
 from mcp_tools.declarations.forms import YES_OR_NO
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.models import StoredCall, ToolCall
@@ -30,8 +34,10 @@ from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.protocol.numbers import encode, with_digits
-from mcp_tools.server.dispatch import dispatch
+from mcp_tools.server.dispatch import arguments_in, dispatch
+from mcp_tools.server.exchange import Exchange
 from mcp_tools.server.local import Cancelled, LocalTransport
+from mcp_tools.server.steps import Ready, Step
 
 CLIENT = Client("Django admin", capabilities={"elicitation": {"form": {}, "url": {}}})
 SALT = "mcp_tools.console.question"
@@ -62,10 +68,12 @@ class Console:
         posted: QueryDict | None,
         request: HttpRequest,
     ) -> None:
-        self._site, self._request, self._entry, self._data = site, request, entry, posted
+        self._request, self._entry, self._data = request, entry, posted
         self._posted = posted or QueryDict()
         self.transport = LocalTransport(registry, request, CLIENT)
         self._is_rehearsal = entry.tool.rehearse and "rehearse" in self._posted
+        self._rehearsal: ToolRun | None = None
+        self._present = partial(present_changes, viewer=Viewer(request), site=site, is_paged=False)
         # A page that has dropped its stream sends the form again, to learn how that run ended.
         self._is_cancelling = "stop" in self._posted
         if self._is_cancelling:
@@ -105,8 +113,7 @@ class Console:
 
     def _changes(self, shown: JSON) -> JSON | None:
         if self._is_rehearsal:
-            changes = shown.pop("rehearsed", None)
-            return changes and present_changes(changes, self._request, self._site)
+            return shown.pop("rehearsed", None)
         if "call_id" not in shown or not self._entry.records_changes:
             return None
         # The call's id has no index, but the tool's newest calls do.
@@ -117,7 +124,7 @@ class Console:
         has_run = shown.get("finished") and not shown["stored"]
         if not (changes["rows"] or changes["unlisted"] or has_run):
             return None
-        return present_changes(changes, self._request, self._site)
+        return self._present(changes["rows"], changes["unlisted"])
 
     def _answer(self, arguments: str | None) -> JSON:
         posted, asked = self._posted, self._posted.get("asked", "")
@@ -149,9 +156,7 @@ class Console:
         if requests := result.get("inputRequests"):
             asked = signing.dumps([result["requestState"], requests], salt=SALT)
             return {**shown, "asked": asked, "questions": _questions(requests).values()}
-        rehearsed = result.get("_meta", {}).get(console_rehearsal.CHANGES)
-        stored = self._stored_call(result)
-        return {**shown, **shown_result(result), "rehearsed": rehearsed, "stored": stored}
+        return {**shown, **shown_result(result), "stored": self._stored_call(result)}
 
     def _stored_call(self, result: JSON) -> StoredCall | None:
         """The call, if the result only says that it waits for approval or for a worker."""
@@ -163,7 +168,7 @@ class Console:
 
     def _call(self, params: JSON) -> JSON:
         transport, params = self.transport, {"name": self._entry.tool.name, **params}
-        handle = console_rehearsal.handle if self._is_rehearsal else dispatch
+        handle = self._rehearse if self._is_rehearsal else dispatch
         outcome: JSON
         try:
             outcome = {"result": transport.send("tools/call", params, handle)}
@@ -175,7 +180,26 @@ class Console:
             **outcome,
             "steps": shown_steps(transport.notifications),
             "call_id": transport.call_id,
+            "rehearsed": self._rehearsed(),
         }
+
+    def _rehearse(self, exchange: Exchange) -> Step:
+        """In place of dispatch(): a run that always rolls back, and so needs nobody's consent."""
+        caller, params = exchange.caller, exchange.message.params
+        entry = caller.catalog.entry(caller.registry, self._entry.tool)
+        self._rehearsal = ToolRun(exchange, entry, arguments_in(params))
+        return Ready(self._rehearsal.rehearse())
+
+    def _rehearsed(self) -> JSON | None:
+        """As the page shows it, since this is what goes into the cache."""
+        if not ((run := self._rehearsal) and run.shown):
+            return None
+        rows, disclosure = run.shown.changes["rows"], Disclosure.of(run.entry, run.arguments)
+        mask = partial(masked, every=rows, scrub=disclosure.scrub)
+        shown = self._present(rows, run.shown.changes["unlisted"], mask=mask)
+        if mail := describe_mail(run.shown, shown["seen"], disclosure):
+            shown["notes"].append(" ".join(mail))
+        return shown
 
 
 def _questions(requests: JSON, data: Any = None) -> JSON:

@@ -12,10 +12,11 @@ from django.utils.html import format_html
 from django.utils.text import capfirst
 from django.utils.translation import gettext_lazy as _
 
-from mcp_tools.admin.base import ReadOnlyAdmin
+from mcp_tools.admin.base import NO_DETAILS, CallAdmin
 from mcp_tools.admin.formatting import badge, shown_time, time_column, tool_name
+from mcp_tools.changes.visibility import Viewer
 from mcp_tools.models import StoredCall
-from mcp_tools.models.stored import Status
+from mcp_tools.models.stored import BULKY, Status
 from mcp_tools.protocol import JSON
 from mcp_tools.secrets.masking import MASK
 from mcp_tools.stored import heartbeats, recovery
@@ -24,9 +25,6 @@ from mcp_tools.text import visible
 
 VIEW_CALLS = "mcp_tools.view_storedcall"
 
-# A list needs none of these, and each may be megabytes long.
-_BULKY = ["arguments", "answers", "questions", "replies", "rehearsal", "result"]
-ARGUMENTS = ["masked_arguments", "review"]  # Only the list of approvals needs these.
 _TINTS: dict[str, str] = {
     Status.AWAITING_APPROVAL: "mcp-invalid",
     Status.INPUT_REQUIRED: "mcp-invalid",
@@ -36,7 +34,7 @@ _TINTS: dict[str, str] = {
 }
 
 
-class StoredCallPages(ReadOnlyAdmin):
+class StoredCallPages(CallAdmin):
     actions = None
     list_per_page = 50
     search_fields = ["id", "tool", "username", "client", "token_name"]
@@ -63,7 +61,7 @@ class StoredCallPages(ReadOnlyAdmin):
         return self.url(f"{self.opts.model_name}_{name}", *args)
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
-        return self.visible_calls(request).defer(*_BULKY)
+        return self.visible_calls(request).defer(*BULKY)
 
     def visible_calls(self, request: HttpRequest) -> QuerySet[Any]:
         raise NotImplementedError
@@ -82,16 +80,18 @@ class StoredCallPages(ReadOnlyAdmin):
         ids = [each for each in request.GET.getlist("id")[: self.list_per_page] if each.isalnum()]
         calls = self.visible_calls(request).filter(pk__in=ids)
         recovery.sweep(calls)
-        return JsonResponse(
-            {call.pk: self.state(call) for call in calls.defer(*_BULKY, *ARGUMENTS)}
-        )
+        rows = list(calls.defer(*BULKY))
+        super().complete(Viewer(request), rows)
+        return JsonResponse({call.pk: self.state(call) for call in rows})
 
-    def find(self, request: HttpRequest, call_id: str) -> StoredCall | None:
+    def find(self, request: HttpRequest, call_id: str) -> Any:
         if not self.has_view_permission(request):
             raise PermissionDenied
         if recovery.find(call_id) is None:
             return None
-        return self.visible_calls(request).filter(pk=call_id).first()
+        if call := self.visible_calls(request).filter(pk=call_id).first():
+            call.has_details = Viewer(request).sees_details(call)
+        return call
 
     def not_found(self, request: HttpRequest) -> HttpResponse:
         message = _("That call has expired, or is not yours to see.")
@@ -99,8 +99,10 @@ class StoredCallPages(ReadOnlyAdmin):
         return HttpResponseRedirect(self.own_url("changelist"))
 
     def render_call(
-        self, request: HttpRequest, template: str, call: StoredCall, arguments: JSON, **context: Any
+        self, request: HttpRequest, template: str, call: Any, arguments: JSON | None, **context: Any
     ) -> HttpResponse:
+        """`arguments` is None if they are not for this person."""
+        has_message = call.has_details or (arguments is not None and call.status != Status.FAILED)
         return self.render(
             request,
             template,
@@ -109,13 +111,14 @@ class StoredCallPages(ReadOnlyAdmin):
             call=call,
             state=self.state(call),
             has_error_result=has_error_result(call),
-            message=visible(call.message),
+            message=visible(call.message) if has_message else "",
             username=visible(call.username),
             client=visible(call.client),
             token=visible(call.token_name),
             asked=shown_time(call.created_at),
             expires=call.expires_at and shown_time(call.expires_at),
-            arguments=visible_items(arguments),
+            arguments=visible_items(arguments or {}),
+            no_details=NO_DETAILS if arguments is None else "",
             mask=MASK if MASK in str(arguments) else "",
             **context,
         )
@@ -133,7 +136,7 @@ class StoredCallPages(ReadOnlyAdmin):
         return format_html(html, user, visible(call.client))
 
     @admin.display(description=_("status"), ordering="status")
-    def state(self, call: StoredCall) -> str:
+    def state(self, call: Any) -> str:
         return format_html(
             '<div class="mcp-state" data-call="{}" data-status="{}" data-url="{}">'
             '{}<div class="mcp-summary"><bdi>{}</bdi></div></div>',
@@ -141,5 +144,5 @@ class StoredCallPages(ReadOnlyAdmin):
             call.status,
             self.own_url("states") if call.is_open else "",
             badge(call.get_status_display(), _TINTS.get(call.status, "")),
-            visible(heartbeats.progress_of(call)),
+            visible(heartbeats.progress_of(call)) if call.has_details else "",
         )

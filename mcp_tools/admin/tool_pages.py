@@ -11,12 +11,15 @@ from mcp_tools.admin.base import CHANGED_MEANWHILE
 from mcp_tools.admin.formatting import pretty
 from mcp_tools.admin.tool_lists import label_of
 from mcp_tools.calls.catalog import Entry
+from mcp_tools.changes.read_only import NOTHING_KEPT, Guard
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.advice import advise, estimate_tokens
 from mcp_tools.declarations.tools import Tool
-from mcp_tools.models import ToolSetting
+from mcp_tools.models import ToolCall, ToolSetting
 from mcp_tools.models.tool_settings import HINTS, INHERITED
 from mcp_tools.protocol.revisions import LATEST, REVISIONS
+
+RECENT_CALLS = 200
 
 
 class ToolSettingForm(forms.ModelForm):  # type: ignore[type-arg]
@@ -103,6 +106,17 @@ def _worded(value: Any) -> str:
     if isinstance(value, bool):
         return _("Yes") if value else _("No")
     return _("Not stated") if value is None else str(value or _("Not set"))
+
+
+def attempted_writes(setting: ToolSetting) -> dict[str, Any]:
+    """What a read-only tool wrote in its latest calls. This text is ours, and names only models."""
+    calls = ToolCall.objects.filter(registry=setting.registry, tool=setting.name)
+    details = calls.order_by("-started_at").values_list("detail", flat=True)[:RECENT_CALLS]
+    ours = (
+        each for each in details if each.startswith(NOTHING_KEPT) and each.endswith(Guard.advice)
+    )
+    writes = {each.removeprefix(NOTHING_KEPT).removesuffix(Guard.advice).strip() for each in ours}
+    return {"writes": sorted(writes), "writes_advice": Guard.advice}
 
 
 def describe(entry: Entry) -> dict[str, Any]:

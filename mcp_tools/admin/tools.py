@@ -21,7 +21,13 @@ from django.views.decorators.http import require_POST
 from mcp_tools.admin import tool_lists
 from mcp_tools.admin.formatting import badge, shown_time, tool_name
 from mcp_tools.admin.tool_actions import ToolActions
-from mcp_tools.admin.tool_pages import ToolSettingForm, describe, in_effect, overrides_of
+from mcp_tools.admin.tool_pages import (
+    ToolSettingForm,
+    attempted_writes,
+    describe,
+    in_effect,
+    overrides_of,
+)
 from mcp_tools.admin.writes import queued
 from mcp_tools.models import ToolSetting
 from mcp_tools.models.tool_settings import HINTS, INHERITED
@@ -112,6 +118,8 @@ class ToolSettingAdmin(ToolActions):
         setting = context["original"]
         if setting.entry:
             context.update(describe(setting.entry))
+            if setting.entry.read_only:
+                context.update(attempted_writes(setting))
             if self.has_try_permission(request):
                 context["try_url"] = self.url("toolsetting_try", setting.pk)
         if overrides_of(setting) and self.has_change_permission(request, setting):

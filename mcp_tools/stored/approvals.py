@@ -1,29 +1,89 @@
-"""Approving and rejecting a call, which someone other than its caller does."""
+"""Reviewing, approving and rejecting a call, which someone other than its caller does."""
 
 import json
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
+from django.conf import settings
 from django.core import signing
 from django.core.exceptions import PermissionDenied
 from django.db import router, transaction
 from django.db.models import QuerySet
+from django.http import Http404
+from django.urls import get_resolver
 from django.utils import timezone
 
+from mcp_tools.calls import catalog
+from mcp_tools.calls.disclosure import Disclosure
 from mcp_tools.calls.handlers import in_handler
+from mcp_tools.changes.comparing import edits_since
+from mcp_tools.changes.data import RowChange
+from mcp_tools.changes.visibility import Viewer, masked
+from mcp_tools.declarations.registry import by_key
 from mcp_tools.models import StoredCall
 from mcp_tools.models.audit import Outcome
 from mcp_tools.models.base import digest, primary
 from mcp_tools.models.stored import Status
+from mcp_tools.protocol import JSON, numbers
 from mcp_tools.signals import approval_requested
-from mcp_tools.stored import lifecycle, recovery
+from mcp_tools.site.passes import SitePass
+from mcp_tools.site.requests import SiteRequest, make_request
+from mcp_tools.stored import lifecycle, recovery, reviews
 from mcp_tools.text import storable
 
 MAX_REASON_LENGTH = 1_000
+BATCH_SIZE = 25  # Calls in memory at once. Each may have thousands of rows.
 
 
 class CannotDecide(PermissionDenied):
     """The message says why, to the person who tried."""
+
+
+class Review:
+    """What a call would do. Its rows are exact until they have been through mask()."""
+
+    def __init__(self, call: StoredCall) -> None:
+        self.call, self.rehearsal = call, reviews.rehearsal_of(call)
+        self.rows = self.rehearsal.changes["rows"] if self.rehearsal else reviews.rows_of(call)
+        self.edits: list[RowChange] = []  # From the values that it was asked on to the present.
+
+    @classmethod
+    def of(cls, *calls: StoredCall) -> list["Review"]:
+        """With the edits that have made each stale, which are read for all of them together."""
+        made = {call.pk: cls(call) for call in calls}
+        waiting = (each for each in made.values() if each.call.status == Status.AWAITING_APPROVAL)
+        rows: list[RowChange] = [
+            {**row, "keywords": each.call.pk} for each in waiting for row in each.rows
+        ]
+        for edit in edits_since(rows):
+            made[edit["keywords"]].edits.append({**edit, "keywords": ""})
+        return list(made.values())
+
+    def mask(self, rows: list[RowChange]) -> list[RowChange]:
+        every = [*self.rows, *self.edits]
+        return masked(rows, every, scrub=self._disclosure.scrub, declared_only=True)
+
+    @property
+    def mail(self) -> list[JSON]:
+        """Masked as a row's text is, with no field of its own to say that it is secret."""
+        messages = self.rehearsal.mail if self.rehearsal else []
+        rows = self.mask([_as_row(message) for message in messages]) if messages else []
+        return [{each["name"]: each["new"] for each in row["fields"]} for row in rows]
+
+    @cached_property
+    def _disclosure(self) -> Disclosure:
+        call = self.call
+        if getattr(settings, "ROOT_URLCONF", None):
+            _ = get_resolver().url_patterns  # A registry may be made there.
+        registry, arguments = (
+            by_key.get(call.registry),
+            numbers.decode(call.arguments.encode() or b"{}"),
+        )
+        if registry is None or (tool := registry.tools.get(call.tool)) is None:
+            return Disclosure(arguments, {"format": "password"})  # Nothing says which are secret.
+        return Disclosure.of(catalog.current().entry(registry, tool), arguments)
 
 
 def pending() -> QuerySet[StoredCall]:
@@ -31,18 +91,39 @@ def pending() -> QuerySet[StoredCall]:
     return calls.filter(expires_at__gt=timezone.now()).order_by("created_at")
 
 
-def obstacle(call: StoredCall, user: Any) -> str:
-    """Why this user may not decide this call, or "" if they may."""
+def unhidden(calls: Iterable[StoredCall], viewer: Viewer) -> Iterator[StoredCall]:
+    """Those that have no row which is hidden from this person."""
+    remaining = iter(calls)
+    while batch := list(islice(remaining, BATCH_SIZE)):
+        views = viewer.see(*map(reviews.rows_of, batch), window=slice(0), rehearsed=True)
+        yield from (call for call, seen in zip(batch, views, strict=True) if not seen.hidden)
+
+
+def obstacle(call: StoredCall, user: Any, request: Any = None) -> str:
+    """Why this user may not decide this call, or "" if they may. `request` is their browser's."""
     if call.user_id is not None and call.user_id == user.pk:
         return "Nobody may approve or reject their own call."
     if not (user.is_active and user.has_perm(call.permission)):
         return f"Deciding this call needs the permission {call.permission}."
-    return ""
+    if not reviews.rows_of(call):
+        return ""
+
+    def sees_it(request: Any) -> bool:
+        return any(unhidden([call], Viewer(request)))
+
+    try:
+        if sees_it(request) if request else _in_site(call, user, sees_it):
+            return ""
+    except (PermissionDenied, Http404) as refusal:
+        return str(refusal)
+    return "This call concerns rows that the site hides from you, so you may not decide it."
 
 
-def approve(call_id: str, user: Any, version: int | None = None) -> StoredCall:
+def approve(
+    call_id: str, user: Any, version: int | None = None, *, request: Any = None
+) -> StoredCall:
     """`version` is that of the call as the user saw it. Raises CannotDecide."""
-    call = _decidable(call_id, user, version)
+    call = _decidable(call_id, user, version, request)
     approver = _name_of(user)
     seal = _signer().sign(_terms(call, approver))
     if not lifecycle.move(call, Status.QUEUED, approver=approver, seal=seal, message=""):
@@ -50,9 +131,11 @@ def approve(call_id: str, user: Any, version: int | None = None) -> StoredCall:
     return call
 
 
-def reject(call_id: str, user: Any, reason: str = "", version: int | None = None) -> StoredCall:
+def reject(
+    call_id: str, user: Any, reason: str = "", version: int | None = None, *, request: Any = None
+) -> StoredCall:
     """Raises CannotDecide."""
-    call = _decidable(call_id, user, version)
+    call = _decidable(call_id, user, version, request)
     if len(reason := reason.strip()) > MAX_REASON_LENGTH:
         raise CannotDecide(f"A reason may have at most {MAX_REASON_LENGTH:,} characters.")
     approver = _name_of(user)
@@ -78,7 +161,7 @@ def announce(call: StoredCall) -> None:
     transaction.on_commit(send, router.db_for_write(StoredCall))
 
 
-def _decidable(call_id: str, user: Any, version: int | None) -> StoredCall:
+def _decidable(call_id: str, user: Any, version: int | None, request: Any) -> StoredCall:
     if in_handler.get():
         raise CannotDecide("No tool may approve or reject a call. A person has to.")
     if (call := recovery.find(call_id)) is None:
@@ -87,11 +170,32 @@ def _decidable(call_id: str, user: Any, version: int | None) -> StoredCall:
         decided = f", and was decided by {call.approver}" if call.approver else ""
         status = call.get_status_display().lower()
         raise CannotDecide(f"This call is not awaiting approval. It is {status}{decided}.")
-    if reason := obstacle(call, user):
+    if reason := obstacle(call, user, request):
         raise CannotDecide(reason)
     if version not in (None, call.version):
         raise CannotDecide("This call has changed since it was shown. Look at it again.")
     return call
+
+
+def _in_site(call: StoredCall, user: Any, work: Callable[[Any], bool]) -> bool:
+    """As this user, at the address that was called, which may be what picks the tenant."""
+    request, called = make_request(user), json.loads(call.caller or "{}").get("environ", {})
+    request.META["HTTP_HOST"] = called.get("HTTP_HOST", request.META["HTTP_HOST"])
+    request.path_info = request.path = called.get("PATH_INFO", "/").encode("latin-1").decode()
+    (own := SiteRequest(request)).sign_in(user, None)
+    return SitePass(own, lambda site_pass: work(site_pass.request)).run()
+
+
+def _as_row(message: JSON) -> RowChange:
+    return RowChange(
+        database="",
+        model="",
+        pk="",
+        name="",
+        keywords="",
+        action="",
+        fields=[{"name": name, "new": value} for name, value in message.items()],
+    )
 
 
 def _name_of(user: Any) -> str:

@@ -4,15 +4,18 @@ import json
 import shutil
 import unicodedata
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from django.core.management.base import CommandError
+from django.db.models import QuerySet
 
-from mcp_tools.changes.data import as_lines
+from mcp_tools.changes.data import RowChange, as_lines
 from mcp_tools.management.actions.base import Actions, find_user, format_time
 from mcp_tools.management.following import text_of
 from mcp_tools.models import StoredCall
 from mcp_tools.models.base import primary
+from mcp_tools.models.changes import Action
 from mcp_tools.models.stored import OPEN, Status
 from mcp_tools.protocol import JSON
 from mcp_tools.server.stored_calls import describe
@@ -49,10 +52,10 @@ class StoredCallActions(Actions):
             recovery.sweep()
             calls = primary(StoredCall).filter(status__in=OPEN).order_by("created_at")
         if options["json"]:
-            self.stdout.write(json.dumps([_as_json(call) for call in calls], indent=2))
+            self.stdout.write(json.dumps(list(map(_as_json, _reviews(calls))), indent=2))
             return
         nothing = "No call is waiting or running." if running else "No call awaits approval."
-        self.stdout.write("\n\n".join(map(self._as_text, calls)) or nothing)
+        self.stdout.write("\n\n".join(map(self._as_text, _reviews(calls))) or nothing)
 
     def handle_approve(self, id: str, user: str, if_version: int | None, **options: Any) -> None:
         """Approve someone else's call. With no task backend, it runs in this command."""
@@ -95,7 +98,8 @@ class StoredCallActions(Actions):
         else:
             raise CommandError(f"The call did not finish:\n{self._quoted([call.message])}")
 
-    def _as_text(self, call: StoredCall) -> str:
+    def _as_text(self, review: approvals.Review) -> str:
+        call = review.call
         lines = [
             f"{call.pk}  {call.label}  {call.get_status_display()} (version {call.version})",
             f"  Asked at {format_time(call.created_at)}",
@@ -116,9 +120,20 @@ class StoredCallActions(Actions):
         lines += ["  Arguments:", self._quoted(visible_json(inputs["arguments"]).split("\n"))]
         if inputs["answers"]:
             lines += ["  Answers:", self._quoted(visible_json(inputs["answers"]).split("\n"))]
-        if call.rehearsal:
-            changes = as_lines(json.loads(call.rehearsal)) or ["Nothing."]
-            lines += ["  It would change:", self._quoted(changes)]
+        if review.rehearsal:
+            changes = as_lines({**review.rehearsal.changes, "rows": review.mask(review.rows)})
+            lines += ["  It would change:", self._quoted(changes or ["Nothing."])]
+        elif review.rows:
+            aimed = [
+                line.removeprefix(f"{Action.UPDATED.label} ")
+                for line in _lines(review, review.rows)
+            ]
+            lines += ["  It is aimed at:", self._quoted(aimed)]
+        for message in review.mail:
+            lines += ["  It would send:", self._quoted(visible_json(message).split("\n"))]
+        if review.edits:
+            stale = "  STALE. If approved, it waits again. Since it was asked (then → now):"
+            lines += [stale, self._quoted(_lines(review, review.edits))]
         return "\n".join(lines)
 
     def _quoted(self, lines: list[str]) -> str:
@@ -129,7 +144,18 @@ class StoredCallActions(Actions):
         return "\n".join(MARGIN + part for part in parts)
 
 
-def _as_json(call: StoredCall) -> JSON:
+def _reviews(calls: QuerySet[StoredCall]) -> Iterator[approvals.Review]:
+    remaining = calls.iterator(approvals.BATCH_SIZE)
+    while batch := list(islice(remaining, approvals.BATCH_SIZE)):
+        yield from approvals.Review.of(*batch)
+
+
+def _lines(review: approvals.Review, rows: list[RowChange]) -> list[str]:
+    return as_lines({"rows": review.mask(rows), "unlisted": [], "complete": True})
+
+
+def _as_json(review: approvals.Review) -> JSON:
+    call, rehearsal, rows = review.call, review.rehearsal, review.mask(review.rows)
     return {
         "id": call.pk,
         "tool": call.label,
@@ -139,7 +165,9 @@ def _as_json(call: StoredCall) -> JSON:
         "client": call.client,
         "token_name": call.token_name,
         **call.inputs,
-        "rehearsal": json.loads(call.rehearsal or "null"),
+        "rehearsal": rehearsal and {**rehearsal.changes, "rows": rows, "mail": review.mail},
+        "aimed_at": [] if rehearsal else rows,
+        "edited_since": review.mask(review.edits),
         "permission": call.permission,
         "approver": call.approver,
         "progress": heartbeats.progress_of(call),
