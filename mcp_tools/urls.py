@@ -4,7 +4,7 @@ from django.urls import URLPattern
 
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
-from mcp_tools.files.links import download_pattern
+from mcp_tools.http.downloads import download_pattern
 from mcp_tools.http.views import AsyncEndpoint, endpoint_pattern
 
 __all__ = ["endpoint", "urlpatterns"]

@@ -14,6 +14,7 @@ from django.utils.html import format_html
 from django.utils.text import Truncator, normalize_newlines
 from django.utils.translation import gettext_lazy as _
 
+from mcp_tools import tenants
 from mcp_tools.admin.changes import present_changes
 from mcp_tools.admin.formatting import badge, time_column
 from mcp_tools.admin.stored_pages import VIEW_CALLS, StoredCallPages
@@ -204,6 +205,8 @@ def show_count(site: admin.AdminSite) -> None:
 
 
 def _count_for(request: Any) -> int:
+    if tenants.refusal():  # This schema may have no tables of ours.
+        return 0
     if not hasattr(request, "_mcp_approvals"):  # An index builds its menu twice.
         others = approvals.pending().exclude(user_id=request.user.pk)
         offered = _unhidden(others, request)

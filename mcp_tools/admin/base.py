@@ -1,5 +1,6 @@
 """What every ModelAdmin of this app shares."""
 
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import django
@@ -11,6 +12,7 @@ from django.template.response import TemplateResponse
 from django.urls import NoReverseMatch, URLPattern, path, reverse
 from django.utils.translation import gettext_lazy as _
 
+from mcp_tools import tenants
 from mcp_tools.changes.visibility import Viewer
 from mcp_tools.models.search import MAX_TERMS, contains, search_terms
 from mcp_tools.models.sqlite import writing
@@ -39,6 +41,13 @@ class BaseAdmin(ModelAdmin):
 
     class Media:
         css = {"all": ["mcp_tools/admin.css"]}
+
+    @property
+    def urls(self) -> list[URLPattern]:
+        patterns = self.get_urls()
+        for pattern in filter(attrgetter("callback"), patterns):
+            pattern.callback = tenants.guarded(pattern.callback)
+        return patterns
 
     def render(
         self, request: HttpRequest, template: str, *parents: tuple[Any, str], **context: Any

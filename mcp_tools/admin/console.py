@@ -15,6 +15,7 @@ from django.http import HttpRequest, QueryDict
 from django.utils.crypto import salted_hmac
 from django.utils.translation import gettext_lazy as _
 
+from mcp_tools import tenants
 from mcp_tools.admin import console_runs
 from mcp_tools.admin.changes import present_changes
 from mcp_tools.admin.console_results import shown_result, shown_steps
@@ -145,7 +146,8 @@ class Console:
 
     def _call_once(self, form: str, params: JSON) -> JSON:
         # The Back button brings an old form back. With other arguments, it is another run.
-        run = f"{self._request.user.pk} {self._entry.label} {self._is_rehearsal}"
+        user = f"{tenants.current()} {self._request.user.pk}"
+        run = f"{user} {self._entry.label} {self._is_rehearsal}"
         sent = f"{run} {form} {params['arguments']}"
         key = salted_hmac(SALT, sent, algorithm="sha256").hexdigest()
         shown = console_runs.once(key, partial(self._call, params))

@@ -27,8 +27,10 @@ from django.http import Http404
 from django.urls import get_resolver
 from django.utils.translation import gettext as _
 
+from mcp_tools import tenants
 from mcp_tools.changes.data import Changes, RowChange, find_model, for_display, summary
 from mcp_tools.database import watcher
+from mcp_tools.models import ToolCall
 from mcp_tools.models.changes import Action, Change
 from mcp_tools.models.search import among, search_form
 from mcp_tools.secrets.policy import is_secret_field, secret_fields
@@ -97,7 +99,9 @@ class Viewer:
 
     def narrow(self, changes: QuerySet[Change], name: str) -> QuerySet[Change]:
         """Of those that a search matched, the ones that it would match by what this person sees."""
-        test, keys = Q(pk__in=[]), []
+        test, keys = Q(pk__in=[]), list[int]()
+        if tenants.shares_tables():
+            changes = changes.filter(call__in=ToolCall.objects.all())
         for label, database in changes.order_by().values_list("model", "database").distinct():
             if label == LOG_ENTRY:  # Its name is that of its object, which is searched itself.
                 continue

@@ -1,24 +1,22 @@
-"""The link to a stored file, and the view behind it. Whoever has the link may download."""
+"""The link to a stored file. http/downloads.py has the view behind it."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
-from asgiref.sync import sync_to_async
 from django.conf import settings
-from django.core import signing
-from django.core.handlers.asgi import ASGIRequest
-from django.http import FileResponse, HttpRequest, HttpResponseBase, HttpResponseNotFound
-from django.urls import NoReverseMatch, Resolver404, URLPattern, get_resolver, path, reverse
+from django.http import HttpRequest
+from django.urls import NoReverseMatch, Resolver404, get_resolver, reverse
 from django.utils.encoding import escape_uri_path
-from django.views.decorators.cache import never_cache
-from django.views.decorators.http import require_safe
 
-from mcp_tools.files.storage import Ticket, open_file
+from mcp_tools.files.storage import Ticket
 
 URL_NAME = "mcp_tools_file"
 SEGMENT = "files"
+
+# The view provides this, and no link is made unless the site routes that view.
+make_grant: Callable[[Any, Any], str]
 
 _source: ContextVar[tuple[Any, Any]] = ContextVar("source")
 
@@ -33,32 +31,9 @@ def returned_by(declaration: Any, caller: Any) -> Iterator[None]:
         _source.reset(token)
 
 
-def download_pattern(endpoint_route: str) -> URLPattern:
-    route = f"{endpoint_route}/{SEGMENT}/<str:token>".lstrip("/")
-    return path(route, download, name=URL_NAME)
-
-
-@never_cache
-@require_safe
-def download(request: HttpRequest, token: str, **kwargs: Any) -> HttpResponseBase:
-    try:
-        ticket = Ticket.from_token(token)
-    except signing.BadSignature:
-        return _not_found()
-    if (file := open_file(ticket)) is None:
-        return _not_found()
-    response = FileResponse(
-        file, as_attachment=True, filename=ticket.name, content_type=ticket.media_type
-    )
-    # What a tool returns may be a user's upload, and must not run as a page of this site.
-    response["Content-Security-Policy"] = "sandbox; default-src 'none'"
-    response["X-Content-Type-Options"] = "nosniff"
-    if isinstance(request, ASGIRequest):  # Where Django would read a sync iterator into memory.
-        response.streaming_content = _in_threads(file.chunks())
-    return response
-
-
-download.login_required = False  # type: ignore[attr-defined]  # For LoginRequiredMiddleware.
+def grant() -> str:
+    """What the view needs, to check the running call's access again."""
+    return make_grant(*_source.get())  # noqa: F821
 
 
 def link_to(ticket: Ticket, request: HttpRequest) -> str | None:
@@ -68,7 +43,7 @@ def link_to(ticket: Ticket, request: HttpRequest) -> str | None:
         return None
     resolver, tail = get_resolver(urlconf), f"/{SEGMENT}/{ticket.token}"
     with suppress(Resolver404):
-        if resolver.resolve(request.path_info.rstrip("/") + tail).func is download:
+        if resolver.resolve(request.path_info.rstrip("/") + tail).url_name == URL_NAME:
             return request.build_absolute_uri(escape_uri_path(request.path.rstrip("/")) + tail)
     for name in _names(resolver):
         with suppress(NoReverseMatch):
@@ -83,13 +58,3 @@ def _names(resolver: Any, prefix: str = "") -> Iterator[str]:
     yield prefix + URL_NAME
     for namespace, (_, inner) in resolver.namespace_dict.items():
         yield from _names(inner, f"{prefix}{namespace}:")
-
-
-def _not_found() -> HttpResponseBase:
-    message = "This link has expired, or is not complete. Ask for the file again."
-    return HttpResponseNotFound(message, content_type="text/plain")
-
-
-async def _in_threads(chunks: Iterator[bytes]) -> AsyncIterator[bytes]:
-    while chunk := await sync_to_async(lambda: next(chunks, b""))():
-        yield chunk

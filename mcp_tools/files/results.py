@@ -18,8 +18,9 @@ from django.http import HttpRequest, HttpResponseBase
 from mcp_tools.conf import get_settings
 from mcp_tools.exceptions import ToolError
 from mcp_tools.files import storage
-from mcp_tools.files.links import link_to
+from mcp_tools.files.links import grant, link_to
 from mcp_tools.protocol import JSON
+from mcp_tools.secrets.results import refuse_secrets_in
 
 MAX_SIZE = 2**30  # A response may stream for ever, and must not fill the disk.
 
@@ -59,6 +60,7 @@ class ReturnedFile:
             size = spool.tell()
             spool.seek(0)
             if size > limit:
+                refuse_secrets_in(spool, self.name)
                 return self._link(File(spool), size)
             content = spool.read()
         if self.media_type in _IMAGES:
@@ -87,7 +89,7 @@ class ReturnedFile:
                 f"The file has {size:,} bytes, which is too many to embed, and the site routes no "
                 "MCP endpoint to download it from. Narrow the request."
             )
-        storage.save(ticket, content)
+        storage.save(ticket, content, grant())
         return {
             "type": "resource_link",
             "uri": url,

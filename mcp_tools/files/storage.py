@@ -9,15 +9,18 @@ from typing import Any, Self
 
 from django.core import signing
 from django.core.files import File
+from django.core.files.base import ContentFile
 from django.core.files.storage import Storage, storages
 from django.utils.crypto import salted_hmac
 
+from mcp_tools import tenants
 from mcp_tools.conf import get_settings
 
 FOLDER = "mcp_tools_files"
 SALT = "mcp_tools.files"
+GRANT = "-grant"  # Ends the name of the file beside it that says whose it is.
 
-_STORED_NAME = re.compile(r"([0-9]+)-[0-9a-f]{40}")
+_STORED_NAME = re.compile(rf"([0-9]+)-[0-9a-f]{{40}}({GRANT})?")
 
 
 @dataclass(frozen=True)
@@ -28,11 +31,12 @@ class Ticket:
     expires_at: int
     name: str
     media_type: str
+    tenant: str = ""
 
     @classmethod
     def issue(cls, name: str, media_type: str) -> Self:
         expires_at = round(time.time() + get_settings().FILE_LINK_LIFETIME)
-        return cls(secrets.token_urlsafe(12), expires_at, name, media_type)
+        return cls(secrets.token_urlsafe(12), expires_at, name, media_type, tenants.current())
 
     @classmethod
     def from_token(cls, token: str) -> Self:
@@ -55,15 +59,24 @@ class Ticket:
         return f"{FOLDER}/{self.expires_at}-{secret}"
 
 
-def save(ticket: Ticket, content: "File[bytes]") -> None:
+def save(ticket: Ticket, content: "File[bytes]", grant: str) -> None:
+    _storage().save(ticket.path + GRANT, ContentFile(grant.encode()))
     _storage().save(ticket.path, content)
 
 
-def open_file(ticket: Ticket) -> "File[Any] | None":
+def read_grant(ticket: Ticket) -> str:
+    """Empty if it has expired or is gone."""
+    if (file := open_file(ticket, GRANT)) is None:
+        return ""
+    with file:
+        return bytes(file.read()).decode(errors="replace")
+
+
+def open_file(ticket: Ticket, suffix: str = "") -> "File[Any] | None":
     """The file, unless it has expired or is gone."""
-    if time.time() > ticket.expires_at or not _storage().exists(ticket.path):
+    if time.time() > ticket.expires_at or not _storage().exists(ticket.path + suffix):
         return None
-    return _storage().open(ticket.path)
+    return _storage().open(ticket.path + suffix)
 
 
 def delete_expired() -> int:
@@ -75,7 +88,7 @@ def delete_expired() -> int:
     expired = [name for name in names if (m := _STORED_NAME.fullmatch(name)) and int(m[1]) < now]
     for name in expired:
         storage.delete(f"{FOLDER}/{name}")
-    return len(expired)
+    return sum(not name.endswith(GRANT) for name in expired)
 
 
 def _storage() -> Storage:

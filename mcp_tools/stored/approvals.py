@@ -15,6 +15,7 @@ from django.http import Http404
 from django.urls import get_resolver
 from django.utils import timezone
 
+from mcp_tools import tenants
 from mcp_tools.calls import catalog
 from mcp_tools.calls.disclosure import Disclosure
 from mcp_tools.calls.handlers import in_handler
@@ -205,6 +206,7 @@ def _name_of(user: Any) -> str:
 def _terms(call: StoredCall, approver: str) -> str:
     what = [call.registry, call.tool, call.arguments, call.review, call.rehearsal]
     what += [call.expected] if call.expected else []
+    what += [tenants.current()] if call.tenant else []
     return digest(json.dumps([call.pk, *what, call.caller, call.permission, approver]))
 
 

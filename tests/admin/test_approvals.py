@@ -176,16 +176,14 @@ def test_an_agents_text_is_shown_whole_and_hides_nothing(browser, registry, mcp)
         assert r"&lt;i&gt;\u202e" in shown and "\u202e" not in shown
 
 
-def test_an_approver_sees_a_rehearsals_values_and_a_viewer_only_their_models(
-    browser, become, registry, mcp
-):
+def test_a_rehearsals_values_are_for_those_who_may_view_their_model(browser, become, registry, mcp):
     @registry.tool(approval=True, rehearse=True)
     def shout() -> None:
         Note.objects.update(text="<b>MILK\u202e")
 
     Note.objects.create(text="Buy milk")
     address = url("approval_change", start(mcp, "shout"))
-    for codenames in (["approve_call"], ["view_storedcall", "view_note"]):
+    for codenames in (["approve_call", "view_note"], ["view_storedcall", "view_note"]):
         become(*codenames)
         page = browser.get(address).text
         assert "Buy milk" in page and r"&lt;b&gt;MILK\u202e" in page and "\u202e" not in page

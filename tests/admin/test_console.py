@@ -246,7 +246,7 @@ def test_a_run_shows_its_own_changes_and_values_only_to_who_may_view_them(browse
     assert "Alpha" in changes_shown("Alpha")
     assert "Bravo" in (shown := changes_shown("Bravo")) and "Alpha" not in shown
     become("view_toolsetting", "try_tool")
-    assert "may not view" in (shown := changes_shown("Charlie")) and "Charlie" not in shown
+    assert "Hidden from you" in (shown := changes_shown("Charlie")) and "Charlie" not in shown
 
 
 def test_rehearse_shows_what_would_change_and_changes_nothing(browser, declare):

@@ -4,21 +4,29 @@ import base64
 import gzip
 import io
 import time
+import uuid
+from datetime import timedelta
 from urllib.parse import urlsplit
 
 import pytest
 from asgiref.sync import async_to_sync
+from django.contrib.auth.models import Permission
 from django.core.files import File
 from django.core.files.base import ContentFile
 from django.core.management import call_command
 from django.http import FileResponse, HttpResponse, HttpResponseRedirect, StreamingHttpResponse
 from django.urls import include, path
+from django.utils import timezone
 from mcp_types import CallToolResult
+from oauth2_provider.models import Application, RefreshToken
 from pydantic import BaseModel
 
+from mcp_tools.models import AccessToken, ToolSetting
+from mcp_tools.testing import MCPClient
 from mcp_tools.urls import endpoint
-from tests.site.desk.models import Ticket
-from tests.support.http import OLDEST, text_of
+from tests.oauth.conftest import AUTHENTICATORS, issue
+from tests.site.desk.models import Member, Ticket
+from tests.support.http import OLDEST, InProcess, text_of
 from tests.test_checks import urls
 
 PAGE = b"<script>alert(1)</script>" * 10
@@ -32,7 +40,9 @@ def media(settings, configure, tmp_path):
     }
     settings.STORAGES = {**settings.STORAGES, "exports": on_disk}
     configure(MAX_EMBEDDED_FILE_SIZE=100, FILE_STORAGE="exports")
-    return lambda: [each for each in tmp_path.rglob("*") if each.is_file()]
+    return lambda: [
+        each for each in tmp_path.rglob("*") if each.is_file() and "grant" not in each.name
+    ]
 
 
 def page():
@@ -150,6 +160,64 @@ def test_a_large_file_is_an_attachment_behind_a_link(declare, http, client, sett
     assert client.get(link.uri.replace("/files/", "/files/A")).status_code == 404
     (stored,) = media()
     assert not stored.suffix
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        lambda: AccessToken.objects.get().revoke(),
+        lambda: AccessToken.objects.update(expires_at=timezone.now()),
+        lambda: AccessToken.objects.all().delete(),
+        lambda: Member.objects.update(is_active=False),
+        lambda: Member.objects.all().delete(),
+        lambda: Member.objects.get().user_permissions.clear(),
+        lambda: ToolSetting.objects.create(name="page", enabled=False),
+        lambda: AccessToken.objects.update(tools=["other"]),
+    ],
+)
+def test_a_link_ends_with_its_callers_access(declare, http, client, clerk, end):
+    declare(page, permission="desk.view_note")
+    clerk.user_permissions.add(Permission.objects.get(codename="view_note"))
+    link = http.call("page")["content"][0]["uri"]
+    assert client.get(link).getvalue() == PAGE
+    end()
+    assert client.get(link).status_code == 404
+
+
+def test_a_prompts_link_ends_with_its_permission(registry, client, db):
+    registry.prompt(page, permission="desk.view_note")
+    user = Member.objects.make("ann", "view_note")
+    link = MCPClient(user, registry=registry).get_prompt("page").messages[0].content.uri
+    assert client.get(link).getvalue() == PAGE
+    user.user_permissions.clear()
+    assert client.get(link).status_code == 404
+
+
+def test_a_link_outlives_a_refresh_but_not_its_client(declare, configure, client, clerk):
+    configure(**AUTHENTICATORS)
+    declare(page)
+    app = Application.objects.create(name="Agent")
+    token = issue(clerk, application=app, token="first")
+    granted = {"user": clerk, "application": app, "token_family": uuid.uuid4()}
+    refresh = RefreshToken.objects.create(token="a", access_token=token, **granted)
+    link = InProcess(token="first").call("page")["content"][0]["uri"]
+    type(token).objects.update(expires=timezone.now() - timedelta(seconds=1))
+    assert client.get(link).status_code == 404
+    refresh.revoke()
+    successor = issue(clerk, application=app, source_refresh_token=refresh)
+    RefreshToken.objects.create(token="b", access_token=successor, **granted)
+    assert client.get(link).getvalue() == PAGE
+    call_command("mcp", "revoke", clerk.email, "--all", stdout=io.StringIO())
+    assert client.get(link).status_code == 404
+
+
+def test_neither_a_link_nor_the_storage_says_whose_it_is(declare, http, clerk, tmp_path):
+    declare(page)
+    token = http.call("page")["content"][0]["uri"].rpartition("/")[2].partition(":")[0]
+    texts = [each.read_bytes() for each in tmp_path.rglob("*") if each.is_file()]
+    assert len(texts) == 2
+    for text in (*texts, base64.urlsafe_b64decode(token + "==")):
+        assert str(clerk.pk).encode() not in text and b"testserver" not in text
 
 
 def test_under_asgi_it_is_streamed(returning, async_client):

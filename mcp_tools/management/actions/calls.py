@@ -90,7 +90,7 @@ def _changes_to(reference: str) -> QuerySet[Change]:
     label, _, pk = (part.strip() for part in reference.partition(":"))
     if not pk:
         raise CommandError("--object takes a model and a primary key, such as shop.Product:7.")
-    if not (find_model(label) or Change.objects.filter(model__iexact=label).exists()):
+    if not (find_model(label) or ToolCall.objects.filter(changes__model__iexact=label).exists()):
         raise CommandError(f"There is no model named {label!r}. Give it as app.Model.")
     return Change.objects.filter(finding.changes_to(label, pk))
 

@@ -2,6 +2,7 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandParser
 
+from mcp_tools import tenants
 from mcp_tools.management.actions.calls import CallActions
 from mcp_tools.management.actions.cleanup import CleanupActions
 from mcp_tools.management.actions.config import ConfigActions
@@ -34,5 +35,6 @@ class Command(BaseCommand):
     def handle(self, *args: Any, action: str, **options: Any) -> None:
         name = f"handle_{action}"
         group = next(group for group in GROUPS if hasattr(group, name))
-        getattr(group(self), name)(**options)
-        queue.drain()
+        with tenants.for_command():
+            getattr(group(self), name)(**options)
+            queue.drain()
