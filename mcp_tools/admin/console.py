@@ -114,7 +114,8 @@ class Console:
 
     def _changes(self, shown: JSON) -> JSON | None:
         if self._is_rehearsal:
-            return shown.pop("rehearsed", None)
+            rehearsed: JSON | None = shown.pop("rehearsed", None)
+            return rehearsed
         if "call_id" not in shown or not self._entry.records_changes:
             return None
         # The call's id has no index, but the tool's newest calls do.

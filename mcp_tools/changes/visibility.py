@@ -9,7 +9,7 @@ Rows are asked about together, so the number of queries does not grow with their
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -127,7 +127,7 @@ class Viewer:
         return [key for row in keys if row.is_visible and row.answers_to(name) for key in keys[row]]
 
     def _sees_every(self, model: Any, database: str) -> bool:
-        """Row of this model, and all that a row's name can be made of."""
+        """Whether they see every row of this model, and all that a name can be made of."""
         if not (pages := [page for page in self._pages_of(model) if page.covers(model)]):
             return self._has_permission(model)
         return any(_asking(page.shows_everything, model, database) for page in pages)
@@ -142,7 +142,10 @@ class Viewer:
             pages, refused = self._pages_of(model), set()
             for page in pages:
                 for row, sight in (_asking(page.look, group, database) or {}).items():
-                    row.sights.append(sight) if sight else refused.add(row)
+                    if sight:
+                        row.sights.append(sight)
+                    else:
+                        refused.add(row)
             has_admin = any(page.covers(model) for page in pages)
             is_open = self.is_superuser if has_admin else self._has_permission(model)
             for row in group:
@@ -320,7 +323,8 @@ class _Page:
         for row in rows if self._has_every_row else ():
             if row not in found and self.covers(row.model):
                 seen[row] = _Sight(self, row.stand_in, row.stand_in, False)
-        for row, sight in (self._under_parents(seen) if self._owner else seen).items():
+        shown: Mapping[_Row, _Sight | None] = self._under_parents(seen) if self._owner else seen
+        for row, sight in shown.items():
             if sight and self._permits(sight):
                 sights[row] = sight
             elif sight is None or sight.is_real:
@@ -445,11 +449,11 @@ def _seen(changes: list[RowChange], rows: list[_Row], window: slice) -> Seen:
 
 def _name(instance: Any, fields: list[Any]) -> str:
     """What __str__() makes of these fields alone, with no query. Or else the first short text."""
-    model, loaded = type(instance), vars(instance)
+    model, loaded = instance._meta.model, vars(instance)
     own = [f for f in model._meta.concrete_fields if f in fields or f.primary_key]
     values = {each.attname: loaded[each.attname] for each in own if each.attname in loaded}
     if model.__str__ is not Model.__str__:
-        with suppress(Exception), watcher.only(_refuse):
+        with suppress(Exception), watcher.listening(_refuse):
             return str(model.from_db(instance._state.db, list(values), list(values.values())))
     texts = (values.get(f.attname) for f in own if isinstance(f, CharField) and f in fields)
     return str(next(filter(None, texts), ""))

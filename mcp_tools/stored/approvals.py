@@ -16,7 +16,7 @@ from django.urls import get_resolver
 from django.utils import timezone
 
 from mcp_tools import tenants
-from mcp_tools.calls import catalog
+from mcp_tools.calls.catalog import Catalog
 from mcp_tools.calls.disclosure import Disclosure
 from mcp_tools.calls.handlers import in_handler
 from mcp_tools.changes.comparing import edits_since
@@ -84,7 +84,7 @@ class Review:
         )
         if registry is None or (tool := registry.tools.get(call.tool)) is None:
             return Disclosure(arguments, {"format": "password"})  # Nothing says which are secret.
-        return Disclosure.of(catalog.current().entry(registry, tool), arguments)
+        return Disclosure.of(Catalog({}).entry(registry, tool), arguments)
 
 
 def pending() -> QuerySet[StoredCall]:

@@ -48,7 +48,8 @@ class CallActions(Actions):
         calls: QuerySet[ToolCall] = ToolCall.objects.order_by("-started_at", "-pk")
         if tool:
             calls = calls.filter(finding.of_tool(tool))
-        every, changes = calls, Change.objects.all()
+        every = calls
+        changes: QuerySet[Change] = Change.objects.all()
         if options["object"] is not None:
             changes = _changes_to(options["object"])
             calls = calls.filter(pk__in=changes.values("call"))
