@@ -1,7 +1,7 @@
 """<action>_<model>: tick some rows of the list, and run one of its actions."""
 
 import dis
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -12,20 +12,21 @@ from django.contrib.admin.actions import delete_selected
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME, ActionForm
 from django.contrib.admin.utils import model_format_dict
 from django.core.exceptions import PermissionDenied
-from django.http import HttpResponse
 from django.urls import Resolver404, get_script_prefix, resolve
 
+from mcp_tools.calls import effects
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.django_forms.markup import text_of
 from mcp_tools.declarations.django_forms.schemas import form_schema, key_schema
 from mcp_tools.declarations.django_forms.submissions import Submission, errors_of
+from mcp_tools.declarations.handlers import Bound, Target
 from mcp_tools.declarations.hints import Hint
 from mcp_tools.declarations.problems import refuse, unknown_argument
-from mcp_tools.declarations.results import data_result, text_result
+from mcp_tools.declarations.results import text_result
 from mcp_tools.exceptions import ToolError
-from mcp_tools.files.results import MAX_SIZE, ReturnedFile, chunks_of
-from mcp_tools.modeladmin.base import AdminTool, tidied
+from mcp_tools.files.results import ReturnedFile
+from mcp_tools.modeladmin.base import AdminTool, result_of, tidied
 from mcp_tools.modeladmin.deleting import deletion_result, doomed_on, remaining_of
 from mcp_tools.modeladmin.describing import (
     Fields,
@@ -36,9 +37,12 @@ from mcp_tools.modeladmin.describing import (
 )
 from mcp_tools.modeladmin.intermediate import NEEDS_BROWSER, Step, WatchedData, fill_form
 from mcp_tools.modeladmin.lists import ListTool
-from mcp_tools.modeladmin.pages import Page, open_page, post
+from mcp_tools.modeladmin.pages import PARTLY_DONE, Page, open_page, post
 from mcp_tools.modeladmin.permissions import Permissions
-from mcp_tools.modeladmin.secrets import refuse_secrets_in, secrets_in, secrets_out_of_reach
+from mcp_tools.modeladmin.secrets import (
+    secrets_out_of_reach,
+    without_masks,
+)
 from mcp_tools.protocol import JSON
 
 MAX_STEPS = 5
@@ -94,7 +98,7 @@ class ActionTool(AdminTool):
     def is_allowed(self, permissions: Permissions) -> bool:
         return permissions.has_action(self.admin, self._name)
 
-    def prepare(self, arguments: JSON, context: Context) -> Callable[[], JSON]:
+    def prepare(self, arguments: JSON, context: Context) -> Bound:
         own = {name: arguments[name] for name in arguments.keys() & self._own_arguments.keys()}
         rest = {name: value for name, value in arguments.items() if name not in own}
         own = tidied(own, {"type": "object", "properties": self._own_arguments})
@@ -104,7 +108,8 @@ class ActionTool(AdminTool):
         lister = ListTool(self.outline)
         query = lister.query_for(filters, context)
         selection = lister.open(query, context, partial(self._select, keys, rest))
-        return partial(self._run, selection, context)
+        run = partial(self._run, selection, context)
+        return Bound(run, arguments, lambda: [Target(self.model, keys)])
 
     @cached_property
     def _own_arguments(self) -> JSON:
@@ -139,7 +144,9 @@ class ActionTool(AdminTool):
         fields, submission = _extra_fields(blank.fields), Submission()
         later = arguments.keys() - fields.keys() if self._may_show_a_page else set()
         now = {name: value for name, value in arguments.items() if name not in later}
-        given = submission.tidy(now, fields, self._own_arguments)
+        given = submission.tidy(
+            without_masks(now, blank, fields, submission), fields, self._own_arguments
+        )
         submission.fill(blank, {**given, "action": self._name})
         submission.check()
         form = self.admin.action_form(submission.data, submission.files)
@@ -151,6 +158,8 @@ class ActionTool(AdminTool):
         return _Selection(list(map(str, keys)), page.request.GET.urlencode(), submission, unused)
 
     def _run(self, selection: _Selection, context: Context) -> JSON:
+        if self._may_show_a_page:  # Only running it tells whether it can be done with these.
+            effects.hold()
         step = Step(selection.submission, {"index": "0"})
         for _ in range(MAX_STEPS):
             data = selection.submission.data.copy()
@@ -189,33 +198,31 @@ class ActionTool(AdminTool):
         if not (page.redirect or _is_download(page.response) or page.response.status_code >= 400):
             list_fields = set(self.admin.action_form.base_fields)
             return fill_form(page, step, selection.unused, list_fields, context)
-        page.check()
-        if page.redirect and not _is_result_page(page):
+        if unused := [name for name, value in selection.unused.items() if value is not None]:
+            known = self.input_schema["properties"]
+            problems = [unknown_argument((name,), known) for name in unused]
+            raise refuse([*problems, "The action was tried, and its changes and mail were undone."])
+        has_saved = page.has_saved if self._deletes else bool(page.changed)
+        warnings = page.warnings(has_saved=has_saved)
+        if page.redirect and not _is_result_page(page) and (self._may_show_a_page or not has_saved):
             raise ToolError(f"{NEEDS_BROWSER} It goes on at {page.response['Location']}")
         if step.fields and not step.fields & page.request.POST.asked:  # It ignored its form.
             raise ToolError(NEEDS_BROWSER)
-        if unused := [name for name, value in selection.unused.items() if value is not None]:
-            problems = [
-                unknown_argument((name,), self.input_schema["properties"]) for name in unused
-            ]
-            raise refuse(
-                [*problems, "The action ran, and its changes to the database were undone."]
-            )
-        return self._result(selection, step, context, page)
+        return self._result(
+            selection, step, context, page, warnings if PARTLY_DONE in warnings else []
+        )
 
-    def _result(self, selection: _Selection, step: Step, context: Context, page: Page) -> JSON:
-        said, secrets = page.report(), secrets_in(self.stored_rows.filter(pk__in=selection.keys))
-        refuse_secrets_in("\n".join(said).encode(), secrets)
+    def _result(
+        self, selection: _Selection, step: Step, context: Context, page: Page, notes: list[str]
+    ) -> JSON:
+        said = page.report()
         if _is_download(response := page.response):
-            if secrets:
-                response = _buffered(response)
-                refuse_secrets_in(response.content, secrets)
-            notes = text_result("\n".join(said))["content"] if said else []
-            return {"content": [ReturnedFile(response, context.request).block(), *notes]}
+            blocks = text_result("\n".join(said))["content"] if said else []
+            return {"content": [ReturnedFile(response, context.request).block(), *blocks]}
         if step.doomed:
             remaining = remaining_of(self.stored_rows, selection.keys)
-            return deletion_result({"messages": said, **step.doomed}, remaining, [])
-        return data_result({"messages": said})
+            return deletion_result({"messages": said, **step.doomed}, remaining, notes)
+        return result_of({"messages": said}, notes)
 
 
 def _extra_fields(fields: Fields) -> Fields:
@@ -226,14 +233,6 @@ def _is_download(response: Any) -> bool:
     is_page = response.get("Content-Type", "").startswith("text/html")
     is_file = response.has_header("Content-Disposition") or not is_page
     return response.status_code == 200 and is_file
-
-
-def _buffered(response: Any) -> HttpResponse:
-    """A copy that can be read twice."""
-    names = filter(response.has_header, ("Content-Type", "Content-Disposition"))
-    return HttpResponse(
-        chunks_of(response, MAX_SIZE), headers={name: response[name] for name in names}
-    )
 
 
 def _is_result_page(page: Page) -> bool:

@@ -1,7 +1,7 @@
 """What the tools of a ModelAdmin have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
@@ -16,7 +16,7 @@ from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.django_forms.schemas import key_schema
 from mcp_tools.declarations.handlers import Bound, Contract, blame
 from mcp_tools.declarations.problems import refuse
-from mcp_tools.declarations.results import data_result, text_result
+from mcp_tools.declarations.results import data_result, with_notice
 from mcp_tools.declarations.schemas import published_input
 from mcp_tools.declarations.selection import selectable
 from mcp_tools.modeladmin.describing import Outline
@@ -55,8 +55,8 @@ class AdminTool(ABC):
     def is_allowed(self, permissions: Permissions) -> bool: ...
 
     @abstractmethod
-    def prepare(self, arguments: JSON, context: Context) -> Callable[[], JSON]:
-        """Check all that can be checked without writing, and return a function that runs it."""
+    def prepare(self, arguments: JSON, context: Context) -> Bound:
+        """Check all that can be checked without writing."""
 
     @property
     def model(self) -> Any:
@@ -83,16 +83,16 @@ class AdminTool(ABC):
         return True
 
     def bind(self, arguments: JSON, context: Context) -> Bound:
-        work = self.prepare(arguments, context)
+        bound = self.prepare(arguments, context)
 
-        def run() -> JSON:
+        def run() -> Any:
             # The call's own transaction may not cover this model's database.
             alias = router.db_for_write(self.model)
             is_covered = self.hints.get("readOnlyHint") or connections[alias].in_atomic_block
             with nullcontext() if is_covered else sqlite.atomic(alias, lambda: context.cancelled):
-                return work()
+                return bound.run()
 
-        return Bound(run, arguments)
+        return bound._replace(run=run)
 
     def tool_result(self, value: JSON) -> JSON:
         return value
@@ -146,7 +146,4 @@ def tidied(arguments: JSON, schema: JSON) -> JSON:
 
 def result_of(data: JSON, notes: list[str]) -> JSON:
     """A result with the data, followed by the admin's messages."""
-    result = data_result(data)
-    if notes:
-        result["content"] += text_result("\n".join(notes))["content"]
-    return result
+    return with_notice(data_result(data), "\n".join(notes)) if notes else data_result(data)

@@ -1,6 +1,6 @@
 """delete_<model>: read the confirmation page, and confirm it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from django.utils.text import capfirst
 
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.django_forms.markup import text_of
+from mcp_tools.declarations.handlers import Bound, Target
 from mcp_tools.declarations.hints import Hint
 from mcp_tools.exceptions import ToolError
 from mcp_tools.modeladmin.base import AdminTool, result_of
@@ -38,20 +39,22 @@ class DeleteTool(AdminTool):
     def is_allowed(self, permissions: Permissions) -> bool:
         return permissions.for_some_row(self.admin, "delete")
 
-    def prepare(self, arguments: JSON, context: Context) -> Callable[[], JSON]:
+    def prepare(self, arguments: JSON, context: Context) -> Bound:
         key = self.id_in(arguments)
         doomed = open_page(context, get(self.url(key)), partial(doomed_on, "deleted_objects"))
-        return partial(self._delete, key, doomed, context)
+        run = partial(self._delete, key, doomed, context)
+        return Bound(run, arguments, lambda: [Target(self.model, [key])])
 
     def _delete(self, key: Any, doomed: JSON, context: Context) -> JSON:
         def read(page: Page) -> JSON:
-            page.check()
+            warnings = page.warnings(has_saved=page.has_saved)
             if "deleted_objects" in page.context:
                 doomed_on("deleted_objects", page)
             remaining = remaining_of(self.stored_rows, [key])
-            if remaining and not any(each.level == messages.SUCCESS for each in page.messages):
+            says_so = any(each.level == messages.SUCCESS for each in page.messages)
+            if remaining and not (page.has_saved or says_so):
                 raise page.refusal("The admin deleted nothing, so this needs a browser.")
-            return deletion_result(doomed, remaining, page.said(messages.WARNING))
+            return deletion_result(doomed, remaining, warnings)
 
         return open_page(context, post(self.url(key), QueryDict("post=yes")), read)
 

@@ -1,6 +1,6 @@
 """add_<model> and change_<model>: open the page, fill it in, and save it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -8,24 +8,27 @@ from typing import Any
 from django.contrib import messages
 from django.contrib.admin import ModelAdmin
 from django.core.exceptions import NON_FIELD_ERRORS, ObjectDoesNotExist, PermissionDenied
-from django.db import connections
 from django.http import Http404
 
+from mcp_tools.calls import effects
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.django_forms.markup import text_of
 from mcp_tools.declarations.django_forms.schemas import form_schema
 from mcp_tools.declarations.django_forms.submissions import errors_of
+from mcp_tools.declarations.handlers import Bound
 from mcp_tools.declarations.hints import Hint
 from mcp_tools.declarations.problems import refuse
 from mcp_tools.exceptions import ToolError
 from mcp_tools.modeladmin.base import AdminTool, result_of
+from mcp_tools.modeladmin.describing import Fields
 from mcp_tools.modeladmin.filling import FilledPage, row_schemas
 from mcp_tools.modeladmin.pages import Page, get, open_page, post
 from mcp_tools.modeladmin.permissions import Permissions
 from mcp_tools.modeladmin.records import ViewTool, form_on, inlines_on, names_on, nested_in, plain
-from mcp_tools.modeladmin.saving import Saves
+from mcp_tools.modeladmin.saving import Saving
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import described
+from mcp_tools.secrets.policy import is_secret_path
 
 # Where an admin overrides any of these, the fields that are required may differ by user.
 _PER_USER = (
@@ -36,13 +39,14 @@ _PER_USER = (
     "get_form",
     "get_readonly_fields",
 )
+_SAVED_OTHERS = "Warning: The admin saved other rows, and not this one."
 
 
 class _FormTool(AdminTool):
     def _inline_schemas(self, *, is_new: bool, parent: Any = None) -> JSON:
         schemas = {}
         for prefix, (inline, fields) in self.outline.inlines(is_new=is_new, parent=parent).items():
-            row = form_schema(fields, is_new=is_new)
+            row = _schema_of(fields, inline.model, is_new=is_new)
             if getattr(inline, "inlines", None):
                 row["properties"] |= self._inline_schemas(is_new=is_new, parent=inline)
             note = f"Its {text_of(inline.verbose_name_plural)}."
@@ -52,9 +56,10 @@ class _FormTool(AdminTool):
             schemas[prefix] = {"type": "array", "items": row, "description": note}
         return schemas
 
-    def _prepare(self, arguments: JSON, context: Context, key: Any = None) -> Callable[[], JSON]:
-        filled = open_page(context, get(self._url(key)), partial(self._fill, arguments))
-        return partial(self._save, filled, context, key)
+    def _prepare(self, arguments: JSON, context: Context, key: Any = None) -> Bound:
+        values = {name: value for name, value in arguments.items() if key is None or name != "id"}
+        filled = open_page(context, get(self._url(key)), partial(self._fill, values))
+        return Bound(partial(self._save, filled, context, key), arguments, filled.targets)
 
     def _url(self, key: Any) -> str:
         return self.url() if key is None else self.url(key)
@@ -69,33 +74,33 @@ class _FormTool(AdminTool):
         return filled
 
     def _save(self, filled: FilledPage, context: Context, key: Any) -> JSON:
-        saves = Saves(self.admin.model, filled.kept, filled.unoffered)
+        saving, name = Saving(self.model, filled.admin, filled.edits), self.opts.pk.name
+        _path, given = filled.sent[None]
+        # Given another primary key, Django saves a second row and leaves the first as it was.
+        may_copy = key is not None and name in given and str(given[name]) != str(key)
+        if may_copy:
+            effects.hold()
 
         def read(page: Page) -> list[str]:
             if problems := _errors_on(page, filled):
                 raise refuse(problems + page.said(messages.ERROR))
-            page.check()
-            if saves.key is None:
-                raise page.refusal("The admin saved nothing, so this needs a browser.")
-            if key is not None:
-                self._refuse_a_copy(key, saves.key, filled)
-            return page.said(messages.WARNING)
+            warnings = page.warnings(has_saved=page.has_saved)
+            if saving.key is None:
+                if not page.has_saved:
+                    raise page.refusal("The admin saved nothing, so this needs a browser.")
+                return [_SAVED_OTHERS, *(warnings or page.said())]
+            if may_copy and saving.key != key and self.stored_rows.filter(pk=key).exists():
+                problem = "The admin would save a copy under this key, and leave the row as it is."
+                raise refuse([f"{name}: {problem} Add a new one instead."])
+            return warnings
 
         target = post(self._url(key), filled.submission.data, filled.submission.files)
-        warnings = open_page(context, target, read, saves.watching)
-        try:
-            record = ViewTool(self.outline).read(saves.key, context)
-        except (PermissionDenied, Http404, ToolError):  # The user may not view what they saved.
-            record = {"id": plain(saves.key)}
-        return result_of(record, warnings + filled.notes)
-
-    def _refuse_a_copy(self, old_key: Any, new_key: Any, filled: FilledPage) -> None:
-        """Given another primary key, Django saves a second row and leaves the first as it was."""
-        name = self.opts.pk.name
-        _path, given = filled.sent[None]
-        if name in given and new_key != old_key and self.stored_rows.filter(pk=old_key).exists():
-            problem = "The admin would save a copy under this key, and leave the row as it is."
-            raise refuse([f"{name}: {problem} Add a new one instead."])
+        notes = open_page(context, target, read, saving.watching) + filled.notes
+        if (saved := key if saving.key is None else saving.key) is not None:
+            # The user may not view what they saved, or it may be too long for a result.
+            with suppress(PermissionDenied, Http404, ToolError):
+                return result_of(ViewTool(self.outline).read(saved, context), notes)
+        return result_of({"id": plain(saved)}, notes)
 
 
 class AddTool(_FormTool):
@@ -107,7 +112,7 @@ class AddTool(_FormTool):
         return f"Add one {self.opts.verbose_name}, through the admin's form."
 
     def describe_arguments(self) -> JSON:
-        schema = form_schema(self.outline.add_fields, is_new=True)
+        schema = _schema_of(self.outline.add_fields, self.model, is_new=True)
         properties, kind = schema["properties"], type(self.admin)
         prepopulated = self.admin.prepopulated_fields
         required = [name for name in schema.pop("required", ()) if name not in prepopulated]
@@ -122,7 +127,7 @@ class AddTool(_FormTool):
     def is_allowed(self, permissions: Permissions) -> bool:
         return bool(self.admin.has_add_permission(permissions.request))
 
-    def prepare(self, arguments: JSON, context: Context) -> Callable[[], JSON]:
+    def prepare(self, arguments: JSON, context: Context) -> Bound:
         return self._prepare(arguments, context)
 
 
@@ -140,33 +145,35 @@ class ChangeTool(_FormTool):
     def describe_arguments(self) -> JSON:
         fields = {name: each for name, each in self.outline.change_fields.items() if name != "id"}
         schema = self.id_schema
-        schema["properties"] |= form_schema(fields, is_new=False)["properties"]
+        schema["properties"] |= _schema_of(fields, self.model, is_new=False)["properties"]
         schema["properties"] |= self._inline_schemas(is_new=False)
         return schema
 
     def is_allowed(self, permissions: Permissions) -> bool:
         return permissions.for_some_row(self.admin, "change")
 
-    def prepare(self, arguments: JSON, context: Context) -> Callable[[], JSON]:
-        key = self.id_in({"id": arguments.get("id")})
-        self._lock(key)
-        values = {name: value for name, value in arguments.items() if name != "id"}
-        return self._prepare(values, context, key)
+    def prepare(self, arguments: JSON, context: Context) -> Bound:
+        return self._prepare(arguments, context, self.id_in({"id": arguments.get("id")}))
 
-    def _lock(self, key: Any) -> None:
-        """The form posts every field, and would undo a change made since it was read."""
-        rows = self.stored_rows.filter(pk=key).order_by()
-        connection = connections[rows.db]
-        if connection.in_atomic_block and connection.features.has_select_for_update:
-            list(rows.select_for_update().values_list("pk"))
+
+def _schema_of(fields: Fields, model: Any, *, is_new: bool) -> JSON:
+    """The format is what keeps an argument out of the log."""
+    schema = form_schema(fields, is_new=is_new)
+    for name, node in schema["properties"].items():
+        if is_secret_path(model, name):
+            node["format"] = "password"
+            node.pop("default", None)
+    return schema
 
 
 def _foreseen_errors(page: Page, filled: FilledPage) -> list[str]:
     """So that nobody is asked to confirm or approve what the forms will refuse."""
     admin_form, submission = form_on(page), filled.submission
-    blank = admin_form.form
+    blank, saving = admin_form.form, Saving(filled.admin.model, filled.admin, filled.edits)
     try:
-        form = type(blank)(submission.data, submission.files, instance=blank.instance)
+        form = saving.form_class(type(blank))(
+            submission.data, submission.files, instance=blank.instance
+        )
     except (KeyError, TypeError):  # The admin gives it more than that, so only saving can tell.
         return []
     if not _is_conclusive(form, admin_form):
@@ -175,7 +182,7 @@ def _foreseen_errors(page: Page, filled: FilledPage) -> list[str]:
     for inline in inlines_on(page).values():
         # The site's code may count on what the view does to the row first, such as in save_form().
         with suppress(AttributeError, KeyError, ObjectDoesNotExist, TypeError, ValueError):
-            problems += _foreseen_in(inline, form.instance, page, filled)
+            problems += _foreseen_in(inline, form.instance, page, filled, saving)
     return problems
 
 
@@ -190,13 +197,16 @@ def _errors_on(page: Page, filled: FilledPage) -> list[str]:
     return problems or [text_of(each) for each in page.context.get("errors", ())]
 
 
-def _foreseen_in(inline: Any, parent: Any, page: Page, filled: FilledPage) -> list[str]:
+def _foreseen_in(
+    inline: Any, parent: Any, page: Page, filled: FilledPage, saving: Saving
+) -> list[str]:
     prefix, submission = inline.formset.prefix, filled.submission
     if prefix not in filled.changed_inlines:
         return []
     keywords = inline.model_admin.get_formset_kwargs(page.request, parent, inline.opts, prefix)
     keywords |= {"data": submission.data, "files": submission.files}
-    formset = type(inline.formset)(**keywords)
+    formset = saving.form_class(type(inline.formset))(**keywords)
+    formset.full_clean()
     # The admin does not check the rows that the user may only view.
     forms = formset.forms if inline.has_change_permission else formset.extra_forms
     forms = [form for form in forms if not formset.data.get(form.add_prefix("DELETE"))]

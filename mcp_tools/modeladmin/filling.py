@@ -13,11 +13,12 @@ from django.utils.text import slugify
 
 from mcp_tools.declarations.django_forms.schemas import is_masked, key_schema, widget_of
 from mcp_tools.declarations.django_forms.submissions import Submission
+from mcp_tools.declarations.handlers import Target
 from mcp_tools.modeladmin.describing import editable
 from mcp_tools.modeladmin.pages import Page
 from mcp_tools.modeladmin.records import form_on, inlines_on, names_on, nested_in
-from mcp_tools.modeladmin.saving import Kept, Unoffered
-from mcp_tools.modeladmin.secrets import is_hash
+from mcp_tools.modeladmin.saving import Edit, split_members
+from mcp_tools.modeladmin.secrets import is_hash, without_masks
 from mcp_tools.protocol import JSON
 from mcp_tools.secrets.policy import is_secret_model
 
@@ -29,11 +30,9 @@ class FilledPage:
 
     def __init__(self, page: Page, arguments: JSON) -> None:
         admin_form = form_on(page)
-        self.submission = Submission(
-            partial(findable, admin_form.model_admin.admin_site, page.request)
-        )
-        self.kept: list[Kept] = []
-        self.unoffered: list[Unoffered] = []
+        self.admin = admin_form.model_admin  # django-polymorphic hands a row to its own type's.
+        self.submission = Submission(partial(findable, self.admin.admin_site, page.request))
+        self.edits: dict[str | None, Edit] = {}  # By the prefix of each existing row's form.
         self.notes: list[str] = []
         self.changed_inlines: set[str] = set()  # Their prefixes.
         # For each form's prefix: the path of its arguments, and those that were sent.
@@ -41,6 +40,10 @@ class FilledPage:
         self._fill(admin_form, arguments, "", {}, inlines_on(page))
         self.submission.check()
         self.submission.data["_save"] = "Save"
+
+    def targets(self) -> list[Target]:
+        edits = self.edits.items()
+        return [edit.target for prefix, edit in edits if edit.sent or edit.deletes or not prefix]
 
     def _fill(
         self, admin_form: Any, arguments: JSON, path: str, others: JSON, inlines: dict[str, Any]
@@ -63,6 +66,7 @@ class FilledPage:
         shown = names_on(admin_form)
         names = [name for name in shown if name not in admin_form.readonly_fields]
         fields = editable({name: form.fields[name] for name in names if name in form.fields})
+        arguments = without_masks(arguments, form, shown, submission, path)
         locked = [name for name in arguments if name in shown and name not in {*fields, *others}]
         submission.problems += [
             f"{path}{name}: This field is read-only for you." for name in locked
@@ -70,35 +74,25 @@ class FilledPage:
         arguments = {name: value for name, value in arguments.items() if name not in locked}
         arguments = submission.tidy(arguments, fields, others, path)
         given = {name: value for name, value in arguments.items() if name in fields}
-        submission.fill(form, self._offered_members(form, given, path) | given, path)
+        submission.fill(form, given, path)
         self.sent[form.prefix] = (path, given)
+        if form.instance._state.adding:
+            for bound in form:
+                if bound.name not in given:
+                    self._prepopulate(admin_form, bound)
+            return arguments
         is_saved = bool(given) or not path  # An inline's row is saved only if it changes.
         for bound in form:
-            if bound.name in given:
-                continue
-            if form.instance._state.adding:
-                self._prepopulate(admin_form, bound)
-            else:
+            offered, unoffered = split_members(bound)
+            if bound.name not in given:
                 self._keep(bound, is_saved)
+                if unoffered:
+                    submission.show(bound, offered)
+            elif unoffered:
+                note = f"It also keeps {len(unoffered)} that your form does not offer."
+                self.notes.append(f"{path}{bound.name}: {note}")
+        self.edits[form.prefix] = Edit(form, set(given), submission)
         return arguments
-
-    def _offered_members(self, form: Any, given: JSON, path: str) -> JSON:
-        """For each many-to-many with members that the form does not offer, the ones it does."""
-        if form.instance._state.adding:
-            return {}
-        shown = {}
-        for bound in form:
-            if not (unoffered := Unoffered.of(bound)):
-                continue
-            self.unoffered.append(unoffered)
-            members = [each for each in bound.initial if each.pk not in unoffered.keys]
-            shown[bound.name] = [str(key) for key in bound.field.prepare_value(members)]
-            if bound.name in given:
-                count = len(unoffered.keys)
-                self.notes.append(
-                    f"{path}{bound.name}: It also keeps {count} that your form does not offer."
-                )
-        return shown
 
     def _keep(self, bound: Any, is_saved: bool) -> None:
         field = bound.field
@@ -107,8 +101,6 @@ class FilledPage:
         shows_value = field.required or getattr(widget_of(field), "render_value", True)
         if is_masked(field) and (is_hash(bound.initial) or (is_saved and not shows_value)):
             self.submission.data[bound.html_name] = ""
-        if kept := Kept.of(bound, self.submission.value_for(bound)):
-            self.kept.append(kept)
 
     def _prepopulate(self, admin_form: Any, bound: Any) -> None:
         data = self.submission.data
@@ -149,7 +141,8 @@ class FilledPage:
         for key in existing.keys() - changed:
             self._fill_row(existing[key], {}, f"{where}(id {key}).")
         # The formset does not check its maximum. In a browser, a script does.
-        if count > len(existing) and count - deleted > formset.max_num:
+        has_maximum = inline.opts.max_num is not None or formset.max_num != formsets.DEFAULT_MAX_NUM
+        if has_maximum and count > len(existing) and count - deleted > formset.max_num:
             problems.append(f"{where}: At most {formset.max_num} rows are allowed.")
         # The page opens with its minimum of rows, which cannot be left blank.
         least = formset.min_num if inline.has_add_permission else 0
@@ -172,6 +165,7 @@ class FilledPage:
         elif not (inline.formset.can_delete and inline.has_delete_permission):
             self.submission.problems.append(f"{path}delete: You may not delete rows here.")
         self._tick_delete(admin_form)
+        self.edits[admin_form.form.prefix].deletes = True
         return True
 
     def _tick_delete(self, admin_form: Any) -> None:

@@ -24,6 +24,7 @@ from mcp_tools.declarations.schemas import describe_choices, published_input
 from mcp_tools.exceptions import ToolError
 from mcp_tools.modeladmin.describing import Fields, editable
 from mcp_tools.modeladmin.pages import Page
+from mcp_tools.modeladmin.secrets import without_masks
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import MissingCapability
 from mcp_tools.protocol.schemas import described
@@ -106,7 +107,7 @@ def fill_form(
     form.is_bound = False  # So that it shows its initial values.
     fields = editable({n: each for n, each in form.fields.items() if n not in _ADMINS_OWN})
     submission = Submission()
-    given = submission.tidy(arguments, fields)
+    given = submission.tidy(without_masks(arguments, form, fields, submission), fields)
     submission.check()
     arguments.clear()
     missing = {

@@ -11,6 +11,7 @@ from django.db.models import F, Q
 from django.http import QueryDict
 
 from mcp_tools.declarations.context import Context
+from mcp_tools.declarations.handlers import Bound
 from mcp_tools.declarations.hints import Hint
 from mcp_tools.declarations.problems import refuse
 from mcp_tools.declarations.scalars import Misfit
@@ -69,9 +70,10 @@ class ListTool(AdminTool):
     def is_allowed(self, permissions: Permissions) -> bool:
         return permissions.may_list(self.admin)
 
-    def prepare(self, arguments: JSON, context: Context) -> Callable[[], JSON]:
+    def prepare(self, arguments: JSON, context: Context) -> Bound:
         query = self.query_for(arguments, context)
-        return lambda: self.open(query, context, partial(self._result, arguments))
+        read = partial(self._result, arguments)
+        return Bound(partial(self.open, query, context, read), arguments)
 
     def rows_reached(self, context: Context, condition: Q) -> list[Any]:
         """Those of the caller's list that meet the condition, for another tool's relation."""
@@ -183,10 +185,8 @@ class ListTool(AdminTool):
 
 def _paths_in(order: Any) -> list[str]:
     """Those of the fields that a column is ordered by, which may be an expression."""
-    if isinstance(order, str | F):
-        return [getattr(order, "name", str(order))]
-    parts = order.flatten() if hasattr(order, "flatten") else ()
-    return [part.name for part in parts if isinstance(part, F)]
+    parts: Any = order.flatten() if hasattr(order, "flatten") else [order]
+    return [getattr(part, "name", part) for part in parts if isinstance(part, str | F)]
 
 
 def _by_name(filters: Iterable[Filter]) -> dict[str, Filter]:

@@ -1,6 +1,5 @@
 """Opening a page of the admin as the caller, and reading its template context."""
 
-import secrets
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
@@ -12,6 +11,7 @@ from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 from django.contrib.messages import ERROR, INFO, WARNING
 from django.contrib.messages.storage.base import BaseStorage
 from django.core.exceptions import SuspiciousOperation
+from django.db import connections
 from django.http import QueryDict
 from django.template.backends.django import Template
 from django.template.response import SimpleTemplateResponse
@@ -19,15 +19,21 @@ from django.urls import reverse
 from django.utils import translation
 from django.utils.datastructures import MultiValueDict
 
+from mcp_tools.changes.data import find_model
+from mcp_tools.changes.read_only import is_bookkeeping
+from mcp_tools.changes.recorder import Recorder
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.django_forms.markup import text_of
 from mcp_tools.exceptions import ToolError
 from mcp_tools.files.results import error_text
+from mcp_tools.models.changes import Action
 from mcp_tools.site.passes import SitePass, describe
-from mcp_tools.site.requests import SiteRequest, Target
+from mcp_tools.site.requests import Form, SiteRequest, Target
 
 T = TypeVar("T")
 Adjuster = Callable[[Any], Any]
+
+PARTLY_DONE = "Warning: Some changes were saved, but the admin also reported this:"
 
 _contexts: ContextVar[list[dict[str, Any]] | None] = ContextVar("contexts", default=None)
 _adjusters: ContextVar[dict[str, Adjuster] | None] = ContextVar("adjusters", default=None)
@@ -41,6 +47,7 @@ class Page:
     response: Any
     context: dict[str, Any]
     messages: list[Any]
+    changed: set[str]  # The labels of the models whose rows a post has changed.
 
     @cached_property
     def redirect(self) -> SplitResult | None:
@@ -59,10 +66,26 @@ class Page:
             for each in self.messages
         ]
 
+    @property
+    def has_saved(self) -> bool:
+        """An add, change or delete page writes to the admin's log even if it does nothing else."""
+        return bool(self.changed - {"admin.LogEntry"})
+
     def check(self) -> None:
         """Raises ToolError if the view reported an error."""
-        if self.said(ERROR) or self.response.status_code >= 400:
+        if self._has_error:
             raise self.refusal("The admin refused.")
+
+    def warnings(self, *, has_saved: bool) -> list[str]:
+        """An error undoes nothing in a browser, so it raises only if nothing was saved."""
+        if not (has_saved and self._has_error):
+            self.check()
+            return self.said(WARNING)
+        return [PARTLY_DONE, str(self.refusal(""))]
+
+    @property
+    def _has_error(self) -> bool:
+        return bool(self.said(ERROR)) or self.response.status_code >= 400
 
     def refusal(self, problem: str) -> ToolError:
         """In the admin's own words, if it gave any."""
@@ -92,13 +115,8 @@ def get(path: str, query: str = "") -> Target:
 def post(
     path: str, data: QueryDict, files: "MultiValueDict[str, Any] | None" = None, query: str = ""
 ) -> Target:
-    if files:
-        boundary = secrets.token_hex(16)
-        body = b"".join(_multipart(data, files, boundary))
-        content_type = f"multipart/form-data; boundary={boundary}"
-    else:
-        body, content_type = data.urlencode().encode(), "application/x-www-form-urlencoded"
-    return Target("POST", path, query, body, content_type, accept="text/html,*/*")
+    form = Form(data, files or MultiValueDict())
+    return Target("POST", path, query, form.body(), form.content_type, "text/html,*/*", form)
 
 
 def open_page(
@@ -111,12 +129,14 @@ def open_page(
 
     def work(site_pass: SitePass[T]) -> T:
         request = site_pass.request
+        recorder = Recorder(records=lambda model: not is_bookkeeping(model))
         with during(request), _own_messages(request) as said:
-            with _rendered_contexts() as contexts:
+            with _rendered_contexts() as contexts, recorder if target.form else nullcontext():
                 response = site_pass.view()
             if isinstance(response, SimpleTemplateResponse):
                 contexts.append(response.context_data or {})
-            page = Page(request, response, contexts[-1] if contexts else {}, list(said))
+            shown = contexts[-1] if contexts else {}
+            page = Page(request, response, shown, list(said), _changed_models(recorder))
             if page.redirect:  # Nobody reads the HTML of any other, so it is not rendered.
                 site_pass.response = response
             return read(page)
@@ -159,6 +179,21 @@ def hook_into(admin: Any, *names: str) -> None:
             setattr(admin, name, _Hook(hook, name, own))
 
 
+def _changed_models(recorder: Recorder) -> set[str]:
+    """A row that was saved as it was changes only its auto_now fields, which do not count."""
+    if any(each.needs_rollback for each in connections.all(initialized_only=True)):
+        return set()
+    changes = recorder.changes()
+    labels = {each["model"] for each in changes["unlisted"] if each["count"] != 0}
+    for row in changes["rows"]:
+        model = find_model(row["model"])
+        fields = model._meta.fields if model else ()
+        stamps = {field.name for field in fields if getattr(field, "auto_now", False)}
+        if row["action"] != Action.UPDATED or {each["name"] for each in row["fields"]} - stamps:
+            labels.add(row["model"])
+    return labels
+
+
 class _Hook(partial[Any]):
     pass
 
@@ -181,26 +216,6 @@ def _own_messages(request: Any) -> Iterator[BaseStorage]:
             del request._messages
         else:
             request._messages = original
-
-
-def _multipart(
-    data: QueryDict, files: "MultiValueDict[str, Any]", boundary: str
-) -> Iterator[bytes]:
-    def head(name: str, rest: str = "") -> bytes:
-        return (
-            f'--{boundary}\r\nContent-Disposition: form-data; name="{name}"{rest}\r\n\r\n'.encode()
-        )
-
-    for name, values in data.lists():
-        for value in values:
-            yield head(name) + value.encode() + b"\r\n"
-    for name, uploads in files.lists():
-        for file in uploads:
-            rest = f"; filename*=UTF-8''{quote(file.name)}\r\nContent-Type: {file.content_type}"
-            yield head(name, rest)
-            yield from file.chunks()
-            yield b"\r\n"
-    yield f"--{boundary}--\r\n".encode()
 
 
 @contextmanager

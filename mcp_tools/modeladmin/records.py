@@ -2,7 +2,6 @@
 
 import datetime
 import math
-from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
@@ -18,6 +17,7 @@ from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.django_forms.markup import text_of
 from mcp_tools.declarations.django_forms.relations import key_of
 from mcp_tools.declarations.django_forms.schemas import field_schema, widget_of
+from mcp_tools.declarations.handlers import Bound
 from mcp_tools.declarations.hints import Hint
 from mcp_tools.declarations.instances import rows_of
 from mcp_tools.declarations.results import data_result
@@ -45,9 +45,9 @@ class ViewTool(AdminTool):
     def is_allowed(self, permissions: Permissions) -> bool:
         return permissions.for_some_row(self.admin, "view_or_change")
 
-    def prepare(self, arguments: JSON, context: Context) -> Callable[[], JSON]:
+    def prepare(self, arguments: JSON, context: Context) -> Bound:
         key = self.id_in(arguments)
-        return lambda: data_result(self.read(key, context))
+        return Bound(lambda: data_result(self.read(key, context)), arguments)
 
     def rows_reached(self, context: Context, condition: Q) -> list[Any]:
         """Those that the caller may view, if they meet the condition."""

@@ -1,22 +1,20 @@
 """What the secrets policy cannot see for itself: a user's own form, and what an action does."""
 
-import io
 import re
-import zipfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from django.contrib.auth.hashers import get_hashers_by_algorithm
 from django.core.exceptions import PermissionDenied
-from django.db.models import QuerySet
 
 from mcp_tools.database import watcher
 from mcp_tools.declarations.django_forms.schemas import is_masked, widget_of
+from mcp_tools.declarations.django_forms.submissions import Submission
 from mcp_tools.models.coordination import Event
-from mcp_tools.secrets.policy import is_secret_model, secret_fields, secret_models
-
-MIN_SECRET_LENGTH = 8  # A shorter value would be found in a file by chance.
+from mcp_tools.protocol import JSON
+from mcp_tools.secrets.masking import MASK, unmasked
+from mcp_tools.secrets.policy import is_secret_model, secret_models
 
 
 def is_secret_input(form: Any, name: Any) -> bool:
@@ -24,6 +22,25 @@ def is_secret_input(form: Any, name: Any) -> bool:
         return getattr((form._meta.widgets or {}).get(name), "input_type", None) == "password"
     shows_a_hash = getattr(widget_of(field), "read_only", False)  # As the admin itself tells.
     return is_masked(field) or shows_a_hash or leads_to_secret(field)
+
+
+def without_masks(
+    arguments: JSON, form: Any, names: Collection[Any], submission: Submission, path: str = ""
+) -> JSON:
+    """A field that is sent back as it was shown counts as left out. No mask is ever posted."""
+    is_stored = hasattr(form, "instance") and not form.instance._state.adding
+    kept = dict(arguments)
+    for name, value in arguments.items():
+        if name not in names or MASK not in str(value):
+            continue
+        initial = form[name].initial if name in form.fields else None
+        try:
+            kept[name] = initial if value == MASK and is_stored else unmasked(value, initial)
+        except ValueError as error:
+            submission.problems.append(f"{path}{name}: {error}")
+        if kept[name] == initial:
+            del kept[name]
+    return kept
 
 
 def leads_to_secret(field: Any) -> bool:
@@ -34,28 +51,6 @@ def is_hash(value: Any) -> bool:
     if not isinstance(value, str) or value.count("$") < 2:
         return False
     return value.partition("$")[0] in get_hashers_by_algorithm()
-
-
-def secrets_in(rows: "QuerySet[Any]") -> set[str]:
-    """They are read as instances, so that the result mask learns them too."""
-    fields = secret_fields(rows.model)
-    values = [getattr(row, field.attname) for row in (rows if fields else ()) for field in fields]
-    return {text for text in map(str, values) if len(text) >= MIN_SECRET_LENGTH}
-
-
-def refuse_secrets_in(content: bytes, secrets: Collection[str]) -> None:
-    """Raises PermissionDenied. A workbook is a zip file, so its members are searched too."""
-    parts = [content]
-    if zipfile.is_zipfile(io.BytesIO(content)):
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            # The first flag marks a member that is encrypted.
-            parts += [archive.read(each) for each in archive.infolist() if not each.flag_bits & 1]
-    if any(secret.encode() in part for part in parts for secret in secrets):
-        raise PermissionDenied(
-            "The action's result holds a password or another masked value, so it was withheld, "
-            "and the action's changes to the database were undone. Leave that column out "
-            "if the action lets you, or run it in a browser."
-        )
 
 
 @contextmanager

@@ -1,25 +1,72 @@
 """Requests that did not come over HTTP.
 
 This is the one module that relies on how Django's middleware and DRF know a user, a CSRF check
-and a page to cache.
+and a page to cache, and on how Django reads a posted form.
 """
 
 import io
-from dataclasses import dataclass
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
+from urllib.parse import quote
 
 from django.conf import settings
 from django.contrib.auth import BACKEND_SESSION_KEY
 from django.contrib.sessions.backends import signed_cookies
 from django.core.handlers.wsgi import WSGIRequest
-from django.http import HttpRequest
+from django.http import HttpRequest, QueryDict
 from django.urls import get_script_prefix
+from django.utils.datastructures import MultiValueDict
 from django.utils.module_loading import import_string
 
 from mcp_tools import tenants
 
 _FORMS = ("application/x-www-form-urlencoded", "multipart/form-data")
+
+
+@dataclass(frozen=True)
+class Form:
+    """One that we post. Django's limits on its size are for strangers, and are not applied."""
+
+    data: QueryDict
+    files: "MultiValueDict[str, Any]"
+    boundary: str = field(default_factory=lambda: secrets.token_hex(16))
+
+    @property
+    def content_type(self) -> str:
+        return f"{_FORMS[1]}; boundary={self.boundary}" if self.files else _FORMS[0]
+
+    def body(self) -> bytes:
+        if not self.files:
+            return self.data.urlencode().encode()
+        fields = [(name, value) for name, values in self.data.lists() for value in values]
+        parts = [self._part(name, "", value.encode()) for name, value in fields]
+        return b"".join([*parts, *self._uploads(), self._end])
+
+    def files_for(self, request: HttpRequest) -> "MultiValueDict[str, Any]":
+        """Each passes through the site's upload handlers, alone, as Django counts them."""
+        files: MultiValueDict[str, Any] = MultiValueDict()
+        for part in self._uploads():
+            body = part + self._end
+            meta = {**request.META, "CONTENT_LENGTH": str(len(body))}
+            files.update(request.parse_file_upload(meta, io.BytesIO(body))[1])
+        return files
+
+    def _uploads(self) -> Iterator[bytes]:
+        for name, uploads in self.files.lists():
+            for file in uploads:
+                rest = f"; filename*=UTF-8''{quote(file.name)}\r\nContent-Type: {file.content_type}"
+                yield self._part(name, rest, b"".join(file.chunks()))
+
+    def _part(self, name: str, rest: str, content: bytes) -> bytes:
+        head = f'--{self.boundary}\r\nContent-Disposition: form-data; name="{name}"{rest}\r\n\r\n'
+        return head.encode() + content + b"\r\n"
+
+    @property
+    def _end(self) -> bytes:
+        return f"--{self.boundary}--\r\n".encode()
 
 
 @dataclass(frozen=True)
@@ -32,6 +79,7 @@ class Target:
     body: bytes = b""
     content_type: str = ""
     accept: str = "*/*"
+    form: Form | None = None  # What the body holds, if it is one.
 
     def environ_from(self, original: dict[str, Any]) -> dict[str, Any]:
         prefix = get_script_prefix().rstrip("/")
@@ -72,6 +120,9 @@ class SiteRequest(WSGIRequest):
                 "wsgi.url_scheme": original.scheme,
             }
         )
+        self._form = target.form if target else None
+        if self._form:
+            self._body = body
         self._session_data: dict[str, str] = {}
         self.repeats = original if target is None else None
         self.signed_in: Any = None
@@ -90,6 +141,12 @@ class SiteRequest(WSGIRequest):
             if user.is_authenticated:
                 self.META[header] = user.get_username()
                 self._session_data[BACKEND_SESSION_KEY] = "django.contrib.auth.backends.BaseBackend"
+
+    def _load_post_and_files(self) -> None:
+        if self._form is None:
+            super()._load_post_and_files()
+        else:
+            self._post, self._files = self._form.data.copy(), self._form.files_for(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "session" and getattr(value, "session_key", "") is None:

@@ -23,9 +23,11 @@ def test_filters_decide_what_is_within_reach(clerk):
     clerk.value("lend_library_book", ids=[103], filters={"band": "high"})
 
 
-def test_an_error_message_rolls_back(clerk):
-    assert clerk.failure("spoil_library_book", ids=[101]) == "The printer is down."
-    assert Book.objects.get(pk=101).name == "Atlas"
+def test_an_error_message_undoes_nothing(clerk):
+    result = clerk.value("spoil_library_book", ids=[101])
+    assert result["messages"] == ["Warning: The printer is down."]
+    assert "Some changes were saved" in result["notice"]
+    assert Book.objects.get(pk=101).name == "Spoilt"
 
 
 def test_a_download_is_a_file(clerk):

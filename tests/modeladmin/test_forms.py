@@ -121,7 +121,6 @@ def test_values_can_be_emptied(boss):
         ({"state": "out"}, "A new book cannot be out."),
         ({"bought_at": "soon"}, "bought_at: Use YYYY-MM-DD"),
         ({"cover": "x.txt"}, "cover: A file is an object"),
-        ({"name": "Banned"}, "That book is banned."),
         ({"copies": [{"name": "a"}, {"name": "b" * 41}]}, "copies.1.name: Ensure this value"),
         ({"copies": [{"id": 104, "name": "Mine"}]}, "copies.0.id: There is no such row"),
         ({"copies": [{"id": 101}, {"id": 101}]}, "copies.1.id: An earlier row"),

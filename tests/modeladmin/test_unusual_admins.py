@@ -1,5 +1,6 @@
 """Admins written as other packages and real sites write them. Each test routes its own."""
 
+import functools
 import io
 import zipfile
 
@@ -114,6 +115,23 @@ def test_a_many_to_many_keeps_what_the_form_does_not_offer(serve, sent, kept):
     assert ("also keeps 1" in result.content[-1].text) == bool(sent)
 
 
+def by_new(form, request):
+    return type("Form", (form,), {"__new__": lambda cls, *args, **kwargs: form(*args, **kwargs)})
+
+
+@pytest.mark.parametrize("wrap", [by_new, lambda form, request: functools.partial(form)])
+def test_a_form_that_the_admin_wraps_keeps_what_is_left_out(serve, wrap):
+    class BookAdmin(admin.ModelAdmin):
+        fields = ["name", "notes"]
+
+        def get_form(self, request, *args, **kwargs):
+            return wrap(super().get_form(request, *args, **kwargs), request)
+
+    Book.objects.update(notes=" padded ")
+    serve({Book: BookAdmin}).value("change_library_book", id=101, name="Z")
+    assert Book.objects.get(name="Z").notes == " padded "
+
+
 def test_a_masked_field_that_is_left_out_is_not_encrypted_again(serve):
     class BookAdmin(PinAdmin):
         def save_model(self, request, book, form, change):
@@ -224,7 +242,7 @@ def names_only(model_admin, request, rows):
 
 
 @pytest.mark.parametrize("action", [as_text, as_workbook, as_message])
-def test_an_export_that_holds_a_secret_is_withheld(serve, action):
+def test_an_export_gives_no_secret(serve, action):
     class Exporting(admin.ModelAdmin):
         actions = [action, names_only]
 
@@ -233,8 +251,10 @@ def test_an_export_that_holds_a_secret_is_withheld(serve, action):
 
     Book.objects.filter(pk=101).update(pin=SECRET)
     boss = serve({Patron: Exporting, Book: BookAdmin})
-    for model in ("library_patron", "library_book"):
-        assert "withheld" in boss.failure(f"{action.__name__}_{model}", ids=[101])
+    for model, secret in [("patron", Patron.objects.get(pk=101).password), ("book", SECRET)]:
+        result = boss.call_tool(f"{action.__name__}_library_{model}", ids=[101])
+        assert ("withheld" if action is as_workbook else "********") in str(result)
+        assert secret not in str(result)
     assert not boss.call_tool(f"{action.__name__}_library_book", ids=[102]).is_error
     (block,) = boss.call_tool("names_only_library_patron", ids=[101]).content
     assert (block.resource.uri, block.resource.text) == ("file:///names.txt", "boss")

@@ -24,9 +24,11 @@ from mcp_tools.protocol import JSON
 class Submission:
     """The data of one or more forms. Problems are collected, and raised by check()."""
 
-    def __init__(self, findable: Callable[[Any], QuerySet[Any]] | None = None) -> None:
+    def __init__(
+        self, findable: Callable[[Any], QuerySet[Any]] | None = None, data: QueryDict | None = None
+    ) -> None:
         """`findable` gives the rows of a relation's field that may be found by name."""
-        self.data = QueryDict(mutable=True)
+        self.data = QueryDict(mutable=True) if data is None else data
         self.files: MultiValueDict[str, Any] = MultiValueDict()
         self.problems: list[str] = []
         self._findable = findable or (lambda field: field.queryset)
@@ -65,6 +67,11 @@ class Submission:
             elif not isinstance(field, forms.FileField):
                 self._put(name, field, widget_of(field), bound.value())
 
+    def show(self, bound: Any, initial: Any) -> None:
+        """Post what the field would show for this initial value."""
+        field = bound.field
+        self._put(bound.html_name, field, widget_of(field), field.prepare_value(initial))
+
     def value_for(self, bound: Any) -> Any:
         """As the field would be given it."""
         return bound.field.widget.value_from_datadict(self.data, self.files, bound.html_name)
@@ -90,6 +97,7 @@ class Submission:
     def _put(
         self, name: str, field: Any, widget: Any, value: Any, *, must_be_exact: bool = False
     ) -> None:
+        self.data.pop(name, None)
         if isinstance(widget, forms.MultiWidget):
             values: Any = value if isinstance(value, list | tuple) else widget.decompress(value)
             suffixes = widget.widgets_names  # type: ignore[attr-defined]

@@ -66,6 +66,13 @@ class NewBook(Book):
         proxy = True
 
 
+class Map(Book):
+    scale = models.IntegerField(default=1)
+
+    class Meta:
+        app_label = "library"
+
+
 class Copy(Named):
     book = models.ForeignKey(Book, models.CASCADE, related_name="copies")
     is_worn = models.BooleanField(default=False)
@@ -76,6 +83,12 @@ class Remark(Named):
     content_type = models.ForeignKey(ContentType, models.CASCADE)
     object_id = models.CharField(max_length=40)
     subject = GenericForeignKey()
+
+
+class Terminal(Named):
+    author = models.ForeignKey(Author, models.CASCADE)
+    api_key = models.CharField(max_length=40)
+    options = models.JSONField(default=dict, blank=True)
 
 
 class Patron(AbstractUser):
