@@ -18,5 +18,6 @@ class MCPToolsConfig(AppConfig):
         import_module("mcp_tools.database.watcher")
         import_module("mcp_tools.checks")
         # Under `mcp serve`, standard output is the protocol's from the very start.
-        with redirect_stdout(sys.stderr) if sys.argv[1:3] == ["mcp", "serve"] else nullcontext():
+        is_serving = ["mcp", "serve"] in (sys.argv[1:3], sys.argv[2:4])  # Or tenant_command's.
+        with redirect_stdout(sys.stderr) if is_serving else nullcontext():
             discover()

@@ -1,9 +1,9 @@
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor, as_completed, wait
 
 import pytest
 
 from tests.support.http import SESSION, STATELESS, text_of
-from tests.support.sites import eventually, needs_services
+from tests.support.sites import ON_POSTGRES, eventually, needs_services
 
 
 def test_streams_are_capped_and_end_when_their_token_is_revoked(sites, entry):
@@ -58,3 +58,46 @@ def test_idle_streams_and_waiting_questions_hold_no_connections(sites, entry, ag
         for stream, question in waiting:
             session.answer(question, text="done")
             assert text_of(stream.final["result"]) == "done"
+
+
+def limit(site, tool, rate):
+    rule = f"ToolSetting.objects.create(name={tool!r}, throttle={rate!r})"
+    site.manage("shell", "-c", f"from mcp_tools.models import ToolSetting; {rule}")
+
+
+def test_workers_with_caches_of_their_own_allow_exactly_a_tools_rate(sites):
+    with sites() as site:
+        limit(site, "add_numbers", "7/day")
+        clients = [site.serve(entry=entry).client() for entry in ("router", "view")]
+        with ThreadPoolExecutor(8) as pool:
+            texts = list(pool.map(lambda each: text_of(each.call("add_numbers", a=1)), clients * 12))
+        assert (texts.count("2"), sum("used up" in text for text in texts)) == (7, 17)
+
+
+def test_a_rollback_by_the_sites_middleware_gives_no_call_back(sites):
+    one_connection = {"OPTIONS": {"pool": {"min_size": 1, "max_size": 1}}} if ON_POSTGRES else {}
+    middleware = ["tests.site.faults.middleware.rolling_back"]
+    with sites(MORE_MIDDLEWARE=middleware, DATABASE=one_connection) as site:
+        limit(site, "describe_caller", "2/day")
+        first, second = (site.serve("wsgi").client() for _ in range(2))
+        assert first.text("describe_caller") and first.text("describe_caller")
+        eventually(lambda: site.sql("SELECT count FROM mcp_tools_ratecount") == [2])
+        for client in (first, second):
+            assert "used up" in text_of(client.call("describe_caller"))
+
+
+def test_a_slow_writer_delays_a_limited_call_and_changes_no_answer(sites):
+    with sites(DATABASE={} if ON_POSTGRES else {"OPTIONS": {"timeout": 0.2}}) as site:
+        limit(site, "add_numbers", "1/day")
+        server, gate = site.serve(), site.gate()
+        boss, clerk = server.client(), server.client("clerk")
+        assert boss.text("add_numbers", a=1) == "2"
+        with ThreadPoolExecutor(3) as pool:
+            slow = pool.submit(boss.text, "write_then_hold", gate=gate.name)
+            gate.reached()
+            waiting = [pool.submit(clerk.call, "add_numbers", a=1) for _ in range(2)]
+            assert "used up" in text_of(boss.call("add_numbers", a=1))
+            wait(waiting, timeout=0.5)  # Past the time for which SQLite itself would wait.
+            gate.open()
+            first, second = sorted(text_of(each.result()) for each in waiting)
+        assert slow.result() and first == "2" and "used up" in second

@@ -1,4 +1,4 @@
-"""A rate limit is exact, whichever cache counts it."""
+"""THROTTLE is exact, whichever cache counts it."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor

@@ -15,3 +15,13 @@ def in_a_transaction(get_response):
         return response
 
     return middleware
+
+
+def rolling_back(get_response):
+    def middleware(request):
+        with transaction.atomic():
+            response = get_response(request)
+            transaction.set_rollback(True)
+        return response
+
+    return middleware
