@@ -12,6 +12,7 @@ from mcp_tools.models import (
     Cancellation,
     ConsoleRun,
     Event,
+    LostReply,
     PushedQuestion,
     RateCount,
     Session,
@@ -30,6 +31,7 @@ def stale_rows() -> Iterator[tuple[str, QuerySet[Any]]]:
     yield "cancellations", Cancellation.expired()
     yield "spent request states", SpentState.expired()
     yield "counts of rate limits", RateCount.expired()
+    yield "lost replies", LostReply.expired()
     yield "results of stored calls", recovery.forgotten()
     yield "runs of the admin's console", ConsoleRun.expired()
     if days := get_settings().AUDIT_RETENTION_DAYS:

@@ -19,6 +19,7 @@ from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InvalidRequest
 from mcp_tools.protocol.messages import Response
 from mcp_tools.protocol.numbers import with_digits
+from mcp_tools.secrets.sealing import seal, unseal
 from mcp_tools.sessions.asking import Questionnaire
 from mcp_tools.sessions.store import request_key, topic_of
 from mcp_tools.threads.pool import on_pool
@@ -58,7 +59,7 @@ async def push_questions(
                         answered = rows.exclude(reply="").values_list("key", "reply")
                         replies: dict[str, str] = await on_pool(partial(dict, answered))
                         for key, reply in replies.items():
-                            questionnaire.replies[ids[key]] = json.loads(reply)
+                            questionnaire.replies[ids[key]] = json.loads(unseal(reply))
         return questionnaire.answers()
     finally:
         with suppress(DatabaseError):  # They also expire.
@@ -68,7 +69,7 @@ async def push_questions(
 def receive_reply(session: Session, response: Response) -> None:
     key = request_key(session.digest, response.id)
     waiting = PushedQuestion.live().filter(key=key, reply="")
-    if not waiting.update(reply=json.dumps(with_digits(response.result))):
+    if not waiting.update(reply=seal(json.dumps(with_digits(response.result)))):
         raise InvalidRequest("No question with this id is waiting for an answer in this session.")
     bus.deliver(f"reply:{key}", {})
     bus.publish(f"reply:{key}", {})
