@@ -50,7 +50,10 @@ def settings_for(layout, *, apps=(), **others):
 
 
 @contextmanager
-def prepared(sites, layout, **others):
+def prepared(sites, layout, *, migrate=False, **others):
+    if not migrate:  # Tables are made sooner straight from the models.
+        labels = ["admin", "auth", "contenttypes", "sessions", "mcp_tools", "django_tasks_database"]
+        others["MIGRATION_MODULES"] = dict.fromkeys(labels)
     with sites(empty=True, **settings_for(layout, **others)) as site:
         site.tokens = json.loads(site.python("-m", "tests.tenants.customers.prepare"))
         yield site

@@ -16,7 +16,8 @@ pytestmark = layouts.needs_postgres
 
 @pytest.fixture(scope="module", params=["own", "shared"])
 def site(sites, request):
-    with layouts.prepared(sites, getattr(layouts, request.param.upper())) as site:
+    layout = getattr(layouts, request.param.upper())
+    with layouts.prepared(sites, layout, migrate=layout is layouts.OWN) as site:
         site.is_shared = request.param == "shared"
         site.first, site.second = site.serve(entry="view"), site.serve(entry="router")
         yield site
