@@ -176,7 +176,8 @@ def make_request(user: Any, auth: Any = None, path: str | None = None) -> HttpRe
 
     hosts = (host.lstrip(".") for host in settings.ALLOWED_HOSTS if host != "*")
     prefix, is_secure = get_script_prefix().rstrip("/"), settings.SECURE_SSL_REDIRECT
-    domain, folder = tenants.address()
+    # A system check gives no path, and may run before there is a table of domains.
+    domain, folder = ("", "") if path is None and tenants.is_public() else tenants.address()
     host = domain or next(hosts, "localhost")
     if settings.PREPEND_WWW:
         host = f"www.{host.removeprefix('www.')}"

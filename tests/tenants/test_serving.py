@@ -143,11 +143,12 @@ def test_a_call_is_seen_and_approved_only_in_its_tenant(site, north):
         staff = browser(site.first, tenant)
         pages = [
             staff.get(f"/admin/mcp_tools/approval/{call_id}/change/").text,
-            staff.get("/admin/mcp_tools/toolcall/").text,
             command(site, tenant, "pending"),
             command(site, tenant, "calls", "--json"),
         ]
-        assert ["write_approved" in page for page in pages] == [is_shown] * 4
+        assert ["write_approved" in page for page in pages] == [is_shown] * 3
+        found = staff.get("/admin/mcp_tools/toolcall/", params={"q": "write_approved"})
+        assert ('id="result_list"' in found.text) == is_shown
         assert ("northern secret" in pages[-1]) == is_shown
     refusal = layouts.failure(site, *in_tenant("south", "approve", call_id, "--user=bob"))
     assert "no call" in refusal
