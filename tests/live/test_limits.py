@@ -70,7 +70,9 @@ def test_workers_with_caches_of_their_own_allow_exactly_a_tools_rate(sites):
         limit(site, "add_numbers", "7/day")
         clients = [site.serve(entry=entry).client() for entry in ("router", "view")]
         with ThreadPoolExecutor(8) as pool:
-            texts = list(pool.map(lambda each: text_of(each.call("add_numbers", a=1)), clients * 12))
+            texts = list(
+                pool.map(lambda each: text_of(each.call("add_numbers", a=1)), clients * 12)
+            )
         assert (texts.count("2"), sum("used up" in text for text in texts)) == (7, 17)
 
 

@@ -115,7 +115,8 @@ def test_tenants_in_subfolders(sites):
         ann = client(site.serve(), "public", token_of="north")
         assert ann.but(path="/at/south.localhost/mcp").send("tools/list").status == 401
         ann.path = "/at/north.localhost/mcp"
-        call_id = json.loads(ann.text("write_later", text="later"))["call_id"]
+        call_id = json.loads(ann.text("write_approved", text="plan"))["call_id"]
+        command(site, "north", "approve", call_id, "--user=bob")
         assert ann.text("check_call", call_id=call_id, wait=20) == "north"
         command(site, "north", "call", "write_memo", '{"text": "typed"}', "--user=ann")
         assert holders(site, "typed") == ["north"]

@@ -126,6 +126,26 @@ def test_a_sessions_answer_and_cancellation_reach_it_through_another_worker(site
     assert holders(site, gate.name) == []
 
 
+def test_access_is_checked_again_in_the_calls_own_tenant(site, north):
+    assert north.text("close_account") == "north"
+    site.sql(f"UPDATE {'public' if site.is_shared else 'north'}.auth_user SET is_active = true")
+
+
+def test_a_thread_of_the_pool_keeps_no_schema(site):
+    script = """
+from django.db import connection
+from django_tenants.utils import schema_context
+from mcp_tools.threads.pool import Pool
+
+pool, look = Pool("one", 1), lambda: print(connection.schema_name)
+with schema_context("north"):
+    pool.submit(look).result()
+pool.submit(lambda: connection.set_schema("south")).result()
+pool.submit(look).result()
+"""
+    assert site.manage("shell", "-v0", "-c", script).split() == ["north", "public"]
+
+
 def test_a_background_call_runs_and_reports_in_its_tenant(site, north, south):
     gate = site.gate()
     call_id = stored(north, "write_later", text="later", gate=gate.name)

@@ -47,6 +47,13 @@ def write_slowly(ctx: Context, text: str, gate: str) -> str:
     return connection.schema_name
 
 
+@tool
+def close_account(ctx: Context) -> str:
+    type(ctx.user).objects.filter(pk=ctx.user.pk).update(is_active=False)
+    time.sleep(1.1)  # A call that takes so long is checked again, from a second connection too.
+    return connection.schema_name
+
+
 @tool(annotations=Hint.READ_ONLY, throttle="1/day")
 def read_rarely() -> str:
     return connection.schema_name
