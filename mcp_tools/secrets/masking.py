@@ -3,7 +3,6 @@
 import html
 import json
 import re
-from bisect import bisect
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
@@ -55,7 +54,9 @@ _PLAIN = re.compile(r"[\w.-]*", re.ASCII)
 _RANDOM = re.compile(rf"(?<![\w+-])(?=[\w+-]*\d)[\w+-]{{{PART},}}", re.ASCII)
 _HOST = re.compile(r"://[^\s/?#@]*(?=[/?#]|$)")
 _INDEXED = 14  # More than the 13 characters that end every time-based UUID of one machine.
-_ELLIPSES = ("…", "...", "**")
+_FEW = 50  # A regular expression is quicker for so many, but it tries each in turn.
+_ELLIPSIS = re.compile(r"…|\.\.\.|\*\*")
+_TOKEN = re.compile(r"[\w+/=$-]{1,500}")
 
 
 class KnownSecrets:
@@ -67,19 +68,21 @@ class KnownSecrets:
     def __init__(self) -> None:
         self._whole: set[str] = set()
         self._starts: set[str] = set()
+        self._pattern: re.Pattern[str] | None = None  # Of those starts.
         self._lengths: dict[str, set[int]] = {}  # Those of the secrets that begin with each text.
-        self._cuttable: list[str] = []
-        self._is_sorted = True
+        self._cuttable: dict[str, int] = {}  # The length of the longest that begins so.
 
     def add(self, secret: str) -> None:
         if secret in self._whole or len(secret.strip("* •")) < SHORT:
             return
+        self._pattern = None
         # How a URL or JSON text begins is no secret: what is random in it is.
         parts = _RANDOM.findall(_HOST.sub(" ", secret))
         if "://" not in secret and not secret.startswith(("{", "[")):
             parts.append(secret)
-        self._cuttable += parts
-        self._is_sorted = False
+        for part in parts:
+            for start in (part[:size] for size in (LONG, PART) if size < len(part)):
+                self._cuttable[start] = max(len(part), self._cuttable.get(start, 0))
         ends = filter(_RANDOM.fullmatch, (part[-_INDEXED:] for part in parts))
         for form in {*forms_of(secret), *parts, *ends}:
             if len(form) >= SHORT:
@@ -89,27 +92,27 @@ class KnownSecrets:
                 self._lengths.setdefault(start, set()).add(len(form))
 
     def mask(self, text: str) -> str:
-        kept, done = [], 0
+        kept, done = list[str](), 0
         for start, end in self.find(text):
-            kept += [text[done:start], MASK] if start > done or not kept else []
-            done = max(done, end)
-        return "".join([*kept, text[done:]])
+            kept += [text[done:start], MASK]
+            done = end
+        return "".join([*kept, text[done:]]) if kept else text
 
     def find(self, text: str) -> Iterator[tuple[int, int]]:
-        """Where each begins and ends, in order. They may overlap."""
-        if not self._is_sorted:
-            self._cuttable.sort()
-            self._is_sorted = True
-        for start in self._candidates(text):
+        """Where each begins and ends, in order."""
+        start = self._next_candidate(text, 0)
+        while start >= 0:
             if end := max(self._end_of_whole(text, start), self._end_of_part(text, start)):
                 yield start, end
+            start = self._next_candidate(text, end or start + 1)
 
-    def _candidates(self, text: str) -> Iterator[int]:
+    def _next_candidate(self, text: str, position: int) -> int:
         starts = self._starts
-        if len(starts) < min(len(text) // 10, 50):  # The quicker way, for a few in a long text.
-            pattern = f"(?={'|'.join(map(re.escape, starts))})"
-            return (match.start() for match in re.finditer(pattern, text)) if starts else iter(())
-        return (at for at in range(len(text) - SHORT + 1) if text[at : at + SHORT] in starts)
+        if len(starts) > _FEW:
+            places = range(position, len(text) - SHORT + 1)
+            return next((at for at in places if text[at : at + SHORT] in starts), -1)
+        self._pattern = self._pattern or re.compile("|".join(map(re.escape, starts)) or "(?!)")
+        return match.start() if (match := self._pattern.search(text, position)) else -1
 
     def _end_of_whole(self, text: str, start: int) -> int:
         starts = (text[start : start + size] for size in (SHORT, _INDEXED))
@@ -121,14 +124,13 @@ class KnownSecrets:
         return 0
 
     def _end_of_part(self, text: str, start: int) -> int:
-        rest = text[start : start + 200]
-        index = bisect(self._cuttable, rest)
-        nearest = self._cuttable[max(index - 1, 0) : index + 1]
-        length = max((_shared_length(rest, each) for each in nearest), default=0)
-        if rest[length : length + 1].isalnum():  # Another value, which only begins alike.
-            return 0
-        is_marked = length == len(text) or rest.startswith(_ELLIPSES, length)
-        return start + length if length >= (LONG if is_marked else PART) else 0
+        """Only a fixed start is compared, or the mask would confirm a guess letter by letter."""
+        length = self._cuttable.get(text[start : start + LONG], 0)
+        if length and (cut := _ELLIPSIS.search(text, start + LONG, start + min(length, 200) + 2)):
+            return cut.start()
+        length = self._cuttable.get(text[start : start + PART], 0)
+        word = _TOKEN.match(text, start, start + length)
+        return word.end() if word and PART <= len(word[0]) < length else 0
 
 
 def forms_of(secret: str) -> list[str]:
@@ -140,11 +142,6 @@ def forms_of(secret: str) -> list[str]:
     in_url = [quote(secret, safe="", errors="replace"), quote_plus(secret, errors="replace")]
     as_csv = secret.replace('"', '""')
     return [secret, secret.strip(), repr(secret)[1:-1], *as_json, *as_markup, *in_url, as_csv]
-
-
-def _shared_length(one: str, other: str) -> int:
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
 def _is_a_word(text: str, start: int, end: int) -> bool:

@@ -112,10 +112,8 @@ def is_secret_path(model: Any, path: Any) -> bool:
 
 def is_secret_key(name: str) -> bool:
     """For a key in a result, or the name of a serializer's field."""
-    settings, label = get_settings(), f"..{name}"  # Only a pattern for every model matches that.
-    if _matches(label, settings.NOT_SECRET_FIELDS):
-        return False
-    return _matches(label, settings.SECRET_FIELDS) or (len(name) < 100 and _says_secret(name))
+    settings = get_settings()
+    return len(name) < 100 and _is_key(name, settings.SECRET_FIELDS, settings.NOT_SECRET_FIELDS)
 
 
 def names_a_credential(view_name: str) -> bool:
@@ -140,6 +138,11 @@ def _words(name: str) -> str:
 
 
 @lru_cache(4096)
+def _is_key(name: str, secret: tuple[str, ...], not_secret: tuple[str, ...]) -> bool:
+    label = f"..{name}"  # Only a pattern for every model matches that.
+    return not _matches(label, not_secret) and (_matches(label, secret) or _says_secret(name))
+
+
 def _says_secret(name: str) -> bool:
     words = _words(name)
     is_secret = _SECRET.search(words) and not _ABOUT_A_SECRET.search(words)

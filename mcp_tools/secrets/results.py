@@ -28,6 +28,7 @@ from mcp_tools.secrets.policy import is_secret_key
 
 CHUNK = 2**24  # A file is searched in pieces of this many bytes.
 MAX_UNPACKED = 2**30
+MIN_IN_FILE = 6  # A shorter secret would be found in a file by chance.
 
 WITHHELD = (
     "The file holds a password or another secret that cannot be masked in it, so it was withheld, "
@@ -42,6 +43,11 @@ _SETTING = re.compile(
     r"""^[ \t-]*+(?:export )?([\w.-]{1,80})[ \t]*[:=][ \t]*["']?((?:Bearer )?[^\s"']+)["']?\s*?$""",
     re.MULTILINE,
 )
+# In other text, such as JSON that is cut short, a value must be in quotes or look generated. The
+# parameters of a storage's signed link are left alone: it expires, and is what the reader came for.
+_NAME = re.compile(r"""(?<![\w.-])(?!X-Amz-|X-Goog-)([\w.-]{1,80}+)(?:["']: ?|[:=] ?)""")
+_QUOTED = re.compile(r"""["']([^"'\n…]{1,2000})""")
+_GENERATED = re.compile(r"(?:Bearer |Basic |Token )?(?=[^\s&]{0,80}\d)([\w.~+/=%-]{8,2000})")
 
 _current: ContextVar["ResultMask | None"] = ContextVar("result_mask", default=None)
 
@@ -81,7 +87,8 @@ class ResultMask:
         blocks = [(block, _data_in(block.get("resource", block))) for block in result["content"]]
         # Every part is read before any is masked, since one may name what another repeats.
         for block, parsed in blocks:
-            self._read(block.get("resource", block), parsed)
+            if parsed is None or parsed != data:
+                self._read(block.get("resource", block), parsed)
         masked = self._by_value(self._by_key(data))
         if masked != data and output_schema:
             masked = _fitted(masked, data, [output_schema], output_schema)
@@ -92,15 +99,14 @@ class ResultMask:
         return {**result, "content": content} | ({"structuredContent": masked} if data else {})
 
     def text(self, message: str) -> str:
-        message = mask_own_tokens(self._secrets().mask(message))
-        return _PASSWORD_IN_URL.sub(rf"\1{MASK}", message) if "@" in message else message
+        return self._masked(self._by_key(message))
 
     def refuse_secrets_in(self, file: IO[bytes]) -> None:
         for chunk in _chunks(file):
             text = chunk.replace(b"\0", b"").decode(errors="ignore")  # UTF-16 has those NULs.
             if len(chunk) < CHUNK:
                 self._by_key(_parsed(text))
-            if any(end - start >= LONG for start, end in self._secrets().find(text)):
+            if any(end - start >= MIN_IN_FILE for start, end in self._secrets().find(text)):
                 raise PermissionDenied(WITHHELD)
         file.seek(0)
 
@@ -113,7 +119,7 @@ class ResultMask:
         names = {"name", "text", "uri"} if parsed is None else {"uri"}
         if block.get("type") == "resource_link":
             names.remove("uri")
-        block = {key: self.text(item) if key in names else item for key, item in block.items()}
+        block = {key: self._masked(item) if key in names else item for key, item in block.items()}
         if parsed is not None:
             masked = masked or self._by_value(self._by_key(parsed))
             if masked != parsed:
@@ -123,21 +129,19 @@ class ResultMask:
     def _read(self, block: JSON, parsed: Any) -> None:
         """Learn what stands under a secret key in a block's text."""
         text = block.get("text", "")
-        if parsed is not None:
-            self._by_key(parsed)
-        elif block.get("mimeType") == "text/csv":
+        self._by_key(text if parsed is None else parsed)
+        if block.get("mimeType") == "text/csv":
             with suppress(csv.Error):
                 self._by_key(list(csv.DictReader(io.StringIO(text), restkey="")))
-        else:
+        elif parsed is None:
             self._by_key([{name: value} for name, value in _SETTING.findall(text)])
 
     def _by_key(self, value: Any) -> Any:
         if isinstance(value, list):
             return [self._by_key(item) for item in value]
+        if isinstance(value, str) and (":" in value or "=" in value):
+            self._by_key(_parsed(value) or list(_pairs_in(value)))  # To be masked by value.
         if not isinstance(value, dict):
-            parsed = _parsed(value)  # A text field may hold JSON. Its secrets are masked by value.
-            if parsed is not None:
-                self._by_key(parsed)
             return value
         masked = {}
         for key, item in value.items():
@@ -168,14 +172,18 @@ class ResultMask:
         if isinstance(value, dict):
             # A short secret may well be spelt as the name of a field is.
             return {
-                self.text(key) if len(key) > 2 * LONG else key: self._by_value(item)
+                self._masked(key) if len(key) > 2 * LONG else key: self._by_value(item)
                 for key, item in value.items()
             }
         if isinstance(value, list):
             return [self._by_value(item) for item in value]
-        if type(value) is int and value > 99_999 and self.text(str(value)) == MASK:
+        if type(value) is int and value > 99_999 and self._masked(str(value)) == MASK:
             return MASK
-        return self.text(value) if isinstance(value, str) else value
+        return self._masked(value) if isinstance(value, str) else value
+
+    def _masked(self, text: str) -> str:
+        text = mask_own_tokens(self._secrets().mask(text))
+        return _PASSWORD_IN_URL.sub(rf"\1{MASK}", text) if "@" in text else text
 
     def _secrets(self) -> KnownSecrets:
         while self._unindexed:
@@ -221,6 +229,13 @@ def _parsed(text: Any) -> Any:
         with suppress(ValueError):
             return from_json(text)
     return None
+
+
+def _pairs_in(text: str) -> Iterator[JSON]:
+    for name in _NAME.finditer(text):
+        if is_secret_key(name[1]):
+            value = _QUOTED.match(text, name.end()) or _GENERATED.match(text, name.end())
+            yield {name[1]: value and value[1]}
 
 
 def _data_in(block: JSON) -> Any:

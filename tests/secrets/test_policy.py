@@ -1,5 +1,9 @@
 """Which fields and models are secret."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 from django import forms
 from django.contrib import admin
@@ -10,6 +14,9 @@ from mcp_tools.secrets import policy
 from mcp_tools.secrets.masking import unmasked
 from tests.secrets.conftest import MASK
 from tests.secrets.models import AccessKey, Gateway, ShareLink, Use, Webhook
+from tests.support.sites import ROOT
+
+pytestmark = pytest.mark.filterwarnings("ignore:The default scheme will be changed")
 
 SECRET = """Site.password Site.smtp_password Site.client_secret Site.refresh_token Site.totp
 Site.apiKey Site.api_key_readonly Site.private_key Site.credentials Site.invite_code
@@ -124,3 +131,32 @@ def test_a_mask_that_is_sent_back_stands_for_the_stored_value():
     for unknown in ({"url": f"https://a:{MASK}@other"}, {"keys": [MASK]}, {"new": MASK}):
         with pytest.raises(ValueError, match="stands for a secret"):
             unmasked(unknown, stored)
+
+
+def test_the_credential_models_of_allauth_and_django_otp_get_no_tools():
+    """They need their own apps, and so their own process."""
+    pytest.importorskip("django_otp")
+    pytest.importorskip("allauth")
+    script = """
+import django
+from tests.site import settings
+
+settings.INSTALLED_APPS += ["allauth.account", "allauth.socialaccount", "allauth.usersessions"]
+settings.INSTALLED_APPS += [f"django_otp.plugins.otp_{each}" for each in ("totp", "static")]
+settings.MIDDLEWARE += ["allauth.account.middleware.AccountMiddleware"]
+settings.ACCOUNT_USER_MODEL_USERNAME_FIELD = None
+settings.ACCOUNT_EMAIL_CONFIRMATION_HMAC = False
+django.setup()
+
+from django.contrib import admin
+from mcp_tools import Registry
+from mcp_tools.modeladmin import register_admin
+
+labels = ("account", "socialaccount", "usersessions", "otp_totp", "otp_static")
+assert sum(model._meta.app_label in labels for model in admin.site._registry) == 8
+register_admin(registry=(registry := Registry("own")))
+lists = {name for name in registry.tools if name.startswith("list_")}
+assert lists == {"list_auth_group", "list_account_emailaddress", "list_socialaccount_socialaccount"}
+"""
+    environment = {**os.environ, "DJANGO_SETTINGS_MODULE": "tests.site.settings"}
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment, check=True)

@@ -94,6 +94,20 @@ def test_json_inside_text_is_masked_by_key(call):
     assert json.loads(shown["config"]) == {"region": "eu", "service_key": MASK}
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{{"to": "ops", "api_key": "{}…',
+        "{{'token': '{}', 'sort_key': 'by-date-2026'}}",
+        "Accept: text/html\nAuthorization: Bearer {}",
+        "https://maps.example/?zoom=12345678&access_token={}&X-Amz-Credential=AKIA12345678",
+        "Password: unchanged. Secret: patience. token={}",
+    ],
+)
+def test_a_named_secret_inside_other_text_is_masked(call, text):
+    assert data(call(lambda request: {"note": text.format(KEY)})) == {"note": text.format(MASK)}
+
+
 def test_a_password_in_a_url_and_our_own_token_are_masked(call, clerk):
     token = AccessToken.objects.issue(clerk, "laptop")[1]
     shown = data(call(lambda request: {"db": "postgres://shop:pw@db/shop", "note": f"Use {token}"}))
@@ -171,15 +185,22 @@ def test_the_callers_own_row_counts_as_loaded(call):
     "cut, shown",
     [
         (lambda key: key[:9] + "…", f"{MASK}…"),
-        (lambda key: key[:10], MASK),
+        (lambda key: key[:12], MASK),
         (lambda key: f"Key {key[:14]} (cut)", f"Key {MASK} (cut)"),
         (lambda key: "..." + key[-14:], f"...{MASK}"),
         (lambda key: "..." + key[-4:], "...65c1"),
-        (lambda key: key[:14] + "00-another", "live-4f9a2c7e100-another"),
+        (lambda key: key[:14] + "000-another", "live-4f9a2c7e1000-another"),
     ],
 )
 def test_a_secret_that_is_cut_short_is_masked(call, gateway, cut, shown):
     assert data(call(lambda request: {"column": cut(rows.get().api_key)})) == {"column": shown}
+
+
+def test_the_mask_does_not_confirm_a_guess_letter_by_letter(call, gateway):
+    def echo(request):
+        return {"host": rows.get().host, "guesses": [f"{KEY[:13]}{each}…" for each in "0123abc"]}
+
+    assert set(data(call(echo))["guesses"]) == {f"{MASK}…"}
 
 
 def test_a_webhooks_address_is_secret_but_not_its_host(call):
