@@ -185,8 +185,9 @@ class ListTool(AdminTool):
 
 def _paths_in(order: Any) -> list[str]:
     """Those of the fields that a column is ordered by, which may be an expression."""
-    parts: Any = order.flatten() if hasattr(order, "flatten") else [order]
-    return [getattr(part, "name", part) for part in parts if isinstance(part, str | F)]
+    parts = order.flatten() if hasattr(order, "flatten") else [order]
+    names = [getattr(part, "name", "") if isinstance(part, F) else part for part in parts]
+    return [name for name in names if isinstance(name, str)]
 
 
 def _by_name(filters: Iterable[Filter]) -> dict[str, Filter]:
