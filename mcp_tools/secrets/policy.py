@@ -286,8 +286,8 @@ def _widgets_set_by_code(admin: Any) -> dict[str, Any]:
     from django.contrib.auth.models import AnonymousUser
 
     widgets: dict[str, Any] = {}
-    hooks = (getattr(admin, name, None) for name in _FORM_HOOKS)
-    has_hooks = any(not hook.__module__.startswith("django.") for hook in hooks if hook)
+    hooks = (getattr(admin, name) for name in _FORM_HOOKS if hasattr(admin, name))
+    has_hooks = any(not getattr(hook, "__module__", "").startswith("django.") for hook in hooks)
     request = HttpRequest()
     request.user = AnonymousUser()
     admin = copy(admin)  # A get_form() may set attributes, which real requests must not meet.
@@ -308,7 +308,7 @@ def _widgets_set_by_code(admin: Any) -> dict[str, Any]:
                     admin.get_formset(request).form if is_inline else admin.get_form(request)
                 )
         for form in forms:
-            fields = form.base_fields
+            fields = getattr(form, "base_fields", {})  # It may be a partial, or a function.
             with suppress(Exception):
                 fields = form().fields
             widgets |= {n: f.widget for n, f in fields.items() if _is_password_input(f.widget)}
