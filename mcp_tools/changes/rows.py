@@ -192,7 +192,8 @@ def _subject(
                 texts.append(value)
                 unique += [value] if field.unique else []
         names.append(_name(table.model, safe, connection.alias, texts[0] if texts else ""))
-    name, *keywords = (masking.name(str(each)) for each in (*(names or [""]), *unique))
+    texts = [*(names or [""]), *unique]
+    name, *keywords = (masking.name(str(each), is_for_display=False) for each in texts)
     pk = ",".join(str(exact(part)) for part in key)
     return Subject(table, key, pk, name, tuple(keywords))
 

@@ -101,8 +101,9 @@ class Masking:
                 value = Redaction({"value": value}, _NO_SCHEMA).arguments["value"]
         return bounded(self._scrubbed(value))
 
-    def name(self, text: str) -> str:
-        shown = str(self.value(None, text))
+    def name(self, text: str, *, is_for_display: bool = True) -> str:
+        """Until it is known who will see it, what only looks like a secret stays."""
+        shown = str(self.value(None, text)) if is_for_display else self._scrubbed(text)
         return storable(shown, MAX_NAME, length=len(text) if len(text) > MAX_TEXT else 0)
 
     def _scrubbed(self, value: Any) -> Any:
