@@ -181,6 +181,7 @@ class Layer:
     def add(self, entry: Entry) -> None:
         if earlier := self.entries.get((entry.table, entry.key)):
             self.size -= earlier.size
+            self.count(entry.table.label, 0 if earlier.leads_to(entry) else 1)
             entry = earlier.then(entry)
         self.entries[entry.table, entry.key] = entry
         self.size += entry.size

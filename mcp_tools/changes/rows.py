@@ -56,6 +56,12 @@ class Entry(NamedTuple):
         cells = (*(self.before or {}).values(), *(self.after or {}).values())
         return sum(map(size_of, cells)) + CELL_OVERHEAD * len(cells)
 
+    def leads_to(self, later: "Entry") -> bool:
+        """False if something that was not recorded changed the row between the two."""
+        if self.after is None or later.before is None:
+            return self.after is later.before
+        return all(is_same(self.after[k], v) for k, v in later.before.items() if k in self.after)
+
     def then(self, later: "Entry") -> "Entry":
         """The two as one change."""
         former = (self.subject.name, *self.subject.keywords)

@@ -82,7 +82,7 @@ class Table:
             self.readable_in.add(connection.alias)
         return True
 
-    def matching(self, connection: Any, choices: list[tuple[list[Any], Sequence[Key]]]) -> Sql:
+    def matching(self, connection: Any, choices: Sequence[tuple[list[Any], Sequence[Key]]]) -> Sql:
         """What follows FROM, for the rows in which some choice's fields equal one of its keys."""
         quote, tests, params = connection.ops.quote_name, [], []
         for fields, keys in choices:

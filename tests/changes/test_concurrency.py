@@ -119,6 +119,16 @@ def test_a_row_that_changes_under_a_write_to_many_is_only_counted(run, atomic, v
     assert changes["unlisted"] == [{"model": "changes.Box", "count": 1}]
 
 
+def test_a_row_that_changes_between_two_of_a_calls_commits_makes_it_incomplete(run, shelves):
+    def write() -> None:
+        add_one(Shelf.objects.filter(pk=1))()
+        with person(restock(1)):
+            pass
+        add_one(Shelf.objects.filter(pk=1))()
+
+    assert run(write, atomic=False)["unlisted"] == [{"model": "changes.Shelf", "count": 1}]
+
+
 def upsert(objects, field):
     target = ["id"] if connection.features.supports_update_conflicts_with_target else None
     type(objects[0]).objects.bulk_create(
