@@ -148,10 +148,6 @@ def shown(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def printable(text: str) -> str:
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-
-
 def _key_parts(row: RowChange) -> list[tuple[Any, str]]:
     model: Any = find_model(row["model"])
     fields = model._meta.pk_fields if model else [None]

@@ -270,7 +270,8 @@ def test_values_are_only_for_staff_who_may_view_the_model(run, found, client, cl
     assert "Updated 1 member" in client.get(LIST).text
     client.force_login(Member.objects.make("auditor", "view_toolcall", is_staff=True))
     hidden = page(client)
-    assert "Team" in hidden and "blue" not in hidden and str(clerk.pk) not in hidden
+    assert "Hidden from you: Updated 1 member" in hidden
+    assert "blue" not in hidden and str(clerk.pk) not in hidden
     assert found(q=f"desk.Member:{clerk.pk}") == found(q=str(clerk.pk)) == []
     client.force_login(Member.objects.make("hr", "view_toolcall", "view_member", is_staff=True))
     assert ">red<" in page(client) and "&lt;b&gt;blue&lt;/b&gt;" in page(client)
