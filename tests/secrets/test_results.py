@@ -262,22 +262,27 @@ def test_a_hand_written_tool_returns_what_its_author_chose(registry, mcp, gatewa
     assert json.loads(text_of(mcp.call_tool("reveal"))) == {"api_key": KEY}
 
 
-def test_a_masked_result_fits_the_output_schema(registry, mcp, gateway, configure):
+@pytest.mark.parametrize("action", ["retrieve", "partial_update"])
+def test_a_masked_result_fits_the_output_schema(registry, mcp, gateway, configure, action):
     class Serializer(serializers.ModelSerializer):
         link = serializers.UUIDField(source="uuid")
         number = serializers.IntegerField(source="gateway.token_count", allow_null=True)
-        name = serializers.CharField(source="__str__")
+        name = serializers.CharField(source="__str__", read_only=True)
+        copy = serializers.SerializerMethodField()
 
         class Meta:
-            model, fields = ShareLink, ["id", "uuid", "link", "number", "name"]
+            model, fields = ShareLink, ["id", "uuid", "link", "number", "name", "copy"]
 
-    class Links(viewsets.ReadOnlyModelViewSet):
+        def get_copy(self, row) -> uuid.UUID:
+            return row.uuid
+
+    class Links(viewsets.ModelViewSet):
         queryset, serializer_class = ShareLink.objects.all(), Serializer
 
     configure(SECRET_FIELDS=["*.token_count"])
-    register_viewset(Links, "link", ["retrieve"], registry=registry)
+    register_viewset(Links, "link", [action], registry=registry)
     link = ShareLink.objects.create(gateway=gateway)
-    shown = data(mcp.call_tool("retrieve_link", id=link.pk))
+    shown = data(mcp.call_tool(f"{action}_link", id=link.pk))
     [tool] = mcp.list_tools()
     jsonschema.validate(shown, tool.output_schema, format_checker=jsonschema.FormatChecker())
     assert (shown.pop("id"), shown.pop("name")) == (link.pk, f"Link {MASK}")
