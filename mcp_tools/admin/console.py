@@ -12,6 +12,7 @@ from django import forms
 from django.contrib.admin import AdminSite
 from django.core import signing
 from django.http import HttpRequest, QueryDict
+from django.template.loader import render_to_string
 from django.utils.crypto import salted_hmac
 from django.utils.translation import gettext_lazy as _
 
@@ -113,10 +114,7 @@ class Console:
         }
 
     def _changes(self, shown: JSON) -> JSON | None:
-        if self._is_rehearsal:
-            rehearsed: JSON | None = shown.pop("rehearsed", None)
-            return rehearsed
-        if "call_id" not in shown or not self._entry.records_changes:
+        if self._is_rehearsal or "call_id" not in shown or not self._entry.records_changes:
             return None
         # The call's id has no index, but the tool's newest calls do.
         calls = primary(ToolCall).filter(tool=self._entry.tool.name).order_by("-started_at")
@@ -193,16 +191,16 @@ class Console:
         self._rehearsal = ToolRun(exchange, entry, arguments_in(params))
         return Ready(self._rehearsal.rehearse())
 
-    def _rehearsed(self) -> JSON | None:
-        """As the page shows it, since this is what goes into the cache."""
+    def _rehearsed(self) -> str:
+        """As HTML, so that the cache gets nothing that the page does not show."""
         if not ((run := self._rehearsal) and run.shown):
-            return None
+            return ""
         rows, disclosure = run.shown.changes["rows"], Disclosure.of(run.entry, run.arguments)
         mask = partial(masked, every=rows, scrub=disclosure.scrub)
         shown = self._present(rows, run.shown.changes["unlisted"], mask=mask)
         if mail := describe_mail(run.shown, shown["seen"], disclosure):
             shown["notes"].append(" ".join(mail))
-        return shown
+        return render_to_string("admin/mcp_tools/changes.html", {"changes": shown})
 
 
 def _questions(requests: JSON, data: Any = None) -> JSON:

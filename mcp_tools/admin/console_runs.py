@@ -1,8 +1,9 @@
 """A form of the console is acted on once, however often it is sent and to whichever worker.
 
-A row records that it ran. Its result is only cached for a few minutes, as results are never stored.
+A row records that it ran. Its result is only cached, sealed, for a few minutes.
 """
 
+import json
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,6 +16,7 @@ from mcp_tools.models import ConsoleRun
 from mcp_tools.models.base import primary
 from mcp_tools.models.sqlite import Locked, writing
 from mcp_tools.protocol import JSON
+from mcp_tools.secrets.sealing import seal, unseal
 
 LIFETIME = 7 * 86_400  # A browser sends a form again when it restores an old tab.
 RESULT_LIFETIME = 300
@@ -30,7 +32,7 @@ def once(key: str, run: Callable[[], JSON]) -> JSON:
         return {"error": _("The tool has not run, because the database is busy. Try again.")}
     outcome = run()
     with suppress(Exception):  # If the cache is down, a repeat still gets the summary.
-        cache.set(_cache_key(key), outcome, RESULT_LIFETIME)
+        cache.set(_cache_key(key), seal(json.dumps(outcome, default=str)), RESULT_LIFETIME)
     with suppress(DatabaseError):  # The tool has run, so its result must be shown.
         primary(ConsoleRun).filter(key=key).update(summary=_summary(outcome))
     return outcome
@@ -56,7 +58,7 @@ def _earlier_outcome(key: str) -> JSON:
         time.sleep(0.1)
     outcome = None
     with suppress(Exception):
-        outcome = cache.get(_cache_key(key))
+        outcome = json.loads(unseal(cache.get(_cache_key(key))))
     return {**(outcome or {"notice": row.summary}), "is_repeat": True}
 
 

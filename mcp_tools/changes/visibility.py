@@ -137,6 +137,9 @@ class Viewer:
         for row in rows:
             groups[row.model, row.database].append(row)
         for (model, database), group in groups.items():
+            plain = _plain(model) if model else []
+            for row in group:
+                row.plain = plain
             if model and model._meta.label == LOG_ENTRY:
                 group = self._ask_about_objects(group, database)
             pages, refused = self._pages_of(model), set()
@@ -205,6 +208,7 @@ class _Row:
     is_absent: bool = False  # Deleted, or only rehearsed. Another row may have its key by now.
     absent: dict[tuple[Any, str], "_Row"] = field(default_factory=dict)  # Those of the same call.
     sights: list["_Sight"] = field(default_factory=list)
+    plain: list[Any] = field(default_factory=list)  # Its model's fields that are not secret.
     is_open: bool = False  # Whether they see it whole, with no admin's word.
     entry: Any = (
         None  # For an entry of the admin's log: the instance, and the row that it is about.
@@ -240,10 +244,10 @@ class _Row:
     @cached_property
     def has_name(self) -> bool:
         """Whether the name and keywords that were recorded can give no hidden field away."""
-        hidden = [] if self.is_open else [f for f in _plain(self.model) if not self.shows(f.name)]
+        hidden = [] if self.is_open else [f for f in self.plain if not self.shows(f.name)]
         if any(isinstance(each, CharField | TextField) for each in hidden):
             return False
-        return not hidden or self.name == _name(self._instance, _plain(self.model))
+        return not hidden or self.name == _name(self._instance, self.plain)
 
     @cached_property
     def name(self) -> str:
@@ -251,15 +255,15 @@ class _Row:
         return _name(self._instance, self._shown)
 
     def answers_to(self, term: str) -> bool:
-        if not term or term.removeprefix("#") == self.pk or self.has_name:
+        if not term or term.removeprefix("#") == self.pk or self.is_open:
             return True
         unique = (vars(self._instance).get(each.attname) for each in self._shown if each.unique)
         texts = [self.name, *(each for each in unique if isinstance(each, str))]
-        return any(search_form(term) in search_form(text) for text in texts)
+        return any(search_form(term) in search_form(text) for text in texts) or self.has_name
 
-    @property
+    @cached_property
     def _shown(self) -> list[Any]:
-        return [each for each in _plain(self.model) if self.shows(each.name)]
+        return [each for each in self.plain if self.shows(each.name)]
 
     @property
     def _instance(self) -> Any:
@@ -450,12 +454,13 @@ def _seen(changes: list[RowChange], rows: list[_Row], window: slice) -> Seen:
 def _name(instance: Any, fields: list[Any]) -> str:
     """What __str__() makes of these fields alone, with no query. Or else the first short text."""
     model, loaded = instance._meta.model, vars(instance)
-    own = [f for f in model._meta.concrete_fields if f in fields or f.primary_key]
+    names = {each.name for each in fields}
+    own = [f for f in model._meta.concrete_fields if f.name in names or f.primary_key]
     values = {each.attname: loaded[each.attname] for each in own if each.attname in loaded}
     if model.__str__ is not Model.__str__:
         with suppress(Exception), watcher.listening(_refuse):
             return str(model.from_db(instance._state.db, list(values), list(values.values())))
-    texts = (values.get(f.attname) for f in own if isinstance(f, CharField) and f in fields)
+    texts = (values.get(f.attname) for f in own if isinstance(f, CharField) and f.name in names)
     return str(next(filter(None, texts), ""))
 
 

@@ -19,6 +19,7 @@ from mcp_tools.admin.tool_lists import add_missing_rows
 from mcp_tools.drf import register_model
 from mcp_tools.models import StoredCall, ToolCall, ToolSetting
 from mcp_tools.models.changes import Change
+from mcp_tools.secrets.sealing import unseal
 from mcp_tools.testing import MCPClient
 from tests.admin.conftest import tool_url, url
 from tests.site.desk.models import Member, Note, Project, Ticket
@@ -425,7 +426,7 @@ def test_rehearse_shows_and_caches_nothing_hidden_or_secret(
     monkeypatch.setattr(cache, "set", lambda key, value, *timeout: cached.append(value))
     become("view_toolsetting", "try_tool", "view_ticket", "view_member")
     page = browser.post(tool_url("try", "reset"), {"rehearse": "yes"}).text
-    for text in (page, str(cached)):
+    for text in (page, unseal(*cached)):
         assert "Leaking tap" in text and "Merger" not in text and "new-password" not in text
 
 

@@ -55,6 +55,18 @@ def test_rejecting(page, server):
     assert server.site.notes("Buy cake") == 0
 
 
+def test_a_stale_request_says_so_first(page, server):
+    call_id = open_request(page, server, "Buy tea")
+    expect(page.locator("#mcp-stale")).to_have_count(0)
+    before = page.locator(".mcp-changes tbody td").first.inner_text()
+    server.site.sql("UPDATE desk_note SET text = 'Buy jam'")
+    page.reload()
+    expect(page.get_by_role("alert")).to_be_in_viewport()
+    expect(page.locator("#mcp-stale tbody td")).to_have_text([before, "Buy jam"])
+    page.get_by_role("button", name="Reject").click()
+    assert "rejected" in result_of(server, call_id) and server.site.notes("Buy jam") == 1
+
+
 def test_watching_and_cancelling(page, server):
     gate = server.site.gate()
     call_id = start(server, "export_notes", gate=gate.name)

@@ -88,7 +88,9 @@ class StoredCallActions(Actions):
         self.stdout.write(visible(call.message))
 
     def _report(self, call: StoredCall) -> None:
-        if call.status == Status.FINISHED:
+        if call.status == Status.FINISHED and not call.result:  # Another SECRET_KEY sealed it.
+            self.stdout.write("The call finished.")
+        elif call.status == Status.FINISHED:
             result = self._quoted(text_of(json.loads(call.result)).split("\n"))
             if has_error_result(call):
                 raise CommandError(f"The call ran, and the tool returned an error:\n{result}")
