@@ -252,7 +252,7 @@ class _ModelTools(viewsets.ModelViewSet[Any]):
         is_update = self.action in _UPDATES and not self.request.mcp_payload.instead
         if not (is_update and connection.features.has_select_for_update):
             return row
-        own = models.QuerySet(type(row), using=connection.alias).filter(pk=row.pk).order_by()
+        own: Any = models.QuerySet(type(row), using=connection.alias).filter(pk=row.pk).order_by()
         list(own.select_for_update(no_key=connection.features.has_select_for_no_key_update))
         return super().get_object()
 

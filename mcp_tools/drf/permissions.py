@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
@@ -27,7 +27,7 @@ from mcp_tools.drf.authentication import Adoption, credential
 from mcp_tools.drf.dispatch import keeping_nothing
 from mcp_tools.drf.fake_views import sign_in_problem_of
 from mcp_tools.drf.requests import Payload, match_for, request_for
-from mcp_tools.drf.routes import all_routes
+from mcp_tools.drf.routes import views_beside
 from mcp_tools.site.middleware import needs_site_pass
 from mcp_tools.site.passes import SitePass, bare_response
 from mcp_tools.threads.coroutines import wait_for
@@ -136,18 +136,7 @@ class MayUse:
         action = self.action
         if action.variables != ["pk"]:
             return bool(action.variables)
-        start = action.route.template.partition("<pk>")[0]
-        return bool(_views_below(tuple(all_routes()[:1])).get(start, set()) - {action.viewset})
-
-
-@cache
-def _views_below(urlconf: Hashable) -> dict[str, set[type]]:
-    """By the fixed start of each route that has variables."""
-    views: dict[str, set[type]] = {}
-    for route in all_routes():
-        if route.variables:
-            views.setdefault(route.template.partition("<")[0], set()).add(route.view.cls)
-    return views
+        return bool(views_beside(action.route) - {action.viewset})
 
 
 def _classes_in(rule: Any) -> Hashable:

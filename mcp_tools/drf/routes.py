@@ -93,6 +93,20 @@ def routes_of(viewset: type, action: str, method: str) -> list[Route]:
     return sorted(routes, key=lambda route: len(route.variables))
 
 
+def views_beside(route: Route) -> set[type]:
+    """Those whose routes are the same as this one up to its first variable."""
+    return _by_start(get_resolver())[route.template.partition("<")[0]]
+
+
+@lru_cache(maxsize=4)
+def _by_start(resolver: URLResolver) -> defaultdict[str, set[type]]:
+    views = defaultdict(set)
+    for route in _routes(resolver):
+        if route.variables:
+            views[route.template.partition("<")[0]].add(route.view.cls)
+    return views
+
+
 @lru_cache(maxsize=4)
 def _routes(resolver: URLResolver) -> list[Route]:
     routes, suffix = list(_walk(resolver.url_patterns, Route())), api_settings.FORMAT_SUFFIX_KWARG
