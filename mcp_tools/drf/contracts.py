@@ -1,11 +1,12 @@
 """An action as a tool: flat arguments in, and the viewset's response out."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+from django.db import connections
 from django.utils.datastructures import MultiValueDictKeyError
 from rest_framework.fields import HiddenField
 
@@ -36,8 +37,9 @@ class ActionContract:
         self._action, self._send = action, send
         path = "/".join(f"{{{name}}}" for name in action.variables)
         try:
-            view = described_view(action)
+            view, has_queried = _view_to_describe(action)
             with inspecting(view, action.method, path) as inspector:
+                inspector.has_live_choices = has_queried
                 described = Description(action, view, inspector)
                 self.description = description_of(action)
                 self.output_schema = output_schema(described)
@@ -172,3 +174,17 @@ class ActionContract:
                 problems.append(f"{name}: {SINGLE}")
         if problems:
             raise refuse(problems)
+
+
+def _view_to_describe(action: Action) -> tuple[Any, bool]:
+    """Also says whether building its serializer read the database."""
+    statements = []
+
+    def note(execute: Callable[..., Any], sql: str, *arguments: Any) -> Any:
+        statements.append(sql)
+        return execute(sql, *arguments)
+
+    with ExitStack() as stack:
+        for connection in connections.all():
+            stack.enter_context(connection.execute_wrapper(note))
+        return described_view(action), bool(statements)

@@ -60,6 +60,8 @@ class Inspector(AutoSchema):
     """Spectacular's mapping of fields, adjusted where a tool differs from a REST operation."""
 
     direction = "request"
+    # One schema serves every tenant for as long as the process runs, so it lists no rows.
+    has_live_choices = False
 
     def _get_serializer_name(
         self, serializer: Any, direction: Any, *args: Any, **kwargs: Any
@@ -94,6 +96,9 @@ class Inspector(AutoSchema):
                 "description": str(field.help_text or ""),
                 NOTE: describe_choices(field.choices),
             }
+            if self.has_live_choices and not _has_fixed_choices(field):
+                del schema[NOTE]
+                schema.get("items", schema).pop("enum", None)
         elif isinstance(field, serializers.PrimaryKeyRelatedField) and field.queryset is not None:
             schema[NOTE] = f"The id of the {field.queryset.model._meta.verbose_name}."
         if direction == "response":
@@ -221,6 +226,19 @@ def _combine(bases: list[type]) -> Any:
 
 def _is_foreign(base: type) -> bool:
     return not (_is_layer(base) or issubclass(base, AutoSchema) or base in AutoSchema.__mro__)
+
+
+def _has_fixed_choices(field: Any) -> bool:
+    """Whether they are those that its serializer's class or its model's field declares."""
+    declared = getattr(field.parent, "_declared_fields", {}).get(field.field_name)
+    if declared is not None:
+        return bool(getattr(declared, "choices", None) == field.choices)
+    model = getattr(getattr(field.parent, "Meta", None), "model", None)
+    columns = [each for each in model._meta.fields if each.name == field.source] if model else []
+    return any(
+        isinstance(each.choices, list) and dict(each.flatchoices) == field.choices
+        for each in columns
+    )
 
 
 def _sets_a_secret(field: Any) -> bool:

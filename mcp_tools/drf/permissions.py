@@ -5,7 +5,7 @@ without a look at any argument. In any doubt it is listed, and the real dispatch
 """
 
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 
 from django.conf import settings
 from django.core.exceptions import PermissionDenied
-from django.http import HttpRequest, QueryDict
+from django.http import HttpRequest, HttpResponse, QueryDict
 from rest_framework import exceptions, permissions
 from rest_framework.views import APIView
 
@@ -29,7 +29,7 @@ from mcp_tools.drf.fake_views import sign_in_problem_of
 from mcp_tools.drf.requests import Payload, match_for, request_for
 from mcp_tools.drf.routes import views_beside
 from mcp_tools.site.middleware import needs_site_pass
-from mcp_tools.site.passes import SitePass, bare_response
+from mcp_tools.site.passes import SitePass
 from mcp_tools.threads.coroutines import wait_for
 
 _REFUSALS = (PermissionDenied, exceptions.PermissionDenied, exceptions.NotAuthenticated)
@@ -41,6 +41,7 @@ _BY_USER = (
     permissions.IsAuthenticatedOrReadOnly,
 )
 _DJANGOS_ATTRIBUTES = {"LANGUAGE_CODE", "COOKIES", "GET", "headers", "mcp_pass", "session"}
+_NO_QUERY = QueryDict()
 _PLACEHOLDERS = ("0", "00000000-0000-0000-0000-000000000000", "a")
 
 
@@ -249,12 +250,17 @@ class _OnTrial:
             wrapped._data = wrapped._full_data = wrapped._files = trial.unknown
         return wrapped
 
-    def perform_content_negotiation(self, request: Any, *args: Any, **kwargs: Any) -> Any:
-        negotiate = super().perform_content_negotiation  # type: ignore[misc]
-        return _with_no_query(negotiate, request, *args, **kwargs)
+    def perform_content_negotiation(self: Any, request: Any, force: bool = False) -> Any:
+        renderer = self.get_renderers()[0]  # Nothing is rendered.
+        return renderer, renderer.media_type
 
-    def determine_version(self, request: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return _with_no_query(super().determine_version, request, *args, **kwargs)  # type: ignore[misc]
+    def determine_version(self: Any, request: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The version is not the caller's to choose, so to look for it in the query is no look."""
+        unknown, request._request.GET = request._request.GET, _NO_QUERY
+        try:
+            return super().determine_version(request, *args, **kwargs)  # type: ignore[misc]
+        finally:
+            request._request.GET = unknown
 
     def get_permissions(self) -> Any:
         rules = super().get_permissions()  # type: ignore[misc]
@@ -285,16 +291,7 @@ class _OnTrial:
         """The site's handler would report the error, and mark an open transaction for rollback."""
         if isinstance(error, _REFUSALS) and not self.mcp_trial.may_be_scoped:
             self.mcp_trial.is_refused = True
-        return bare_response(403)
-
-
-def _with_no_query(method: Callable[..., Any], request: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The format and the version are not the caller's to choose."""
-    unknown, request._request.GET = request._request.GET, QueryDict()
-    try:
-        return method(request, *args, **kwargs)
-    finally:
-        request._request.GET = unknown
+        return HttpResponse(status=403)
 
 
 def _lacks_a_right_of_djangos(rule: Any, view: Any) -> bool:

@@ -11,7 +11,7 @@ from django.utils.functional import cached_property
 from django_filters.rest_framework import DjangoFilterBackend
 from drf_spectacular.openapi import AutoSchema
 from drf_spectacular.utils import OpenApiParameter, extend_schema
-from rest_framework import permissions, routers, viewsets
+from rest_framework import permissions, routers, serializers, viewsets
 from rest_framework.decorators import action
 from rest_framework.response import Response
 
@@ -366,3 +366,19 @@ def test_an_actions_own_permission_classes_decide_its_listing(registry, mcp):
 
     register_viewset(Mixed, actions=["list", "count"], registry=registry)
     assert list(listed(mcp)) == ["count_note"]
+
+
+def test_choices_from_the_database_are_not_published(registry, mcp):
+    class Live(api.TicketSerializer):
+        def get_fields(self):
+            names = Project.objects.values_list("name", flat=True)
+            return super().get_fields() | {"title": serializers.ChoiceField(list(names))}
+
+    Project.objects.create(name="Merger")
+    viewset = type("Tickets", (api.TicketViewSet,), {"serializer_class": Live})
+    register_viewset(viewset, actions=["create"], registry=registry)
+    schema = listed(mcp)["create_ticket"].input_schema
+    assert "Merger" not in str(schema) and schema["properties"]["priority"]["enum"] == [1, 2]
+    Project.objects.create(name="Later")
+    assert value(mcp.call_tool("create_ticket", title="Later"))["title"] == "Later"
+    assert "not a valid choice" in text_of(mcp.call_tool("create_ticket", title="Never"))

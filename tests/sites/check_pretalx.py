@@ -19,6 +19,7 @@ from mcp_tools import Registry, registry
 from mcp_tools.asgi import MCPRouter
 from mcp_tools.drf import register_api
 from mcp_tools.models import AccessToken
+from mcp_tools.secrets.masking import MASK
 from mcp_tools.testing import MCPClient
 from tests.support.http import InProcess, Routed, text_of
 
@@ -104,6 +105,13 @@ def over_rest(user, path, **query):
     return django.test.Client().get(f"/api/{path}", query, headers=headers)
 
 
+def masked(response):
+    def mask(row):
+        return row | {"invitation_token": MASK} if row.get("invitation_token") else row
+
+    return json.loads(response.content, object_hook=mask)
+
+
 def without_links(page):
     """A tool gives the arguments for the next page, where REST gives its URL."""
     if isinstance(page, list):
@@ -130,7 +138,7 @@ def test_a_list_equals_rests(users, tool, role, way):
     if expected.status_code != 200:
         assert result["isError"] and text_of(result) == expected.json()["detail"]
         return
-    assert without_links(json.loads(text_of(result))) == without_links(expected.json())
+    assert without_links(json.loads(text_of(result))) == without_links(masked(expected))
 
 
 def test_filters_and_later_pages_equal_rests(users):
@@ -138,7 +146,7 @@ def test_filters_and_later_pages_equal_rests(users):
     query = {"state": ["confirmed"], "expand": "track", "page_size": 5}
     first = json.loads(connect(admin).text("list_submission", **EVENT, **query))
     second = json.loads(connect(admin).text("list_submission", **first["next"]))
-    expected = over_rest(admin, "events/democon/submissions/", **query, page=2).json()
+    expected = masked(over_rest(admin, "events/democon/submissions/", **query, page=2))
     assert second["results"] == expected["results"] and second["results"][0]["track"]["name"]
 
 
