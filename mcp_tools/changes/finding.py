@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -54,19 +54,15 @@ def changes_to(label: str, pk: str) -> Q:
     return Q(object_pk=storable(pk, MAX_NAME), model__in=_family(label))
 
 
-def may_have_changed(
-    calls: QuerySet[ToolCall], label: str = "", *, labels: Collection[str] | None = None
-) -> QuerySet[ToolCall]:
+def may_have_changed(calls: QuerySet[ToolCall], label: str = "") -> QuerySet[ToolCall]:
     """Those that no search can rule out, for an object of this model, or else of any.
 
-    It tells nothing of any one row. `labels` are the models that the searcher may know of.
+    It tells nothing of any one row. So it is safe for any searcher.
     """
     unknown = Q(object_pk="", action=Action.UNLISTED)
     if label:
         unknown |= _of_secret_objects(label)
         unknown &= Q(model__in=["", *_tables_of(label)])
-    if labels is not None:
-        unknown &= Q(model__in={"", *(table for each in labels for table in _tables_of(each))})
     changes = _changes().filter(unknown)
     lost = ToolCall.objects.filter(_HAS_DETAIL, detail__startswith=LOST).order_by().values("pk")
     return calls.filter(pk__in=lost.union(changes.values("call"), all=True))

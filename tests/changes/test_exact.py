@@ -148,8 +148,8 @@ def test_the_last_row_of_a_large_update_is_found(run):
 
 
 def test_a_call_whose_rows_are_not_all_listed_may_have_changed_any(run, monkeypatch):
-    def doubts(label="", **options):
-        calls = finding.may_have_changed(ToolCall.objects.order_by("pk"), label, **options)
+    def doubts(label=""):
+        calls = finding.may_have_changed(ToolCall.objects.order_by("pk"), label)
         return [call.tool for call in calls]
 
     def raw(statement):
@@ -164,7 +164,7 @@ def test_a_call_whose_rows_are_not_all_listed_may_have_changed_any(run, monkeypa
     run(lambda: Safe.objects.create(token="skeleton") and None)
     assert (doubts("changes.van"), doubts("changes.Fridge")) == (["tool0"], ["tool1"])
     assert (doubts("changes.Safe"), doubts("changes.Box")) == (["tool2"], [])
-    assert (doubts(), doubts(labels=["changes.Van"])) == (["tool0", "tool1"], ["tool0"])
+    assert doubts() == ["tool0", "tool1"]
     ToolCall.objects.create(tool="lost", detail="Its changes could not be recorded.")
     assert doubts("changes.Box") == ["lost"]
 
