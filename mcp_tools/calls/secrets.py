@@ -1,20 +1,31 @@
 """Noting the secrets that a call loads and stores, so that its result can be masked by value."""
 
+import pickle
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from copy import copy
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 from django.apps import apps
+from django.contrib.auth.base_user import AbstractBaseUser
+from django.core.cache import caches
 from django.core.exceptions import ValidationError
-from django.db.models import Model, Value
+from django.db import connections, transaction
+from django.db.models import CharField, Model, TextField, UUIDField, Value
 from django.db.models.signals import post_init
 from django.db.models.sql import Query
 
 from mcp_tools.database import watcher
 from mcp_tools.secrets import policy
 from mcp_tools.secrets.results import ResultMask, current_mask
+
+MAX_LOOKED_UP = 5_000
+BATCH = 500
+
+_WORD = re.compile(r"[\w-]{16,}", re.ASCII)
 
 
 class _Fields(NamedTuple):
@@ -31,6 +42,7 @@ class CallMask(ResultMask):
     def __init__(self, *loaded: Any) -> None:
         super().__init__()
         self._earlier, self._stack = loaded, ExitStack()
+        self.cached: list[Any] = []  # What it has read from the site's caches.
 
     def __enter__(self) -> None:
         with watcher.only():
@@ -40,6 +52,9 @@ class CallMask(ResultMask):
                 # A copy of request.user is the row itself, and no lazy object.
                 for each in (copy(row), *row._state.fields_cache.values()):
                     self.note_row(each)
+        for alias in caches:
+            with suppress(Exception):  # One that cannot be set up gives nothing either.
+                _tap_cache(caches[alias])
         self._stack.enter_context(self.active())
         self._stack.enter_context(watcher.listening(self._listen))
 
@@ -51,6 +66,20 @@ class CallMask(ResultMask):
             self.plain_keys.update(fields.plain_keys)
             for field in fields.secret:
                 self._note_value(field, row.__dict__.get(field.attname))
+
+    def look_up(self, text: str) -> None:
+        """What came from a cache was loaded by another request, so the database is asked."""
+        words = _WORD.findall(text) if self.cached else []
+        if not (generated := {word for word in words if any(map(str.isdigit, word))}):
+            return
+        cached = b"".join(map(_pickled, self.cached))
+        found = [word for word in islice(generated, MAX_LOOKED_UP) if word.encode() in cached]
+        fields = {field for each in self.fields.values() for field in each.secret}
+        with watcher.only():
+            for start in range(0, len(found), BATCH):
+                for field in fields:
+                    for value in _stored_among(field, found[start : start + BATCH]):
+                        self.note(field.name, value)
 
     def _note_value(self, field: Any, value: Any) -> None:
         if hasattr(value, "flatten"):  # An expression, as bulk_update() makes.
@@ -139,6 +168,45 @@ def _converted(field: Any, value: Any, connection: Any) -> Any:
             return field.from_db_value(value, None, connection)
         return field.to_python(value)
     return value
+
+
+def _tap_cache(cache: Any) -> None:
+    """On this thread's instance alone, as Django sends no signal for a hit."""
+    if not vars(cache).get("is_tapped_by_mcp_tools"):
+        cache.is_tapped_by_mcp_tools = True
+        for name in ("get", "get_many"):
+            # A monitoring library may have wrapped it on the instance already.
+            setattr(cache, name, partial(_read_cache, cache, name, vars(cache).get(name)))
+
+
+def _read_cache(cache: Any, name: str, wrapped: Any, /, *args: Any, **kwargs: Any) -> Any:
+    value = (wrapped or partial(getattr(type(cache), name), cache))(*args, **kwargs)
+    if value is not None and isinstance(mask := current_mask(), CallMask):
+        mask.cached.append(value)
+    return value
+
+
+def _pickled(value: Any) -> bytes:
+    with suppress(Exception):  # The default that get() was given may be anything.
+        return pickle.dumps(value)
+    return b""
+
+
+def _stored_among(field: Any, words: list[str]) -> list[Any]:
+    is_a_hash = field.name == "password" and issubclass(field.model, AbstractBaseUser)
+    if is_a_hash or not isinstance(field, CharField | TextField | UUIDField):
+        return []
+    values = []
+    for word in words:
+        with suppress(ValidationError):
+            values.append(field.to_python(word))
+    rows = field.model._base_manager.values_list(field.name, flat=True)
+    # An encrypted field may allow no lookup, and a table may be missing from this database.
+    with suppress(Exception), ExitStack() as savepoint:
+        if connections[rows.db].in_atomic_block:
+            savepoint.enter_context(transaction.atomic(rows.db))
+        return list(rows.filter(**{f"{field.name}__in": values}))
+    return []
 
 
 @lru_cache(1)

@@ -81,12 +81,16 @@ class ResultMask:
                 loaded.add(text)
                 self._unindexed.append(value)
 
+    def look_up(self, text: str) -> None:
+        """A chance to note more secrets, for a text that is about to be masked."""
+
     def result(self, result: JSON, output_schema: JSON | None) -> JSON:
         """Raises PermissionDenied for a file that holds a secret, and is not text."""
         data = result.get("structuredContent")
         blocks = [(block, _data_in(block.get("resource", block))) for block in result["content"]]
         # Every part is read before any is masked, since one may name what another repeats.
         for block, parsed in blocks:
+            self.look_up(block.get("resource", block).get("text", ""))
             if parsed is None or parsed != data:
                 self._read(block.get("resource", block), parsed)
         masked = self._by_value(self._by_key(data))
@@ -99,11 +103,13 @@ class ResultMask:
         return {**result, "content": content} | ({"structuredContent": masked} if data else {})
 
     def text(self, message: str) -> str:
+        self.look_up(message)
         return self._masked(self._by_key(message))
 
     def refuse_secrets_in(self, file: IO[bytes]) -> None:
         for chunk in _chunks(file):
             text = chunk.replace(b"\0", b"").decode(errors="ignore")  # UTF-16 has those NULs.
+            self.look_up(text)
             if len(chunk) < CHUNK:
                 self._by_key(_parsed(text))
             if any(end - start >= MIN_IN_FILE for start, end in self._secrets().find(text)):

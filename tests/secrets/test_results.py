@@ -8,10 +8,12 @@ import zipfile
 
 import jsonschema
 import pytest
+from django.core.cache import cache
 from django.db import connection
 from django.db.models import Case, F, OuterRef, Subquery, Value, When
 from django.db.models.functions import Upper
 from django.http import HttpResponse
+from django.test.utils import CaptureQueriesContext
 from rest_framework import exceptions, serializers, viewsets
 
 from mcp_tools.drf import register_viewset
@@ -142,6 +144,23 @@ def test_what_was_loaded_from_a_secret_field_is_masked_anywhere(call, gateway, l
     assert data(call(lambda request: {"run": f"pay --as {load()} now"})) == {
         "run": f"pay --as {MASK} now"
     }
+
+
+def test_a_secret_that_comes_from_the_sites_cache_is_masked(call, gateway):
+    link, other = ShareLink.objects.create(gateway=gateway), str(uuid.uuid4())
+    cache.set("names", {"link": str(link), "run": f"pay --as {KEY}", "job": other})
+    assert data(call(lambda request: cache.get("names"))) == {
+        "link": f"Link {MASK}",
+        "run": f"pay --as {MASK}",
+        "job": other,
+    }
+
+
+def test_what_did_not_come_from_a_cache_is_not_looked_up(call, gateway):
+    cache.set("theme", "dark")
+    with CaptureQueriesContext(connection) as queries:
+        data(call(lambda request: {"theme": cache.get("theme"), "job": str(uuid.uuid4())}))
+    assert "secrets_" not in str(queries.captured_queries)
 
 
 def test_a_question_about_a_secret_is_no_secret(call, gateway):
