@@ -373,8 +373,8 @@ class _Page:
         verdicts = owner.look(list(parents.values()), router.db_for_write(owner.model), by)
         sights: dict[_Row, _Sight | None] = {}
         for row, parent in parents.items():
-            if (sight := verdicts.get(parent)) and self._is_on_page_of(sight.main):
-                sights[row] = _Sight(self, seen[row].instance, sight.main, sight.is_real)
+            if (above := verdicts.get(parent)) and self._is_on_page_of(above.main):
+                sights[row] = _Sight(self, seen[row].instance, above.main, above.is_real)
             elif parent in verdicts:
                 sights[row] = None
         return sights
