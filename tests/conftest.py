@@ -22,6 +22,8 @@ from tests.support.sites import Sites
 # Long files start early, so that no worker is left with one at the end. Those that mostly wait take
 # turns with those that compute, so that the cores are busy throughout.
 FIRST = [
+    "changes/test_concurrency.py",
+    "tenants/",
     "modeladmin/",
     "live/test_faults.py",
     "oauth/test_documented_steps.py",
