@@ -21,8 +21,8 @@ def test_every_setting_and_check_is_documented():
         return set(re.findall(rf"^\| `{pattern}`", (ROOT / "docs" / page).read_text(), re.M))
 
     assert documented("settings.md", r"(\w+)") == set(Settings.model_fields)
-    source = "".join(path.read_text() for path in (ROOT / "mcp_tools/checks").glob("*.py"))
-    assert documented("checks.md", r"mcp_tools\.(\w+)") == set(re.findall(r"\b[EW]\d{3}\b", source))
+    source = "".join(path.read_text() for path in (ROOT / "mcp_tools").rglob("*.py"))
+    assert documented("checks.md", r"mcp_tools\.(\w+)") == set(re.findall(r'(?<=[".])[EW]\d{3}(?=")', source))
 
 
 def test_the_readme_links_to_every_page():

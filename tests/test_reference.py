@@ -33,6 +33,7 @@ INTERNAL_NAMES = {
         "Event",
         "Heartbeat",
         "LostReply",
+        "RateCount",
         "PushedQuestion",
         "SpentState",
         "Subscription",

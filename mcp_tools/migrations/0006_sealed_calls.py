@@ -1,3 +1,5 @@
+from typing import Any
+
 import mcp_tools.models.fields
 from django.db import migrations
 
@@ -5,7 +7,7 @@ from django.db import migrations
 SEALED = ["caller", "arguments", "answers", "questions", "replies", "review", "rehearsal", "result"]
 
 
-def seal_calls(apps, schema_editor):
+def seal_calls(apps: Any, schema_editor: Any) -> None:
     """Saving a call seals it. Its fingerprint was of the tool's source, and so is now unknown."""
     calls = apps.get_model("mcp_tools", "StoredCall").objects.using(schema_editor.connection.alias)
     for key in list(calls.values_list("pk", flat=True)):
