@@ -5,7 +5,7 @@ from importlib import import_module
 from django.apps import AppConfig
 from django.utils.translation import gettext_lazy as _
 
-from mcp_tools.declarations.discovery import discover
+from mcp_tools.declarations.registry import discover
 
 
 class MCPToolsConfig(AppConfig):

@@ -22,7 +22,8 @@ def test_every_setting_and_check_is_documented():
 
     assert documented("settings.md", r"(\w+)") == set(Settings.model_fields)
     source = "".join(path.read_text() for path in (ROOT / "mcp_tools").rglob("*.py"))
-    assert documented("checks.md", r"mcp_tools\.(\w+)") == set(re.findall(r'(?<=[".])[EW]\d{3}(?=")', source))
+    in_code = re.findall(r'[".]([EW]\d{3})"', source)
+    assert documented("checks.md", r"mcp_tools\.(\w+)") == set(in_code)
 
 
 def test_the_readme_links_to_every_page():

@@ -15,11 +15,10 @@ from django.utils.text import Truncator, normalize_newlines
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools import tenants
-from mcp_tools.admin.changes import present_changes
-from mcp_tools.admin.formatting import badge, time_column
-from mcp_tools.admin.stored_pages import VIEW_CALLS, StoredCallPages
+from mcp_tools.admin.base import badge, queued, time_column
+from mcp_tools.admin.calls import present_changes
+from mcp_tools.admin.stored import VIEW_CALLS, StoredCallPages
 from mcp_tools.admin.tool_lists import declared_tools
-from mcp_tools.admin.writes import queued
 from mcp_tools.changes.data import RowChange, as_lines
 from mcp_tools.changes.visibility import Viewer
 from mcp_tools.declarations.tools import APPROVE_CALL

@@ -1,21 +1,76 @@
-"""What every ModelAdmin of this app shares."""
+"""What this app's admin pages share: base classes, formatting, and taking turns to write.
 
+The admin reads and then writes in one transaction, which SQLite fails at once beside another
+writer. Any write of its own also gives up after a few seconds behind a slow tool.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from datetime import datetime
+from functools import wraps
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import django
 from django.contrib import admin, messages
 from django.contrib.admin.views.main import ChangeList
+from django.db import router, transaction
 from django.db.models import Q, QuerySet
+from django.db.transaction import non_atomic_requests
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import NoReverseMatch, URLPattern, path, reverse
+from django.utils import dateformat, timezone
+from django.utils.html import format_html, format_html_join
+from django.utils.safestring import mark_safe
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools import tenants
 from mcp_tools.changes.visibility import Viewer
-from mcp_tools.models.search import MAX_TERMS, contains, search_terms
-from mcp_tools.models.sqlite import writing
+from mcp_tools.database.search import MAX_TERMS, contains, search_terms
+from mcp_tools.database.sqlite import Locked, writing
+
+
+def pretty(value: Any) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False, default=str)
+
+
+def code_block(text: str) -> str:
+    return format_html('<pre class="mcp-code" tabindex="0">{}</pre>', text)
+
+
+def badge(text: Any, kind: str = "") -> str:
+    return format_html('<span class="mcp-badge {}">{}</span>', kind, text)
+
+
+def tool_name(label: str) -> str:
+    """So that a long one wraps between its words."""
+    words = re.split(r"(?<=[_:])", label)
+    return format_html_join(mark_safe("<wbr>"), "{}", ([word] for word in words))
+
+
+def shown_time(moment: datetime) -> str:
+    """With seconds and zone, so that it can be matched with a log. It may wrap after the date."""
+    local = timezone.localtime(moment) if timezone.is_aware(moment) else moment
+    return format_html(
+        '<time datetime="{}"><span class="nowrap">{}</span> <span class="nowrap">{}</span></time>',
+        local.isoformat(timespec="seconds"),
+        dateformat.format(local, "Y-m-d"),
+        dateformat.format(local, "H:i:s T"),
+    )
+
+
+def time_column(field: str, label: Any) -> Any:
+    """A ModelAdmin's method that shows a DateTimeField, for list_display or readonly_fields."""
+
+    @admin.display(description=label, ordering=field)
+    def column(model_admin: Any, row: Any) -> Any:
+        moment = getattr(row, field)
+        return shown_time(moment) if moment else model_admin.get_empty_value_display()
+
+    return column
+
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]
@@ -155,3 +210,56 @@ def admin_url(site: admin.AdminSite, name: str, *args: Any) -> str:
         return reverse(f"admin:{name}", args=args, current_app=site.name)
     except NoReverseMatch:
         return ""
+
+
+View = Callable[..., HttpResponse]
+
+
+def queued(view: View) -> Any:
+    """For a ModelAdmin's view: a POST is one transaction, with the admin's own log entries."""
+
+    @non_atomic_requests  # Or the request's transaction would begin first, without the write lock.
+    @wraps(view)
+    def wait_for_turn(self: ModelAdmin, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+        _queue_session(request.session)
+        if request.method != "POST":
+            return view(self, request, *args, **kwargs)
+        try:
+            with writing(self.model), transaction.atomic(router.db_for_write(self.model)):
+                return view(self, request, *args, **kwargs)
+        except Locked:
+            message = _("Nothing was changed, because the database is busy. Try again.")
+            self.message_user(request, message, messages.ERROR)
+            return HttpResponseRedirect(request.get_full_path())
+
+    return wait_for_turn
+
+
+class QueuedAdmin(BaseAdmin):
+    @queued
+    def add_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        return super().add_view(request, *args, **kwargs)
+
+    @queued
+    def change_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        return super().change_view(request, *args, **kwargs)
+
+    @queued
+    def changelist_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        return super().changelist_view(request, *args, **kwargs)
+
+    @queued
+    def delete_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        return super().delete_view(request, *args, **kwargs)
+
+
+def _queue_session(session: Any) -> None:
+    """The login session is saved after the view, if it holds messages or is renewed each time."""
+    if hasattr(session, "model"):  # It is kept in the database.
+        save = session.save
+
+        def save_in_turn(*args: Any, **kwargs: Any) -> None:
+            with writing(session.model):
+                save(*args, **kwargs)
+
+        session.save = save_in_turn

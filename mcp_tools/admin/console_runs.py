@@ -12,9 +12,9 @@ from django.core.cache import cache
 from django.db import DatabaseError, IntegrityError, router, transaction
 from django.utils.translation import gettext as _
 
+from mcp_tools.database.sqlite import Locked, writing
 from mcp_tools.models import ConsoleRun
 from mcp_tools.models.base import primary
-from mcp_tools.models.sqlite import Locked, writing
 from mcp_tools.protocol import JSON
 from mcp_tools.secrets.sealing import seal, unseal
 

@@ -21,8 +21,7 @@ from django.template.loader import render_to_string
 from django.urls import get_script_prefix, set_script_prefix
 from django.utils.translation import gettext as _
 
-from mcp_tools.admin.console import Console
-from mcp_tools.admin.console_results import shown_steps
+from mcp_tools.admin.console import Console, shown_steps
 from mcp_tools.http.replies import event_reply
 from mcp_tools.protocol import JSON
 from mcp_tools.site.passes import SitePass, describe

@@ -11,11 +11,10 @@ from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 
-from mcp_tools.admin.formatting import code_block, pretty, time_column
-from mcp_tools.admin.writes import QueuedAdmin
+from mcp_tools.admin.base import QueuedAdmin, code_block, pretty, time_column
 from mcp_tools.declarations.registry import DEFAULT_KEY
 from mcp_tools.models import AccessToken, Session
-from mcp_tools.models.credentials import CLIENT_KEY, TOKEN_KEY
+from mcp_tools.models.tokens import CLIENT_KEY, TOKEN_KEY
 
 
 class SessionAdmin(QueuedAdmin):

@@ -1,28 +1,117 @@
+"""Issuing, editing and revoking tokens, and the list of connected apps."""
+
 import re
+from datetime import datetime, timedelta
 from typing import Any
 
+from django import forms
 from django.contrib import admin, messages
 from django.contrib.admin.utils import unquote
 from django.contrib.admin.views.main import ChangeList
 from django.contrib.admin.widgets import AutocompleteSelect, ForeignKeyRawIdWidget
 from django.contrib.auth import get_user_model
-from django.core.exceptions import PermissionDenied
+from django.core import signing
+from django.core.exceptions import PermissionDenied, ValidationError
+from django.core.paginator import Paginator
 from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern
+from django.utils import timezone
+from django.utils.functional import cached_property
 from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 
-from mcp_tools.admin.client_settings import connections
-from mcp_tools.admin.formatting import badge, shown_time, time_column
-from mcp_tools.admin.token_forms import EDITABLE, TokenForm
-from mcp_tools.admin.writes import QueuedAdmin, queued
+from mcp_tools.admin.base import (
+    CHANGED_MEANWHILE,
+    QueuedAdmin,
+    ReadOnlyAdmin,
+    badge,
+    queued,
+    shown_time,
+    time_column,
+)
+from mcp_tools.admin.overview import connections
+from mcp_tools.admin.tool_lists import declared_tools
 from mcp_tools.calls import catalog
 from mcp_tools.conf import TOKEN_PREFIX
-from mcp_tools.connected_apps.forms import AlreadyIssued, issue_once
+from mcp_tools.connected_apps import listing
+from mcp_tools.connected_apps.base import App
+from mcp_tools.connected_apps.forms import AlreadyIssued, FormKeyField, issue_once
 from mcp_tools.connected_apps.reach import allows_a_tool, warning_for
 from mcp_tools.models import AccessToken
+from mcp_tools.models.base import primary
+from mcp_tools.models.tokens import MAX_DAYS
+
+EDITABLE = ["name", "expires_at", "read_only", "tools"]
+SALT = "mcp_tools.token_form"
+
+
+class TokenForm(forms.ModelForm):  # type: ignore[type-arg]
+    tools = forms.MultipleChoiceField(
+        label=_("Only these tools"),
+        required=False,
+        widget=forms.CheckboxSelectMultiple,
+        help_text=_("Choose none to allow everything that the user may use."),
+    )
+    form_key = FormKeyField()
+    # The values that the page opened with, so that only this person's edits are saved.
+    shown = forms.CharField(required=False, widget=forms.HiddenInput)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.initial["expires_at"] = self.instance.expiry
+        self._stored = {name: self.initial.get(name) for name in EDITABLE}
+        self._shown = {**self._stored, **_unseal(self.data.get("shown"))}
+        self.initial.update(self._shown, shown=_seal(self._shown))
+        if isinstance(field := self.fields.get("tools"), forms.MultipleChoiceField):
+            # A tool that left the code stays on offer: dropping the last would lift the limit.
+            names = {*declared_tools(), *self.instance.tools, *(self._shown["tools"] or ())}
+            field.choices = [(name, name) for name in sorted(names)]
+
+    @cached_property
+    def changed_data(self) -> list[str]:
+        """Without the hidden fields, which the admin's history would list."""
+        return [name for name in super().changed_data if name not in ("form_key", "shown")]
+
+    def clean_expires_at(self) -> datetime | None:
+        moment: datetime | None = self.cleaned_data["expires_at"]
+        if moment and "expires_at" in self.changed_data:
+            if moment <= timezone.now():
+                raise forms.ValidationError(_("That time has passed. Choose a later one."))
+            if moment > timezone.now() + timedelta(MAX_DAYS):
+                raise forms.ValidationError(
+                    _("That is over 100 years away. For no expiry, leave it empty.")
+                )
+        return moment
+
+    def clean(self) -> None:
+        super().clean()
+        if "expires_at" not in self.changed_data:  # It may be in the hour that clocks repeat.
+            self.errors.pop("expires_at", None)
+        for name in self._stored.keys() & self.changed_data:
+            stored = self._stored[name]
+            if stored not in (self._shown[name], self.cleaned_data.get(name, stored)):
+                self.add_error(name, CHANGED_MEANWHILE)
+                self._shown[name] = stored
+                self.data = self.data.copy()  # type: ignore[attr-defined]
+                self.data["shown"] = _seal(self._shown)
+
+
+def _seal(values: dict[str, Any]) -> str:
+    expiry = values.get("expires_at")
+    return signing.dumps({**values, "expires_at": expiry and expiry.isoformat()}, salt=SALT)
+
+
+def _unseal(text: str | None) -> dict[str, Any]:
+    """Nothing for a post that did not come from the page. It is compared with what is stored."""
+    try:
+        values: dict[str, Any] = signing.loads(text or "", salt=SALT)
+    except signing.BadSignature:
+        return {}
+    expiry = values["expires_at"]
+    return {**values, "expires_at": expiry and datetime.fromisoformat(expiry)}
+
 
 FACTS = ["preview", "state_and_warning", "created", "last_used"]
 
@@ -208,3 +297,62 @@ def _state(token: AccessToken, snapshot: catalog.Catalog) -> str:
     if not allows_a_tool(token, snapshot):
         return badge(_("No usable tools"), "mcp-denied")
     return badge(_("Active"), "mcp-ok")
+
+
+USERS_PER_PAGE = 50
+
+
+class ConnectedAppAdmin(ReadOnlyAdmin):
+    """Every user's clients and tokens, under the permissions that tokens have."""
+
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return request.user.has_perm("mcp_tools.view_accesstoken") or self._may_withdraw(request)
+
+    def get_urls(self) -> list[URLPattern]:
+        return [self.route("", self.changelist_view, "changelist")]
+
+    @queued
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+        if request.method == "POST":
+            self._withdraw(request)
+            return HttpResponseRedirect(f"?{request.GET.urlencode()}")
+        if refusal := self.refuse_query(request):
+            return refusal
+        search = request.GET.get("q", "").replace("\0", "").strip()
+        users = Paginator(listing.users_with_apps(search), USERS_PER_PAGE)
+        page = users.get_page(request.GET.get("p"))
+        return self.render(
+            request,
+            "connected_apps.html",
+            title=_("Connected apps"),
+            apps=listing.apps_of(list(page), search),
+            page=page,
+            search=search,
+            may_withdraw=self._may_withdraw(request),
+        )
+
+    def _withdraw(self, request: HttpRequest) -> None:
+        if not self._may_withdraw(request):
+            raise PermissionDenied
+        app = _find(request.POST.get("user", ""), request.POST.get("withdraw", ""))
+        if app is None:
+            self.message_user(request, _("That app is no longer connected."), messages.WARNING)
+            return
+        app.withdraw()
+        names = {"app": app.name, "user": app.user.get_username()}
+        message = _("Withdrew the access of “%(app)s” as %(user)s.") % names
+        self.log_changes(request, [app.user], message)
+        self.message_user(request, message)
+
+    def _may_withdraw(self, request: HttpRequest) -> bool:
+        return bool(request.user.has_perm("mcp_tools.change_accesstoken"))
+
+
+def _find(user_id: str, key: str) -> App | None:
+    try:
+        user = primary(get_user_model()).filter(pk=user_id).first()
+    except (ValidationError, ValueError):
+        return None
+    return listing.find(user, key) if user else None

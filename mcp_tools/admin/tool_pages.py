@@ -7,8 +7,7 @@ from django import forms
 from django.contrib import admin
 from django.utils.translation import gettext as _
 
-from mcp_tools.admin.base import CHANGED_MEANWHILE
-from mcp_tools.admin.formatting import pretty
+from mcp_tools.admin.base import CHANGED_MEANWHILE, pretty
 from mcp_tools.admin.tool_lists import label_of
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.changes.read_only import NOTHING_KEPT, Guard

@@ -1,10 +1,12 @@
+"""The list of tools, and what staff can do to several at once."""
+
 from functools import partial
 from typing import Any
 
 from django import forms
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.core.exceptions import PermissionDenied
-from django.db import connections
+from django.db import connections, router
 from django.db.models import QuerySet
 from django.db.transaction import non_atomic_requests
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
@@ -13,14 +15,14 @@ from django.urls import URLPattern
 from django.utils.decorators import method_decorator
 from django.utils.html import format_html, format_html_join
 from django.utils.http import urlencode
-from django.utils.text import Truncator
+from django.utils.text import Truncator, get_text_list
 from django.utils.translation import gettext_lazy as _
+from django.utils.translation import ngettext
 from django.views.decorators.debug import sensitive_post_parameters
 from django.views.decorators.http import require_POST
 
 from mcp_tools.admin import tool_lists
-from mcp_tools.admin.formatting import badge, shown_time, tool_name
-from mcp_tools.admin.tool_actions import ToolActions
+from mcp_tools.admin.base import QueuedAdmin, badge, queued, shown_time, tool_name
 from mcp_tools.admin.tool_pages import (
     ToolSettingForm,
     attempted_writes,
@@ -28,10 +30,121 @@ from mcp_tools.admin.tool_pages import (
     in_effect,
     overrides_of,
 )
-from mcp_tools.admin.writes import queued
 from mcp_tools.models import ToolSetting
 from mcp_tools.models.tool_settings import HINTS, INHERITED
 from mcp_tools.protocol.revisions import LATEST
+from mcp_tools.server.notifications import tools_changed
+
+MAX_NAMED = 5
+
+Settings = QuerySet[ToolSetting]
+
+
+class ToolActions(QueuedAdmin):
+    actions = ["enable", "disable", "require_approval", "lift_approval", "pin", "unpin", "reset"]
+
+    @admin.action(description=_("Enable selected tools"), permissions=["change"])
+    def enable(self, request: HttpRequest, settings: Settings) -> None:
+        self._update(request, settings, {"enabled": True}, _("Switched on."), _("Switched on %s."))
+
+    @admin.action(description=_("Disable selected tools"), permissions=["change"])
+    def disable(self, request: HttpRequest, settings: Settings) -> None:
+        self._update(
+            request, settings, {"enabled": False}, _("Switched off."), _("Switched off %s.")
+        )
+
+    @admin.action(description=_("Require approval for selected tools"), permissions=["change"])
+    def require_approval(self, request: HttpRequest, settings: Settings) -> None:
+        message = _("Approval is now required for %s.")
+        self._update(request, settings, {"approval": True}, _("Required approval."), message)
+
+    @admin.action(
+        description=_("Stop requiring approval for selected tools"), permissions=["change"]
+    )
+    def lift_approval(self, request: HttpRequest, settings: Settings) -> None:
+        in_code = tool_lists.matching(settings, lambda entry: entry and entry.tool.approval)
+        if kept := list(in_code):
+            warning = _("The code requires approval for %s, and staff cannot lift that.")
+            self.message_user(request, warning % _named(kept), messages.WARNING)
+        others = settings.exclude(pk__in=[row.pk for row in kept])
+        message = _("Approval is no longer required for %s.")
+        self._update(request, others, {"approval": False}, _("Lifted approval."), message)
+
+    @admin.action(description=_("Pin selected tools"), permissions=["change"])
+    def pin(self, request: HttpRequest, settings: Settings) -> None:
+        self._update(request, settings, {"pinned": True}, _("Pinned."), _("Pinned %s."))
+
+    @admin.action(description=_("Unpin selected tools"), permissions=["change"])
+    def unpin(self, request: HttpRequest, settings: Settings) -> None:
+        self._update(request, settings, {"pinned": False}, _("Unpinned."), _("Unpinned %s."))
+
+    @admin.action(description=_("Reset selected tools to the code"), permissions=["change"])
+    def reset(self, request: HttpRequest, settings: Settings) -> HttpResponse | None:
+        return self.ask_then_reset(request, settings, request.get_full_path())
+
+    def ask_then_reset(
+        self, request: HttpRequest, settings: Settings, back_url: str
+    ) -> HttpResponse | None:
+        """The page that asks, or None once there is nothing more to do."""
+        if "confirmed" in request.POST:
+            history = _("Reset to what the code says.")
+            self._update(
+                request, settings, INHERITED, history, _("Reset %s to what the code says.")
+            )
+            return None
+        declared = tool_lists.declared_tools()
+        losses = [
+            {
+                "name": str(row),
+                "overrides": overrides,
+                "is_switched_on": _would_switch_on(row, declared),
+            }
+            for row in settings
+            if (overrides := overrides_of(row))
+        ]
+        if not losses:
+            self.message_user(
+                request, _("There is nothing to reset for %s.") % _named(list(settings))
+            )
+            return None
+        selection = [
+            (name, value)
+            for name in ("action", "select_across", "_selected_action")
+            for value in request.POST.getlist(name)
+        ]
+        return self.render(
+            request,
+            "toolsetting/reset.html",
+            (_("Tools"), self.url("toolsetting_changelist")),
+            title=_("Reset to the code?"),
+            losses=losses,
+            selection=selection,
+            back_url=back_url,
+        )
+
+    def _update(
+        self, request: HttpRequest, settings: Settings, values: Any, history: Any, message: Any
+    ) -> None:
+        if not (rows := list(settings)):
+            return
+        ToolSetting.objects.filter(pk__in=[row.pk for row in rows]).update(**values)
+        self.log_changes(request, rows, history)
+        for key in {row.registry for row in rows}:  # Once, however many tools changed.
+            tools_changed(key, router.db_for_write(ToolSetting))
+        self.message_user(request, message % _named(rows))
+
+
+def _would_switch_on(setting: ToolSetting, declared: tool_lists.Declared) -> bool:
+    entry = tool_lists.entry_of(setting, declared)
+    return entry is not None and entry.tool.enabled and not entry.enabled
+
+
+def _named(rows: list[ToolSetting]) -> str:
+    names: list[Any] = [str(row) for row in rows[:MAX_NAMED]]
+    if (others := len(rows) - MAX_NAMED) > 0:
+        names.append(ngettext("%d other", "%d others", others) % others)
+    return str(get_text_list(names, _("and")))
+
 
 IN_EFFECT = {name: in_effect(name) for name in INHERITED}
 

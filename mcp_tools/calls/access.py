@@ -14,8 +14,7 @@ from mcp_tools import tenants
 from mcp_tools.calls.callers import Caller
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.declarations.context import Context
-from mcp_tools.declarations.prompts import Prompt
-from mcp_tools.declarations.resources import Resource
+from mcp_tools.declarations.resources import Prompt, Resource
 from mcp_tools.declarations.tools import Declaration, Tool
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InvalidParams, MCPError, quoted

@@ -15,14 +15,14 @@ from pydantic import ValidationError
 from mcp_tools.calls import limits
 from mcp_tools.calls.callers import Caller
 from mcp_tools.conf import get_settings
-from mcp_tools.declarations.problems import problems_of
 from mcp_tools.declarations.questions import Answer, Pending, Question
 from mcp_tools.exceptions import ToolError
 from mcp_tools.models import SpentState
 from mcp_tools.models.base import primary
-from mcp_tools.protocol import JSON, downgrades
+from mcp_tools.protocol import JSON, revisions
 from mcp_tools.protocol.errors import InvalidParams, MissingCapability
 from mcp_tools.protocol.revisions import Revision
+from mcp_tools.schemas.problems import problems_of
 
 MAX_ROUNDS = 25
 MAX_REWORDINGS = 3
@@ -127,7 +127,7 @@ class Answers:
             self._replies.pop(key, None)
             params = dict(question.params)
             if "requestedSchema" in params:
-                params["requestedSchema"] = downgrades.form(
+                params["requestedSchema"] = revisions.form(
                     params["requestedSchema"], caller.revision
                 )
             if "url" in params and caller.revision.has_elicitation_ids:
@@ -166,7 +166,7 @@ def _can_elicit(mode: str, params: JSON, declared: JSON, revision: Revision) -> 
     if mode == "url":
         return "url" in declared
     has_forms = "form" in declared or "url" not in declared  # Naming no mode means forms.
-    return has_forms and downgrades.form(params["requestedSchema"], revision) is not None
+    return has_forms and revisions.form(params["requestedSchema"], revision) is not None
 
 
 def _spent_lifetime() -> float:

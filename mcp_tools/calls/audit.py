@@ -19,10 +19,10 @@ from mcp_tools.calls.state import CallState
 from mcp_tools.changes.log import ChangeLog
 from mcp_tools.conf import get_settings
 from mcp_tools.database import watcher
+from mcp_tools.database.sqlite import write_without_waiting
 from mcp_tools.models import ToolCall, compiled, retries, shared
 from mcp_tools.models.audit import OPEN, Outcome
 from mcp_tools.models.base import is_in_a_test
-from mcp_tools.models.sqlite import write_without_waiting
 from mcp_tools.protocol import JSON
 from mcp_tools.secrets.arguments import Redaction, SecretMap
 from mcp_tools.secrets.masking import mask_text

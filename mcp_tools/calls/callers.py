@@ -19,7 +19,7 @@ from mcp_tools.conf import READ_SCOPE, WRITE_SCOPE, get_settings
 from mcp_tools.declarations.context import Context, Link
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.models import AccessToken, Session
-from mcp_tools.models.credentials import successor_of
+from mcp_tools.models.tokens import successor_of
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import InsufficientScope
 from mcp_tools.protocol.revisions import Revision

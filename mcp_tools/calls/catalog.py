@@ -19,7 +19,7 @@ from mcp_tools.exceptions import DeclarationError
 from mcp_tools.models import ToolSetting
 from mcp_tools.models.base import require_tables
 from mcp_tools.models.tool_settings import HINTS, INHERITED, IS_INHERITED, qualified
-from mcp_tools.protocol import JSON, downgrades
+from mcp_tools.protocol import JSON, revisions
 from mcp_tools.protocol.revisions import LATEST, Revision
 from mcp_tools.protocol.schemas import portable
 from mcp_tools.secrets.arguments import SecretMap
@@ -83,7 +83,7 @@ class Entry:
             # An output schema is a promise. Sooner make none than one a null would break.
             if (output := definition.get("outputSchema")) and portable(output) != output:
                 del definition["outputSchema"]
-        return downgrades.tool_definition(definition, revision)
+        return revisions.tool_definition(definition, revision)
 
     def encoded(self, revision: Revision, language: str | None) -> bytes | None:
         try:

@@ -11,11 +11,11 @@ from functools import cached_property
 from typing import Any, Self
 
 from mcp_tools.calls.catalog import Entry
-from mcp_tools.declarations.schemas import HOLDERS, ITEM_NAMES
 from mcp_tools.declarations.signatures import Signature
-from mcp_tools.declarations.unions import field_for, name_for
 from mcp_tools.protocol import JSON, numbers
 from mcp_tools.protocol.schemas import choices_of, types_of
+from mcp_tools.schemas.arguments import field_for, name_for
+from mcp_tools.schemas.json_schema import HOLDERS, ITEM_NAMES
 from mcp_tools.secrets.arguments import MAX_SECRETS, SecretMap
 from mcp_tools.secrets.masking import MASK, SHORT, forms_of, is_secret_name
 

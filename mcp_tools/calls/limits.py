@@ -30,7 +30,8 @@ from django.utils import timezone
 
 from mcp_tools import tenants
 from mcp_tools.conf import get_settings
-from mcp_tools.models import RateCount, SpentState, sqlite
+from mcp_tools.database import sqlite
+from mcp_tools.models import RateCount, SpentState
 from mcp_tools.models.base import digest, is_in_a_test, primary
 from mcp_tools.protocol.errors import Unavailable
 from mcp_tools.threads.pool import Pool

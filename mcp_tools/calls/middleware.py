@@ -16,10 +16,10 @@ from mcp_tools.conf import get_settings
 from mcp_tools.database.transactions import check_intact
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound
-from mcp_tools.declarations.results import ready_result
-from mcp_tools.declarations.schemas import raw_validator
 from mcp_tools.declarations.tools import Tool
 from mcp_tools.protocol import JSON
+from mcp_tools.schemas.json_schema import raw_validator
+from mcp_tools.schemas.results import ready_result
 from mcp_tools.threads.coroutines import wait_for
 
 Layer = Callable[["Call"], Any]

@@ -34,12 +34,12 @@ from mcp_tools.database import watcher
 from mcp_tools.database.transactions import check_intact, configured
 from mcp_tools.declarations.handlers import Bound
 from mcp_tools.declarations.questions import Pending
-from mcp_tools.declarations.results import error_result, with_notice
-from mcp_tools.files.links import returned_by
+from mcp_tools.files.storage import returned_by
 from mcp_tools.models.audit import Outcome
 from mcp_tools.protocol import JSON
+from mcp_tools.protocol.clients import require_tasks
 from mcp_tools.protocol.errors import InsufficientScope, MCPError, Unavailable
-from mcp_tools.protocol.tasks import require_tasks
+from mcp_tools.schemas.results import error_result, with_notice
 from mcp_tools.signals import tool_called
 from mcp_tools.site.middleware import needs_site_pass
 

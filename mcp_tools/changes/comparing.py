@@ -14,7 +14,7 @@ from mcp_tools.changes.data import Changes, FieldChange, RowChange, find_field, 
 from mcp_tools.changes.read_only import is_bookkeeping
 from mcp_tools.changes.values import exact
 from mcp_tools.declarations.signatures import Target
-from mcp_tools.models.changes import Action
+from mcp_tools.models.audit import Action
 
 Identity = tuple[str, str, str, str]
 Outline = dict[Identity, dict[str, dict[str, Any]]]  # Each row's fields, and each field's sides.

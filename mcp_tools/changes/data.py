@@ -12,7 +12,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from mcp_tools.changes.values import Masking, Scrub
-from mcp_tools.models.changes import Action
+from mcp_tools.models.audit import Action
 from mcp_tools.secrets.masking import MASK
 from mcp_tools.text import visible
 

@@ -16,10 +16,10 @@ from mcp_tools import tenants
 from mcp_tools.changes.data import find_model
 from mcp_tools.changes.log import LOST
 from mcp_tools.changes.values import MAX_NAME
+from mcp_tools.database.search import LongTable, among, json_contains, search_form, search_terms
 from mcp_tools.declarations.registry import DEFAULT_KEY
 from mcp_tools.models import ToolCall
-from mcp_tools.models.changes import Action, Change
-from mcp_tools.models.search import LongTable, among, json_contains, search_form, search_terms
+from mcp_tools.models.audit import Action, Change
 from mcp_tools.secrets.masking import MASK
 from mcp_tools.text import storable
 

@@ -15,12 +15,12 @@ from django.db.models import Count, Min
 from mcp_tools.changes.data import Changes, RowChange, map_values, shown_rows, summary
 from mcp_tools.changes.recorder import Recorder
 from mcp_tools.changes.values import Masking
-from mcp_tools.database import watcher
+from mcp_tools.database import sqlite, watcher
+from mcp_tools.database.search import search_form
 from mcp_tools.database.transactions import is_doomed
 from mcp_tools.database.watcher import Statement
-from mcp_tools.models import ToolCall, retries, sqlite
-from mcp_tools.models.changes import MAX_SEARCH_TEXT, Action, Change
-from mcp_tools.models.search import search_form
+from mcp_tools.models import ToolCall, retries
+from mcp_tools.models.audit import MAX_SEARCH_TEXT, Action, Change
 from mcp_tools.secrets.masking import MASK
 from mcp_tools.secrets.sealing import BrokenSeal, seal, unseal
 from mcp_tools.threads import pool

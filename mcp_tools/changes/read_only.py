@@ -21,7 +21,7 @@ from mcp_tools.database.transactions import Transaction, configured
 from mcp_tools.database.watcher import Statement
 from mcp_tools.exceptions import ToolError
 from mcp_tools.models import AccessToken, ToolSetting
-from mcp_tools.models.changes import Action
+from mcp_tools.models.audit import Action
 
 NOTHING_KEPT = "Nothing was kept."  # How the log's account of a read that wrote begins.
 RAW_SQL = "rows by raw SQL"

@@ -19,9 +19,8 @@ from mcp_tools.changes.rows import Entry, as_data, differences, entries_of
 from mcp_tools.changes.statements import Statement, fetch
 from mcp_tools.changes.tables import Key, Table, table_of
 from mcp_tools.changes.values import Masking, Scrub
-from mcp_tools.database import watcher
+from mcp_tools.database import sqlite, watcher
 from mcp_tools.database.internals import awaits_commit, first_on_commit
-from mcp_tools.models import sqlite
 from mcp_tools.models.base import is_in_a_test
 
 MAX_ROWS = 10_000

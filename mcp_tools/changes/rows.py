@@ -15,7 +15,7 @@ from mcp_tools.changes.tables import Key, Rows, Table, Values, table_of
 from mcp_tools.changes.values import Masking, exact, is_same, size_of
 from mcp_tools.changes.writes import Effect
 from mcp_tools.database import watcher
-from mcp_tools.models.changes import Action
+from mcp_tools.models.audit import Action
 from mcp_tools.secrets.masking import MASK
 
 CELL_OVERHEAD = 40

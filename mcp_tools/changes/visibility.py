@@ -30,9 +30,9 @@ from django.utils.translation import gettext as _
 from mcp_tools import tenants
 from mcp_tools.changes.data import Changes, RowChange, find_model, for_display, summary
 from mcp_tools.database import watcher
+from mcp_tools.database.search import among, search_form
 from mcp_tools.models import ToolCall
-from mcp_tools.models.changes import Action, Change
-from mcp_tools.models.search import among, search_form
+from mcp_tools.models.audit import Action, Change
 from mcp_tools.secrets.policy import is_secret_field, secret_fields
 
 T = TypeVar("T")

@@ -13,10 +13,10 @@ from oauth2_provider.scopes import get_scopes_backend
 
 from mcp_tools.conf import WRITE_SCOPE
 from mcp_tools.connected_apps.base import App
-from mcp_tools.models.credentials import client_key, withdrawn
-from mcp_tools.models.search import contains, search_terms
+from mcp_tools.database.search import contains, search_terms
+from mcp_tools.models.tokens import client_key, withdrawn
 from mcp_tools.oauth import grants, names
-from mcp_tools.oauth.scopes import MCP_SCOPES
+from mcp_tools.oauth.clients import MCP_SCOPES
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,9 +7,9 @@ from django.db import IntegrityError, router, transaction
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
+from mcp_tools.database.sqlite import writing
 from mcp_tools.models import AccessToken
 from mcp_tools.models.base import digest, primary
-from mcp_tools.models.sqlite import writing
 from mcp_tools.oauth import names
 
 

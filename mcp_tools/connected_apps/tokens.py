@@ -10,9 +10,9 @@ from django.utils import timezone
 from django.utils.translation import gettext as _
 
 from mcp_tools.connected_apps.base import App
+from mcp_tools.database.search import contains, search_terms
 from mcp_tools.models import AccessToken
 from mcp_tools.models.base import primary
-from mcp_tools.models.search import contains, search_terms
 from mcp_tools.oauth import names
 
 

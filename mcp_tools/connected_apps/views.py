@@ -24,7 +24,7 @@ from mcp_tools.http.routes import endpoint_path, routed
 from mcp_tools.models import ToolCall
 from mcp_tools.models.audit import Outcome
 from mcp_tools.models.tool_settings import qualified
-from mcp_tools.oauth.csrf import csrf_protect_in_words
+from mcp_tools.oauth.consent import csrf_protect_in_words
 
 RECENT_CALLS = 25
 

@@ -9,9 +9,8 @@ from typing import Any
 from django.db import connections
 from django.db.transaction import TransactionManagementError
 
-from mcp_tools.database import internals
+from mcp_tools.database import internals, sqlite
 from mcp_tools.database.watcher import Statement
-from mcp_tools.models import sqlite
 from mcp_tools.threads.pool import is_pool_thread
 
 _POSTGRES_ABORTED = 3  # libpq's PQTRANS_INERROR.

@@ -8,11 +8,11 @@ from typing import Any, Protocol
 from asgiref.sync import iscoroutinefunction
 from pydantic import PydanticUserError
 
-from mcp_tools.declarations import callables
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.signatures import Bound, Signature, Target
 from mcp_tools.exceptions import DeclarationError
 from mcp_tools.protocol import JSON
+from mcp_tools.schemas import introspection
 
 __all__ = ["Bound", "Contract", "Function", "Handler", "Target", "blame"]
 
@@ -74,7 +74,7 @@ class Function:
         if not callable(func):
             raise DeclarationError(f"{func!r} is not a function. To choose a name, use name=...")
         self.func, self._input_schema = func, input_schema
-        self.source = callables.source_of(func)
+        self.source = introspection.source_of(func)
         self.name: str = getattr(func, "__name__", self.source.__name__)
         self.location = f"{self.source.__module__}.{self.source.__qualname__}"
         self.is_async = iscoroutinefunction(func) or iscoroutinefunction(type(func).__call__)

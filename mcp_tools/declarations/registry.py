@@ -1,19 +1,69 @@
+"""A server's declarations, and importing each app's tools.py to find them."""
+
+import pkgutil
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from importlib import import_module
 from typing import Any, Literal, TypeVar, Unpack, overload
 from weakref import WeakValueDictionary
 
+from django.apps import AppConfig, apps
 from django.dispatch import Signal
+from django.utils.module_loading import module_has_submodule
 
 from mcp_tools.conf import get_settings
-from mcp_tools.declarations import discovery
-from mcp_tools.declarations.completions import Completer
 from mcp_tools.declarations.handlers import Function
-from mcp_tools.declarations.prompts import Prompt
-from mcp_tools.declarations.resources import Resource
+from mcp_tools.declarations.resources import Completer, Prompt, Resource
 from mcp_tools.declarations.tools import Declaration, Options, Text, Tool, ToolOptions
 from mcp_tools.exceptions import DeclarationError
 from mcp_tools.protocol import JSON
+
+_deferred: list[Callable[[], None]] | None = None
+
+
+def in_progress() -> bool:
+    return _deferred is not None
+
+
+def when_loaded(step: Callable[[], None]) -> None:
+    """Run a step now or, during discovery, once the names its annotations use are all defined."""
+    if _deferred is None:
+        step()
+    else:
+        _deferred.append(step)
+
+
+def discover() -> None:
+    global _deferred
+    steps: list[Callable[[], None]] = []
+    _deferred = steps
+    try:
+        excluded = set(get_settings().EXCLUDE_APPS)
+        for app in apps.get_app_configs():
+            if not excluded & {app.name, app.label} and module_has_submodule(app.module, "tools"):
+                _import_tools(app)
+    finally:
+        _deferred = None
+    for step in steps:
+        step()
+
+
+def _import_tools(app: AppConfig) -> None:
+    try:
+        _import_tree(f"{app.name}.tools")
+    except Exception as error:
+        raise ImportError(
+            f"Importing the tools of the app {app.name!r} failed with {type(error).__name__}: "
+            f"{error}\nIf {app.name}.tools has nothing to do with MCP, add {app.name!r} to "
+            "MCP_TOOLS['EXCLUDE_APPS']."
+        ) from error
+
+
+def _import_tree(name: str) -> None:
+    for module in pkgutil.iter_modules(getattr(import_module(name), "__path__", ())):
+        if not module.name.startswith(("_", "test_")) and module.name not in ("tests", "conftest"):
+            _import_tree(f"{name}.{module.name}")
+
 
 F = TypeVar("F", bound=Callable[..., Any])
 D = TypeVar("D", bound=Declaration)
@@ -72,7 +122,7 @@ class Registry:
         self.resources: dict[str, Resource] = {}
         self.prompts: dict[str, Prompt] = {}
         by_key[name] = self
-        if discovery.in_progress():
+        if in_progress():
             discovered.append(self)
 
     def __repr__(self) -> str:
@@ -198,7 +248,7 @@ class Registry:
                 f"{declaration.handler.location}. Rename one of them."
             )
         if not declaration.handler.is_lazy:
-            discovery.when_loaded(declaration.prepare)
+            when_loaded(declaration.prepare)
         declared[key] = declaration
 
 

@@ -1,20 +1,72 @@
+"""A declared tool, with its options and hints."""
+
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, TypedDict
+from typing import Any, ClassVar, Literal, TypedDict
 
 from django.utils.functional import Promise
 from pydantic_core import from_json
 
 from mcp_tools.conf import RATE_PATTERN, get_settings
 from mcp_tools.declarations.handlers import Handler, blame
-from mcp_tools.declarations.hints import hints_in
 from mcp_tools.declarations.permissions import Permission, Rules
-from mcp_tools.declarations.results import json_text, jsonable, wire
 from mcp_tools.protocol import JSON, wire_types
 from mcp_tools.protocol.headers import Mirrors, find_mirrors
 from mcp_tools.protocol.revisions import OLDEST, REVISIONS, Revision
+from mcp_tools.schemas.results import json_text, jsonable, wire
+
+
+class Hint(Mapping[str, bool]):
+    """What a tool tells clients about itself. Join hints with | and deny one with ~."""
+
+    READ_ONLY: ClassVar["Hint"]
+    DESTRUCTIVE: ClassVar["Hint"]
+    IDEMPOTENT: ClassVar["Hint"]
+    OPEN_WORLD: ClassVar["Hint"]
+
+    def __init__(self, claims: Mapping[str, bool]) -> None:
+        self._claims = dict(claims)
+
+    def __or__(self, other: Mapping[str, bool]) -> "Hint":
+        for key, value in other.items():
+            if self.get(key, value) != value:
+                raise ValueError(f"{key} is both claimed and denied. Keep one of the two.")
+        return Hint({**self, **other})
+
+    __ror__ = __or__
+
+    def __invert__(self) -> "Hint":
+        return Hint({key: not value for key, value in self.items()})
+
+    def __getitem__(self, key: str) -> bool:
+        return self._claims[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._claims)
+
+    def __len__(self) -> int:
+        return len(self._claims)
+
+    def __repr__(self) -> str:
+        return f"Hint({self._claims})"
+
+
+Hint.READ_ONLY = Hint({"readOnlyHint": True})
+Hint.DESTRUCTIVE = Hint({"destructiveHint": True})
+Hint.IDEMPOTENT = Hint({"idempotentHint": True})
+Hint.OPEN_WORLD = Hint({"openWorldHint": True})
+
+
+def hints_in(annotations: Any) -> Mapping[str, Any]:
+    """What a tool's `annotations` option says, under the names that clients know."""
+    if isinstance(annotations, Mapping):
+        return annotations
+    if not isinstance(annotations, wire_types.ToolAnnotations):
+        raise ValueError("annotations must be Hint flags joined with |, or a mapping.")
+    return annotations.model_dump(mode="json", by_alias=True, exclude_none=True)
+
 
 MAX_NAME_LENGTH = 200
 

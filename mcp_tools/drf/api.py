@@ -14,7 +14,6 @@ from rest_framework import generics
 from rest_framework.routers import APIRootView
 from rest_framework.viewsets import ViewSetMixin
 
-from mcp_tools.declarations.bulk import Bulk
 from mcp_tools.declarations.handlers import blame
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
@@ -32,6 +31,7 @@ from mcp_tools.drf.routes import Route, all_routes
 from mcp_tools.drf.viewsets import ActionHandler, ActionOptions, hints_for, tool_for
 from mcp_tools.exceptions import DeclarationError
 from mcp_tools.secrets.policy import is_secret_model, names_a_credential
+from mcp_tools.sources.bulk import Bulk
 
 
 def register_api(

@@ -8,14 +8,13 @@ from rest_framework.generics import GenericAPIView
 
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.permissions import drf_request
-from mcp_tools.declarations.scalars import Misfit
-from mcp_tools.declarations.unions import closest
-from mcp_tools.declarations.uploads import FILE_SCHEMA, upload
 from mcp_tools.drf.fake_views import stand_in_contexts
 from mcp_tools.drf.openapi import inspecting
 from mcp_tools.exceptions import InvalidArguments
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import branches, type_of, types_of
+from mcp_tools.schemas.arguments import closest
+from mcp_tools.schemas.scalars import FILE_SCHEMA, Misfit, upload
 
 
 def serializer_argument(serializer_class: Any) -> Any:

@@ -12,11 +12,8 @@ from rest_framework.fields import HiddenField
 
 from mcp_tools.calls import effects
 from mcp_tools.conf import get_settings
-from mcp_tools.declarations.arguments import Tidier
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound
-from mcp_tools.declarations.problems import refuse, unknown_argument
-from mcp_tools.declarations.schemas import raw_validator
 from mcp_tools.drf.actions import WRITES, Action
 from mcp_tools.drf.authentication import credential
 from mcp_tools.drf.descriptions import Description, output_schema
@@ -30,6 +27,9 @@ from mcp_tools.drf.rows import targets_of
 from mcp_tools.drf.secrets import refuse_masks
 from mcp_tools.drf.wording import description_of
 from mcp_tools.protocol import JSON
+from mcp_tools.schemas.arguments import Tidier
+from mcp_tools.schemas.json_schema import raw_validator
+from mcp_tools.schemas.problems import refuse, unknown_argument
 
 
 class ActionContract:

@@ -8,13 +8,13 @@ from drf_spectacular.utils import OpenApiRequest, OpenApiResponse
 from rest_framework import generics, mixins, pagination, renderers, views
 from rest_framework.parsers import FileUploadParser, JSONParser, MultiPartParser
 
-from mcp_tools.declarations.uploads import FILE_SCHEMA
 from mcp_tools.drf.actions import WRITES, Action
 from mcp_tools.drf.fake_views import model_of
 from mcp_tools.drf.openapi import UNDECLARED
 from mcp_tools.drf.parameters import Parameters, listed
 from mcp_tools.drf.sources import VIEWS_OWN, usage_of
 from mcp_tools.protocol import JSON
+from mcp_tools.schemas.scalars import FILE_SCHEMA
 
 _FORM_TYPES = ("string", "number", "boolean", "array")
 

@@ -15,17 +15,16 @@ from rest_framework.exceptions import APIException
 from mcp_tools.calls.effects import Effects
 from mcp_tools.changes.read_only import Guard
 from mcp_tools.conf import get_settings
+from mcp_tools.database import sqlite
 from mcp_tools.database.transactions import check_intact
 from mcp_tools.declarations.context import Context
-from mcp_tools.declarations.instances import too_many_rows
-from mcp_tools.declarations.results import data_result, text_result
 from mcp_tools.drf.actions import Action
 from mcp_tools.drf.authentication import Adoption, credential, note_wrong_credential
 from mcp_tools.drf.requests import Payload, WatchedQuery, match_for, request_for
 from mcp_tools.exceptions import ToolError
 from mcp_tools.files.results import ReturnedFile, chunks_of, error_text
-from mcp_tools.models import sqlite
 from mcp_tools.protocol import JSON
+from mcp_tools.schemas.results import data_result, text_result, too_many_rows
 from mcp_tools.site.passes import SitePass, answer_to, as_sync, bare_response, refusal
 
 Send = Callable[[Context, Payload], Any]  # As dispatch(), for one action.

@@ -16,13 +16,13 @@ from drf_spectacular.plumbing import ComponentRegistry
 from rest_framework import serializers
 from rest_framework.settings import api_settings
 
-from mcp_tools.declarations.results import jsonable
-from mcp_tools.declarations.schemas import NOTE, describe_choices, plain_schema
-from mcp_tools.declarations.uploads import FILE_SCHEMA
 from mcp_tools.drf import fields
 from mcp_tools.drf.fields import STRUCTURE, as_input, as_output
 from mcp_tools.drf.relations import LabelField
 from mcp_tools.protocol import JSON
+from mcp_tools.schemas.json_schema import NOTE, describe_choices, plain_schema
+from mcp_tools.schemas.results import jsonable
+from mcp_tools.schemas.scalars import FILE_SCHEMA
 from mcp_tools.secrets.policy import is_secret_path
 
 UNDECLARED: Any = object()

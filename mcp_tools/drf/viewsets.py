@@ -14,12 +14,10 @@ from rest_framework.viewsets import ViewSetMixin
 
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Contract, blame
-from mcp_tools.declarations.hints import Hint, hints_in
 from mcp_tools.declarations.permissions import Permission
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
-from mcp_tools.declarations.selection import selectable
-from mcp_tools.declarations.tools import Tool, ToolOptions
+from mcp_tools.declarations.tools import Hint, Tool, ToolOptions, hints_in
 from mcp_tools.drf.actions import STANDARD_ACTIONS, Action
 from mcp_tools.drf.authentication import (
     Auth,
@@ -33,6 +31,7 @@ from mcp_tools.drf.fake_views import looks_sound, models_of, sign_in_problem_of
 from mcp_tools.drf.permissions import MayUse
 from mcp_tools.drf.requests import Payload
 from mcp_tools.drf.rows import rows_reached
+from mcp_tools.sources.selection import selectable
 
 _HINTS = {
     "get": Hint.READ_ONLY,

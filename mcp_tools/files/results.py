@@ -18,7 +18,7 @@ from django.http import HttpRequest, HttpResponseBase
 from mcp_tools.conf import get_settings
 from mcp_tools.exceptions import ToolError
 from mcp_tools.files import storage
-from mcp_tools.files.links import grant, link_to
+from mcp_tools.files.storage import grant, link_to
 from mcp_tools.protocol import JSON
 from mcp_tools.secrets.results import refuse_secrets_in
 

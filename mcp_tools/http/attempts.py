@@ -11,11 +11,11 @@ from django.utils import timezone
 from mcp_tools.auth import bearer_token
 from mcp_tools.calls import limits
 from mcp_tools.conf import TOKEN_PREFIX, get_settings
+from mcp_tools.database.sqlite import write_without_waiting
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.models import AccessToken, ToolCall
 from mcp_tools.models.audit import Outcome
 from mcp_tools.models.base import digest, primary
-from mcp_tools.models.sqlite import write_without_waiting
 from mcp_tools.protocol.messages import Request
 from mcp_tools.secrets.masking import mask_text
 from mcp_tools.text import storable

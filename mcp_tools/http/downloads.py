@@ -23,15 +23,15 @@ from mcp_tools.conf import get_settings
 from mcp_tools.declarations.registry import by_key
 from mcp_tools.declarations.tools import Declaration, Tool
 from mcp_tools.exceptions import ToolError
-from mcp_tools.files import links, storage
-from mcp_tools.models.credentials import is_oauth_token
+from mcp_tools.files import storage
+from mcp_tools.models.tokens import is_oauth_token
 from mcp_tools.secrets.sealing import BrokenSeal, seal, unseal
 from mcp_tools.stored import callers
 
 
 def download_pattern(endpoint_route: str) -> URLPattern:
-    route = f"{endpoint_route}/{links.SEGMENT}/<str:token>".lstrip("/")
-    return path(route, download, name=links.URL_NAME)
+    route = f"{endpoint_route}/{storage.SEGMENT}/<str:token>".lstrip("/")
+    return path(route, download, name=storage.URL_NAME)
 
 
 @never_cache
@@ -76,7 +76,7 @@ def _grant(declaration: Declaration, caller: Caller) -> str:
     )
 
 
-links.make_grant = _grant
+storage.make_grant = _grant
 
 
 def _still_holds(grant: str) -> bool:

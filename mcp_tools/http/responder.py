@@ -30,12 +30,12 @@ from mcp_tools.models import Session
 from mcp_tools.protocol.errors import InvalidRequest, MCPError, Unauthenticated
 from mcp_tools.protocol.messages import Message, Request, RequestId, Response, encode_error, parse
 from mcp_tools.protocol.revisions import REVISIONS
-from mcp_tools.server import batches, shutdown
+from mcp_tools.server import responses, shutdown
 from mcp_tools.server.dispatch import dispatch, listen_to_session
-from mcp_tools.server.outbox import Outbox
 from mcp_tools.server.repeats import Delivery
 from mcp_tools.server.request import MCPRequest
 from mcp_tools.server.runners import Runner, start_task
+from mcp_tools.server.transports import Outbox
 from mcp_tools.sessions import questions
 
 SILENCE = 15  # Seconds without a byte, after which proxies and clients start to give up.
@@ -192,8 +192,8 @@ class Responder:
         return await self._runner.run(authenticate_then_parse)
 
     async def _batch(self, batch: list[Message | MCPError]) -> bytes | None:
-        await self._in_session(lambda session: batches.check(REVISIONS[session.revision]))
-        return await batches.answer(batch, self._serve)
+        await self._in_session(lambda session: responses.check(REVISIONS[session.revision]))
+        return await responses.answer(batch, self._serve)
 
     async def _serve(self, message: Message | None) -> bytes | None:
         """With no message, this serves the session's own stream."""

@@ -15,8 +15,7 @@ from mcp_tools.protocol.errors import HeaderMismatch, InvalidRequest
 from mcp_tools.protocol.headers import check_argument_headers, check_standard_headers
 from mcp_tools.protocol.messages import Request, required
 from mcp_tools.protocol.revisions import REVISIONS, SESSION_REVISIONS, get_revision
-from mcp_tools.server.outbox import Outbox
-from mcp_tools.server.transports import SESSION_CLAIMS, Asker, Transport
+from mcp_tools.server.transports import SESSION_CLAIMS, Asker, Outbox, Transport
 from mcp_tools.sessions import questions, store
 
 _meta_key = cache(HttpHeaders.to_wsgi_name)  # request.headers would convert every one of them.

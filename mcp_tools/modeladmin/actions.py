@@ -17,13 +17,8 @@ from django.urls import Resolver404, get_script_prefix, resolve
 from mcp_tools.calls import effects
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.context import Context
-from mcp_tools.declarations.django_forms.markup import text_of
-from mcp_tools.declarations.django_forms.schemas import form_schema, key_schema
-from mcp_tools.declarations.django_forms.submissions import Submission, errors_of
 from mcp_tools.declarations.handlers import Bound, Target
-from mcp_tools.declarations.hints import Hint
-from mcp_tools.declarations.problems import refuse, unknown_argument
-from mcp_tools.declarations.results import text_result
+from mcp_tools.declarations.tools import Hint
 from mcp_tools.exceptions import ToolError
 from mcp_tools.files.results import ReturnedFile
 from mcp_tools.modeladmin.base import AdminTool, result_of, tidied
@@ -44,6 +39,10 @@ from mcp_tools.modeladmin.secrets import (
     without_masks,
 )
 from mcp_tools.protocol import JSON
+from mcp_tools.schemas.forms import form_schema, key_schema, text_of
+from mcp_tools.schemas.problems import refuse, unknown_argument
+from mcp_tools.schemas.results import text_result
+from mcp_tools.schemas.submissions import Submission, errors_of
 
 MAX_STEPS = 5
 

@@ -11,19 +11,19 @@ from django.core.exceptions import ValidationError
 from django.db import connections, router
 from django.db.models import BigIntegerField, QuerySet
 
-from mcp_tools.declarations.arguments import Tidier
+from mcp_tools.database import sqlite
 from mcp_tools.declarations.context import Context
-from mcp_tools.declarations.django_forms.schemas import key_schema
 from mcp_tools.declarations.handlers import Bound, Contract, blame
-from mcp_tools.declarations.problems import refuse
-from mcp_tools.declarations.results import data_result, with_notice
-from mcp_tools.declarations.schemas import published_input
-from mcp_tools.declarations.selection import selectable
 from mcp_tools.modeladmin.describing import Outline
 from mcp_tools.modeladmin.pages import url_of
 from mcp_tools.modeladmin.permissions import Permissions
-from mcp_tools.models import sqlite
 from mcp_tools.protocol import JSON
+from mcp_tools.schemas.arguments import Tidier
+from mcp_tools.schemas.forms import key_schema
+from mcp_tools.schemas.json_schema import published_input
+from mcp_tools.schemas.problems import refuse
+from mcp_tools.schemas.results import data_result, with_notice
+from mcp_tools.sources.selection import selectable
 
 
 class AdminTool(ABC):

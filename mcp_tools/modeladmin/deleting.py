@@ -11,15 +11,15 @@ from django.http import QueryDict
 from django.utils.text import capfirst
 
 from mcp_tools.declarations.context import Context
-from mcp_tools.declarations.django_forms.markup import text_of
 from mcp_tools.declarations.handlers import Bound, Target
-from mcp_tools.declarations.hints import Hint
+from mcp_tools.declarations.tools import Hint
 from mcp_tools.exceptions import ToolError
 from mcp_tools.modeladmin.base import AdminTool, result_of
 from mcp_tools.modeladmin.pages import Page, get, open_page, post
 from mcp_tools.modeladmin.permissions import Permissions
 from mcp_tools.modeladmin.records import plain
 from mcp_tools.protocol import JSON
+from mcp_tools.schemas.forms import text_of
 from mcp_tools.secrets.policy import secret_models
 
 MAX_NAMED = 100

@@ -18,8 +18,8 @@ from django.db import connections, router, transaction
 from django.http import HttpRequest
 from django.utils.functional import SimpleLazyObject
 
-from mcp_tools.declarations.django_forms.schemas import is_editable, with_model_limits
 from mcp_tools.modeladmin.secrets import leads_to_secret
+from mcp_tools.schemas.forms import is_editable, with_model_limits
 from mcp_tools.secrets.policy import is_secret_model
 
 T = TypeVar("T")

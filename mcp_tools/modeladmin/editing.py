@@ -12,12 +12,8 @@ from django.http import Http404
 
 from mcp_tools.calls import effects
 from mcp_tools.declarations.context import Context
-from mcp_tools.declarations.django_forms.markup import text_of
-from mcp_tools.declarations.django_forms.schemas import form_schema
-from mcp_tools.declarations.django_forms.submissions import errors_of
 from mcp_tools.declarations.handlers import Bound
-from mcp_tools.declarations.hints import Hint
-from mcp_tools.declarations.problems import refuse
+from mcp_tools.declarations.tools import Hint
 from mcp_tools.exceptions import ToolError
 from mcp_tools.modeladmin.base import AdminTool, result_of
 from mcp_tools.modeladmin.describing import Fields
@@ -28,6 +24,9 @@ from mcp_tools.modeladmin.records import ViewTool, form_on, inlines_on, names_on
 from mcp_tools.modeladmin.saving import Saving
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import described
+from mcp_tools.schemas.forms import form_schema, text_of
+from mcp_tools.schemas.problems import refuse
+from mcp_tools.schemas.submissions import errors_of
 from mcp_tools.secrets.policy import is_secret_path
 
 # Where an admin overrides any of these, the fields that are required may differ by user.

@@ -11,8 +11,6 @@ from django.db.models import QuerySet
 from django.forms import formsets
 from django.utils.text import slugify
 
-from mcp_tools.declarations.django_forms.schemas import is_masked, key_schema, widget_of
-from mcp_tools.declarations.django_forms.submissions import Submission
 from mcp_tools.declarations.handlers import Target
 from mcp_tools.modeladmin.describing import editable
 from mcp_tools.modeladmin.pages import Page
@@ -20,6 +18,8 @@ from mcp_tools.modeladmin.records import form_on, inlines_on, names_on, nested_i
 from mcp_tools.modeladmin.saving import Edit, split_members
 from mcp_tools.modeladmin.secrets import is_hash, without_masks
 from mcp_tools.protocol import JSON
+from mcp_tools.schemas.forms import is_masked, key_schema, widget_of
+from mcp_tools.schemas.submissions import Submission
 from mcp_tools.secrets.policy import is_secret_model
 
 _ROWS: JSON = {"type": "array", "items": {"type": "object"}}

@@ -11,16 +11,6 @@ from django.forms import BaseForm
 from django.http import QueryDict
 
 from mcp_tools.declarations.context import Context
-from mcp_tools.declarations.django_forms.markup import text_of
-from mcp_tools.declarations.django_forms.schemas import (
-    MAX_CHOICES,
-    choices_in,
-    form_schema,
-    is_masked,
-)
-from mcp_tools.declarations.django_forms.submissions import Submission, errors_of
-from mcp_tools.declarations.problems import refuse
-from mcp_tools.declarations.schemas import describe_choices, published_input
 from mcp_tools.exceptions import ToolError
 from mcp_tools.modeladmin.describing import Fields, editable
 from mcp_tools.modeladmin.pages import Page
@@ -28,6 +18,16 @@ from mcp_tools.modeladmin.secrets import without_masks
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import MissingCapability
 from mcp_tools.protocol.schemas import described
+from mcp_tools.schemas.forms import (
+    MAX_CHOICES,
+    choices_in,
+    form_schema,
+    is_masked,
+    text_of,
+)
+from mcp_tools.schemas.json_schema import describe_choices, published_input
+from mcp_tools.schemas.problems import refuse
+from mcp_tools.schemas.submissions import Submission, errors_of
 
 NEEDS_BROWSER = "This action needs a browser, so it was not done."
 

@@ -12,9 +12,7 @@ from django.http import QueryDict
 
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound
-from mcp_tools.declarations.hints import Hint
-from mcp_tools.declarations.problems import refuse
-from mcp_tools.declarations.scalars import Misfit
+from mcp_tools.declarations.tools import Hint
 from mcp_tools.exceptions import ToolError
 from mcp_tools.modeladmin.base import AdminTool, result_of, tidied
 from mcp_tools.modeladmin.filters import Filter, Query, described_filters, filters_on
@@ -22,6 +20,8 @@ from mcp_tools.modeladmin.pages import Page, adjusting, get, open_page
 from mcp_tools.modeladmin.permissions import Permissions
 from mcp_tools.modeladmin.records import cell, key_for, plain
 from mcp_tools.protocol import JSON
+from mcp_tools.schemas.problems import refuse
+from mcp_tools.schemas.scalars import Misfit
 from mcp_tools.secrets.policy import is_secret_path
 
 T = TypeVar("T")

@@ -23,10 +23,10 @@ from mcp_tools.changes.data import find_model
 from mcp_tools.changes.read_only import is_bookkeeping
 from mcp_tools.changes.recorder import Recorder
 from mcp_tools.declarations.context import Context
-from mcp_tools.declarations.django_forms.markup import text_of
 from mcp_tools.exceptions import ToolError
 from mcp_tools.files.results import error_text
-from mcp_tools.models.changes import Action
+from mcp_tools.models.audit import Action
+from mcp_tools.schemas.forms import text_of
 from mcp_tools.site.passes import SitePass, describe
 from mcp_tools.site.requests import Form, SiteRequest, Target
 

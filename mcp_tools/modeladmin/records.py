@@ -14,18 +14,16 @@ from django.utils import timezone
 from django.utils.duration import duration_iso_string
 
 from mcp_tools.declarations.context import Context
-from mcp_tools.declarations.django_forms.markup import text_of
-from mcp_tools.declarations.django_forms.relations import key_of
-from mcp_tools.declarations.django_forms.schemas import field_schema, widget_of
 from mcp_tools.declarations.handlers import Bound
-from mcp_tools.declarations.hints import Hint
-from mcp_tools.declarations.instances import rows_of
-from mcp_tools.declarations.results import data_result
+from mcp_tools.declarations.tools import Hint
 from mcp_tools.modeladmin.base import AdminTool
 from mcp_tools.modeladmin.pages import Page, get, inside_site, open_page, url_of
 from mcp_tools.modeladmin.permissions import Permissions
 from mcp_tools.modeladmin.secrets import is_hash, is_secret_input
 from mcp_tools.protocol import JSON
+from mcp_tools.schemas.forms import field_schema, text_of, widget_of
+from mcp_tools.schemas.results import data_result, rows_of
+from mcp_tools.schemas.submissions import key_of
 from mcp_tools.secrets.masking import MASK
 from mcp_tools.secrets.policy import is_secret_model, is_secret_path
 from mcp_tools.site.passes import SitePass

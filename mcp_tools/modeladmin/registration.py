@@ -9,7 +9,6 @@ from django.contrib import admin
 from django.db.models import Model
 from django.urls import NoReverseMatch, reverse
 
-from mcp_tools.declarations.bulk import Bulk
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
 from mcp_tools.declarations.tools import Tool, ToolOptions
@@ -23,6 +22,7 @@ from mcp_tools.modeladmin.lists import ListTool
 from mcp_tools.modeladmin.permissions import SiteAccess
 from mcp_tools.modeladmin.records import ViewTool
 from mcp_tools.secrets.policy import is_secret_model, names_a_credential
+from mcp_tools.sources.bulk import Bulk
 
 _STANDARD = (ListTool, ViewTool, AddTool, ChangeTool, DeleteTool)
 _CREDENTIALS = "It holds credentials."

@@ -22,11 +22,11 @@ from django.db.models.fields.files import FieldFile
 from django.dispatch import Signal
 
 from mcp_tools.database import watcher
-from mcp_tools.declarations.django_forms.schemas import is_masked
-from mcp_tools.declarations.django_forms.submissions import Submission
 from mcp_tools.declarations.handlers import Target
 from mcp_tools.exceptions import ToolError
 from mcp_tools.modeladmin.pages import adjusting, hook_into
+from mcp_tools.schemas.forms import is_masked
+from mcp_tools.schemas.submissions import Submission
 
 
 class Edit:

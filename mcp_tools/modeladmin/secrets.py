@@ -9,10 +9,10 @@ from django.contrib.auth.hashers import get_hashers_by_algorithm
 from django.core.exceptions import PermissionDenied
 
 from mcp_tools.database import watcher
-from mcp_tools.declarations.django_forms.schemas import is_masked, widget_of
-from mcp_tools.declarations.django_forms.submissions import Submission
 from mcp_tools.models.coordination import Event
 from mcp_tools.protocol import JSON
+from mcp_tools.schemas.forms import is_masked, widget_of
+from mcp_tools.schemas.submissions import Submission
 from mcp_tools.secrets.masking import MASK, unmasked
 from mcp_tools.secrets.policy import is_secret_model, secret_models
 

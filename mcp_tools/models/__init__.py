@@ -1,11 +1,15 @@
-from mcp_tools.models.approvals import Approval
-from mcp_tools.models.audit import CallHistory, Overview, ToolCall
-from mcp_tools.models.changes import Change
-from mcp_tools.models.console import ConsoleRun
-from mcp_tools.models.coordination import Cancellation, Event, PushedQuestion, RateCount, SpentState
+from mcp_tools.models.audit import CallHistory, Change, Overview, ToolCall
+from mcp_tools.models.coordination import (
+    Cancellation,
+    ConsoleRun,
+    Event,
+    PushedQuestion,
+    RateCount,
+    SpentState,
+)
 from mcp_tools.models.replies import LostReply
 from mcp_tools.models.sessions import Session, Subscription
-from mcp_tools.models.stored import Heartbeat, StoredCall
+from mcp_tools.models.stored import Approval, Heartbeat, StoredCall
 from mcp_tools.models.tokens import AccessToken, ConnectedApp
 from mcp_tools.models.tool_settings import ToolSetting
 

@@ -10,7 +10,7 @@ from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools import tenants
-from mcp_tools.models.sqlite import QueuedModel, QueuedQuerySet, writing
+from mcp_tools.database.sqlite import QueuedModel, QueuedQuerySet, writing
 from mcp_tools.protocol.errors import MCPError
 
 M = TypeVar("M", bound="TenantModel")

@@ -40,3 +40,10 @@ class SpentState(Expiring):
     """A requestState whose call has run, and so cannot run again."""
 
     nonce = models.CharField(max_length=32, unique=True)
+
+
+class ConsoleRun(Expiring):
+    """A form of the admin's console that has been acted on, and so cannot be again."""
+
+    key = models.CharField(max_length=64, unique=True)
+    summary = models.TextField(blank=True)  # How it ended, in a sentence. Empty while it runs.

@@ -15,9 +15,9 @@ from urllib.parse import unquote, urlsplit
 from django.db import connections, models, router
 from django.utils import timezone
 
+from mcp_tools.database.sqlite import writing
 from mcp_tools.models.base import Expiring, primary
 from mcp_tools.models.fields import SealedTextField
-from mcp_tools.models.sqlite import writing
 
 LIFETIME = 600  # Seconds for which a reply is kept.
 LEASE = 10  # Seconds that a mark lasts unless it is renewed, in case its worker has died.

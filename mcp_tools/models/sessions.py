@@ -3,9 +3,9 @@ from django.db import models
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
+from mcp_tools.database.sqlite import QueuedModel
 from mcp_tools.declarations.registry import MAX_KEY_LENGTH
 from mcp_tools.models.base import Expiring
-from mcp_tools.models.sqlite import QueuedModel
 
 
 class Session(Expiring):

@@ -15,7 +15,8 @@ from typing import Any, Generic, TypeVar, cast
 from django.db import connections, models, router
 from django.db.models.signals import post_save, pre_save
 
-from mcp_tools.models import compiled, sqlite
+from mcp_tools.database import sqlite
+from mcp_tools.models import compiled
 from mcp_tools.models.audit import ToolCall
 from mcp_tools.models.base import require_tables
 from mcp_tools.threads import pool

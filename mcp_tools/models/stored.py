@@ -11,11 +11,11 @@ from django.db import models
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
+from mcp_tools.database.sqlite import QueuedModel
 from mcp_tools.declarations.registry import DEFAULT_KEY, MAX_KEY_LENGTH
 from mcp_tools.declarations.tools import MAX_NAME_LENGTH
 from mcp_tools.models.base import TenantModel
 from mcp_tools.models.fields import SealedTextField
-from mcp_tools.models.sqlite import QueuedModel
 from mcp_tools.models.tool_settings import qualified
 
 
@@ -136,4 +136,14 @@ class Heartbeat(QueuedModel):
     progress = models.TextField(blank=True)
 
     class Meta:
+        default_permissions = ()
+
+
+class Approval(StoredCall):
+    """Gives the admin's Approvals page its place in the menu."""
+
+    class Meta:
+        proxy = True
+        verbose_name = _("approval")
+        verbose_name_plural = _("approvals")
         default_permissions = ()

@@ -3,9 +3,9 @@ from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.conf import RATE_PATTERN
+from mcp_tools.database.sqlite import QueuedModel
 from mcp_tools.declarations.registry import DEFAULT_KEY, MAX_KEY_LENGTH
 from mcp_tools.declarations.tools import MAX_NAME_LENGTH
-from mcp_tools.models.sqlite import QueuedModel
 
 # Each hint's column, and its name in the protocol.
 HINTS = {

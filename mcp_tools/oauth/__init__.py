@@ -1,7 +1,7 @@
 """The endpoints as an OAuth resource server. Safe to import from a settings file."""
 
 from mcp_tools.conf import READ_SCOPE, WRITE_SCOPE
-from mcp_tools.oauth.popups import keep_opener
+from mcp_tools.oauth.browsers import keep_opener
 
 __all__ = ["TOOLKIT_SETTINGS", "keep_opener"]
 
@@ -21,8 +21,8 @@ TOOLKIT_SETTINGS = {
     "DCR_ENABLED": True,
     "DCR_REGISTRATION_PERMISSION_CLASSES": ["oauth2_provider.dcr.AllowAllDCRPermission"],
     "CIMD_ENABLED": True,
-    "CIMD_METADATA_FETCHER": "mcp_tools.oauth.documents.Fetcher",
-    "CIMD_REGISTRATION_PERMISSION_CLASSES": ["mcp_tools.oauth.documents.Throttle"],
+    "CIMD_METADATA_FETCHER": "mcp_tools.oauth.registration.Fetcher",
+    "CIMD_REGISTRATION_PERMISSION_CLASSES": ["mcp_tools.oauth.registration.Throttle"],
     "OAUTH2_GRANT_TYPES_SUPPORTED": ["authorization_code", "refresh_token"],
     "OAUTH2_RESPONSE_TYPES_SUPPORTED": ["code"],
     "OAUTH2_TOKEN_ENDPOINT_AUTH_METHODS_SUPPORTED": [

@@ -1,20 +1,22 @@
-"""What a client may say about itself, in a registration or in a metadata document.
+"""What a client may say about itself, and which of the scopes that it asks for are offered.
 
 A client describes itself once for many servers. So what it offers beside something that we support
 is left out, as RFC 7591 allows, and is no reason to refuse it.
 """
 
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import urlsplit
 
 from django.core.exceptions import ValidationError
 from oauth2_provider.models import get_application_model
+from oauth2_provider.scopes import get_scopes_backend
 from oauth2_provider.settings import oauth2_settings
 from oauth2_provider.validators import AllowedURIValidator
 
 from mcp_tools.calls import limits
 from mcp_tools.calls.callers import address_of
-from mcp_tools.conf import get_settings
+from mcp_tools.conf import READ_SCOPE, WRITE_SCOPE, get_settings
 
 GRANT_TYPES = ["authorization_code", "refresh_token"]
 LOOPBACK_HOSTS = {"localhost", "127.0.0.1", "::1"}
@@ -73,3 +75,34 @@ def shared_method(metadata: dict[str, Any], ours: list[str]) -> Any:
     if preferred in ours or not isinstance(listed, list):
         return preferred
     return next((method for method in ours if method in listed), preferred)
+
+
+MCP_SCOPES = frozenset({READ_SCOPE, WRITE_SCOPE})
+
+
+def is_for_mcp_only(scopes: Iterable[str]) -> bool:
+    wanted = set(scopes)
+    return bool(wanted) and wanted <= MCP_SCOPES
+
+
+def read_only(scope: str) -> str:
+    """The same scopes, with the read scope in place of the write scope."""
+    names = (READ_SCOPE if name == WRITE_SCOPE else name for name in scope.split())
+    return " ".join(dict.fromkeys(names))
+
+
+def split(scopes: list[str]) -> list[str]:
+    """Each name once. Some clients put commas between them."""
+    return list(dict.fromkeys(" ".join(scopes).replace(",", " ").split()))
+
+
+def on_offer(asked: list[str], client: Any, request: Any) -> list[str]:
+    """Clients add scopes out of habit, such as offline_access. RFC 6749 lets us ignore those."""
+    if is_self_registered(client):
+        return [scope for scope in split(asked) if scope in MCP_SCOPES]
+    available = get_scopes_backend().get_available_scopes(application=client, request=request)
+    if MCP_SCOPES.isdisjoint(asked):  # It wants the site's other APIs, so a mistake is refused.
+        return [
+            scope for scope in asked if scope in available or scope not in ("", "offline_access")
+        ]
+    return [scope for scope in asked if scope in available]

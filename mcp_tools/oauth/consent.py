@@ -1,5 +1,6 @@
 """The consent page: the toolkit's, with what an open MCP server needs on top."""
 
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
@@ -8,31 +9,103 @@ from django.contrib.auth import logout
 from django.contrib.auth.decorators import login_not_required
 from django.core.exceptions import ObjectDoesNotExist
 from django.db.transaction import non_atomic_requests
-from django.http import HttpResponse, QueryDict
+from django.http import HttpRequest, HttpResponse, HttpResponseBase, QueryDict
+from django.middleware.csrf import CsrfViewMiddleware
 from django.shortcuts import render
-from django.utils.decorators import method_decorator
+from django.utils.decorators import decorator_from_middleware, method_decorator
+from django.utils.translation import gettext_lazy as _
 from django.views.decorators.cache import never_cache
 from django.views.decorators.clickjacking import xframe_options_deny
+from django.views.decorators.csrf import csrf_exempt
 from oauth2_provider import views
 from oauth2_provider.exceptions import FatalClientError, OAuthToolkitError
 from oauth2_provider.forms import AllowForm
 from oauth2_provider.models import get_application_model
 from oauth2_provider.scopes import get_scopes_backend
 from oauth2_provider.settings import oauth2_settings
+from oauthlib.oauth2.rfc6749 import errors
 from oauthlib.oauth2.rfc6749.errors import CustomOAuth2Error
 
 from mcp_tools.conf import READ_SCOPE, WRITE_SCOPE
 from mcp_tools.declarations.registry import registry
-from mcp_tools.oauth import explanations, grants, names, resources
+from mcp_tools.oauth import grants, names, resources
+from mcp_tools.oauth.browsers import keep_opener
 from mcp_tools.oauth.clients import (
     LOOPBACK_HOSTS,
+    MCP_SCOPES,
+    is_for_mcp_only,
     is_self_registered,
     is_well_formed,
     may_redirect,
+    read_only,
 )
-from mcp_tools.oauth.csrf import csrf_protect_in_words
-from mcp_tools.oauth.popups import keep_opener
-from mcp_tools.oauth.scopes import MCP_SCOPES, is_for_mcp_only, read_only
+
+
+class _Explaining(CsrfViewMiddleware):
+    def process_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+        if super().process_view(request, *args, **kwargs) is None:
+            return None
+        return render(request, "mcp_tools/out_of_date.html", status=403)
+
+
+def csrf_protect_in_words(view: Callable[..., HttpResponseBase]) -> Callable[..., HttpResponseBase]:
+    """Django's check, with a page that says what to do. Each login changes the CSRF token."""
+    # Exempt only from the site's middleware, which would refuse first, with its own page.
+    return csrf_exempt(decorator_from_middleware(_Explaining)(view))
+
+
+UNKNOWN_CLIENT = _(
+    "This site does not know the application, or no longer does: registrations that go unused are "
+    "removed. In the application, clear this server's saved sign-in, or remove the server and add "
+    "it again. It will then register afresh."
+)
+UNUSABLE_DOCUMENT = _(
+    "The application's description could not be fetched from its publisher, or asks for something "
+    "that this site does not support. Try again in a few minutes. If that fails, tell its "
+    "publisher."
+)
+DAMAGED_FORM = _("The form that was sent is incomplete, or one of its values is too long.")
+NO_SIGN_UP = _("The application asked to create an account, which cannot be done from here.")
+
+_BY_KIND = {
+    errors.MissingClientIdError: _("The link that brought you here names no application."),
+    errors.InvalidClientIdError: UNKNOWN_CLIENT,
+    errors.MissingRedirectURIError: _("The application did not say where to send you back to."),
+    errors.InvalidRedirectURIError: _(
+        "The address that the application wants you sent back to is not a valid one."
+    ),
+    errors.MismatchingRedirectURIError: _(
+        "The application wants you sent back to an address that it has not registered, or that "
+        "this site does not allow. Remove the server from the application, and add it again."
+    ),
+}
+_BY_CODE = {
+    "access_denied": _("Access was not allowed."),
+    "invalid_scope": _("The application asked for a kind of access that this site does not offer."),
+    "invalid_target": _(
+        "The application asked for access to an address that is not one of this site's MCP "
+        "endpoints. Check the server's URL in the application."
+    ),
+    "login_required": _("The application asked not to show a sign-in page, and one is needed."),
+    "unauthorized_client": _("The application is not allowed to sign in this way."),
+    "unsupported_response_type": _(
+        "The application signs in in a way that this site does not offer."
+    ),
+}
+_OTHERWISE = _("The application's request is incomplete or malformed.")
+
+
+def for_code(code: str, detail: str = "") -> dict[str, Any]:
+    """The template's `error`. The detail is the protocol's own wording, for a developer."""
+    return {"error": code, "description": _BY_CODE.get(code, _OTHERWISE), "detail": detail}
+
+
+def for_error(error: Any, client_id: str) -> dict[str, Any]:
+    if isinstance(error, errors.InvalidClientIdError) and client_id.startswith("https://"):
+        return {"error": error.error, "description": UNUSABLE_DOCUMENT}
+    if type(error) in _BY_KIND:
+        return {"error": error.error, "description": _BY_KIND[type(error)]}
+    return for_code(error.error, error.description)
 
 
 class ConsentForm(AllowForm):  # type: ignore[misc]
@@ -90,10 +163,10 @@ class ConsentView(views.AuthorizationView):  # type: ignore[misc]
         except OAuthToolkitError as error:
             return self.error_response(error, self._client())
         except ObjectDoesNotExist:  # The client was removed while the page was open.
-            return self._stop({"description": explanations.UNKNOWN_CLIENT})
+            return self._stop({"description": UNKNOWN_CLIENT})
 
     def form_invalid(self, form: Any) -> Any:
-        return self._stop({"description": explanations.DAMAGED_FORM})
+        return self._stop({"description": DAMAGED_FORM})
 
     def create_authorization_response(
         self, request: Any, scopes: str, credentials: dict[str, Any], allow: bool
@@ -108,13 +181,13 @@ class ConsentView(views.AuthorizationView):  # type: ignore[misc]
     def handle_prompt_create(self) -> Any:
         if oauth2_settings.OIDC_RP_INITIATED_REGISTRATION_ENABLED:
             return super().handle_prompt_create()
-        return self._stop({"description": explanations.NO_SIGN_UP})
+        return self._stop({"description": NO_SIGN_UP})
 
     def error_response(self, error: Any, application: Any, **kwargs: Any) -> Any:
         # The toolkit offers the redirect URI as it was sent, whether or not it is the client's.
         cause = error.oauthlib_error
         if isinstance(error, FatalClientError) or not self._may_return_to(cause.redirect_uri):
-            return self._stop(explanations.for_error(cause, self._client_id()))
+            return self._stop(for_error(cause, self._client_id()))
         return super().error_response(error, application or self._client(), **kwargs)
 
     def get_context_data(self, **context: Any) -> Any:
@@ -151,7 +224,7 @@ class ConsentView(views.AuthorizationView):  # type: ignore[misc]
             if self._is_strangers_site(redirect_to):
                 # Anyone can register, so an automatic return would be an open redirect.
                 detail = returned.get("error_description", "")
-                error = explanations.for_code(returned.get("error", ""), detail)
+                error = for_code(returned.get("error", ""), detail)
                 return self._stop(error, url=response["Location"])
         elif self.request.headers.get("Sec-Fetch-Mode") == "navigate":
             # Browsers hold a form's redirect to the CSP's form-action, but not a page's refresh.

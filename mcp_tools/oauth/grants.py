@@ -1,4 +1,4 @@
-"""What users have granted to clients: the toolkit's codes, access tokens and refresh tokens."""
+"""What users have granted to clients: the toolkit's codes and tokens, and removing old ones."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,17 +7,17 @@ from typing import Any
 
 from django.contrib.auth import get_user_model
 from django.db import connections, router, transaction
-from django.db.models import Q, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 from oauth2_provider import models
 from oauth2_provider.settings import oauth2_settings
 
 from mcp_tools import bus
 from mcp_tools.conf import READ_SCOPE, WRITE_SCOPE
+from mcp_tools.database.sqlite import writing
 from mcp_tools.models.base import primary
-from mcp_tools.models.credentials import client_key
-from mcp_tools.models.sqlite import writing
-from mcp_tools.oauth.scopes import read_only
+from mcp_tools.models.tokens import client_key
+from mcp_tools.oauth.clients import read_only
 from mcp_tools.sessions.store import credential_topic
 
 # For this long after a refresh token is used, using it again gives another pair of tokens.
@@ -103,3 +103,26 @@ def end(user_id: Any, application_id: Any) -> None:
         refresh_tokens().filter(**held).delete()
         access_tokens().filter(**held).delete()
         primary(models.get_id_token_model()).filter(**held).delete()
+
+
+GRACE = timedelta(days=7)
+
+
+def stale_rows() -> Iterator[tuple[str, QuerySet[Any]]]:
+    """Clients that registered themselves, and hold nothing that a user gave them."""
+    now, application = timezone.now(), models.get_application_model()
+    in_use = (
+        # Each registration comes with a token for managing it, which says nothing about use.
+        primary(models.get_access_token_model())
+        .filter(expires__gt=now)
+        .exclude(scope=oauth2_settings.DCR_REGISTRATION_SCOPE),
+        primary(models.get_refresh_token_model()).filter(revoked=None),
+        primary(models.get_grant_model()).filter(expires__gt=now),
+    )
+    unused = (
+        primary(application)
+        .exclude(registration_source=application.RegistrationSource.MANUAL)
+        .filter(created__lt=now - GRACE)
+        .filter(*(~Exists(rows.filter(application=OuterRef("pk"))) for rows in in_use))
+    )
+    yield "unused client registrations", unused

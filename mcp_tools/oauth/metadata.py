@@ -7,7 +7,7 @@ from django.views.decorators.http import require_safe
 
 from mcp_tools.conf import OAUTH_AUTHENTICATION, get_settings
 from mcp_tools.http.routes import canonical_url
-from mcp_tools.oauth.cors import for_allowed_origins
+from mcp_tools.oauth.browsers import for_allowed_origins
 from mcp_tools.oauth.resources import endpoint_at
 
 

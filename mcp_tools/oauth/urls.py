@@ -5,7 +5,7 @@ from django.urls import URLPattern, URLResolver, include, path, re_path
 
 from mcp_tools import tenants
 from mcp_tools.conf import METADATA_URL_NAME
-from mcp_tools.oauth.cors import for_allowed_origins
+from mcp_tools.oauth.browsers import for_allowed_origins
 from mcp_tools.oauth.metadata import resource_metadata
 
 __all__ = ["urlpatterns", "with_toolkit_urls"]

@@ -9,16 +9,20 @@ from oauth2_provider.oauth2_validators import OAuth2Validator
 from oauthlib.oauth2.rfc6749.errors import CustomOAuth2Error, InvalidGrantError
 
 from mcp_tools.conf import WRITE_SCOPE, get_settings
+from mcp_tools.database.sqlite import writing
 from mcp_tools.models.base import digest, primary
-from mcp_tools.models.sqlite import writing
 from mcp_tools.oauth import grants, resources
 from mcp_tools.oauth.clients import (
     GRANT_TYPES,
+    MCP_SCOPES,
+    is_for_mcp_only,
     is_self_registered,
     is_well_formed,
     may_redirect,
+    on_offer,
+    read_only,
+    split,
 )
-from mcp_tools.oauth.scopes import MCP_SCOPES, is_for_mcp_only, on_offer, read_only, split
 
 __all__ = ["Validator"]
 

@@ -1,10 +1,11 @@
-"""What a client says about itself, in the handshake or on each stateless request."""
+"""What a client says about itself, and whether it can follow a task."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from mcp_tools.protocol import JSON
-from mcp_tools.protocol.errors import InvalidParams
+from mcp_tools.protocol.errors import InvalidParams, MissingCapability
+from mcp_tools.protocol.revisions import Revision
 
 LoggingLevel = Literal[
     "debug", "info", "notice", "warning", "error", "critical", "alert", "emergency"
@@ -25,3 +26,20 @@ def read_log_level(level: Any) -> str:
     if level not in LOG_LEVELS:
         raise InvalidParams(f"The log level must be one of: {', '.join(LOG_LEVELS)}.", status=400)
     return str(level)
+
+
+EXTENSION = "io.modelcontextprotocol/tasks"
+
+
+def has_tasks(revision: Revision, client: Client) -> bool:
+    extensions = client.capabilities.get("extensions")
+    return revision.has_tasks and isinstance(extensions, dict) and EXTENSION in extensions
+
+
+def require_tasks(revision: Revision, client: Client) -> None:
+    message = f"This request needs the extension {EXTENSION}, which the client does not offer."
+    if not revision.has_tasks:
+        raise InvalidParams(f"{message} It cannot be made from this client.")
+    if not has_tasks(revision, client):
+        needed: JSON = {"extensions": {EXTENSION: {}}}
+        raise MissingCapability(message, data={"requiredCapabilities": needed})

@@ -9,12 +9,11 @@ from pydantic import Field
 from mcp_tools.calls import failures, limits
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.declarations.handlers import Function
-from mcp_tools.declarations.hints import Hint
 from mcp_tools.declarations.registry import Registry
-from mcp_tools.declarations.results import error_result
-from mcp_tools.declarations.tools import Tool
+from mcp_tools.declarations.tools import Hint, Tool
 from mcp_tools.exceptions import ToolError
 from mcp_tools.protocol import JSON
+from mcp_tools.schemas.results import error_result
 from mcp_tools.server import following
 from mcp_tools.server.exchange import Exchange
 from mcp_tools.server.own_tools import entry_for, name_in

@@ -19,8 +19,8 @@ from mcp_tools.models import (
     SpentState,
     ToolCall,
 )
+from mcp_tools.models.audit import Change
 from mcp_tools.models.base import primary
-from mcp_tools.models.changes import Change
 from mcp_tools.stored import recovery
 
 

@@ -12,21 +12,19 @@ from mcp_tools.calls.callers import Caller
 from mcp_tools.calls.pipeline import find_run
 from mcp_tools.calls.reads import Completion, Read
 from mcp_tools.conf import get_settings
-from mcp_tools.declarations.prompts import Prompt
-from mcp_tools.declarations.resources import Resource
-from mcp_tools.protocol import JSON, downgrades
-from mcp_tools.protocol.clients import read_log_level
+from mcp_tools.declarations.resources import Prompt, Resource
+from mcp_tools.protocol import JSON, revisions
+from mcp_tools.protocol.clients import EXTENSION, read_log_level
 from mcp_tools.protocol.errors import InvalidParams, MethodNotFound, quoted
 from mcp_tools.protocol.messages import Listing, check_size, is_id, optional, required
 from mcp_tools.protocol.numbers import decode
 from mcp_tools.protocol.revisions import REVISIONS
-from mcp_tools.protocol.tasks import EXTENSION
 from mcp_tools.server import call_tools, tasks
 from mcp_tools.server.exchange import Exchange, Result
 from mcp_tools.server.responses import server_info
 from mcp_tools.server.steps import Calling, Listening, Ready, Running, Step
 from mcp_tools.server.streams import Stream
-from mcp_tools.sessions import cancellation, store, subscriptions
+from mcp_tools.sessions import cancellation, store
 
 Handle = Callable[[Exchange], Step]
 
@@ -119,7 +117,7 @@ def _list_templates(exchange: Exchange, params: JSON) -> JSON:
 def _definitions(exchange: Exchange, declarations: Iterable[Prompt | Resource]) -> list[JSON]:
     _refuse_cursor(exchange.message.params)
     allowed = sorted(filter(Gate(exchange.caller).allows, declarations), key=lambda each: each.name)
-    return [downgrades.definition(each.definition(), exchange.caller.revision) for each in allowed]
+    return [revisions.definition(each.definition(), exchange.caller.revision) for each in allowed]
 
 
 def _refuse_cursor(params: JSON) -> None:
@@ -189,15 +187,13 @@ def _set_log_level(exchange: Exchange, params: JSON) -> JSON:
 
 def _subscribe(exchange: Exchange, params: JSON) -> JSON:
     if exchange.caller.session:
-        subscriptions.subscribe(
-            exchange.caller, exchange.caller.session, required(params, "uri", str)
-        )
+        store.subscribe(exchange.caller, exchange.caller.session, required(params, "uri", str))
     return {}
 
 
 def _unsubscribe(exchange: Exchange, params: JSON) -> JSON:
     if exchange.caller.session:
-        subscriptions.unsubscribe(exchange.caller.session, required(params, "uri", str))
+        store.unsubscribe(exchange.caller.session, required(params, "uri", str))
     return {}
 
 

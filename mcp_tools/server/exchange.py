@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from mcp_tools.calls.state import CallState, Stop
-from mcp_tools.declarations.results import jsonable
 from mcp_tools.declarations.tools import Declaration, Tool
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import LOG_LEVELS
 from mcp_tools.protocol.messages import Listing, Request, encode_request, is_id
+from mcp_tools.schemas.results import jsonable
 from mcp_tools.server import request_state
-from mcp_tools.server.outbox import Outbox
-from mcp_tools.server.transports import Transport
+from mcp_tools.server.transports import Outbox, Transport
 
 Result = JSON | Listing
 

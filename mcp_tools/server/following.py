@@ -6,18 +6,18 @@ from functools import partial
 
 from mcp_tools.calls.callers import Caller
 from mcp_tools.declarations.questions import Question
-from mcp_tools.declarations.results import data_result, error_result
 from mcp_tools.exceptions import ToolError
 from mcp_tools.models import StoredCall
 from mcp_tools.models.base import is_in_a_test
 from mcp_tools.models.stored import Status
 from mcp_tools.protocol import JSON
+from mcp_tools.protocol.clients import has_tasks
 from mcp_tools.protocol.errors import quoted
-from mcp_tools.protocol.tasks import has_tasks
+from mcp_tools.schemas.results import data_result, error_result
 from mcp_tools.server import tasks
 from mcp_tools.server.exchange import Exchange, Later
 from mcp_tools.server.own_tools import name_in
-from mcp_tools.server.stored_calls import describe, find_own
+from mcp_tools.server.tasks import describe, find_own
 from mcp_tools.stored import lifecycle
 
 FIRST_WAIT = 2  # Seconds in which a quick call may still give its own result.

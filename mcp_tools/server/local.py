@@ -15,10 +15,9 @@ from mcp_tools.protocol.errors import MCPError, MethodNotFound
 from mcp_tools.protocol.messages import Request, parse
 from mcp_tools.protocol.revisions import LATEST, Revision
 from mcp_tools.server.dispatch import Handle, dispatch
-from mcp_tools.server.outbox import Outbox
 from mcp_tools.server.request import MCPRequest
 from mcp_tools.server.runners import Runner
-from mcp_tools.server.transports import Asker, Transport
+from mcp_tools.server.transports import Asker, Outbox, Transport
 from mcp_tools.threads.coroutines import run_without_loop
 
 

@@ -26,18 +26,18 @@ from mcp_tools.calls import limits
 from mcp_tools.calls.audit import Record
 from mcp_tools.calls.pipeline import ToolRun
 from mcp_tools.calls.state import CallState
-from mcp_tools.declarations.results import error_result, with_notice
+from mcp_tools.database.sqlite import BACKLOG_GRACE, Locked, writing
 from mcp_tools.models import StoredCall
 from mcp_tools.models.audit import Outcome
-from mcp_tools.models.credentials import key_of
 from mcp_tools.models.replies import LEASE, LIFETIME, LostCall, LostReply, lost_calls
-from mcp_tools.models.sqlite import BACKLOG_GRACE, Locked, writing
 from mcp_tools.models.stored import Status
+from mcp_tools.models.tokens import key_of
 from mcp_tools.protocol import JSON, numbers
+from mcp_tools.schemas.results import error_result, with_notice
 from mcp_tools.server import following
 from mcp_tools.server.exchange import Exchange, Later
 from mcp_tools.server.runners import Runner, start_task
-from mcp_tools.server.stored_calls import find_own
+from mcp_tools.server.tasks import find_own
 from mcp_tools.threads.pool import on_pool
 
 NOTICE = (

@@ -17,20 +17,18 @@ from mcp_tools.calls.state import Interruptible, Stop, Stopped
 from mcp_tools.calls.unit import NO_EFFECT
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.questions import Pending
-from mcp_tools.declarations.results import error_result
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import MCPError, Unavailable
 from mcp_tools.protocol.headers import TARGETS
 from mcp_tools.protocol.messages import Request
+from mcp_tools.schemas.results import error_result
 from mcp_tools.server import request_state, responses, shutdown
 from mcp_tools.server.dispatch import Handle, dispatch
 from mcp_tools.server.exchange import Exchange, Later, Result
-from mcp_tools.server.outbox import Outbox
 from mcp_tools.server.repeats import Delivery
-from mcp_tools.server.runners import Runner
-from mcp_tools.server.stacks import format_stack
+from mcp_tools.server.runners import Runner, format_stack
 from mcp_tools.server.steps import Ready, Step
-from mcp_tools.server.transports import Transport
+from mcp_tools.server.transports import Outbox, Transport
 from mcp_tools.sessions.cancellation import Watch
 from mcp_tools.threads.timers import Timer
 

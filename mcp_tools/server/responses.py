@@ -1,5 +1,6 @@
-"""A method's result as the response that the caller's revision expects."""
+"""A method's result as the response that the caller's revision expects, alone or in a batch."""
 
+from collections.abc import Awaitable, Callable
 from functools import lru_cache
 from typing import Any
 
@@ -9,9 +10,11 @@ from mcp_types import SERVER_INFO_META_KEY
 
 from mcp_tools.calls.callers import Caller
 from mcp_tools.declarations.registry import Registry
-from mcp_tools.protocol import JSON, downgrades
+from mcp_tools.protocol import JSON, revisions
+from mcp_tools.protocol.errors import InvalidRequest, MCPError
 from mcp_tools.protocol.headers import TARGETS
-from mcp_tools.protocol.messages import Listing, Request, encode_result
+from mcp_tools.protocol.messages import Listing, Message, Request, encode_error, encode_result
+from mcp_tools.protocol.revisions import Revision
 
 # Lists differ by user and change at the flip of a switch, so clients should not keep them.
 _CACHE_HINTS = {"ttlMs": 0, "cacheScope": "private"}
@@ -28,7 +31,7 @@ _CACHEABLE = {
 def encode(caller: Caller, message: Request, result: JSON | Listing) -> bytes:
     if caller.revision.has_sessions:
         if message.method in TARGETS and isinstance(result, dict):
-            result = downgrades.result(result, caller.revision)
+            result = revisions.result(result, caller.revision)
         return encode_result(message.id, result, {})
     kind = "complete" if isinstance(result, Listing) else result.get("resultType", "complete")
     fields = {"resultType": kind, "_meta": {SERVER_INFO_META_KEY: server_info(caller.registry)}}
@@ -49,3 +52,26 @@ def server_info(registry: Registry) -> JSON:
 @receiver(setting_changed)
 def _forget(**kwargs: Any) -> None:
     server_info.cache_clear()
+
+
+def check(revision: Revision) -> None:
+    if not revision.has_batches:
+        raise InvalidRequest(f"Revision {revision.name} does not allow batches.")
+
+
+async def answer(
+    batch: list[Message | MCPError], answer_one: Callable[[Message], Awaitable[bytes | None]]
+) -> bytes | None:
+    responses: list[bytes | None] = []
+    for message in batch:
+        if isinstance(message, MCPError):
+            responses.append(encode_error(None, message, null_id=True))
+            continue
+        try:
+            if isinstance(message, Request) and message.method == "initialize":
+                raise InvalidRequest("initialize cannot be part of a batch.")
+            responses.append(await answer_one(message))
+        except MCPError as error:
+            if isinstance(message, Request) and message.id is not None:
+                responses.append(encode_error(message.id, error))
+    return b"[%s]" % b",".join(filter(None, responses)) if any(responses) else None

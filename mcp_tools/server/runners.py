@@ -1,15 +1,18 @@
-"""Where a request's blocking code runs. Each way into the server brings its own runner."""
+"""Where a request's blocking code runs, and where it is stuck if it overruns its time."""
 
 import asyncio
 import atexit
 import enum
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager
 from contextvars import Context, ContextVar
 from functools import cache, partial
+from types import FrameType
 from typing import Any, TypeVar
 
 from asgiref.sync import ThreadSensitiveContext
@@ -19,9 +22,48 @@ from django.http import HttpRequest
 from mcp_tools.calls.state import CallState, Interruptible
 from mcp_tools.conf import get_settings
 from mcp_tools.protocol.errors import Unavailable
-from mcp_tools.server.stacks import Locator, frame_of, locate_me
 from mcp_tools.threads import pool
 from mcp_tools.threads.coroutines import run_without_loop
+
+Locator = Callable[[], FrameType | None]
+
+
+def frame_of(thread_id: int) -> FrameType | None:
+    return sys._current_frames().get(thread_id)
+
+
+def locate_me() -> Locator:
+    """A function with which another thread can see what this thread or greenlet is running."""
+    thread_id = threading.get_ident()
+    if "gevent" in sys.modules and frame_of(thread_id) is None:
+        greenlet = sys.modules["gevent"].getcurrent()
+        return lambda: greenlet.gr_frame
+    return partial(frame_of, thread_id)
+
+
+def format_stack(locator: Locator | None, task: asyncio.Task[Any] | None) -> str:
+    """That of the thread, if one is running the call's code, or else that of the call's task."""
+    coroutine = task.get_coro() if task else None
+    if frame := (locator and locator()) or _running_frame(coroutine):
+        return "".join(traceback.format_stack(frame))
+    frames = ((each, each.f_lineno) for each in _awaiting(coroutine))
+    return "".join(traceback.StackSummary.extract(frames).format())
+
+
+def _running_frame(coroutine: Any) -> FrameType | None:
+    """A coroutine tells what it awaits only while suspended. Otherwise its thread's stack does."""
+    outermost = getattr(coroutine, "cr_frame", None)
+    for innermost in sys._current_frames().values():
+        if any(frame is outermost for frame, _ in traceback.walk_stack(innermost)):
+            return innermost
+    return None
+
+
+def _awaiting(coroutine: Any) -> Iterator[FrameType]:
+    while frame := getattr(coroutine, "cr_frame", None):
+        yield frame
+        coroutine = coroutine.cr_await
+
 
 T = TypeVar("T")
 Work = Callable[[HttpRequest], T]

@@ -9,15 +9,14 @@ from mcp_tools import bus, tenants
 from mcp_tools.calls import catalog, limits
 from mcp_tools.calls.callers import Caller
 from mcp_tools.models import Session
-from mcp_tools.models.credentials import key_of
+from mcp_tools.models.tokens import key_of
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InvalidParams
 from mcp_tools.protocol.messages import Request, encode_request, optional
 from mcp_tools.server.notifications import TOOLS_CHANGED, registry_topic
-from mcp_tools.server.outbox import Outbox
 from mcp_tools.server.tasks import TaskWatch
-from mcp_tools.sessions.store import credential_topic, topic_of
-from mcp_tools.sessions.subscriptions import MAX_SUBSCRIPTIONS, readable
+from mcp_tools.server.transports import Outbox
+from mcp_tools.sessions.store import MAX_SUBSCRIPTIONS, credential_topic, readable, topic_of
 from mcp_tools.threads.alarms import Alarm
 from mcp_tools.threads.pool import on_pool
 

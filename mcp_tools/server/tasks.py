@@ -1,4 +1,4 @@
-"""The Tasks extension: a stored call, for a client that knows how to follow one."""
+"""A stored call as its caller may see it, and the Tasks extension for following one."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -7,18 +7,46 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from mcp_tools import bus
+from mcp_tools.calls.access import Gate
 from mcp_tools.calls.callers import Caller
 from mcp_tools.conf import get_settings
-from mcp_tools.declarations.results import error_result
 from mcp_tools.models import StoredCall
 from mcp_tools.models.stored import Status
 from mcp_tools.protocol import JSON
+from mcp_tools.protocol.clients import require_tasks
 from mcp_tools.protocol.errors import InvalidParams, MCPError, quoted
 from mcp_tools.protocol.messages import required
-from mcp_tools.protocol.tasks import require_tasks
+from mcp_tools.schemas.results import error_result
 from mcp_tools.server.exchange import Exchange
-from mcp_tools.server.stored_calls import describe, find_own
-from mcp_tools.stored import lifecycle
+from mcp_tools.stored import heartbeats, lifecycle, recovery
+
+
+def find_own(caller: Caller, call_id: str) -> StoredCall | None:
+    """To anyone but its user, and to a token that could not have made it, it does not exist."""
+    call = recovery.find(call_id)
+    if call is None or (call.registry, call.user_id) != (caller.registry.key, caller.user_id):
+        return None
+    if Gate(caller).token_refusal(call.label, call.read_only):
+        return None
+    return call if caller.has_scope(write=not call.read_only) else None
+
+
+def describe(call: StoredCall) -> str:
+    """Where it stands, for a person or a model."""
+    match call.status:
+        case Status.AWAITING_APPROVAL:
+            so_far = "The call has not finished." if call.has_run else "The call has not run."
+            waiting = "It waits for someone else to approve it on the site."
+            return f"{call.message} {so_far} {waiting}".strip()
+        case Status.QUEUED:
+            return "The call is waiting for a worker."
+        case Status.RUNNING:
+            progress = heartbeats.progress_of(call)
+            return f"Progress: {progress}." if progress else "The call is running."
+        case Status.INPUT_REQUIRED:
+            return "The call has a question for the user."
+    return call.message
+
 
 MAX_WATCHED = 100
 

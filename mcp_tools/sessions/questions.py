@@ -1,12 +1,13 @@
-"""Questions sent down a session's stream. The reply may reach a different worker.
+"""Questions put to a client that can be sent requests. A reply may reach a different worker.
 
 So a reply is stored in the database, and a lost bus message only delays it.
 """
 
 import asyncio
 import json
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+import secrets
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 
 from django.db import Error as DatabaseError
@@ -17,12 +18,40 @@ from mcp_tools.models import PushedQuestion, Session
 from mcp_tools.models.base import primary
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InvalidRequest
-from mcp_tools.protocol.messages import Response
+from mcp_tools.protocol.messages import Response, encode_request
 from mcp_tools.protocol.numbers import with_digits
 from mcp_tools.secrets.sealing import seal, unseal
-from mcp_tools.sessions.asking import Questionnaire
 from mcp_tools.sessions.store import request_key, topic_of
 from mcp_tools.threads.pool import on_pool
+
+
+class Questionnaire:
+    """One round's questions. The transport collects the replies, under the ids of the requests."""
+
+    def __init__(self, questions: dict[str, JSON], send: Callable[[bytes], None]) -> None:
+        self._questions, self._send = questions, send
+        self.names = {f"ask-{secrets.token_hex(12)}": name for name in questions}  # By id.
+        self.replies: dict[str, JSON | None] = {}
+
+    @asynccontextmanager
+    async def asked(self) -> AsyncIterator[None]:
+        """Wait inside this, which raises TimeoutError. What is left unanswered is withdrawn."""
+        try:
+            for id, name in self.names.items():
+                question = self._questions[name]
+                self._send(encode_request(question["method"], question["params"], id))
+            async with asyncio.timeout(get_settings().ASK_TIMEOUT):
+                yield
+        finally:
+            for id in self.unanswered():
+                self._send(encode_request("notifications/cancelled", {"requestId": id}))
+
+    def unanswered(self) -> list[str]:
+        return [id for id in self.names if id not in self.replies]
+
+    def answers(self) -> dict[str, JSON | None]:
+        return {name: self.replies[id] for id, name in self.names.items()}
+
 
 RECHECK_INTERVAL = 5
 

@@ -1,11 +1,14 @@
-"""Reads messages, a line each, and answers them side by side until the input ends."""
+"""Reads messages from the standard streams, a line each, and answers them side by side."""
 
 import asyncio
+import os
 import signal
-from collections.abc import Coroutine
+import sys
+import threading
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, BinaryIO
 
 from django.conf import settings
 
@@ -13,16 +16,69 @@ from mcp_tools.conf import get_settings
 from mcp_tools.protocol.errors import InvalidRequest, MCPError
 from mcp_tools.protocol.messages import Message, Request, Response, encode_error, is_id, parse
 from mcp_tools.protocol.revisions import LATEST
-from mcp_tools.server import batches, shutdown
+from mcp_tools.server import responses, shutdown
 from mcp_tools.server.dispatch import Handle, dispatch, listen_to_session
 from mcp_tools.server.repeats import Delivery
 from mcp_tools.server.request import MCPRequest
 from mcp_tools.server.runners import PoolRunner, start_task
+from mcp_tools.server.transports import Outbox
 from mcp_tools.sessions import store
 from mcp_tools.site.requests import make_request
-from mcp_tools.stdio.pipes import PipeOutbox, Pipes
 from mcp_tools.stdio.transport import Connection, StdioTransport
 from mcp_tools.threads.pool import on_pool
+
+
+class Pipes:
+    def __init__(self) -> None:
+        """From here on, what other code prints goes to standard error, and it reads nothing.
+
+        That is done by file descriptor, so it holds for C libraries and child processes too.
+        """
+        self._input: BinaryIO = os.fdopen(os.dup(0), "rb")
+        self._output: BinaryIO = os.fdopen(os.dup(1), "wb")
+        self._lock = threading.Lock()
+        with open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), 0)
+        os.dup2(2, 1)
+        sys.stdout.flush()
+        sys.stdout = sys.stderr
+
+    def write(self, message: bytes) -> bool:
+        """Says whether the client is still there. If not, the input will end."""
+        with self._lock, suppress(BrokenPipeError):
+            self._output.write(message + b"\n")
+            self._output.flush()
+            return True
+        return False
+
+    def start_reading(self, on_line: Callable[[bytes | None], None], limit: int | None) -> None:
+        """Gives each line to `on_line`, on this loop, and then None. A long one is cut short."""
+        loop = asyncio.get_running_loop()
+        size = -1 if limit is None else limit + 1
+
+        def read() -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                while line := self._input.readline(size):
+                    part = line
+                    while part and not part.endswith(b"\n"):
+                        part = self._input.readline(size)
+                    loop.call_soon_threadsafe(on_line, line.removesuffix(b"\n"))
+                loop.call_soon_threadsafe(on_line, None)
+
+        threading.Thread(target=read, name="mcp-stdin", daemon=True).start()
+
+
+class PipeOutbox(Outbox):
+    """All requests share the one output, so nothing is held back."""
+
+    def __init__(self, pipes: Pipes) -> None:
+        super().__init__()
+        self._pipes = pipes
+
+    def open(self) -> None:
+        for message in self.take():
+            self._pipes.write(message)
+
 
 RELISTEN_DELAY = 1
 
@@ -57,7 +113,7 @@ class StdioServer:
                 )
             message = parse(line, get_settings().MAX_VALUES)
             if isinstance(message, list):
-                batches.check(revision or LATEST)
+                responses.check(revision or LATEST)
         except MCPError as error:
             null_id = revision is not None and revision.has_null_ids
             self._pipes.write(encode_error(None, error, null_id=null_id))
@@ -74,7 +130,7 @@ class StdioServer:
         answer = partial(self._answer, deliveries)
         try:
             if isinstance(message, list):
-                response = await batches.answer(message, answer)
+                response = await responses.answer(message, answer)
             else:
                 response = await answer(message)
         except MCPError as error:

@@ -15,10 +15,9 @@ from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InvalidRequest, Unauthenticated
 from mcp_tools.protocol.messages import Request
 from mcp_tools.protocol.revisions import Revision
-from mcp_tools.server.outbox import Outbox
-from mcp_tools.server.transports import SESSION_CLAIMS, Asker, Transport
+from mcp_tools.server.transports import SESSION_CLAIMS, Asker, Outbox, Transport
 from mcp_tools.sessions import store
-from mcp_tools.sessions.asking import Questionnaire
+from mcp_tools.sessions.questions import Questionnaire
 from mcp_tools.site.requests import set_user
 
 

@@ -16,7 +16,7 @@ from mcp_tools.calls import catalog
 from mcp_tools.calls.callers import Caller
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.exceptions import ToolError
-from mcp_tools.models.credentials import is_oauth_token
+from mcp_tools.models.tokens import is_oauth_token
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.revisions import REVISIONS

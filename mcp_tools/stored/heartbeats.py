@@ -11,9 +11,9 @@ from django.utils import timezone
 
 from mcp_tools import bus, tenants
 from mcp_tools.calls.state import CallState, Stop
+from mcp_tools.database.sqlite import writing
 from mcp_tools.models import Heartbeat, StoredCall
 from mcp_tools.models.base import is_in_a_test, primary
-from mcp_tools.models.sqlite import writing
 from mcp_tools.models.stored import Status
 from mcp_tools.protocol import JSON
 from mcp_tools.stored.lifecycle import topic_of

@@ -20,14 +20,14 @@ from django.utils import timezone
 from mcp_tools import bus
 from mcp_tools.calls import history, unit
 from mcp_tools.conf import get_settings
-from mcp_tools.declarations.results import error_result
+from mcp_tools.database.sqlite import writing
 from mcp_tools.models import StoredCall
 from mcp_tools.models.audit import Outcome
 from mcp_tools.models.base import primary
-from mcp_tools.models.sqlite import writing
 from mcp_tools.models.stored import OPEN, Status
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.numbers import with_digits
+from mcp_tools.schemas.results import error_result
 from mcp_tools.stored import queue
 from mcp_tools.text import storable
 

@@ -7,7 +7,7 @@ from mcp_tools.calls.disclosure import Disclosure
 from mcp_tools.calls.pipeline import ToolRun
 from mcp_tools.calls.rehearsal import Rehearsal
 from mcp_tools.changes.data import RowChange
-from mcp_tools.declarations.forms import CONFIRM
+from mcp_tools.declarations.questions import CONFIRM
 from mcp_tools.models import StoredCall
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import type_of

@@ -1,8 +1,8 @@
 import pytest
 from django.core.management import CommandError, call_command
 
+from mcp_tools.database.search import contains, json_contains, mentions, search_terms
 from mcp_tools.models import ToolCall
-from mcp_tools.models.search import contains, json_contains, mentions, search_terms
 from tests.admin.conftest import url
 
 pytestmark = pytest.mark.django_db

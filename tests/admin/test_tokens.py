@@ -10,8 +10,8 @@ from django.utils import timezone
 from oauth2_provider.models import AccessToken as OAuthToken
 from oauth2_provider.models import Application
 
+from mcp_tools.database.sqlite import Locked
 from mcp_tools.models import AccessToken, Session
-from mcp_tools.models.sqlite import Locked
 from tests.admin.conftest import tool_url, url
 from tests.support.http import SESSION
 

@@ -18,7 +18,7 @@ from mcp_tools import Hint, ToolError
 from mcp_tools.admin.tool_lists import add_missing_rows
 from mcp_tools.drf import register_model
 from mcp_tools.models import StoredCall, ToolCall, ToolSetting
-from mcp_tools.models.changes import Change
+from mcp_tools.models.audit import Change
 from mcp_tools.secrets.sealing import unseal
 from mcp_tools.testing import MCPClient
 from tests.admin.conftest import tool_url, url

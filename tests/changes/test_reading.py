@@ -14,8 +14,9 @@ from django.test.utils import CaptureQueriesContext
 from django.urls import reverse
 
 from mcp_tools.changes import finding
-from mcp_tools.models import ToolCall, search
-from mcp_tools.models.changes import Change
+from mcp_tools.database import search
+from mcp_tools.models import ToolCall
+from mcp_tools.models.audit import Change
 from tests.changes.models import Fridge, Safe, Shelf, Shift, Slot, Sticker, Van
 from tests.site.desk.models import Member
 

@@ -18,7 +18,7 @@ from mcp_tools.changes.log import changes_of
 from mcp_tools.changes.recorder import Recorder
 from mcp_tools.changes.tables import Table, table_of
 from mcp_tools.models import AccessToken, ToolCall
-from mcp_tools.models.changes import Change
+from mcp_tools.models.audit import Change
 from tests.changes.models import Box, Fridge, Label, Safe, Shelf, Van
 
 pytestmark = [pytest.mark.usefixtures("tables"), pytest.mark.django_db]

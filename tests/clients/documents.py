@@ -2,7 +2,7 @@
 
 from oauth2_provider.cimd import SafeMetadataFetcher
 
-from mcp_tools.oauth.documents import Fetcher
+from mcp_tools.oauth.registration import Fetcher
 
 PUBLISHED = {
     "https://claude.ai/oauth/claude-code-client-metadata": "Claude Code",

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import Field, Json
 
-from mcp_tools.declarations.arguments import Tidier
-from mcp_tools.declarations.plain import plain_parameters
-from mcp_tools.declarations.scalars import BLANKS
 from mcp_tools.declarations.signatures import Signature
+from mcp_tools.schemas.arguments import Tidier
+from mcp_tools.schemas.plain import plain_parameters
+from mcp_tools.schemas.scalars import BLANKS
 
 
 def find(

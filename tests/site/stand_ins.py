@@ -7,7 +7,7 @@ from django.utils.deprecation import MiddlewareMixin
 from oauth2_provider.cimd import SafeMetadataFetcher
 from rest_framework.authentication import BaseAuthentication
 
-from mcp_tools.oauth.documents import Fetcher
+from mcp_tools.oauth.registration import Fetcher
 
 current = threading.local()
 

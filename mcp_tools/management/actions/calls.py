@@ -11,10 +11,10 @@ from mcp_tools.calls.history import end_unanswered
 from mcp_tools.changes import finding
 from mcp_tools.changes.data import as_lines, find_model
 from mcp_tools.changes.log import changes_of
+from mcp_tools.database.search import MAX_TERMS, search_terms
 from mcp_tools.management.actions.base import Actions, format_time
 from mcp_tools.models import ToolCall
-from mcp_tools.models.changes import Action, Change
-from mcp_tools.models.search import MAX_TERMS, search_terms
+from mcp_tools.models.audit import Action, Change
 from mcp_tools.models.tool_settings import qualified
 from mcp_tools.protocol import JSON
 from mcp_tools.text import visible

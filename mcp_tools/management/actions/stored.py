@@ -12,13 +12,13 @@ from django.db.models import QuerySet
 
 from mcp_tools.changes.data import RowChange, as_lines
 from mcp_tools.management.actions.base import Actions, find_user, format_time
-from mcp_tools.management.following import text_of
+from mcp_tools.management.terminal import text_of
 from mcp_tools.models import StoredCall
+from mcp_tools.models.audit import Action
 from mcp_tools.models.base import primary
-from mcp_tools.models.changes import Action
 from mcp_tools.models.stored import OPEN, Status
 from mcp_tools.protocol import JSON
-from mcp_tools.server.stored_calls import describe
+from mcp_tools.server.tasks import describe
 from mcp_tools.stored import approvals, heartbeats, lifecycle, queue, recovery
 from mcp_tools.stored.display import has_error_result, visible_json
 from mcp_tools.text import visible

@@ -13,13 +13,11 @@ from mcp_tools.declarations.advice import advise, estimate_tokens
 from mcp_tools.declarations.registry import DEFAULT_KEY, Registry
 from mcp_tools.http.routes import endpoint_path
 from mcp_tools.management.actions.base import Actions, all_tools, find_tool, find_user
-from mcp_tools.management.following import follow, text_of
-from mcp_tools.management.terminal import ask_in_terminal
+from mcp_tools.management.terminal import ask_in_terminal, follow, text_of
 from mcp_tools.models import ToolSetting
-from mcp_tools.protocol.clients import Client
+from mcp_tools.protocol.clients import EXTENSION, Client
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.protocol.revisions import LATEST, REVISIONS
-from mcp_tools.protocol.tasks import EXTENSION
 from mcp_tools.server.local import LocalTransport
 from mcp_tools.site.requests import make_request
 

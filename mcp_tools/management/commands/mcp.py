@@ -4,9 +4,7 @@ from django.core.management.base import BaseCommand, CommandParser
 
 from mcp_tools import tenants
 from mcp_tools.management.actions.calls import CallActions
-from mcp_tools.management.actions.cleanup import CleanupActions
-from mcp_tools.management.actions.config import ConfigActions
-from mcp_tools.management.actions.serve import ServeActions
+from mcp_tools.management.actions.serving import CleanupActions, ConfigActions, ServeActions
 from mcp_tools.management.actions.stored import StoredCallActions
 from mcp_tools.management.actions.tokens import TokenActions
 from mcp_tools.management.actions.tools import ToolActions

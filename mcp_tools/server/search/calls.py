@@ -9,12 +9,12 @@ from mcp_tools.calls.access import Refused
 from mcp_tools.calls.audit import Record
 from mcp_tools.calls.pipeline import ToolRun
 from mcp_tools.declarations.context import Context
-from mcp_tools.declarations.results import error_result
 from mcp_tools.declarations.tools import Tool
 from mcp_tools.exceptions import InvalidArguments
 from mcp_tools.models.audit import Outcome
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.numbers import decode
+from mcp_tools.schemas.results import error_result
 from mcp_tools.server import call_tools
 from mcp_tools.server.exchange import Exchange
 from mcp_tools.server.own_tools import entry_for

@@ -8,8 +8,7 @@ from mcp_tools.calls.access import Gate
 from mcp_tools.calls.callers import Caller
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.protocol.revisions import REVISIONS
-from mcp_tools.server.search.index import index_for
-from mcp_tools.server.search.words import FILLERS, VERBS, words_in
+from mcp_tools.server.search.index import FILLERS, VERBS, index_for, words_in
 
 MAX_OUTLINE = 1_600  # Characters. Some clients cut a description at 2,048.
 

@@ -8,14 +8,13 @@ from pydantic import Field
 from mcp_tools.calls.state import CallState
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Function
-from mcp_tools.declarations.hints import Hint
-from mcp_tools.declarations.problems import refuse, unknown_argument
 from mcp_tools.declarations.registry import Registry
-from mcp_tools.declarations.tools import Tool
+from mcp_tools.declarations.tools import Hint, Tool
 from mcp_tools.exceptions import ToolError
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import quoted
 from mcp_tools.protocol.revisions import LATEST
+from mcp_tools.schemas.problems import refuse, unknown_argument
 from mcp_tools.server.own_tools import name_in
 from mcp_tools.server.search.compact import compact, in_full, shortened
 from mcp_tools.server.search.finding import Finder

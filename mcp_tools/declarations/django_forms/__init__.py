@@ -1,1 +1,0 @@
-"""Django forms: their fields as a schema, and arguments as what their widgets would post."""

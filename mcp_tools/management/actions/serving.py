@@ -1,0 +1,102 @@
+"""Running the server: its settings for clients, stdio, and removing what has expired."""
+
+import asyncio
+from typing import Any
+
+from django.apps import apps
+from django.core.management.base import CommandError
+from django.db import connections
+
+from mcp_tools.calls.history import end_unanswered
+from mcp_tools.database.sqlite import PATIENCE
+from mcp_tools.declarations.registry import DEFAULT_KEY
+from mcp_tools.files.storage import delete_expired
+from mcp_tools.http import clients
+from mcp_tools.http.routes import endpoint_path, registries
+from mcp_tools.management.actions.base import Actions, find_registry, find_user
+from mcp_tools.models.base import delete_batch
+from mcp_tools.server import cleanup
+from mcp_tools.stdio.server import StdioServer
+from mcp_tools.stdio.transport import Connection
+from mcp_tools.stored import recovery
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+
+class ConfigActions(Actions):
+    def add_parsers(self, parsers: Any) -> None:
+        config = self.add(parsers, "config")
+        config.add_argument("client", choices=sorted([*clients.HTTP_CLIENTS, clients.STDIO_CLIENT]))
+        config.add_argument("--url", help=f"The site's address. The default is {DEFAULT_URL}.")
+        config.add_argument("--token")
+        config.add_argument("--user", help=f"Whom {clients.STDIO_CLIENT} acts as.")
+        config.add_argument("--registry", default=DEFAULT_KEY)
+
+    def handle_config(
+        self, client: str, url: str | None, token: str | None, user: str | None, **options: Any
+    ) -> None:
+        """Print the settings to paste into a client."""
+        if client == clients.STDIO_CLIENT:
+            if url or token:
+                raise CommandError(
+                    f"{client} starts this project on this computer, so it takes --user, and no "
+                    "--url or --token. To reach a site, add its URL as a custom connector."
+                )
+            self.stdout.write(_over_stdio(options["registry"], user))
+        elif user:
+            raise CommandError(f"{client} acts as its token's user. Give --token, not --user.")
+        else:
+            self.stdout.write(_over_http(client, options["registry"], url or DEFAULT_URL, token))
+
+
+def _over_http(client: str, key: str, url: str, token: str | None) -> str:
+    registry = registries().get(key)
+    path = endpoint_path(registry) if registry else None
+    if registry is None or path is None:
+        raise CommandError(f"No endpoint serves the registry {key!r}.")
+    if not url.lower().startswith(("http://", "https://")):
+        raise CommandError(f"The URL {url!r} must start with https:// or http://.")
+    url = url.rstrip("/").removesuffix(path) + path
+    return clients.client_settings(client, registry, url, token or clients.PLACEHOLDER)
+
+
+def _over_stdio(key: str, username: str | None) -> str:
+    registry = find_registry(key)
+    if username:
+        find_user(username)  # The client would report a wrong name only as a failure to start.
+    return clients.stdio_settings(registry, username or clients.USER_PLACEHOLDER)
+
+
+class ServeActions(Actions):
+    def add_parsers(self, parsers: Any) -> None:
+        serve = self.add(parsers, "serve")
+        serve.add_argument("--user", required=True, help="The username to act as.")
+        serve.add_argument("--registry", default=DEFAULT_KEY)
+
+    def handle_serve(self, user: str, registry: str, **options: Any) -> None:
+        """Serve one client over standard input and output."""
+        served = find_registry(registry)
+        connection = Connection(served, find_user(user))
+        connections.close_all()  # The event loop takes over this thread, and makes no queries.
+        asyncio.run(StdioServer(connection, endpoint_path(served)).serve())
+
+
+class CleanupActions(Actions):
+    def add_parsers(self, parsers: Any) -> None:
+        self.add(parsers, "cleanup")
+
+    def handle_cleanup(self, **options: Any) -> None:
+        """Delete expired sessions, old audit rows and other leftovers. Run it daily."""
+        recovery.sweep()
+        end_unanswered(patience=PATIENCE)
+        stale = list(cleanup.stale_rows())
+        if apps.is_installed("oauth2_provider"):
+            from mcp_tools.oauth.grants import stale_rows
+
+            stale += stale_rows()
+        for what, rows in stale:
+            count = 0
+            while deleted := delete_batch(rows):
+                count += deleted
+            self.stdout.write(f"Deleted {what}: {count:,}")
+        self.stdout.write(f"Deleted expired files: {delete_expired():,}")

@@ -1,0 +1,320 @@
+"""What a browser would post for a form, had its user typed in a tool's arguments."""
+
+import datetime
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
+from itertools import islice
+from typing import Any
+
+from django import forms
+from django.core.exceptions import NON_FIELD_ERRORS, ValidationError
+from django.db.models import CharField, Q, QuerySet
+from django.http import QueryDict
+from django.utils import dateparse
+from django.utils.datastructures import MultiValueDict
+
+from mcp_tools.protocol import JSON
+from mcp_tools.protocol.errors import quoted
+from mcp_tools.protocol.numbers import encode
+from mcp_tools.schemas.arguments import Tidier
+from mcp_tools.schemas.forms import choices_in, field_schema, text_of, widget_of
+from mcp_tools.schemas.problems import FORMS, refuse
+from mcp_tools.schemas.scalars import Misfit, upload
+
+MAX_READ = 2_000  # Names are made in Python, so each row must be loaded to be compared.
+MAX_SHOWN = 20
+
+
+def key_of(field: Any) -> Any:
+    """The model field whose values a ModelChoiceField takes."""
+    options = field.queryset.model._meta
+    return options.get_field(field.to_field_name) if field.to_field_name else options.pk
+
+
+def id_for(field: Any, value: Any, findable: QuerySet[Any]) -> Any:
+    """An id is left for the form to check. Raises Misfit for a name that is not one row's."""
+    if isinstance(value, dict) and value.keys() <= {"id", "name"}:  # As results show it.
+        if "id" not in value:
+            return _id_of_name(field, str(value.get("name", "")), findable)
+        value = value["id"]
+    if isinstance(value, bool) or not isinstance(value, int | str):
+        raise Misfit("Input should be an id or a name.")
+    if isinstance(value, str) and not _is_id(field, value):
+        return _id_of_name(field, value, findable)
+    return value
+
+
+def pick(name: str, names: Mapping[Any, str], *, is_complete: bool = True) -> Any:
+    """The one id that has this name. Raises Misfit, with the nearest ones."""
+    wanted = name.casefold().split()
+    exact = {key: each for key, each in names.items() if each.casefold().split() == wanted}
+    if len(exact) == 1 and is_complete:
+        return next(iter(exact))
+    near = {key: each for key, each in names.items() if all(w in each.casefold() for w in wanted)}
+    if near:
+        raise Misfit(f"Send the id of the one that you mean: {listed(exact | near)}.")
+    problem = f"No choice is named {quoted(name)}."
+    raise Misfit(f"{problem} Choose from: {listed(names)}." if names else problem)
+
+
+def listed(names: Mapping[Any, str]) -> str:
+    shown = [f"{key} = {name}" for key, name in islice(names.items(), MAX_SHOWN)]
+    if len(names) > MAX_SHOWN:
+        shown.append("and more, which part of a name will find")
+    return "; ".join(shown)
+
+
+def _is_id(field: Any, text: str) -> bool:
+    key = key_of(field)
+    try:
+        value = key.to_python(text)
+    except ValidationError:
+        return False
+    return not isinstance(value, str) or field.queryset.filter(**{key.name: value}).exists()
+
+
+def _id_of_name(field: Any, name: str, rows: QuerySet[Any]) -> Any:
+    is_complete = not rows[MAX_READ:].exists()
+    if not is_complete:
+        rows = _narrowed(rows, name)
+    names = {
+        field.prepare_value(row): text_of(field.label_from_instance(row)) for row in rows[:MAX_READ]
+    }
+    if not is_complete:  # Or what is listed would tell what the rows' other columns hold.
+        words = name.casefold().split()
+        names = {
+            key: each for key, each in names.items() if all(w in each.casefold() for w in words)
+        }
+    return pick(name, names, is_complete=is_complete)
+
+
+def _narrowed(rows: QuerySet[Any], name: str) -> QuerySet[Any]:
+    """By each word that some row has. The others may come from outside the row's own columns."""
+    columns = [each.name for each in rows.model._meta.fields if isinstance(each, CharField)]
+    for word in name.split()[:10]:
+        tests = [(f"{column}__icontains", word.strip(",.:;()")) for column in columns]
+        if (fewer := rows.filter(Q(*tests, _connector=Q.OR))).exists():
+            rows = fewer
+    return rows
+
+
+_TEMPORAL: list[tuple[Any, Callable[[str], Any], str]] = [
+    (forms.DateTimeField | forms.SplitDateTimeField, dateparse.parse_datetime, "datetime"),
+    (forms.DateField, dateparse.parse_date, "date"),
+    (forms.TimeField, dateparse.parse_time, "time"),
+    (forms.DurationField, dateparse.parse_duration, "time_delta"),
+]
+
+
+def shown_value(field: Any, value: Any) -> Any:
+    """What the field would give its widget. Raises Misfit."""
+    if isinstance(field, forms.JSONField):
+        return encode(value)
+    if value is None:
+        return None
+    if isinstance(field, forms.FileField):
+        is_multiple = getattr(field.widget, "allow_multiple_selected", False)
+        return list(map(upload, as_list(value))) if is_multiple else upload(value)
+    if isinstance(field, forms.BooleanField):
+        if value not in (True, False):
+            raise Misfit("Input should be true or false.")
+        return bool(value)
+    if isinstance(field, forms.MultipleChoiceField):
+        return [_choice(field, each) for each in as_list(value)]
+    if isinstance(field, forms.ChoiceField):
+        return _choice(field, value)
+    if isinstance(field, forms.IntegerField):  # Floats and decimals too.
+        return _number(value)
+    for kind, parse, name in _TEMPORAL:
+        if isinstance(field, kind):
+            return field.prepare_value(_temporal(value, parse, name))
+    if isinstance(field, forms.MultiValueField):
+        if len(as_list(value)) != len(field.fields):
+            raise Misfit(f"Input should be an array of {len(field.fields)} values.")
+        return list(map(shown_value, field.fields, value))
+    if hasattr(field, "delimiter") and hasattr(field, "base_field"):
+        items = [str(shown_value(field.base_field, item)) for item in as_list(value)]
+        if any(field.delimiter in item for item in items):
+            raise Misfit(f"The form would split an item that has {field.delimiter!r} in it.")
+        return field.delimiter.join(items)
+    if isinstance(_scalar(value), bool):
+        raise Misfit("Input should be text, not true or false.")
+    return value if isinstance(value, str) else encode(value)
+
+
+def as_list(value: Any) -> list[Any]:
+    if not isinstance(value, list):
+        raise Misfit("Input should be a valid array")
+    return value
+
+
+def _scalar(value: Any) -> Any:
+    if isinstance(value, dict | list):
+        raise Misfit("Input should be a single value, not an object or an array.")
+    return value
+
+
+def _choice(field: Any, value: Any) -> Any:
+    """A label stands for its value, if just one choice has it."""
+    if not isinstance(_scalar(value), str) or field.valid_value(value):
+        return value
+    found = [key for key, label in choices_in(field).items() if label == value]
+    return found[0] if len(found) == 1 else value
+
+
+def _number(value: Any) -> Decimal:
+    with suppress(InvalidOperation):
+        if (number := Decimal(str(value))).is_finite() and abs(number.adjusted()) < 1_000:
+            return number
+    raise Misfit("Input should be a number, with a point for decimals and no other separator.")
+
+
+def _temporal(value: Any, parse: Callable[[str], Any], name: str) -> Any:
+    with suppress(ValueError, OverflowError):
+        if (parsed := parse(str(_scalar(value)).strip())) is not None:
+            return parsed
+    raise Misfit(f"Use {FORMS[name]}.")
+
+
+class Submission:
+    """The data of one or more forms. Problems are collected, and raised by check()."""
+
+    def __init__(
+        self, findable: Callable[[Any], QuerySet[Any]] | None = None, data: QueryDict | None = None
+    ) -> None:
+        """`findable` gives the rows of a relation's field that may be found by name."""
+        self.data = QueryDict(mutable=True) if data is None else data
+        self.files: MultiValueDict[str, Any] = MultiValueDict()
+        self.problems: list[str] = []
+        self._findable = findable or (lambda field: field.queryset)
+
+    def check(self) -> None:
+        if self.problems:
+            raise refuse(self.problems)
+
+    def tidy(
+        self, arguments: JSON, fields: Mapping[str, Any], others: JSON | None = None, path: str = ""
+    ) -> JSON:
+        """`others` has the schemas of the arguments that are not fields."""
+        properties = {name: field_schema(name, field) for name, field in fields.items()}
+        properties |= others or {}
+        arguments = {
+            # Otherwise it would count as left out, and the old text would stay.
+            name: None if value == "" and _is_optional_text(fields.get(name)) else value
+            for name, value in arguments.items()
+        }
+        tidier = Tidier({"type": "object", "properties": properties}, partial=True)
+        tidied = tidier.tidy(arguments)
+        self.problems += [f"{path}{problem}" for problem in tidier.problems]
+        return {name: value for name, value in tidied.items() if name in properties}
+
+    def fill(self, form: Any, arguments: JSON, path: str = "") -> None:
+        """Each field gets its argument, or else what the unbound form shows."""
+        for bound in form:
+            field, name = bound.field, bound.html_name
+            if field.show_hidden_initial:
+                self._put(bound.html_initial_name, field, field.hidden_widget(), bound.value())
+            if bound.name in arguments:
+                try:
+                    self._enter(bound, arguments[bound.name])
+                except Misfit as misfit:
+                    self.problems.append(f"{path}{bound.name}: {misfit}")
+            elif not isinstance(field, forms.FileField):
+                self._put(name, field, widget_of(field), bound.value())
+
+    def show(self, bound: Any, initial: Any) -> None:
+        """Post what the field would show for this initial value."""
+        field = bound.field
+        self._put(bound.html_name, field, widget_of(field), field.prepare_value(initial))
+
+    def value_for(self, bound: Any) -> Any:
+        """As the field would be given it."""
+        return bound.field.widget.value_from_datadict(self.data, self.files, bound.html_name)
+
+    def _enter(self, bound: Any, value: Any) -> None:
+        field, name, widget = bound.field, bound.html_name, widget_of(bound.field)
+        if isinstance(field, forms.ModelMultipleChoiceField):
+            rows = self._findable(field)
+            value = [id_for(field, each, rows) for each in as_list(value or [])]
+        elif isinstance(field, forms.ModelChoiceField) and value is not None:
+            value = id_for(field, value, self._findable(field))
+        else:
+            value = shown_value(field, value)
+        if not isinstance(field, forms.FileField):
+            self._put(name, field, widget, value, must_be_exact=True)
+        elif value:
+            self.files.setlist(name, value if isinstance(value, list) else [value])
+        elif isinstance(widget, forms.ClearableFileInput) and not field.required:
+            self.data[widget.clear_checkbox_name(name)] = "on"
+        elif bound.initial:
+            raise Misfit("The form cannot remove this file, only replace it.")
+
+    def _put(
+        self, name: str, field: Any, widget: Any, value: Any, *, must_be_exact: bool = False
+    ) -> None:
+        self.data.pop(name, None)
+        if isinstance(widget, forms.MultiWidget):
+            values: Any = value if isinstance(value, list | tuple) else widget.decompress(value)
+            suffixes = widget.widgets_names  # type: ignore[attr-defined]
+            parts = getattr(field, "fields", None) or [None] * len(widget.widgets)
+            for suffix, *part in zip(suffixes, parts, widget.widgets, values, strict=False):
+                self._put(name + suffix, *part, must_be_exact=must_be_exact)
+        elif isinstance(widget, forms.CheckboxInput):
+            if widget.check_test(value):
+                self.data[name] = "on"
+        elif isinstance(widget, forms.SelectDateWidget):
+            for unit, number in widget.format_value(value).items():
+                self.data[getattr(widget, f"{unit}_field") % name] = str(number or "")
+        elif isinstance(value, datetime.date | datetime.time) and hasattr(field, "input_formats"):
+            text = _exact_text(field, widget, value)
+            if text is None and must_be_exact:
+                raise Misfit(
+                    f"The form is less precise, and would take {widget.format_value(value)}."
+                )
+            self.data[name] = text or widget.format_value(value)
+        else:
+            shown = widget.format_value(value)
+            texts = shown if isinstance(shown, list) else ["" if shown is None else shown]
+            if texts:
+                self.data.setlist(name, [str(each) for each in texts])
+
+
+def errors_of(form: Any, given: Collection[str] = (), path: str = "") -> Iterator[str]:
+    """A bound form's errors, each with its argument. `given` names the arguments that were sent."""
+    for name, errors in form.errors.as_data().items():
+        field = form.fields.get(name)
+        where = path.rstrip(".") if name == NON_FIELD_ERRORS else f"{path}{name}"
+        for error in errors:
+            text = " ".join(map(text_of, error.messages))
+            if error.code == "invalid_choice" and name not in given:
+                text += " That is its present value, so send one that you may choose."
+            elif error.code == "ambiguous_timezone":
+                text += " The form takes no time in the hour when the clocks change."
+            elif error.code == "invalid_choice" and isinstance(field, forms.ModelChoiceField):
+                text += " Send part of a name to see the ids."
+            elif error.code == "invalid_choice" and isinstance(field, forms.ChoiceField):
+                text += f" Choose from: {listed(choices_in(field))}."
+            yield f"{where}: {text}" if where else text
+
+
+def _is_optional_text(field: Any) -> bool:
+    is_text = isinstance(field, forms.CharField | forms.ChoiceField)
+    is_other = isinstance(
+        field, forms.JSONField | forms.ModelChoiceField | forms.MultipleChoiceField
+    )
+    return is_text and not is_other and not field.required
+
+
+def _exact_text(field: Any, widget: Any, value: Any) -> str | None:
+    """A date or time in a format from which the field reads it back whole."""
+    shown = str(widget.format_value(value))
+    try:
+        wanted = field.to_python(value)
+    except ValidationError:  # The clocks change then, as the form will say.
+        return shown
+    for text in (shown, value.isoformat(), *map(value.strftime, field.input_formats)):
+        with suppress(ValidationError):
+            if field.to_python(text) == wanted:
+                return text
+    return None

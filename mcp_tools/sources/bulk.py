@@ -1,0 +1,42 @@
+"""What register_api() and register_admin() share: the rules for tools that are found in bulk."""
+
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from mcp_tools.declarations.tools import hints_in
+from mcp_tools.exceptions import DeclarationError
+
+
+class Bulk:
+    def __init__(
+        self,
+        writes: bool,
+        exclude: Iterable[str],
+        options: Mapping[str, Mapping[str, Any]] | None,
+        valid_options: Iterable[str],
+    ) -> None:
+        self._writes, self._options = writes, options or {}
+        self._exclude = [exclude] if isinstance(exclude, str) else list(exclude)
+        valid = set(valid_options)
+        for pattern, chosen in self._options.items():
+            if unknown := chosen.keys() - valid:
+                raise DeclarationError(
+                    f"options[{pattern!r}]: there is no option {min(unknown)!r}. "
+                    f"Choose from: {', '.join(sorted(valid))}."
+                )
+
+    def excludes(self, name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in self._exclude)
+
+    def options_for(self, name: str, hints: Mapping[str, Any]) -> dict[str, Any]:
+        """The options of a tool that has these hints by nature. A later pattern wins."""
+        options: dict[str, Any] = {"name": name}
+        annotations = dict(hints)
+        for pattern, chosen in self._options.items():
+            if fnmatchcase(name, pattern):
+                options |= chosen
+                annotations |= hints_in(chosen.get("annotations", {}))
+        options["annotations"] = annotations
+        options.setdefault("enabled", self._writes or annotations.get("readOnlyHint") is True)
+        return options

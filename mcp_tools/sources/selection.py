@@ -1,0 +1,183 @@
+"""The `only` argument of a view's or an admin's read: which fields of its result to keep."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json
+
+from mcp_tools.declarations.context import Context
+from mcp_tools.declarations.handlers import Bound, Contract
+from mcp_tools.protocol import JSON
+from mcp_tools.protocol.errors import quoted
+from mcp_tools.protocol.schemas import branches, map_children
+from mcp_tools.schemas.arguments import Tidier
+from mcp_tools.schemas.problems import MAX_NAMES, nearest_names, refuse
+from mcp_tools.schemas.results import data_result
+from mcp_tools.secrets.results import masked
+
+ONLY, ROWS = "only", "results"
+MAX_FIELDS = 200
+
+_SCHEMA = {
+    "type": "array",
+    "items": {"type": "string"},
+    "description": "Return just these fields of each row. Name a nested one with dots.",
+}
+_PAGING = {"count", "next", "previous"}
+
+
+def selectable(contract: Contract) -> Contract:
+    """The contract with `only`, unless it has an argument of that name already."""
+    return contract if ONLY in contract.input_schema.get("properties", {}) else _Selecting(contract)
+
+
+class _Outcome(NamedTuple):
+    value: Any
+    paths: list[str]
+
+
+class _Selecting:
+    def __init__(self, contract: Contract) -> None:
+        self._contract, schema = contract, contract.input_schema
+        self.description, self.is_recursive = contract.description, contract.is_recursive
+        self.hides_arguments = contract.hides_arguments
+        self.input_schema = {**schema, "properties": schema.get("properties", {}) | {ONLY: _SCHEMA}}
+        self.output_schema = contract.output_schema and _optional(contract.output_schema)
+
+    def bind(self, arguments: JSON, context: Context) -> Bound:
+        paths = _paths_in(arguments[ONLY]) if ONLY in arguments else []
+        others = {name: value for name, value in arguments.items() if name != ONLY}
+        bound = self._contract.bind(others, context)
+        shown = {**bound.arguments, ONLY: paths} if paths else bound.arguments
+        return Bound(lambda: _Outcome(bound.run(), paths), shown)
+
+    def tool_result(self, value: _Outcome) -> JSON:
+        result = self._contract.tool_result(value.value)
+        if not value.paths or result.get("isError"):
+            return result
+        if "structuredContent" not in result:
+            raise refuse([f"{ONLY}: This result has no fields to choose from. Leave it out."])
+        # The text, as structured content has a list wrapped in an object.
+        text, *others = masked(result)["content"]
+        selected = data_result(_select(from_json(text["text"]), value.paths, self.output_schema))
+        return result | selected | {"content": selected["content"] + others}
+
+
+def _optional(schema: JSON) -> JSON:
+    """With no field promised, as any may be left out."""
+    node = map_children(schema, _optional)
+    if "oneOf" in node:  # Members that lack their fields look alike.
+        node["anyOf"] = node.pop("oneOf")
+    dropped = ("required", "dependentRequired", "minProperties", "uniqueItems")
+    return {key: value for key, value in node.items() if key not in dropped}
+
+
+def _paths_in(value: Any) -> list[str]:
+    value = Tidier({"properties": {ONLY: _SCHEMA}}).tidy({ONLY: value}).get(ONLY, [])
+    names = value.split(",") if isinstance(value, str) else value
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise refuse([f"{ONLY}: Input should be a list of the names of fields."])
+    if len(names) > MAX_FIELDS:
+        raise refuse([f"{ONLY}: Name at most {MAX_FIELDS} fields."])
+    return [name.strip() for name in names]
+
+
+def _select(data: Any, paths: list[str], schema: JSON | None) -> Any:
+    selector = _Selector(schema or {})
+    if not _is_page(data, paths):
+        return selector.select(data, paths, [selector.root])
+    schemas = selector.fields([selector.root]).get(ROWS, [])
+    known = selector.names(_items(data[ROWS]), schemas)
+    # What surrounds the rows is kept anyway, and a path may well start from the top.
+    in_rows = [
+        path if path.partition(".")[0] in known else path.removeprefix(f"{ROWS}.")
+        for path in paths
+        if path in known or path not in data
+    ]
+    rows = selector.select(data[ROWS], in_rows, schemas)
+    wants_whole_rows = ROWS in paths and ROWS not in known
+    page = {**data, ROWS: data[ROWS] if wants_whole_rows else rows}
+    for link in ("next", "previous"):
+        if isinstance(page.get(link), dict):  # The arguments that fetch that page.
+            page[link] = {**page[link], ONLY: paths}
+    return page
+
+
+def _is_page(data: Any, paths: list[str]) -> bool:
+    """One object may have a field called "results" too."""
+    if not (isinstance(data, dict) and isinstance(data.get(ROWS), list)):
+        return False
+    return bool(_PAGING & data.keys()) or all(p.partition(".")[0] not in data for p in paths)
+
+
+class _Selector:
+    """A field is known if any row has it, or the output schema does."""
+
+    def __init__(self, root: JSON) -> None:
+        self.root = root
+        self._problems: list[str] = []
+
+    def select(self, data: Any, paths: list[str], schemas: list[Any]) -> Any:
+        wanted = self._wanted(_items(data), paths, schemas, "")
+        if self._problems:
+            raise refuse(self._problems)
+        return _kept(data, wanted)
+
+    def fields(self, schemas: list[Any]) -> dict[str, list[Any]]:
+        """The schemas of each field of these objects, or of the objects in these arrays."""
+        found = defaultdict(list)
+        for option in (each for schema in schemas for each in branches(schema, self.root)):
+            for holder in (option, *branches(option.get("items"), self.root)):
+                for name, field in holder.get("properties", {}).items():
+                    found[name].append(field)
+        return found
+
+    def names(self, values: list[Any], schemas: list[Any]) -> dict[str, None]:
+        seen = (name for value in values if isinstance(value, dict) for name in value)
+        return dict.fromkeys([*seen, *self.fields(schemas)])
+
+    def _wanted(self, values: list[Any], paths: list[str], schemas: list[Any], above: str) -> JSON:
+        """Each field to keep: what to keep of it, or None for all of it."""
+        names = self.names(values, schemas)
+        if not (values or names):  # No rows, or only nulls, so nothing shows a name to be wrong.
+            return {}
+        wanted: JSON = {path: None for path in paths if path in names}
+        below = defaultdict(list)
+        for path in paths:
+            if path in names:
+                continue
+            name, _, rest = path.partition(".")
+            if name in names:
+                below[name].append(rest)
+            else:
+                self._problems.append(_unknown(above, name, list(names)))
+        for name, rests in below.items():
+            inner = _items([value.get(name) for value in values if isinstance(value, dict)])
+            part = self._wanted(inner, rests, self.fields(schemas)[name], f"{above}{name}.")
+            wanted.setdefault(name, part)
+        return wanted
+
+
+def _items(value: Any) -> list[Any]:
+    """What a value holds, with lists opened and nulls left out."""
+    if isinstance(value, list):
+        return [item for each in value for item in _items(each)]
+    return [] if value is None else [value]
+
+
+def _kept(value: Any, wanted: JSON | None) -> Any:
+    if wanted is None or not isinstance(value, dict | list):
+        return value
+    if isinstance(value, list):
+        return [_kept(item, wanted) for item in value]
+    return {name: _kept(item, wanted[name]) for name, item in value.items() if name in wanted}
+
+
+def _unknown(above: str, name: str, names: list[str]) -> str:
+    problem = f"{ONLY}: There is no field {quoted(above + name)}."
+    if not names:
+        return f"{problem} {above.removesuffix('.') or 'The result'} has no fields."
+    if len(names) > MAX_NAMES and (nearest := nearest_names(name, names)):
+        return f"{problem} {nearest}"
+    more = f", and {len(names) - MAX_FIELDS:,} more" if len(names) > MAX_FIELDS else ""
+    return f"{problem} Valid ones: {', '.join(names[:MAX_FIELDS])}{more}."
