@@ -13,6 +13,7 @@ from typing import Any
 import django
 from django.conf import settings
 from django.db import router, transaction
+from django.utils.module_loading import import_string
 
 from mcp_tools import tenants
 from mcp_tools.conf import get_settings
@@ -20,6 +21,8 @@ from mcp_tools.models import StoredCall
 from mcp_tools.threads.pool import Pool
 
 THREADS = 8
+# A queue knows its work only by name, as a message does.
+TASK, WORKER = "mcp_tools.stored.tasks.run_stored_call", "mcp_tools.stored.worker.run"
 
 logger = logging.getLogger("mcp_tools")
 
@@ -54,18 +57,14 @@ def _send(call_id: str) -> None:
         future.add_done_callback(_local.discard)
         return
     try:
-        from mcp_tools.stored.tasks import run_stored_call  # It needs the task framework.
-
-        run_stored_call.enqueue(call_id, *filter(None, [tenants.home()]))
+        import_string(TASK).enqueue(call_id, *filter(None, [tenants.home()]))
     except Exception:
         logger.exception("Could not queue the call %s. That will be tried again.", call_id)
 
 
 def _run(call_id: str) -> None:
     try:
-        from mcp_tools.stored import worker  # It imports this module.
-
-        worker.run(call_id)
+        import_string(WORKER)(call_id)
     except Exception:
         logger.exception("Could not run the call %s.", call_id)
 

@@ -12,14 +12,14 @@ from mcp_tools.calls.pipeline import ToolRun
 from mcp_tools.calls.unit import Unit, databases
 from mcp_tools.conf import get_settings
 from mcp_tools.database.transactions import configured
+from mcp_tools.declarations.tools import Tool
 from mcp_tools.models import StoredCall
 from mcp_tools.models.audit import Outcome
-from mcp_tools.models.base import primary
+from mcp_tools.models.base import digest, primary
 from mcp_tools.models.stored import OPEN, Status
 from mcp_tools.protocol import JSON, numbers
 from mcp_tools.secrets.arguments import Redaction
 from mcp_tools.stored import approvals, callers, lifecycle, queue, recovery, reviews
-from mcp_tools.stored.fingerprints import fingerprint
 from mcp_tools.text import storable
 
 
@@ -91,3 +91,11 @@ def _is_repeatable(entry: Entry) -> bool:
         return True
     only = [router.db_for_write(StoredCall)]
     return entry.is_atomic and configured() == only
+
+
+def fingerprint(tool: Tool) -> str:
+    """Tells whether a tool is still the one that was called, after a deploy."""
+    schema = tool.handler.contract.input_schema
+    # Not the whole schema: its words depend on the language, and its choices may be rows.
+    types = {name: each.get("type") for name, each in schema.get("properties", {}).items()}
+    return digest(json.dumps([tool.handler.location, tool.read_only, types], sort_keys=True))

@@ -24,7 +24,7 @@ from mcp_tools.models.stored import Status
 from mcp_tools.protocol import JSON, numbers
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.stored import approvals, callers, heartbeats, lifecycle, reviews
-from mcp_tools.stored.fingerprints import fingerprint
+from mcp_tools.stored.submission import fingerprint
 from mcp_tools.text import storable
 from mcp_tools.threads.timers import Timer
 

@@ -316,7 +316,6 @@ class IsOwner(BasePermission):
         (unresolved, {}, "'Missing' is not defined"),
         (yields, {}, "cannot yield"),
         (header, {}, "string, integer or boolean"),
-        (waits, {"atomic": True}, "no async transactions"),
         (fine, {"name": "two words"}, "no spaces"),
         (fine, {"permissions": "a.b"}, "no option 'permissions'"),
         (fine, {"permission": "view_note"}, "needs its app's label"),

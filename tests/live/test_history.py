@@ -6,12 +6,11 @@ from tests.support.http import SESSION, text_of
 
 def test_both_libraries_credit_the_caller(sites, entry):
     documented = {"INSTALLED_APPS": ["tests.site.history"], "MIDDLEWARE": []}
-    exec(block_of("docs/middleware.md", "python", "run_in_site"), documented)
+    exec(block_of("docs/middleware.md", "python", "auditlog"), documented)
     with sites(
         MORE_APPS=documented["INSTALLED_APPS"],
         MORE_MIDDLEWARE=documented["MIDDLEWARE"],
         SKIP_MIDDLEWARE=documented["MIDDLEWARE"],
-        MCP_TOOLS=documented["MCP_TOOLS"],
     ) as site:
         site.create_tables()
         server = site.serve(entry=entry)

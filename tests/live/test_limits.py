@@ -82,8 +82,9 @@ def test_a_rollback_by_the_sites_middleware_gives_no_call_back(sites):
     with sites(MORE_MIDDLEWARE=middleware, DATABASE=one_connection) as site:
         limit(site, "describe_caller", "2/day")
         first, second = (site.serve("wsgi").client() for _ in range(2))
-        assert first.text("describe_caller") and first.text("describe_caller")
-        eventually(lambda: site.sql("SELECT count FROM mcp_tools_ratecount") == [2])
+        for count in (1, 2):
+            assert first.text("describe_caller")
+            eventually(lambda n=count: site.sql("SELECT count FROM mcp_tools_ratecount") == [n])
         for client in (first, second):
             assert "used up" in text_of(client.call("describe_caller"))
 
