@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 import django
 from django.contrib import admin, messages
 from django.contrib.admin.views.main import ChangeList
-from django.db import router, transaction
 from django.db.models import Q, QuerySet
 from django.db.transaction import non_atomic_requests
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
@@ -28,8 +27,8 @@ from django.utils.translation import gettext_lazy as _
 
 from mcp_tools import tenants
 from mcp_tools.changes.visibility import Viewer
+from mcp_tools.database import Locked, writing
 from mcp_tools.database.search import MAX_TERMS, contains, search_terms
-from mcp_tools.database.sqlite import Locked, writing
 
 
 def pretty(value: Any) -> str:
@@ -225,7 +224,7 @@ def queued(view: View) -> Any:
         if request.method != "POST":
             return view(self, request, *args, **kwargs)
         try:
-            with writing(self.model), transaction.atomic(router.db_for_write(self.model)):
+            with writing(self.model):
                 return view(self, request, *args, **kwargs)
         except Locked:
             message = _("Nothing was changed, because the database is busy. Try again.")

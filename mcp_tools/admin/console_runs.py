@@ -9,10 +9,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from django.core.cache import cache
-from django.db import DatabaseError, IntegrityError, router, transaction
+from django.db import DatabaseError, IntegrityError
 from django.utils.translation import gettext as _
 
-from mcp_tools.database.sqlite import Locked, writing
+from mcp_tools.database import Locked, writing
 from mcp_tools.models import ConsoleRun
 from mcp_tools.models.base import primary
 from mcp_tools.protocol import JSON
@@ -41,7 +41,7 @@ def once(key: str, run: Callable[[], JSON]) -> JSON:
 def _claim(key: str) -> bool:
     """Of two claims at once, the unique index lets one through."""
     try:
-        with writing(ConsoleRun), transaction.atomic(router.db_for_write(ConsoleRun)):
+        with writing(ConsoleRun):
             ConsoleRun.add(LIFETIME, key=key)
     except IntegrityError:
         return False

@@ -18,8 +18,7 @@ from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.state import CallState
 from mcp_tools.changes.log import ChangeLog
 from mcp_tools.conf import get_settings
-from mcp_tools.database import watcher
-from mcp_tools.database.sqlite import write_without_waiting
+from mcp_tools.database import watcher, write_without_waiting
 from mcp_tools.models import ToolCall, compiled, retries, shared
 from mcp_tools.models.audit import OPEN, Outcome
 from mcp_tools.models.base import is_in_a_test

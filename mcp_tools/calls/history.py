@@ -12,7 +12,7 @@ from django.db import router, transaction
 from django.db.models import Q, QuerySet
 from django.utils import timezone
 
-from mcp_tools.database.sqlite import PATIENCE, writing
+from mcp_tools.database import PATIENCE, writing
 from mcp_tools.models import CallHistory, ToolCall
 from mcp_tools.models.audit import OPEN, Outcome
 from mcp_tools.models.base import is_time_to_sweep, primary
@@ -127,5 +127,5 @@ def _list(history: CallHistory, row: ToolCall, questions: int) -> None:
 
 @contextmanager
 def _locked(patience: float = PATIENCE) -> Iterator[QuerySet[CallHistory]]:
-    with writing(CallHistory, patience), transaction.atomic(router.db_for_write(CallHistory)):
+    with writing(CallHistory, patience):
         yield primary(CallHistory).select_for_update()

@@ -30,7 +30,7 @@ from django.utils import timezone
 
 from mcp_tools import tenants
 from mcp_tools.conf import get_settings
-from mcp_tools.database import sqlite
+from mcp_tools.database import Locked, atomic, has_one_writer, write_later
 from mcp_tools.models import RateCount, SpentState
 from mcp_tools.models.base import digest, is_in_a_test, primary
 from mcp_tools.protocol.errors import Unavailable
@@ -85,19 +85,19 @@ def _count(name: str, limit: int, seconds: float, give_up: Callable[[], bool]) -
     try:
         if connection.in_atomic_block and not is_in_a_test(using):
             # The site's middleware has opened it, and may roll it back.
-            if connection.vendor == "sqlite":
+            if has_one_writer(connection):
                 return _count_in_transaction(key, limit, seconds)
             return _counters().submit(_on_own_connection, using, count).result()
-        if connection.vendor != "sqlite":
+        if not has_one_writer(connection):
             return count()
         # A refusal writes nothing, so it need not wait for the lock.
         if wait := _time_left(RateCount.live().filter(key=key, count__gte=limit).first()):
             return wait
-        with sqlite.atomic(using, give_up):
+        with atomic(using, give_up):
             _restore_counts()
             return count()
     except (InterfaceError, OperationalError) as error:
-        if not isinstance(error, sqlite.Locked):
+        if not isinstance(error, Locked):
             logger.exception("The database, which counts a tool's rate limit, failed.")
         raise Unavailable("The database is busy or down, so the call did not run. Retry.") from None
 
@@ -151,7 +151,7 @@ def _count_in_transaction(key: str, limit: int, seconds: float) -> float:
         row = SpentState.add(seconds, nonce=receipt)
     _uncommitted[receipt] = (key, time.time() + seconds)
     transaction.on_commit(partial(_uncommitted.pop, receipt, None), using)
-    sqlite.write_later(row, _restore_counts)
+    write_later(row, _restore_counts)
     return 0
 
 

@@ -15,7 +15,7 @@ from django.db.models import Count, Min
 from mcp_tools.changes.data import Changes, RowChange, map_values, shown_rows, summary
 from mcp_tools.changes.recorder import Recorder
 from mcp_tools.changes.values import Masking
-from mcp_tools.database import sqlite, watcher
+from mcp_tools.database import watcher, write_later, write_without_waiting
 from mcp_tools.database.search import search_form
 from mcp_tools.database.transactions import is_doomed
 from mcp_tools.database.watcher import Statement
@@ -201,9 +201,9 @@ def _store_when_free(call: ToolCall, recorder: Recorder) -> None:
                 retries.reconnecting(store_again)
 
     if call.pk is None:  # The call's own row is waiting, or was lost.
-        sqlite.write_later(call, write)
+        write_later(call, write)
     else:
-        sqlite.write_without_waiting(call, write)
+        write_without_waiting(call, write)
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from mcp_tools.changes.rows import Entry, as_data, differences, entries_of
 from mcp_tools.changes.statements import Statement, fetch
 from mcp_tools.changes.tables import Key, Table, table_of
 from mcp_tools.changes.values import Masking, Scrub
-from mcp_tools.database import sqlite, watcher
+from mcp_tools.database import Locked, around_one_write, has_one_writer, has_rolled_back, watcher
 from mcp_tools.database.internals import awaits_commit, first_on_commit
 from mcp_tools.models.base import is_in_a_test
 
@@ -99,8 +99,8 @@ class Recorder:
             write = None
             if planned := writes.plan(statement, self._room(), ledger.is_held):
                 if connection.get_autocommit():  # Its locks must last until the rows are read.
-                    stack.enter_context(sqlite.around_one_write(connection))
-                    if connection.vendor == "sqlite":  # The next query to begin takes its lock.
+                    stack.enter_context(around_one_write(connection))
+                    if has_one_writer(connection):  # The next query to begin takes its lock.
                         fetch(connection, "SELECT 1", [])
                 stack.callback(planned.close)
                 with _or_counted(table, connection):
@@ -277,6 +277,6 @@ def _is_the_writes_too(error: Error, connection: Any) -> bool:
     """The transaction cannot go on, or it has waited in vain for the write's own lock."""
     if connection.vendor == "mysql":
         return error.args[:1] in ((_MYSQL_LOCK_TIMEOUT,), (_MYSQL_DEADLOCK,))
-    if connection.vendor == "sqlite":
-        return isinstance(error, sqlite.Locked) or sqlite.has_rolled_back(connection)
+    if has_one_writer(connection):
+        return isinstance(error, Locked) or has_rolled_back(connection)
     return True

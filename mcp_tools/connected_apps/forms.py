@@ -3,11 +3,11 @@ from datetime import timedelta
 from typing import Any
 
 from django import forms
-from django.db import IntegrityError, router, transaction
+from django.db import IntegrityError
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
-from mcp_tools.database.sqlite import writing
+from mcp_tools.database import writing
 from mcp_tools.models import AccessToken
 from mcp_tools.models.base import digest, primary
 from mcp_tools.oauth import names
@@ -72,7 +72,7 @@ def issue_once(token: AccessToken, form_key: str) -> str:
     if form_key:  # With the name, so that going back and entering another one issues a new token.
         token.form_digest = digest(f"{form_key} {token.user_id} {token.name}")
     try:
-        with writing(AccessToken), transaction.atomic(router.db_for_write(AccessToken)):
+        with writing(AccessToken):
             token.save()
     except IntegrityError:
         earlier = primary(AccessToken).filter(form_digest=token.form_digest or "").first()

@@ -14,16 +14,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cache, wraps
-from typing import Any, ClassVar, Self, TypeVar, cast
+from functools import cache
+from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from django.db import OperationalError, connections, models, router, transaction
 from django.db.backends.signals import connection_created
 from django.dispatch import receiver
 
 from mcp_tools.threads.pool import Pool, is_pool_thread
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 PATIENCE = 60  # Seconds that the app's own writes wait for the lock.
 BACKLOG_GRACE = 3  # Seconds that an exiting process waits for its backlog to be written.
@@ -49,12 +48,17 @@ def atomic(using: str, give_up: Callable[[], bool] | None) -> AbstractContextMan
 
 
 def writing(model: type[models.Model], patience: float = PATIENCE) -> AbstractContextManager[None]:
-    """Wraps writes to any other model than a QueuedModel, or a read and the write it decides."""
+    """A transaction that writes. Raises Locked if it cannot begin within `patience` seconds."""
+    deadline = time.monotonic() + patience
+    return atomic(router.db_for_write(model), lambda: time.monotonic() > deadline)
+
+
+def in_turn(model: type[models.Model], patience: float = PATIENCE) -> AbstractContextManager[None]:
+    """As writing(), for a write that needs no transaction or savepoint for its own sake."""
     connection = connections[router.db_for_write(model)]
     if connection.vendor != "sqlite" or connection.in_atomic_block:
         return nullcontext()
-    deadline = time.monotonic() + patience
-    return _atomic(connection, lambda: time.monotonic() > deadline)
+    return writing(model, patience)
 
 
 def around_one_write(connection: Any) -> AbstractContextManager[None]:
@@ -66,7 +70,7 @@ def around_one_write(connection: Any) -> AbstractContextManager[None]:
 def write_without_waiting(row: models.Model, write: Callable[[], Any]) -> None:
     """Write now or, if a slow tool has the lock, as soon as it is free. Never raises."""
     try:
-        with writing(type(row), patience=0):
+        with in_turn(type(row), patience=0):
             write()
     except Locked:
         write_later(row, write)
@@ -88,37 +92,22 @@ def wait_for_backlog() -> None:
         wait([_backlog().submit(lambda: None)], BACKLOG_GRACE)
 
 
+def has_one_writer(connection: Any) -> bool:
+    """Whether a transaction that has written keeps every other connection from writing."""
+    return bool(connection.vendor == "sqlite")
+
+
+def file_of(connection: Any) -> str:
+    """The path of the database, if it is one file."""
+    if connection.vendor != "sqlite" or connection.is_in_memory_db():
+        return ""
+    name = str(connection.settings_dict["NAME"])
+    return unquote(urlsplit(name).path) if name.startswith("file:") else name
+
+
 def has_rolled_back(connection: Any) -> bool:
     """Whether SQLite has ended the transaction by itself, as it does after some errors."""
     return connection.vendor == "sqlite" and not connection.connection.in_transaction
-
-
-def _queued(write: F) -> F:
-    @wraps(write)
-    def queued(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with writing(self.model if isinstance(self, models.QuerySet) else type(self)):
-            return write(self, *args, **kwargs)
-
-    return cast(F, queued)
-
-
-class QueuedQuerySet(models.QuerySet[Any]):
-    bulk_create = _queued(models.QuerySet.bulk_create)
-    delete = _queued(models.QuerySet.delete)
-    update = _queued(models.QuerySet.update)
-    update_or_create = _queued(models.QuerySet.update_or_create)
-
-
-class QueuedModel(models.Model):
-    """A model whose writes wait their turn, so that no code which uses it need know of the lock."""
-
-    objects: ClassVar[models.Manager[Self]] = QueuedQuerySet.as_manager()
-
-    class Meta:
-        abstract = True
-
-    save = _queued(models.Model.save)
-    delete = _queued(models.Model.delete)
 
 
 def _write_backlog(using: str) -> None:

@@ -15,7 +15,7 @@ from rest_framework.exceptions import APIException
 from mcp_tools.calls.effects import Effects
 from mcp_tools.changes.read_only import Guard
 from mcp_tools.conf import get_settings
-from mcp_tools.database import sqlite
+from mcp_tools.database import atomic
 from mcp_tools.database.transactions import check_intact
 from mcp_tools.declarations.context import Context
 from mcp_tools.drf.actions import Action
@@ -122,7 +122,7 @@ def _run(view: Callable[[], Any], request: Any, context: Context, payload: Paylo
     give_up = None if request.method == "GET" else lambda: context.cancelled
     with ExitStack() as stack:
         for alias in aliases:
-            stack.enter_context(sqlite.atomic(alias, give_up))
+            stack.enter_context(atomic(alias, give_up))
         response = view()
         if aliases and response.status_code < 400:
             check_intact()

@@ -11,7 +11,7 @@ from django.utils import timezone
 from mcp_tools.auth import bearer_token
 from mcp_tools.calls import limits
 from mcp_tools.conf import TOKEN_PREFIX, get_settings
-from mcp_tools.database.sqlite import write_without_waiting
+from mcp_tools.database import write_without_waiting
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.models import AccessToken, ToolCall
 from mcp_tools.models.audit import Outcome

@@ -11,7 +11,7 @@ from django.core.exceptions import ValidationError
 from django.db import connections, router
 from django.db.models import BigIntegerField, QuerySet
 
-from mcp_tools.database import sqlite
+from mcp_tools.database import atomic
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound, Contract, blame
 from mcp_tools.modeladmin.describing import Outline
@@ -89,7 +89,7 @@ class AdminTool(ABC):
             # The call's own transaction may not cover this model's database.
             alias = router.db_for_write(self.model)
             is_covered = self.hints.get("readOnlyHint") or connections[alias].in_atomic_block
-            with nullcontext() if is_covered else sqlite.atomic(alias, lambda: context.cancelled):
+            with nullcontext() if is_covered else atomic(alias, lambda: context.cancelled):
                 return bound.run()
 
         return bound._replace(run=run)

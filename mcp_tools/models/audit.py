@@ -8,10 +8,9 @@ from django.db import models
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
-from mcp_tools.database.sqlite import QueuedModel
 from mcp_tools.declarations.registry import DEFAULT_KEY, MAX_KEY_LENGTH
 from mcp_tools.declarations.tools import MAX_NAME_LENGTH
-from mcp_tools.models.base import TenantModel
+from mcp_tools.models.base import BaseModel, TenantModel
 from mcp_tools.models.tokens import AccessToken
 from mcp_tools.models.tool_settings import qualified
 
@@ -104,7 +103,7 @@ class ToolCall(TenantModel):
         ]
 
 
-class CallHistory(QueuedModel):
+class CallHistory(BaseModel):
     """The rounds of a call that asked or waited, and the way back to its row for the next."""
 
     call = models.OneToOneField(ToolCall, models.CASCADE, primary_key=True, related_name="history")
@@ -142,7 +141,7 @@ class Action(models.TextChoices):
     UNLISTED = "unlisted", _("Not listed")
 
 
-class Change(QueuedModel):
+class Change(BaseModel):
     """One object that a call changed, or a count of rows that could not be listed.
 
     Its columns are masked and cut. If that lost anything, `sealed` has the exact key and fields.

@@ -1,18 +1,21 @@
 import hashlib
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from datetime import datetime, timedelta
-from functools import partial
-from typing import Any, ClassVar, Self, TypeVar
+from functools import partial, wraps
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 from django.db import Error, OperationalError, connections, models, router, transaction
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools import tenants
-from mcp_tools.database.sqlite import QueuedModel, QueuedQuerySet, writing
+from mcp_tools.database import writing
+from mcp_tools.database.sqlite import in_turn
 from mcp_tools.protocol.errors import MCPError
 
+F = TypeVar("F", bound=Callable[..., Any])
 M = TypeVar("M", bound="TenantModel")
 
 BATCH_SIZE = 500
@@ -49,7 +52,7 @@ def delete_batch(rows: models.QuerySet[Any]) -> int:
     """Delete a bounded number of rows, so that no lock is held for long."""
     keys = list(rows.order_by().values_list("pk", flat=True)[:BATCH_SIZE])
     if keys:
-        with writing(rows.model):
+        with in_turn(rows.model):
             rows.filter(pk__in=keys).delete()
     return len(keys)
 
@@ -78,11 +81,39 @@ def _touch(row: models.Model, values: dict[str, Any]) -> None:
         primary(type(row)).filter(pk=row.pk).update(**values)
 
 
+def _queued(write: F) -> F:
+    @wraps(write)
+    def queued(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with in_turn(self.model if isinstance(self, models.QuerySet) else type(self)):
+            return write(self, *args, **kwargs)
+
+    return cast(F, queued)
+
+
+class BaseQuerySet(models.QuerySet[Any]):
+    bulk_create = _queued(models.QuerySet.bulk_create)
+    delete = _queued(models.QuerySet.delete)
+    update = _queued(models.QuerySet.update)
+    update_or_create = _queued(models.QuerySet.update_or_create)
+
+
+class BaseModel(models.Model):
+    """Its writes wait their turn for SQLite's lock, so that no code which uses it need know."""
+
+    objects: ClassVar[models.Manager[Self]] = BaseQuerySet.as_manager()
+
+    class Meta:
+        abstract = True
+
+    save = _queued(models.Model.save)
+    delete = _queued(models.Model.delete)
+
+
 class TenantManager(models.Manager[M]):
     """Where tenants share a table, it gives only the active tenant's rows."""
 
     def get_queryset(self) -> models.QuerySet[M]:
-        rows = QueuedQuerySet(self.model, using=self._db)
+        rows = BaseQuerySet(self.model, using=self._db)
         if not tenants.shares_tables():
             return rows
         # Rows from before the site had this column, or had tenants, name none.
@@ -90,7 +121,7 @@ class TenantManager(models.Manager[M]):
         return rows.filter(tenant__in=[tenants.current(), *([""] if has_unowned else [])])
 
 
-class TenantModel(QueuedModel):
+class TenantModel(BaseModel):
     """A row that belongs to the tenant in which it was made."""
 
     tenant = models.CharField(
@@ -109,10 +140,10 @@ class TenantModel(QueuedModel):
 
     @classmethod
     def of_every_tenant(cls) -> models.QuerySet[Self]:
-        return QueuedQuerySet(cls, using=router.db_for_write(cls))
+        return BaseQuerySet(cls, using=router.db_for_write(cls))
 
 
-class Expiring(QueuedModel):
+class Expiring(BaseModel):
     """Rows that clean up after themselves: adding one now and then deletes some expired ones."""
 
     expires_at = models.DateTimeField(_("expires"), db_index=True)

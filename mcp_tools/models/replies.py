@@ -10,12 +10,11 @@ from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import unquote, urlsplit
 
 from django.db import connections, models, router
 from django.utils import timezone
 
-from mcp_tools.database.sqlite import writing
+from mcp_tools.database import file_of, writing
 from mcp_tools.models.base import Expiring, primary
 from mcp_tools.models.fields import SealedTextField
 
@@ -108,8 +107,5 @@ def _marks(credential: str) -> list[LostCall]:
 
 
 def _folder() -> Path | None:
-    connection = connections[router.db_for_write(LostReply)]
-    if connection.vendor != "sqlite" or connection.is_in_memory_db():  # type: ignore[attr-defined]
-        return None
-    name = str(connection.settings_dict["NAME"])
-    return Path(f"{unquote(urlsplit(name).path) if name.startswith('file:') else name}-mcp")
+    database = file_of(connections[router.db_for_write(LostReply)])
+    return Path(f"{database}-mcp") if database else None

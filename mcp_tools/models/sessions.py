@@ -3,9 +3,8 @@ from django.db import models
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
-from mcp_tools.database.sqlite import QueuedModel
 from mcp_tools.declarations.registry import MAX_KEY_LENGTH
-from mcp_tools.models.base import Expiring
+from mcp_tools.models.base import BaseModel, Expiring
 
 
 class Session(Expiring):
@@ -40,7 +39,7 @@ class Session(Expiring):
         return f"{self.client_name or _('Unnamed client')} #{self.pk}"
 
 
-class Subscription(QueuedModel):
+class Subscription(BaseModel):
     """A resource whose updates a session wants."""
 
     session = models.ForeignKey(Session, models.CASCADE, related_name="subscriptions")

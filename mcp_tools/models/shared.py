@@ -139,7 +139,7 @@ def _async_inserts(alias: str) -> Batcher[MakeRow, ToolCall]:
 
 def _insert_all(alias: str, makers: list[MakeRow]) -> list[ToolCall]:
     rows = [make() for make in makers]
-    with sqlite.writing(ToolCall, patience=0):
+    with sqlite.in_turn(ToolCall, patience=0):
         keys = compiled.insert_all(rows, alias)
     for row, key in zip(rows, keys, strict=True):
         compiled.mark_saved(row, key, alias)

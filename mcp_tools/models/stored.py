@@ -11,10 +11,9 @@ from django.db import models
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
-from mcp_tools.database.sqlite import QueuedModel
 from mcp_tools.declarations.registry import DEFAULT_KEY, MAX_KEY_LENGTH
 from mcp_tools.declarations.tools import MAX_NAME_LENGTH
-from mcp_tools.models.base import TenantModel
+from mcp_tools.models.base import BaseModel, TenantModel
 from mcp_tools.models.fields import SealedTextField
 from mcp_tools.models.tool_settings import qualified
 
@@ -125,7 +124,7 @@ class StoredCall(TenantModel):
         return inputs
 
 
-class Heartbeat(QueuedModel):
+class Heartbeat(BaseModel):
     """The last sign of life of a stored call.
 
     It is a row apart, so that it never conflicts with the transaction that stores the result.

@@ -15,8 +15,7 @@ from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.conf import TOKEN_PREFIX
-from mcp_tools.database.sqlite import QueuedModel, QueuedQuerySet
-from mcp_tools.models.base import digest, primary
+from mcp_tools.models.base import BaseModel, BaseQuerySet, digest, primary
 
 # Sent by the model that was written, with `key` and `user_id`. It is None for a deleted client.
 withdrawn = Signal()
@@ -61,7 +60,7 @@ MAX_DAYS = 36_500  # The furthest expiry that a form or the command takes.
 
 class AccessTokenManager(models.Manager["AccessToken"]):
     def get_queryset(self) -> models.QuerySet["AccessToken"]:
-        return QueuedQuerySet(self.model, using=self._db)
+        return BaseQuerySet(self.model, using=self._db)
 
     def issue(self, user: Any, name: str = "", **limits: Any) -> tuple["AccessToken", str]:
         """A saved token and its secret, which cannot be had again."""
@@ -71,7 +70,7 @@ class AccessTokenManager(models.Manager["AccessToken"]):
         return token, secret
 
 
-class AccessToken(QueuedModel):
+class AccessToken(BaseModel):
     """A bearer token that acts as its user, with at most that user's rights."""
 
     user = models.ForeignKey(

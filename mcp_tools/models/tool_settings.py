@@ -3,9 +3,9 @@ from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.conf import RATE_PATTERN
-from mcp_tools.database.sqlite import QueuedModel
 from mcp_tools.declarations.registry import DEFAULT_KEY, MAX_KEY_LENGTH
 from mcp_tools.declarations.tools import MAX_NAME_LENGTH
+from mcp_tools.models.base import BaseModel
 
 # Each hint's column, and its name in the protocol.
 HINTS = {
@@ -29,7 +29,7 @@ def qualified(registry: str, name: str) -> str:
     return name if registry == DEFAULT_KEY else f"{registry}:{name}"
 
 
-class ToolSetting(QueuedModel):
+class ToolSetting(BaseModel):
     """What staff decided about a tool. It holds overrides only, never a copy of the code."""
 
     registry = models.CharField(_("server"), max_length=MAX_KEY_LENGTH, default=DEFAULT_KEY)

@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 from django.contrib.auth import get_user_model
-from django.db import connections, router, transaction
+from django.db import connections, router
 from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 from oauth2_provider import models
@@ -14,7 +14,7 @@ from oauth2_provider.settings import oauth2_settings
 
 from mcp_tools import bus
 from mcp_tools.conf import READ_SCOPE, WRITE_SCOPE
-from mcp_tools.database.sqlite import writing
+from mcp_tools.database import writing
 from mcp_tools.models.base import primary
 from mcp_tools.models.tokens import client_key
 from mcp_tools.oauth.clients import read_only
@@ -34,7 +34,7 @@ def locked(user_id: Any) -> Iterator[None]:
     """
     tokens, users = models.get_access_token_model(), primary(get_user_model())
     no_key = connections[users.db].features.has_select_for_no_key_update
-    with writing(tokens), transaction.atomic(router.db_for_write(tokens)):
+    with writing(tokens):
         list(users.select_for_update(no_key=no_key).filter(pk=user_id).values_list("pk"))
         yield
 

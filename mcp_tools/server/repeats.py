@@ -16,7 +16,7 @@ from contextvars import Context
 from functools import partial
 
 from django.db import Error as DatabaseError
-from django.db import connections, router, transaction
+from django.db import connections
 from django.db.models import Model
 from django.utils.crypto import salted_hmac
 from pydantic_core import from_json, to_json
@@ -26,7 +26,7 @@ from mcp_tools.calls import limits
 from mcp_tools.calls.audit import Record
 from mcp_tools.calls.pipeline import ToolRun
 from mcp_tools.calls.state import CallState
-from mcp_tools.database.sqlite import BACKLOG_GRACE, Locked, writing
+from mcp_tools.database import BACKLOG_GRACE, Locked, writing
 from mcp_tools.models import StoredCall
 from mcp_tools.models.audit import Outcome
 from mcp_tools.models.replies import LEASE, LIFETIME, LostCall, LostReply, lost_calls
@@ -140,7 +140,7 @@ class Delivery:
         reply: JSON = from_json(lost.reply() or "{}")
         if not (reply and (result := _result_of(reply, exchange, run))):
             return None
-        with writing(LostReply), transaction.atomic(router.db_for_write(LostReply)):
+        with writing(LostReply):
             if not lost.remove():
                 return None
             exchange.settle()  # Or it is put back.

@@ -11,7 +11,7 @@ from mcp_tools.calls.reads import Read
 from mcp_tools.calls.state import Stop, Stopped
 from mcp_tools.calls.unit import NO_EFFECT
 from mcp_tools.conf import get_settings
-from mcp_tools.database.sqlite import wait_for_backlog
+from mcp_tools.database import wait_for_backlog
 from mcp_tools.models import StoredCall
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import MCPError

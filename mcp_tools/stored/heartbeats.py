@@ -11,7 +11,7 @@ from django.utils import timezone
 
 from mcp_tools import bus, tenants
 from mcp_tools.calls.state import CallState, Stop
-from mcp_tools.database.sqlite import writing
+from mcp_tools.database import writing
 from mcp_tools.models import Heartbeat, StoredCall
 from mcp_tools.models.base import is_in_a_test, primary
 from mcp_tools.models.stored import Status

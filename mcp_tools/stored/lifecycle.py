@@ -14,13 +14,13 @@ from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
-from django.db import router, transaction
+from django.db import router
 from django.utils import timezone
 
 from mcp_tools import bus
 from mcp_tools.calls import history, unit
 from mcp_tools.conf import get_settings
-from mcp_tools.database.sqlite import writing
+from mcp_tools.database import writing
 from mcp_tools.models import StoredCall
 from mcp_tools.models.audit import Outcome
 from mcp_tools.models.base import primary
@@ -89,7 +89,7 @@ def move(call: StoredCall, status: Status, **values: Any) -> bool:
 
 def end(call: StoredCall, status: Status, outcome: Outcome, message: str, **values: Any) -> bool:
     """End a call from outside its run, and its audit row with it."""
-    with writing(StoredCall), transaction.atomic(router.db_for_write(StoredCall)):
+    with writing(StoredCall):
         if has_ended := move(call, status, message=storable(message), **values):
             history.end_call(call.pk, outcome, message, approver=call.approver)
     return has_ended

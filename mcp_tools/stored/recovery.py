@@ -9,7 +9,7 @@ from django.db import DatabaseError
 from django.db.models import QuerySet
 from django.utils import timezone
 
-from mcp_tools.database.sqlite import writing
+from mcp_tools.database import writing
 from mcp_tools.models import Heartbeat, StoredCall
 from mcp_tools.models.audit import Outcome
 from mcp_tools.models.base import is_time_to_sweep, primary

@@ -10,7 +10,7 @@ from django.utils import timezone
 from oauth2_provider.models import AccessToken as OAuthToken
 from oauth2_provider.models import Application
 
-from mcp_tools.database.sqlite import Locked
+from mcp_tools.database import Locked
 from mcp_tools.models import AccessToken, Session
 from tests.admin.conftest import tool_url, url
 from tests.support.http import SESSION

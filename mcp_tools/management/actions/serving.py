@@ -8,7 +8,7 @@ from django.core.management.base import CommandError
 from django.db import connections
 
 from mcp_tools.calls.history import end_unanswered
-from mcp_tools.database.sqlite import PATIENCE
+from mcp_tools.database import PATIENCE
 from mcp_tools.declarations.registry import DEFAULT_KEY
 from mcp_tools.files.storage import delete_expired
 from mcp_tools.http import clients
