@@ -22,7 +22,7 @@ from mcp_tools.models.base import primary
 from mcp_tools.protocol import JSON, revisions
 from mcp_tools.protocol.errors import InvalidParams, MissingCapability
 from mcp_tools.protocol.revisions import Revision
-from mcp_tools.schemas.problems import problems_of
+from mcp_tools.schemas.errors import problems_of
 
 MAX_ROUNDS = 25
 MAX_REWORDINGS = 3

@@ -34,7 +34,7 @@ from mcp_tools.database import watcher
 from mcp_tools.database.transactions import check_intact, configured
 from mcp_tools.declarations.handlers import Bound
 from mcp_tools.declarations.questions import Pending
-from mcp_tools.files.storage import returned_by
+from mcp_tools.files import returned_by
 from mcp_tools.models.audit import Outcome
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import require_tasks

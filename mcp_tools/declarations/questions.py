@@ -14,10 +14,10 @@ from pydantic import BaseModel
 from mcp_tools.exceptions import InvalidArguments
 from mcp_tools.protocol import JSON, wire_types
 from mcp_tools.protocol.schemas import branches, choices_of, inclusive, types_of
-from mcp_tools.schemas.adapters import adapter_for
 from mcp_tools.schemas.arguments import Tidier
 from mcp_tools.schemas.json_schema import published_input, raw_validator
 from mcp_tools.schemas.results import jsonable
+from mcp_tools.schemas.type_adapter import adapter_for
 
 CONFIRM = "confirm"
 YES_OR_NO: JSON = {

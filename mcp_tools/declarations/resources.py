@@ -14,7 +14,7 @@ from django.db.models import QuerySet
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Function, blame
 from mcp_tools.declarations.tools import Declaration
-from mcp_tools.files.results import ReturnedFile
+from mcp_tools.files import ReturnedFile
 from mcp_tools.protocol import JSON, wire_types
 from mcp_tools.protocol.schemas import branches, choices_of
 from mcp_tools.protocol.uris import URITemplate

@@ -22,8 +22,8 @@ from mcp_tools.declarations.context import Context
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import branches, described
 from mcp_tools.schemas import introspection
-from mcp_tools.schemas.adapters import Adapter
-from mcp_tools.schemas.arguments import Tidier
+from mcp_tools.schemas.arguments import BLANKS, Tidier
+from mcp_tools.schemas.errors import problems_of, refuse
 from mcp_tools.schemas.forms import form_schema, with_model_limits
 from mcp_tools.schemas.introspection import (
     bare,
@@ -37,10 +37,9 @@ from mcp_tools.schemas.introspection import (
 )
 from mcp_tools.schemas.json_schema import published_input, raw_validator
 from mcp_tools.schemas.plain import plain_parameters
-from mcp_tools.schemas.problems import problems_of, refuse
-from mcp_tools.schemas.returns import Returns, with_files
-from mcp_tools.schemas.scalars import BLANKS
+from mcp_tools.schemas.results import Returns, with_files
 from mcp_tools.schemas.submissions import Submission, errors_of
+from mcp_tools.schemas.type_adapter import Adapter
 
 
 def form_argument(form_class: Any) -> Any:

@@ -13,8 +13,7 @@ from mcp_tools.drf.openapi import inspecting
 from mcp_tools.exceptions import InvalidArguments
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import branches, type_of, types_of
-from mcp_tools.schemas.arguments import closest
-from mcp_tools.schemas.scalars import FILE_SCHEMA, Misfit, upload
+from mcp_tools.schemas.arguments import FILE_SCHEMA, Misfit, closest, upload
 
 
 def serializer_argument(serializer_class: Any) -> Any:

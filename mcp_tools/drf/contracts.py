@@ -28,8 +28,8 @@ from mcp_tools.drf.secrets import refuse_masks
 from mcp_tools.drf.wording import description_of
 from mcp_tools.protocol import JSON
 from mcp_tools.schemas.arguments import Tidier
+from mcp_tools.schemas.errors import refuse, unknown_argument
 from mcp_tools.schemas.json_schema import raw_validator
-from mcp_tools.schemas.problems import refuse, unknown_argument
 
 
 class ActionContract:

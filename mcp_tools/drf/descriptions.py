@@ -14,7 +14,7 @@ from mcp_tools.drf.openapi import UNDECLARED
 from mcp_tools.drf.parameters import Parameters, listed
 from mcp_tools.drf.sources import VIEWS_OWN, usage_of
 from mcp_tools.protocol import JSON
-from mcp_tools.schemas.scalars import FILE_SCHEMA
+from mcp_tools.schemas.arguments import FILE_SCHEMA
 
 _FORM_TYPES = ("string", "number", "boolean", "array")
 

@@ -22,7 +22,7 @@ from mcp_tools.drf.actions import Action
 from mcp_tools.drf.authentication import Adoption, credential, note_wrong_credential
 from mcp_tools.drf.requests import Payload, WatchedQuery, match_for, request_for
 from mcp_tools.exceptions import ToolError
-from mcp_tools.files.results import ReturnedFile, chunks_of, error_text
+from mcp_tools.files import ReturnedFile, chunks_of, error_text
 from mcp_tools.protocol import JSON
 from mcp_tools.schemas.results import data_result, text_result, too_many_rows
 from mcp_tools.site.passes import SitePass, answer_to, as_sync, bare_response, refusal

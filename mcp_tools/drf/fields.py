@@ -13,8 +13,8 @@ from rest_framework.utils import humanize_datetime
 from mcp_tools.drf.sources import input_usage
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import map_children
+from mcp_tools.schemas.arguments import FILE_SCHEMA
 from mcp_tools.schemas.json_schema import DECIMAL, NOTE, UNZONED, VERBATIM, pattern_of
-from mcp_tools.schemas.scalars import FILE_SCHEMA
 
 # Each kind of field, the setting for its formats, and how to put those in words.
 _TEMPORAL = (

@@ -20,9 +20,9 @@ from mcp_tools.drf import fields
 from mcp_tools.drf.fields import STRUCTURE, as_input, as_output
 from mcp_tools.drf.relations import LabelField
 from mcp_tools.protocol import JSON
+from mcp_tools.schemas.arguments import FILE_SCHEMA
 from mcp_tools.schemas.json_schema import NOTE, describe_choices, plain_schema
 from mcp_tools.schemas.results import jsonable
-from mcp_tools.schemas.scalars import FILE_SCHEMA
 from mcp_tools.secrets.policy import is_secret_path
 
 UNDECLARED: Any = object()

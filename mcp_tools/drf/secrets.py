@@ -14,7 +14,7 @@ from rest_framework.exceptions import ValidationError
 from rest_framework.fields import empty
 
 from mcp_tools.calls import effects
-from mcp_tools.schemas.problems import refuse
+from mcp_tools.schemas.errors import refuse
 from mcp_tools.secrets.masking import MASK, unmasked
 from mcp_tools.secrets.policy import (
     is_secret_field,

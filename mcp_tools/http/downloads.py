@@ -16,22 +16,21 @@ from django.urls import URLPattern, path
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_safe
 
-from mcp_tools import tenants
+from mcp_tools import files, tenants
 from mcp_tools.calls.access import Gate
 from mcp_tools.calls.callers import Caller
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.registry import by_key
 from mcp_tools.declarations.tools import Declaration, Tool
 from mcp_tools.exceptions import ToolError
-from mcp_tools.files import storage
 from mcp_tools.models.tokens import is_oauth_token
 from mcp_tools.secrets.sealing import BrokenSeal, seal, unseal
 from mcp_tools.stored import callers
 
 
 def download_pattern(endpoint_route: str) -> URLPattern:
-    route = f"{endpoint_route}/{storage.SEGMENT}/<str:token>".lstrip("/")
-    return path(route, download, name=storage.URL_NAME)
+    route = f"{endpoint_route}/{files.SEGMENT}/<str:token>".lstrip("/")
+    return path(route, download, name=files.URL_NAME)
 
 
 @never_cache
@@ -39,13 +38,13 @@ def download_pattern(endpoint_route: str) -> URLPattern:
 @tenants.guarded
 def download(request: HttpRequest, token: str, **kwargs: Any) -> HttpResponseBase:
     try:
-        ticket = storage.Ticket.from_token(token)
+        ticket = files.Ticket.from_token(token)
     except signing.BadSignature:
         return _not_found()
     if ticket.tenant != tenants.current() and not tenants.is_undecided():
         return _not_found()
     with tenants.activated(ticket.tenant):
-        file = storage.open_file(ticket) if _still_holds(storage.read_grant(ticket)) else None
+        file = files.open_file(ticket) if _still_holds(files.read_grant(ticket)) else None
     if file is None:
         return _not_found()
     response = FileResponse(
@@ -76,7 +75,7 @@ def _grant(declaration: Declaration, caller: Caller) -> str:
     )
 
 
-storage.make_grant = _grant
+files.make_grant = _grant
 
 
 def _still_holds(grant: str) -> bool:

@@ -20,7 +20,7 @@ from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound, Target
 from mcp_tools.declarations.tools import Hint
 from mcp_tools.exceptions import ToolError
-from mcp_tools.files.results import ReturnedFile
+from mcp_tools.files import ReturnedFile
 from mcp_tools.modeladmin.base import AdminTool, result_of, tidied
 from mcp_tools.modeladmin.deleting import deletion_result, doomed_on, remaining_of
 from mcp_tools.modeladmin.describing import (
@@ -39,8 +39,8 @@ from mcp_tools.modeladmin.secrets import (
     without_masks,
 )
 from mcp_tools.protocol import JSON
+from mcp_tools.schemas.errors import refuse, unknown_argument
 from mcp_tools.schemas.forms import form_schema, key_schema, text_of
-from mcp_tools.schemas.problems import refuse, unknown_argument
 from mcp_tools.schemas.results import text_result
 from mcp_tools.schemas.submissions import Submission, errors_of
 

@@ -19,9 +19,9 @@ from mcp_tools.modeladmin.pages import url_of
 from mcp_tools.modeladmin.permissions import Permissions
 from mcp_tools.protocol import JSON
 from mcp_tools.schemas.arguments import Tidier
+from mcp_tools.schemas.errors import refuse
 from mcp_tools.schemas.forms import key_schema
 from mcp_tools.schemas.json_schema import published_input
-from mcp_tools.schemas.problems import refuse
 from mcp_tools.schemas.results import data_result, with_notice
 from mcp_tools.sources.selection import selectable
 

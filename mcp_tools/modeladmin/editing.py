@@ -24,8 +24,8 @@ from mcp_tools.modeladmin.records import ViewTool, form_on, inlines_on, names_on
 from mcp_tools.modeladmin.saving import Saving
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import described
+from mcp_tools.schemas.errors import refuse
 from mcp_tools.schemas.forms import form_schema, text_of
-from mcp_tools.schemas.problems import refuse
 from mcp_tools.schemas.submissions import errors_of
 from mcp_tools.secrets.policy import is_secret_path
 

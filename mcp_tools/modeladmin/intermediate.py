@@ -18,6 +18,7 @@ from mcp_tools.modeladmin.secrets import without_masks
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import MissingCapability
 from mcp_tools.protocol.schemas import described
+from mcp_tools.schemas.errors import refuse
 from mcp_tools.schemas.forms import (
     MAX_CHOICES,
     choices_in,
@@ -26,7 +27,6 @@ from mcp_tools.schemas.forms import (
     text_of,
 )
 from mcp_tools.schemas.json_schema import describe_choices, published_input
-from mcp_tools.schemas.problems import refuse
 from mcp_tools.schemas.submissions import Submission, errors_of
 
 NEEDS_BROWSER = "This action needs a browser, so it was not done."

@@ -20,8 +20,8 @@ from mcp_tools.modeladmin.pages import Page, adjusting, get, open_page
 from mcp_tools.modeladmin.permissions import Permissions
 from mcp_tools.modeladmin.records import cell, key_for, plain
 from mcp_tools.protocol import JSON
-from mcp_tools.schemas.problems import refuse
-from mcp_tools.schemas.scalars import Misfit
+from mcp_tools.schemas.arguments import Misfit
+from mcp_tools.schemas.errors import refuse
 from mcp_tools.secrets.policy import is_secret_path
 
 T = TypeVar("T")

@@ -24,7 +24,7 @@ from mcp_tools.changes.read_only import is_bookkeeping
 from mcp_tools.changes.recorder import Recorder
 from mcp_tools.declarations.context import Context
 from mcp_tools.exceptions import ToolError
-from mcp_tools.files.results import error_text
+from mcp_tools.files import error_text
 from mcp_tools.models.audit import Action
 from mcp_tools.schemas.forms import text_of
 from mcp_tools.site.passes import SitePass, describe

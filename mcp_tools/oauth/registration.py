@@ -18,7 +18,7 @@ from mcp_tools.models.base import primary
 from mcp_tools.models.tokens import client_key, withdrawn
 from mcp_tools.oauth import clients, names
 from mcp_tools.protocol.errors import Unavailable
-from mcp_tools.schemas.problems import problems_of
+from mcp_tools.schemas.errors import problems_of
 
 METHODS = ["none", "client_secret_basic", "client_secret_post"]
 

@@ -9,7 +9,7 @@ import jsonschema
 from referencing import Registry
 
 from mcp_tools.protocol import JSON
-from mcp_tools.schemas.problems import MAX_COLLECTED, dotted
+from mcp_tools.schemas.errors import MAX_COLLECTED, dotted
 
 # Whether each value fits each member of a union, for one validation. Without it, members that
 # share a recursive field would each check all that is below them.

@@ -17,10 +17,9 @@ from django.utils.datastructures import MultiValueDict
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import quoted
 from mcp_tools.protocol.numbers import encode
-from mcp_tools.schemas.arguments import Tidier
+from mcp_tools.schemas.arguments import Misfit, Tidier, upload
+from mcp_tools.schemas.errors import FORMS, refuse
 from mcp_tools.schemas.forms import choices_in, field_schema, text_of, widget_of
-from mcp_tools.schemas.problems import FORMS, refuse
-from mcp_tools.schemas.scalars import Misfit, upload
 
 MAX_READ = 2_000  # Names are made in Python, so each row must be loaded to be compared.
 MAX_SHOWN = 20

@@ -21,7 +21,7 @@ from django.utils.cache import add_never_cache_headers
 
 from mcp_tools import tenants
 from mcp_tools.changes import read_only
-from mcp_tools.files.results import error_text
+from mcp_tools.files import error_text
 from mcp_tools.site.requests import SiteRequest, keep_out_of_cache
 from mcp_tools.threads.coroutines import wait_for
 

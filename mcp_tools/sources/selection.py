@@ -11,7 +11,7 @@ from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import quoted
 from mcp_tools.protocol.schemas import branches, map_children
 from mcp_tools.schemas.arguments import Tidier
-from mcp_tools.schemas.problems import MAX_NAMES, nearest_names, refuse
+from mcp_tools.schemas.errors import MAX_NAMES, nearest_names, refuse
 from mcp_tools.schemas.results import data_result
 from mcp_tools.secrets.results import masked
 

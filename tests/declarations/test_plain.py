@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from pydantic import Field, Json
 
 from mcp_tools.declarations.signatures import Signature
-from mcp_tools.schemas.arguments import Tidier
+from mcp_tools.schemas.arguments import BLANKS, Tidier
 from mcp_tools.schemas.plain import plain_parameters
-from mcp_tools.schemas.scalars import BLANKS
 
 
 def find(

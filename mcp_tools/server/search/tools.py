@@ -14,7 +14,7 @@ from mcp_tools.exceptions import ToolError
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import quoted
 from mcp_tools.protocol.revisions import LATEST
-from mcp_tools.schemas.problems import refuse, unknown_argument
+from mcp_tools.schemas.errors import refuse, unknown_argument
 from mcp_tools.server.own_tools import name_in
 from mcp_tools.server.search.compact import compact, in_full, shortened
 from mcp_tools.server.search.finding import Finder
