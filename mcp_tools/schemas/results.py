@@ -62,14 +62,6 @@ _PLAIN = frozenset({bool, dict, float, int, str, type(None)})
 # Any value as JSON data
 
 
-def jsonable(value: Any, fallback: Callable[[Any], Any] = simpler) -> Any:
-    if isinstance(value, BaseModel):  # Its own serializer would take neither bytes nor lazy text.
-        return adapter_for(type(value)).dump(value, fallback=fallback)
-    if type(value) is list and value and isinstance(value[0], BaseModel):
-        return [jsonable(item, fallback) for item in value]
-    return to_jsonable_python(value, by_alias=True, fallback=fallback, bytes_mode="base64")
-
-
 def simpler(value: Any) -> Any:
     """The fallback for a value that pydantic cannot encode."""
     if isinstance(value, Promise):
@@ -92,6 +84,14 @@ def simpler(value: Any) -> Any:
     if isinstance(value, MappingView | Page | range):
         return list(value)  # type: ignore[arg-type]
     raise TypeError(f"A {type(value).__name__} cannot be encoded as JSON.")
+
+
+def jsonable(value: Any, fallback: Callable[[Any], Any] = simpler) -> Any:
+    if isinstance(value, BaseModel):  # Its own serializer would take neither bytes nor lazy text.
+        return adapter_for(type(value)).dump(value, fallback=fallback)
+    if type(value) is list and value and isinstance(value[0], BaseModel):
+        return [jsonable(item, fallback) for item in value]
+    return to_jsonable_python(value, by_alias=True, fallback=fallback, bytes_mode="base64")
 
 
 def json_text(data: Any) -> str:
