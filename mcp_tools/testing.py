@@ -5,8 +5,11 @@ from typing import Any, Literal
 
 import mcp_types
 from django.contrib.auth.models import AnonymousUser
+from django.core.signals import request_started
+from django.dispatch import receiver
 from pydantic import BaseModel
 
+from mcp_tools.database.internals import adopt_transactions
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
 from mcp_tools.http.routes import endpoint_path
@@ -67,6 +70,7 @@ class MCPClient:
         """Run a stored call here and now, as far as it can go, and give what check_call would."""
         check_call = name_in(self.registry, "check_call")
         questions: list[JSON] = []
+        adopt_transactions()
         while True:
             worker.run(call_id)
             result = self.call_tool(check_call, call_id=call_id, wait=MAX_WAIT)
@@ -99,6 +103,7 @@ class MCPClient:
 
     def request(self, method: str, params: JSON | None = None) -> JSON:
         """Any method's result, as it would look on the wire."""
+        adopt_transactions()
         self.questions, unscripted = [], []
 
         def answer(question: JSON) -> JSON | None:
@@ -127,6 +132,12 @@ class MCPClient:
     @property
     def _user(self) -> Any:
         return self.user or getattr(self.auth, "user", None) or AnonymousUser()
+
+
+@receiver(request_started)
+def _adopt_for_django_client(**kwargs: Any) -> None:
+    """A transaction that is older than the request is the test's, and not the site's."""
+    adopt_transactions()
 
 
 def _as_result(scripted: Scripted) -> JSON:

@@ -19,9 +19,9 @@ from mcp_tools.calls.state import CallState
 from mcp_tools.changes.log import ChangeLog
 from mcp_tools.conf import get_settings
 from mcp_tools.database import watcher, write_without_waiting
+from mcp_tools.database.internals import is_adopted
 from mcp_tools.models import ToolCall, compiled, retries, shared
 from mcp_tools.models.audit import OPEN, Outcome
-from mcp_tools.models.base import is_in_a_test
 from mcp_tools.protocol import JSON
 from mcp_tools.secrets.arguments import Redaction, SecretMap
 from mcp_tools.secrets.masking import mask_text
@@ -67,12 +67,12 @@ class Record:
         self._ending = threading.Lock()  # Never released: whoever takes it writes the one row.
         self.is_stored = entry.is_audited if entry else get_settings().AUDIT != "off"
         self.is_admitted = False  # Whether it got past the gate and the limits.
-        self._is_nested = self._is_in_a_test = self._can_share = False
+        self._is_nested = self._is_adopted = self._can_share = False
         if self.is_stored:
             self._database = router.db_for_write(ToolCall)
             connection = connections[self._database]
             self._is_nested = connection.in_atomic_block
-            self._is_in_a_test = self._is_nested and is_in_a_test(self._database)
+            self._is_adopted = self._is_nested and is_adopted(self._database)
             self._can_share = shared.can_insert(self._caller.request, connection)
         is_recorded = entry and entry.records_changes
         self.changes = ChangeLog(self._redaction.scrub) if is_recorded else None
@@ -162,7 +162,7 @@ class Record:
 
     def abandon(self, reason: str) -> None:
         """From another thread: the call was stopped, and its handler may never return."""
-        if not self._is_in_a_test:  # No other thread can write in a test's transaction.
+        if not self._is_adopted:  # No other thread can write in that transaction.
             self.finish(Outcome.CANCELLED, detail=f"{reason} Its handler was still running.")
             self.end_question(reason)
 
@@ -181,7 +181,7 @@ class Record:
             store = partial(_write, row, partial(history.add, attempt))
         else:
             store = partial(self._insert, row)
-        if self._is_nested and not self._is_in_a_test and row.outcome == Outcome.CANCELLED:
+        if self._is_nested and not self._is_adopted and row.outcome == Outcome.CANCELLED:
             # A transaction of the site's middleware, which rolls back if the client has left.
             pool.shared().submit(store)
         else:

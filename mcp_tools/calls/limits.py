@@ -31,8 +31,9 @@ from django.utils import timezone
 from mcp_tools import tenants
 from mcp_tools.conf import get_settings
 from mcp_tools.database import Locked, atomic, has_one_writer, write_later
+from mcp_tools.database.internals import is_adopted
 from mcp_tools.models import RateCount, SpentState
-from mcp_tools.models.base import digest, is_in_a_test, primary
+from mcp_tools.models.base import digest, primary
 from mcp_tools.protocol.errors import Unavailable
 from mcp_tools.threads.pool import Pool
 
@@ -83,7 +84,7 @@ def _count(name: str, limit: int, seconds: float, give_up: Callable[[], bool]) -
     using, key = router.db_for_write(RateCount), digest(name)
     connection, count = connections[using], partial(_increase, key, limit, seconds)
     try:
-        if connection.in_atomic_block and not is_in_a_test(using):
+        if connection.in_atomic_block and not is_adopted(using):
             # The site's middleware has opened it, and may roll it back.
             if has_one_writer(connection):
                 return _count_in_transaction(key, limit, seconds)

@@ -20,8 +20,7 @@ from mcp_tools.changes.statements import Statement, fetch
 from mcp_tools.changes.tables import Key, Table, table_of
 from mcp_tools.changes.values import Masking, Scrub
 from mcp_tools.database import Locked, around_one_write, has_one_writer, has_rolled_back, watcher
-from mcp_tools.database.internals import awaits_commit, first_on_commit
-from mcp_tools.models.base import is_in_a_test
+from mcp_tools.database.internals import awaits_commit, first_on_commit, is_adopted
 
 MAX_ROWS = 10_000
 MAX_CHARACTERS = 30_000_000
@@ -217,7 +216,7 @@ class Ledger:
         self._notice_rollback()
         if not self._open and self.connection.in_atomic_block:
             self._open = [Layer()]
-            if not is_in_a_test(self.connection.alias):  # Whose hooks are the test's to inspect.
+            if not is_adopted(self.connection.alias):  # Whose hooks are its owner's to inspect.
                 first_on_commit(self.connection, self._commit)
                 self._is_hooked = True
         return self._open[-1] if self._open else self._committed

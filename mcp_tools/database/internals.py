@@ -4,8 +4,9 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakSet
 
-from django.db import transaction
+from django.db import connections, transaction
 from django.db.models.sql import compiler
 
 COMPILERS: dict[str, type[Any]] = {
@@ -15,6 +16,7 @@ COMPILERS: dict[str, type[Any]] = {
     "SELECT": compiler.SQLCompiler,
 }
 _EXECUTORS = {"execute_sql", "execute_returning_sql"}
+_adopted: WeakSet[transaction.Atomic] = WeakSet()
 
 
 def running_compiler(verb: str, sql: str) -> Any:
@@ -46,6 +48,20 @@ def awaits_commit(connection: Any, hook: Callable[[], None]) -> bool:
 def depth_of(connection: Any) -> int:
     """How many atomic blocks are open."""
     return len(connection.atomic_blocks)
+
+
+def adopt_transactions() -> None:
+    """Take the transactions that this thread has open for the database itself, until they end.
+
+    Their owner will discard them. So no write may go round them, and none may await their commit.
+    """
+    for connection in connections.all(initialized_only=True):
+        _adopted.update(connection.atomic_blocks[:1])
+
+
+def is_adopted(using: str) -> bool:
+    blocks = connections[using].atomic_blocks
+    return bool(blocks) and blocks[0] in _adopted
 
 
 def slip_under(connection: Any, depth: int) -> transaction.Atomic:

@@ -6,12 +6,13 @@ from datetime import datetime, timedelta
 from functools import partial, wraps
 from typing import Any, ClassVar, Self, TypeVar, cast
 
-from django.db import Error, OperationalError, connections, models, router, transaction
+from django.db import Error, OperationalError, models, router, transaction
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools import tenants
 from mcp_tools.database import writing
+from mcp_tools.database.internals import is_adopted
 from mcp_tools.database.sqlite import in_turn
 from mcp_tools.protocol.errors import MCPError
 
@@ -63,16 +64,10 @@ def touch(row: models.Model, field: str, **others: Any) -> None:
     now = timezone.now()
     if last is None or now - last > TOUCH_INTERVAL:
         write, using = partial(_touch, row, {field: now, **others}), router.db_for_write(type(row))
-        if is_in_a_test(using):
+        if is_adopted(using):
             write()
         else:  # The site's middleware may have a transaction open, which would keep the row locked.
             transaction.on_commit(write, using)
-
-
-def is_in_a_test(using: str) -> bool:
-    """Whether this thread is in a TestCase's transaction, which never commits."""
-    blocks: list[Any] = connections[using].atomic_blocks
-    return bool(blocks and blocks[0]._from_testcase)
 
 
 def _touch(row: models.Model, values: dict[str, Any]) -> None:

@@ -5,10 +5,10 @@ import time
 from functools import partial
 
 from mcp_tools.calls.callers import Caller
+from mcp_tools.database.internals import is_adopted
 from mcp_tools.declarations.questions import Question
 from mcp_tools.exceptions import ToolError
 from mcp_tools.models import StoredCall
-from mcp_tools.models.base import is_in_a_test
 from mcp_tools.models.stored import Status
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import has_tasks
@@ -70,8 +70,8 @@ class Wait:
             has_result = call.status == Status.FINISHED
             return json.loads(call.result) if has_result else error_result(call.message)
         waited, status = time.monotonic() - self._began, _status(exchange.caller, call)
-        # In a test's transaction, nothing else could move the call on.
-        is_stuck = call.status == Status.INPUT_REQUIRED or is_in_a_test(call._state.db or "")
+        # In an adopted transaction, nothing else could move the call on.
+        is_stuck = call.status == Status.INPUT_REQUIRED or is_adopted(call._state.db or "")
         if waited < self._seconds and not is_stuck:
             # Each look is a round of its own, so that waiting holds no thread or connection.
             raise Later(min(0.05 + waited / 4, 1, self._seconds - waited), status, self)

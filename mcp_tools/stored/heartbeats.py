@@ -13,7 +13,7 @@ from mcp_tools import bus, tenants
 from mcp_tools.calls.state import CallState, Stop
 from mcp_tools.database import writing
 from mcp_tools.models import Heartbeat, StoredCall
-from mcp_tools.models.base import is_in_a_test, primary
+from mcp_tools.models.base import primary
 from mcp_tools.models.stored import Status
 from mcp_tools.protocol import JSON
 from mcp_tools.stored.lifecycle import topic_of
@@ -37,7 +37,8 @@ def progress_of(call: StoredCall) -> str:
 
 @contextmanager
 def beating(call: StoredCall, state: CallState, progress: Callable[[], str]) -> Iterator[None]:
-    if is_in_a_test(router.db_for_write(StoredCall)):  # No other thread could see the call.
+    if connections[router.db_for_write(StoredCall)].in_atomic_block:
+        # Its start is not committed, so another thread would take the call for cancelled.
         yield
         return
 
