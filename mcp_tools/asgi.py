@@ -1,9 +1,7 @@
-"""The fast entry point: a plain ASGI wrapper that serves the endpoints without MIDDLEWARE."""
+"""The fast entry point: a plain ASGI wrapper that serves the endpoints ahead of Django."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
-
-from django.core.exceptions import ImproperlyConfigured
 
 from mcp_tools import tenants
 from mcp_tools.site.middleware import own_middleware
@@ -17,21 +15,18 @@ class MCPRouter:
     def __init__(
         self, application: Callable[..., Awaitable[None]], *, skip_middleware: Iterable[str] = ()
     ) -> None:
-        skipped = set(skip_middleware)
-        if unknown := [path for path in own_middleware() if path not in skipped]:
-            raise ImproperlyConfigured(
-                f"MCPRouter would skip {', '.join(unknown)}. If only tools need that middleware, "
-                f"pass skip_middleware={unknown!r}: they still run inside it. If every request "
-                "does, say to pick a tenant, remove MCPRouter: the view serves the same endpoints."
-            )
         # Only now: asgi.py imports this module before Django is set up.
         from mcp_tools.http import router
 
         self.application, self._router = application, router
+        self._skipped = frozenset(skip_middleware)
+        self._in_site = not self._skipped.issuperset(own_middleware())
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        # Only its middleware can tell in which schema to look for a token.
-        if not tenants.is_installed() and (request := self._router.claim(scope)):
-            await self._router.serve(request, receive, send)
-        else:
+        # The event loop needs the tenant too, for the bus, and only the view can bring it there.
+        if tenants.is_installed() or not (request := self._router.claim(scope, self._in_site)):
             await self.application(scope, receive, send)
+        else:
+            await self._router.serve(
+                request, receive, send, self._skipped if self._in_site else None
+            )

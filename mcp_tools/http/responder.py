@@ -55,7 +55,8 @@ class Responder:
         self._headers: dict[str, str] = {}
         self._id: RequestId | None = None
         self._current: MCPRequest | None = None
-        self._is_authenticated = self._is_disconnected = self._is_slow = False
+        self._authenticated: HttpRequest | None = None
+        self._is_disconnected = self._is_slow = False
         self._grace: float | None = None  # Set once the worker is about to exit.
         self.unsent: list[Delivery] = []  # Whoever sends the reply clears it, just beforehand.
         self.task: asyncio.Task[bytes | None] | None = None
@@ -179,7 +180,7 @@ class Responder:
 
         def authenticate_then_parse(request: HttpRequest) -> Message | list[Message | MCPError]:
             authenticate(request)
-            self._is_authenticated = True
+            self._authenticated = request
             return parse(body, limit)
 
         try:
@@ -225,5 +226,5 @@ class Responder:
 
     def _transport(self, message: Request | None) -> HTTPTransport:
         transport = HTTPTransport(self._registry, self._request, message, self._can_stream)
-        transport.is_authenticated, self._is_authenticated = self._is_authenticated, False
+        transport.authenticated, self._authenticated = self._authenticated, None
         return transport

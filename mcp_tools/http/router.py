@@ -1,4 +1,4 @@
-"""Serves an endpoint straight from ASGI, on a pool of threads and without MIDDLEWARE."""
+"""Serves an endpoint straight from ASGI, on a pool of threads."""
 
 import asyncio
 import io
@@ -8,13 +8,14 @@ from functools import lru_cache, partial
 from typing import Any
 
 from django.conf import settings
-from django.core.handlers.asgi import ASGIRequest, get_script_prefix
+from django.core.handlers.asgi import ASGIHandler, ASGIRequest, get_script_prefix
 from django.urls import Resolver404, ResolverMatch, URLResolver, get_resolver, set_script_prefix
 
 from mcp_tools.http.authentication import may_use_cookies
 from mcp_tools.http.replies import Reply
 from mcp_tools.http.responder import Responder
 from mcp_tools.http.rules import too_large
+from mcp_tools.http.view_runner import SiteRunner
 from mcp_tools.http.views import Endpoint
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.server.runners import PoolRunner
@@ -24,10 +25,12 @@ Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[Mapping[str, Any]], Awaitable[None]]
 
 
-def claim(scope: Scope) -> ASGIRequest | None:
-    """The request, if it is for an endpoint and can do without the middleware."""
+def claim(scope: Scope, in_site: bool) -> ASGIRequest | None:
+    """The request, if it is for an endpoint and can do without Django's own handler."""
     if scope["type"] != "http":
         return None
+    if in_site and scope["method"] not in ("POST", "GET", "DELETE"):
+        return None  # It would be answered with no thread, so the middleware would never see it.
     prefix = get_script_prefix(scope)
     match = _resolve(get_resolver(), scope["path"].removeprefix(prefix))
     if match is None:
@@ -39,7 +42,6 @@ def claim(scope: Scope) -> ASGIRequest | None:
     if _needs_middleware(request):
         return None
     request.resolver_match = match
-    request.skips_middleware = True  # type: ignore[attr-defined]
     if prefix:
         set_script_prefix(prefix)
     return request
@@ -65,18 +67,23 @@ def _needs_middleware(request: ASGIRequest) -> bool:
     )
 
 
-async def serve(request: Any, receive: Receive, send: Send) -> None:
-    refusal = None
+async def serve(request: Any, receive: Receive, send: Send, skipped: frozenset[str] | None) -> None:
+    """Inside MIDDLEWARE, less what is `skipped`. With None, outside all of it."""
+    request.skips_middleware, refusal = skipped is None, None
     try:
         if (body := await _read_body(request, receive)) is None:
             return
         request._body, request._stream = body, io.BytesIO(body)
     except MCPError as error:
         refusal = error
-    responder = Responder(request.resolver_match.func.registry, PoolRunner(request))
+    runner = PoolRunner(request) if skipped is None else SiteRunner(request, skipped)
+    responder = Responder(request.resolver_match.func.registry, runner)
     try:
         reply = await responder.respond(refusal, partial(_watch, receive))
-        await _send_reply(reply, send, responder)
+        if reply.stream is None and isinstance(runner, SiteRunner) and runner.answer is not None:
+            await _Sender().send_response(runner.answer, send)
+        else:
+            await _send_reply(reply, send, responder)
     except OSError:  # How some servers say that the client has gone.
         responder.disconnected()
     except asyncio.CancelledError:
@@ -86,6 +93,13 @@ async def serve(request: Any, receive: Receive, send: Send) -> None:
         if responder.watcher:
             responder.watcher.cancel()
             responder.watcher = None  # It refers back, so both would wait for the collector.
+
+
+class _Sender(ASGIHandler):
+    """Sends a response of the site's as Django would, cookies and all."""
+
+    def __init__(self) -> None:
+        pass  # Django's would load the middleware.
 
 
 async def _watch(receive: Receive, responder: Responder) -> None:

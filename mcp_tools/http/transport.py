@@ -30,7 +30,7 @@ class HTTPTransport(Transport):
         """There is no message for anything but a single request or notification."""
         super().__init__(registry, message)
         self.can_stream = can_stream
-        self.is_authenticated = False  # Whether that is done already, for the first round.
+        self.authenticated: HttpRequest | None = None  # One that the first round need not check.
         self.new_session_id: str | None = None
         self._message, self._meta = message, request.META
         self._version = self._header("MCP-Protocol-Version") or None
@@ -44,9 +44,9 @@ class HTTPTransport(Transport):
             self.session_id = self._header("Mcp-Session-Id") or None
 
     def identify(self, request: HttpRequest) -> Caller:
-        if not self.is_authenticated:
+        if request is not self.authenticated:  # Each site pass has a request of its own.
             authenticate(request)
-        self.is_authenticated = False
+        self.authenticated = None
         if self._is_stateless:
             return self._stateless_caller(request)
         if self._message and self._message.method == "initialize":

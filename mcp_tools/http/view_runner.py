@@ -1,7 +1,7 @@
-"""Where the view runs a request's blocking code under ASGI.
+"""Runners that keep a request's blocking code inside the site's middleware, under ASGI.
 
-At first that is the request's own thread, which has whatever the middleware set up. A long wait
-gives that up. Later work runs on the pool, inside a fresh pass through the middleware.
+MCPRouter's makes a site pass for each piece of work, on the pool. The view's begins on the
+request's own thread, which is inside the middleware already. After a long wait it does the same.
 """
 
 import asyncio
@@ -18,12 +18,12 @@ from asgiref.sync import sync_to_async
 from django.conf import settings
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponseBase
 from django.utils.module_loading import import_string
 
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.server.runners import Place, PoolRunner, Runner, Work
-from mcp_tools.site.passes import SitePass, describe
+from mcp_tools.site.passes import SitePass, bare_response, describe
 from mcp_tools.site.requests import SiteRequest
 
 T = TypeVar("T")
@@ -32,7 +32,45 @@ _thread = threading.local()
 _on_request_thread: Any = sync_to_async(operator.call)
 
 
-class ViewRunner(PoolRunner):
+class SiteRunner(PoolRunner):
+    answer: HttpResponseBase | None = None  # The site's own, if it refused the first pass.
+    _has_passed = False
+
+    def __init__(self, request: HttpRequest, skipped: frozenset[str] = frozenset()) -> None:
+        super().__init__(request)
+        self._skipped = skipped
+
+    def place_for(self, *, is_async: bool, streams: bool) -> Place:
+        # The middleware is on this thread, so even an async handler stays.
+        return super().place_for(is_async=False, streams=streams)
+
+    def _in_pool(self, work: Work[T]) -> T:
+        def arrive(site_pass: SitePass[T]) -> T:
+            try:
+                return work(site_pass.request)
+            except MCPError as error:
+                site_pass.response = bare_response(error.status)
+                raise
+            except BaseException:  # A question is no failure, and its audit row has to stay.
+                site_pass.response = bare_response(200)
+                raise
+
+        # Not signed in: the credentials are checked inside the middleware.
+        match = self.request.resolver_match
+        is_decorated = match is not None and inspect.unwrap(match.func) is not match.func
+        site_pass = SitePass(SiteRequest(self.request), arrive, in_view=is_decorated)
+        site_pass.is_outermost, site_pass.skipped = True, self._skipped
+        super()._in_pool(lambda request: site_pass.send())
+        is_first, self._has_passed = not self._has_passed, True
+        outcome, reply = site_pass.outcome, site_pass.reply
+        if outcome.done() and (reply.status_code < 300 or outcome.exception()):
+            return outcome.result()
+        if is_first:
+            self.answer = reply
+        raise MCPError(f"The site refused to go on. It answered {describe(reply)}.")
+
+
+class ViewRunner(SiteRunner):
     context: Context
 
     def __init__(self, request: HttpRequest) -> None:
@@ -72,8 +110,8 @@ class ViewRunner(PoolRunner):
         return result
 
     def place_for(self, *, is_async: bool, streams: bool) -> Place:
-        if self.is_at_rest:  # The middleware is on this thread, so even an async handler stays.
-            return super().place_for(is_async=False, streams=streams)
+        if self.is_at_rest:
+            return super().place_for(is_async=is_async, streams=streams)
         if streams and self.holds_response:
             return Place.QUEUE
         return Place.EVENT_LOOP if is_async else Place.THIS_THREAD
@@ -90,18 +128,6 @@ class ViewRunner(PoolRunner):
             return super()._on_thread(work)
         finally:
             _give_connections_back(now=self.has_outlived_request)
-
-    def _in_pool(self, work: Work[T]) -> T:
-        # Not signed in. As the first time, the credentials are checked inside the middleware.
-        match = self.request.resolver_match
-        is_decorated = match is not None and inspect.unwrap(match.func) is not match.func
-        site_pass: SitePass[T] = SitePass(
-            SiteRequest(self.request), lambda each: work(each.request), in_view=is_decorated
-        )
-        super()._in_pool(lambda request: site_pass.send())
-        if not site_pass.outcome.done():
-            raise MCPError(f"The site refused to go on. It answered {describe(site_pass.reply)}.")
-        return site_pass.outcome.result()
 
 
 def close_connections(each: Sequence[BaseDatabaseWrapper] = ()) -> None:

@@ -12,6 +12,7 @@ from django.urls.resolvers import RoutePattern
 from mcp_tools import tenants
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.http.responder import Responder
+from mcp_tools.http.routes import registry_of
 from mcp_tools.http.view_body import Body
 from mcp_tools.http.view_runner import ViewRunner
 from mcp_tools.server.runners import Runner
@@ -31,7 +32,8 @@ class Endpoint:
 
 class SyncEndpoint(Endpoint):
     def __call__(self, request: HttpRequest, *args: Any, **route: Any) -> HttpResponseBase:
-        if site_pass := pass_of(request):
+        # Middleware may have sent a pass to another registry's endpoint than it set out for.
+        if (site_pass := pass_of(request)) and _first_registry(request) is self.registry:
             return site_pass.arrive(request)
         reply = run_without_loop(Responder(self.registry, Runner(request)).respond())
         return HttpResponse(reply.body, status=reply.status, headers=reply.headers)
@@ -74,6 +76,10 @@ class _EndpointPattern(URLPattern):
         if match and isinstance(match.func, AsyncEndpoint) and not running_loop():
             match.func = match.func.sync
         return match
+
+
+def _first_registry(request: Any) -> Registry | None:
+    return registry_of((request.repeats or request).resolver_match.func)
 
 
 def endpoint_pattern(route: str, view: AsyncEndpoint, name: str | None = None) -> URLPattern:

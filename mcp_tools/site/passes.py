@@ -10,7 +10,7 @@ from functools import cache, partial
 from typing import Any, Generic, TypeVar
 
 from asgiref.sync import iscoroutinefunction
-from django.core.exceptions import PermissionDenied
+from django.core.exceptions import MiddlewareNotUsed, PermissionDenied
 from django.core.handlers.base import BaseHandler
 from django.core.signals import setting_changed
 from django.dispatch import receiver
@@ -38,6 +38,8 @@ class SitePass(Generic[T]):
     response: HttpResponseBase | None = None  # By default a bare 200, or 400 for an exception.
     reply: HttpResponseBase  # What came out of the middleware.
     tenant_may_change = False
+    is_outermost = False  # It stands for Django's own handling of the request to an endpoint.
+    skipped: frozenset[str] = frozenset()  # Entries of MIDDLEWARE to leave out.
 
     def __init__(
         self, request: SiteRequest, work: "Callable[[SitePass[Any]], T]", *, in_view: bool = False
@@ -64,7 +66,7 @@ class SitePass(Generic[T]):
                 tenants.activated(self._tenant),
                 read_only.paused() as self._resumed,
             ):
-                self.reply = _handler().get_response(request)
+                self.reply = _handler(self.skipped).get_response(request)
         finally:
             del request.mcp_pass
             set_urlconf(urlconf)
@@ -91,7 +93,7 @@ class SitePass(Generic[T]):
                 value = self._work(self)
         except BaseException as error:
             self.outcome.set_exception(error)
-            if self.response is None or self.response.status_code < 400:
+            if self.response is None or (self.response.status_code < 400 and not self.is_outermost):
                 self.response = bare_response(400)
         else:
             self.outcome.set_result(value)
@@ -124,7 +126,7 @@ def refusal(response: HttpResponseBase, when: str = "") -> Exception:
 
 def answer_to(error: Exception, request: HttpRequest) -> HttpResponseBase | None:
     """What the middleware's process_exception() makes of a view's error, if that is a 4xx."""
-    response = _handler().process_exception_by_middleware(error, request)
+    response = _handler(frozenset()).process_exception_by_middleware(error, request)
     return response if response is not None and 400 <= response.status_code < 500 else None
 
 
@@ -167,8 +169,22 @@ def _tool(request: HttpRequest, *args: Any, **kwargs: Any) -> None:
 
 
 class _Handler(BaseHandler):
+    def __init__(self, skipped: frozenset[str]) -> None:
+        self._skipped = {f"middleware {path}" for path in skipped}
+        self.load_middleware()
+
+    def adapt_method_mode(self, *args: Any, **kwargs: Any) -> Any:
+        # The one hook that load_middleware() calls for each entry.
+        if kwargs.get("name") in self._skipped:
+            raise MiddlewareNotUsed
+        return super().adapt_method_mode(*args, **kwargs)
+
     def resolve_request(self, request: Any) -> ResolverMatch:
         if request.repeats is None:
+            return super().resolve_request(request)
+        is_rerouted = hasattr(request, "urlconf") or request.path_info != request.repeats.path_info
+        if is_rerouted and request.mcp_pass.is_outermost:  # The endpoint may not be there at all.
+            request.mcp_pass.in_view = True
             return super().resolve_request(request)
         if hasattr(request, "urlconf"):
             set_urlconf(request.urlconf)
@@ -190,10 +206,8 @@ class _Handler(BaseHandler):
 
 
 @cache
-def _handler() -> _Handler:
-    handler = _Handler()
-    handler.load_middleware()
-    return handler
+def _handler(skipped: frozenset[str]) -> _Handler:
+    return _Handler(skipped)
 
 
 @receiver(setting_changed)

@@ -9,11 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 import mcp
 import pytest
-from django.core.exceptions import ImproperlyConfigured
 from mcp.client.streamable_http import streamable_http_client
 from mcp_types import ElicitResult
 
-from mcp_tools.asgi import MCPRouter
 from tests.support.docs import block_of
 from tests.support.http import META, SESSION, STATELESS, text_of
 from tests.support.services import find_program, free_port, wait_for_port
@@ -152,10 +150,10 @@ def test_a_stream_passes_through_the_documented_nginx_configuration(site, server
 
 
 @pytest.mark.parametrize("middleware", ["sync_tenant", "HookTenant"])
-def test_tenant_middleware_holds_for_the_whole_call(sites, middleware):
+def test_tenant_middleware_holds_for_the_whole_call(sites, middleware, entry):
     with sites(MORE_MIDDLEWARE=[f"tests.site.stand_ins.{middleware}"]) as site:
         client, gate = (
-            site.serve(entry="view").client().but(headers={"Tenant": "red"}).on(SESSION),
+            site.serve(entry=entry).client().but(headers={"Tenant": "red"}).on(SESSION),
             site.gate(),
         )
         assert text_of(client.start("report_tenant").final["result"]) == "red"
@@ -181,13 +179,6 @@ def test_wsgi_serves_json_and_shares_sessions(site, server):
     assert wsgi.client().call("name_note")["resultType"] == "input_required"
     assert client.post(b"", {"Transfer-Encoding": "chunked"}).status == 411
     wsgi.kill()
-
-
-def test_the_router_refuses_to_skip_middleware_that_it_does_not_know(settings):
-    settings.MIDDLEWARE = [*settings.MIDDLEWARE, tenant := "tests.site.stand_ins.sync_tenant"]
-    with pytest.raises(ImproperlyConfigured, match=rf"skip_middleware=\['{tenant}'\]"):
-        MCPRouter(None)
-    assert MCPRouter(print, skip_middleware=[tenant]).application is print
 
 
 def test_the_router_passes_on_what_needs_the_middleware(sites):

@@ -3,6 +3,7 @@
 import threading
 
 from django.core import signing
+from django.http import HttpResponseForbidden, HttpResponseRedirect, HttpResponseServerError
 from django.utils.deprecation import MiddlewareMixin
 from oauth2_provider.cimd import SafeMetadataFetcher
 from rest_framework.authentication import BaseAuthentication
@@ -21,6 +22,30 @@ def sync_tenant(get_response):
             current.tenant = None
 
     return middleware
+
+
+def guard(get_response):
+    def middleware(request):
+        from tests.site.desk.tools import is_open
+
+        order, _, gate = request.headers.get("Guard", "").partition(" ")
+        if order == "refuse" or (order == "until" and is_open(gate)):
+            return HttpResponseForbidden("Not from here.")
+        if order == "redirect":
+            (response := HttpResponseRedirect("/sign-in/")).set_cookie("next", "mcp")
+            return response
+        if order == "reroute":
+            request.urlconf = "tests.site.other_urls"
+        response = get_response(request)
+        return HttpResponseServerError() if order == "fail" else response
+
+    return middleware
+
+
+def second_guard(get_response):
+    return lambda request: (
+        HttpResponseForbidden() if "Second-Guard" in request.headers else get_response(request)
+    )
 
 
 class HookTenant(MiddlewareMixin):
