@@ -19,6 +19,7 @@ from django.http import Http404
 from rest_framework.exceptions import APIException
 
 from mcp_tools.calls.limits import Limited
+from mcp_tools.changes.read_only import ADVICE, ReadWrote
 from mcp_tools.conf import get_settings
 from mcp_tools.exceptions import InvalidArguments, ToolError
 from mcp_tools.models.audit import Outcome
@@ -46,7 +47,7 @@ class Failure:
     message: str
     reference: str = ""
     not_found: bool = False
-    kind: str = ""  # Of a crash, whose own text may hold anything.
+    kind: str = ""  # For the log, in place of the message. A crash's own text may hold anything.
 
     @property
     def detail(self) -> str:
@@ -65,6 +66,8 @@ def explain(error: BaseException, subject: str) -> Failure:
             failure = crash(error.__cause__ or error, subject)
             message, kind = f"{failure.message}\n{error}", f"{failure.kind}. {error}"
             return replace(failure, message=message, kind=kind)
+        case ReadWrote():
+            return Failure(Outcome.ERROR, str(error), kind=f"{error} {ADVICE}")
         case ToolError() | CommandError():
             return Failure(Outcome.ERROR, str(error) or "The call failed.")
         case Limited() | PermissionDenied():

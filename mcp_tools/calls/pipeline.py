@@ -199,7 +199,7 @@ class ToolRun:
             is_read=entry.read_only,
             is_async=handler.is_async,
         )
-        if self.shown or (entry.read_only and handler.is_from_site):
+        if self.shown:
             unit.effects.hold()
         return unit
 

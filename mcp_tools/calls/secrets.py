@@ -14,10 +14,11 @@ from django.contrib.auth.base_user import AbstractBaseUser
 from django.core.cache import caches
 from django.core.exceptions import ValidationError
 from django.db import connections, transaction
-from django.db.models import CharField, Model, TextField, UUIDField, Value
+from django.db.models import CharField, JSONField, Model, TextField, UUIDField, Value
 from django.db.models.signals import post_init
 from django.db.models.sql import Query
 
+from mcp_tools.changes.read_only import is_bookkeeping
 from mcp_tools.database import watcher
 from mcp_tools.secrets import policy
 from mcp_tools.secrets.results import ResultMask, current_mask
@@ -26,11 +27,15 @@ MAX_LOOKED_UP = 5_000
 BATCH = 500
 
 _WORD = re.compile(r"[\w-]{16,}", re.ASCII)
+_GENERATED = re.compile(  # Long and random, unlike a slug or a UUID.
+    r"(?<![\w-])(?=[\w-]*[A-Z][\w-]*[a-z][\w-]*[A-Z]|[a-z]*\d[a-z\d]{20})[\w-]{24,200}", re.ASCII
+)
 
 
 class _Fields(NamedTuple):
     secret: list[Any]
     plain_keys: list[str]  # The names of those that only sound secret.
+    json: list[Any]  # Those that may have secret keys.
 
 
 class CallMask(ResultMask):
@@ -43,6 +48,7 @@ class CallMask(ResultMask):
         super().__init__()
         self._earlier, self._stack = loaded, ExitStack()
         self.cached: list[Any] = []  # What it has read from the site's caches.
+        self._has_issued = False  # A credential, of which the site may store only a hash.
 
     def __enter__(self) -> None:
         with watcher.only():
@@ -66,9 +72,13 @@ class CallMask(ResultMask):
             self.plain_keys.update(fields.plain_keys)
             for field in fields.secret:
                 self._note_value(field, row.__dict__.get(field.attname))
+            for field in fields.json:
+                self.note_json(row.__dict__.get(field.attname))
 
     def look_up(self, text: str) -> None:
         """What came from a cache was loaded by another request, so the database is asked."""
+        for word in _GENERATED.findall(text) if self._has_issued else ():
+            self.note("", word)
         words = _WORD.findall(text) if self.cached else []
         if not (generated := {word for word in words if any(map(str.isdigit, word))}):
             return
@@ -92,6 +102,8 @@ class CallMask(ResultMask):
     def _listen(self, statement: watcher.Statement, run: Callable[[], Any]) -> Any:
         """Instances are seen by post_init. This is for values(), update() and raw SQL."""
         result = run()
+        if statement.verb == "INSERT" and policy.is_secret_model(model := statement.model):
+            self._has_issued |= not is_bookkeeping(model)
         tables = (model for model in self.fields if model._meta.db_table in statement.sql)
         secret = [field for model in tables for field in self._secret_fields(model)]
         if not any(field.column in statement.sql or "*" in statement.sql for field in secret):
@@ -220,8 +232,9 @@ def _watched(version: tuple[Any, ...]) -> dict[Any, _Fields]:
             for field in model._meta.concrete_fields
             if field not in secret and policy.holds_text(field) and policy.is_secret_key(field.name)
         ]
-        if (secret or plain_keys) and model._meta.app_label != "mcp_tools":
-            watched[model] = _Fields(secret, plain_keys)
+        json = [each for each in model._meta.concrete_fields if isinstance(each, JSONField)]
+        if (secret or plain_keys or json) and model._meta.app_label != "mcp_tools":
+            watched[model] = _Fields(secret, plain_keys, json)
             post_init.connect(_note_instance, model)
     return watched
 

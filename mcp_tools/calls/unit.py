@@ -14,7 +14,7 @@ from mcp_tools.calls import failures
 from mcp_tools.calls.audit import Record
 from mcp_tools.calls.effects import Effects
 from mcp_tools.calls.state import CallState
-from mcp_tools.changes.read_only import Guard
+from mcp_tools.changes.read_only import ADVICE, Guard
 from mcp_tools.database import watcher
 from mcp_tools.database.transactions import Transaction, check_intact, configured
 from mcp_tools.models import SpentState, ToolCall
@@ -54,6 +54,8 @@ class Unit:
             self.transaction.roll_back()
             raise
         self._guard = Guard(lambda: state.cancelled, is_async=is_async) if is_read else None
+        if is_read:
+            self.effects.hold()
 
     def __enter__(self) -> Self:
         self._entered = ExitStack()
@@ -85,7 +87,8 @@ class Unit:
         """Run `end`, which commits or discards, on the thread that has the transaction."""
         for each in self._transactions:
             each.close(will_commit=succeeded and not self._guard)
-        return await sync_to_async(end)() if blocks or self.has_begun else end()
+        blocks = blocks or self.has_begun or bool(self.effects.mail or self.effects.deletions)
+        return await sync_to_async(end)() if blocks else end()
 
     def end_reading(self) -> str:
         """Roll back what a read wrote, and give any notice of that. Raises ToolError."""
@@ -96,7 +99,7 @@ class Unit:
             with watcher.only():
                 self.effects.drop()
             if self._record:
-                self._record.note = f"{notice} {guard.advice}"
+                self._record.note = f"{notice} {ADVICE}"
         return notice
 
     def commit(

@@ -14,6 +14,7 @@ from django.utils.translation import ngettext
 from mcp_tools.changes.values import Masking, Scrub
 from mcp_tools.models.audit import Action
 from mcp_tools.secrets.masking import MASK
+from mcp_tools.secrets.policy import is_secret_key
 from mcp_tools.text import visible
 
 
@@ -67,8 +68,13 @@ def shown_rows(rows: list[RowChange], masking: Masking) -> Iterator[RowChange]:
             field = find_field(row["model"], change["name"])
             masking.learn(field, change.get("old"))
             masking.learn(field, change.get("new"))
+            masking.learn_from_old(change.get("old"))
     for row in rows:
         shown = map_values(row, masking.value)
+        if any(" " not in name and is_secret_key(name) for name in row["keywords"].split("\n")):
+            for change in shown["fields"]:  # A row of a table of settings, which its key names.
+                for side in change.keys() & {"old", "new"} if change["name"] == "value" else ():
+                    change[side] = MASK  # type: ignore[literal-required]
         shown["pk"], shown["name"] = masking.name(shown["pk"]), masking.name(row["name"])
         shown["keywords"] = "\n".join(map(masking.name, row["keywords"].split("\n")))
         yield shown

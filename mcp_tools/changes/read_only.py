@@ -10,7 +10,8 @@ from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from typing import Any
 
-from django.db.models import DateField
+from django.db import transaction
+from django.db.models import DateTimeField
 from django.db.transaction import TransactionManagementError
 
 from mcp_tools.changes.data import RowChange, find_model
@@ -24,6 +25,10 @@ from mcp_tools.models import AccessToken, ToolSetting
 from mcp_tools.models.audit import Action
 
 NOTHING_KEPT = "Nothing was kept."  # How the log's account of a read that wrote begins.
+ADVICE = (  # For staff, who read the log.
+    "If that is only bookkeeping, list it in MCP_TOOLS['BOOKKEEPING']. Otherwise, make it a tool "
+    "that writes, by setting Read-only to No on its page."
+)
 RAW_SQL = "rows by raw SQL"
 
 _BOOKKEEPING_APPS = {"contenttypes", "mcp_tools", "sessions"}
@@ -37,6 +42,10 @@ _LOCKS = re.compile(r"\bFOR (?:NO KEY |KEY )?(?:UPDATE|SHARE)\b", re.IGNORECASE)
 _CALLS = re.compile(r"\w\(|\bINTO\b", re.IGNORECASE)
 
 _scope: ContextVar["_Scope | None"] = ContextVar("read_only_scope", default=None)
+
+
+class ReadWrote(ToolError):
+    """A read changed rows that were there, so its result would be false."""
 
 
 class Guard:
@@ -68,12 +77,7 @@ class Guard:
 
     def refusal(self) -> ToolError:
         what = _listed(self.changed | self.created)
-        return ToolError(f"{NOTHING_KEPT} This may only read, but it changed {what}. {self.advice}")
-
-    advice = (
-        "If that is only bookkeeping, the site can list it in MCP_TOOLS['BOOKKEEPING']. Otherwise, "
-        "staff can make it a tool that writes, by setting Read-only to No on its page."
-    )
+        return ReadWrote(f"{NOTHING_KEPT} This may only read, but it changed {what}.")
 
     def _listen(self, statement: Statement, run: Callable[[], Any]) -> Any:
         scope = _scope.get()
@@ -105,7 +109,7 @@ def is_bookkeeping(model: Any, field: Any = None) -> bool:
     """Whether a read may write to this model, or else to this field of it."""
     meta, names = model._meta, []
     if field is not None:
-        if isinstance(field, DateField) and field.name.startswith("last_"):
+        if isinstance(field, DateTimeField) and field.name.startswith("last_"):
             return True
         names.append(f"{meta.label_lower}.{field.name.lower()}")
     names += [meta.app_label.lower(), meta.label_lower]
@@ -128,6 +132,10 @@ class _Scope:
         self._has_bookkeeping = self._is_in_doubt = self._has_ended = False
 
     def listen(self, statement: Statement, run: Callable[[], Any]) -> Any:
+        if statement.commits and (statement.is_write or self.transaction.has_begun):
+            raise self._refusal()
+        if statement.verb in watcher.PROCEDURES and not self._has_ended:
+            return self._call_function(statement, run)
         if statement.is_write:
             return self._write(statement, run)
         if statement.savepoint:
@@ -156,27 +164,32 @@ class _Scope:
         if not model and guard.temporary & set(re.findall(r"\w+", statement.sql.lower())[:8]):
             return run()
         if statement.verb in watcher.OTHER_WRITES:  # MySQL would commit it at once.
-            guard.changed.add(RAW_SQL)
-            raise guard.refusal()
+            raise self._refusal()
         if self._has_ended:
             raise TransactionManagementError("The read has ended, and keeps no writes.")
         self.transaction.include(statement)
-        if statement.verb != "INSERT" or _OVERWRITES.search(statement.sql):
+        if statement.verb != "INSERT" or statement.verbs or _OVERWRITES.search(statement.sql):
             self._overwritten.add(model._meta.label if model else "")
         self._recorder = self._recorder or Recorder(records=lambda model: True)
         return self._recorder.listen(statement, run)
 
     def _call_function(self, statement: Statement, run: Callable[[], Any]) -> Any:
-        """Only the database knows whether a function in a raw SELECT writes."""
+        """Only the database knows whether a procedure, or a function in a raw SELECT, writes."""
         connection = statement.connection
         self.transaction.include(statement)
         if connection.vendor != "postgresql" or _LOCKS.search(statement.sql):
             self._is_in_doubt = True
             return run()
-        had_written, result = _has_written(connection), run()
-        if not had_written and _has_written(connection):
-            self.guard.changed.add(RAW_SQL)
+        # It has none yet if this is a thread that the read's transaction cannot follow.
+        with nullcontext() if connection.in_atomic_block else transaction.atomic(connection.alias):
+            had_written, result = _has_written(connection), run()
+            if not had_written and _has_written(connection):
+                raise self._refusal()
         return result
+
+    def _refusal(self) -> ToolError:
+        self.guard.changed.add(RAW_SQL)
+        return self.guard.refusal()
 
     def _may_commit(self) -> bool:
         """Tell the guard what was written."""

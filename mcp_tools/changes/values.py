@@ -12,7 +12,7 @@ from typing import Any
 from django.db.models import BinaryField
 
 from mcp_tools.secrets.arguments import Redaction, SecretMap
-from mcp_tools.secrets.masking import MASK, KnownSecrets, mask_text
+from mcp_tools.secrets.masking import MASK, KnownSecrets, mask_text, secrets_in
 from mcp_tools.secrets.policy import is_secret_field
 from mcp_tools.text import MAX_TEXT, bounded, storable
 
@@ -84,6 +84,12 @@ class Masking:
         """A secret field's value is masked in other fields too, such as the admin's own log."""
         if self.is_secret(field) and isinstance(text := exact(value), str):
             self._known.add(text[:MAX_TEXT])
+
+    def learn_from_old(self, value: Any) -> None:
+        """No agent chose what was there before, so what looks like a credential in it is one."""
+        if self._declared_only:
+            for secret in secrets_in(value[:_SEARCHED] if isinstance(value, str) else value):
+                self._known.add(secret)
 
     def value(self, field: Any, value: Any) -> Any:
         """`field` is None if it has left the code."""

@@ -41,6 +41,7 @@ VIEW_DETAILS = "mcp_tools.view_call_details"
 LOG_ENTRY = "admin.LogEntry"
 BATCH_SIZE = 900  # Older SQLite takes 999 parameters.
 
+_LOG_APPS = ("auditlog", "easyaudit", "reversion")
 _FORM_HOOKS = ("get_fieldsets", "get_fields", "get_form", "get_formset")
 _FIELD_HOOKS = (*_FORM_HOOKS, "get_exclude", "get_readonly_fields")
 _VIEW_HOOKS = ("has_view_or_change_permission", "has_view_permission", "has_change_permission")
@@ -55,6 +56,15 @@ class Seen(NamedTuple):
     total: int  # How many rows they may see.
     hidden: Counter[tuple[str, str]]  # How many they may not, by action and model.
     partial: list[bool]  # For each of `rows`, whether it changed in a hidden field.
+
+
+def hides_its_subject(seen: Seen) -> bool:
+    """Whether any hidden row is more than a log's copy of another."""
+    for model in (find_model(label) for action, label in seen.hidden):
+        is_history = hasattr(model, "instance_type") or hasattr(model, "pgh_tracked_model")
+        if not (is_history or (model and model._meta.app_label in _LOG_APPS)):
+            return True
+    return False
 
 
 def describe_hidden(seen: Seen) -> str:

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 from weakref import WeakSet
 
@@ -24,7 +24,9 @@ from django.utils.functional import cached_property
 from mcp_tools.database.internals import running_compiler
 
 ROW_VERBS = frozenset({"INSERT", "UPDATE", "DELETE", "REPLACE", "MERGE"})
-OTHER_WRITES = frozenset({"ALTER", "CALL", "CREATE", "DO", "DROP", "TRUNCATE"})
+OTHER_WRITES = frozenset({"ALTER", "COPY", "CREATE", "DROP", "GRANT", "LOAD", "RENAME", "TRUNCATE"})
+PROCEDURES = frozenset({"CALL", "DO"})  # Only the database knows what these write.
+_WRITES = ROW_VERBS | OTHER_WRITES | PROCEDURES
 
 _VERB = re.compile(r"(?:\s|\(|--[^\n]*\n|/\*.*?\*/)*+(\w*)", re.DOTALL)
 _TARGET = re.compile(
@@ -33,7 +35,16 @@ _TARGET = re.compile(
     (?:\s+ONLY)? \s+ (?:["`]?\w+["`]?\.)? ["`]?(\w+)""",
     re.IGNORECASE | re.VERBOSE,
 )
-_LITERAL = re.compile(r"'[^']*'")
+_LITERAL = re.compile(r"'[^']*'|\$(\w*)\$.*?\$\1\$|--[^\n]*|/\*.*?\*/", re.DOTALL)
+_COPY_OUT = re.compile(r"\bTO\s+STDOUT\b", re.IGNORECASE)
+# A cursor's other ways to run SQL, which pass no execute wrapper, and what each amounts to.
+_OTHER_METHODS = {
+    "callproc": "CALL {}",
+    "copy": "{}",
+    "copy_expert": "{}",
+    "copy_from": "COPY",
+    "executescript": "COMMIT; {}",
+}
 _SAVEPOINT = re.compile(r"\s*(?:RELEASE|ROLLBACK TO)?\s*SAVEPOINT\s+(\S+)", re.IGNORECASE)
 
 
@@ -43,13 +54,20 @@ class Statement:
     def __init__(self, sql: Any, params: Any, many: bool, context: dict[str, Any]) -> None:
         self.connection, self.cursor = context["connection"], context["cursor"]
         self.sql, self.params, self.many = _text(sql, self.connection), params, many
-        match = _VERB.match(self.sql)
-        self.verb = match[1].upper() if match else ""
+        self.verb, self.verbs = _verb_of(self.sql), set[str]()
+        if ";" in self.sql and len(parts := _parts_of(self.sql)) > 1:
+            self.verbs = set(map(_verb_of, parts))  # Of several statements in one.
+            self.verb = min(self.verbs & _WRITES, default=self.verb)
+        if self.verb == "COPY" and _COPY_OUT.search(self.sql):
+            self.verb = "SELECT"
 
     @property
     def is_write(self) -> bool:
-        verb = self.verb
-        return verb in ROW_VERBS or verb in OTHER_WRITES or (verb == "WITH" and bool(self.table))
+        return self.verb in _WRITES or (self.verb in ("WITH", "EXPLAIN") and bool(self.table))
+
+    @property
+    def commits(self) -> bool:
+        return not {"COMMIT", "END"}.isdisjoint([self.verb, *self.verbs])
 
     @cached_property
     def savepoint(self) -> str:
@@ -66,7 +84,8 @@ class Statement:
         """The name of the one that it writes to, if that can be told."""
         if self.compiler is not None:
             return str(self.compiler.query.model._meta.db_table)
-        return match[1] if (match := _TARGET.search(_LITERAL.sub("", self.sql))) else ""
+        match = None if self.verbs else _TARGET.search(_LITERAL.sub(" ", self.sql))
+        return match[1] if match else ""
 
     @cached_property
     def model(self) -> Any:
@@ -107,7 +126,7 @@ def listening(listener: Listener, *, is_async: bool = False) -> Iterator[None]:
         with _lock:
             if not _is_on_every_thread:
                 for connection in attached:
-                    connection.execute_wrappers.remove(_dispatch)
+                    _detach(connection)
 
 
 @contextmanager
@@ -127,6 +146,14 @@ def _dispatch(execute: Callable[..., Any], *query: Any) -> Any:
     for listener in reversed(listeners):
         run = partial(listener, statement, run)
     return run()
+
+
+def _verb_of(sql: str) -> str:
+    return match[1].upper() if (match := _VERB.match(sql)) else ""
+
+
+def _parts_of(sql: str) -> list[str]:
+    return [part for part in _LITERAL.sub(" ", sql).split(";") if part.strip()]
 
 
 def _text(sql: Any, connection: Any) -> str:
@@ -149,7 +176,39 @@ def _attach(connection: Any) -> bool:
         return False
     # First, since execute_wrapper() takes off whichever is last.
     connection.execute_wrappers.insert(0, _dispatch)
+    for name in ("make_cursor", "make_debug_cursor"):
+        vars(connection).setdefault(name, partial(_make_cursor, connection, name))
     return True
+
+
+def _detach(connection: Any) -> None:
+    connection.execute_wrappers.remove(_dispatch)
+    for name in ("make_cursor", "make_debug_cursor"):
+        if getattr(vars(connection).get(name), "func", None) is _make_cursor:
+            del vars(connection)[name]
+
+
+def _make_cursor(connection: Any, name: str, raw: Any) -> Any:
+    cursor = getattr(type(connection), name)(connection, raw)
+    if _listeners.get():
+        cursor.__class__ = _watched_cursor(type(cursor), type(raw))  # type: ignore[arg-type]
+    return cursor
+
+
+@cache
+def _watched_cursor(wrapper: type, raw: type) -> type:
+    def method(name: str) -> Callable[..., Any]:
+        def call(cursor: Any, sql: Any, *args: Any, **kwargs: Any) -> Any:
+            own = getattr(wrapper, name, None)
+            real = partial(own, cursor) if own else getattr(cursor.cursor, name)
+            text = _OTHER_METHODS[name].format(_text(sql, cursor.db))
+            context = {"connection": cursor.db, "cursor": cursor}
+            return _dispatch(lambda *_: real(sql, *args, **kwargs), text, None, False, context)
+
+        return call
+
+    methods = {name: method(name) for name in _OTHER_METHODS if hasattr(raw, name)}
+    return type(wrapper.__name__, (wrapper,), methods)
 
 
 def _attach_to_every_thread() -> None:

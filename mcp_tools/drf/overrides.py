@@ -17,8 +17,9 @@ from rest_framework.viewsets import ViewSetMixin
 
 from mcp_tools.conf import get_settings
 from mcp_tools.drf.queries import query_text
-from mcp_tools.drf.secrets import KeptSecrets, filter_without_secrets, has_mask
+from mcp_tools.drf.secrets import KeptSecrets, filter_without_secrets
 from mcp_tools.schemas.results import too_many_rows
+from mcp_tools.secrets.masking import has_mask
 from mcp_tools.secrets.policy import is_secret_path
 from mcp_tools.site.passes import bare_response
 

@@ -70,10 +70,6 @@ def _secrets_below(node: Any, query: Any) -> Iterator[Any]:
             yield from _secrets_below(child, query)
 
 
-def has_mask(value: Any) -> bool:
-    return any(MASK in text for text in _texts_in(value))
-
-
 def refuse_masks(body: Any) -> None:
     """For a body that replaces no row's values."""
     for name, value in body.items() if isinstance(body, dict) else [("data", body)]:
@@ -133,37 +129,9 @@ class KeptSecrets:
 
 def _restored(name: str, sent: Any, stored: Any) -> Any:
     try:
-        return unmasked(sent, _aligned(sent, stored))
+        return unmasked(sent, stored)
     except ValueError as error:
         raise refuse([f"{name}: {error}"]) from None
-
-
-def _aligned(sent: Any, stored: Any) -> Any:
-    """The stored value, with the items of each list where the sent ones have moved to."""
-    if isinstance(sent, dict) and isinstance(stored, dict):
-        return {key: _aligned(item, stored.get(key)) for key, item in sent.items()}
-    if not (isinstance(sent, list) and isinstance(stored, list) and has_mask(sent)):
-        return stored
-    is_in_place = (
-        len(sent) == len(stored)
-        and sum(not _stands_for(item, old) for item, old in zip(sent, stored, strict=True)) <= 1
-    )
-    found = []
-    for index, item in enumerate(sent):
-        if isinstance(item, dict) and item.get("id") is not None:
-            same = [old for old in stored if isinstance(old, dict) and old.get("id") == item["id"]]
-        elif is_in_place:
-            same = [stored[index]]
-        else:
-            same = [old for old in stored if _stands_for(item, old)]
-        found.append(_aligned(item, same[0]) if len(same) == 1 else None)
-    return found
-
-
-def _stands_for(sent: Any, stored: Any) -> bool:
-    with suppress(ValueError):
-        return bool(unmasked(sent, stored) == stored)
-    return False
 
 
 def _texts_in(value: Any) -> Iterator[str]:

@@ -10,8 +10,9 @@ from typing import Any
 
 from asgiref.sync import sync_to_async
 from django.core import signing
+from django.core.exceptions import PermissionDenied
 from django.core.handlers.asgi import ASGIRequest
-from django.http import FileResponse, HttpRequest, HttpResponseBase, HttpResponseNotFound
+from django.http import FileResponse, Http404, HttpRequest, HttpResponseBase, HttpResponseNotFound
 from django.urls import URLPattern, path
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_safe
@@ -89,6 +90,10 @@ def _still_holds(grant: str) -> bool:
     if _has_expired(caller.auth) or not caller.has_scope(write=False):
         return False
     if not (caller.request.user.is_authenticated or get_settings().ALLOW_ANONYMOUS):
+        return False
+    try:
+        caller.in_site(lambda: None)
+    except (PermissionDenied, Http404):  # The site's middleware would refuse the call.
         return False
     if not is_tool:
         return name in registry.prompts and Gate(caller).allows(registry.prompts[name])

@@ -4,6 +4,7 @@ import html
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
@@ -11,7 +12,7 @@ from urllib.parse import quote, quote_plus, unquote
 from django.views.debug import SafeExceptionReporterFilter, get_default_exception_reporter_filter
 
 from mcp_tools.conf import TOKEN_PREFIX
-from mcp_tools.secrets.policy import words_of
+from mcp_tools.secrets.policy import is_secret_key, words_of
 
 MASK = "********"
 
@@ -67,6 +68,7 @@ class KnownSecrets:
 
     def __init__(self) -> None:
         self._whole: set[str] = set()
+        self._has_spaces = False
         self._starts: set[str] = set()
         self._pattern: re.Pattern[str] | None = None  # Of those starts.
         self._lengths: dict[str, set[int]] = {}  # Those of the secrets that begin with each text.
@@ -75,7 +77,7 @@ class KnownSecrets:
     def add(self, secret: str) -> None:
         if secret in self._whole or len(secret.strip("* •")) < SHORT:
             return
-        self._pattern = None
+        self._pattern, self._has_spaces = None, self._has_spaces or " " in secret
         # How a URL or JSON text begins is no secret: what is random in it is.
         parts = _RANDOM.findall(_HOST.sub(" ", secret))
         if "://" not in secret and not secret.startswith(("{", "[")):
@@ -96,7 +98,15 @@ class KnownSecrets:
         for start, end in self.find(text):
             kept += [text[done:start], MASK]
             done = end
-        return "".join([*kept, text[done:]]) if kept else text
+        text = "".join([*kept, text[done:]]) if kept else text
+        return self._mask_folded(text) if self._has_spaces and "\n" in text else text
+
+    def _mask_folded(self, text: str) -> str:
+        """YAML and mail break a long line at a space, which may be inside a secret."""
+        unfolded = re.sub(r"\s*\n\s*", " ", text)
+        for secret in {unfolded[start:end] for start, end in self.find(unfolded)}:
+            text = re.sub(r"\s+".join(map(re.escape, secret.split())), MASK, text)
+        return text
 
     def find(self, text: str) -> Iterator[tuple[int, int]]:
         """Where each begins and ends, in order."""
@@ -180,6 +190,31 @@ def mask_text(text: str, hide: Hide = lambda secret: MASK) -> str:
     return _mask_parameters(text, hide) if "=" in text else text
 
 
+def secrets_in(value: Any, name: str = "") -> list[str]:
+    """The credentials that a value of an ordinary field holds, as JSON or as text."""
+    if isinstance(value, dict):
+        inherited = name if is_secret_key(name) else ""
+        return [each for key, item in value.items() for each in secrets_in(item, inherited or key)]
+    if isinstance(value, list):
+        return [each for item in value for each in secrets_in(item, name)]
+    if not isinstance(value, str):
+        return []
+    if is_secret_key(name):
+        return [value]
+    with suppress(ValueError, RecursionError):
+        if value.lstrip().startswith(("{", "[")):
+            return secrets_in(json.loads(value))
+    found: list[str] = []
+    mask_text(value, lambda secret: found.append(secret) or MASK)  # type: ignore[func-returns-value]
+    return found
+
+
+def has_mask(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(has_mask, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and MASK in value
+
+
 def unmasked(sent: Any, stored: Any) -> Any:
     """What was sent, with the stored value wherever it repeats a mask, also inside JSON.
 
@@ -189,9 +224,8 @@ def unmasked(sent: Any, stored: Any) -> Any:
         stored = stored if isinstance(stored, dict) else {}
         return {key: unmasked(item, stored.get(key)) for key, item in sent.items()}
     if isinstance(sent, list):
-        # In a list of another length, nothing tells which item a mask stands for.
-        is_aligned = isinstance(stored, list | tuple) and len(stored) == len(sent)
-        return [unmasked(item, stored[i] if is_aligned else None) for i, item in enumerate(sent)]
+        olds = _counterparts(sent, list(stored) if isinstance(stored, list | tuple) else [])
+        return [unmasked(item, old) for item, old in zip(sent, olds, strict=True)]
     if not (isinstance(sent, str) and MASK in sent):
         return sent
     if stored is not None and (sent == MASK or _is_masked_form(sent, str(stored))):
@@ -200,6 +234,31 @@ def unmasked(sent: Any, stored: Any) -> Any:
         f"{MASK} stands for a secret that was not shown. Send the whole value unchanged to keep "
         "it, or send a new value in full."
     )
+
+
+def _counterparts(sent: list[Any], stored: list[Any]) -> Iterator[Any]:
+    """For each item, the stored one that it stands for, wherever it has moved to, or None."""
+    is_in_place = (
+        len(sent) == len(stored)
+        and has_mask(sent)
+        and sum(not _stands_for(item, old) for item, old in zip(sent, stored, strict=True)) <= 1
+    )
+    for index, item in enumerate(sent):
+        if not has_mask(item):
+            same = []
+        elif isinstance(item, dict) and item.get("id") is not None:
+            same = [old for old in stored if isinstance(old, dict) and old.get("id") == item["id"]]
+        elif is_in_place:
+            same = [stored[index]]
+        else:
+            same = [old for old in stored if _stands_for(item, old)]
+        yield same[0] if len(same) == 1 else None
+
+
+def _stands_for(sent: Any, stored: Any) -> bool:
+    with suppress(ValueError):
+        return bool(unmasked(sent, stored) == stored)
+    return False
 
 
 def _is_masked_form(masked: str, text: str) -> bool:

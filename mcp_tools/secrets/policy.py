@@ -29,7 +29,8 @@ _SECRET = re.compile(
     r"""\b(?: \w*(?:password|passwd|passphrase|passcode|secret|credential)s? | passwordhash | pwd
             | \w*token(?<!page[ ]token) | tokens$ | [th]?otp | jwt | authori[sz]ation
             | (?:api|private|access|secret|session|signing|encryption)[ ]?keys?
-            | (?:auth|service|activation)[ ]?keys? | (?:recovery|backup)[ ](?:key|code)s?
+            | (?:auth|service|activation|consumer|hmac|ssh)[ ]?keys?
+            | dsn | connection[ ]string | (?:recovery|backup)[ ](?:key|code)s?
             | (?:smtp|imap|db|ftp)[ ]pass | (?:share|invite|invitation)[ ](?:slug|uuid|key|code)
     )\b""",
     re.VERBOSE,
@@ -39,7 +40,7 @@ _ABOUT_A_SECRET = re.compile(
     | \b(?: ids? | types? | kind | names? | label | ur[li] | endpoint | prefix | count | length
             | at | on | by | date | time | expires | expiry | expiration | lifetime | ttl | created
             | changed | updated | used | status | state | enabled | required | method | scopes?
-            | policy | hint | help | description | algorithm | format | usage | limit
+            | policy | hint | help | description | algorithm | format | usage | limit | symbol
     )$""",
     re.VERBOSE,
 )

@@ -81,6 +81,10 @@ class ResultMask:
                 loaded.add(text)
                 self._unindexed.append(value)
 
+    def note_json(self, value: Any) -> None:
+        """The value of a field that is not secret, though some of its keys may be."""
+        self._by_key(value)
+
     def look_up(self, text: str) -> None:
         """A chance to note more secrets, for a text that is about to be masked."""
 

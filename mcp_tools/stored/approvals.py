@@ -21,7 +21,7 @@ from mcp_tools.calls.disclosure import Disclosure
 from mcp_tools.calls.handlers import in_handler
 from mcp_tools.changes.comparing import edits_since
 from mcp_tools.changes.data import RowChange
-from mcp_tools.changes.visibility import Viewer, masked
+from mcp_tools.changes.visibility import Viewer, hides_its_subject, masked
 from mcp_tools.declarations.registry import by_key
 from mcp_tools.models import StoredCall
 from mcp_tools.models.audit import Outcome
@@ -97,7 +97,8 @@ def unhidden(calls: Iterable[StoredCall], viewer: Viewer) -> Iterator[StoredCall
     remaining = iter(calls)
     while batch := list(islice(remaining, BATCH_SIZE)):
         views = viewer.see(*map(reviews.rows_of, batch), window=slice(0), rehearsed=True)
-        yield from (call for call, seen in zip(batch, views, strict=True) if not seen.hidden)
+        pairs = zip(batch, views, strict=True)
+        yield from (call for call, seen in pairs if not hides_its_subject(seen))
 
 
 def obstacle(call: StoredCall, user: Any, request: Any = None) -> str:

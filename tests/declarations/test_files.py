@@ -255,3 +255,20 @@ def test_any_route_has_links(returning, settings, client, mcp, patterns, start):
 def test_with_no_route_a_large_file_is_refused(returning, settings, media):
     settings.ROOT_URLCONF = urls()
     assert "routes no MCP endpoint" in text_of(returning(..., page())[1]) and not media()
+
+
+def suspend_blue(get_response):
+    def middleware(request):
+        is_suspended = getattr(request.user, "team", "") == "blue"
+        return HttpResponse(status=403) if is_suspended else get_response(request)
+
+    return middleware
+
+
+def test_a_link_ends_when_the_sites_middleware_refuses_its_user(declare, http, client, settings):
+    settings.MIDDLEWARE = [*settings.MIDDLEWARE, f"{__name__}.suspend_blue"]
+    declare(page)
+    link = http.call("page")["content"][0]["uri"]
+    assert client.get(link).getvalue() == PAGE
+    Member.objects.update(team="blue")
+    assert client.get(link).status_code == 404

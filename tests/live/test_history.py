@@ -3,6 +3,14 @@
 from tests.support.docs import block_of
 from tests.support.http import SESSION, text_of
 
+GRANT = """
+from django.contrib.auth.models import Permission
+from tests.site.desk.models import Member
+
+rights = Permission.objects.filter(codename__in=["add_page", "view_page"])
+Member.objects.get(email="clerk@example.com").user_permissions.add(*rights)
+"""
+
 
 def test_both_libraries_credit_the_caller(sites, entry):
     documented = {"INSTALLED_APPS": ["tests.site.history"], "MIDDLEWARE": []}
@@ -28,3 +36,16 @@ def test_both_libraries_credit_the_caller(sites, entry):
                 f"SELECT email FROM {table} JOIN desk_member m ON m.id = {user} ORDER BY {title}"
             )
             assert site.sql(query) == ["boss@example.com", "clerk@example.com"] * 2
+
+
+def test_an_approver_needs_no_right_to_the_history_tables(sites):
+    with sites(MORE_APPS=["tests.site.history", "auditlog", "simple_history"]) as site:
+        site.create_tables()
+        site.manage("shell", "-v", "0", "-c", GRANT)
+        asked = site.manage(
+            "mcp", "call", "add_page_once_approved", '{"title": "a"}', "--user", "boss@example.com"
+        )
+        (call_id,) = site.sql("SELECT id FROM mcp_tools_storedcall")
+        assert call_id in asked
+        site.manage("mcp", "approve", call_id, "--user", "clerk@example.com")
+        assert site.sql("SELECT title FROM history_historicalpage") == ["a"]

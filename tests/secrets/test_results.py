@@ -18,8 +18,9 @@ from rest_framework import exceptions, serializers, viewsets
 
 from mcp_tools.drf import register_viewset
 from mcp_tools.models import AccessToken, ToolCall
+from mcp_tools.secrets.masking import unmasked
 from tests.secrets.conftest import KEY, MASK
-from tests.secrets.models import Gateway, ShareLink, Webhook
+from tests.secrets.models import AccessKey, Gateway, ShareLink, Webhook
 from tests.support.http import text_of
 
 rows = Gateway.objects
@@ -352,3 +353,34 @@ def test_a_linked_file_is_withheld_for_a_secret_key_or_for_its_name(call, gatewa
     configure(MAX_EMBEDDED_FILE_SIZE=10)
     assert "withheld" in text_of(call(lambda request: download(json.dumps({"token": KEY}))))
     assert "withheld" in text_of(call(lambda request: download("x" * 20, name=rows.get().api_key)))
+
+
+def test_a_secret_in_a_json_field_is_masked_away_from_its_key(call):
+    Webhook.objects.create(headers={"Authorization": "sesame-4711", "Accept": "text/plain"})
+
+    def answer(request):
+        return {"said": " ".join(Webhook.objects.get().headers.values())}
+
+    assert sorted(data(call(answer))["said"].split()) == [MASK, "text/plain"]
+
+
+def test_a_secret_is_masked_across_a_folded_line(call):
+    rows.create(api_key="correct horse battery")
+    result = call(lambda request: {"yaml": "key: " + rows.get().api_key.replace(" b", "\n  b")})
+    assert data(result) == {"yaml": f"key: {MASK}"}
+
+
+def test_a_credential_that_the_call_issued_is_masked_though_only_its_hash_is_stored(call):
+    plain = {"id": str(uuid.uuid4()), "slug": "the-2026-annual-report-for-everyone"}
+
+    def issue(request):
+        AccessKey.objects.create(key="its-hash")
+        return {"one": "AbCdEfGh.qRsTuVwXyZaBcDeFgHiJkLmNoPqRsTuV", "two": "0f9e" * 16, **plain}
+
+    assert data(call(issue, "create")) == {"one": f"AbCdEfGh.{MASK}", "two": MASK, **plain}
+
+
+def test_a_mask_that_is_sent_back_moves_with_its_item():
+    stored = [{"url": "prod", "token": "first"}, {"url": "vendor", "token": "second"}]
+    sent = [{**each, "token": MASK} for each in reversed(stored)]
+    assert unmasked(sent, stored) == stored[::-1]

@@ -9,6 +9,7 @@ from django.db import connection
 from pydantic import BaseModel, Field, SecretStr
 
 from mcp_tools import Context, ToolError
+from mcp_tools.changes.data import for_display
 from mcp_tools.models import AccessToken, Session, StoredCall, ToolCall
 from mcp_tools.stored import worker
 from mcp_tools.testing import MCPClient
@@ -120,3 +121,12 @@ def test_a_call_whose_key_is_lost_says_so(registry, mcp, clerk, boss, client, se
     result = mcp.finish(call_id)
     assert result.is_error and "SECRET_KEY was changed" in text_of(result)
     assert notes() == (["a"] if state == "finished" else [])
+
+
+def test_a_setting_whose_key_names_a_secret_has_its_value_masked():
+    def shown(key):
+        fields = [{"name": "value", "old": "sk-1", "new": "sk-2"}]
+        row = {"model": "gone.Setting", "pk": "1", "name": "", "keywords": key, "fields": fields}
+        return for_display({"rows": [row]})["rows"][0]["fields"][0]["old"]
+
+    assert (shown("STRIPE_SECRET_KEY"), shown("SITE_NAME")) == (MASK, "sk-1")

@@ -6,6 +6,9 @@ import pytest
 from asgiref.sync import sync_to_async
 from django.contrib.contenttypes.models import ContentType
 from django.core.cache import caches
+from django.core.files.base import ContentFile
+from django.core.files.storage import default_storage
+from django.core.mail import send_mail
 from django.core.management import call_command
 from django.db import IntegrityError, connection, transaction
 from django.test.utils import CaptureQueriesContext
@@ -83,6 +86,7 @@ def read(request, registry, mcp):
         in_own_block,
         upsert,
         lambda: sql("UPDATE desk_note SET text = 'changed'"),
+        lambda: sql("UPDATE desk_note SET text = 'changed; quite';"),
         lambda: sql("/* quietly */ delete from desk_note"),
         lambda: sql("WITH one AS (SELECT 1) UPDATE desk_note SET text = 'changed'"),
     ],
@@ -90,8 +94,9 @@ def read(request, registry, mcp):
 def test_a_change_to_rows_that_were_there_fails(read, work):
     result = read(work)
     assert result.is_error and notes() == ["old"]
-    for said in (text_of(result), ToolCall.objects.get().detail):
-        assert all(each in said for each in ("Nothing was kept", "desk.Note", "BOOKKEEPING"))
+    said = text_of(result)
+    assert said.startswith("Nothing was kept") and "desk.Note" in said and "BOOKKEEPING" not in said
+    assert ToolCall.objects.get().detail.startswith(f"{said} If that is only bookkeeping")
 
 
 @pytest.mark.parametrize(
@@ -239,3 +244,52 @@ def test_what_middleware_writes_is_its_own_affair(read, settings):
     settings.MIDDLEWARE = [*settings.MIDDLEWARE, f"{__name__}.count_visits"]
     assert "desk.Note, which" in read(create_and_edit).content[1].text
     assert (Tag.objects.count(), Member.objects.get().team, notes()) == (1, "visited", ["old"])
+
+
+def on_cursor(method, *arguments):
+    with connection.cursor() as cursor:
+        getattr(cursor, method)(*arguments)
+
+
+def copy_in():
+    with connection.cursor() as cursor, cursor.copy("COPY desk_note (text) FROM STDIN") as copy:
+        copy.write_row(["new"])
+
+
+CHANGE = "UPDATE desk_note SET text = 'changed'"
+WAYS_ROUND = {
+    "postgresql": [
+        lambda: sql(f"SET statement_timeout = 5000; {CHANGE}"),
+        lambda: sql(f"SELECT 1; {CHANGE}"),
+        lambda: sql(f"{CHANGE}; COMMIT"),
+        lambda: sql(f"EXPLAIN ANALYZE {CHANGE}"),
+        lambda: sql(f"DO $$ BEGIN {CHANGE}; END $$"),
+        lambda: on_cursor("callproc", "lo_creat", [-1]),
+        copy_in,
+    ],
+    "sqlite": [lambda: on_cursor("executescript", f"SELECT 1; {CHANGE}")],
+}
+
+
+def test_no_other_way_to_run_sql_keeps_a_write(read, transactional_db):
+    for work in [lambda: (sql(CHANGE), sql("COMMIT")), *WAYS_ROUND.get(connection.vendor, ())]:
+        assert "Nothing was kept" in text_of(read(work)) and notes() == ["old"]
+
+
+@on_postgres
+def test_a_procedure_that_only_reads_is_an_honest_read(read):
+    assert not read(lambda: on_cursor("callproc", "lower", ["A"])).is_error
+
+
+def test_its_mail_and_its_deletions_go_only_if_nothing_is_rolled_back(read, mailoutbox):
+    name = default_storage.save("read.txt", ContentFile(b"kept"))
+
+    def work(text):
+        default_storage.delete(name)
+        send_mail("Gone", "", None, ["someone@example.com"])
+        Note.objects.update(text=text)
+
+    assert read(lambda: work("changed")).is_error
+    assert default_storage.exists(name) and mailoutbox == []
+    assert not read(lambda: work("old")).is_error
+    assert not default_storage.exists(name) and len(mailoutbox) == 1

@@ -12,6 +12,7 @@ from pydantic import AliasChoices, AliasPath, BaseModel, Field, Json, SecretStr
 
 from mcp_tools import Context
 from mcp_tools.models import StoredCall
+from mcp_tools.testing import MCPClient
 from tests.admin.conftest import url
 from tests.site.desk.models import Member, Note
 from tests.stored.conftest import notes, start, write
@@ -174,3 +175,18 @@ def test_data_that_is_given_after_the_approval_needs_another(registry, mcp, appr
     assert mcp.answers == [] and notes() == [] and pending()["answers"] == [{"euros": 999}]
     approver.approve(call_id)
     assert text_of(mcp.finish(call_id)) == "999" and notes() == ["Paid 999"]
+
+
+@pytest.mark.parametrize(
+    "stored", ["postgres://shop:sesame-4711@db/old", '{"password": "sesame-4711", "db": "old"}']
+)
+def test_a_credential_that_was_there_already_is_not_shown(registry, boss, stored):
+    note = Note.objects.create(text=stored)
+
+    @registry.tool(confirm=True, rehearse=True)
+    def move():
+        Note.objects.filter(pk=note.pk).update(text=stored.replace("old", "new"))
+
+    (client := MCPClient(boss, registry=registry, answers=[False])).call_tool("move")
+    message = client.questions[0]["message"]
+    assert "new" in message and "sesame" not in message

@@ -15,3 +15,4 @@ async def add_page_async(title: str) -> None:
 
 
 tool(add_page, name="add_page_carefully", confirm=True)
+tool(add_page, name="add_page_once_approved", approval="history.add_page", rehearse=True)
