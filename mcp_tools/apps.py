@@ -16,6 +16,7 @@ class MCPToolsConfig(AppConfig):
     def ready(self) -> None:
         import_module("mcp_tools.server.notifications")  # Connects signal receivers.
         import_module("mcp_tools.database.watcher")
+        import_module("mcp_tools.builtin")
         import_module("mcp_tools.checks")
         # Under `mcp serve`, standard output is the protocol's from the very start.
         is_serving = ["mcp", "serve"] in (sys.argv[1:3], sys.argv[2:4])  # Or tenant_command's.

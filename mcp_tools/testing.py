@@ -9,6 +9,7 @@ from django.core.signals import request_started
 from django.dispatch import receiver
 from pydantic import BaseModel
 
+from mcp_tools.builtin.stored import MAX_WAIT
 from mcp_tools.database.internals import adopt_transactions
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
@@ -18,9 +19,7 @@ from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.protocol.revisions import LATEST, get_revision
-from mcp_tools.server.call_tools import MAX_WAIT
 from mcp_tools.server.local import LocalTransport
-from mcp_tools.server.own_tools import name_in
 from mcp_tools.site.requests import make_request
 from mcp_tools.stored import approvals, lifecycle, worker
 
@@ -68,7 +67,7 @@ class MCPClient:
 
     def finish(self, call_id: str) -> mcp_types.CallToolResult:
         """Run a stored call here and now, as far as it can go, and give what check_call would."""
-        check_call = name_in(self.registry, "check_call")
+        check_call = self.registry.built_in_name("check_call")
         questions: list[JSON] = []
         adopt_transactions()
         while True:

@@ -66,7 +66,8 @@ class TokenForm(forms.ModelForm):  # type: ignore[type-arg]
         self.initial.update(self._shown, shown=_seal(self._shown))
         if isinstance(field := self.fields.get("tools"), forms.MultipleChoiceField):
             # A tool that left the code stays on offer: dropping the last would lift the limit.
-            names = {*declared_tools(), *self.instance.tools, *(self._shown["tools"] or ())}
+            own = (name for name, (_, tool) in declared_tools().items() if not tool.delegates)
+            names = {*own, *self.instance.tools, *(self._shown["tools"] or ())}
             field.choices = [(name, name) for name in sorted(names)]
 
     @cached_property

@@ -97,7 +97,7 @@ def declared_tools() -> Declared:
     return {
         qualified(key, name): (registry, tool)
         for key, registry in registries().items()
-        for name, tool in registry.tools.items()
+        for name, tool in (registry.tools | registry.built_ins).items()
     }
 
 

@@ -40,9 +40,9 @@ class ToolSettingForm(forms.ModelForm):  # type: ignore[type-arg]
             choices = [("unknown", inherit), ("true", _("Yes")), ("false", _("No"))]
             self.fields[name].widget.choices = choices
         self.fields["guidance"].widget.attrs["rows"] = 3
-        for name in ("title", "throttle"):
+        for name in self.fields.keys() & {"title", "throttle"}:
             self.fields[name].widget.attrs["placeholder"] = code[name]
-        for name in ("confirm", "approval"):
+        for name in self.fields.keys() & {"confirm", "approval"}:
             if code[name]:
                 self.fields[name].help_text = _(
                     "The code already requires this, and staff cannot lift it."

@@ -31,7 +31,7 @@ from mcp_tools.admin.tool_pages import (
     overrides_of,
 )
 from mcp_tools.models import ToolSetting
-from mcp_tools.models.tool_settings import HINTS, INHERITED
+from mcp_tools.models.tool_settings import CALL_RULES, HINTS, INHERITED
 from mcp_tools.protocol.revisions import LATEST
 from mcp_tools.server.notifications import tools_changed
 
@@ -55,8 +55,13 @@ class ToolActions(QueuedAdmin):
 
     @admin.action(description=_("Require approval for selected tools"), permissions=["change"])
     def require_approval(self, request: HttpRequest, settings: Settings) -> None:
+        relays = tool_lists.matching(settings, lambda entry: entry and entry.tool.is_relay)
+        if skipped := list(relays):
+            warning = _("Approval cannot be required for %s, which only lead to other calls.")
+            self.message_user(request, warning % _named(skipped), messages.WARNING)
+        others = settings.exclude(pk__in=[row.pk for row in skipped])
         message = _("Approval is now required for %s.")
-        self._update(request, settings, {"approval": True}, _("Required approval."), message)
+        self._update(request, others, {"approval": True}, _("Required approval."), message)
 
     @admin.action(
         description=_("Stop requiring approval for selected tools"), permissions=["change"]
@@ -207,14 +212,14 @@ class ToolSettingAdmin(ToolActions):
         return (tool_lists.search(queryset, search_term) if search_term else queryset), False
 
     def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> Any:
-        fieldsets: Any = super().get_fieldsets(request, obj)
-        if self.has_change_permission(request, obj):
-            return fieldsets
-        read_only = []
-        for title, options in fieldsets:
-            fields = [IN_EFFECT.get(name, name) for name in options["fields"]]
-            read_only.append((title, {**options, "fields": fields}))
-        return read_only
+        absent = CALL_RULES if obj and obj.entry and obj.entry.tool.is_relay else ()
+        shown: Any = {} if self.has_change_permission(request, obj) else IN_EFFECT
+        declared: Any = super().get_fieldsets(request, obj)
+        fieldsets = []
+        for title, options in declared:
+            fields = [shown.get(name, name) for name in options["fields"] if name not in absent]
+            fieldsets.append((title, {**options, "fields": fields}))
+        return fieldsets
 
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> Any:
         return [*super().get_readonly_fields(request, obj), *IN_EFFECT.values()]
@@ -233,7 +238,7 @@ class ToolSettingAdmin(ToolActions):
             context.update(describe(setting.entry))
             if setting.entry.read_only:
                 context.update(attempted_writes(setting))
-            if self.has_try_permission(request):
+            if self.has_try_permission(request) and not setting.entry.tool.is_relay:
                 context["try_url"] = self.url("toolsetting_try", setting.pk)
         if overrides_of(setting) and self.has_change_permission(request, setting):
             context["reset_url"] = self.url("toolsetting_reset", setting.pk)
@@ -273,7 +278,8 @@ class ToolSettingAdmin(ToolActions):
         if not self.has_try_permission(request):
             raise PermissionDenied
         setting = self._get_or_404(request, pk)
-        if setting.entry is None or not setting.entry.is_offered_on(LATEST):
+        entry = setting.entry
+        if entry is None or entry.tool.is_relay or not entry.is_offered_on(LATEST):
             raise Http404
         registry, _tool = tool_lists.declared_tools()[str(setting)]
         posted = request.POST if request.method == "POST" else None

@@ -1,19 +1,23 @@
 """Who may use what. Listing and calling ask the same questions, so hidden means forbidden."""
 
 import logging
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 from django.core.exceptions import PermissionDenied
 from django.db import Error as DatabaseError
 from django.db import connections
 from django.http import Http404
 from django.utils.functional import cached_property
+from pydantic_core import to_json
 from rest_framework.exceptions import APIException
 
 from mcp_tools import tenants
 from mcp_tools.calls.callers import Caller
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.declarations.context import Context
+from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.resources import Prompt, Resource
 from mcp_tools.declarations.tools import Declaration, Tool
 from mcp_tools.protocol import JSON
@@ -29,6 +33,19 @@ class Refused(InvalidParams):
     def __init__(self, name: str, reason: str) -> None:
         super().__init__(f"Unknown tool: {quoted(name)}. List the tools to see those you can use.")
         self.reason = reason
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BuiltIn(Tool):
+    """A tool of the package's own, with the rules for when it is offered."""
+
+    exists_on: Callable[[Registry], bool] = lambda registry: True
+    is_listed_for: Callable[["Gate"], bool] = lambda gate: True  # Whether it is of use to them.
+    note_for: Callable[["Gate"], str] = lambda gate: ""  # Added to its description.
+    # It asks the gate about each tool that it touches, so a token need not name it.
+    delegates: bool = True
+    # It only leads to another call, which has the limits and the audit row. See ToolRun.relay().
+    is_relay: bool = False
 
 
 class Gate:
@@ -53,20 +70,40 @@ class Gate:
         """As refusal(), but without running any of the site's code."""
         if not entry.enabled:
             return "The tool is disabled."
-        if self._is_limited and not entry.is_built_in:
-            return self.token_refusal(entry.label, entry.read_only)
+        if self._is_limited and not entry.tool.is_relay:
+            label = None if entry.tool.delegates else entry.label
+            return self.token_refusal(label, entry.read_only)
         return ""
 
-    def token_refusal(self, label: str, read_only: bool) -> str:
+    def token_refusal(self, label: str | None, read_only: bool) -> str:
         if self._read_only and not read_only:
             return "The token is read-only."
-        if self._only and label not in self._only:
+        if self._only and label and label not in self._only:
             return "The token is limited to other tools."
         return ""
 
     def tools(self) -> list[Entry]:
-        entries = self.caller.catalog.entries(self.caller.registry)
+        """Those to list, in order."""
+        registry, catalog = self.caller.registry, self.caller.catalog
+        entries = catalog.entries(registry)
+        useful = [
+            entry
+            for entry in catalog.built_ins(registry)
+            if isinstance(entry.tool, BuiltIn) and entry.tool.is_listed_for(self)
+        ]
+        if registry.listing == "search":
+            entries = list(filter(_is_listed_beside_search, useful + entries))
+        elif useful:
+            entries = sorted(entries + useful, key=lambda entry: entry.tool.name)
         return [entry for entry in entries if not self.refusal(entry)]
+
+    def encoded(self, entry: Entry, language: str | None) -> bytes | None:
+        """A tool's definition as this caller is sent it."""
+        revision = self.caller.revision
+        note = isinstance(entry.tool, BuiltIn) and entry.tool.note_for(self)
+        if note and (definition := entry.definition(revision)):
+            return to_json({**definition, "description": f"{definition['description']}\n\n{note}"})
+        return entry.encoded(revision, language)
 
     def allows(self, declaration: Prompt | Resource) -> bool:
         # A token that is limited to chosen tools reaches nothing else.
@@ -138,6 +175,11 @@ class Gate:
     @cached_property
     def _context(self) -> Context:
         return self.caller.context()
+
+
+def _is_listed_beside_search(entry: Entry) -> bool:
+    # A client sends the headers that mirror a tool's arguments only if it has seen the tool listed.
+    return entry.pinned or (not entry.tool.handler.is_lazy and bool(entry.tool.mirrors))
 
 
 def _ask(declaration: Declaration, context: Context, *, with_own_request: bool) -> bool:

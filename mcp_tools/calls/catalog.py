@@ -18,7 +18,7 @@ from mcp_tools.declarations.tools import APPROVE_CALL, Tool
 from mcp_tools.exceptions import DeclarationError
 from mcp_tools.models import ToolSetting
 from mcp_tools.models.base import require_tables
-from mcp_tools.models.tool_settings import HINTS, INHERITED, IS_INHERITED, qualified
+from mcp_tools.models.tool_settings import CALL_RULES, HINTS, INHERITED, IS_INHERITED, qualified
 from mcp_tools.protocol import JSON, revisions
 from mcp_tools.protocol.revisions import LATEST, Revision
 from mcp_tools.protocol.schemas import portable
@@ -32,11 +32,10 @@ logger = logging.getLogger("mcp_tools")
 class Entry:
     """One tool with its overrides applied."""
 
-    def __init__(
-        self, registry_key: str, tool: Tool, overrides: JSON, *, is_built_in: bool = False
-    ) -> None:
-        """A built-in tool is open to all, as tools/list is, and asks the gate itself."""
-        self.tool, self.overrides, self.is_built_in = tool, overrides, is_built_in
+    def __init__(self, registry_key: str, tool: Tool, overrides: JSON) -> None:
+        if tool.is_relay:  # Those of the call that it leads to apply.
+            overrides = overrides | {name: INHERITED[name] for name in CALL_RULES}
+        self.tool, self.overrides = tool, overrides
         self.label = qualified(registry_key, tool.name)
         self.enabled: bool = tool.enabled if overrides["enabled"] is None else overrides["enabled"]
         self.pinned: bool = tool.pinned if overrides["pinned"] is None else overrides["pinned"]
@@ -56,7 +55,7 @@ class Entry:
         self.is_atomic = not self.read_only if tool.atomic is None else tool.atomic
         self.time_limit = tool.time_limit
         # What a tool has done without a transaction stands, so there is nothing to hold back.
-        self.is_rechecked = (self.is_atomic or self.read_only) and not is_built_in
+        self.is_rechecked = self.is_atomic or self.read_only
         settings = get_settings()
         self.is_audited = settings.AUDIT == "all" or (
             settings.AUDIT == "writes" and not self.read_only
@@ -117,16 +116,27 @@ class Catalog:
 
     def __init__(self, overrides: dict[tuple[str, str], JSON]) -> None:
         self.overrides = overrides
-        self._entries: dict[Tool, Entry] = {}
+        self._entries: dict[tuple[str, Tool], Entry] = {}
 
     def entry(self, registry: Registry, tool: Tool) -> Entry:
-        if tool not in self._entries:
+        if (key := (registry.key, tool)) not in self._entries:
             overrides = self.overrides.get((registry.key, tool.name), INHERITED)
-            self._entries[tool] = Entry(registry.key, tool, overrides)
-        return self._entries[tool]
+            self._entries[key] = Entry(registry.key, tool, overrides)
+        return self._entries[key]
+
+    def find(self, registry: Registry, name: str) -> Entry | None:
+        tool = registry.find_tool(name)
+        return self.entry(registry, tool) if tool else None
 
     def entries(self, registry: Registry) -> list[Entry]:
+        """The project's own."""
         return [self.entry(registry, registry.tools[name]) for name in sorted(registry.tools)]
+
+    def built_ins(self, registry: Registry) -> list[Entry]:
+        return [self.entry(registry, tool) for tool in registry.built_ins.values()]
+
+    def all_entries(self, registry: Registry) -> list[Entry]:
+        return self.entries(registry) + self.built_ins(registry)
 
 
 _NEVER = float("-inf")

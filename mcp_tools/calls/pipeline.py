@@ -76,7 +76,8 @@ class ToolRun:
     ) -> None:
         self.state, self.caller, self.arguments = state, state.caller, arguments
         self.entry, self.tool, self.name = entry, entry.tool, entry.tool.name
-        self.record = Record(state, self.name, entry, arguments)
+        # A relay's arguments hold another tool's, and only that one's schema tells the secrets.
+        self.record = Record(state, self.name, entry, {} if self.tool.is_relay else arguments)
         self.slot = limits.call_slot(self.caller.identity)
         self.time_limit, self.streams = entry.time_limit, self.tool.streaming
         self.databases = databases(self.record.is_stored) if entry.is_atomic else []
@@ -89,7 +90,7 @@ class ToolRun:
         self._mask = CallMask(*signed_in) if handler.is_from_site else None
         # A worker has no request of its own, so even Django's middleware has to set one up.
         wants_site = resumed is not None or needs_site_pass()
-        self._is_in_site = wants_site and not (handler.has_own_request or entry.is_built_in)
+        self._is_in_site = wants_site and not handler.has_own_request
         needs_thread = self._is_in_site or entry.is_deferrable or entry.is_rehearsed
         self.is_async = handler.is_async and not needs_thread and middleware.can_await()
 
@@ -155,6 +156,19 @@ class ToolRun:
         finally:
             self.slot.release()
         return self.succeed(result)
+
+    def relay(self) -> "ToolRun | JSON":
+        """Takes the place of run() for a tool that only leads to another call.
+
+        Its handler gives a function of this run, which gives the next run or a result. Only a
+        refusal of the relay itself is audited.
+        """
+        try:
+            self.authorize()
+            lead_on: Callable[[ToolRun], ToolRun | JSON] = self._validate().run()
+        except Exception as error:
+            return self.fail(error)
+        return lead_on(self)
 
     # The steps.
 
@@ -416,9 +430,8 @@ class ToolRun:
 
 def find_run(state: CallState, name: str, arguments: JSON) -> ToolRun:
     """Raises Refused if no tool has that name."""
-    registry = state.caller.registry
-    if (tool := registry.tools.get(name)) is None:
+    if (entry := state.caller.catalog.find(state.caller.registry, name)) is None:
         refusal = Refused(name, "There is no such tool.")
         Record(state, name, None, arguments).finish(Outcome.INVALID, detail=refusal.reason)
         raise refusal
-    return ToolRun(state, state.caller.catalog.entry(registry, tool), arguments)
+    return ToolRun(state, entry, arguments)

@@ -78,6 +78,8 @@ changed = Signal()
 discovered: list["Registry"] = []
 by_key: WeakValueDictionary[str, "Registry"] = WeakValueDictionary()  # Wherever they were made.
 
+built_in_sources: list[Callable[["Registry"], Iterable[Tool]]] = []
+
 
 class FunctionToolOptions(ToolOptions, total=False):
     input_schema: JSON
@@ -153,6 +155,20 @@ class Registry:
     @tools.setter
     def tools(self, tools: dict[str, Tool]) -> None:
         self._tools = tools
+
+    @property
+    def built_ins(self) -> dict[str, Tool]:
+        """The tools that the package adds to the project's own."""
+        return {tool.name: tool for source in built_in_sources for tool in source(self)}
+
+    def built_in_name(self, name: str) -> str:
+        """A project's own tool keeps its name, and ours takes a prefix."""
+        while name in self.tools:
+            name = f"mcp_{name}"
+        return name
+
+    def find_tool(self, name: str) -> Tool | None:
+        return self.tools.get(name) or self.built_ins.get(name)
 
     @overload
     def tool(self, handler: F, /, **options: Unpack[FunctionToolOptions]) -> F: ...

@@ -168,6 +168,10 @@ class Tool(Declaration):
     approval: bool | str = False
     rehearse: bool = False
 
+    # Not options: see BuiltIn.
+    delegates = False
+    is_relay = False
+
     def __post_init__(self) -> None:
         with blame(self.handler.location):
             object.__setattr__(self, "annotations", hints_in(self.annotations))

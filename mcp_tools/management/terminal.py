@@ -9,7 +9,6 @@ from mcp_tools.declarations.questions import CONFIRM, YES_OR_NO
 from mcp_tools.models.stored import Status
 from mcp_tools.protocol import JSON
 from mcp_tools.server.local import LocalTransport
-from mcp_tools.server.own_tools import name_in
 from mcp_tools.server.tasks import describe
 from mcp_tools.stored import lifecycle, recovery
 from mcp_tools.text import visible
@@ -56,7 +55,10 @@ def follow(transport: LocalTransport, result: JSON) -> JSON:
     """The tool's own result, or the call's status if it has to wait for approval."""
     if (call_id := _stored_id(result)) is None:
         return result
-    check = {"name": name_in(transport.registry, "check_call"), "arguments": {"call_id": call_id}}
+    check = {
+        "name": transport.registry.built_in_name("check_call"),
+        "arguments": {"call_id": call_id},
+    }
     while True:
         status = _wait_for_worker(call_id)
         result = transport.send("tools/call", check)  # It asks any question that is open.

@@ -22,6 +22,7 @@ INHERITED = {
     "approval": False,
 }
 IS_INHERITED = models.Q(**INHERITED)
+CALL_RULES = ("confirm", "approval", "throttle")  # Which a relay leaves to the call it leads to.
 
 
 def qualified(registry: str, name: str) -> str:

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from operator import attrgetter
 
 from django.utils.translation import get_language
 
 from mcp_tools.calls import limits
 from mcp_tools.calls.access import Gate
 from mcp_tools.calls.callers import Caller
-from mcp_tools.calls.pipeline import find_run
+from mcp_tools.calls.pipeline import ToolRun, find_run
 from mcp_tools.calls.reads import Completion, Read
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.resources import Prompt, Resource
@@ -19,7 +18,7 @@ from mcp_tools.protocol.errors import InvalidParams, MethodNotFound, quoted
 from mcp_tools.protocol.messages import Listing, check_size, is_id, optional, required
 from mcp_tools.protocol.numbers import decode
 from mcp_tools.protocol.revisions import REVISIONS
-from mcp_tools.server import call_tools, tasks
+from mcp_tools.server import tasks
 from mcp_tools.server.exchange import Exchange, Result
 from mcp_tools.server.responses import server_info
 from mcp_tools.server.steps import Calling, Listening, Ready, Running, Step
@@ -88,15 +87,8 @@ def _discover(exchange: Exchange, params: JSON) -> JSON:
 
 def _list_tools(exchange: Exchange, params: JSON) -> Listing:
     _refuse_cursor(params)
-    caller, language = exchange.caller, get_language()
-    if caller.registry.listing == "search":
-        from mcp_tools.server import search
-
-        return Listing("tools", search.listed_tools(caller))
-    entries = Gate(caller).tools()
-    if any(entry.is_deferrable for entry in entries):
-        entries = sorted(entries + call_tools.entries(caller.registry), key=attrgetter("tool.name"))
-    definitions = (entry.encoded(caller.revision, language) for entry in entries)
+    gate, language = Gate(exchange.caller), get_language()
+    definitions = (gate.encoded(entry, language) for entry in gate.tools())
     return Listing("tools", list(filter(None, definitions)))
 
 
@@ -138,15 +130,10 @@ def arguments_in(params: JSON) -> JSON:
 
 
 def _call_tool(exchange: Exchange, params: JSON) -> Step:
-    name, arguments = required(params, "name", str), arguments_in(params)
-    registry = exchange.caller.registry
-    if name not in registry.tools and (entry := call_tools.find(registry, name)):
-        return Ready(call_tools.call(exchange, entry, arguments))
-    if registry.listing == "search":
-        from mcp_tools.server import search
-
-        return search.find_step(exchange, name, arguments)
-    return Calling(exchange, find_run(exchange, name, arguments))
+    run: ToolRun | JSON = find_run(exchange, required(params, "name", str), arguments_in(params))
+    while isinstance(run, ToolRun) and run.tool.is_relay:
+        run = run.relay()
+    return Calling(exchange, run) if isinstance(run, ToolRun) else Ready(run)
 
 
 def _get_prompt(exchange: Exchange, params: JSON) -> Step:

@@ -5,6 +5,7 @@ import time
 from functools import partial
 
 from mcp_tools.calls.callers import Caller
+from mcp_tools.calls.state import CallState
 from mcp_tools.database.internals import is_adopted
 from mcp_tools.declarations.questions import Question
 from mcp_tools.exceptions import ToolError
@@ -16,7 +17,6 @@ from mcp_tools.protocol.errors import quoted
 from mcp_tools.schemas.results import data_result, error_result
 from mcp_tools.server import tasks
 from mcp_tools.server.exchange import Exchange, Later
-from mcp_tools.server.own_tools import name_in
 from mcp_tools.server.tasks import describe, find_own
 from mcp_tools.stored import lifecycle
 
@@ -43,10 +43,10 @@ def reply_to_call(exchange: Exchange, call: StoredCall, wait: float = FIRST_WAIT
     return Wait(call.pk, wait, asks=False)(exchange)
 
 
-def cancel(call_id: str, exchange: Exchange) -> JSON:
-    call = lifecycle.cancel(_find(exchange.caller, call_id), "The client cancelled the call.")
+def withdraw(call_id: str, state: CallState) -> JSON:
+    call = lifecycle.cancel(_find(state.caller, call_id), "The client cancelled the call.")
     if call.status != Status.CANCELLED:
-        check = name_in(exchange.caller.registry, "check_call")
+        check = state.caller.registry.built_in_name("check_call")
         return error_result(f"The call had already ended. Call {check} to see how.")
     return data_result({"call_id": call.pk, "status": "cancelled", "message": call.message})
 
@@ -58,18 +58,18 @@ class Wait:
         self._call_id, self._seconds, self._asks = call_id, seconds, asks
         self._began = time.monotonic()
 
-    def __call__(self, exchange: Exchange) -> JSON:
+    def __call__(self, state: CallState) -> JSON:
         try:
-            call = _find(exchange.caller, self._call_id)
+            call = _find(state.caller, self._call_id)
             if call.status == Status.INPUT_REQUIRED and self._asks:
-                lifecycle.answer(call, _ask(exchange, json.loads(call.questions)))
+                lifecycle.answer(call, _ask(state, json.loads(call.questions)))
                 self._began, self._seconds = time.monotonic(), max(self._seconds, FIRST_WAIT)
         except ToolError as error:
             return error_result(str(error))
         if not call.is_open:
             has_result = call.status == Status.FINISHED
             return json.loads(call.result) if has_result else error_result(call.message)
-        waited, status = time.monotonic() - self._began, _status(exchange.caller, call)
+        waited, status = time.monotonic() - self._began, _status(state.caller, call)
         # In an adopted transaction, nothing else could move the call on.
         is_stuck = call.status == Status.INPUT_REQUIRED or is_adopted(call._state.db or "")
         if waited < self._seconds and not is_stuck:
@@ -84,17 +84,17 @@ def _find(caller: Caller, call_id: str) -> StoredCall:
     return call
 
 
-def _ask(exchange: Exchange, questions: dict[str, JSON]) -> dict[str, JSON]:
+def _ask(state: CallState, questions: dict[str, JSON]) -> dict[str, JSON]:
     """Raises Pending until the client has replied to each. The tool's next run reads them."""
     asks = [
-        partial(exchange.ask, Question(each["method"], each["params"], dict), key)
+        partial(state.ask, Question(each["method"], each["params"], dict), key)
         for key, each in questions.items()
     ]
-    return dict(zip(questions, exchange.caller.context(exchange).gather(*asks), strict=True))
+    return dict(zip(questions, state.caller.context(state).gather(*asks), strict=True))
 
 
 def _status(caller: Caller, call: StoredCall) -> JSON:
     status = _STATUSES[call.status]
-    advice = _ADVICE[status].format(check=name_in(caller.registry, "check_call"))
+    advice = _ADVICE[status].format(check=caller.registry.built_in_name("check_call"))
     message = f"{describe(call)} {advice} Do not call {call.tool} again for this."
     return data_result({"call_id": call.pk, "status": status, "message": message})

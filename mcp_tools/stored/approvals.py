@@ -82,7 +82,7 @@ class Review:
             by_key.get(call.registry),
             numbers.decode(call.arguments.encode() or b"{}"),
         )
-        if registry is None or (tool := registry.tools.get(call.tool)) is None:
+        if registry is None or (tool := registry.find_tool(call.tool)) is None:
             return Disclosure(arguments, {"format": "password"})  # Nothing says which are secret.
         return Disclosure.of(Catalog({}).entry(registry, tool), arguments)
 

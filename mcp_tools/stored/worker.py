@@ -62,7 +62,7 @@ def _restore(call: StoredCall) -> "StoredRun":
     if getattr(settings, "ROOT_URLCONF", None):
         _ = get_resolver().url_patterns  # A registry may be made there.
     registry = by_key.get(call.registry)
-    if registry is None or (tool := registry.tools.get(call.tool)) is None:
+    if registry is None or (tool := registry.find_tool(call.tool)) is None:
         raise CannotRun("The tool was removed while the call waited.")
     if not call.caller:
         raise CannotRun("The site's SECRET_KEY was changed while the call waited. Call it again.")

@@ -10,6 +10,7 @@ from mcp_tools.models import ToolCall, ToolSetting
 from tests.admin.conftest import tool_url, url
 
 LIST = "toolsetting_changelist"
+BUILT_IN = {"check_call", "cancel_call", "staff:check_call", "staff:cancel_call"}
 
 
 def names(browser, **query):
@@ -39,7 +40,7 @@ def as_shown(page):
 
 def test_every_tool_is_listed_with_no_sync_step(browser, declare):
     declare(lambda: 1, name="brand_new")
-    assert set(names(browser)) == {*mcp_tools.registry.tools, "staff:count_members"}
+    assert set(names(browser)) == {*mcp_tools.registry.tools, "staff:count_members", *BUILT_IN}
 
 
 def test_the_switch_takes_effect_keeps_the_filters_and_is_in_the_history(browser, http):
@@ -52,6 +53,22 @@ def test_the_switch_takes_effect_keeps_the_filters_and_is_in_the_history(browser
     assert browser.get(tool_url("switch", "add_numbers")).status_code == 405
 
 
+def test_a_built_in_tool_has_a_switch_and_a_page(browser, http, configure):
+    configure(LISTING="search")
+    assert "describe_tool" in names(browser) and "describe_tool" in http.tools()
+    ToolSetting.objects.filter(registry="staff").delete()
+    browser.post(tool_url("switch", "describe_tool"), {"switch": "off"})
+    assert "describe_tool" not in http.tools()
+    assert browser.get(tool_url("try", "search_tools")).status_code == 200
+
+    page = browser.get(tool_url("change", "call_write_tool"))
+    assert "approval" not in page.context["adminform"].form.fields
+    browser.post(tool_url("change", "call_write_tool"), {**as_shown(page), "guidance": "Careful."})
+    assert http.tools()["call_write_tool"]["description"].endswith("Careful.")
+    assert "cannot be required" in said(act(browser, "require_approval", "call_write_tool"))[-1]
+    assert not ToolSetting.objects.filter(approval=True).exists()
+
+
 def test_bulk_actions_and_reset(browser, http):
     before = http.tools()
     ToolSetting.objects.update(title="Mine", read_only=False)
@@ -60,7 +77,8 @@ def test_bulk_actions_and_reset(browser, http):
     act(browser, "enable", "write_note")
     assert names(browser, state="off") == ["add_numbers"]
     act(browser, "reset", *mcp_tools.registry.tools, confirmed="yes")
-    assert http.tools() == before and names(browser, state="overridden") == ["staff:count_members"]
+    assert http.tools() == before
+    assert set(names(browser, state="overridden")) - BUILT_IN == {"staff:count_members"}
     assert LogEntry.objects.count() == 3 + len(mcp_tools.registry.tools)
 
 
@@ -87,7 +105,8 @@ def test_the_form_shows_the_code_beside_each_override_and_saves_only_overrides(b
 
 def test_filters_and_search(browser, declare):
     declare(lambda: 1, name="elsewhere", annotations=Hint.IDEMPOTENT, description="A needle.")
-    assert names(browser, hint="idempotent") == names(browser, q="NEEDLE") == ["elsewhere"]
+    assert names(browser, q="NEEDLE") == ["elsewhere"]
+    assert set(names(browser, hint="idempotent")) - BUILT_IN == {"elsewhere"}
     assert names(browser, app="tests") == ["elsewhere"]
     assert "name_note" in names(browser, hint="none", app="Desk")
 

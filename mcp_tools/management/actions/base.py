@@ -41,7 +41,7 @@ def all_tools() -> dict[str, tuple[Registry, catalog.Entry]]:
     return {
         entry.label: (registry, entry)
         for registry in registries().values()
-        for entry in snapshot.entries(registry)
+        for entry in snapshot.all_entries(registry)
     }
 
 

@@ -132,6 +132,9 @@ class ToolActions(Actions):
 def _update(names: list[str], **values: bool) -> list[Entry]:
     # All are found first, so that a mistyped name changes nothing.
     found = {entry.label: (server, entry) for name in names for server, entry in _find(name)}
+    relays = [label for label, (_, entry) in found.items() if entry.tool.is_relay]
+    if relays and values.get("approval"):
+        raise CommandError(f"{relays[0]} only leads to another call. Require approval of that.")
     for registry, entry in found.values():
         ToolSetting.objects.update_or_create(
             registry=registry.key, name=entry.tool.name, defaults=values
@@ -148,6 +151,7 @@ def _find(pattern: str) -> list[tuple[Registry, Entry]]:
         (registry, entry)
         for label, (registry, entry) in tools.items()
         if fnmatchcase(label, pattern) and (registry.key == DEFAULT_KEY or ":" in pattern)
+        if entry.tool.name in registry.tools  # A built-in tool has to be named.
     ]
     if not matches:
         raise CommandError(f"No tool matches {pattern!r}. See 'manage.py mcp list'.")

@@ -10,7 +10,6 @@ from itertools import pairwise, takewhile
 
 from django.utils.translation import get_language
 
-from mcp_tools.calls.callers import Caller
 from mcp_tools.calls.catalog import Entry
 
 # Each verb that tools' names commonly have, and what people say for it.
@@ -150,8 +149,8 @@ class Index:
             )
 
 
-def index_for(caller: Caller) -> Index:
-    return _index(tuple(caller.catalog.entries(caller.registry)), get_language())
+def index_of(entries: tuple[Entry, ...]) -> Index:
+    return _index(entries, get_language())
 
 
 @lru_cache(maxsize=32)

@@ -1,0 +1,41 @@
+"""The tools that the package itself offers. To add one, declare it, and name it in _declared().
+
+Each has a switch like any tool, and gives no right that its caller lacks without it. Under
+the search listing they are pinned.
+"""
+
+from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING
+
+from mcp_tools.declarations.registry import Registry, built_in_sources
+from mcp_tools.declarations.tools import Tool
+
+if TYPE_CHECKING:
+    from mcp_tools.calls.access import BuiltIn
+
+
+@cache
+def _declared() -> "list[BuiltIn]":
+    from mcp_tools.builtin import search, stored  # Not at start-up, as they import the server.
+
+    return [*search.TOOLS, *stored.TOOLS]
+
+
+def _tools_of(registry: Registry) -> list[Tool]:
+    names = tuple(registry.built_in_name(tool.name) for tool in _declared())
+    pairs = zip(_declared(), _named(names, registry.listing == "search"), strict=True)
+    return [tool for declared, tool in pairs if declared.exists_on(registry)]
+
+
+@cache
+def _named(names: tuple[str, ...], pinned: bool) -> list[Tool]:
+    """A description writes another built-in tool as {its_name}, which may have taken a prefix."""
+    given = {tool.name: name for tool, name in zip(_declared(), names, strict=True)}
+    return [
+        replace(tool, name=name, description=str(tool.description).format_map(given), pinned=pinned)
+        for tool, name in zip(_declared(), names, strict=True)
+    ]
+
+
+built_in_sources.append(_tools_of)
