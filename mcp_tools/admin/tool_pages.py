@@ -12,8 +12,7 @@ from mcp_tools.admin.tool_lists import label_of
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.changes.read_only import NOTHING_KEPT, Guard
 from mcp_tools.conf import get_settings
-from mcp_tools.declarations.advice import advise, estimate_tokens
-from mcp_tools.declarations.tools import Tool
+from mcp_tools.declarations.tools import Tool, advise, estimate_tokens
 from mcp_tools.models import ToolCall, ToolSetting
 from mcp_tools.models.tool_settings import HINTS, INHERITED
 from mcp_tools.protocol.revisions import LATEST, REVISIONS

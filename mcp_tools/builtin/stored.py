@@ -15,7 +15,7 @@ from mcp_tools.declarations.tools import Hint
 from mcp_tools.exceptions import ToolError
 from mcp_tools.protocol import JSON
 from mcp_tools.schemas.results import error_result
-from mcp_tools.server import following
+from mcp_tools.server import tasks
 
 MAX_WAIT = 30  # Well inside the time that clients allow a request.
 
@@ -29,7 +29,7 @@ def check_call(call_id: str, wait: Annotated[float, Field(ge=0)] = 0) -> Any:
         call_id: As the call returned it.
         wait: How many seconds to wait for it to end. One request waits for 30 at most.
     """
-    return partial(_follow, following.Wait(call_id, min(wait, MAX_WAIT), asks=True))
+    return partial(_follow, tasks.Wait(call_id, min(wait, MAX_WAIT), asks=True))
 
 
 def cancel_call(call_id: str) -> Any:
@@ -38,7 +38,7 @@ def cancel_call(call_id: str) -> Any:
     Args:
         call_id: As the call returned it.
     """
-    return partial(_follow, partial(following.withdraw, call_id))
+    return partial(_follow, partial(tasks.withdraw, call_id))
 
 
 def _follow(step: Callable[[CallState], JSON], run: ToolRun) -> JSON:

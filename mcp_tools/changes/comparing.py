@@ -13,7 +13,7 @@ from django.db.models import DateTimeField, QuerySet
 from mcp_tools.changes.data import Changes, FieldChange, RowChange, find_field, find_model
 from mcp_tools.changes.read_only import is_bookkeeping
 from mcp_tools.changes.values import exact
-from mcp_tools.declarations.signatures import Target
+from mcp_tools.declarations.handlers import Target
 from mcp_tools.models.audit import Action
 
 Identity = tuple[str, str, str, str]

@@ -11,9 +11,8 @@ from django.contrib.auth import get_permission_codename
 from django.core.checks import CheckMessage, Error, Warning
 
 from mcp_tools.conf import get_settings
-from mcp_tools.declarations.advice import estimate_tokens
 from mcp_tools.declarations.registry import DEFAULT_KEY, Registry
-from mcp_tools.declarations.tools import Tool
+from mcp_tools.declarations.tools import Tool, estimate_tokens
 from mcp_tools.exceptions import DeclarationError
 from mcp_tools.http.routes import registries
 from mcp_tools.protocol.revisions import LATEST, REVISIONS

@@ -11,6 +11,7 @@ from typing import Any
 
 from django.http import HttpRequest
 
+from mcp_tools import sessions
 from mcp_tools.calls.failures import as_protocol_error
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.registry import Registry
@@ -36,7 +37,6 @@ from mcp_tools.server.repeats import Delivery
 from mcp_tools.server.request import MCPRequest
 from mcp_tools.server.runners import Runner, start_task
 from mcp_tools.server.transports import Outbox
-from mcp_tools.sessions import questions
 
 SILENCE = 15  # Seconds without a byte, after which proxies and clients start to give up.
 QUICK = 0.02  # Seconds in which most calls end. Until then, nothing else is watched.
@@ -199,7 +199,7 @@ class Responder:
     async def _serve(self, message: Message | None) -> bytes | None:
         """With no message, this serves the session's own stream."""
         if isinstance(message, Response):
-            await self._in_session(partial(questions.receive_reply, response=message))
+            await self._in_session(partial(sessions.receive_reply, response=message))
             return None
         transport = self._transport(message)
         asked, handle = (message, dispatch) if message else (Request("GET", {}), listen_to_session)

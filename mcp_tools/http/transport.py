@@ -6,6 +6,7 @@ from django.http import HttpRequest
 from django.http.request import HttpHeaders
 from mcp_types import CLIENT_CAPABILITIES_META_KEY, PROTOCOL_VERSION_META_KEY
 
+from mcp_tools import sessions
 from mcp_tools.calls.callers import Caller
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.tools import Tool
@@ -16,7 +17,6 @@ from mcp_tools.protocol.headers import check_argument_headers, check_standard_he
 from mcp_tools.protocol.messages import Request, required
 from mcp_tools.protocol.revisions import REVISIONS, SESSION_REVISIONS, get_revision
 from mcp_tools.server.transports import SESSION_CLAIMS, Asker, Outbox, Transport
-from mcp_tools.sessions import questions, store
 
 _meta_key = cache(HttpHeaders.to_wsgi_name)  # request.headers would convert every one of them.
 
@@ -63,10 +63,10 @@ class HTTPTransport(Transport):
     def asker(self, caller: Caller, outbox: Outbox) -> Asker | None:
         if caller.session is None:
             return None
-        return partial(questions.push_questions, caller.session, outbox.put)
+        return partial(sessions.push_questions, caller.session, outbox.put)
 
     def open_session(self, caller: Caller) -> None:
-        self.new_session_id = store.create(caller)
+        self.new_session_id = sessions.create(caller)
 
     def check_arguments(self, tool: Tool, arguments: JSON) -> None:
         if self._is_stateless:

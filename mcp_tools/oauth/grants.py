@@ -18,7 +18,7 @@ from mcp_tools.database import writing
 from mcp_tools.models.base import primary
 from mcp_tools.models.tokens import client_key
 from mcp_tools.oauth.clients import read_only
-from mcp_tools.sessions.store import credential_topic
+from mcp_tools.sessions import credential_topic
 
 # For this long after a refresh token is used, using it again gives another pair of tokens.
 REUSE_WINDOW = timedelta(seconds=30)

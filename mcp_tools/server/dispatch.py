@@ -5,6 +5,7 @@ from functools import partial
 
 from django.utils.translation import get_language
 
+from mcp_tools import sessions
 from mcp_tools.calls import limits
 from mcp_tools.calls.access import Gate
 from mcp_tools.calls.callers import Caller
@@ -23,7 +24,6 @@ from mcp_tools.server.exchange import Exchange, Result
 from mcp_tools.server.responses import server_info
 from mcp_tools.server.steps import Calling, Listening, Ready, Running, Step
 from mcp_tools.server.streams import Stream
-from mcp_tools.sessions import cancellation, store
 
 Handle = Callable[[Exchange], Step]
 
@@ -34,7 +34,7 @@ def dispatch(exchange: Exchange) -> Step:
         request_id = message.params.get("requestId", "")
         if message.method == "notifications/cancelled" and caller.session and is_id(request_id):
             limits.throttle_upkeep(caller.identity, "cancellations")
-            cancellation.cancel(caller.session, request_id)
+            sessions.cancel_request(caller.session, request_id)
         return Ready({})
     needs_stream = message.method in ("subscriptions/listen", "resources/subscribe")
     if message.method not in caller.revision.methods or (needs_stream and not caller.can_stream):
@@ -168,19 +168,19 @@ def _complete(exchange: Exchange, params: JSON) -> Step:
 def _set_log_level(exchange: Exchange, params: JSON) -> JSON:
     level = read_log_level(params.get("level"))
     if exchange.caller.session:
-        store.set_log_level(exchange.caller.session, level)
+        sessions.set_log_level(exchange.caller.session, level)
     return {}
 
 
 def _subscribe(exchange: Exchange, params: JSON) -> JSON:
     if exchange.caller.session:
-        store.subscribe(exchange.caller, exchange.caller.session, required(params, "uri", str))
+        sessions.subscribe(exchange.caller, exchange.caller.session, required(params, "uri", str))
     return {}
 
 
 def _unsubscribe(exchange: Exchange, params: JSON) -> JSON:
     if exchange.caller.session:
-        store.unsubscribe(exchange.caller.session, required(params, "uri", str))
+        sessions.unsubscribe(exchange.caller.session, required(params, "uri", str))
     return {}
 
 

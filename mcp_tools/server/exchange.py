@@ -12,7 +12,7 @@ from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import LOG_LEVELS
 from mcp_tools.protocol.messages import Listing, Request, encode_request, is_id
 from mcp_tools.schemas.results import jsonable
-from mcp_tools.server import request_state
+from mcp_tools.server import responses
 from mcp_tools.server.transports import Outbox, Transport
 
 Result = JSON | Listing
@@ -58,9 +58,9 @@ class Exchange(CallState):
     def check_request(self, target: Declaration, arguments: JSON, *, read_only: bool) -> None:
         if isinstance(target, Tool) and target.mirrors:
             self.transport.check_arguments(target, arguments)
-        has_state = not request_state.FIELDS.isdisjoint(self.message.params)
+        has_state = not responses.STATE_FIELDS.isdisjoint(self.message.params)
         if has_state and not (self.caller.revision.has_sessions or self.answers.rounds):
-            request_state.take_up(self.answers, self.caller, self.message, read_only=read_only)
+            responses.take_up_state(self.answers, self.caller, self.message, read_only=read_only)
 
     def open_stream(self) -> None:
         if self.caller.can_stream:

@@ -8,12 +8,11 @@ from django.db.models.signals import post_delete, post_save
 from django.dispatch import receiver
 from django.utils import timezone
 
-from mcp_tools import bus, tenants
+from mcp_tools import bus, sessions, tenants
 from mcp_tools.calls import catalog, effects
 from mcp_tools.declarations.registry import Registry, changed
 from mcp_tools.models import Session, ToolSetting
 from mcp_tools.protocol import JSON
-from mcp_tools.sessions import store
 from mcp_tools.threads import pool
 from mcp_tools.threads.coroutines import running_loop
 
@@ -51,4 +50,4 @@ def tools_changed(registry_key: str, using: str) -> None:
 @receiver(post_delete, sender=Session)
 def _session_ended(*, instance: Session, using: str, **kwargs: Any) -> None:
     if instance.expires_at > timezone.now():  # An expired one has no stream left to end.
-        bus.publish_on_commit(store.topic_of(instance), {"ended": True}, using)
+        bus.publish_on_commit(sessions.topic_of(instance), {"ended": True}, using)

@@ -34,7 +34,7 @@ from mcp_tools.models.stored import Status
 from mcp_tools.models.tokens import key_of
 from mcp_tools.protocol import JSON, numbers
 from mcp_tools.schemas.results import error_result, with_notice
-from mcp_tools.server import following
+from mcp_tools.server import tasks
 from mcp_tools.server.exchange import Exchange, Later
 from mcp_tools.server.runners import Runner, start_task
 from mcp_tools.server.tasks import find_own
@@ -216,7 +216,7 @@ def _result_of(reply: JSON, exchange: Exchange, run: ToolRun) -> JSON | None:
         return None
     if call.status == Status.FINISHED and json.loads(call.result).get("isError"):
         return None
-    result = following.reply_to_call(exchange, call, wait=0)
+    result = tasks.reply_to_call(exchange, call, wait=0)
     if "content" in result:
         return with_notice(result, NOTICE)
     return {**result, "statusMessage": f"{result.get('statusMessage', '')} {NOTICE}".strip()}

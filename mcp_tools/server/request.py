@@ -22,14 +22,14 @@ from mcp_tools.protocol.errors import MCPError, Unavailable
 from mcp_tools.protocol.headers import TARGETS
 from mcp_tools.protocol.messages import Request
 from mcp_tools.schemas.results import error_result
-from mcp_tools.server import request_state, responses, shutdown
+from mcp_tools.server import responses, shutdown
 from mcp_tools.server.dispatch import Handle, dispatch
 from mcp_tools.server.exchange import Exchange, Later, Result
 from mcp_tools.server.repeats import Delivery
 from mcp_tools.server.runners import Runner, format_stack
 from mcp_tools.server.steps import Ready, Step
 from mcp_tools.server.transports import Outbox, Transport
-from mcp_tools.sessions.cancellation import Watch
+from mcp_tools.sessions import Watch
 from mcp_tools.threads.timers import Timer
 
 T = TypeVar("T")
@@ -118,7 +118,7 @@ class MCPRequest:
             raise Stopped
         exchange.caller = exchange.transport.identify(request)
         if "requestState" in exchange.message.params:
-            request_state.recognize(exchange.answers, exchange.caller, exchange.message)
+            responses.recognize_state(exchange.answers, exchange.caller, exchange.message)
         step = self._handle(exchange)
         self._set_time_limit(step.time_limit)
         step.place(self._runner, self.delivery)
@@ -149,7 +149,7 @@ class MCPRequest:
         """Get the answers, or else give the result with which the request ends."""
         exchange, caller = self.exchange, self.exchange.caller
         if (ask := exchange.transport.asker(caller, exchange.outbox)) is None:
-            state = request_state.seal(exchange.answers, caller, exchange.message)
+            state = responses.seal_state(exchange.answers, caller, exchange.message)
             return responses.input_required(questions, state)
         try:
             with limits.question_slot(caller.identity):

@@ -15,7 +15,7 @@ from mcp_tools.database import wait_for_backlog
 from mcp_tools.models import StoredCall
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import MCPError
-from mcp_tools.server import following
+from mcp_tools.server import tasks
 from mcp_tools.server.exchange import Exchange, Result
 from mcp_tools.server.repeats import Delivery
 from mcp_tools.server.runners import Place, Runner
@@ -158,7 +158,7 @@ class Calling(Running):
 
         def reply(call: StoredCall) -> JSON:
             delivery.stored(call)
-            return following.reply_to_call(exchange, call)
+            return tasks.reply_to_call(exchange, call)
 
         if run.entry.is_deferrable:
             run.store = partial(submission.store, reply=reply)

@@ -16,7 +16,7 @@ from mcp_tools.protocol.messages import Request, encode_request, optional
 from mcp_tools.server.notifications import TOOLS_CHANGED, registry_topic
 from mcp_tools.server.tasks import TaskWatch
 from mcp_tools.server.transports import Outbox
-from mcp_tools.sessions.store import MAX_SUBSCRIPTIONS, credential_topic, readable, topic_of
+from mcp_tools.sessions import MAX_SUBSCRIPTIONS, credential_topic, readable, topic_of
 from mcp_tools.threads.alarms import Alarm
 from mcp_tools.threads.pool import on_pool
 

@@ -10,6 +10,7 @@ from mcp_types import (
     PROTOCOL_VERSION_META_KEY,
 )
 
+from mcp_tools import sessions
 from mcp_tools.calls import catalog
 from mcp_tools.calls.callers import Caller
 from mcp_tools.declarations.registry import Registry
@@ -26,7 +27,6 @@ from mcp_tools.protocol.revisions import (
     negotiate,
 )
 from mcp_tools.secrets.masking import mask_text
-from mcp_tools.sessions import store
 from mcp_tools.text import MAX_TEXT
 from mcp_tools.threads.alarms import Alarm
 
@@ -123,7 +123,7 @@ class Transport:
         return self._caller(request, revision, info, offers)
 
     def caller_in_session(self, request: HttpRequest, session_id: str) -> Caller:
-        session = store.find(session_id, self.registry, request)
+        session = sessions.find(session_id, self.registry, request)
         info = {"name": session.client_name, "version": session.client_version}
         revision, offers = REVISIONS[session.revision], session.capabilities
         return self._caller(request, revision, info, offers, session.log_level, session)

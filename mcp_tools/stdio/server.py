@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 
 from django.conf import settings
 
+from mcp_tools import sessions
 from mcp_tools.conf import get_settings
 from mcp_tools.protocol.errors import InvalidRequest, MCPError
 from mcp_tools.protocol.messages import Message, Request, Response, encode_error, is_id, parse
@@ -22,7 +23,6 @@ from mcp_tools.server.repeats import Delivery
 from mcp_tools.server.request import MCPRequest
 from mcp_tools.server.runners import PoolRunner, start_task
 from mcp_tools.server.transports import Outbox
-from mcp_tools.sessions import store
 from mcp_tools.site.requests import make_request
 from mcp_tools.stdio.transport import Connection, StdioTransport
 from mcp_tools.threads.pool import on_pool
@@ -193,4 +193,4 @@ class StdioServer:
                 request.shut_down(shutdown.GRACE)
             await asyncio.wait(self._tasks, timeout=shutdown.POLL_INTERVAL)
         if session_id := self._connection.session_id:
-            await on_pool(partial(store.end, session_id))
+            await on_pool(partial(sessions.end, session_id))

@@ -8,6 +8,7 @@ from typing import Any
 
 from django.http import HttpRequest
 
+from mcp_tools import sessions
 from mcp_tools.calls.callers import Caller
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.models.base import primary
@@ -16,8 +17,7 @@ from mcp_tools.protocol.errors import InvalidRequest, Unauthenticated
 from mcp_tools.protocol.messages import Request
 from mcp_tools.protocol.revisions import Revision
 from mcp_tools.server.transports import SESSION_CLAIMS, Asker, Outbox, Transport
-from mcp_tools.sessions import store
-from mcp_tools.sessions.questions import Questionnaire
+from mcp_tools.sessions import Questionnaire
 from mcp_tools.site.requests import set_user
 
 
@@ -60,8 +60,8 @@ class StdioTransport(Transport):
 
     def open_session(self, caller: Caller) -> None:
         if self._connection.session_id:
-            store.end(self._connection.session_id)
-        self._connection.session_id = store.create(caller)
+            sessions.end(self._connection.session_id)
+        self._connection.session_id = sessions.create(caller)
         self._connection.revision = caller.revision
 
     def asker(self, caller: Caller, outbox: Outbox) -> Asker | None:

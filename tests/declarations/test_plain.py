@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import Field, Json
 
-from mcp_tools.declarations.signatures import Signature
+from mcp_tools.declarations.handlers import Signature
 from mcp_tools.schemas.arguments import BLANKS, Tidier
 from mcp_tools.schemas.plain import plain_parameters
 

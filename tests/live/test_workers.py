@@ -11,8 +11,8 @@ from tests.support.sites import eventually, needs_services, redis_bus
 
 CHANNELS = {"MCP_TOOLS": {"BUS": "channels"}}
 # Rechecks would hide a bus that delivers nothing, so they are put out of reach.
-RECHECKS = [f"mcp_tools.sessions.{name}.RECHECK_INTERVAL" for name in ("cancellation", "questions")]
-NO_RECHECKS = dict.fromkeys(RECHECKS, 3600)
+RECHECKS = "mcp_tools.sessions.RECHECK_INTERVAL"
+NO_RECHECKS = {RECHECKS: 3600}
 
 
 @pytest.fixture(scope="module", params=["database", pytest.param("channels", marks=needs_services)])
@@ -150,7 +150,7 @@ def test_a_lost_wake_up_only_delays_an_answer_or_a_cancellation(sites):
     unreachable = {
         "CHANNEL_LAYERS": {"default": {"BACKEND": "channels.layers.InMemoryChannelLayer"}}
     }
-    with sites(**CHANNELS, **unreachable, CONSTANTS=dict.fromkeys(RECHECKS, 0.2)) as site:
+    with sites(**CHANNELS, **unreachable, CONSTANTS={RECHECKS: 0.2}) as site:
         client, gate = site.serve().client().on(SESSION), site.gate()
         elsewhere, asking = client.but(port=site.serve().port), client.start("name_note")
         elsewhere.answer(next(asking), text="late")
