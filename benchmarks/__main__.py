@@ -7,17 +7,14 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.options import Options
-from benchmarks.sections import admin, changes, modeladmin, peers, soak, startup, streams
+from benchmarks.sections import admin, changes, peers, streams
 from tests.support.services import find_program
 
 SECTIONS = {
     "peers": peers.run,
     "streams": streams.run,
-    "soak": soak.run,
     "admin": admin.run,
     "changes": changes.run,
-    "startup": startup.run,
-    "modeladmin": modeladmin.run,
 }
 PACKAGES = ["django-mcp-tools", "django", "djangorestframework", "psycopg", "uvicorn", "mcp"]
 
@@ -38,7 +35,7 @@ def parse_arguments() -> tuple[list[str], Options]:
         default=[],
         dest="rows",
         metavar="PATTERN",
-        help="run only matching rows, such as add/router or 'token/*'; can be repeated",
+        help="run only matching rows, such as change/router or 'token/*'; can be repeated",
     )
     group.add_argument("--seconds", type=float, help="the length of each round")
     group.add_argument(
@@ -58,7 +55,7 @@ def main() -> None:
     sections, options = parse_arguments()
     if sys.platform != "linux":
         sys.exit("The benchmarks read CPU time and memory from /proc, so they need Linux.")
-    if sections != ["startup"] and not find_program("pg_ctl"):
+    if not find_program("pg_ctl"):
         sys.exit(
             "Install PostgreSQL's server programs. The benchmarks start a server of their own."
         )

@@ -30,9 +30,7 @@ class Figures:
         )
 
 
-async def run_round(
-    server: Server, operation: Operation, seconds: float, revision: str, token: str
-) -> Figures:
+async def run_round(server: Server, operation: Operation, seconds: float, token: str) -> Figures:
     latencies: list[float] = []
 
     async def drive(client: Client, deadline: float) -> None:
@@ -42,7 +40,7 @@ async def run_round(
 
     async with asyncio.timeout(seconds + PATIENCE):
         # New each round: a server closes connections that sat idle through the others' turns.
-        clients = [await Client(server.port, revision, token).connect() for _ in range(CONNECTIONS)]
+        clients = [await Client(server.port, token).connect() for _ in range(CONNECTIONS)]
         cpu, started = server.cpu_seconds(), time.perf_counter()
         await asyncio.gather(*(drive(client, started + seconds) for client in clients))
         cpu, elapsed = server.cpu_seconds() - cpu, time.perf_counter() - started

@@ -1,5 +1,6 @@
 """Requests that check their own responses. A wrong one ends the run."""
 
+import itertools
 import json
 import random
 import re
@@ -10,10 +11,14 @@ from benchmarks.workload import PRODUCTS, ROWS, catalog_names
 
 Operation = Callable[[Client], Awaitable[None]]
 
+# In turn, so that no two connections change one row at once. The listed rows stay as they are.
+_changed = itertools.cycle(PRODUCTS[ROWS:])
+_stocks = itertools.count(1_000)
 
-async def add(client: Client, tool: str = "add") -> None:
+
+async def add(client: Client) -> None:
     a, b = random.getrandbits(20), random.getrandbits(20)
-    expect(await client.call(tool, a=a, b=b), a + b)
+    expect(await client.call("add", a=a, b=b), a + b)
 
 
 async def list_products(client: Client) -> None:
@@ -33,9 +38,23 @@ async def call_changelist(client: Client) -> None:
 
 
 async def visit_changelist(client: Client) -> None:
-    page = (await client.get("/backoffice/host/product/", accept="text/html")).decode()
+    page = await client.browse("/admin/host/product/")
     names = re.findall(r'<td class="field-name">([^<]*)', page)
     expect(names, [product["name"] for product in PRODUCTS[:ROWS]])
+
+
+async def call_change(client: Client) -> None:
+    pk, stock = next(_changed)["id"], next(_stocks)
+    result = await client.call("change_host_product", id=pk, stock=stock)
+    expect(str(stock) in json.dumps(result), True)
+
+
+async def visit_change(client: Client) -> None:
+    product = next(_changed)
+    path = f"/admin/host/product/{product['id']}/change/"
+    [csrf, *_] = re.findall(r'name="csrfmiddlewaretoken" value="(\w+)"', await client.browse(path))
+    form = {"csrfmiddlewaretoken": csrf, "name": product["name"], "stock": next(_stocks)}
+    expect("was changed successfully" in await client.browse(path, form), True)
 
 
 class ListTools:

@@ -1,11 +1,11 @@
 """Start one server process on loopback, and read what it uses from /proc."""
 
-import os
 import signal
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -21,10 +21,6 @@ def uvicorn(application: str) -> list[str]:
     return ["-m", "uvicorn", *options, application]
 
 
-def daphne(application: str) -> list[str]:
-    return ["-m", "daphne", "--verbosity", "0", "--bind", "127.0.0.1", "--port", PORT, application]
-
-
 @dataclass(frozen=True)
 class Server:
     pid: int
@@ -33,21 +29,13 @@ class Server:
 
     def cpu_seconds(self) -> float:
         """User and system time, over all threads."""
-        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        return time.clock_gettime(~self.pid << 3 | 2)  # As clock_getcpuclockid() makes the ID.
 
     def rss_kb(self) -> int:
         return self._status("VmRSS")
 
     def threads(self) -> int:
         return self._status("Threads")
-
-    def sockets(self) -> int:
-        count = 0
-        for descriptor in Path(f"/proc/{self.pid}/fd").iterdir():
-            with suppress(FileNotFoundError):  # Closed since the listing.
-                count += os.readlink(descriptor).startswith("socket:")
-        return count
 
     def log(self) -> str:
         return Path(self.log_file.name).read_text(errors="replace")
@@ -63,13 +51,12 @@ def serve(
     command: Sequence[str],
     env: Mapping[str, str],
     profile: Path | None = None,
-    cwd: Path = ROOT,
 ) -> Iterator[Server]:
     port = free_port()
     profiler = ["-m", "cProfile", "-o", str(profile)] if profile else []
     arguments = [python, *profiler, *(str(port) if part == PORT else part for part in command)]
     with tempfile.NamedTemporaryFile(prefix="mcp-benchmark-") as log:
-        process = subprocess.Popen(arguments, env=env, cwd=cwd, stdout=log, stderr=log)
+        process = subprocess.Popen(arguments, env=env, cwd=ROOT, stdout=log, stderr=log)
         server = Server(process.pid, port, log)
         try:
             if not wait_for_port(port, process, timeout=120):

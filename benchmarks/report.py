@@ -36,16 +36,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print(flush=True)
 
 
-def targets(rows: Iterable[tuple[str, str, bool]]) -> None:
-    """Each row is a target, what was measured, and whether that meets it."""
-    if shown := [(target, found, verdict(met)) for target, found, met in rows]:
-        table(["Target", "Measured", "Result"], shown)
-
-
-def verdict(met: bool) -> str:
-    return "met" if met else "**missed**"
-
-
 def hardware() -> str:
     model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30

@@ -6,12 +6,18 @@ import json
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
+from urllib.parse import urlencode
+
+from benchmarks.workload import SESSION_KEY
 
 JSON = dict[str, Any]
 
-STATELESS, SESSION = "2026-07-28", "2025-11-25"
-_CAPABILITIES: JSON = {"elicitation": {"form": {}}}
-_CLIENT_INFO = {"name": "benchmark", "version": "1"}
+REVISION = "2026-07-28"
+_META = {
+    "io.modelcontextprotocol/protocolVersion": REVISION,
+    "io.modelcontextprotocol/clientCapabilities": {"elicitation": {"form": {}}},
+    "io.modelcontextprotocol/clientInfo": {"name": "benchmark", "version": "1"},
+}
 
 
 class WrongResponse(Exception):
@@ -85,55 +91,32 @@ class Client:
 
     _ids = itertools.count(1)
 
-    def __init__(self, port: int, revision: str = STATELESS, token: str = "") -> None:
-        self._port, self._revision = port, revision
+    def __init__(self, port: int, token: str = "") -> None:
+        self._port, self._cookies = port, {"sessionid": SESSION_KEY}
         self._headers = {
-            "Host": f"127.0.0.1:{port}",
             "Content-Type": "application/json",
             "Accept": "application/json, text/event-stream",
-            "MCP-Protocol-Version": revision,
+            "MCP-Protocol-Version": REVISION,
             **({"Authorization": f"Bearer {token}"} if token else {}),
         }
 
     async def connect(self) -> Self:
-        """Connect, and open a session if the revision needs one and there is none yet."""
         self._reader, self._writer = await asyncio.open_connection(
             "127.0.0.1", self._port, limit=2**20
         )
-        if self._revision == SESSION and "Mcp-Session-Id" not in self._headers:
-            await self._initialize()
         return self
 
-    async def sibling(self) -> "Client":
-        """Another connection in the same session."""
-        other = Client(self._port, self._revision)
-        other._headers = dict(self._headers)
-        return await other.connect()
-
     def close(self) -> None:
-        """Drop the connection, whatever is under way on it."""
         self._writer.transport.abort()
-
-    def encode(self, method: str, params: JSON, request_id: int) -> bytes:
-        headers = {}
-        if self._revision == STATELESS:
-            meta = {
-                "io.modelcontextprotocol/protocolVersion": STATELESS,
-                "io.modelcontextprotocol/clientCapabilities": _CAPABILITIES,
-                "io.modelcontextprotocol/clientInfo": _CLIENT_INFO,
-            }
-            params = {**params, "_meta": {**meta, **params.get("_meta", {})}}
-            headers["Mcp-Method"] = method
-            if "name" in params:
-                headers["Mcp-Name"] = params["name"]
-        return self._frame({"id": request_id, "method": method, "params": params}, headers)
-
-    def write(self, data: bytes) -> None:
-        self._writer.write(data)
 
     async def send(self, method: str, params: JSON, request_id: int | None = None) -> Response:
         """Returns once the headers are in. The caller reads the body."""
-        self.write(self.encode(method, params, request_id or next(self._ids)))
+        headers = {**self._headers, "Mcp-Method": method}
+        if "name" in params:
+            headers["Mcp-Name"] = params["name"]
+        message = {"jsonrpc": "2.0", "id": request_id or next(self._ids), "method": method}
+        body = json.dumps({**message, "params": {**params, "_meta": _META}}).encode()
+        self._write("POST", "/mcp", headers, body)
         return await self._receive()
 
     async def request(self, method: str, params: JSON) -> JSON:
@@ -144,14 +127,24 @@ class Client:
     async def call(self, tool: str, **arguments: object) -> Any:
         return value_of(await self.request("tools/call", {"name": tool, "arguments": arguments}))
 
-    async def get(self, path: str, accept: str = "application/json") -> bytes:
+    async def get(self, path: str) -> bytes:
         """A plain request for one of the site's URLs, with the same token."""
-        headers = {name: self._headers[name] for name in ("Host", "Authorization")}
-        lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-        self.write(f"GET {path} HTTP/1.1\r\n{lines}Accept: {accept}\r\n\r\n".encode())
+        headers = {"Authorization": self._headers["Authorization"], "Accept": "application/json"}
+        self._write("GET", path, headers)
         response = await self._receive()
         expect(response.status, 200)
         return await response.read()
+
+    async def browse(self, path: str, form: JSON | None = None) -> str:
+        """A page, as a signed-in browser gets it or posts to it. It follows a redirect."""
+        headers = {"Cookie": "; ".join(map("=".join, self._cookies.items()))}
+        if form:
+            headers["Content-Type"] = "application/x-www-form-urlencoded"
+        self._write("POST" if form else "GET", path, headers, urlencode(form or {}).encode())
+        response = await self._receive()
+        page = await response.read()
+        expect(response.status, 302 if form else 200)
+        return await self.browse(response.headers["location"]) if form else page.decode()
 
     async def listen(self) -> AsyncIterator[JSON]:
         """Subscribe to changes in the list of tools, and wait until that is acknowledged."""
@@ -160,34 +153,17 @@ class Client:
         expect((await anext(events)).get("method"), "notifications/subscriptions/acknowledged")
         return events
 
-    async def post(self, message: JSON) -> None:
-        """Send a notification or a reply, which has no response of its own."""
-        self.write(self._frame(message, {}))
-        response = await self._receive()
-        await response.read()
-        expect(response.status, 202)
-
-    async def _initialize(self) -> None:
-        hello = {
-            "protocolVersion": SESSION,
-            "capabilities": _CAPABILITIES,
-            "clientInfo": _CLIENT_INFO,
-        }
-        request_id = next(self._ids)
-        response = await self.send("initialize", hello, request_id)
-        result = result_of(response.last_message(await response.read()), request_id)
-        expect(result["protocolVersion"], SESSION)
-        self._headers["Mcp-Session-Id"] = response.headers["mcp-session-id"]
-        await self.post({"method": "notifications/initialized"})
-
-    def _frame(self, message: JSON, extra: Mapping[str, str]) -> bytes:
-        body = json.dumps({"jsonrpc": "2.0", **message}).encode()
-        headers = {**self._headers, **extra, "Content-Length": len(body)}
-        lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-        return f"POST /mcp HTTP/1.1\r\n{lines}\r\n".encode() + body
+    def _write(self, verb: str, path: str, headers: Mapping[str, str], body: bytes = b"") -> None:
+        every = {"Host": f"127.0.0.1:{self._port}", **headers, "Content-Length": len(body)}
+        lines = "".join(f"{name}: {value}\r\n" for name, value in every.items())
+        self._writer.write(f"{verb} {path} HTTP/1.1\r\n{lines}\r\n".encode() + body)
 
     async def _receive(self) -> Response:
         status, *lines = (await self._reader.readuntil(b"\r\n\r\n"))[:-4].decode().split("\r\n")
-        fields = (line.partition(":") for line in lines)
-        headers = {name.lower(): value.strip() for name, _, value in fields}
+        headers = {}
+        for name, _, value in (line.partition(": ") for line in lines):
+            headers[name.lower()] = value
+            if name.lower() == "set-cookie":
+                cookie, _, content = value.partition(";")[0].partition("=")
+                self._cookies[cookie] = content
         return Response(int(status.split()[1]), headers, self._reader)

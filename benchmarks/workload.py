@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 ROWS = 20
+SESSION_KEY = "benchmark"
 PRODUCTS: list[dict[str, Any]] = [
     {"id": number, "name": f"Product {number}", "stock": number * 3} for number in range(1, 101)
 ]

@@ -1,7 +1,4 @@
-"""For each line of input, open each admin page as a superuser, and print the timings as JSON.
-
-With the argument "released", only the searches that the first release has.
-"""
+"""Open each admin page as a superuser, in several rounds, and print the timings as JSON."""
 
 import json
 import sys
@@ -45,8 +42,8 @@ def populate(count: int) -> None:
     )
 
 
-def url(name: str, *args: int, **query: str) -> str:
-    return f"{reverse(f'admin:mcp_tools_{name}', args=args)}?{urlencode(query)}"
+def url(name: str, **query: str) -> str:
+    return f"{reverse(f'admin:mcp_tools_{name}')}?{urlencode(query)}"
 
 
 def searches() -> Iterator[tuple[str, str]]:
@@ -66,33 +63,20 @@ def object_searches(pk: str) -> Iterator[tuple[str, str]]:
     terms = {
         "`app.Model:pk`": f"{change.model}:{pk}",
         "ID": pk,
-        "SKU": change.keywords.split()[-1],
-        "name": f'"{change.name}"',
-        "name without quotes": change.name,
+        "name": change.name,
     }
     for kind, term in terms.items():
         yield f"{OBJECT} with {count:,} calls, by {kind}", url("toolcall_changelist", q=term)
 
 
 def pages() -> Iterator[tuple[str, str]]:
-    from mcp_tools.models import ToolCall, ToolSetting
-
     yield "Tools", url("toolsetting_changelist")
-    setting = ToolSetting.objects.earliest("name")  # Opening the list has made the rows.
-    yield "One tool", url("toolsetting_change", setting.pk)
-    yield "Try a tool", url("toolsetting_try", setting.pk)
     yield "Overview", url("overview_changelist")
-    call = ToolCall.objects.filter(outcome="error").earliest("pk")
     yield "Calls", url("toolcall_changelist")
     yield from searches()
     yield "Calls: search that finds every call", url("toolcall_changelist", q="item")
-    yield "Calls: one tool's", url("toolcall_changelist", tool=call.tool)
-    yield "Calls: errors only", url("toolcall_changelist", outcome__exact="error")
-    yield "One call", url("toolcall_change", call.pk)
     yield "Sessions", url("session_changelist")
     yield "Tokens", url("accesstoken_changelist")
-    yield "New token", url("accesstoken_add")
-    # Last, to be close in time to the first release's searches.
     yield from object_searches("12345")
     yield from object_searches(BUSY_KEY)
 
@@ -108,17 +92,17 @@ def measure(client: Client, url: str) -> tuple[float, int]:
     return seconds, len(queries)
 
 
-def main(*, released: bool) -> None:
+def main(rounds: int) -> None:
     from django.contrib.auth.models import User
 
     populate(len(catalog_names()))
     client = Client()
     client.force_login(User.objects.create_superuser("admin"))
-    for _ in sys.stdin:
-        chosen = searches() if released else pages()
-        print(json.dumps({label: measure(client, url) for label, url in chosen}), flush=True)
+    print(
+        json.dumps([{label: measure(client, to) for label, to in pages()} for _ in range(rounds)])
+    )
 
 
 if __name__ == "__main__":
     django.setup()
-    main(released="released" in sys.argv)
+    main(int(sys.argv[1]))

@@ -29,6 +29,8 @@ MIDDLEWARE = [
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
 ]
+if os.environ["BENCHMARK_OWN_MIDDLEWARE"]:
+    MIDDLEWARE.append("benchmarks.host.middleware.request_id")
 TEMPLATES = [
     {
         "BACKEND": "django.template.backends.django.DjangoTemplates",

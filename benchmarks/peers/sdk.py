@@ -7,17 +7,15 @@ from mcp.server.mcpserver import MCPServer
 from benchmarks import workload
 
 
-def build(*, json_response: bool) -> Any:
+def build(**tool_options: Any) -> MCPServer:
     server = MCPServer("benchmark", log_level="WARNING")
     if names := workload.catalog_names():
         for name in names:
-            server.add_tool(
-                workload.search, name=name, description=workload.SEARCH, structured_output=False
-            )
+            server.add_tool(workload.search, name=name, description=workload.SEARCH, **tool_options)
     else:
-        server.add_tool(workload.add, description=workload.ADD, structured_output=False)
-    return server.streamable_http_app(json_response=json_response)
+        server.add_tool(workload.add, description=workload.ADD, **tool_options)
+    return server
 
 
-default_application = build(json_response=False)
-json_application = build(json_response=True)
+default_application = build().streamable_http_app()
+json_application = build(structured_output=False).streamable_http_app(json_response=True)

@@ -1,13 +1,10 @@
 """aiohttp-tiny-mcp. Takes a port, and where to keep sessions: memory or sqlite."""
 
-import os
 import sys
-from pathlib import Path
 
 import uvloop
 from aiohttp import web  # type: ignore[import-not-found]
 from aiohttp_tiny_mcp import Endpoint, Registry  # type: ignore[import-not-found]
-from aiohttp_tiny_mcp.storage import sqlite  # type: ignore[import-not-found]
 from pydantic import BaseModel
 
 from benchmarks import workload
@@ -31,14 +28,8 @@ async def search(args: Search) -> str:
     return args.query
 
 
-def main(port: int, sessions: str) -> None:
-    application, stores = web.Application(), {}
-    if sessions == "sqlite":
-        storage = sqlite.SqliteStorage(Path(os.environ["BENCHMARK_FOLDER"], "tiny.sqlite"))
-        application.cleanup_ctx.append(storage.cleanup_ctx)
-        stores["hub"] = sqlite.SqliteHub(storage)
-        stores["session_store"] = sqlite.SqliteSessionStore(storage)
-    registry = Registry("benchmark", "1", **stores)
+def main(port: int) -> None:
+    application, registry = web.Application(), Registry("benchmark", "1")
     if names := workload.catalog_names():
         for name in names:
             registry.tool(search, name=name, description=workload.SEARCH)
@@ -50,4 +41,4 @@ def main(port: int, sessions: str) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    main(int(sys.argv[1]))

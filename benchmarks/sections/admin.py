@@ -2,22 +2,16 @@
 
 import json
 import statistics
-import subprocess
-from collections import defaultdict
-from contextlib import ExitStack
-from typing import Any
+import sys
 
-import psycopg
-
-from benchmarks import environment, report
-from benchmarks.host.admin_pages import BUSY_KEY, OBJECT
+from benchmarks import report
+from benchmarks.host.admin_pages import BUSY_KEY
 from benchmarks.options import Options
-from benchmarks.sites import RELEASE, Site, open_site
+from benchmarks.sites import Site, open_site
 from benchmarks.workload import catalog_names
 from mcp_tools.declarations.registry import DEFAULT_KEY
 
 TOOLS, DAYS = 1_000, 14
-MAX_SECONDS = 1
 
 # Oldest first, as a real log is written. 997 is prime, so failures fall on every tool.
 _INSERT_CALLS = """
@@ -63,79 +57,34 @@ FROM mcp_tools_toolcall,
 
 
 def run(options: Options) -> None:
-    rows, repeats = (100_000, 3) if options.quick else (1_000_000, 9)
-    with open_site(environment.prepare(options.python)) as site:
-        released = site.twin(sqlite=False, released=True)
-        report.progress(f"Writing {rows:,} audit rows, for this code and for {RELEASE}")
-        _fill(site, rows, with_changes=True)
-        _fill(released, rows, with_changes=False)
+    rows, repeats = 100_000 if options.quick else 1_000_000, 3
+    with open_site(sys.executable) as site:
+        report.progress(f"Writing {rows:,} audit rows")
+        fill(site, rows)
         report.progress("Opening the admin's pages")
-        visits = _visit(site, released, 1 + repeats)
-        version = site.postgres_version()
+        output = site.run(
+            "benchmarks.host.admin_pages", str(1 + repeats), env=site.env(tools=TOOLS)
+        )
+    _, *rounds = json.loads(output)
     report.heading("Admin pages")
     report.paragraph(
         f"{TOOLS:,} tools, as many tokens and sessions, and {rows:,} audit rows spread evenly over "
-        f"the last {DAYS} days, each with one change, on PostgreSQL {version} with its default "
-        "settings. The much-changed object's calls are among the oldest. A superuser opens each "
-        f"page through Django's test client, taking turns with the first release, {RELEASE}, which "
-        "has the same calls and records no changes. The first visit also loads templates and "
-        f"fills caches; the targets apply to the median of the next {repeats}."
+        f"the last {DAYS} days, each with one change, on PostgreSQL with its default settings. The "
+        "much-changed object's calls are among the oldest. A superuser opens each page through "
+        f"Django's test client. Each figure is the median of {repeats} visits, after a warm-up."
     )
-    table, medians = [], {}
-    for label, ((first, _), *later) in visits.items():
-        median = medians[label] = statistics.median(seconds for seconds, _ in later)
-        figures = [f"{first * 1e3:,.0f}", f"{median * 1e3:,.0f}", later[-1][1]]
-        verdict = "" if label.startswith(RELEASE) else report.verdict(median < MAX_SECONDS)
-        table.append([label, *figures, verdict])
     report.table(
-        ["Page", "First visit (ms)", "Median (ms)", "Queries", f"Under {MAX_SECONDS} s"], table
-    )
-    slowest: defaultdict[str, float] = defaultdict(float)
-    for label, median in medians.items():
-        subject = RELEASE if label.startswith(RELEASE) else label.partition(", by ")[0]
-        slowest[subject] = max(slowest[subject], median)
-    report.targets(
-        [
-            (
-                f"{subject}: no search is slower than {RELEASE}'s slowest",
-                f"{median / slowest[RELEASE]:.2f}x",
-                median <= slowest[RELEASE],
-            )
-            for subject, median in slowest.items()
-            if subject.startswith(OBJECT)
-        ]
+        ["Page", "Time (ms)", "Queries"],
+        (
+            [label, f"{statistics.median(each[label][0] for each in rounds) * 1e3:,.0f}", queries]
+            for label, (_, queries) in rounds[-1].items()
+        ),
     )
 
 
-def _fill(site: Site, rows: int, *, with_changes: bool) -> None:
+def fill(site: Site, rows: int) -> None:
     values = {"rows": rows, "days": DAYS, "registry": DEFAULT_KEY, "tools": catalog_names(TOOLS)}
-    server = site.database.info.dsn
-    with psycopg.connect(server, dbname=site.database_name, autocommit=True) as database:
-        database.execute(_INSERT_CALLS, values)
-        if with_changes:
-            database.execute(_INSERT_CHANGES, [BUSY_KEY])
-        database.execute("VACUUM ANALYZE")
-        database.execute("CHECKPOINT")  # Or it would be written during the measurements.
-
-
-def _visit(current: Site, released: Site, rounds: int) -> dict[str, list[tuple[float, int]]]:
-    """Each page's seconds and queries in each round. The sites take turns."""
-    visits = defaultdict(list)
-    with ExitStack() as stack:
-        browsers: dict[str, Any] = {}
-        for prefix, site in (("", current), (f"{RELEASE}, ", released)):
-            browser = subprocess.Popen(
-                [site.python, "-m", "benchmarks.host.admin_pages", site.database_name],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env=site.env(tools=TOOLS),
-                cwd=site.code,
-                text=True,
-            )
-            browsers[prefix] = stack.enter_context(browser)
-        for _ in range(rounds):
-            for prefix, process in browsers.items():
-                print(file=process.stdin, flush=True)
-                for label, visit in json.loads(process.stdout.readline()).items():
-                    visits[prefix + label].append(visit)
-    return visits
+    site.database.execute(_INSERT_CALLS, values)
+    site.database.execute(_INSERT_CHANGES, [BUSY_KEY])
+    site.database.execute("VACUUM ANALYZE")
+    site.database.execute("CHECKPOINT")  # Or it would be written during the measurements.

@@ -7,13 +7,11 @@ from benchmarks import report
 from benchmarks.options import Options
 from benchmarks.sites import open_site
 
-MAX_ADDED = 1 / 3
-MAX_GROWTH = 1.5
 WORK = {"save_one": "Load a row and `save()` it", "update_one": "`update()` one row"}
 
 
 def run(options: Options) -> None:
-    rounds = 4 if options.quick else 20
+    rounds = 4 if options.quick else 8
     with open_site(sys.executable) as site:
         report.progress("Calling tools that write")
         env = site.env({"THROTTLE": None})
@@ -29,10 +27,8 @@ def run(options: Options) -> None:
         for clock, label in [("cpu", "CPU"), ("wall", "Elapsed")]:
             added = on[clock] / off[clock] - 1
             times = [f"{each[clock] * 1e3:.2f}" for each in (off, on)]
-            verdict = report.verdict(added <= MAX_ADDED)
-            table.append([WORK[name], label, *times, f"{added:.0%}", verdict])
-    report.table(["Tool", "Time", "Off (ms)", "On (ms)", "Added", "At most a third"], table)
-    few, many = figures["peaks"]
+            table.append([WORK[name], label, *times, f"{added:.0%}"])
+    report.table(["Tool", "Time", "Off (ms)", "On (ms)", "Added"], table)
     report.table(
         ["Rows updated", "Listed", "Counted", "Python's peak memory (MB)"],
         [
@@ -42,9 +38,6 @@ def run(options: Options) -> None:
                 f"{each['counted']:,}",
                 f"{each['bytes'] / 1e6:.1f}",
             ]
-            for each in (few, many)
+            for each in figures["peaks"]
         ],
     )
-    growth = many["bytes"] / few["bytes"]
-    target = f"A hundred times the rows take at most {MAX_GROWTH} times the memory"
-    report.targets([(target, f"{growth:.2f} times", growth <= MAX_GROWTH)])

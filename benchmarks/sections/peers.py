@@ -28,7 +28,6 @@ PACKAGES = [
     "psycopg",
     "uvicorn",
     "uvloop",
-    "daphne",
     "aiohttp",
 ]
 
@@ -49,11 +48,10 @@ def run(options: Options) -> None:
             f"One worker and {CONNECTIONS} keep-alive connections on loopback. After a warm-up, "
             f"the servers take turns for {rounds} rounds of {seconds:g} s, and each figure is the "
             "median. Every response is checked. CPU is that of the server's process, without "
-            "PostgreSQL's; ratios and targets compare it. All run on uvicorn with uvloop unless "
-            "stated, but aiohttp-tiny-mcp, which runs on aiohttp with uvloop. Ours is on "
-            "PostgreSQL, with Django's connection pool, unless stated. The SDK and FastMCP answer "
-            "in JSON, and are told not to add structured output to plain results, which the others "
-            "do not send."
+            "PostgreSQL's. All run on uvicorn with uvloop, but aiohttp-tiny-mcp, which runs on "
+            "aiohttp with uvloop. Django has `startproject`'s middleware and a pool of PostgreSQL "
+            "connections. Ours has its default settings: it checks a token, counts a rate limit "
+            "(raised, so that it is never reached) and writes an audit row."
         )
         if options.profile:
             report.paragraph("These servers ran under cProfile, which slows them several times.")
@@ -63,7 +61,7 @@ def run(options: Options) -> None:
 
 def _site_finder(site: Site) -> Callable[[Row], Site]:
     """Each further database is filled only if a row needs it."""
-    twin = cache(site.twin)
+    on_sqlite = cache(site.on_sqlite)
 
     @cache
     def mcpz() -> Site:
@@ -71,15 +69,15 @@ def _site_finder(site: Site) -> Callable[[Row], Site]:
         return replace(site, token=token)
 
     def site_of(row: Row) -> Site:
-        if row.sqlite or row.released:
-            return twin(sqlite=row.sqlite, released=row.released)
+        if row.sqlite:
+            return on_sqlite()
         return mcpz() if row.module == MCPZ_SETTINGS else site
 
     return site_of
 
 
 def _schedule(options: Options) -> tuple[int, float]:
-    rounds, seconds = (2, 0.4) if options.quick else (5, 0.6)
+    rounds, seconds = (2, 0.4) if options.quick else (9, 0.4)
     return rounds, options.seconds or seconds
 
 
@@ -104,26 +102,29 @@ def _measure(
     operations: dict[str, Operation] = {}
 
     def take_turn(key: str, seconds: float) -> Figures:
-        token = "" if comparison.anonymous else site_of(rows[key]).token
+        token = "" if "ALLOW_ANONYMOUS" in comparison.settings else site_of(rows[key]).token
         try:
-            return uvloop.run(
-                run_round(servers[key], operations[key], seconds, comparison.revision, token)
-            )
+            return uvloop.run(run_round(servers[key], operations[key], seconds, token))
         except Exception as error:
             error.add_note(f"In the row {name}/{key}.")
             raise
 
     with ExitStack() as stack:
         for key, row in rows.items():
-            site, tools = site_of(row), comparison.tools * row.scale
-            settings = {**row.settings, "ALLOW_ANONYMOUS": comparison.anonymous}
-            env = site.env(settings, tools=tools, module=row.module)
+            site, tools = site_of(row), comparison.tools
+            env = site.env(
+                comparison.settings,
+                tools=tools,
+                module=row.module,
+                own_middleware=comparison.own_middleware,
+            )
             profile = options.profile and options.profile / f"{name}-{key}.prof"
-            server = serve(site.python, row.command, env, profile, site.code)
+            server = serve(site.python, row.command, env, profile)
             servers[key] = stack.enter_context(server)
             operations[key] = row.operation or comparison.operation(tools)
             report.progress(f"{name}/{key} is process {servers[key].pid}")
-            take_turn(key, min(seconds, 1))  # The warm-up.
+            for _ in range(2):  # The warm-up. The first turn may go on loading code.
+                take_turn(key, seconds)
         results: dict[str, list[Figures]] = {key: [] for key in rows}
         for number in range(rounds):
             for key in reversed(list(rows)) if number % 2 else rows:
@@ -132,28 +133,20 @@ def _measure(
 
 
 def _show(comparison: Comparison, results: Mapping[str, Figures]) -> None:
-    ours = results.get("router")
+    against = [key for key in comparison.against if key in results]
+    ratios = [f"÷ {comparison.rows[key].label}" for key in against]
     report.heading(comparison.title, level=3)
     report.paragraph(comparison.note)
     report.table(
-        ["Server", "CPU per request (µs)", "CPU ÷ MCPRouter's", "Requests a second", "p99 (ms)"],
+        ["Server", "CPU per call (µs)", *ratios, "Calls a second", "p99 (ms)"],
         (
             [
                 comparison.rows[key].label,
                 f"{figures.cpu * 1e6:,.0f}",
-                f"{figures.cpu / ours.cpu:.2f}" if ours else "",
+                *(f"{figures.cpu / results[other].cpu:.2f}" for other in against),
                 f"{figures.throughput:,.0f}",
                 f"{figures.p99 * 1e3:,.1f}",
             ]
             for key, figures in results.items()
         ),
-    )
-    ratios = (
-        (target, results[target.numerator].cpu / results[target.denominator].cpu)
-        for target in comparison.targets
-        if {target.numerator, target.denominator} <= results.keys()
-    )
-    report.targets(
-        (target.text, f"{ratio:.2f}x", target.at_least <= ratio <= target.at_most)
-        for target, ratio in ratios
     )

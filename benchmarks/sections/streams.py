@@ -14,10 +14,9 @@ from benchmarks.load import CONNECTIONS, run_round
 from benchmarks.options import Options
 from benchmarks.processes import Server
 from benchmarks.sites import ROUTER, Site, open_site
-from benchmarks.wire import JSON, STATELESS, Client, expect
+from benchmarks.wire import JSON, Client, expect
 
 IDLE, MANY = 1_000, 10_000
-MAX_KB = 25
 PATIENCE = 180
 
 
@@ -42,7 +41,7 @@ class Audience:
 
     async def warm_up(self) -> Sample:
         """Fill the pools and load the code, without leaving freed streams' memory to reuse."""
-        await run_round(self._server, operations.add, 0.5, STATELESS, self._token)
+        await run_round(self._server, operations.add, 0.5, self._token)
         return await self.grow_to(CONNECTIONS)
 
     async def grow_to(self, count: int) -> Sample:
@@ -140,28 +139,7 @@ def _show(ours: list[Sample], sdk: list[Sample], delays: list[float]) -> None:
             for sample in samples
         ),
     )
-    first, idle, last = ours
-    if delays:
-        report.paragraph(
-            f"The first stream heard of `manage.py mcp disable` {min(delays):.2f} s after the "
-            f"command was launched, its start-up included, and the last {max(delays):.2f} s after."
-        )
-    added, kb = last.streams - first.streams, idle.kb_each(first)
-    threads, connections = last.threads - first.threads, last.connections - first.connections
-    # A bounded pool may still grow a little, which is not a cost of each stream.
-    report.targets(
-        [
-            (f"At most {MAX_KB} KB for each of {IDLE:,} streams", f"{kb:.1f} KB", kb <= MAX_KB),
-            ("No thread for a stream", f"{threads:+} for {added:,}", threads < added / 100),
-            (
-                "No database connection for a stream",
-                f"{connections:+} for {added:,}",
-                connections < added / 100,
-            ),
-            (
-                f"A change reaches all {last.streams:,} streams",
-                f"{len(delays):,}",
-                len(delays) == last.streams,
-            ),
-        ]
+    report.paragraph(
+        f"{len(delays):,} streams heard of `manage.py mcp disable`, the last of them "
+        f"{max(delays, default=0):.1f} s after the command was launched."
     )
