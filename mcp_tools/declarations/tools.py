@@ -281,7 +281,7 @@ def advise(definition: JSON) -> Iterator[str]:
     for parameter, node in schema.get("properties", {}).items():
         if not (isinstance(node, dict) and node.get("description")):
             yield _("The parameter “%s” has no description. Say what to put in it.") % parameter
-        if any(map(_is_untyped, branches(field, schema))):
+        if any(map(_is_untyped, branches(node, schema))):
             yield _("The parameter “%s” is untyped inside. Say what it holds.") % parameter
 
 
