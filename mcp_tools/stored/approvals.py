@@ -19,6 +19,7 @@ from mcp_tools import tenants
 from mcp_tools.calls.catalog import Catalog
 from mcp_tools.calls.disclosure import Disclosure
 from mcp_tools.calls.handlers import in_handler
+from mcp_tools.calls.rehearsal import Rehearsal
 from mcp_tools.changes.comparing import edits_since
 from mcp_tools.changes.data import RowChange
 from mcp_tools.changes.visibility import Viewer, hides_its_subject, masked
@@ -31,7 +32,7 @@ from mcp_tools.protocol import JSON, numbers
 from mcp_tools.signals import approval_requested
 from mcp_tools.site.passes import SitePass
 from mcp_tools.site.requests import SiteRequest, make_request
-from mcp_tools.stored import lifecycle, recovery, reviews
+from mcp_tools.stored import lifecycle, recovery
 from mcp_tools.text import storable
 
 MAX_REASON_LENGTH = 1_000
@@ -46,8 +47,8 @@ class Review:
     """What a call would do. Its rows are exact until they have been through mask()."""
 
     def __init__(self, call: StoredCall) -> None:
-        self.call, self.rehearsal = call, reviews.rehearsal_of(call)
-        self.rows = self.rehearsal.changes["rows"] if self.rehearsal else reviews.rows_of(call)
+        self.call, self.rehearsal = call, rehearsal_of(call)
+        self.rows = self.rehearsal.changes["rows"] if self.rehearsal else rows_of(call)
         self.edits: list[RowChange] = []  # From the values that it was asked on to the present.
 
     @classmethod
@@ -87,6 +88,18 @@ class Review:
         return Disclosure.of(Catalog({}).entry(registry, tool), arguments)
 
 
+def rehearsal_of(call: StoredCall) -> Rehearsal | None:
+    return Rehearsal.load(json.loads(call.rehearsal)) if call.rehearsal else None
+
+
+def rows_of(call: StoredCall) -> list[RowChange]:
+    """Those that it changed in a rehearsal, or else those that it is aimed at. None is masked."""
+    if rehearsal := rehearsal_of(call):
+        return rehearsal.changes["rows"]
+    rows: list[RowChange] = json.loads(call.expected or "[]")
+    return rows
+
+
 def pending() -> QuerySet[StoredCall]:
     calls: QuerySet[StoredCall] = primary(StoredCall).filter(status=Status.AWAITING_APPROVAL)
     return calls.filter(expires_at__gt=timezone.now()).order_by("created_at")
@@ -96,7 +109,7 @@ def unhidden(calls: Iterable[StoredCall], viewer: Viewer) -> Iterator[StoredCall
     """Those that have no row which is hidden from this person."""
     remaining = iter(calls)
     while batch := list(islice(remaining, BATCH_SIZE)):
-        views = viewer.see(*map(reviews.rows_of, batch), window=slice(0), rehearsed=True)
+        views = viewer.see(*map(rows_of, batch), window=slice(0), rehearsed=True)
         pairs = zip(batch, views, strict=True)
         yield from (call for call, seen in pairs if not hides_its_subject(seen))
 
@@ -107,7 +120,7 @@ def obstacle(call: StoredCall, user: Any, request: Any = None) -> str:
         return "Nobody may approve or reject their own call."
     if not (user.is_active and user.has_perm(call.permission)):
         return f"Deciding this call needs the permission {call.permission}."
-    if not reviews.rows_of(call):
+    if not rows_of(call):
         return ""
 
     def sees_it(request: Any) -> bool:

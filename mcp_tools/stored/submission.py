@@ -1,25 +1,28 @@
 """The request's part of a call that may be deferred: every check, and then a row, not a run."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from django.core.exceptions import PermissionDenied
 from django.db import router
 
 from mcp_tools.calls.callers import Caller
 from mcp_tools.calls.catalog import Entry
+from mcp_tools.calls.disclosure import Disclosure
 from mcp_tools.calls.pipeline import ToolRun
 from mcp_tools.calls.unit import Unit, databases
 from mcp_tools.conf import get_settings
 from mcp_tools.database.transactions import configured
+from mcp_tools.declarations.questions import CONFIRM
 from mcp_tools.declarations.tools import Tool
 from mcp_tools.models import StoredCall
 from mcp_tools.models.audit import Outcome
 from mcp_tools.models.base import digest, primary
 from mcp_tools.models.stored import OPEN, Status
 from mcp_tools.protocol import JSON, numbers
+from mcp_tools.protocol.schemas import type_of
 from mcp_tools.secrets.arguments import Redaction
-from mcp_tools.stored import approvals, callers, lifecycle, queue, recovery, reviews
+from mcp_tools.stored import approvals, callers, lifecycle, queue, recovery
 from mcp_tools.text import storable
 
 
@@ -68,7 +71,7 @@ def _row(run: ToolRun) -> StoredCall:
         answers=json.dumps(numbers.with_digits(run.state.answers.dump())),
         status=status,
         expires_at=lifecycle.deadline(status),
-        **reviews.for_approver(run),
+        **for_approver(run),
     )
 
 
@@ -99,3 +102,41 @@ def fingerprint(tool: Tool) -> str:
     # Not the whole schema: its words depend on the language, and its choices may be rows.
     types = {name: each.get("type") for name, each in schema.get("properties", {}).items()}
     return digest(json.dumps([tool.handler.location, tool.read_only, types], sort_keys=True))
+
+
+# What an approver is shown.
+
+_NO_DATA: list[JSON] = [{}, {CONFIRM: True}, {CONFIRM: False}]
+
+
+def for_approver(run: ToolRun) -> dict[str, str]:
+    """The columns of a StoredCall that say who decides it, and what they are shown."""
+    return {
+        "permission": run.entry.approval,
+        "review": _inputs(run) if run.entry.approval else "",
+        "rehearsal": json.dumps(run.shown.dump()) if run.shown else "",
+        "expected": json.dumps(run.expected) if run.expected else "",
+    }
+
+
+def _inputs(run: ToolRun) -> str:
+    *_, replies = run.state.answers.dump()
+    arguments = Disclosure.of(run.entry, run.arguments).arguments
+    answers = [_masked(each) for each in data_in(replies.values())]
+    return json.dumps({"arguments": arguments, "answers": answers})
+
+
+def data_in(replies: Iterable[JSON | None]) -> list[JSON]:
+    """What these replies to a tool's questions say, beyond yes or no."""
+    found = []
+    for reply in filter(None, replies):
+        said = {key: reply[key] for key in ("content", "roots") if reply.get(key)}
+        is_a_form = said.keys() == {"content"} and isinstance(said["content"], dict)
+        found.append(said["content"] if is_a_form else said)
+    return [each for each in found if each not in _NO_DATA]
+
+
+def _masked(fields: JSON) -> JSON:
+    """An answer has no stored schema, so each of its fields counts as declared."""
+    schemas = {name: {"type": type_of(value)} for name, value in fields.items()}
+    return Disclosure(fields, {"properties": schemas}).arguments

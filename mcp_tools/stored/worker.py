@@ -23,7 +23,7 @@ from mcp_tools.models.base import require_tables
 from mcp_tools.models.stored import Status
 from mcp_tools.protocol import JSON, numbers
 from mcp_tools.protocol.errors import MCPError
-from mcp_tools.stored import approvals, callers, heartbeats, lifecycle, reviews
+from mcp_tools.stored import approvals, callers, heartbeats, lifecycle, submission
 from mcp_tools.stored.submission import fingerprint
 from mcp_tools.text import storable
 from mcp_tools.threads.timers import Timer
@@ -110,11 +110,11 @@ class StoredRun:
         self._claim = 0  # The version of the row for as long as this run has it.
         self._note = ""  # Why it needs approval once more.
         is_approved = approvals.is_approved(call, entry.approval or call.permission)
-        if entry.approval and is_approved and reviews.data_in(_replies(call).values()):
+        if entry.approval and is_approved and submission.data_in(_replies(call).values()):
             is_approved, self._note = False, ANSWERED
         resumed = Resumption(
             approver=call.approver if is_approved else None,
-            shown=reviews.rehearsal_of(call) if is_approved else None,
+            shown=approvals.rehearsal_of(call) if is_approved else None,
             expected=json.loads(call.expected) if is_approved and call.expected else [],
             finish=self._finish,
         )
@@ -170,7 +170,7 @@ class StoredRun:
 
     def _await_approval(self, note: str) -> None:
         self._run.record.finish(Outcome.WAITING, detail=note)
-        shown = reviews.for_approver(self._run)
+        shown = submission.for_approver(self._run)
         if self._wait(Status.AWAITING_APPROVAL, message=note, approver="", seal="", **shown):
             approvals.announce(self._call)
 
