@@ -34,6 +34,7 @@ CALLS = {
     "find_groups": ({"name": "pack"}, '"name":"Packers"'),
     "count_orders": ({"city": "Nowhere"}, "0"),
     "receive_delivery": ({"sku": "teapot", "quantity": 100}, '{"name":"Glass teapot","stock":1'),
+    "summarize_order": ({"order_id": 1}, '"status":"shipped","customer":"'),
     "export_skus": ({}, "14 products."),
     "count_stock": ({}, "working"),
     "check_shelves": ({}, '["'),
