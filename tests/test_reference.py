@@ -24,7 +24,7 @@ CLASSES = [name for name in HEADINGS if name.rpartition(".")[2][0].isupper()]
 MODULES = [name for name in HEADINGS if name not in CLASSES]
 
 # What other modules of the package use, and projects must not.
-INTERNAL_MODULES = ("mcp_tools.declarations.", "mcp_tools.drf.", "mcp_tools.server.")
+INTERNAL_MODULES = {"mcp_tools.database"}
 INTERNAL_NAMES = {
     "mcp_tools.models": {
         "CallHistory",
@@ -91,7 +91,7 @@ def test_every_module_that_exports_names_is_listed():
         for path in (ROOT / "mcp_tools").rglob("*.py")
         if re.search(r"^__all__\b", path.read_text(), re.M)
     }
-    assert set(MODULES) == {name for name in exporting if not name.startswith(INTERNAL_MODULES)}
+    assert set(MODULES) == exporting - INTERNAL_MODULES
 
 
 @pytest.mark.parametrize("module", MODULES)
