@@ -41,7 +41,10 @@ INTERNAL_NAMES = {
     "mcp_tools.Registry": {
         "add_source",
         "add_tool",
+        "built_in_name",
+        "built_ins",
         "find_resource",
+        "find_tool",
         "key",
         "left_out",
         "prompts",
