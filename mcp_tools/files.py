@@ -34,8 +34,7 @@ from mcp_tools.exceptions import ToolError
 from mcp_tools.protocol import JSON
 from mcp_tools.secrets.results import refuse_secrets_in
 
-MAX_SIZE = 2**30  # A response may stream for ever, and must not fill the disk.
-
+_MAX_SIZE = 2**30  # A response may stream for ever, and must not fill the disk.
 _MAX_MESSAGE = 1_000  # Bytes. A longer error body is a page, not a message.
 _BINARY = "application/octet-stream"
 _IMAGES = ("image/gif", "image/jpeg", "image/png", "image/webp")  # Those that models can see.
@@ -68,7 +67,7 @@ class ReturnedFile:
     def block(self) -> JSON:
         limit = get_settings().MAX_EMBEDDED_FILE_SIZE
         with SpooledTemporaryFile(max_size=limit + 1) as spool:
-            spool.writelines(chunks_of(self._source, MAX_SIZE))
+            spool.writelines(chunks_of(self._source, _MAX_SIZE))
             size = spool.tell()
             spool.seek(0)
             if size > limit:
@@ -95,13 +94,15 @@ class ReturnedFile:
     def _link(self, content: "File[bytes]", size: int) -> JSON:
         charset = f"; charset={self._charset}" if self._charset else ""
         ticket = Ticket.issue(self.name, self.media_type + charset)
-        url = link_to(ticket, self._request)
+        url = _link_to(ticket, self._request)
         if url is None:
             raise ToolError(
                 f"The file has {size:,} bytes, which is too many to embed, and the site routes no "
                 "MCP endpoint to download it from. Narrow the request."
             )
-        save(ticket, content, grant())
+        grant = make_grant(*_source.get())  # noqa: F821
+        _storage().save(ticket.path + _GRANT, ContentFile(grant.encode()))
+        _storage().save(ticket.path, content)
         return {
             "type": "resource_link",
             "uri": url,
@@ -110,6 +111,9 @@ class ReturnedFile:
             "size": size,
             "description": f"Download it before {ticket.expiry:%Y-%m-%d %H:%M} UTC.",
         }
+
+
+# Reading a response or a File
 
 
 def chunks_of(source: Any, limit: int) -> Iterator[bytes]:
@@ -135,6 +139,16 @@ def error_text(response: Any) -> str:
     return str(response.reason_phrase)
 
 
+def _refuse_failure(response: HttpResponseBase) -> None:
+    if response.status_code >= 400:
+        raise ToolError(f"{response.status_code} {error_text(response)}")
+
+
+def _exists(file: "File[Any]") -> bool:
+    """An empty FileField has neither a name nor content."""
+    return bool(file.name) or not hasattr(file, "field")
+
+
 def _headers_of(response: HttpResponseBase) -> Message:
     disposition = response.get("Content-Disposition", "")
     if disposition.startswith("=?"):  # Django's encoding for a whole header that is not Latin-1.
@@ -143,15 +157,6 @@ def _headers_of(response: HttpResponseBase) -> Message:
     headers["Content-Type"] = response.get("Content-Type", "")
     headers["Content-Disposition"] = disposition
     return headers
-
-
-def _unzipped(chunks: Iterator[bytes]) -> Any:
-    with TemporaryFile() as zipped:
-        zipped.writelines(chunks)
-        zipped.seek(0)
-        with GzipFile(fileobj=zipped, mode="rb") as content:
-            while chunk := content.read(File.DEFAULT_CHUNK_SIZE):
-                yield chunk
 
 
 def _limited(chunks: Any, limit: int) -> Iterator[bytes]:
@@ -165,6 +170,15 @@ def _limited(chunks: Any, limit: int) -> Iterator[bytes]:
                     "Narrow the request."
                 )
             yield chunk
+
+
+def _unzipped(chunks: Iterator[bytes]) -> Any:
+    with TemporaryFile() as zipped:
+        zipped.writelines(chunks)
+        zipped.seek(0)
+        with GzipFile(fileobj=zipped, mode="rb") as content:
+            while chunk := content.read(File.DEFAULT_CHUNK_SIZE):
+                yield chunk
 
 
 def _file_chunks(file: Any) -> Any:
@@ -182,21 +196,13 @@ def _body(response: Any) -> Any:
             close()
 
 
-def _exists(file: "File[Any]") -> bool:
-    """An empty FileField has neither a name nor content."""
-    return bool(file.name) or not hasattr(file, "field")
-
-
-def _refuse_failure(response: HttpResponseBase) -> None:
-    if response.status_code >= 400:
-        raise ToolError(f"{response.status_code} {error_text(response)}")
+# Large files in the project's storage
 
 
 FOLDER = "mcp_tools_files"
-SALT = "mcp_tools.files"
-GRANT = "-grant"  # Ends the name of the file beside it that says whose it is.
-
-_STORED_NAME = re.compile(rf"([0-9]+)-[0-9a-f]{{40}}({GRANT})?")
+_SALT = "mcp_tools.files"
+_GRANT = "-grant"  # Ends the name of the file beside it that says whose it is.
+_STORED_NAME = re.compile(rf"([0-9]+)-[0-9a-f]{{40}}({_GRANT})?")
 
 
 @dataclass(frozen=True)
@@ -217,11 +223,11 @@ class Ticket:
     @classmethod
     def from_token(cls, token: str) -> Self:
         """Raises BadSignature."""
-        return cls(*signing.Signer(salt=SALT).unsign_object(token))
+        return cls(*signing.Signer(salt=_SALT).unsign_object(token))
 
     @property
     def token(self) -> str:
-        return signing.Signer(salt=SALT).sign_object(astuple(self))
+        return signing.Signer(salt=_SALT).sign_object(astuple(self))
 
     @property
     def expiry(self) -> datetime:
@@ -231,21 +237,8 @@ class Ticket:
     def path(self) -> str:
         # The storage may be public, as MEDIA_ROOT often is. So the path cannot be worked out from
         # the link, and has no extension by which a web server would serve it as a page.
-        secret = salted_hmac(SALT, self.id, algorithm="sha256").hexdigest()[:40]
+        secret = salted_hmac(_SALT, self.id, algorithm="sha256").hexdigest()[:40]
         return f"{FOLDER}/{self.expires_at}-{secret}"
-
-
-def save(ticket: Ticket, content: "File[bytes]", grant: str) -> None:
-    _storage().save(ticket.path + GRANT, ContentFile(grant.encode()))
-    _storage().save(ticket.path, content)
-
-
-def read_grant(ticket: Ticket) -> str:
-    """Empty if it has expired or is gone."""
-    if (file := open_file(ticket, GRANT)) is None:
-        return ""
-    with file:
-        return bytes(file.read()).decode(errors="replace")
 
 
 def open_file(ticket: Ticket, suffix: str = "") -> "File[Any] | None":
@@ -253,6 +246,14 @@ def open_file(ticket: Ticket, suffix: str = "") -> "File[Any] | None":
     if time.time() > ticket.expires_at or not _storage().exists(ticket.path + suffix):
         return None
     return _storage().open(ticket.path + suffix)
+
+
+def read_grant(ticket: Ticket) -> str:
+    """Empty if it has expired or is gone."""
+    if (file := open_file(ticket, _GRANT)) is None:
+        return ""
+    with file:
+        return bytes(file.read()).decode(errors="replace")
 
 
 def delete_expired() -> int:
@@ -264,17 +265,21 @@ def delete_expired() -> int:
     expired = [name for name in names if (m := _STORED_NAME.fullmatch(name)) and int(m[1]) < now]
     for name in expired:
         storage.delete(f"{FOLDER}/{name}")
-    return sum(not name.endswith(GRANT) for name in expired)
+    return sum(not name.endswith(_GRANT) for name in expired)
 
 
 def _storage() -> Storage:
     return storages[get_settings().FILE_STORAGE]
 
 
+# Links to them
+
+
 URL_NAME = "mcp_tools_file"
 SEGMENT = "files"
 
-# The view provides this, and no link is made unless the site routes that view.
+# Says what the download view needs, to check the running call's access again. That view provides
+# it, and no link is made unless the site routes that view.
 make_grant: Callable[[Any, Any], str]
 
 _source: ContextVar[tuple[Any, Any]] = ContextVar("source")
@@ -290,12 +295,7 @@ def returned_by(declaration: Any, caller: Any) -> Iterator[None]:
         _source.reset(token)
 
 
-def grant() -> str:
-    """What the view needs, to check the running call's access again."""
-    return make_grant(*_source.get())  # noqa: F821
-
-
-def link_to(ticket: Ticket, request: HttpRequest) -> str | None:
+def _link_to(ticket: Ticket, request: HttpRequest) -> str | None:
     """Under the endpoint that was called, or else under any. None if the site routes none."""
     urlconf = getattr(request, "urlconf", None) or getattr(settings, "ROOT_URLCONF", None)
     if urlconf is None:
@@ -304,7 +304,7 @@ def link_to(ticket: Ticket, request: HttpRequest) -> str | None:
     with suppress(Resolver404):
         if resolver.resolve(request.path_info.rstrip("/") + tail).url_name == URL_NAME:
             return request.build_absolute_uri(escape_uri_path(request.path.rstrip("/")) + tail)
-    for name in _names(resolver):
+    for name in _route_names(resolver):
         with suppress(NoReverseMatch):
             return request.build_absolute_uri(
                 reverse(name, urlconf, kwargs={"token": ticket.token})
@@ -312,8 +312,8 @@ def link_to(ticket: Ticket, request: HttpRequest) -> str | None:
     return None
 
 
-def _names(resolver: Any, prefix: str = "") -> Iterator[str]:
+def _route_names(resolver: Any, prefix: str = "") -> Iterator[str]:
     """The route's name in each namespace."""
     yield prefix + URL_NAME
     for namespace, (_, inner) in resolver.namespace_dict.items():
-        yield from _names(inner, f"{prefix}{namespace}:")
+        yield from _route_names(inner, f"{prefix}{namespace}:")

@@ -11,6 +11,7 @@ LoggingLevel = Literal[
     "debug", "info", "notice", "warning", "error", "critical", "alert", "emergency"
 ]
 LOG_LEVELS: tuple[str, ...] = get_args(LoggingLevel)
+EXTENSION = "io.modelcontextprotocol/tasks"
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,9 +27,6 @@ def read_log_level(level: Any) -> str:
     if level not in LOG_LEVELS:
         raise InvalidParams(f"The log level must be one of: {', '.join(LOG_LEVELS)}.", status=400)
     return str(level)
-
-
-EXTENSION = "io.modelcontextprotocol/tasks"
 
 
 def has_tasks(revision: Revision, client: Client) -> bool:

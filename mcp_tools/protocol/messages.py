@@ -17,7 +17,7 @@ from mcp_tools.protocol.numbers import decode
 T = TypeVar("T")
 RequestId = str | int
 
-MAX_BATCH = 100
+_MAX_BATCH = 100
 
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _ESCAPE = re.compile(rb"\\(?:ud[89ab]..\\ud[c-f]..|(?P<lone>ud[89a-f][0-9a-f]{2})|\\)", re.I)
@@ -71,8 +71,8 @@ def parse(body: bytes, max_values: int) -> Message | list[Message | MCPError]:
         raise ParseError(f"The body is not valid JSON: {cause}.") from None
     if not isinstance(data, list):
         return _read(data)
-    if not 0 < len(data) <= MAX_BATCH:
-        raise InvalidRequest(f"A batch holds 1 to {MAX_BATCH} messages, not {len(data)}.")
+    if not 0 < len(data) <= _MAX_BATCH:
+        raise InvalidRequest(f"A batch holds 1 to {_MAX_BATCH} messages, not {len(data)}.")
     batch = [_read_member(item) for item in data]
     if isinstance(batch[0], MCPError) and all(isinstance(item, MCPError) for item in batch):
         raise batch[0]

@@ -1,9 +1,8 @@
 """Arguments as real clients send them, brought into the shape that the schema describes.
 
-Tidying and validation both ask here, so an object is tidied by the member that receives it, and
-no other member looks at what is below it.
-
-`options` are the alternatives of the field's schema.
+Tidying and validation both ask closest(), so an object is tidied by the member of a union that
+receives it, and no other member looks at what is below it. Throughout, `options` are the
+alternatives of a field's schema.
 """
 
 import base64
@@ -53,86 +52,14 @@ from mcp_tools.schemas.json_schema import (
     VERBATIM,
 )
 
-# How badly an object fits one option of a schema. The lowest is the best.
-Distance = Callable[[JSON, JSON], tuple[int, ...]]
+BLANKS = (None, "", "null")  # What clients send for an argument that they mean to leave out.
+
+_MAX_DEPTH = 100
+_MAX_READINGS = 1_000  # Of any one value.
 
 
-def field_for(key: str, option: JSON) -> Any:
-    """The schema of the field that a key fills, or None if the object has no such field."""
-    if key in option.get(HOLDERS, ()):
-        return {}
-    return option.get("properties", {}).get(name_for(key, option))
-
-
-def name_for(key: str, option: JSON) -> str:
-    name: str = option[ALIASES].get(key, key) if ALIASES in option else key
-    return name
-
-
-def missing_from(keys: Collection[str], option: JSON) -> list[str]:
-    missing = [name for name in option.get("required", ()) if name not in keys]
-    if missing and (ALIASES in option or HOLDERS in option):
-        filled = {name_for(key, option) for key in keys}
-        filled.update(route[0] for key in keys for route in option.get(HOLDERS, {}).get(key, ()))
-        return [name for name in missing if name not in filled]
-    return missing
-
-
-def argument_distance(value: JSON, option: JSON) -> tuple[int, ...]:
-    """A member that can take the object comes first, and then one whose tag it has."""
-    extras = option.get("additionalProperties", not option.get("properties"))
-    right = wrong = unknown = misfits = 0
-    for key, item in value.items():
-        if (field := field_for(key, option)) is None and extras is False:
-            unknown += 1
-        elif item in BLANKS and key not in option.get("required", ()):
-            continue
-        elif isinstance(field, dict) and (choices := choices_of(field)):
-            if item in choices or str(item) in map(str, choices):
-                right += 1
-            else:
-                wrong += 1
-        elif not _may_fit(item, extras if field is None else field):
-            misfits += 1
-    faults = wrong + unknown + len(missing_from(value, option))
-    if faults:
-        return 1, -right, faults, unknown, misfits
-    return 0, misfits, -right
-
-
-def result_distance(value: JSON, option: JSON) -> tuple[int, ...]:
-    """A result may have more keys than its shape shows, and values that are not yet JSON."""
-    wrong = right = 0
-    for key, item in value.items():
-        field = field_for(key, option)
-        if isinstance(field, dict) and (choices := choices_of(field)):
-            if (item.value if isinstance(item, Enum) else item) not in choices:
-                wrong += 1
-            elif "const" in field:
-                right += 1
-    return wrong, len(missing_from(value, option)), -right
-
-
-def closest(value: JSON, options: list[JSON], distance: Distance = argument_distance) -> list[JSON]:
-    """The options that an object fits best. There are several only if nothing tells them apart."""
-    objects = [option for option in options if "object" in types_of(option)]
-    if len(objects) < 2:
-        return objects
-    distances = [distance(value, option) for option in objects]
-    least = min(distances)
-    return [option for option, each in zip(objects, distances, strict=True) if each == least]
-
-
-def _may_fit(value: Any, schema: Any) -> bool:
-    kinds = {"integer", "number"} if type(value) is int else {type_of(value)}
-    return any(
-        kinds & types_of(option) and value in (choices_of(option) or [value])
-        for option in branches(schema, {})
-    )
-
-
-MAX_DEPTH = 100
-MAX_READINGS = 1_000  # Of any one value.
+class Misfit(Exception):
+    """The value would be made into another one."""
 
 
 class Tidier:
@@ -169,7 +96,7 @@ class Tidier:
             return None
         options, types = self._options(schemas)
         if isinstance(value, str):
-            if value == "null" and "null" in types and not can_mean(value, options):
+            if value == "null" and "null" in types and not _can_mean(value, options):
                 return None
             if "string" not in types:
                 value = self._decoded(value, types, path)
@@ -187,7 +114,7 @@ class Tidier:
             fitting = [option for option in options if "array" in types_of(option)]
             return self._array(value, fitting, path, readings) if fitting else value
         try:
-            return tidy_scalar(value, options, types)
+            return _tidy_scalar(value, options, types)
         except Misfit as misfit:
             self._note(self.problems, f"{dotted(path)}: {misfit}")
             return value
@@ -242,7 +169,7 @@ class Tidier:
                 self._fill(name, (*path, key), filled)
         if path and not self.partial:
             # Validation reports these, unless there are so many that it must not start.
-            for name in missing_from(tidied, options[0]):
+            for name in _missing_from(tidied, options[0]):
                 self._note(self._missing, f"{dotted((*path, name))}: Field required")
         return tidied
 
@@ -252,10 +179,10 @@ class Tidier:
             return key, name_for(key, objects[0])
         options, types = self._options([objects[0][KEYS]])
         try:
-            key = tidy_scalar(key, options, types)
+            key = _tidy_scalar(key, options, types)
         except Misfit as misfit:
             self._note(self.problems, f"{dotted((*path, key))}: {misfit}")
-        return key, key_identity(key, options, types)
+        return key, _key_identity(key, options, types)
 
     def _fill(self, name: Any, path: Path, filled: dict[Any, Path]) -> None:
         if (other := filled.setdefault(name, path)) != path:
@@ -294,7 +221,7 @@ class Tidier:
         if any(name_for(key, each) in each.get("required", ()) for each in objects):
             return False
         options, types = self._options(fields)
-        if value is not None and can_mean(value, options):
+        if value is not None and _can_mean(value, options):
             return False
         return value == "" or "null" not in types
 
@@ -332,13 +259,13 @@ class Tidier:
         return option.get("additionalProperties", not is_closed)
 
     def _count(self, path: Path, readings: int) -> None:
-        if len(path) > MAX_DEPTH:
-            raise InvalidArguments([f"{path[0]}: Nested more than {MAX_DEPTH} levels deep."])
+        if len(path) > _MAX_DEPTH:
+            raise InvalidArguments([f"{path[0]}: Nested more than {_MAX_DEPTH} levels deep."])
         self.size += readings
         if readings == 1:
             return
         self._rereadings += readings - 1
-        if readings > MAX_READINGS or self._rereadings > 4 * get_settings().MAX_VALUES:
+        if readings > _MAX_READINGS or self._rereadings > 4 * get_settings().MAX_VALUES:
             problem = (
                 "Too many of its nested values fit several of the alternatives equally well. "
                 "Give each the field that says which one it is, or nest less."
@@ -365,7 +292,89 @@ def _item_schema(option: JSON, index: int) -> Any:
     return first[index] if index < len(first) else option.get("items")
 
 
-BLANKS = (None, "", "null")  # What clients send for an argument that they mean to leave out.
+# Objects: the field that a key fills, and the member of a union that fits best
+
+
+# How badly an object fits one option of a schema. The lowest is the best.
+Distance = Callable[[JSON, JSON], tuple[int, ...]]
+
+
+def field_for(key: str, option: JSON) -> Any:
+    """The schema of the field that a key fills, or None if the object has no such field."""
+    if key in option.get(HOLDERS, ()):
+        return {}
+    return option.get("properties", {}).get(name_for(key, option))
+
+
+def name_for(key: str, option: JSON) -> str:
+    name: str = option[ALIASES].get(key, key) if ALIASES in option else key
+    return name
+
+
+def _missing_from(keys: Collection[str], option: JSON) -> list[str]:
+    missing = [name for name in option.get("required", ()) if name not in keys]
+    if missing and (ALIASES in option or HOLDERS in option):
+        filled = {name_for(key, option) for key in keys}
+        filled.update(route[0] for key in keys for route in option.get(HOLDERS, {}).get(key, ()))
+        return [name for name in missing if name not in filled]
+    return missing
+
+
+def argument_distance(value: JSON, option: JSON) -> tuple[int, ...]:
+    """A member that can take the object comes first, and then one whose tag it has."""
+    extras = option.get("additionalProperties", not option.get("properties"))
+    right = wrong = unknown = misfits = 0
+    for key, item in value.items():
+        if (field := field_for(key, option)) is None and extras is False:
+            unknown += 1
+        elif item in BLANKS and key not in option.get("required", ()):
+            continue
+        elif isinstance(field, dict) and (choices := choices_of(field)):
+            if item in choices or str(item) in map(str, choices):
+                right += 1
+            else:
+                wrong += 1
+        elif not _may_fit(item, extras if field is None else field):
+            misfits += 1
+    faults = wrong + unknown + len(_missing_from(value, option))
+    if faults:
+        return 1, -right, faults, unknown, misfits
+    return 0, misfits, -right
+
+
+def result_distance(value: JSON, option: JSON) -> tuple[int, ...]:
+    """A result may have more keys than its shape shows, and values that are not yet JSON."""
+    wrong = right = 0
+    for key, item in value.items():
+        field = field_for(key, option)
+        if isinstance(field, dict) and (choices := choices_of(field)):
+            if (item.value if isinstance(item, Enum) else item) not in choices:
+                wrong += 1
+            elif "const" in field:
+                right += 1
+    return wrong, len(_missing_from(value, option)), -right
+
+
+def closest(value: JSON, options: list[JSON], distance: Distance = argument_distance) -> list[JSON]:
+    """The options that an object fits best. There are several only if nothing tells them apart."""
+    objects = [option for option in options if "object" in types_of(option)]
+    if len(objects) < 2:
+        return objects
+    distances = [distance(value, option) for option in objects]
+    least = min(distances)
+    return [option for option, each in zip(objects, distances, strict=True) if each == least]
+
+
+def _may_fit(value: Any, schema: Any) -> bool:
+    kinds = {"integer", "number"} if type(value) is int else {type_of(value)}
+    return any(
+        kinds & types_of(option) and value in (choices_of(option) or [value])
+        for option in branches(schema, {})
+    )
+
+
+# Text, numbers and booleans
+
 
 _TEMPORAL = {"date": "date", "date-time": "datetime", LOCAL_MOMENT: "datetime", TIME_OF_DAY: "time"}
 # Formats that the word "null" does not have.
@@ -376,12 +385,8 @@ _NOT_FINITE = "Input should be a finite number."
 _MAX_DIGITS = 4_300  # Of an integer, as in Python itself.
 
 
-class Misfit(Exception):
-    """The value would be made into another one."""
-
-
-def tidy_scalar(value: Any, options: list[JSON], types: frozenset[str]) -> Any:
-    """Raises Misfit."""
+def _tidy_scalar(value: Any, options: list[JSON], types: frozenset[str]) -> Any:
+    """In the form that its field takes. Raises Misfit."""
     if isinstance(value, bool):
         takes_number = types & {"integer", "number"} or any(map(_is_duration, options))
         if takes_number and "boolean" not in types:
@@ -392,51 +397,6 @@ def tidy_scalar(value: Any, options: list[JSON], types: frozenset[str]) -> Any:
     if isinstance(value, str):
         return _text(value, options, types)
     return _number(value, options, types)
-
-
-def key_identity(key: str, options: list[JSON], types: frozenset[str]) -> Any:
-    """What two keys of an object have in common if they would become the same one."""
-    formats = {option.get("format") for option in options}
-    with suppress(ValueError, InvalidOperation):
-        if "uuid" in formats:
-            return UUID(key)
-        if "date-time" in formats:
-            return parse_datetime(key) or key
-        if types & {"integer", "number"} and not can_mean(key, options):
-            return Decimal(key) if Decimal(key).is_finite() else key
-    return key
-
-
-def is_timestamp(value: Any) -> bool:
-    """Pydantic would count seconds since 1970, and so read the year 2026 as 33 minutes."""
-    if isinstance(value, str):
-        return _NUMBER.fullmatch(value.strip()) is not None
-    return isinstance(value, int | float | Decimal)
-
-
-def timestamp_problem(kind: str) -> str:
-    return f"A number is ambiguous here. Use ISO 8601 text: {FORMS[kind]}."
-
-
-def can_mean(text: str, options: list[JSON]) -> bool:
-    """Whether "" or "null" could be meant as that very text."""
-    return any(_holds(text, option) for option in options)
-
-
-def _holds(text: str, option: JSON) -> bool:
-    if choices := choices_of(option):
-        return text in choices
-    if "string" not in types_of(option) or DECIMAL in option or VERBATIM in option:
-        return False
-    kind = option.get("format", "password")
-    if _CLOSED_FORMAT.match(kind) or (not text and kind != "password"):
-        return False
-    if not option.get("minLength", 0) <= len(text) <= option.get("maxLength", len(text)):
-        return False
-    try:
-        return re.search(option.get("pattern", ""), text) is not None
-    except re.error:  # Pydantic's dialect is not Python's, so leave it to validation.
-        return True
 
 
 def _text(text: str, options: list[JSON], types: frozenset[str]) -> Any:
@@ -487,6 +447,79 @@ def _whole(text: str) -> int:
     raise Misfit("Input should be a valid integer.")
 
 
+def _moment(text: str, options: list[JSON]) -> Any:
+    if is_timestamp(text):
+        return _as_timestamp(text, options)
+    formats = {option.get("format") for option in options}
+    if "date-time" not in formats or ("date" in formats and ":" not in text):
+        return text
+    try:
+        moment = parse_datetime(text.strip())
+        if moment is None:
+            return text
+        if timezone.is_naive(moment):
+            return from_current_timezone(moment).isoformat()
+        return text if settings.USE_TZ else timezone.make_naive(moment).isoformat()
+    except (ValueError, OverflowError):
+        return text
+    except ValidationError:
+        raise Misfit(
+            f"{text} is ambiguous or does not exist in {timezone.get_current_timezone_name()}, "
+            "as the clocks change. Add a UTC offset."
+        ) from None
+
+
+def _as_timestamp(value: Any, options: list[JSON]) -> Any:
+    if _any_has(CONVERTED, options):  # Validation refuses it if the validator passes it on.
+        return value
+    raise Misfit(timestamp_problem(_temporal_kind(options[0]) or "date"))
+
+
+def is_timestamp(value: Any) -> bool:
+    """Pydantic would count seconds since 1970, and so read the year 2026 as 33 minutes."""
+    if isinstance(value, str):
+        return _NUMBER.fullmatch(value.strip()) is not None
+    return isinstance(value, int | float | Decimal)
+
+
+def timestamp_problem(kind: str) -> str:
+    return f"A number is ambiguous here. Use ISO 8601 text: {FORMS[kind]}."
+
+
+def _key_identity(key: str, options: list[JSON], types: frozenset[str]) -> Any:
+    """What two keys of an object have in common if they would become the same one."""
+    formats = {option.get("format") for option in options}
+    with suppress(ValueError, InvalidOperation):
+        if "uuid" in formats:
+            return UUID(key)
+        if "date-time" in formats:
+            return parse_datetime(key) or key
+        if types & {"integer", "number"} and not _can_mean(key, options):
+            return Decimal(key) if Decimal(key).is_finite() else key
+    return key
+
+
+def _can_mean(text: str, options: list[JSON]) -> bool:
+    """Whether "" or "null" could be meant as that very text."""
+    return any(_holds(text, option) for option in options)
+
+
+def _holds(text: str, option: JSON) -> bool:
+    if choices := choices_of(option):
+        return text in choices
+    if "string" not in types_of(option) or DECIMAL in option or VERBATIM in option:
+        return False
+    kind = option.get("format", "password")
+    if _CLOSED_FORMAT.match(kind) or (not text and kind != "password"):
+        return False
+    if not option.get("minLength", 0) <= len(text) <= option.get("maxLength", len(text)):
+        return False
+    try:
+        return re.search(option.get("pattern", ""), text) is not None
+    except re.error:  # Pydantic's dialect is not Python's, so leave it to validation.
+        return True
+
+
 def _is_not_finite(text: str) -> bool:
     try:
         return not math.isfinite(float(text))
@@ -516,32 +549,7 @@ def _any_has(keyword: str, options: list[JSON]) -> bool:
     return any(keyword in option for option in options)
 
 
-def _as_timestamp(value: Any, options: list[JSON]) -> Any:
-    if _any_has(CONVERTED, options):  # Validation refuses it if the validator passes it on.
-        return value
-    raise Misfit(timestamp_problem(_temporal_kind(options[0]) or "date"))
-
-
-def _moment(text: str, options: list[JSON]) -> Any:
-    if is_timestamp(text):
-        return _as_timestamp(text, options)
-    formats = {option.get("format") for option in options}
-    if "date-time" not in formats or ("date" in formats and ":" not in text):
-        return text
-    try:
-        moment = parse_datetime(text.strip())
-        if moment is None:
-            return text
-        if timezone.is_naive(moment):
-            return from_current_timezone(moment).isoformat()
-        return text if settings.USE_TZ else timezone.make_naive(moment).isoformat()
-    except (ValueError, OverflowError):
-        return text
-    except ValidationError:
-        raise Misfit(
-            f"{text} is ambiguous or does not exist in {timezone.get_current_timezone_name()}, "
-            "as the clocks change. Add a UTC offset."
-        ) from None
+# Files
 
 
 FILE_SCHEMA: JSON = {

@@ -1,15 +1,14 @@
-"""JSON Schemas for Python types, from pydantic's own description of them: its core schemas."""
+"""JSON Schemas for Python types, by way of the hooks of pydantic's GenerateJsonSchema."""
 
 import base64
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from enum import Flag
 from typing import Annotated, Any, get_type_hints
 
 from django.db.models import Choices
 from django.utils.functional import Promise
-from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
+from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import core_schema
 
 from mcp_tools.protocol import JSON
@@ -29,93 +28,25 @@ from mcp_tools.schemas.json_schema import (
     UNBOUNDED,
     describe_choices,
     pattern_of,
-    plain_schema,
 )
 
 Node = Any  # A part of a core schema.
-Definitions = dict[str, Node]  # What each reference in a core schema stands for.
-# Gets a copy whose parts are changed, the original, and the config that applies to it.
-Change = Callable[[Node, Node, JSON], Node]
-
-CONTAINERS = ("dict", "frozenset", "list", "set", "tuple")
 WITH_FIELDS = ("dataclass-args", "model-fields", "typed-dict")
-
-# The keys under which a node holds other nodes.
-_PARTS = {
-    "arguments_schema",
-    "choices",
-    "computed_fields",
-    "definitions",
-    "extras_schema",
-    "fields",
-    "items_schema",
-    "json_schema",
-    "keys_schema",
-    "lax_schema",
-    "python_schema",
-    "return_schema",
-    "schema",
-    "steps",
-    "strict_schema",
-    "values_schema",
-}
-
-
-def changed(part: Any, change: Change, config: JSON) -> Any:
-    """A copy with `change` applied to every node, from the innermost outwards."""
-    if isinstance(part, list | tuple):
-        return type(part)(changed(each, change, config) for each in part)
-    if not isinstance(part, dict):
-        return part
-    if not isinstance(part.get("type"), str):  # Fields or members, by name.
-        return {key: changed(each, change, config) for key, each in part.items()}
-    config = part.get("config", config)
-    node = part | {key: changed(part[key], change, config) for key in _PARTS & part.keys()}
-    if "schema" in (serialization := part.get("serialization", {})):
-        node["serialization"] = {
-            **serialization,
-            "schema": changed(serialization["schema"], change, config),
-        }
-    return change(node, part, config)
-
-
-def innermost(node: Node, definitions: Definitions) -> Node:
-    """What is under any references and validator functions."""
-    if node["type"] == "definition-ref":
-        return innermost(definitions[node["schema_ref"]], definitions)
-    is_wrapper = "schema" in node and "cls" not in node
-    return innermost(node["schema"], definitions) if is_wrapper else node
-
-
-def fields_of(shape: Node) -> dict[str, Node]:
-    """The fields of a model, a dataclass or a TypedDict, by name."""
-    node = shape
-    while node["type"] not in WITH_FIELDS:
-        if "schema" not in node or node.get("root_model"):
-            return {}
-        node = node["schema"]
-    fields = node["fields"]
-    return fields if isinstance(fields, dict) else {field["name"]: field for field in fields}
-
-
-def paths_of(field: Node) -> list[list[Any]]:
-    """A field's aliases, each as the keys that lead to its value."""
-    alias = field.get("validation_alias")
-    if not alias:
-        return []
-    if isinstance(alias, str):
-        return [[alias]]
-    return list(alias) if isinstance(alias[0], list) else [alias]
-
-
-def json_schema_of(core: Node, mode: JsonSchemaMode) -> JSON:
-    return plain_schema(Generator().generate(changed(core, _configured, {}), mode))
 
 
 class Generator(GenerateJsonSchema):
     """Adds what Django and the author say of a field, and drops claims that values can break."""
 
     by_name = False  # Whether a field that has an alias is always taken by its name too.
+    _class_config: core_schema.CoreConfig = core_schema.CoreConfig()  # Of the nearest class.
+
+    def generate_inner(self, schema: Any) -> JSON:
+        outer = self._class_config
+        self._class_config = schema.get("config", outer)
+        try:
+            return super().generate_inner(schema)
+        finally:
+            self._class_config = outer
 
     def enum_schema(self, schema: core_schema.EnumSchema) -> JSON:
         result = super().enum_schema(schema)
@@ -133,8 +64,8 @@ class Generator(GenerateJsonSchema):
             result["pattern"] = pattern_of(pattern)
         return result
 
-    def bytes_schema(self, schema: Any) -> JSON:
-        result, config = super().bytes_schema(schema), schema.get("config", {})
+    def bytes_schema(self, schema: core_schema.BytesSchema) -> JSON:
+        result, config = super().bytes_schema(schema), self._class_config
         is_result = self.mode == "serialization"
         form = config.get("ser_json_bytes" if is_result else "val_json_bytes", "utf8")
         if "serialization" in schema:
@@ -147,7 +78,16 @@ class Generator(GenerateJsonSchema):
 
     def float_schema(self, schema: core_schema.FloatSchema) -> JSON:
         result = super().float_schema(schema)
-        return {**result, UNBOUNDED: True} if schema.get("allow_inf_nan") else result
+        is_unbounded = schema.get("allow_inf_nan", self._class_config.get("allow_inf_nan"))
+        return {**result, UNBOUNDED: True} if is_unbounded else result
+
+    def named_tuple_schema(self, schema: Any) -> JSON:
+        return {**super().named_tuple_schema(schema), ITEM_NAMES: list(schema["cls"]._fields)}
+
+    def call_schema(self, schema: core_schema.CallSchema) -> JSON:
+        # A NamedTuple, before pydantic 2.14.
+        names = getattr(schema["function"], "_fields", ())
+        return {**super().call_schema(schema), ITEM_NAMES: list(names)}
 
     def dict_schema(self, schema: core_schema.DictSchema) -> JSON:
         result, keys = super().dict_schema(schema), schema.get("keys_schema", {"type": "any"})
@@ -259,25 +199,15 @@ class Generator(GenerateJsonSchema):
         return result
 
 
-def without_lazy_text(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(without_lazy_text, value))
-    if type(value) is dict:
-        return {key: without_lazy_text(each) for key, each in value.items()}
-    return str(value) if isinstance(value, Promise) else value
+def _converted(schema: JSON) -> JSON:
+    node = map_children(schema, _converted)
+    is_checked = node.get("type") in ("array", "integer", "string")
+    return {**node, CONVERTED: True} if is_checked else node
 
 
-def _configured(node: Node, original: Node, config: JSON) -> Node:
-    """Copy onto the node what the generator needs from its class, or from its model's config."""
-    if node["type"] == "float" and config.get("allow_inf_nan"):
-        return {"allow_inf_nan": True, **node}
-    if node["type"] == "bytes":
-        return {**node, "config": config}
-    if node["type"] in ("call", "named-tuple"):
-        names = getattr(node.get("cls") or node["function"], "_fields", ())
-        updates = {"pydantic_js_updates": {ITEM_NAMES: list(names)}}
-        return {**node, "metadata": updates | node.get("metadata", {})}
-    return node
+def _is_secret(serialization: Any) -> bool:
+    function = (serialization or {}).get("function")
+    return getattr(function, "__name__", "") == "_serialize_secret"
 
 
 def _hints_of(shape: Any) -> dict[str, Any]:
@@ -293,12 +223,30 @@ def _hints_of(shape: Any) -> dict[str, Any]:
     return {}
 
 
-def _is_secret(serialization: Any) -> bool:
-    function = (serialization or {}).get("function")
-    return getattr(function, "__name__", "") == "_serialize_secret"
+def fields_of(shape: Node) -> dict[str, Node]:
+    """The fields of a model, a dataclass or a TypedDict, by name."""
+    node = shape
+    while node["type"] not in WITH_FIELDS:
+        if "schema" not in node or node.get("root_model"):
+            return {}
+        node = node["schema"]
+    fields = node["fields"]
+    return fields if isinstance(fields, dict) else {field["name"]: field for field in fields}
 
 
-def _converted(schema: JSON) -> JSON:
-    node = map_children(schema, _converted)
-    is_checked = node.get("type") in ("array", "integer", "string")
-    return {**node, CONVERTED: True} if is_checked else node
+def paths_of(field: Node) -> list[list[Any]]:
+    """A field's aliases, each as the keys that lead to its value."""
+    alias = field.get("validation_alias")
+    if not alias:
+        return []
+    if isinstance(alias, str):
+        return [[alias]]
+    return list(alias) if isinstance(alias[0], list) else [alias]
+
+
+def without_lazy_text(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(without_lazy_text, value))
+    if type(value) is dict:
+        return {key: without_lazy_text(each) for key, each in value.items()}
+    return str(value) if isinstance(value, Promise) else value

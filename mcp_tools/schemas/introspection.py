@@ -1,8 +1,4 @@
-"""Reading a Python callable: what it wraps, its annotations and its docstring.
-
-An entry is cut out of the text only once it has a parameter to go to. Everything else reaches the
-model just as its author wrote it.
-"""
+"""Reading a Python callable: what it wraps, its annotations and its docstring."""
 
 import inspect
 import operator
@@ -19,6 +15,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typing_extensions
 from django.utils.functional import Promise
 from typing_inspection.typing_objects import is_newtype, is_typealiastype
+
+# Functions, under their decorators and partials
 
 
 def source_of(func: Any) -> Any:
@@ -86,6 +84,8 @@ def _inner(func: Any) -> Any:
 def _attributes(layer: Any) -> dict[str, Any]:
     return getattr(layer, "__dict__", {})
 
+
+# Annotations
 
 _QUALIFIERS = (typing.NotRequired, typing.Required, typing_extensions.ReadOnly)
 
@@ -213,6 +213,8 @@ def _rebuild_typed_dict(original: Any) -> Any:
     return rebuilt
 
 
+# Docstrings, in the styles of Google, NumPy and Sphinx
+
 _TITLES = r"(?:Args|Arguments|Parameters|Params|Keyword Arg(?:ument)?s|Other Parameters)"
 _INDENTED = r"(?:\n*[ \t]++.*\n)"
 
@@ -246,7 +248,11 @@ _TYPE = re.compile(rf"(?:(?:\w+\.)*(?:{_TYPE_WORDS}|[A-Z][a-z]\w*|UUID)\b|[\s\[\
 
 
 def split_docstring(docstring: str | None, names: Collection[str]) -> tuple[str, dict[str, str]]:
-    """The description, and what the docstring says of each of the parameters in `names`."""
+    """The description, and what the docstring says of each of the parameters in `names`.
+
+    An entry is cut out of the text only once it has a parameter to go to. Everything else reaches
+    the model just as its author wrote it.
+    """
     found: dict[str, str] = {}
     take = partial(_take, names, found)
     text = inspect.cleandoc(docstring or "") + "\n"

@@ -214,6 +214,14 @@ def test_aliases_follow_the_rules_of_their_field(receive):
     assert receive(Located, {"city": "Faro"}).city == "Faro"  # As it is published.
 
 
+def test_an_alias_does_not_fill_the_field_of_the_same_name(receive):
+    class Imported(BaseModel):
+        id: int = Field(0, alias="pk")
+        external: int = Field(alias="id")
+
+    assert dict(receive(Imported, {"id": 7})) == {"id": 0, "external": 7}
+
+
 def test_nothing_on_an_alias_path_is_dropped(receive):
     assert "another name for limit" in receive(Paging, {"limit": 1, "page": {"size": 2}})
     assert "value.page.z': Unknown argument" in receive(Paging, {"page": {"size": 2, "z": 2}})
