@@ -29,7 +29,6 @@ INTERNAL_NAMES = {
     "mcp_tools.models": {
         "CallHistory",
         "Cancellation",
-        "ConsoleRun",
         "Event",
         "Heartbeat",
         "LostReply",

@@ -196,6 +196,7 @@ class Project:
         after = json.loads(self.shell(DUMP))
         for key, fields in before.items():
             fields.pop("fingerprint", None)  # It was of the tool's source.
+            fields.pop("form_digest", None)  # It has become a row of SpentState.
             assert {name: after[key][name] for name in fields} == fields
         return {key.split()[0] for key in before}
 

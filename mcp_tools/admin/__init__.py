@@ -3,7 +3,7 @@
 from django.apps import apps
 from django.contrib import admin
 
-from mcp_tools.admin.approvals import ApprovalAdmin, show_count
+from mcp_tools.admin.approvals import ApprovalAdmin
 from mcp_tools.admin.calls import ToolCallAdmin
 from mcp_tools.admin.overview import OverviewAdmin
 from mcp_tools.admin.sessions import SessionAdmin
@@ -45,7 +45,7 @@ def register(site: admin.AdminSite) -> None:
     site.register(StoredCall, themed(StoredCallAdmin))
     site.register(ToolCall, themed(ToolCallAdmin))
     site.register(ToolSetting, themed(ToolSettingAdmin))
-    show_count(site)
+    site.index_template = site.index_template or "admin/mcp_tools/index.html"
 
 
 if apps.is_installed("django.contrib.admin"):

@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Iterator
-from functools import partial, wraps
-from itertools import chain, islice
+from functools import partial
+from itertools import islice
 from typing import Any
 
 from django import forms
@@ -46,14 +46,23 @@ class ApprovalAdmin(StoredCallPages):
     def has_module_permission(self, request: HttpRequest) -> bool:
         return True  # The permission that a call names may be any app's.
 
-    def get_model_perms(self, request: HttpRequest) -> dict[str, bool]:
-        """Every admin page builds the menu, so this queries only on an index and our own pages."""
-        is_listed = request.user.has_perm(APPROVE_CALL) or request.user.has_perm(VIEW_CALLS)
+    def get_model_perms(self, request: HttpRequest) -> dict[str, Any]:
+        """Every admin page builds the menu, so this queries only on an index and our own pages.
+
+        An index's template finds the result as `perms`, and shows `waiting`.
+        """
+        count = _count_for(request) if _is_an_index(request) else 0
+        is_listed = bool(count) or any(map(request.user.has_perm, (APPROVE_CALL, VIEW_CALLS)))
         if not is_listed and _page_name(request).startswith("mcp_tools_approval_"):
             is_listed = self.has_view_permission(request)
-        elif not is_listed and _is_an_index(request):
-            is_listed = bool(_count_for(request))
-        return {"add": False, "change": False, "delete": False, "view": is_listed}
+        waiting = f"{MAX_COUNT}+" if count > MAX_COUNT else str(count or "")
+        return {
+            "add": False,
+            "change": False,
+            "delete": False,
+            "view": is_listed,
+            "waiting": waiting,
+        }
 
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         user = request.user
@@ -182,25 +191,6 @@ class ApprovalAdmin(StoredCallPages):
         html = '{}<div class="mcp-stale">{} <bdi>{}</bdi></div>'
         stale = badge(_("Stale"), "mcp-invalid")
         return format_html(html, arguments, stale, Truncator(call.stale).chars(120))
-
-
-def show_count(site: admin.AdminSite) -> None:
-    """On the site's index, put the number of calls that the user can decide beside Approvals."""
-    get_app_list = site.get_app_list
-
-    # Django has no hook for one entry's label, and a template of ours would lose to the admin's.
-    @wraps(get_app_list)
-    def get_app_list_with_count(request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
-        app_list = get_app_list(request, *args, **kwargs)
-        if _is_an_index(request):
-            for entry in chain.from_iterable(app["models"] for app in app_list):
-                if entry.get("model") is Approval and (count := _count_for(request)):
-                    entry["name"] = (
-                        f"{entry['name']} ({min(count, MAX_COUNT)}{'+' * (count > MAX_COUNT)})"
-                    )
-        return app_list
-
-    site.get_app_list = get_app_list_with_count  # type: ignore[method-assign]
 
 
 def _count_for(request: Any) -> int:

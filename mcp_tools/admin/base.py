@@ -13,14 +13,17 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import django
+from django import forms
 from django.contrib import admin, messages
 from django.contrib.admin.views.main import ChangeList
+from django.core import signing
 from django.db.models import Q, QuerySet
 from django.db.transaction import non_atomic_requests
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import NoReverseMatch, URLPattern, path, reverse
 from django.utils import dateformat, timezone
+from django.utils.functional import cached_property
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import mark_safe
 from django.utils.translation import gettext_lazy as _
@@ -76,10 +79,6 @@ if TYPE_CHECKING:
 else:
     ModelAdmin = admin.ModelAdmin
 
-CHANGED_MEANWHILE = _(
-    "Someone else has changed this since you opened the page. Open it afresh to see their change, "
-    "or save again to replace it."
-)
 NO_DETAILS = _(
     "Arguments and error text are for the call's own user, and for staff with the permission "
     "mcp_tools.view_call_details."
@@ -88,6 +87,64 @@ _FILTERED = {
     *("id", "call_id", "registry", "tool", "outcome", "status", "started_at", "created_at"),
     *("user", "username", "token", "token_name", "client", "approver", "revision", "reference"),
 }
+
+
+class EditForm(forms.ModelForm):  # type: ignore[type-arg]
+    """Its changes are differences from what the page showed, not from what is stored by now.
+
+    List `shown` among the admin's fields, and save only `changed_data`.
+    """
+
+    shown = forms.CharField(required=False, widget=forms.HiddenInput)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._stored = {name: self.initial[name] for name in self.fields if name in self.initial}
+        self._shown = {**self._stored, **self._unsign(self.data.get("shown", ""))}
+        self.initial.update(self._shown, shown=self._sign())
+        for field in self.fields.values():
+            # Or Back would restore old inputs beside a fresh `shown`, to pass for edits.
+            field.widget.attrs["autocomplete"] = "off"
+
+    @cached_property
+    def changed_data(self) -> list[str]:
+        edited = (name for name in super().changed_data if name != "shown")
+        return [name for name in edited if _plain(self[name].data) != _plain(self[name].initial)]
+
+    def clean(self) -> None:
+        super().clean()
+        for name in set(self.changed_data).intersection(self._stored, self.cleaned_data):
+            stored = self._stored[name]
+            if _plain(stored) not in map(_plain, (self._shown[name], self.cleaned_data[name])):
+                message = _(
+                    "Someone else has changed this since you opened the page. Open it afresh to "
+                    "see their change, or save again to replace it."
+                )
+                self.add_error(name, message)
+                self._shown[name] = stored
+                self.data = self.data.copy()  # type: ignore[attr-defined]
+                self.data["shown"] = self._sign()
+
+    def _sign(self) -> str:
+        return signing.dumps(json.dumps(self._shown, default=str), salt=self._salt)
+
+    def _unsign(self, text: str) -> dict[str, Any]:
+        """Nothing for a post that did not come from the page."""
+        try:
+            values = json.loads(signing.loads(text, salt=self._salt))
+        except signing.BadSignature:
+            return {}
+        field = self.instance._meta.get_field
+        return {name: field(name).to_python(values[name]) for name in values.keys() & self._stored}
+
+    @property
+    def _salt(self) -> str:
+        return f"{self.instance._meta.label}.{self.instance.pk}"
+
+
+def _plain(value: Any) -> Any:
+    """A browser changes the line breaks in what it sends back, and a form strips it."""
+    return value.strip().splitlines() if isinstance(value, str) else value
 
 
 class BaseAdmin(ModelAdmin):

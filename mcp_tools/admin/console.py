@@ -152,7 +152,7 @@ class Console:
         user = f"{tenants.current()} {self._request.user.pk}"
         run = f"{user} {self._entry.label} {self._is_rehearsal}"
         sent = f"{run} {form} {params['arguments']}"
-        key = salted_hmac(SALT, sent, algorithm="sha256").hexdigest()
+        key = salted_hmac(SALT, sent, algorithm="sha256").hexdigest()[:32]
         shown = console_runs.once(key, partial(self._call, params))
         if self._is_cancelling:
             shown.pop("is_repeat", None)

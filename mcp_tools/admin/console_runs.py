@@ -9,16 +9,15 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from django.core.cache import cache
-from django.db import DatabaseError, IntegrityError
+from django.db import DatabaseError
 from django.utils.translation import gettext as _
 
-from mcp_tools.database import Locked, writing
-from mcp_tools.models import ConsoleRun
+from mcp_tools.database import Locked
+from mcp_tools.models import SpentState
 from mcp_tools.models.base import primary
 from mcp_tools.protocol import JSON
 from mcp_tools.secrets.sealing import seal, unseal
 
-LIFETIME = 7 * 86_400  # A browser sends a form again when it restores an old tab.
 RESULT_LIFETIME = 300
 PATIENCE = 30  # Seconds that a repeat waits for the first to end.
 
@@ -26,7 +25,7 @@ PATIENCE = 30  # Seconds that a repeat waits for the first to end.
 def once(key: str, run: Callable[[], JSON]) -> JSON:
     """The outcome of run(), or that of the earlier run with this key."""
     try:
-        if not _claim(key):
+        if not SpentState.claim(key):
             return _earlier_outcome(key)
     except Locked:
         return {"error": _("The tool has not run, because the database is busy. Try again.")}
@@ -34,22 +33,12 @@ def once(key: str, run: Callable[[], JSON]) -> JSON:
     with suppress(Exception):  # If the cache is down, a repeat still gets the summary.
         cache.set(_cache_key(key), seal(json.dumps(outcome, default=str)), RESULT_LIFETIME)
     with suppress(DatabaseError):  # The tool has run, so its result must be shown.
-        primary(ConsoleRun).filter(key=key).update(summary=_summary(outcome))
+        primary(SpentState).filter(nonce=key).update(outcome=_summary(outcome))
     return outcome
 
 
-def _claim(key: str) -> bool:
-    """Of two claims at once, the unique index lets one through."""
-    try:
-        with writing(ConsoleRun):
-            ConsoleRun.add(LIFETIME, key=key)
-    except IntegrityError:
-        return False
-    return True
-
-
 def _earlier_outcome(key: str) -> JSON:
-    ended = primary(ConsoleRun).filter(key=key).exclude(summary="")
+    ended = primary(SpentState).filter(nonce=key).exclude(outcome="")
     deadline = time.monotonic() + PATIENCE
     while (row := ended.first()) is None:
         if time.monotonic() > deadline:
@@ -59,7 +48,7 @@ def _earlier_outcome(key: str) -> JSON:
     outcome = None
     with suppress(Exception):
         outcome = json.loads(unseal(cache.get(_cache_key(key))))
-    return {**(outcome or {"notice": row.summary}), "is_repeat": True}
+    return {**(outcome or {"notice": row.outcome}), "is_repeat": True}
 
 
 def _summary(outcome: JSON) -> str:

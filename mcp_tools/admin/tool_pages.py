@@ -3,11 +3,10 @@
 from itertools import groupby
 from typing import Any
 
-from django import forms
 from django.contrib import admin
 from django.utils.translation import gettext as _
 
-from mcp_tools.admin.base import CHANGED_MEANWHILE, pretty
+from mcp_tools.admin.base import EditForm, pretty
 from mcp_tools.admin.tool_lists import label_of
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.changes.read_only import NOTHING_KEPT, Guard
@@ -20,18 +19,13 @@ from mcp_tools.protocol.revisions import LATEST, REVISIONS
 RECENT_CALLS = 200
 
 
-class ToolSettingForm(forms.ModelForm):  # type: ignore[type-arg]
-    """Shows the code's value beside each override, and knows which ones this person changed."""
+class ToolSettingForm(EditForm):
+    """Shows the code's value beside each override."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        for name, field in self.fields.items():
-            # A change is a difference from what the page showed, not from what is stored by now.
-            field.show_hidden_initial = (
-                not self.is_bound or self.add_initial_prefix(name) in self.data
-            )
         entry = getattr(self.instance, "entry", None)
-        if entry is None or not self.fields:
+        if entry is None or "enabled" not in self.fields:
             return
         code = in_code(entry.tool)
         for name in ("enabled", "pinned", *HINTS):
@@ -46,18 +40,6 @@ class ToolSettingForm(forms.ModelForm):  # type: ignore[type-arg]
                 self.fields[name].help_text = _(
                     "The code already requires this, and staff cannot lift it."
                 )
-
-    def clean(self) -> None:
-        super().clean()
-        for name in self.cleaned_data.keys() & self.changed_data:
-            field, stored, key = self.fields[name], self.initial[name], self[name].html_initial_name
-            values = (stored, self.data.get(key, stored), self.cleaned_data[name])
-            # A browser changes the line breaks in what it sends back.
-            now, shown, sent = (str(field.to_python(each)).splitlines() for each in values)
-            if now not in (shown, sent):
-                self.add_error(name, CHANGED_MEANWHILE)
-                self.data = self.data.copy()  # type: ignore[attr-defined]
-                self.data[key] = stored
 
 
 def in_code(tool: Tool) -> dict[str, Any]:

@@ -165,7 +165,7 @@ class ToolSettingAdmin(ToolActions):
         (
             _("What clients are told"),
             {
-                "fields": ["title", "guidance", "pinned", *HINTS],
+                "fields": ["title", "guidance", "pinned", *HINTS, "shown"],
                 "description": _("A hint informs clients. It never loosens what is enforced."),
             },
         ),
@@ -212,8 +212,10 @@ class ToolSettingAdmin(ToolActions):
         return (tool_lists.search(queryset, search_term) if search_term else queryset), False
 
     def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> Any:
-        absent = CALL_RULES if obj and obj.entry and obj.entry.tool.is_relay else ()
-        shown: Any = {} if self.has_change_permission(request, obj) else IN_EFFECT
+        absent: Any = CALL_RULES if obj and obj.entry and obj.entry.tool.is_relay else ()
+        shown: Any = {}
+        if not self.has_change_permission(request, obj):
+            shown, absent = IN_EFFECT, [*absent, "shown"]
         declared: Any = super().get_fieldsets(request, obj)
         fieldsets = []
         for title, options in declared:

@@ -6,10 +6,8 @@ the next time it runs, say with another amount, the user is asked again.
 
 import secrets
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
-from django.db import IntegrityError, connections, router, transaction
 from pydantic import ValidationError
 
 from mcp_tools.calls import limits
@@ -143,18 +141,11 @@ class Answers:
         self._replies |= {key: replies[key] for key in self._unused}
 
     def spend(self) -> None:
-        """Use them up. Of two replays at once, the unique index lets one through."""
-        using = router.db_for_write(SpentState)
-        # A refusal must not break a transaction that is open, such as a test's.
-        is_nested = connections[using].in_atomic_block
-        try:
-            with transaction.atomic(using) if is_nested else nullcontext():
-                SpentState.add(_spent_lifetime(), nonce=self.id)
-        except IntegrityError:
+        if not SpentState.claim(self.id, _spent_lifetime()):
             self.is_used_up = True
             raise InvalidParams(
                 "This requestState was already used, so the call has not run again."
-            ) from None
+            )
 
     def refund(self) -> None:
         primary(SpentState).filter(nonce=self.id).delete()

@@ -3,12 +3,11 @@ from datetime import timedelta
 from typing import Any
 
 from django import forms
-from django.db import IntegrityError
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.database import writing
-from mcp_tools.models import AccessToken
+from mcp_tools.models import AccessToken, SpentState
 from mcp_tools.models.base import digest, primary
 from mcp_tools.oauth import names
 
@@ -67,16 +66,16 @@ class TokenForm(forms.Form):
 
 
 def issue_once(token: AccessToken, form_key: str) -> str:
-    """Save a new token and return its secret. Of two posts at once, the index lets one through."""
+    """Save a new token and return its secret. Raises AlreadyIssued."""
     secret = token.generate_secret()
-    if form_key:  # With the name, so that going back and entering another one issues a new token.
-        token.form_digest = digest(f"{form_key} {token.user_id} {token.name}")
-    try:
-        with writing(AccessToken):
-            token.save()
-    except IntegrityError:
-        earlier = primary(AccessToken).filter(form_digest=token.form_digest or "").first()
-        if earlier is None:
-            raise
-        raise AlreadyIssued(earlier) from None
+    # With the name, so that going back and entering another one issues a new token.
+    nonce = digest(f"{form_key} {token.user_id} {token.name}")[:32]
+    spent = primary(SpentState).filter(nonce=nonce)
+    with writing(SpentState):
+        if form_key and not SpentState.claim(nonce):
+            issued = spent.select_for_update().values_list("outcome", flat=True).first()
+            if earlier := primary(AccessToken).filter(digest=issued or "").first():
+                raise AlreadyIssued(earlier)
+        token.save()
+        spent.update(outcome=token.digest)
     return secret

@@ -1,7 +1,6 @@
 from mcp_tools.models.audit import CallHistory, Change, Overview, ToolCall
 from mcp_tools.models.coordination import (
     Cancellation,
-    ConsoleRun,
     Event,
     PushedQuestion,
     RateCount,
@@ -20,7 +19,6 @@ __all__ = [
     "Cancellation",
     "Change",
     "ConnectedApp",
-    "ConsoleRun",
     "Event",
     "Heartbeat",
     "LostReply",

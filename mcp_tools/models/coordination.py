@@ -3,9 +3,13 @@
 JSON that holds a client's text is stored escaped in a text column: jsonb refuses NUL.
 """
 
-from django.db import models
+from contextlib import nullcontext
+
+from django.db import IntegrityError, connections, models, router, transaction
 
 from mcp_tools.models.base import Expiring
+
+FORM_LIFETIME = 7 * 86_400  # A browser sends a form again when it restores an old tab.
 
 
 class Event(Expiring):
@@ -37,13 +41,19 @@ class RateCount(Expiring):
 
 
 class SpentState(Expiring):
-    """A requestState whose call has run, and so cannot run again."""
+    """Something that may be acted on once, and has been: a requestState, or a page's form."""
 
     nonce = models.CharField(max_length=32, unique=True)
+    outcome = models.TextField(blank=True, db_default="", default="")  # For a repeat to be told.
 
-
-class ConsoleRun(Expiring):
-    """A form of the admin's console that has been acted on, and so cannot be again."""
-
-    key = models.CharField(max_length=64, unique=True)
-    summary = models.TextField(blank=True)  # How it ended, in a sentence. Empty while it runs.
+    @classmethod
+    def claim(cls, nonce: str, lifetime: float = FORM_LIFETIME) -> bool:
+        """Whether this is its first use. Of two at once, the unique index lets one through."""
+        using = router.db_for_write(cls)
+        try:
+            # A refusal must not break a transaction that is open.
+            with transaction.atomic(using) if connections[using].in_atomic_block else nullcontext():
+                cls.add(lifetime, nonce=nonce)
+        except IntegrityError:
+            return False
+        return True

@@ -80,10 +80,6 @@ class AccessToken(BaseModel):
     # The secret is random, so a fast hash protects it as well as a slow one would.
     digest = models.CharField(max_length=64, unique=True, editable=False)
     preview = models.CharField(_("starts with"), max_length=10, editable=False)
-    # Of the form that issued it, so that sending that form twice cannot issue another.
-    form_digest = models.CharField(
-        max_length=64, unique=True, null=True, blank=True, editable=False
-    )
     read_only = models.BooleanField(
         _("read-only"), default=False, help_text=_("Allow only tools that change nothing.")
     )

@@ -10,7 +10,6 @@ from django.utils import timezone
 from mcp_tools.conf import get_settings
 from mcp_tools.models import (
     Cancellation,
-    ConsoleRun,
     Event,
     LostReply,
     PushedQuestion,
@@ -29,11 +28,10 @@ def stale_rows() -> Iterator[tuple[str, QuerySet[Any]]]:
     yield "bus messages", Event.expired()
     yield "unanswered questions", PushedQuestion.expired()
     yield "cancellations", Cancellation.expired()
-    yield "spent request states", SpentState.expired()
+    yield "spent request states and forms", SpentState.expired()
     yield "counts of rate limits", RateCount.expired()
     yield "lost replies", LostReply.expired()
     yield "results of stored calls", recovery.forgotten()
-    yield "runs of the admin's console", ConsoleRun.expired()
     if days := get_settings().AUDIT_RETENTION_DAYS:
         cutoff = timezone.now() - timedelta(days=days)
         # First, or each batch of calls would take all of its changes with it, under one lock.

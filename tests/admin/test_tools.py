@@ -29,13 +29,9 @@ def said(response):
 
 def as_shown(page):
     """What a browser would send from a tool's page, with nothing changed."""
-    form, sent = page.context["adminform"].form, {}
-    for field in form:
-        if field.value() is not None:
-            sent[field.html_name] = sent[field.html_initial_name] = field.value()
-        assert f'name="{field.html_initial_name}"' in page.text
-        sent.setdefault(field.html_initial_name, "")
-    return sent
+    form = page.context["adminform"].form
+    assert f'name="shown" value="{form["shown"].value()}"' in page.text
+    return {field.html_name: field.value() for field in form if field.value() is not None}
 
 
 def test_every_tool_is_listed_with_no_sync_step(browser, declare):
@@ -156,8 +152,8 @@ def test_a_stale_form_saves_only_what_its_reader_changed(browser):
     sent = as_shown(browser.get(page))
     setting.update(enabled=False, throttle="5/min", approval=True, confirm=False)
     sent |= {"guidance": "Mine.", "title": "", "idempotent": "unknown"}
-    assert 'name="initial-title" value="Old"' in browser.post(page, {**sent, "throttle": "x"}).text
-    browser.post(page, sent)
+    refused = browser.post(page, {**sent, "throttle": "too long" * 9})
+    browser.post(page, sent | {"shown": as_shown(refused)["shown"]})
     assert setting.filter(enabled=False, throttle="5/min", approval=True, confirm=False).exists()
     assert setting.filter(guidance="Mine.", title="", idempotent=None).exists()
 
@@ -172,11 +168,20 @@ def test_two_edits_of_one_field_are_pointed_out(browser, name, theirs, mine):
     )
     sent = as_shown(browser.get(page)) | {name: mine}
     setting.update(**{name: theirs})
-    warned = browser.post(page, sent).text
-    assert "Someone else" in warned and setting.filter(**{name: theirs}).exists()
-    assert f'name="initial-{name}" value="{theirs}"' in warned
-    browser.post(page, sent | {f"initial-{name}": str(theirs).replace("\n", "\r\n")})
+    warned = browser.post(page, sent)
+    assert "Someone else" in warned.text and setting.filter(**{name: theirs}).exists()
+    browser.post(page, sent | {"shown": as_shown(warned)["shown"]})
     assert setting.filter(**{name: mine}).exists()
+
+
+def test_a_browsers_line_breaks_are_no_edit(browser):
+    setting = ToolSetting.objects.filter(name="add_numbers")
+    setting.update(guidance="One,\ntwo. ")
+    page = tool_url("change", "add_numbers")
+    sent = as_shown(browser.get(page)) | {"guidance": "One,\r\ntwo. ", "title": "Mine"}
+    setting.update(guidance="Theirs.")
+    browser.post(page, sent)
+    assert setting.values_list("title", "guidance").get() == ("Mine", "Theirs.")
 
 
 def test_the_view_only_page_shows_what_applies_and_who_decided(browser, become, declare):

@@ -262,3 +262,25 @@ def test_a_long_name_does_not_widen_a_phones_page(admin):
     for text in admin.locator("#content > h1, .breadcrumbs").all():
         text.evaluate("text => text.append('long_name_'.repeat(12))")
     assert admin.evaluate("document.documentElement.scrollWidth") == 390
+
+
+def test_back_then_save_undoes_nothing(admin, server):
+    def stored():
+        return server.site.sql("SELECT title FROM mcp_tools_toolsetting WHERE name = 'add_numbers'")
+
+    def save():
+        admin.locator("[name=_save]").click()
+        expect(admin.get_by_text("was changed successfully")).to_be_visible()
+
+    admin.get_by_role("link", name="add_numbers", exact=True).click()
+    other = admin.context.new_page()
+    other.goto(admin.url)
+    admin.fill("[name=title]", "Mine")
+    save()
+    other.reload()
+    other.fill("[name=title]", "")
+    other.locator("[name=_save]").click()
+    expect(other.get_by_text("was changed successfully")).to_be_visible()
+    admin.go_back()
+    save()
+    assert stored() == [""]

@@ -229,7 +229,7 @@ def test_the_command_lists_and_takes_a_name_where_that_is_enough(clerk, boss):
     twins = [Agent.of(clerk, client_name="Twin") for _ in range(2)]
     tokens = [agent.sign_in("read") for agent in twins]
     AccessToken.objects.issue(clerk, "laptop")
-    assert len(mcp("tokens").splitlines()) == 5 and r"two\nlines\x1b[2J" in mcp("tokens")
+    assert len(mcp("tokens").splitlines()) == 5 and r"two\nlines\u001b[2J" in mcp("tokens")
     assert re.search(rf"{key_of(twins[0])} .* Twin +Read only", mcp("tokens", clerk.email))
     assert "lines" not in mcp("tokens", clerk.email)
     for arguments, message in [

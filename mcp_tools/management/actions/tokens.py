@@ -14,8 +14,8 @@ from mcp_tools.management.actions.base import Actions, find_tool, find_user, for
 from mcp_tools.models import AccessToken
 from mcp_tools.models.base import BATCH_SIZE
 from mcp_tools.models.tokens import MAX_DAYS
+from mcp_tools.text import visible
 
-JOINERS = "\N{ZERO WIDTH JOINER}\N{ZERO WIDTH NON-JOINER}"
 TIME_FORMAT = "Y-m-d H:i"
 
 
@@ -76,7 +76,7 @@ class TokenActions(Actions):
         chosen = {each.key: each for each in named or connected}  # Each only once.
         for each in chosen.values():
             each.withdraw()
-            self.stdout.write(f"Withdrew {each.key}: {_one_line(each.name)}")
+            self.stdout.write(f"Withdrew {each.key}: {visible(each.name)}")
             if each.caveat:
                 self.stdout.write(each.caveat)
         if not connected:
@@ -99,11 +99,4 @@ def _cells(app: App) -> list[str]:
     since = format_time(app.since, TIME_FORMAT)
     last_used = format_time(app.last_used, TIME_FORMAT) if app.last_used else "never"
     cells = [app.user.get_username(), app.key, since, last_used, app.name, app.access]
-    return [_one_line(cell) for cell in cells]
-
-
-def _one_line(text: Any) -> str:
-    """A name is a stranger's text, which must not start a row or steer the terminal."""
-    return "".join(
-        each if each.isprintable() or each in JOINERS else ascii(each)[1:-1] for each in str(text)
-    )
+    return [visible(str(cell)) for cell in cells]
