@@ -27,7 +27,7 @@ from mcp_tools.exceptions import DeclarationError
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import branches, described
 from mcp_tools.schemas import introspection
-from mcp_tools.schemas.arguments import BLANKS, Tidier
+from mcp_tools.schemas.arguments import Tidier
 from mcp_tools.schemas.errors import problems_of, refuse
 from mcp_tools.schemas.forms import form_schema, with_model_limits
 from mcp_tools.schemas.introspection import (
@@ -41,7 +41,6 @@ from mcp_tools.schemas.introspection import (
     unaliased,
 )
 from mcp_tools.schemas.json_schema import published_input, raw_validator
-from mcp_tools.schemas.plain import plain_parameters
 from mcp_tools.schemas.results import Returns, with_files
 from mcp_tools.schemas.submissions import Submission, errors_of
 from mcp_tools.schemas.type_adapter import Adapter
@@ -240,7 +239,6 @@ class Signature:
         if parameters.has_kwargs:
             self._reserved = {*introspection.frozen_names(func), *parameters.contexts}
         self._adapter, self._schema, self.description = _described(parameters, self.docstring)
-        self._plain = plain_parameters(self._schema)
 
         self.accepted_schema = raw_schema or self._schema  # With aliases, which are not published.
         self.is_recursive = "$defs" in (self.output_schema or {})
@@ -284,13 +282,11 @@ class Signature:
             tidier = Tidier(self._raw_schema, strict=not self._is_open)
             arguments = tidier.tidy(arguments)
             problems += tidier.problems
-        tidied, size = arguments, len(arguments)
-        if not self._is_tidy(arguments):
-            tidier = Tidier(self._schema, strict=self._raw_schema is None)
-            tidied, size = tidier.tidy(arguments), tidier.size
-            problems += tidier.problems
+        tidier = Tidier(self._schema, strict=self._raw_schema is None)
+        tidied = tidier.tidy(arguments)
+        problems += tidier.problems
         try:
-            values = self._adapter.validate_arguments(tidied, size, context)
+            values = self._adapter.validate_arguments(tidied, tidier.size, context)
         except ValidationError as error:
             raise refuse(problems + problems_of(error)) from None
         if self._raw_schema is not None:
@@ -298,12 +294,6 @@ class Signature:
         if problems:
             raise refuse(problems)
         return values
-
-    def _is_tidy(self, arguments: JSON) -> bool:
-        return all(
-            type(value) is self._plain.get(name) and value not in BLANKS
-            for name, value in arguments.items()
-        )
 
     def _as_validated(self, arguments: JSON, values: Any) -> JSON:
         """With the numbers that the signature made of text, where the raw schema names no type."""

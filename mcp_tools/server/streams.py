@@ -17,8 +17,8 @@ from mcp_tools.server.notifications import TOOLS_CHANGED, registry_topic
 from mcp_tools.server.tasks import TaskWatch
 from mcp_tools.server.transports import Outbox
 from mcp_tools.sessions import MAX_SUBSCRIPTIONS, credential_topic, readable, topic_of
-from mcp_tools.threads.alarms import Alarm
 from mcp_tools.threads.pool import on_pool
+from mcp_tools.threads.timers import Alarm
 
 RECHECK_INTERVAL = 45  # So that a stream ends within a minute of losing its right to exist.
 

@@ -28,7 +28,7 @@ from mcp_tools.protocol.revisions import (
 )
 from mcp_tools.secrets.masking import mask_text
 from mcp_tools.text import MAX_TEXT
-from mcp_tools.threads.alarms import Alarm
+from mcp_tools.threads.timers import Alarm
 
 # What one request may send ahead of its response. Counting what was sent, not what is unread,
 # bounds memory even on daphne, which buffers for a slow reader without ever pushing back.

@@ -1,9 +1,11 @@
-"""Timers that need no event loop, and that cost next to nothing when cancelled in time."""
+"""Waiting for a time: Timer needs no event loop, and Alarm is a sleep on one."""
 
+import asyncio
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import cache
 
 from mcp_tools import tenants
@@ -53,3 +55,29 @@ def _fire(now: float) -> None:
                 timer.callback()
             except Exception:
                 logger.exception("A timer failed.")
+
+
+class Alarm:
+    """A sleep on the event loop, which any thread can cut short."""
+
+    _sleeper: asyncio.Future[None] | None = None
+
+    def set(self) -> None:
+        """From here on a ring counts, even one that comes before the sleep."""
+        self._sleeper = asyncio.get_running_loop().create_future()
+
+    def sleep(self, seconds: float) -> Awaitable[None]:
+        assert self._sleeper is not None
+        timer = self._sleeper.get_loop().call_later(seconds, _wake, self._sleeper)
+        self._sleeper.add_done_callback(lambda _: timer.cancel())
+        return self._sleeper
+
+    def ring(self) -> None:
+        if (sleeper := self._sleeper) is not None and not sleeper.done():
+            with suppress(RuntimeError):  # A tool's thread can outlive the loop.
+                sleeper.get_loop().call_soon_threadsafe(_wake, sleeper)
+
+
+def _wake(sleeper: asyncio.Future[None]) -> None:
+    if not sleeper.done():
+        sleeper.set_result(None)
