@@ -4,11 +4,11 @@ from django.apps import apps
 from django.contrib import admin
 
 from mcp_tools.admin.approvals import ApprovalAdmin
+from mcp_tools.admin.base import themed
 from mcp_tools.admin.calls import ToolCallAdmin
 from mcp_tools.admin.overview import OverviewAdmin
 from mcp_tools.admin.sessions import SessionAdmin
 from mcp_tools.admin.stored import StoredCallAdmin
-from mcp_tools.admin.themes import themed
 from mcp_tools.admin.tokens import AccessTokenAdmin, ConnectedAppAdmin
 from mcp_tools.admin.tools import ToolSettingAdmin
 from mcp_tools.models import (

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import django
 from django import forms
+from django.apps import apps
 from django.contrib import admin, messages
 from django.contrib.admin.views.main import ChangeList
 from django.core import signing
@@ -25,6 +26,7 @@ from django.urls import NoReverseMatch, URLPattern, path, reverse
 from django.utils import dateformat, timezone
 from django.utils.functional import cached_property
 from django.utils.html import format_html, format_html_join
+from django.utils.module_loading import import_string
 from django.utils.safestring import mark_safe
 from django.utils.translation import gettext_lazy as _
 
@@ -319,3 +321,26 @@ def _queue_session(session: Any) -> None:
                 save(*args, **kwargs)
 
         session.save = save_in_turn
+
+
+# Themes replace the admin's styles.
+# Each theme's app, with the classes that its templates need a ModelAdmin to have.
+THEMES = {"unfold": ["unfold.admin.ModelAdmin"], "jazzmin": []}
+
+
+def themed(model_admin: type[BaseAdmin]) -> type[BaseAdmin]:
+    """The class to register: the same one, unless the project has a theme that needs more."""
+    theme = next(filter(apps.is_installed, THEMES), None)
+    if theme is None:
+        return model_admin
+    stylesheets = ["mcp_tools/themes.css", f"mcp_tools/{theme}.css"]
+
+    class Themed(BaseAdmin):
+        class Media:
+            css = {"all": ["mcp_tools/admin.css", *stylesheets]}
+
+        def render(self, *args: Any, **context: Any) -> TemplateResponse:
+            return super().render(*args, mcp_theme=theme, theme_stylesheets=stylesheets, **context)
+
+    bases: tuple[type, ...] = (model_admin, Themed, *map(import_string, THEMES[theme]))
+    return type(model_admin.__name__, bases, {"__module__": model_admin.__module__})

@@ -2,11 +2,25 @@
 
 The arguments stay in their form while a question is open, and are sent again with the answer. So
 no secret among them is kept anywhere else. The requestState refuses any change to them.
+
+A form is acted on once, to whichever worker it is sent. A row records that it ran.
+Its result is only cached, sealed, for a few minutes.
+
+The page's script gets a run as a stream, and cancels it by dropping that. Each line is JSON:
+{"steps": [...]} while the tool runs, and at the end {"html": ...} or {"error": ...}. A stream's
+body is read after the middleware has returned, so the tool runs on a thread of its own, in a fresh
+pass through the middleware.
 """
 
+import asyncio
 import json
+import logging
 import re
 import secrets
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 from urllib.parse import unquote
@@ -14,13 +28,18 @@ from urllib.parse import unquote
 from django import forms
 from django.contrib.admin import AdminSite
 from django.core import signing
-from django.http import HttpRequest, QueryDict
+from django.core.cache import cache
+from django.core.exceptions import PermissionDenied
+from django.core.handlers.asgi import ASGIRequest
+from django.db import DatabaseError, connections
+from django.http import HttpRequest, QueryDict, StreamingHttpResponse
 from django.template.loader import render_to_string
+from django.urls import get_script_prefix, set_script_prefix
 from django.utils.crypto import salted_hmac
+from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools import tenants
-from mcp_tools.admin import console_runs
 from mcp_tools.admin.base import pretty
 from mcp_tools.admin.calls import present_changes
 from mcp_tools.admin.schema_forms import JSONField, SchemaForm
@@ -31,19 +50,24 @@ from mcp_tools.calls.disclosure import Disclosure
 from mcp_tools.calls.pipeline import ToolRun
 from mcp_tools.changes.log import changes_of
 from mcp_tools.changes.visibility import Viewer, masked
+from mcp_tools.database import Locked
 from mcp_tools.declarations.questions import YES_OR_NO
 from mcp_tools.declarations.registry import Registry
-from mcp_tools.models import StoredCall, ToolCall
+from mcp_tools.http.replies import event_reply
+from mcp_tools.models import SpentState, StoredCall, ToolCall
 from mcp_tools.models.base import primary
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.protocol.numbers import encode, with_digits
 from mcp_tools.schemas.results import json_text
+from mcp_tools.secrets.sealing import seal, unseal
 from mcp_tools.server.dispatch import arguments_in, dispatch
 from mcp_tools.server.exchange import Exchange
 from mcp_tools.server.local import Cancelled, LocalTransport
 from mcp_tools.server.steps import Ready, Step
+from mcp_tools.site.passes import SitePass, describe
+from mcp_tools.site.requests import SiteRequest
 
 CLIENT = Client("Django admin", capabilities={"elicitation": {"form": {}, "url": {}}})
 SALT = "mcp_tools.console.question"
@@ -153,7 +177,7 @@ class Console:
         run = f"{user} {self._entry.label} {self._is_rehearsal}"
         sent = f"{run} {form} {params['arguments']}"
         key = salted_hmac(SALT, sent, algorithm="sha256").hexdigest()[:32]
-        shown = console_runs.once(key, partial(self._call, params))
+        shown = _once(key, partial(self._call, params))
         if self._is_cancelling:
             shown.pop("is_repeat", None)
         if (result := shown.pop("result", None)) is None:
@@ -295,3 +319,137 @@ def _indented(text: str) -> str:
         if token in ("[", "{", ","):
             parts.append("\n" + "  " * depth)
     return "".join(parts)
+
+
+RESULT_LIFETIME = 300
+PATIENCE = 30  # Seconds that a repeat waits for the first to end.
+
+
+def _once(key: str, run: Callable[[], JSON]) -> JSON:
+    """The outcome of run(), or that of the earlier run with this key."""
+    try:
+        if not SpentState.claim(key):
+            return _earlier_outcome(key)
+    except Locked:
+        return {"error": gettext("The tool has not run, because the database is busy. Try again.")}
+    outcome = run()
+    with suppress(Exception):  # If the cache is down, a repeat still gets the summary.
+        cache.set(_cache_key(key), seal(json.dumps(outcome, default=str)), RESULT_LIFETIME)
+    with suppress(DatabaseError):  # The tool has run, so its result must be shown.
+        primary(SpentState).filter(nonce=key).update(outcome=_summary(outcome))
+    return outcome
+
+
+def _earlier_outcome(key: str) -> JSON:
+    ended = primary(SpentState).filter(nonce=key).exclude(outcome="")
+    deadline = time.monotonic() + PATIENCE
+    while (row := ended.first()) is None:
+        if time.monotonic() > deadline:
+            notice = gettext(
+                "The run has not ended, or its server was stopped. Look for it under Calls."
+            )
+            return {"notice": notice, "is_repeat": True}
+        time.sleep(0.1)
+    outcome = None
+    with suppress(Exception):
+        outcome = json.loads(unseal(cache.get(_cache_key(key))))
+    return {**(outcome or {"notice": row.outcome}), "is_repeat": True}
+
+
+def _summary(outcome: JSON) -> str:
+    if "notice" in outcome:
+        return str(outcome["notice"])
+    if "error" in outcome or outcome["result"].get("isError"):
+        return gettext("The run failed. Calls shows why.")
+    if "inputRequests" in outcome["result"]:
+        return gettext("The run stopped to ask a question. Run the tool again to answer it.")
+    return gettext("The run succeeded. Its result is no longer kept.")
+
+
+def _cache_key(key: str) -> str:
+    return f"mcp_tools.console.{key}"
+
+
+CONTENT_TYPE = "application/x-ndjson"
+TEMPLATE = "admin/mcp_tools/toolsetting/console.html"
+TICK = 0.1  # Seconds between lines. WSGI learns that the browser has gone only by writing to it.
+
+logger = logging.getLogger("mcp_tools")
+
+
+def stream(
+    request: HttpRequest, open_console: Callable[[HttpRequest], Console]
+) -> StreamingHttpResponse:
+    lines = _Run(request, open_console).lines()
+    body = _paced_async(lines) if isinstance(request, ASGIRequest) else _paced(lines)
+    return StreamingHttpResponse(
+        body, headers={**event_reply().headers, "Content-Type": CONTENT_TYPE}
+    )
+
+
+class _Run:
+    def __init__(
+        self, request: HttpRequest, open_console: Callable[[HttpRequest], Console]
+    ) -> None:
+        self._pass = SitePass(SiteRequest(request), lambda each: self._render(each.request))
+        self._open_console = open_console
+        self._user_id, self._script_prefix = request.user.pk, get_script_prefix()
+        self._console: Console | None = None
+        self._is_dropped = False
+        self._ending = {"error": gettext("The console failed. Calls shows whether the tool ran.")}
+
+    def lines(self) -> Generator[bytes, None, None]:
+        """Never blocks, so that it serves an event loop too."""
+        thread = threading.Thread(target=self._send, name="mcp-console", daemon=True)
+        thread.start()
+        sent = 0
+        try:
+            while thread.is_alive():
+                fresh = self._console.transport.notifications[sent:] if self._console else []
+                sent += len(fresh)
+                yield _line({"steps": shown_steps(fresh)})
+            yield _line(self._ending)
+        finally:
+            self._is_dropped = True
+            if self._console:
+                self._console.transport.cancel()
+
+    def _send(self) -> None:
+        set_script_prefix(self._script_prefix)
+        try:
+            self._pass.send()
+            if self._pass.outcome.done():
+                self._ending = {"html": self._pass.outcome.result()}
+            else:
+                refused = gettext("The tool has not run, as the site answered %s.")
+                self._ending = {"error": refused % describe(self._pass.reply)}
+        except Exception:
+            logger.exception("The console failed.")
+        finally:
+            connections.close_all()
+
+    def _render(self, request: HttpRequest) -> str:
+        if request.user.pk != self._user_id:
+            raise PermissionDenied("The user has signed out.")
+        self._console = console = self._open_console(request)
+        if self._is_dropped:
+            console.transport.cancel()
+        return render_to_string(TEMPLATE, console.context(), request)
+
+
+def _line(message: JSON) -> bytes:
+    return json.dumps(message).encode() + b"\n"
+
+
+def _paced(lines: Generator[bytes, None, None]) -> Iterator[bytes]:
+    with closing(lines):
+        for line in lines:
+            yield line
+            time.sleep(TICK)
+
+
+async def _paced_async(lines: Generator[bytes, None, None]) -> AsyncIterator[bytes]:
+    with closing(lines):
+        for line in lines:
+            yield line
+            await asyncio.sleep(TICK)

@@ -33,10 +33,14 @@ from mcp_tools.admin.overview import connections
 from mcp_tools.admin.tool_lists import declared_tools
 from mcp_tools.calls import catalog
 from mcp_tools.conf import TOKEN_PREFIX
-from mcp_tools.connected_apps import listing
-from mcp_tools.connected_apps.base import App
-from mcp_tools.connected_apps.forms import AlreadyIssued, FormKeyField, issue_once
-from mcp_tools.connected_apps.reach import allows_a_tool, warning_for
+from mcp_tools.connected_apps import App, listing
+from mcp_tools.connected_apps.tokens import (
+    AlreadyIssued,
+    FormKeyField,
+    allows_a_tool,
+    issue_once,
+    warning_for,
+)
 from mcp_tools.models import AccessToken
 from mcp_tools.models.base import primary
 from mcp_tools.models.tokens import MAX_DAYS

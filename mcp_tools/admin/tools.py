@@ -273,9 +273,8 @@ class ToolSettingAdmin(ToolActions):
 
     @method_decorator(sensitive_post_parameters())
     def try_view(self, request: HttpRequest, pk: int) -> Any:
-        # Not at start-up, as they import the whole server.
-        from mcp_tools.admin import console_stream
-        from mcp_tools.admin.console import Console
+        # Not at start-up, as it imports the whole server.
+        from mcp_tools.admin.console import CONTENT_TYPE, Console, stream
 
         if not self.has_try_permission(request):
             raise PermissionDenied
@@ -286,8 +285,8 @@ class ToolSettingAdmin(ToolActions):
         registry, _tool = tool_lists.declared_tools()[str(setting)]
         posted = request.POST if request.method == "POST" else None
         open_console = partial(Console, self.admin_site, registry, setting.entry, posted)
-        if posted is not None and request.headers.get("Accept") == console_stream.CONTENT_TYPE:
-            return console_stream.stream(request, open_console)
+        if posted is not None and request.headers.get("Accept") == CONTENT_TYPE:
+            return stream(request, open_console)
         return self.render(
             request,
             "toolsetting/try.html",

@@ -19,7 +19,8 @@ from mcp_tools.conf import READ_SCOPE, WRITE_SCOPE, get_settings
 from mcp_tools.declarations.context import Context, Link
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.models import AccessToken, Session
-from mcp_tools.models.tokens import successor_of
+from mcp_tools.models.base import primary
+from mcp_tools.models.tokens import CLIENT_KEY
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import InsufficientScope
 from mcp_tools.protocol.revisions import Revision
@@ -152,3 +153,31 @@ def _scopes_of(auth: Any) -> list[str] | None:
     else:
         scope = getattr(auth, "scope", None)
     return scope.split() if isinstance(scope, str) else scope
+
+
+def client_key(application_id: Any) -> str:
+    return f"{CLIENT_KEY}{application_id or 'unknown'}"
+
+
+def key_of(auth: Any) -> str:
+    """The key of a request's `auth`, or "" if it is nothing that can be withdrawn here."""
+    if is_oauth_token(auth):
+        return client_key(auth.application_id)
+    return str(getattr(auth, "credential_key", ""))
+
+
+def is_oauth_token(auth: Any) -> bool:
+    """Told by its shape, since the toolkit is optional and its models can be swapped."""
+    return hasattr(type(auth), "source_refresh_token")
+
+
+def successor_of(auth: Any, since: datetime) -> Any:
+    """The OAuth token that has taken this one's place, if any: a refresh deletes the old one."""
+    if not is_oauth_token(auth):
+        return None
+    tokens = primary(type(auth))
+    if family := getattr(auth, "token_family", None):
+        return tokens.filter(refresh_token__token_family=family).first()
+    # Another authenticator than ours has not noted the family.
+    refreshed = tokens.filter(source_refresh_token__isnull=False, created__gte=since)
+    return refreshed.filter(user=auth.user_id, application=auth.application_id).first()

@@ -11,12 +11,14 @@ from django.utils.translation import gettext as _
 from oauth2_provider.models import get_access_token_model
 from oauth2_provider.scopes import get_scopes_backend
 
+from mcp_tools.calls.callers import client_key
 from mcp_tools.conf import WRITE_SCOPE
-from mcp_tools.connected_apps.base import App
+from mcp_tools.connected_apps import App
 from mcp_tools.database.search import contains, search_terms
-from mcp_tools.models.tokens import client_key, withdrawn
-from mcp_tools.oauth import grants, names
+from mcp_tools.models.tokens import withdrawn
+from mcp_tools.oauth import grants
 from mcp_tools.oauth.clients import MCP_SCOPES
+from mcp_tools.text import readable_name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +81,7 @@ def apps_of(users: list[Any], search: str) -> Iterator[App]:
         yield Client(
             key=client_key(group[0].application_id),
             user=group[0].user,
-            name=(application and names.visible(application.name)) or _("An unnamed application"),
+            name=(application and readable_name(application.name)) or _("An unnamed application"),
             can_write=WRITE_SCOPE in scopes,
             since=min(since, began.get(pair, since)),
             last_used=max(uses, default=None),

@@ -7,8 +7,7 @@ from django.apps import apps
 from django.contrib.auth import get_user_model
 from django.db.models import Q, QuerySet
 
-from mcp_tools.connected_apps import tokens
-from mcp_tools.connected_apps.base import App
+from mcp_tools.connected_apps import App, tokens
 from mcp_tools.models.base import primary
 
 

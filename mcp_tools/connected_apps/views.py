@@ -17,14 +17,13 @@ from django.views.decorators.clickjacking import xframe_options_deny
 from mcp_tools.calls.history import end_unanswered
 from mcp_tools.conf import get_settings
 from mcp_tools.connected_apps import listing
-from mcp_tools.connected_apps.forms import AlreadyIssued, TokenForm
-from mcp_tools.connected_apps.reach import warning_for
+from mcp_tools.connected_apps.tokens import AlreadyIssued, TokenForm, warning_for
 from mcp_tools.declarations.registry import registry
 from mcp_tools.http.routes import endpoint_path, routed
 from mcp_tools.models import ToolCall
 from mcp_tools.models.audit import Outcome
 from mcp_tools.models.tool_settings import qualified
-from mcp_tools.oauth.consent import csrf_protect_in_words
+from mcp_tools.oauth.browsers import csrf_protect_in_words
 
 RECENT_CALLS = 25
 

@@ -19,12 +19,11 @@ from django.views.decorators.http import require_safe
 
 from mcp_tools import files, tenants
 from mcp_tools.calls.access import Gate
-from mcp_tools.calls.callers import Caller
+from mcp_tools.calls.callers import Caller, is_oauth_token
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.registry import by_key
 from mcp_tools.declarations.tools import Declaration, Tool
 from mcp_tools.exceptions import ToolError
-from mcp_tools.models.tokens import is_oauth_token
 from mcp_tools.secrets.sealing import BrokenSeal, seal, unseal
 from mcp_tools.stored import callers
 

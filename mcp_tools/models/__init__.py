@@ -2,11 +2,11 @@ from mcp_tools.models.audit import CallHistory, Change, Overview, ToolCall
 from mcp_tools.models.coordination import (
     Cancellation,
     Event,
+    LostReply,
     PushedQuestion,
     RateCount,
     SpentState,
 )
-from mcp_tools.models.replies import LostReply
 from mcp_tools.models.sessions import Session, Subscription
 from mcp_tools.models.stored import Approval, Heartbeat, StoredCall
 from mcp_tools.models.tokens import AccessToken, ConnectedApp

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from django.db import IntegrityError, connections, models, router, transaction
 
 from mcp_tools.models.base import Expiring
+from mcp_tools.models.fields import SealedTextField
 
 FORM_LIFETIME = 7 * 86_400  # A browser sends a form again when it restores an old tab.
 
@@ -57,3 +58,13 @@ class SpentState(Expiring):
         except IntegrityError:
             return False
         return True
+
+
+class LostReply(Expiring):
+    """A write whose client has left: a mark while it still runs, and then its reply."""
+
+    id = models.CharField(max_length=32, primary_key=True)
+    credential = models.CharField(max_length=64, db_index=True)  # A digest of it.
+    digest = models.CharField(max_length=64)  # Of the tool and its arguments.
+    is_running = models.BooleanField(default=True)
+    reply = SealedTextField(blank=True)

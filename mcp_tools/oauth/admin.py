@@ -11,7 +11,8 @@ from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 from oauth2_provider import admin as toolkit
 
-from mcp_tools.models.tokens import client_key, withdrawn
+from mcp_tools.calls.callers import client_key
+from mcp_tools.models.tokens import withdrawn
 from mcp_tools.oauth import grants
 
 __all__ = ["AccessTokenAdmin", "ApplicationAdmin", "RefreshTokenAdmin"]

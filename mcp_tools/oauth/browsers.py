@@ -1,12 +1,16 @@
-"""What browsers need of the sign-in pages: CORS, and headers that let a popup work."""
+"""What browsers need of the sign-in pages: CORS, a popup's headers, and CSRF in plain words."""
 
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
 
 from asgiref.sync import iscoroutinefunction
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.middleware.csrf import CsrfViewMiddleware
+from django.shortcuts import render
 from django.urls import URLPattern, URLResolver
+from django.utils.decorators import decorator_from_middleware
+from django.views.decorators.csrf import csrf_exempt
 
 from mcp_tools.http import rules
 
@@ -66,3 +70,16 @@ def _decorated(view: Callable[..., Any]) -> Callable[..., Any]:
     wrapper = wraps(view)(awaiting if iscoroutinefunction(view) else plain)
     wrapper.keeps_opener = True  # type: ignore[attr-defined]
     return wrapper
+
+
+class _Explaining(CsrfViewMiddleware):
+    def process_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+        if super().process_view(request, *args, **kwargs) is None:
+            return None
+        return render(request, "mcp_tools/out_of_date.html", status=403)
+
+
+def csrf_protect_in_words(view: Callable[..., HttpResponseBase]) -> Callable[..., HttpResponseBase]:
+    """Django's check, with a page that says what to do. Each login changes the CSRF token."""
+    # Exempt only from the site's middleware, which would refuse first, with its own page.
+    return csrf_exempt(decorator_from_middleware(_Explaining)(view))

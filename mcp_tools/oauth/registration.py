@@ -13,12 +13,14 @@ from oauth2_provider.models import get_application_model
 from oauth2_provider.settings import oauth2_settings
 from pydantic import BaseModel, Field, ValidationError
 
+from mcp_tools.calls.callers import client_key
 from mcp_tools.calls.limits import Limited
 from mcp_tools.models.base import primary
-from mcp_tools.models.tokens import client_key, withdrawn
-from mcp_tools.oauth import clients, names
+from mcp_tools.models.tokens import withdrawn
+from mcp_tools.oauth import clients
 from mcp_tools.protocol.errors import Unavailable
 from mcp_tools.schemas.errors import problems_of
+from mcp_tools.text import is_unfit_for_name, readable_name
 
 METHODS = ["none", "client_secret_basic", "client_secret_post"]
 
@@ -80,7 +82,7 @@ def _supported(client: _Registration) -> _Registration:
     if client.grant_types is not None and "authorization_code" not in client.grant_types:
         raise _Refused("Use the authorization_code grant.")
     name = (client.client_name or "").strip()
-    if unfit := next(filter(names.is_unfit, name), None):
+    if unfit := next(filter(is_unfit_for_name, name), None):
         raise _Refused(
             f"client_name has the control character U+{ord(unfit):04X}. Send one line of text."
         )
@@ -95,7 +97,7 @@ def _supported(client: _Registration) -> _Registration:
             "invalid_redirect_uri",
         )
     supported = {
-        "client_name": names.visible(name),
+        "client_name": readable_name(name),
         "redirect_uris": uris,
         "grant_types": clients.GRANT_TYPES,
         "token_endpoint_auth_method": clients.shared_method(client.model_dump(), METHODS),
@@ -150,8 +152,8 @@ class Fetcher(SafeMetadataFetcher):  # type: ignore[misc]
 def _mended(name: str) -> str:
     """A bad name is repaired, not refused: the user who is signing in could not correct it."""
     name = "".join(
-        "\N{REPLACEMENT CHARACTER}" if names.is_unfit(each) else each
-        for each in names.visible(name)
+        "\N{REPLACEMENT CHARACTER}" if is_unfit_for_name(each) else each
+        for each in readable_name(name)
     )
     limit = clients.longest_name()
     return name if len(name) <= limit else f"{name[: limit - 1]}…"

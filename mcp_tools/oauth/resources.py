@@ -1,16 +1,19 @@
-"""Resource indicators (RFC 8707): which endpoints a token is for."""
+"""Which endpoints a token is for (RFC 8707), and the metadata of each (RFC 9728)."""
 
 import inspect
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from django.conf import settings
-from django.http import HttpRequest
+from django.contrib.auth.decorators import login_not_required
+from django.http import Http404, HttpRequest, JsonResponse
 from django.http.request import split_domain_port, validate_host
 from django.urls import Resolver404, get_script_prefix, resolve
+from django.views.decorators.http import require_safe
 
-from mcp_tools.conf import get_settings
+from mcp_tools.conf import OAUTH_AUTHENTICATION, get_settings
 from mcp_tools.http.routes import all_views, canonical_url
 from mcp_tools.http.views import Endpoint
+from mcp_tools.oauth.browsers import for_allowed_origins
 
 
 def normal(url: str) -> SplitResult:
@@ -77,3 +80,29 @@ def _is_our_origin(request: HttpRequest, scheme: str, host: str) -> bool:
         return False
     domain, _port = split_domain_port(host)
     return scheme == own.scheme and bool(domain) and validate_host(domain, settings.ALLOWED_HOSTS)
+
+
+@login_not_required
+@for_allowed_origins
+@require_safe
+def resource_metadata(request: HttpRequest, path: str = "") -> JsonResponse:
+    settings = get_settings()
+    # Our challenge gives the path within the site. A client that guesses gives all of it.
+    paths = (f"/{path}", f"/{path}".removeprefix(get_script_prefix().rstrip("/")))
+    found = [(each, view) for each in paths if (view := endpoint_at(each))]
+    if not (found and settings.uses_oauth):
+        raise Http404("No MCP endpoint has this path.")
+    path_info, endpoint = found[0]
+    servers = list(settings.AUTHORIZATION_SERVERS)
+    if not servers and OAUTH_AUTHENTICATION in settings.AUTHENTICATION_CLASSES:
+        from oauth2_provider.settings import oauth2_settings
+
+        servers = [oauth2_settings.oauth2_authorization_server_issuer(request)]
+    document = {
+        "resource": canonical_url(request, path_info),
+        "resource_name": endpoint.registry.name,
+        "authorization_servers": servers,
+        "scopes_supported": settings.OAUTH_INITIAL_SCOPES,
+        "bearer_methods_supported": ["header"],
+    }
+    return JsonResponse(document, headers={"Access-Control-Allow-Origin": "*"})

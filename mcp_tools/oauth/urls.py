@@ -6,7 +6,7 @@ from django.urls import URLPattern, URLResolver, include, path, re_path
 from mcp_tools import tenants
 from mcp_tools.conf import METADATA_URL_NAME
 from mcp_tools.oauth.browsers import for_allowed_origins
-from mcp_tools.oauth.metadata import resource_metadata
+from mcp_tools.oauth.resources import resource_metadata
 
 __all__ = ["urlpatterns", "with_toolkit_urls"]
 
@@ -21,12 +21,12 @@ _resource_patterns: list[URLPattern | URLResolver] = [
 urlpatterns = list(_resource_patterns)
 
 if apps.is_installed("oauth2_provider"):
-    from mcp_tools.oauth import consent, registration, views
+    from mcp_tools.oauth import registration, views
 
     metadata = for_allowed_origins(views.ServerMetadataView.as_view())
     register = for_allowed_origins(tenants.guarded(registration.RegistrationView.as_view()))
     token = for_allowed_origins(tenants.guarded(views.TokenView.as_view()))
-    authorize = tenants.guarded(consent.ConsentView.as_view())
+    authorize = tenants.guarded(views.ConsentView.as_view())
     management = registration.ManagementView.as_view()
     # The toolkit finds its own views by these names, in this namespace.
     patterns = [

@@ -8,30 +8,35 @@ identical one, or takes that one's reply, or else runs, and so cancels them all.
 import asyncio
 import json
 import logging
+import os
 import secrets
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from contextvars import Context
+from datetime import timedelta
 from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 from django.db import Error as DatabaseError
-from django.db import connections
+from django.db import connections, models, router
 from django.db.models import Model
+from django.utils import timezone
 from django.utils.crypto import salted_hmac
 from pydantic_core import from_json, to_json
 
 from mcp_tools import tenants
 from mcp_tools.calls import limits
 from mcp_tools.calls.audit import Record
+from mcp_tools.calls.callers import key_of
 from mcp_tools.calls.pipeline import ToolRun
 from mcp_tools.calls.state import CallState
-from mcp_tools.database import BACKLOG_GRACE, Locked, writing
-from mcp_tools.models import StoredCall
+from mcp_tools.database import BACKLOG_GRACE, Locked, file_of, writing
+from mcp_tools.models import LostReply, StoredCall
 from mcp_tools.models.audit import Outcome
-from mcp_tools.models.replies import LEASE, LIFETIME, LostCall, LostReply, lost_calls
+from mcp_tools.models.base import primary
 from mcp_tools.models.stored import Status
-from mcp_tools.models.tokens import key_of
 from mcp_tools.protocol import JSON, numbers
 from mcp_tools.schemas.results import error_result, with_notice
 from mcp_tools.server import tasks
@@ -53,6 +58,96 @@ logger = logging.getLogger("mcp_tools")
 
 # This process's lost calls, for the moment that it takes to mark them. A retry can be quicker.
 _unmarked: set[LostCall] = set()
+
+
+LIFETIME = 600  # Seconds for which a reply is kept.
+LEASE = 10  # Seconds that a mark lasts unless it is renewed, in case its worker has died.
+
+
+class LostCall(NamedTuple):
+    """A write whose client has left. Where the database is one file, its mark is a file beside it.
+
+    The very call that is to be marked may hold the one write lock, so a row would have to wait.
+    """
+
+    id: str
+    credential: str
+    digest: str
+    is_running: bool = True
+
+    def mark(self) -> None:
+        if path := self._path:
+            path.parent.mkdir(exist_ok=True)
+            path.touch()
+        else:
+            LostReply.add(LEASE, **self._asdict())
+
+    def renew(self) -> bool:
+        """Says whether the mark was still there."""
+        if (path := self._path) is None:
+            return bool(self._row.update(expires_at=timezone.now() + timedelta(seconds=LEASE)))
+        with suppress(FileNotFoundError):
+            os.utime(path)
+            return True
+        return False
+
+    def keep(self, reply: str) -> None:
+        """In place of the mark, unless that has been removed. Raises Locked."""
+        if (path := self._path) is None:
+            expires_at = timezone.now() + timedelta(seconds=LIFETIME)
+            self._row.update(is_running=False, reply=reply, expires_at=expires_at)
+            return
+        with writing(LostReply, patience=0.2):
+            if path.exists():
+                LostReply.add(LIFETIME, **{**self._asdict(), "is_running": False}, reply=reply)
+        self.unmark()
+
+    def unmark(self) -> None:
+        if path := self._path:
+            path.unlink(missing_ok=True)
+        else:
+            self._row.delete()
+
+    def reply(self) -> str:
+        return self._row.values_list("reply", flat=True).first() or ""
+
+    def remove(self) -> bool:
+        """Of all who try at once, one is told True."""
+        if path := self._path:
+            path.unlink(missing_ok=True)
+        return bool(self._row.delete()[0])
+
+    @property
+    def _row(self) -> models.QuerySet[LostReply]:
+        rows: models.QuerySet[LostReply] = primary(LostReply).filter(pk=self.id)
+        return rows
+
+    @property
+    def _path(self) -> Path | None:
+        return (folder := _folder()) and folder / f"{self.credential}.{self.digest}.{self.id}"
+
+
+def lost_calls(credential: str) -> list[LostCall]:
+    marks = _marks(credential)  # First, since a file goes only once its row is there.
+    rows = LostReply.live().filter(credential=credential).values_list(*LostCall._fields)
+    return [*marks, *map(LostCall._make, rows)]
+
+
+def _marks(credential: str) -> list[LostCall]:
+    folder, marks = _folder(), []
+    for path in folder.glob("*.*.*") if folder and folder.is_dir() else ():
+        with suppress(FileNotFoundError):
+            owner, digest, id = path.name.split(".", 2)
+            if (age := time.time() - path.stat().st_mtime) > LIFETIME:
+                path.unlink()
+            elif owner == credential and age < LEASE:
+                marks.append(LostCall(id, owner, digest))
+    return marks
+
+
+def _folder() -> Path | None:
+    database = file_of(connections[router.db_for_write(LostReply)])
+    return Path(f"{database}-mcp") if database else None
 
 
 class Delivery:

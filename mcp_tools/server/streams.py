@@ -7,9 +7,8 @@ from functools import partial
 
 from mcp_tools import bus, tenants
 from mcp_tools.calls import catalog, limits
-from mcp_tools.calls.callers import Caller
+from mcp_tools.calls.callers import Caller, key_of
 from mcp_tools.models import Session
-from mcp_tools.models.tokens import key_of
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InvalidParams
 from mcp_tools.protocol.messages import Request, encode_request, optional

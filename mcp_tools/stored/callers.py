@@ -13,10 +13,9 @@ from django.core.handlers.wsgi import WSGIRequest
 from django.db.models import Model
 
 from mcp_tools.calls import catalog
-from mcp_tools.calls.callers import Caller
+from mcp_tools.calls.callers import Caller, is_oauth_token
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.exceptions import ToolError
-from mcp_tools.models.tokens import is_oauth_token
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.revisions import REVISIONS

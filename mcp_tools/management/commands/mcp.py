@@ -3,11 +3,10 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandParser
 
 from mcp_tools import tenants
-from mcp_tools.management.actions.calls import CallActions
-from mcp_tools.management.actions.serving import CleanupActions, ConfigActions, ServeActions
-from mcp_tools.management.actions.stored import StoredCallActions
-from mcp_tools.management.actions.tokens import TokenActions
-from mcp_tools.management.actions.tools import ToolActions
+from mcp_tools.management.calls import CallActions, StoredCallActions
+from mcp_tools.management.serving import CleanupActions, ConfigActions, ServeActions
+from mcp_tools.management.tokens import TokenActions
+from mcp_tools.management.tools import ToolActions
 from mcp_tools.stored import queue
 
 GROUPS = [

@@ -13,7 +13,7 @@ from mcp_tools.declarations.registry import DEFAULT_KEY
 from mcp_tools.files import delete_expired
 from mcp_tools.http import clients
 from mcp_tools.http.routes import endpoint_path, registries
-from mcp_tools.management.actions.base import Actions, find_registry, find_user
+from mcp_tools.management.base import Actions, find_registry, find_user
 from mcp_tools.models.base import delete_batch
 from mcp_tools.server import cleanup
 from mcp_tools.stdio.server import StdioServer

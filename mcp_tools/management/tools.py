@@ -12,8 +12,15 @@ from mcp_tools.calls.catalog import Entry
 from mcp_tools.declarations.registry import DEFAULT_KEY, Registry
 from mcp_tools.declarations.tools import advise, estimate_tokens
 from mcp_tools.http.routes import endpoint_path
-from mcp_tools.management.actions.base import Actions, all_tools, find_tool, find_user
-from mcp_tools.management.terminal import ask_in_terminal, follow, text_of
+from mcp_tools.management.base import (
+    Actions,
+    all_tools,
+    ask_in_terminal,
+    find_tool,
+    find_user,
+    follow,
+    text_of,
+)
 from mcp_tools.models import ToolSetting
 from mcp_tools.protocol.clients import EXTENSION, Client
 from mcp_tools.protocol.errors import MCPError

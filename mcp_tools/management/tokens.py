@@ -7,10 +7,9 @@ from django.core.management.base import CommandError
 from django.core.paginator import Paginator
 from django.utils import timezone
 
-from mcp_tools.connected_apps import listing
-from mcp_tools.connected_apps.base import App
-from mcp_tools.connected_apps.reach import warning_for
-from mcp_tools.management.actions.base import Actions, find_tool, find_user, format_time
+from mcp_tools.connected_apps import App, listing
+from mcp_tools.connected_apps.tokens import warning_for
+from mcp_tools.management.base import Actions, find_tool, find_user, format_time
 from mcp_tools.models import AccessToken
 from mcp_tools.models.base import BATCH_SIZE
 from mcp_tools.models.tokens import MAX_DAYS

@@ -1,1 +1,0 @@
-"""The actions of `manage.py mcp`, a module for each subject."""
