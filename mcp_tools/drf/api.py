@@ -5,7 +5,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 from django import db
@@ -30,7 +29,7 @@ from mcp_tools.drf.fake_views import looks_sound, models_of, sign_in_problem_of
 from mcp_tools.drf.routes import Route, all_routes
 from mcp_tools.drf.viewsets import ActionHandler, ActionOptions, hints_for, tool_for
 from mcp_tools.exceptions import DeclarationError
-from mcp_tools.secrets.policy import is_secret_model, names_a_credential
+from mcp_tools.secrets.policy import is_secret_model
 from mcp_tools.sources.bulk import Bulk
 
 
@@ -57,18 +56,11 @@ def register_api(
         check_auth(auth)
         settings = {"auth": auth, "authenticators": authenticators_in(authenticators)}
     bulk = Bulk(writes, exclude, options, ActionOptions.__annotations__)
-    enabled = [pattern for pattern, own in (options or {}).items() if "enabled" in own]
-    registry.add_source(
-        _API(prefix, bulk, enabled, registry, middleware=middleware, **settings).tools
-    )
+    registry.add_source(_API(prefix, bulk, registry, middleware=middleware, **settings).tools)
 
 
 class _API:
-    def __init__(
-        self, prefix: str, bulk: Bulk, switched: list[str], registry: Registry, **settings: Any
-    ) -> None:
-        """`switched` are the patterns whose options say whether a tool is enabled."""
-        self._switched = switched
+    def __init__(self, prefix: str, bulk: Bulk, registry: Registry, **settings: Any) -> None:
         self._prefix, self._bulk, self._registry, self._settings = prefix, bulk, registry, settings
         self._location = f"register_api({prefix!r})"
         self._has_database = True
@@ -100,12 +92,8 @@ class _API:
                 yield tool
 
     def _options_for(self, name: str, action: Action) -> dict[str, Any]:
-        options = self._bulk.options_for(name, hints_for(action))
         own_names = (action.viewset.__name__, action.route.name or action.basename, action.name)
-        is_switched = any(fnmatchcase(name, pattern) for pattern in self._switched)
-        if any(map(names_a_credential, own_names)) and not is_switched:
-            options["enabled"] = False
-        return options
+        return self._bulk.options_for(name, hints_for(action), *own_names)
 
     def check(self, handler: ActionHandler) -> None:
         """Note an action that cannot be described. Nothing can be said without the database."""

@@ -20,12 +20,13 @@ from mcp_tools.database.transactions import check_intact
 from mcp_tools.declarations.context import Context
 from mcp_tools.drf.actions import Action
 from mcp_tools.drf.authentication import Adoption, credential, note_wrong_credential
-from mcp_tools.drf.requests import Payload, WatchedQuery, match_for, request_for
+from mcp_tools.drf.requests import Payload, match_for, request_for
 from mcp_tools.exceptions import ToolError
 from mcp_tools.files import ReturnedFile, chunks_of, error_text
 from mcp_tools.protocol import JSON
 from mcp_tools.schemas.results import data_result, text_result, too_many_rows
 from mcp_tools.site.passes import SitePass, answer_to, as_sync, bare_response, refusal
+from mcp_tools.sources.querydicts import WatchedDict
 
 Send = Callable[[Context, Payload], Any]  # As dispatch(), for one action.
 
@@ -116,7 +117,7 @@ def _check_url(action: Action, request: Any, payload: Payload) -> None:
 
 def _run(view: Callable[[], Any], request: Any, context: Context, payload: Payload) -> Any:
     if payload.reads:  # Only now, as middleware may go through the whole query.
-        request.GET = WatchedQuery.of(request.GET, payload.reads)
+        request.GET = WatchedDict.of(request.GET, payload.reads)
     # DRF marks these for rollback on any error.
     aliases = [alias for alias, each in connections.settings.items() if each["ATOMIC_REQUESTS"]]
     give_up = None if request.method == "GET" else lambda: context.cancelled

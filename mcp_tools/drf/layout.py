@@ -5,11 +5,12 @@ from typing import Any
 from mcp_tools.drf.arguments import with_uploads
 from mcp_tools.drf.descriptions import Description
 from mcp_tools.drf.queries import Parameter, query_text
-from mcp_tools.drf.requests import Payload, Reads
+from mcp_tools.drf.requests import Payload
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import subschemas
 from mcp_tools.schemas.arguments import FILE_SCHEMA, Misfit
 from mcp_tools.schemas.json_schema import ALIASES, published_input
+from mcp_tools.sources.querydicts import Reads
 
 WHOLE_BODY = "data"  # The argument for a body that is not an object, such as a list.
 LIST_BODY = "body_as_list"  # The same, where nothing tells whether the view wants an object.

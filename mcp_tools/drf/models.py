@@ -39,6 +39,7 @@ from mcp_tools.drf.viewsets import (
     declare_actions,
     options_by_action,
 )
+from mcp_tools.schemas.choices import followed_by_str
 from mcp_tools.secrets.policy import is_secret_field, is_secret_model, is_secret_path
 
 T = TypeVar("T")
@@ -115,7 +116,7 @@ def register_model(
         "ordering_fields": ordering,
         "listed": fields,
         "relations": relations,
-        "prefetched": list(_prefetches([each.column for each in relations])),
+        "prefetched": list(_prefetches(relations)),
         "rows": staticmethod(queryset) if queryset else None,
         "defaults": staticmethod(defaults) if defaults else None,
     }
@@ -315,16 +316,11 @@ def _serializer_for(
     return type(f"{model.__name__}Serializer", (_ModelSerializer,), attributes)
 
 
-def _prefetches(relations: list[Any], prefix: str = "", depth: int = 3) -> Iterator[str]:
-    """Each relation, and the foreign keys behind it that its __str__() is seen to follow."""
+def _prefetches(relations: list[Relation]) -> Iterator[str]:
     for relation in relations:
-        name = prefix + attribute_of(relation)
-        yield name
-        target = relation.related_model
-        used = getattr(getattr(target.__str__, "__code__", None), "co_names", ())
-        further = [each for each in target._meta.fields if each.is_relation and each.name in used]
-        if depth > 1:
-            yield from _prefetches(further, f"{name}__", depth - 1)
+        yield relation.name
+        for path in followed_by_str(relation.column.related_model):
+            yield f"{relation.name}__{path}"
 
 
 def _column(model: Any, name: str) -> Any:

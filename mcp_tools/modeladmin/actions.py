@@ -30,7 +30,7 @@ from mcp_tools.modeladmin.describing import (
     superuser_request,
     without_queries,
 )
-from mcp_tools.modeladmin.intermediate import NEEDS_BROWSER, Step, WatchedData, fill_form
+from mcp_tools.modeladmin.intermediate import NEEDS_BROWSER, Step, fill_form
 from mcp_tools.modeladmin.lists import ListTool
 from mcp_tools.modeladmin.pages import PARTLY_DONE, Page, open_page, post
 from mcp_tools.modeladmin.permissions import Permissions
@@ -43,6 +43,7 @@ from mcp_tools.schemas.errors import refuse, unknown_argument
 from mcp_tools.schemas.forms import form_schema, key_schema, text_of
 from mcp_tools.schemas.results import text_result
 from mcp_tools.schemas.submissions import Submission, errors_of
+from mcp_tools.sources.querydicts import WatchedDict
 
 MAX_STEPS = 5
 
@@ -177,7 +178,7 @@ class ActionTool(AdminTool):
 
     @contextmanager
     def _guarded(self, request: Any) -> Iterator[None]:
-        request.POST = WatchedData.of(request.POST)
+        request.POST = WatchedDict.of(request.POST)
         if self._deletes:  # Deleting a user takes their tokens too.
             yield
             return
@@ -205,7 +206,7 @@ class ActionTool(AdminTool):
         warnings = page.warnings(has_saved=has_saved)
         if page.redirect and not _is_result_page(page) and (self._may_show_a_page or not has_saved):
             raise ToolError(f"{NEEDS_BROWSER} It goes on at {page.response['Location']}")
-        if step.fields and not step.fields & page.request.POST.asked:  # It ignored its form.
+        if step.fields and not step.fields & page.request.POST.reads.keys:  # It went unread.
             raise ToolError(NEEDS_BROWSER)
         return self._result(
             selection, step, context, page, warnings if PARTLY_DONE in warnings else []

@@ -11,7 +11,6 @@ from typing import Any
 from django.conf import settings
 from django.contrib import admin
 from django.contrib.admin.utils import get_fields_from_path
-from django.core.exceptions import ValidationError
 from django.db import models
 from django.http import QueryDict
 from django.utils import dateparse, timezone
@@ -20,10 +19,10 @@ from mcp_tools.modeladmin.describing import Outline, superuser_request, without_
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import described
 from mcp_tools.schemas.arguments import Misfit
+from mcp_tools.schemas.choices import Related, choice_for
 from mcp_tools.schemas.errors import FORMS
 from mcp_tools.schemas.forms import MAX_CHOICES, text_of
 from mcp_tools.schemas.json_schema import describe_choices
-from mcp_tools.schemas.submissions import pick
 from mcp_tools.secrets.policy import is_secret_path
 
 Query = dict[str, str]
@@ -134,7 +133,7 @@ def _choice(name: str, parameter: str, names: dict[str, str], title: Any) -> Fil
         text = _text(value)
         if text in names or not names:  # With no choices it is a box to type in.
             return {parameter: text}
-        return {parameter: pick(text, names)}
+        return {parameter: choice_for(text, names)}
 
     schema = _text_schema(name, title)
     if 0 < len(names) <= MAX_CHOICES:
@@ -144,12 +143,13 @@ def _choice(name: str, parameter: str, names: dict[str, str], title: Any) -> Fil
 
 def _relation(field: Any, path: str, parameter: str, names: dict[Any, str]) -> Iterator[Filter]:
     def query_for(value: Any) -> Query:
-        text = _text(value["id"] if isinstance(value, dict) and "id" in value else value)
-        with suppress(ValidationError):
-            key = field.target_field.to_python(text)
-            if key in names or not isinstance(key, str):
-                return {parameter: text}
-        return {parameter: str(pick(text, names))}
+        key = field.target_field
+
+        def load(condition: models.Q) -> tuple[dict[Any, str], bool]:
+            wanted: Any = dict(condition.children)  # type: ignore[arg-type]
+            return {k: name for k, name in names.items() if wanted.get(key.name, k) == k}, True
+
+        return {parameter: str(Related(key, load, names.__contains__).id_for(value))}
 
     note = f"The {field.related_model._meta.verbose_name}'s id or name."
     yield Filter(path, {"type": ["integer", "string"], "description": note}, query_for)

@@ -8,7 +8,6 @@ from urllib.parse import unquote, urlsplit
 
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME, AdminForm
 from django.forms import BaseForm
-from django.http import QueryDict
 
 from mcp_tools.declarations.context import Context
 from mcp_tools.exceptions import ToolError
@@ -48,39 +47,6 @@ class Step:
     path: str | None = None  # If its page posts to another of the admin's views.
 
 
-class WatchedData(QueryDict):
-    """POST data that notes the keys an action looks for, which gives away its button's name."""
-
-    asked: set[str]
-
-    @classmethod
-    def of(cls, data: Any) -> "WatchedData":
-        watched = cls(mutable=True, encoding=data.encoding)
-        watched.update(data)
-        return watched
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.asked = set()
-        super().__init__(*args, **kwargs)
-
-    def __contains__(self, key: Any) -> bool:
-        self.asked.add(key)
-        return super().__contains__(key)
-
-    def __getitem__(self, key: str) -> Any:
-        self.asked.add(key)
-        return super().__getitem__(key)
-
-    def getlist(self, key: str, default: Any = None) -> Any:
-        self.asked.add(key)
-        return super().getlist(key, default)
-
-    def copy(self) -> Any:
-        other: Any = super().copy()
-        other.asked = self.asked
-        return other
-
-
 def fill_form(
     page: Page, previous: Step, arguments: JSON, list_fields: set[str], context: Context
 ) -> Step:
@@ -97,7 +63,7 @@ def fill_form(
         raise ToolError(NEEDS_BROWSER)
     # A key that the action looked for and did not find is taken to be the page's button.
     posted = page.request.POST
-    sought = posted.asked - posted.keys() - _ADMINS_OWN - list_fields
+    sought = posted.reads.keys - posted.keys() - _ADMINS_OWN - list_fields
     buttons = {
         name for name in sought if not _WAY_OUT.match(name) and not name.startswith(tuple(names))
     }

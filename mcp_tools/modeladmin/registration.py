@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from typing import Any
 
 from django.contrib import admin
@@ -21,21 +20,11 @@ from mcp_tools.modeladmin.editing import AddTool, ChangeTool
 from mcp_tools.modeladmin.lists import ListTool
 from mcp_tools.modeladmin.permissions import SiteAccess
 from mcp_tools.modeladmin.records import ViewTool
-from mcp_tools.secrets.policy import is_secret_model, names_a_credential
+from mcp_tools.secrets.policy import is_secret_model
 from mcp_tools.sources.bulk import Bulk
 
 _STANDARD = (ListTool, ViewTool, AddTool, ChangeTool, DeleteTool)
 _CREDENTIALS = "It holds credentials."
-
-
-class _Bulk(Bulk):
-    def options_of(self, name: str, handler: AdminTool) -> dict[str, Any]:
-        """An action that is named for a credential is on only if an option says so."""
-        options = self.options_for(name, handler.hints)
-        chosen = (each for pattern, each in self._options.items() if fnmatchcase(name, pattern))
-        if names_a_credential(handler.verb) and not any("enabled" in each for each in chosen):
-            options["enabled"] = False
-        return options
 
 
 def register_admin(
@@ -55,13 +44,13 @@ def register_admin(
         raise DeclarationError(
             "register_admin() takes an AdminSite. Name models with models=[...]."
         )
-    bulk = _Bulk(writes, exclude, options, ToolOptions.__annotations__.keys() - {"name"})
+    bulk = Bulk(writes, exclude, options, ToolOptions.__annotations__.keys() - {"name"})
     chosen = [models] if isinstance(models, str | type) else models
     labels = None if chosen is None else [_label(model) for model in chosen]
     registry.add_source(lambda: _tools(site, labels, bulk, registry))
 
 
-def _tools(site: Any, labels: list[str] | None, bulk: _Bulk, registry: Registry) -> Iterator[Tool]:
+def _tools(site: Any, labels: list[str] | None, bulk: Bulk, registry: Registry) -> Iterator[Tool]:
     try:
         reverse(f"{site.name}:index")
     except NoReverseMatch:
@@ -93,7 +82,7 @@ def _tools(site: Any, labels: list[str] | None, bulk: _Bulk, registry: Registry)
             if problem := _problem(handler, rival, routed):
                 registry.left_out.setdefault(handler.location, problem)
                 continue
-            options = bulk.options_of(name, handler)
+            options = bulk.options_for(name, handler.hints, handler.verb)
             taken[name] = _tool(handler, options, access)
             yield taken[name]
 

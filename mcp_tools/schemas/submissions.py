@@ -4,25 +4,22 @@ import datetime
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
-from itertools import islice
+from functools import partial
 from typing import Any
 
 from django import forms
 from django.core.exceptions import NON_FIELD_ERRORS, ValidationError
-from django.db.models import CharField, Q, QuerySet
+from django.db.models import QuerySet
 from django.http import QueryDict
 from django.utils import dateparse
 from django.utils.datastructures import MultiValueDict
 
 from mcp_tools.protocol import JSON
-from mcp_tools.protocol.errors import quoted
 from mcp_tools.protocol.numbers import encode
 from mcp_tools.schemas.arguments import Misfit, Tidier, upload
+from mcp_tools.schemas.choices import NoSuchName, Related, choice_for, names_of, offer
 from mcp_tools.schemas.errors import FORMS, refuse
 from mcp_tools.schemas.forms import choices_in, field_schema, text_of, widget_of
-
-MAX_READ = 2_000  # Names are made in Python, so each row must be loaded to be compared.
-MAX_SHOWN = 20
 
 
 def key_of(field: Any) -> Any:
@@ -31,71 +28,14 @@ def key_of(field: Any) -> Any:
     return options.get_field(field.to_field_name) if field.to_field_name else options.pk
 
 
-def id_for(field: Any, value: Any, findable: QuerySet[Any]) -> Any:
-    """An id is left for the form to check. Raises Misfit for a name that is not one row's."""
-    if isinstance(value, dict) and value.keys() <= {"id", "name"}:  # As results show it.
-        if "id" not in value:
-            return _id_of_name(field, str(value.get("name", "")), findable)
-        value = value["id"]
-    if isinstance(value, bool) or not isinstance(value, int | str):
-        raise Misfit("Input should be an id or a name.")
-    if isinstance(value, str) and not _is_id(field, value):
-        return _id_of_name(field, value, findable)
-    return value
-
-
-def pick(name: str, names: Mapping[Any, str], *, is_complete: bool = True) -> Any:
-    """The one id that has this name. Raises Misfit, with the nearest ones."""
-    wanted = name.casefold().split()
-    exact = {key: each for key, each in names.items() if each.casefold().split() == wanted}
-    if len(exact) == 1 and is_complete:
-        return next(iter(exact))
-    near = {key: each for key, each in names.items() if all(w in each.casefold() for w in wanted)}
-    if near:
-        raise Misfit(f"Send the id of the one that you mean: {listed(exact | near)}.")
-    problem = f"No choice is named {quoted(name)}."
-    raise Misfit(f"{problem} Choose from: {listed(names)}." if names else problem)
-
-
-def listed(names: Mapping[Any, str]) -> str:
-    shown = [f"{key} = {name}" for key, name in islice(names.items(), MAX_SHOWN)]
-    if len(names) > MAX_SHOWN:
-        shown.append("and more, which part of a name will find")
-    return "; ".join(shown)
-
-
-def _is_id(field: Any, text: str) -> bool:
+def _related(field: Any, findable: QuerySet[Any]) -> Related:
     key = key_of(field)
-    try:
-        value = key.to_python(text)
-    except ValidationError:
-        return False
-    return not isinstance(value, str) or field.queryset.filter(**{key.name: value}).exists()
-
-
-def _id_of_name(field: Any, name: str, rows: QuerySet[Any]) -> Any:
-    is_complete = not rows[MAX_READ:].exists()
-    if not is_complete:
-        rows = _narrowed(rows, name)
-    names = {
-        field.prepare_value(row): text_of(field.label_from_instance(row)) for row in rows[:MAX_READ]
-    }
-    if not is_complete:  # Or what is listed would tell what the rows' other columns hold.
-        words = name.casefold().split()
-        names = {
-            key: each for key, each in names.items() if all(w in each.casefold() for w in words)
-        }
-    return pick(name, names, is_complete=is_complete)
-
-
-def _narrowed(rows: QuerySet[Any], name: str) -> QuerySet[Any]:
-    """By each word that some row has. The others may come from outside the row's own columns."""
-    columns = [each.name for each in rows.model._meta.fields if isinstance(each, CharField)]
-    for word in name.split()[:10]:
-        tests = [(f"{column}__icontains", word.strip(",.:;()")) for column in columns]
-        if (fewer := rows.filter(Q(*tests, _connector=Q.OR))).exists():
-            rows = fewer
-    return rows
+    return Related(
+        key,
+        partial(names_of, findable, key, lambda row: text_of(field.label_from_instance(row))),
+        lambda value: field.queryset.filter(**{key.name: value}).exists(),
+        aliases=partial(names_of, findable, key, text_of),  # A list's column has no form.
+    )
 
 
 _TEMPORAL: list[tuple[Any, Callable[[str], Any], str]] = [
@@ -158,8 +98,10 @@ def _choice(field: Any, value: Any) -> Any:
     """A label stands for its value, if just one choice has it."""
     if not isinstance(_scalar(value), str) or field.valid_value(value):
         return value
-    found = [key for key, label in choices_in(field).items() if label == value]
-    return found[0] if len(found) == 1 else value
+    try:
+        return choice_for(value, choices_in(field))
+    except NoSuchName:  # The form refuses it, along with whatever else is wrong.
+        return value
 
 
 def _number(value: Any) -> Decimal:
@@ -200,7 +142,7 @@ class Submission:
         properties |= others or {}
         arguments = {
             # Otherwise it would count as left out, and the old text would stay.
-            name: None if value == "" and _is_optional_text(fields.get(name)) else value
+            name: None if value == "" and _may_be_emptied(fields.get(name)) else value
             for name, value in arguments.items()
         }
         tidier = Tidier({"type": "object", "properties": properties}, partial=True)
@@ -234,10 +176,10 @@ class Submission:
     def _enter(self, bound: Any, value: Any) -> None:
         field, name, widget = bound.field, bound.html_name, widget_of(bound.field)
         if isinstance(field, forms.ModelMultipleChoiceField):
-            rows = self._findable(field)
-            value = [id_for(field, each, rows) for each in as_list(value or [])]
-        elif isinstance(field, forms.ModelChoiceField) and value is not None:
-            value = id_for(field, value, self._findable(field))
+            value = list(map(_related(field, self._findable(field)).id_for, as_list(value or [])))
+        elif isinstance(field, forms.ModelChoiceField):
+            related = _related(field, self._findable(field))
+            value = None if value in (None, "") else related.id_for(value)
         else:
             value = shown_value(field, value)
         if not isinstance(field, forms.FileField):
@@ -293,14 +235,14 @@ def errors_of(form: Any, given: Collection[str] = (), path: str = "") -> Iterato
             elif error.code == "invalid_choice" and isinstance(field, forms.ModelChoiceField):
                 text += " Send part of a name to see the ids."
             elif error.code == "invalid_choice" and isinstance(field, forms.ChoiceField):
-                text += f" Choose from: {listed(choices_in(field))}."
+                text += " " + offer(str((error.params or {}).get("value", "")), choices_in(field))
             yield f"{where}: {text}" if where else text
 
 
-def _is_optional_text(field: Any) -> bool:
+def _may_be_emptied(field: Any) -> bool:
     is_text = isinstance(field, forms.CharField | forms.ChoiceField)
     is_other = isinstance(
-        field, forms.JSONField | forms.ModelChoiceField | forms.MultipleChoiceField
+        field, forms.JSONField | forms.ModelMultipleChoiceField | forms.MultipleChoiceField
     )
     return is_text and not is_other and not field.required
 

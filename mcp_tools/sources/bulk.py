@@ -6,6 +6,7 @@ from typing import Any
 
 from mcp_tools.declarations.tools import hints_in
 from mcp_tools.exceptions import DeclarationError
+from mcp_tools.secrets.policy import names_a_credential
 
 
 class Bulk:
@@ -29,8 +30,11 @@ class Bulk:
     def excludes(self, name: str) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in self._exclude)
 
-    def options_for(self, name: str, hints: Mapping[str, Any]) -> dict[str, Any]:
-        """The options of a tool that has these hints by nature. A later pattern wins."""
+    def options_for(self, name: str, hints: Mapping[str, Any], *own_names: str) -> dict[str, Any]:
+        """The options of a tool that has these hints by nature. A later pattern wins.
+
+        If one of the names of its code says credential, it is on only if an option says so.
+        """
         options: dict[str, Any] = {"name": name}
         annotations = dict(hints)
         for pattern, chosen in self._options.items():
@@ -38,5 +42,6 @@ class Bulk:
                 options |= chosen
                 annotations |= hints_in(chosen.get("annotations", {}))
         options["annotations"] = annotations
-        options.setdefault("enabled", self._writes or annotations.get("readOnlyHint") is True)
+        is_on = self._writes or annotations.get("readOnlyHint") is True
+        options.setdefault("enabled", is_on and not any(map(names_a_credential, own_names)))
         return options

@@ -9,7 +9,7 @@ from django.db.models.signals import pre_save
 
 from mcp_tools import Registry
 from mcp_tools.modeladmin import register_admin
-from mcp_tools.schemas import submissions
+from mcp_tools.schemas import choices
 from tests.modeladmin.conftest import MOMENT
 from tests.modeladmin.library.admin import site
 from tests.modeladmin.library.models import Author, Book, Copy, Shelf
@@ -151,7 +151,7 @@ def test_a_name_that_two_rows_have_is_not_guessed(boss):
 
 
 def test_a_name_is_found_in_a_table_too_large_to_read(boss, monkeypatch):
-    monkeypatch.setattr(submissions, "MAX_READ", 1)
+    monkeypatch.setattr(choices, "MAX_READ", 1)
     assert "102 = Ann Roe" in boss.failure("change_library_book", id=101, author="Ann Roe")
 
 

@@ -1,0 +1,205 @@
+"""A choice by its label and a related row by its name, for every kind of tool.
+
+A number is an id. Text is an id or a name, and is refused if it could mean two rows. Only the
+names that the caller may read are compared or listed.
+"""
+
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from itertools import islice
+from operator import and_, or_
+from typing import Any
+from uuid import UUID
+
+from django.core.exceptions import ValidationError
+from django.db.models import BigIntegerField, CharField, Q, QuerySet
+
+from mcp_tools.protocol.errors import quoted
+from mcp_tools.schemas.arguments import Misfit
+
+MAX_READ = 20_000  # Names are made in Python, so each row must be loaded to be compared.
+MAX_SHOWN = 20
+
+Names = Mapping[Any, str]  # By id, or by a choice's value.
+
+
+class NoSuchName(Misfit):
+    """Nothing has this name, though the site's own code may yet know what it means."""
+
+
+def choice_for(value: Any, labels: Names) -> Any:
+    """A choice's own value, or the value of the one that has this label. Raises Misfit."""
+    if str(value) in map(str, labels):
+        return value
+    if (found := _only(str(value), labels)) is None:
+        raise NoSuchName(offer(str(value), labels))
+    return found
+
+
+def offer(text: str, names: Names) -> str:
+    """What to send instead: those that have the text in their name, or else any."""
+    return f"Choose from: {_listed(_near(text, names) or names)}." if names else ""
+
+
+@dataclass
+class Related:
+    """The rows that a relation may be set to."""
+
+    key: Any  # The model field whose values are their ids.
+    # The names of those that meet a condition, and whether that is all of them.
+    load: Callable[[Q], tuple[Names, bool]]
+    exists: Callable[[Any], bool]  # Whether the relation would take this id.
+    readable: Callable[[Names], Names] = dict  # Those of the names that the caller may read.
+    aliases: Callable[[Q], tuple[Names, bool]] | None = None  # Names that results may also show.
+
+    def id_for(self, value: Any) -> Any:
+        """An id is left for the site to check. Raises Misfit."""
+        if isinstance(value, dict) and value and value.keys() <= {"id", "name"}:
+            key, name = value.get("id"), value.get("name")
+            if key is None:
+                return self._named(str(name))
+            if _is_id_or_name(key):
+                return key if name is None else self._checked(key, str(name))
+        if not _is_id_or_name(value):
+            raise Misfit("Input should be an id or a name.")
+        key = self._as_key(value)
+        if isinstance(value, int) or isinstance(key, UUID):
+            return value
+        if key is not None and self.exists(key):
+            if rivals := self._rivals(key, value):
+                raise Misfit(
+                    f"{quoted(value)} is the id of one row and the name of another "
+                    f'({_listed(rivals)}). Send {{"id": ...}} or {{"name": ...}}.'
+                )
+            return key
+        try:
+            return self._named(value)
+        except NoSuchName:
+            if isinstance(key, int):
+                return key
+            raise
+
+    def _named(self, name: str) -> Any:
+        names, is_complete = self._candidates(name)
+        if is_complete and (key := _only(name, self.readable(_exact(name, names)))) is not None:
+            return key
+        if near := self.readable(_near(name, names)):
+            raise NoSuchName(f"Send the id of the one that you mean: {_listed(near)}.")
+        if not is_complete:  # To list these would tell what their other columns hold.
+            raise NoSuchName("There are too many rows to find this one by name. Send its id.")
+        others = offer(name, self.readable(names)) or "Send an id."
+        raise NoSuchName(f"No choice that you can see is named {quoted(name)}. {others}")
+
+    def _checked(self, given: Any, name: str) -> Any:
+        """As results show a relation. Its name may have been edited, and its id left."""
+        if (key := self._as_key(given)) is None:
+            return given
+        condition = Q((self.key.name, key))
+        own = self.readable(self.load(condition)[0])
+        if own and self.aliases and _exact(name, self.aliases(condition)[0]):
+            return given
+        if not _exact(name, own) and (found := {**own, **self._rivals(key, name)}):
+            raise Misfit(
+                f"The id {key} is not named {quoted(name)} ({_listed(found)}). "
+                "Send only the id, or only the name."
+            )
+        return given
+
+    def _rivals(self, key: Any, name: str) -> Names:
+        exact = _exact(name, self._candidates(name)[0])
+        return self.readable({other: each for other, each in exact.items() if other != key})
+
+    def _as_key(self, value: Any) -> Any:
+        with suppress(ValidationError, TypeError, ValueError, AttributeError):
+            key = self.key.to_python(value)
+            if not isinstance(key, int) or abs(key) <= BigIntegerField.MAX_BIGINT:
+                return key
+        return None
+
+    @cached_property
+    def _all(self) -> tuple[Names, bool]:
+        return self.load(Q())
+
+    def _candidates(self, name: str) -> tuple[Names, bool]:
+        """In a table too large to read, those with the name's words in their columns."""
+        if self._all[1]:
+            return self._all
+        words = [word.strip(",.:;()#") for word in unicodedata.normalize("NFC", name).split()[:10]]
+        columns = ["pk", *_text_columns(self.key.model)]
+        tests = [
+            Q(*((f"{column}__icontains", word) for column in columns), _connector=Q.OR)
+            for word in filter(None, words)
+        ]
+        for join in (and_, or_) if tests else ():  # Some words may come from no column.
+            if names := _near(name, self.load(reduce(join, tests))[0]):
+                return names, False
+        return {}, False
+
+
+def names_of(
+    rows: QuerySet[Any], key: Any, name_of: Callable[[Any], str], condition: Q
+) -> tuple[Names, bool]:
+    """A Related's `load`. A table that is too large is read only in part, under a condition."""
+    rows = rows.filter(condition).prefetch_related(*followed_by_str(rows.model))
+    is_complete = not rows[MAX_READ:].exists()
+    found = rows[:MAX_READ].iterator(1_000) if is_complete or condition else ()
+    return {getattr(row, key.attname): name_of(row) for row in found}, is_complete
+
+
+def followed_by_str(model: Any, depth: int = 2) -> Iterator[str]:
+    """The paths of the foreign keys that a model's __str__() is seen to follow."""
+    used = getattr(getattr(model.__str__, "__code__", None), "co_names", ())
+    for field in model._meta.fields if depth else ():
+        if field.is_relation and field.name in used:
+            yield field.name
+            for path in followed_by_str(field.related_model, depth - 1):
+                yield f"{field.name}__{path}"
+
+
+def _text_columns(model: Any) -> Iterator[str]:
+    for path in ("", *followed_by_str(model)):
+        steps, owner = path.split("__") if path else [], model
+        for step in steps:
+            owner = owner._meta.get_field(step).related_model
+        for field in owner._meta.fields:
+            if isinstance(field, CharField):
+                yield "__".join([*steps, field.name])
+
+
+def _is_id_or_name(value: Any) -> bool:
+    return isinstance(value, int | str) and not isinstance(value, bool)
+
+
+def _only(name: str, names: Names) -> Any:
+    """The id that has this name, or None. Raises Misfit if several have it."""
+    found = _exact(name, names)
+    if len(found) > 1:
+        raise Misfit(
+            f"More than one is named {quoted(name)}. Send the id of one: {_listed(found)}."
+        )
+    return next(iter(found), None)
+
+
+def _words(name: str) -> list[str]:
+    return unicodedata.normalize("NFC", name.casefold()).split()
+
+
+def _exact(name: str, names: Names) -> Names:
+    wanted = _words(name)
+    return {key: each for key, each in names.items() if _words(each) == wanted}
+
+
+def _near(name: str, names: Names) -> Names:
+    wanted, texts = _words(name), {key: " ".join(_words(each)) for key, each in names.items()}
+    near = {key: names[key] for key, text in texts.items() if all(w in text for w in wanted)}
+    return {**_exact(name, near), **near}
+
+
+def _listed(names: Names) -> str:
+    shown = [f"{key} = {name}" for key, name in islice(names.items(), MAX_SHOWN)]
+    if len(names) > MAX_SHOWN:
+        shown.append("and more, which part of a name will find")
+    return "; ".join(shown)

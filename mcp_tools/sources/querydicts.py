@@ -1,0 +1,65 @@
+"""A request's GET or POST that notes which keys a view looks for.
+
+That tells whether a view takes an argument that no schema lists, and what an action's button is.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from django.http import QueryDict
+
+
+@dataclass
+class Reads:
+    keys: set[str] = field(default_factory=set)
+    lists: set[str] = field(default_factory=set)  # The keys of which every value was read.
+    everything: bool = False
+
+
+class WatchedDict(QueryDict):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.reads = Reads()
+        super().__init__(*args, **kwargs)
+
+    @classmethod
+    def of(cls, query: QueryDict, reads: Reads | None = None) -> "WatchedDict":
+        watched = cls(mutable=True, encoding=query.encoding)
+        for key, values in QueryDict.lists(query):
+            watched.setlist(key, list(values))
+        watched.reads = reads or Reads()
+        return watched
+
+    def __getitem__(self, key: str) -> Any:
+        self.reads.keys.add(key)
+        return super().__getitem__(key)
+
+    def __contains__(self, key: Any) -> bool:
+        self.reads.keys.add(key)
+        return super().__contains__(key)
+
+    def getlist(self, key: str, default: Any = None) -> Any:
+        self.reads.keys.add(key)
+        self.reads.lists.add(key)
+        return super().getlist(key, default)
+
+    def pop(self, key: Any, /, *args: Any) -> Any:
+        self.getlist(key)
+        return super().pop(key, *args)
+
+    def __iter__(self) -> Any:
+        self.reads.everything = True
+        return super().__iter__()
+
+    def keys(self) -> Any:
+        self.reads.everything = True
+        return super().keys()
+
+    def lists(self) -> Any:
+        self.reads.everything = True
+        return super().lists()
+
+    def __copy__(self) -> "WatchedDict":
+        return self.of(self, self.reads)
+
+    def __deepcopy__(self, memo: Any) -> "WatchedDict":
+        return self.of(self, self.reads)
