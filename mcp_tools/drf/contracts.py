@@ -15,9 +15,10 @@ from mcp_tools.conf import get_settings
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound
 from mcp_tools.drf.actions import WRITES, Action
+from mcp_tools.drf.arguments import NamedValues
 from mcp_tools.drf.authentication import credential
 from mcp_tools.drf.descriptions import Description, output_schema
-from mcp_tools.drf.dispatch import Send, result_of
+from mcp_tools.drf.dispatch import Refusal, Send, result_of
 from mcp_tools.drf.fake_views import described_view, make_view
 from mcp_tools.drf.layout import Layout
 from mcp_tools.drf.openapi import inspecting
@@ -28,18 +29,21 @@ from mcp_tools.drf.secrets import refuse_masks
 from mcp_tools.drf.wording import description_of
 from mcp_tools.protocol import JSON
 from mcp_tools.schemas.arguments import Tidier
+from mcp_tools.schemas.choices import Related
 from mcp_tools.schemas.errors import refuse, unknown_argument
 from mcp_tools.schemas.json_schema import raw_validator
 
 
 class ActionContract:
-    def __init__(self, action: Action, send: Send) -> None:
-        self._action, self._send = action, send
+    def __init__(
+        self, action: Action, send: Send, related: Callable[[Context, str, Any], Related]
+    ) -> None:
+        self._action, self._send, self._related = action, send, related
         path = "/".join(f"{{{name}}}" for name in action.variables)
         try:
             view, has_queried = _view_to_describe(action)
             with inspecting(view, action.method, path) as inspector:
-                inspector.has_live_choices = has_queried
+                inspector.has_live_choices, inspector.takes_names = has_queried, True
                 described = Description(action, view, inspector)
                 self.description = description_of(action)
                 self.output_schema = output_schema(described)
@@ -67,12 +71,15 @@ class ActionContract:
         parameters = self._layout.parameters
         verbatim = [name for name in arguments if arguments[name] == "null" and name in parameters]
         arguments = tidier.tidy(arguments, verbatim)
+        names = NamedValues(partial(self._related, context))
+        if self._layout.has_body and not tidier.problems:
+            arguments = names.resolve(arguments, schema)
         payload = self._layout.payload(arguments, undescribed, tidier.problems)
         if tidier.problems:
             raise refuse(tidier.problems)
         if self._action.method not in ("put", "patch") or not isinstance(payload.body, dict):
             refuse_masks(payload.body)
-        run = partial(self._call, context, payload, arguments, undescribed)
+        run = partial(self._call, context, payload, arguments, undescribed, names)
         return Bound(
             run, arguments, partial(targets_of, self._action, self._send, context, payload)
         )
@@ -81,7 +88,12 @@ class ActionContract:
         return value
 
     def _call(
-        self, context: Context, payload: Payload, arguments: JSON, undescribed: list[str]
+        self,
+        context: Context,
+        payload: Payload,
+        arguments: JSON,
+        undescribed: list[str],
+        names: NamedValues,
     ) -> JSON:
         if self._action.method == "get":  # Staff may let it write, and it may yet be refused.
             effects.hold()
@@ -94,7 +106,10 @@ class ActionContract:
         if response.status_code < 400 and not response.has_header("Age"):
             self._check_reads(payload, undescribed)
         arguments_for = partial(self._layout.arguments_for, arguments, dict(payload.query.lists()))
-        result = result_of(response, context.request, payload.base_url, arguments_for)
+        try:
+            result = result_of(response, context.request, payload.base_url, arguments_for)
+        except Refusal as refusal:
+            raise Refusal(refusal.status_code, names.explain(refusal.detail)) from None
         # A wrong @extend_schema must not let a write commit and then fail the client's check.
         checked = self.output_schema and self._action.method != "get"
         if checked and (problems := self._check_output(result.get("structuredContent"))):

@@ -28,7 +28,7 @@ class Layout:
 
     def __init__(self, described: Description) -> None:
         self._action, self._body = described.action, described.body
-        self._needs_form = described.needs_form
+        self.has_body, self._needs_form = bool(self._body), described.needs_form
         self._renamed_paging = described.parameters.renamed_paging
         self._may_take_list = self._body == _UNKNOWN_BODY and not self._needs_form
         self.parameters: dict[str, Parameter] = {}  # Of the URL and the query, by argument.
@@ -141,7 +141,7 @@ class Layout:
 
     def _body_from(self, arguments: JSON, schema: JSON, problems: list[str]) -> Any:
         if self._has_files:
-            arguments = with_uploads(arguments, self.input_schema, self.input_schema)
+            arguments = with_uploads(arguments, self.input_schema)
         if schema.get("type") != "object":
             return arguments.get(WHOLE_BODY)
         sent = {

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from django.core import checks
 from django.core.exceptions import FieldDoesNotExist, ValidationError
@@ -16,7 +16,6 @@ from rest_framework.parsers import JSONParser
 from rest_framework.renderers import JSONRenderer
 from rest_framework.settings import api_settings
 
-from mcp_tools.calls.callers import Caller
 from mcp_tools.calls.effects import on_discard
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import blame
@@ -26,9 +25,11 @@ from mcp_tools.drf.relations import (
     Relation,
     Rows,
     attribute_of,
+    in_site,
     is_reverse,
     label_field,
     labelled_keys,
+    shows_name,
     withhold_labels,
 )
 from mcp_tools.drf.requests import Payload
@@ -39,10 +40,8 @@ from mcp_tools.drf.viewsets import (
     declare_actions,
     options_by_action,
 )
-from mcp_tools.schemas.choices import followed_by_str
+from mcp_tools.schemas.choices import Related, followed_by_str
 from mcp_tools.secrets.policy import is_secret_field, is_secret_model, is_secret_path
-
-T = TypeVar("T")
 
 _UPDATES = ("update", "partial_update")
 
@@ -133,13 +132,27 @@ class _ModelHandler(ActionHandler):
         return bool(self._guarded)
 
     @property
-    def rows_reached(self) -> Callable[[Context, models.Q], list[Any]] | None:
-        def find(condition: models.Q, context: Context) -> list[Any]:
-            return list(self.action.viewset.rows_for(context).filter(condition))
+    def rows_reached(self) -> Callable[..., list[Any]] | None:
+        viewset = self.action.viewset
 
-        if self.action.name in ("create", "destroy"):
-            return None
-        return lambda context, condition: _in_site(context, partial(find, condition))
+        def find(context: Context, condition: models.Q, shows_names: bool) -> list[Any]:
+            def is_shown(row: Any) -> bool:
+                return shows_name(row, [getattr(row, name, None) for name in columns])
+
+            def work(inner: Context) -> list[Any]:
+                rows = viewset.rows_for(inner).filter(condition)
+                return [row for row in rows if not shows_names or is_shown(row)]
+
+            plain = {each.name for each in self.model._meta.fields if not each.is_relation}
+            columns = ["pk", *plain.intersection(viewset.listed)]
+            return in_site(context, work)
+
+        return None if self.action.name in ("create", "destroy") else find
+
+    def related(self, context: Context, argument: str, model: Any) -> Related:
+        relations: list[Relation] = self.action.viewset.relations
+        own = [each for each in relations if argument in (each.name, f"new_{each.name}")]
+        return own[0].related(context) if own else super().related(context, argument, model)
 
     def check(self) -> Iterator[checks.CheckMessage]:
         for relation in (each for each in self._guarded if each.needs_related):
@@ -153,14 +166,14 @@ class _ModelHandler(ActionHandler):
             )
 
     def send(self, context: Context, payload: Payload) -> Any:
-        caller, body = _caller_of(context), {} if payload.instead else payload.body or {}
+        body = {} if payload.instead else payload.body or {}
         for each in self._guarded:
             if each.name in body and not each.rows:
-                payload.reached[each] = each.reached(each.keys_in(body[each.name]), caller, context)
-        response, rows, named = _in_site(context, partial(self._dispatch, payload))
+                payload.reached[each] = each.reached(each.keys_in(body[each.name]), context)
+        response, rows, named = in_site(context, partial(self._dispatch, payload))
         for relation, keys in named.items():
             keys -= payload.reached.get(relation) or set()
-            if keys and (keys := keys - (relation.reached(keys, caller, context) or set())):
+            if keys and (keys := keys - (relation.reached(keys, context) or set())):
                 withhold_labels(relation, rows, keys)
                 response.content = response.rendered_content
         return response
@@ -186,22 +199,6 @@ class _ModelHandler(ActionHandler):
     @property
     def _guarded(self) -> list[Relation]:
         return [each for each in self.action.viewset.relations if not each.is_open]
-
-
-def _caller_of(context: Context) -> Caller:
-    state: Any = context._call
-    caller: Caller = state.caller
-    return caller
-
-
-def _in_site(context: Context, work: Callable[[Context], T]) -> T:
-    def with_request() -> T:
-        inner = copy.copy(context)
-        inner.request = caller.site_request or context.request
-        return work(inner)
-
-    caller = _caller_of(context)
-    return caller.in_site(with_request)
 
 
 class _ModelPermissions(permissions.DjangoModelPermissions):

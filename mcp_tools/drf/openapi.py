@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from drf_spectacular.drainage import GENERATOR_STATS
+from drf_spectacular.drainage import GENERATOR_STATS, has_override
 from drf_spectacular.openapi import AutoSchema
 from drf_spectacular.plumbing import ComponentRegistry
 from rest_framework import serializers
@@ -21,7 +21,7 @@ from mcp_tools.drf.fields import STRUCTURE, as_input, as_output
 from mcp_tools.drf.relations import LabelField
 from mcp_tools.protocol import JSON
 from mcp_tools.schemas.arguments import FILE_SCHEMA
-from mcp_tools.schemas.json_schema import NOTE, describe_choices, plain_schema
+from mcp_tools.schemas.json_schema import LABELS, NOTE, RELATED, describe_choices, plain_schema
 from mcp_tools.schemas.results import jsonable
 from mcp_tools.secrets.policy import is_secret_path
 
@@ -62,6 +62,7 @@ class Inspector(AutoSchema):
     direction = "request"
     # One schema serves every tenant for as long as the process runs, so it lists no rows.
     has_live_choices = False
+    takes_names = False  # Whether a label may stand for a choice, and a name for an id.
 
     def _get_serializer_name(
         self, serializer: Any, direction: Any, *args: Any, **kwargs: Any
@@ -90,6 +91,7 @@ class Inspector(AutoSchema):
         schema = super()._map_serializer_field(field, direction, *args, **kwargs)  # type: ignore[no-untyped-call]
         if schema is None or not isinstance(field, serializers.Field):
             return schema
+        takes_names = self.takes_names and direction == "request"
         if isinstance(field, serializers.ChoiceField):
             schema.get("items", {}).pop("description", None)
             schema |= {
@@ -99,8 +101,16 @@ class Inspector(AutoSchema):
             if self.has_live_choices and not _has_fixed_choices(field):
                 del schema[NOTE]
                 schema.get("items", schema).pop("enum", None)
+            elif takes_names:
+                labels = [[value, str(label)] for value, label in field.choices.items()]
+                schema.get("items", schema)[LABELS] = labels
         elif isinstance(field, serializers.PrimaryKeyRelatedField) and field.queryset is not None:
-            schema[NOTE] = f"The id of the {field.queryset.model._meta.verbose_name}."
+            options = field.queryset.model._meta
+            schema[NOTE] = f"The id of the {options.verbose_name}."
+            if takes_names and _takes_plain_id(field):
+                schema = {k: v for k, v in schema.items() if k in ("description", "nullable")}
+                schema |= {"type": ["integer", "string"], RELATED: options.label}
+                schema[NOTE] = f"The {options.verbose_name}'s id or name."
         if direction == "response":
             kept = STRUCTURE if _converts(field) else {"description"}
             return {key: value for key, value in schema.items() if key in kept | {NOTE}}
@@ -239,6 +249,12 @@ def _has_fixed_choices(field: Any) -> bool:
         isinstance(each.choices, list) and dict(each.flatchoices) == field.choices
         for each in columns
     )
+
+
+def _takes_plain_id(field: Any) -> bool:
+    stock = serializers.PrimaryKeyRelatedField.to_internal_value
+    is_declared = has_override(field, "field")  # type: ignore[no-untyped-call]
+    return type(field).to_internal_value is stock and field.pk_field is None and not is_declared
 
 
 def _sets_a_secret(field: Any) -> bool:

@@ -15,6 +15,7 @@ from mcp_tools.declarations.handlers import Target
 from mcp_tools.drf.actions import STANDARD_ACTIONS, Action
 from mcp_tools.drf.dispatch import Send, dispatch, keeping_nothing
 from mcp_tools.drf.overrides import object_of
+from mcp_tools.drf.relations import shows_name
 from mcp_tools.drf.requests import Payload
 
 MAX_RETRIEVED = 100  # Each is a request of its own.
@@ -35,11 +36,17 @@ def targets_of(action: Action, send: Send, context: Context, payload: Payload) -
     return _found_by(find, send, context, payload)
 
 
-def rows_reached(action: Action, model: Any, context: Context, condition: Q) -> list[Any]:
+def rows_reached(
+    action: Action, model: Any, context: Context, condition: Q, shows_names: bool
+) -> list[Any]:
     """Those that meet the condition, and that a list or a retrieve shows the caller."""
 
     def listed(view: Any) -> Any:
-        return view.filter_queryset(view.get_queryset()).filter(condition)
+        rows = list(view.filter_queryset(view.get_queryset()).filter(condition))
+        if not shows_names:
+            return rows
+        shown = view.get_serializer(rows, many=True).data
+        return [row for row, data in zip(rows, shown, strict=True) if shows_name(row, data)]
 
     def is_shown(row: Model) -> bool:
         with keeping_nothing(), _unless_refused():
@@ -50,7 +57,8 @@ def rows_reached(action: Action, model: Any, context: Context, condition: Q) -> 
             url = {variable: action.convert(variable, str(value))}
             response = dispatch(action, context, Payload(url=url))
             serializer = getattr(getattr(response, "data", None), "serializer", None)
-            return bool(response.status_code == 200 and getattr(serializer, "instance", row) == row)
+            if response.status_code == 200 and getattr(serializer, "instance", row) == row:
+                return not shows_names or shows_name(row, response.data)
         return False
 
     if action.name == "list" and not action.variables and _is_drfs(action.viewset.list):

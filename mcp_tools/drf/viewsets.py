@@ -8,7 +8,6 @@ from typing import Any
 
 from django import db
 from django.core import checks
-from django.db.models import Q
 from rest_framework.serializers import BaseSerializer
 from rest_framework.viewsets import ViewSetMixin
 
@@ -29,8 +28,10 @@ from mcp_tools.drf.authentication import (
 from mcp_tools.drf.dispatch import dispatch
 from mcp_tools.drf.fake_views import looks_sound, models_of, sign_in_problem_of
 from mcp_tools.drf.permissions import MayUse
+from mcp_tools.drf.relations import related_by_tools
 from mcp_tools.drf.requests import Payload
 from mcp_tools.drf.rows import rows_reached
+from mcp_tools.schemas.choices import Related
 from mcp_tools.sources.selection import selectable
 
 _HINTS = {
@@ -135,7 +136,7 @@ class ActionHandler:
         from mcp_tools.drf.contracts import ActionContract  # Imports drf-spectacular.
 
         with blame(self.location):
-            contract = ActionContract(self.action, self.send)
+            contract = ActionContract(self.action, self.send, self.related)
         return selectable(contract) if self.action.method == "get" else contract
 
     @cached_property
@@ -148,9 +149,13 @@ class ActionHandler:
         )
 
     @property
-    def rows_reached(self) -> Callable[[Context, Q], list[Any]] | None:
+    def rows_reached(self) -> Callable[..., list[Any]] | None:
         is_read = self.action.name in ("list", "retrieve")
         return partial(rows_reached, self.action, self.model) if is_read else None
+
+    def related(self, context: Context, argument: str, model: Any) -> Related:
+        """The rows that an argument may name. A view's own choices need not be readable."""
+        return related_by_tools(context, model, shows_names=True)
 
     def send(self, context: Context, payload: Payload) -> Any:
         return dispatch(self.action, context, payload)

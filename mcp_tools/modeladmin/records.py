@@ -47,8 +47,8 @@ class ViewTool(AdminTool):
         key = self.id_in(arguments)
         return Bound(lambda: data_result(self.read(key, context)), arguments)
 
-    def rows_reached(self, context: Context, condition: Q) -> list[Any]:
-        """Those that the caller may view, if they meet the condition."""
+    def rows_reached(self, context: Context, condition: Q, shows_names: bool) -> list[Any]:
+        """Those that meet the condition, and that the caller may view. A page shows their names."""
 
         def work(site_pass: SitePass[Any]) -> list[Any]:
             request, admin = site_pass.request, self.admin

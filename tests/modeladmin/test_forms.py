@@ -181,3 +181,20 @@ def test_a_time_in_the_repeated_hour_is_refused_and_not_moved(boss):
     moment = datetime.datetime(2026, 10, 25, 0, 30, tzinfo=datetime.UTC)
     Book.objects.update(bought_at=moment)
     assert "when the clocks change" in boss.failure("change_library_book", id=101, stars=1)
+
+
+def test_text_is_an_id_or_a_name_and_never_a_guess(boss):
+    def change(author):
+        return boss.value("change_library_book", id=101, author=author)["author"]["id"]
+
+    Author.objects.filter(pk=102).update(name="2026")
+    assert [change(each) for each in ("2026", "101", {"id": 102, "name": "2026"})] == [
+        102,
+        101,
+        102,
+    ]
+    edited = {"id": 102, "name": "Ann Lee"}
+    assert "is not named" in boss.failure("change_library_book", id=101, author=edited)
+    Author.objects.filter(pk=102).update(name="101")
+    assert "the name of another" in boss.failure("change_library_book", id=101, author="101")
+    assert (change(101), change({"name": "101"})) == (101, 102)
