@@ -9,7 +9,7 @@ from django.utils.translation import gettext as _
 from mcp_tools.admin.base import EditForm, pretty
 from mcp_tools.admin.tool_lists import label_of
 from mcp_tools.calls.catalog import Entry
-from mcp_tools.changes.read_only import NOTHING_KEPT, Guard
+from mcp_tools.changes.read_only import ADVICE, NOTHING_KEPT
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.tools import Tool, advise, estimate_tokens
 from mcp_tools.models import ToolCall, ToolSetting
@@ -92,11 +92,9 @@ def attempted_writes(setting: ToolSetting) -> dict[str, Any]:
     """What a read-only tool wrote in its latest calls. This text is ours, and names only models."""
     calls = ToolCall.objects.filter(registry=setting.registry, tool=setting.name)
     details = calls.order_by("-started_at").values_list("detail", flat=True)[:RECENT_CALLS]
-    ours = (
-        each for each in details if each.startswith(NOTHING_KEPT) and each.endswith(Guard.advice)
-    )
-    writes = {each.removeprefix(NOTHING_KEPT).removesuffix(Guard.advice).strip() for each in ours}
-    return {"writes": sorted(writes), "writes_advice": Guard.advice}
+    ours = (each for each in details if each.startswith(NOTHING_KEPT) and each.endswith(ADVICE))
+    writes = {each.removeprefix(NOTHING_KEPT).removesuffix(ADVICE).strip() for each in ours}
+    return {"writes": sorted(writes), "writes_advice": ADVICE}
 
 
 def describe(entry: Entry) -> dict[str, Any]:

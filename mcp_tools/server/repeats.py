@@ -57,7 +57,7 @@ STILL_RUNNING = (
 logger = logging.getLogger("mcp_tools")
 
 # This process's lost calls, for the moment that it takes to mark them. A retry can be quicker.
-_unmarked: set[LostCall] = set()
+_unmarked: set["LostCall"] = set()
 
 
 LIFETIME = 600  # Seconds for which a reply is kept.

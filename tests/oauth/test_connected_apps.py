@@ -1,6 +1,8 @@
 """Seeing and withdrawing what is connected: the user's page, the admin and the command."""
 
 import re
+import subprocess
+import sys
 from datetime import timedelta
 
 import pytest
@@ -273,3 +275,17 @@ def test_view_on_site_leads_staff_to_those_who_connected_a_client(clerk, boss):
     link = re.search(r'href="([^"]+)" class="viewsitelink"', page.text)[1]
     assert clerk.email in browser.get(link, follow=True).text
     assert agent.browser.get(application.get_absolute_url()).status_code == 404
+
+
+def test_the_page_needs_no_toolkit():
+    code = """
+import sys, django
+from django.conf import settings
+
+sys.modules["oauth2_provider"] = None
+apps = ["django.contrib.auth", "django.contrib.contenttypes", "mcp_tools"]
+settings.configure(INSTALLED_APPS=apps, SECRET_KEY="x")
+django.setup()
+import mcp_tools.connected_apps.urls, mcp_tools.oauth.urls
+"""
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
