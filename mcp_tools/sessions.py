@@ -72,9 +72,7 @@ def find(session_id: str, registry: Registry, request: HttpRequest) -> Session:
     owner = (registry.key, _owner(request.user))
     if session is None or session.expires_at <= now or (session.registry, session.user_id) != owner:
         raise InvalidRequest("The session has ended. Send initialize again.", status=404)
-    # It may have been opened with another of the user's credentials, or before they were noted.
-    key = key_of(getattr(request, "auth", None))
-    touch(session, "last_seen_at", expires_at=now + LIFETIME, credential=key)
+    touch(session, "last_seen_at", expires_at=now + LIFETIME)
     return session
 
 

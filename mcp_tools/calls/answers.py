@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from mcp_tools.calls import limits
 from mcp_tools.calls.callers import Caller
 from mcp_tools.conf import get_settings
-from mcp_tools.declarations.questions import Answer, Pending, Question
+from mcp_tools.declarations.questions import YES_OR_NO, Answer, Pending, Question
 from mcp_tools.exceptions import ToolError
 from mcp_tools.models import SpentState
 from mcp_tools.models.base import primary
@@ -124,10 +124,9 @@ class Answers:
             self._asked[key] = question.digest
             self._replies.pop(key, None)
             params = dict(question.params)
-            if "requestedSchema" in params:
-                params["requestedSchema"] = revisions.form(
-                    params["requestedSchema"], caller.revision
-                )
+            if form := params.get("requestedSchema"):
+                shown = form if form["properties"] else YES_OR_NO
+                params["requestedSchema"] = revisions.form(shown, caller.revision)
             if "url" in params and caller.revision.has_elicitation_ids:
                 params["elicitationId"] = secrets.token_hex(16)
             if (problem := self._problems.pop(key, None)) and "message" in params:

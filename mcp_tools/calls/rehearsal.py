@@ -34,7 +34,7 @@ class Rehearsal:
     @classmethod
     def load(cls, data: JSON) -> Self:
         changes = Changes(rows=data["rows"], unlisted=data["unlisted"], complete=data["complete"])
-        return cls(changes, data.get("mail", []), data.get("varying", []))
+        return cls(changes, data["mail"], data["varying"])
 
     def dump(self) -> JSON:
         return {**self.changes, "mail": self.mail, "varying": self.varying}

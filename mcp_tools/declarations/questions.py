@@ -20,6 +20,7 @@ from mcp_tools.schemas.results import jsonable
 from mcp_tools.schemas.type_adapter import adapter_for
 
 CONFIRM = "confirm"
+# Sent for a form with no fields, which some clients accept by themselves, with nobody looking.
 YES_OR_NO: JSON = {
     "type": "object",
     "properties": {CONFIRM: {"type": "boolean", "title": "Confirm"}},
@@ -142,9 +143,6 @@ class Question:
     @cached_property
     def digest(self) -> str:
         params = {**self.params, "message": self.gist} if self.gist else self.params
-        if params.get("requestedSchema") == YES_OR_NO:
-            # A requestState from a server that asks with an empty form must still be answerable.
-            params = {**params, "requestedSchema": _EMPTY_FORM}
         asked = json.dumps([self.method, params], sort_keys=True)
         return sha256(asked.encode()).hexdigest()[:24]
 
@@ -165,7 +163,6 @@ def form_question(message: str, schema: type[BaseModel] | JSON | None) -> Questi
     else:
         schema = None if schema is None else {**_EMPTY_FORM, **jsonable(schema)}
         form = form_of_schema(schema or _EMPTY_FORM)
-    # Some clients accept an empty form by themselves, with nobody looking.
     is_yes_or_no = not form["properties"]
 
     def read(result: JSON) -> Answer[Any]:
@@ -182,7 +179,7 @@ def form_question(message: str, schema: type[BaseModel] | JSON | None) -> Questi
         except InvalidArguments as error:
             raise ValueError(str(error)) from None
 
-    params = {"message": message, "requestedSchema": YES_OR_NO if is_yes_or_no else form}
+    params = {"message": message, "requestedSchema": _EMPTY_FORM if is_yes_or_no else form}
     return Question("elicitation/create", params, read)
 
 

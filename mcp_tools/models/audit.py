@@ -27,13 +27,8 @@ class Outcome(models.TextChoices):
 
 
 OPEN = frozenset({Outcome.ASKED, Outcome.WAITING})  # The call has not ended yet.
-# The rows that figures leave out: rehearsals, refused requests that named no tool, and the rows
-# that the first release wrote for each question, beside one for the ending.
-IS_NO_CALL = (
-    models.Q(outcome=Outcome.REHEARSED)
-    | models.Q(outcome=Outcome.DENIED, tool="")
-    | models.Q(outcome=Outcome.ASKED, call_id="")
-)
+# The rows that figures leave out: rehearsals, and refused requests that named no tool.
+IS_NO_CALL = models.Q(outcome=Outcome.REHEARSED) | models.Q(outcome=Outcome.DENIED, tool="")
 
 
 @dataclass(frozen=True)

@@ -67,14 +67,12 @@ def test_each_call_counts_once_in_the_figures(browser, http):
     retry = {"requestState": asked["requestState"], "inputResponses": declined}
     http.result("tools/call", {"name": "name_note", **retry})
     http.call("name_note")
-    # As the first release stored a call, with a row for each round.
-    old = [ToolCall.objects.create(tool="name_note", outcome=each) for each in ("asked", "ok")]
+    ToolCall.objects.create(tool="name_note", outcome="ok")
     ToolCall.objects.create(tool="name_note", outcome="rehearsed")
     ToolCall.objects.create(outcome="denied", detail="The token was revoked.")
     figures = browser.get(url("overview_changelist")).context
     assert (figures["calls"], figures["errors"]) == (3, 0)
     assert [(tool.tool, tool.calls) for tool in figures["busiest"]] == [("name_note", 3)]
-    assert all(browser.get(url("toolcall_change", row.pk)).status_code == 200 for row in old)
 
 
 def test_ending_a_session(browser, http):

@@ -1,16 +1,13 @@
 """The forms that ctx.ask() shows, and how their answers are read."""
 
 import enum
-import json
 import math
-from hashlib import sha256
 from typing import Any, Literal
 
 import pytest
 from pydantic import BaseModel, Field, create_model
 
 from mcp_tools import Context
-from mcp_tools.declarations.questions import form_question
 from tests.support.http import text_of
 
 
@@ -44,12 +41,6 @@ def test_a_yes_or_no_is_one_required_boolean(ask, mcp, answers, action):
     assert ask(None, *answers) == f"{action} None" and not mcp.answers
     form = mcp.questions[0]["requestedSchema"]
     assert (form["required"], form["properties"]["confirm"]["type"]) == (["confirm"], "boolean")
-
-
-def test_a_yes_or_no_is_known_by_the_digest_that_released_request_states_hold():
-    params = {"message": "Well?", "requestedSchema": {"type": "object", "properties": {}}}
-    asked = json.dumps(["elicitation/create", params], sort_keys=True)
-    assert form_question("Well?", None).digest == sha256(asked.encode()).hexdigest()[:24]
 
 
 def test_a_form_written_by_hand_is_sent_as_it_is(ask, mcp):

@@ -76,14 +76,6 @@ def test_withdrawing_a_token_ends_its_sessions(clerk, http, withdraw):
     assert kept.tools() and Session.objects.count() == 1
 
 
-def test_a_session_from_an_earlier_release_ends_with_the_token_that_uses_it(http):
-    session = http.on(SESSION)
-    Session.objects.update(credential="", last_seen_at=timezone.now() - timedelta(hours=1))
-    assert session.tools()
-    AccessToken.objects.get().revoke()
-    assert not Session.objects.exists()
-
-
 def test_deleting_a_token_ends_its_sessions(http):
     http.on(SESSION)
     AccessToken.objects.all().delete()
