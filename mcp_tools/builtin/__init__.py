@@ -24,16 +24,24 @@ def _declared() -> "list[BuiltIn]":
 
 def _tools_of(registry: Registry) -> list[Tool]:
     names = tuple(registry.built_in_name(tool.name) for tool in _declared())
-    pairs = zip(_declared(), _named(names, registry.listing == "search"), strict=True)
+    has_site_tools = any(tool.handler.is_from_site for tool in registry.tools.values())
+    named = _named(names, registry.listing == "search", has_site_tools)
+    pairs = zip(_declared(), named, strict=True)
     return [tool for declared, tool in pairs if declared.exists_on(registry)]
 
 
 @cache
-def _named(names: tuple[str, ...], pinned: bool) -> list[Tool]:
+def _named(names: tuple[str, ...], pinned: bool, has_site_tools: bool) -> list[Tool]:
     """A description writes another built-in tool as {its_name}, which may have taken a prefix."""
     given = {tool.name: name for tool, name in zip(_declared(), names, strict=True)}
     return [
-        replace(tool, name=name, description=str(tool.description).format_map(given), pinned=pinned)
+        replace(
+            tool,
+            name=name,
+            description=str(tool.description).format_map(given),
+            pinned=pinned,
+            enabled=tool.enabled and (has_site_tools or not tool.needs_site_tools),
+        )
         for tool, name in zip(_declared(), names, strict=True)
     ]
 

@@ -40,6 +40,8 @@ class BuiltIn(Tool):
     """A tool of the package's own, with the rules for when it is offered."""
 
     exists_on: Callable[[Registry], bool] = lambda registry: True
+    # It starts switched off on a server of hand-written tools, whose list is its author's.
+    needs_site_tools: bool = False
     is_listed_for: Callable[["Gate"], bool] = lambda gate: True  # Whether it is of use to them.
     note_for: Callable[["Gate"], str] = lambda gate: ""  # Added to its description.
     # It asks the gate about each tool that it touches, so a token need not name it.
