@@ -17,7 +17,7 @@ from mcp_tools.declarations.handlers import blame
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
 from mcp_tools.declarations.tools import Tool
-from mcp_tools.drf.actions import STANDARD_ACTIONS, Action, declared_model
+from mcp_tools.drf.actions import STANDARD_ACTIONS, Action, Route, all_routes, declared_model
 from mcp_tools.drf.authentication import (
     Auth,
     Authenticators,
@@ -25,8 +25,7 @@ from mcp_tools.drf.authentication import (
     callers_own,
     check_auth,
 )
-from mcp_tools.drf.fake_views import looks_sound, models_of, sign_in_problem_of
-from mcp_tools.drf.routes import Route, all_routes
+from mcp_tools.drf.introspection import looks_sound, models_of, sign_in_problem_of
 from mcp_tools.drf.viewsets import ActionHandler, ActionOptions, hints_for, tool_for
 from mcp_tools.exceptions import DeclarationError
 from mcp_tools.secrets.policy import is_secret_model

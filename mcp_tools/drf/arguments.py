@@ -1,25 +1,374 @@
-"""A serializer as a hand-written tool's argument, and the files and names among any arguments."""
+"""An action or a serializer as a tool's flat arguments, and the way back to a request."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import cache, cached_property, partial
 from typing import Annotated, Any
 
 from django.apps import apps
+from django.db import connections
+from django.utils.datastructures import MultiValueDictKeyError
 from pydantic import AfterValidator, ValidationInfo, WithJsonSchema
+from rest_framework.fields import HiddenField
 from rest_framework.generics import GenericAPIView
 
+from mcp_tools.calls import effects
+from mcp_tools.conf import get_settings
 from mcp_tools.declarations.context import Context
+from mcp_tools.declarations.handlers import Bound
 from mcp_tools.declarations.permissions import drf_request
-from mcp_tools.drf.fake_views import stand_in_contexts
+from mcp_tools.drf.actions import WRITES, Action
+from mcp_tools.drf.authentication import credential
+from mcp_tools.drf.dispatch import Payload, Refusal, Send, result_of
+from mcp_tools.drf.introspection import described_view, make_view, stand_in_contexts
 from mcp_tools.drf.openapi import inspecting
+from mcp_tools.drf.overrides import refuse_masks
+from mcp_tools.drf.query_params import BLANK, SINGLE, Parameter, is_blank, query_text
+from mcp_tools.drf.relations import targets_of
+from mcp_tools.drf.schemas import Description, output_schema
+from mcp_tools.drf.viewsets import description_of
 from mcp_tools.exceptions import InvalidArguments
 from mcp_tools.protocol import JSON
-from mcp_tools.protocol.schemas import branches, type_of, types_of
-from mcp_tools.schemas.arguments import FILE_SCHEMA, Misfit, closest, upload
+from mcp_tools.protocol.schemas import branches, subschemas, type_of, types_of
+from mcp_tools.schemas.arguments import FILE_SCHEMA, Misfit, Tidier, closest, upload
 from mcp_tools.schemas.choices import NoSuchName, Related, choice_for
-from mcp_tools.schemas.errors import Path, dotted
-from mcp_tools.schemas.json_schema import LABELS, RELATED
+from mcp_tools.schemas.errors import Path, dotted, refuse, unknown_argument
+from mcp_tools.schemas.json_schema import ALIASES, LABELS, RELATED, published_input, raw_validator
+from mcp_tools.sources.querydicts import Reads
+
+
+class ActionContract:
+    def __init__(
+        self, action: Action, send: Send, related: Callable[[Context, str, Any], Related]
+    ) -> None:
+        self._action, self._send, self._related = action, send, related
+        path = "/".join(f"{{{name}}}" for name in action.variables)
+        try:
+            view, has_queried = _view_to_describe(action)
+            with inspecting(view, action.method, path) as inspector:
+                inspector.has_live_choices, inspector.takes_names = has_queried, True
+                described = Description(action, view, inspector)
+                self.description = description_of(action)
+                self.output_schema = output_schema(described)
+                self._layout = Layout(described)
+        except ValueError:
+            raise
+        except Exception as error:
+            raise ValueError(
+                f"describing the action raised {error!r}. State its schema with @extend_schema, "
+                "pass version=... if the API is versioned, or leave it out of actions=[...]."
+            ) from error
+        self._has_open_query = described.has_open_query
+        self._may_try = action.method == "get" and (action.is_read or self._has_open_query)
+        self._reserved = described.parameters.reserved
+        self.input_schema = self._layout.input_schema
+        self.is_recursive = "$defs" in self.input_schema or "$defs" in (self.output_schema or {})
+        self.hides_arguments = self.input_schema.get("additionalProperties") is True
+
+    def bind(self, arguments: JSON, context: Context) -> Bound:
+        undescribed = self._undescribed(arguments)
+        schema = self._schema_for(arguments, undescribed, context)
+        tidier = Tidier(schema, partial=self._action.method == "patch")
+        tidier.problems += self._blank_filters(arguments)
+        # To a filter, the text "null" may ask for the rows that have no value.
+        parameters = self._layout.parameters
+        verbatim = [name for name in arguments if arguments[name] == "null" and name in parameters]
+        arguments = tidier.tidy(arguments, verbatim)
+        names = NamedValues(partial(self._related, context))
+        if self._layout.has_body and not tidier.problems:
+            arguments = names.resolve(arguments, schema)
+        payload = self._layout.payload(arguments, undescribed, tidier.problems)
+        if tidier.problems:
+            raise refuse(tidier.problems)
+        if self._action.method not in ("put", "patch") or not isinstance(payload.body, dict):
+            refuse_masks(payload.body)
+        run = partial(self._call, context, payload, arguments, undescribed, names)
+        return Bound(
+            run, arguments, partial(targets_of, self._action, self._send, context, payload)
+        )
+
+    def tool_result(self, value: JSON) -> JSON:
+        return value
+
+    def _call(
+        self,
+        context: Context,
+        payload: Payload,
+        arguments: JSON,
+        undescribed: list[str],
+        names: "NamedValues",
+    ) -> JSON:
+        if self._action.method == "get":  # Staff may let it write, and it may yet be refused.
+            effects.hold()
+        try:
+            response = self._send(context, payload)
+        except MultiValueDictKeyError:  # The key that it lacks may be one that was misspelt.
+            self._check_reads(payload, undescribed)
+            raise
+        # A view reads nothing for a page from its cache, which has an age, and little if it fails.
+        if response.status_code < 400 and not response.has_header("Age"):
+            self._check_reads(payload, undescribed)
+        arguments_for = partial(self._layout.arguments_for, arguments, dict(payload.query.lists()))
+        try:
+            result = result_of(response, context.request, payload.base_url, arguments_for)
+        except Refusal as refusal:
+            raise Refusal(refusal.status_code, names.explain(refusal.detail)) from None
+        # A wrong @extend_schema must not let a write commit and then fail the client's check.
+        checked = self.output_schema and self._action.method != "get"
+        if checked and (problems := self._check_output(result.get("structuredContent"))):
+            raise TypeError(f"The response does not fit the declared schema: {problems[0]}")
+        return result
+
+    @cached_property
+    def _check_output(self) -> Callable[[Any], list[str]]:
+        return raw_validator(self.output_schema or {})
+
+    def _undescribed(self, arguments: JSON) -> list[str]:
+        """The arguments to pass on in the query, though no such parameters are known.
+
+        A read is harmless to try, so the view itself shows whether it takes them.
+        """
+        schema = self._layout.schema
+        lacks_some = any(name not in arguments for name in schema.get("required", ()))
+        if not self._may_try or (lacks_some and not self._has_open_query):
+            return []
+        withheld = set(get_settings().IGNORED_ARGUMENTS)
+        if not self._has_open_query:
+            withheld |= self._reserved
+        known = schema["properties"]
+        return [name for name in arguments if name not in known and name not in withheld]
+
+    def _schema_for(self, arguments: JSON, undescribed: list[str], context: Context) -> JSON:
+        """The schema that one call's arguments are tidied by."""
+        schema = self._layout.schema
+        if any(name not in schema["properties"] for name in arguments):
+            own: JSON = {name: {} for name in self._own_fields(context)}
+            others: JSON = {name: {} for name in undescribed}
+            schema = {**schema, "properties": own | schema["properties"] | others}
+        if self._action.method == "patch":  # Here a null is a change, never a way to leave it out.
+            fields = self._layout.fields
+            nulls = [name for name in fields if arguments.get(name, "") in (None, "null")]
+            schema = {**schema, "required": [*schema.get("required", ()), *nulls]}
+        return schema
+
+    def _own_fields(self, context: Context) -> list[str]:
+        """The fields of this caller's serializer, which the described one may not all have."""
+        if self._layout.fields and self._action.name in WRITES:
+            with suppress(Exception):
+                view = make_view(self._unrouted, context, credential(self._action.auth, context))
+                return [
+                    name
+                    for name, field in view.get_serializer().fields.items()
+                    if not field.read_only and not isinstance(field, HiddenField)
+                ]
+        return []
+
+    @cached_property
+    def _unrouted(self) -> Action:
+        """Its view sees what middleware put on the MCP request, as there is no other one yet."""
+        return replace(self._action, middleware=False)
+
+    def _blank_filters(self, arguments: JSON) -> list[str]:
+        """Elsewhere a blank is as good as left out. Here it would widen a write to every row."""
+        if self._action.method == "get":
+            return []
+        return [
+            f"{name}: {BLANK}"
+            for name, parameter in self._layout.parameters.items()
+            if parameter.origin == "filter" and is_blank(arguments.get(name))
+        ]
+
+    def _check_reads(self, payload: Payload, undescribed: list[str]) -> None:
+        reads = payload.reads
+        if reads is None or reads.everything:
+            return
+        problems: list[str] = []
+        for name in undescribed:
+            values = payload.query.getlist(name)
+            if name not in reads.keys:
+                names = self._layout.schema["properties"]
+                problems.append(unknown_argument((name,), names, len(problems)))
+            elif len(values) > 1 and name not in reads.lists:
+                problems.append(f"{name}: {SINGLE}")
+        if problems:
+            raise refuse(problems)
+
+
+def _view_to_describe(action: Action) -> tuple[Any, bool]:
+    """Also says whether building its serializer read the database."""
+    statements = []
+
+    def note(execute: Callable[..., Any], sql: str, *arguments: Any) -> Any:
+        statements.append(sql)
+        return execute(sql, *arguments)
+
+    with ExitStack() as stack:
+        for connection in connections.all():
+            stack.enter_context(connection.execute_wrapper(note))
+        return described_view(action), bool(statements)
+
+
+WHOLE_BODY = "data"  # The argument for a body that is not an object, such as a list.
+LIST_BODY = "body_as_list"  # The same, where nothing tells whether the view wants an object.
+_LIST_BODY_SCHEMA = {
+    "type": "array",
+    "description": "Only if the API takes a list as its whole body, instead of named values.",
+}
+_UNKNOWN_BODY = {"type": "object", "properties": {}, "additionalProperties": True}
+
+Query = dict[str, list[str]]
+
+
+class Layout:
+    """What each argument is called, and which part of the request it goes to."""
+
+    def __init__(self, described: Description) -> None:
+        self._action, self._body = described.action, described.body
+        self.has_body, self._needs_form = bool(self._body), described.needs_form
+        self._renamed_paging = described.parameters.renamed_paging
+        self._may_take_list = self._body == _UNKNOWN_BODY and not self._needs_form
+        self.parameters: dict[str, Parameter] = {}  # Of the URL and the query, by argument.
+        self.fields: dict[str, str] = {}  # The names that the body has, by argument.
+        self.schema: JSON = {"type": "object", "properties": {}}
+        # Those of the URL come first, so that they keep their names.
+        for parameter in sorted(described.parameters.all, key=lambda each: not each.in_url):
+            self._add_parameter(parameter)
+        if self._body:
+            self._add_body(self._body)
+        if described.has_open_query:
+            self.schema["additionalProperties"] = True
+        self.input_schema = published_input(self.schema)
+        self._has_files = any(
+            node.get("properties") == FILE_SCHEMA["properties"]
+            for node in subschemas(self.input_schema)
+        )
+        self._by_query_key = {
+            each.name: name for name, each in self.parameters.items() if not each.in_url
+        }
+
+    def payload(self, arguments: JSON, undescribed: list[str], problems: list[str]) -> Payload:
+        """The `undescribed` arguments go in the query. What is wrong is added to `problems`."""
+        payload = Payload(
+            has_files=self._has_files,
+            needs_form=self._needs_form,
+            renamed_paging=self._renamed_paging,
+            reads=Reads() if undescribed else None,
+        )
+        guessed = {name: Parameter(name, False, {}, origin="guess") for name in undescribed}
+        for name, parameter in (self.parameters | guessed).items():
+            value = arguments.get(name)
+            if value is None or (value == "" and parameter.in_url):
+                if parameter.required:
+                    problems.append(f"{name}: Field required")
+                continue
+            try:
+                self._place(parameter, value, payload)
+            except Misfit as misfit:
+                problems.append(f"{name}: {misfit}")
+        if self._body is not None:
+            payload.body = self._body_from(arguments, self._body, problems)
+        return payload
+
+    def arguments_for(self, arguments: JSON, sent: Query, query: Query) -> JSON:
+        """The arguments that give the `query` of a page's link, where `arguments` gave `sent`."""
+        linked = dict(arguments)
+        for key in sent | query:
+            values, name = query.get(key), self._by_query_key.get(key, key)
+            is_argument = key in self._by_query_key or self._action.method == "get"
+            if values == sent.get(key) or not is_argument:
+                continue
+            linked.pop(name, None)
+            if values:
+                kind = self.schema["properties"].get(name, {}).get("type")
+                first = int(values[0]) if kind == "integer" and values[0].isdecimal() else values[0]
+                linked[name] = values if len(values) > 1 else first
+        return linked
+
+    def _add(self, name: str, schema: JSON, *, required: bool) -> None:
+        self.schema["properties"][name] = schema
+        if required:
+            self.schema.setdefault("required", []).append(name)
+
+    def _add_parameter(self, parameter: Parameter) -> None:
+        name = parameter.name
+        lookup_field, lookup_variable = self._action.lookup
+        if parameter.in_url and name == lookup_variable:
+            name = _lookup_argument(lookup_field)
+        is_field = parameter.origin == "guess" and name in (self._body or {}).get("properties", ())
+        if is_field:  # The field keeps the plain name, and is also taken by this one.
+            self.schema.setdefault(ALIASES, {})[f"new_{name}"] = name
+            self.fields[f"new_{name}"] = name
+        if is_field or name in self.parameters:
+            name = f"query_{name}"
+        self.parameters[name] = parameter
+        self._add(name, parameter.schema, required=parameter.required)
+
+    def _add_body(self, body: JSON) -> None:
+        if body.get("type") == "object":
+            for field, schema in body.get("properties", {}).items():
+                # Such as a slug that both finds the object and can be changed.
+                name = f"new_{field}" if field in self.schema["properties"] else field
+                self.fields[name] = field
+                is_required = field in body.get("required", ()) and not self._fills(field)
+                self._add(name, schema, required=is_required)
+        else:
+            whole = {key: value for key, value in body.items() if key != "$defs"}
+            self._add(WHOLE_BODY, whole, required=True)
+        if self._may_take_list:
+            self._add(LIST_BODY, _LIST_BODY_SCHEMA, required=False)
+        self.schema |= {key: body[key] for key in ("$defs", "additionalProperties") if key in body}
+
+    def _fills(self, field: str) -> bool:
+        """Whether a parameter of the field's name also gives it its value, by default."""
+        return field in self.parameters and self.parameters[field].origin == "view"
+
+    def _place(self, parameter: Parameter, value: Any, payload: Payload) -> None:
+        if parameter.in_url:
+            try:
+                payload.url[parameter.name] = self._action.convert(parameter.name, _segment(value))
+            except ValueError:
+                raise Misfit("No URL of this API has such a value.") from None
+            return
+        pairs = list(parameter.pairs(value))
+        if taken := {key for key, _ in pairs if key in payload.query}:
+            raise Misfit(f"Another argument also sets {min(taken)!r}. Send only one of the two.")
+        for key, text in pairs:
+            payload.query.appendlist(key, text)
+
+    def _body_from(self, arguments: JSON, schema: JSON, problems: list[str]) -> Any:
+        if self._has_files:
+            arguments = with_uploads(arguments, self.input_schema)
+        if schema.get("type") != "object":
+            return arguments.get(WHOLE_BODY)
+        sent = {
+            self.fields.get(name, name): value
+            for name, value in arguments.items()
+            if name not in self.parameters
+        }
+        if self._may_take_list and LIST_BODY in sent:
+            rows = sent.pop(LIST_BODY)
+            problems += [f"{name}: It cannot be sent along with {LIST_BODY}." for name in sent]
+            return rows
+        from_parameters = {
+            field: arguments[field]
+            for field in self.fields.values()
+            if self._fills(field) and field in arguments and field in schema.get("required", ())
+        }
+        return from_parameters | sent
+
+
+def _lookup_argument(field: str) -> str:
+    """The argument for a view's lookup_field, without any lookup such as "__iexact"."""
+    if field == "pk":
+        return "id"
+    return field.partition("__")[0] if "__i" in field else field
+
+
+def _segment(value: Any) -> str:
+    if isinstance(value, bool | list | dict):
+        raise ValueError(value)
+    return query_text(value)
 
 
 def serializer_argument(serializer_class: Any) -> Any:

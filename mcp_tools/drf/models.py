@@ -21,6 +21,8 @@ from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import blame
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
+from mcp_tools.drf.dispatch import Payload
+from mcp_tools.drf.overrides import NO_COLUMN
 from mcp_tools.drf.relations import (
     Relation,
     Rows,
@@ -32,8 +34,6 @@ from mcp_tools.drf.relations import (
     shows_name,
     withhold_labels,
 )
-from mcp_tools.drf.requests import Payload
-from mcp_tools.drf.secrets import NO_COLUMN
 from mcp_tools.drf.viewsets import (
     ActionHandler,
     Actions,

@@ -22,12 +22,10 @@ from rest_framework.views import APIView
 from mcp_tools.calls import catalog
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.registry import Registry
-from mcp_tools.drf.actions import STANDARD_ACTIONS, Action
+from mcp_tools.drf.actions import STANDARD_ACTIONS, Action, views_beside
 from mcp_tools.drf.authentication import Adoption, credential
-from mcp_tools.drf.dispatch import keeping_nothing
-from mcp_tools.drf.fake_views import sign_in_problem_of
-from mcp_tools.drf.requests import Payload, match_for, request_for
-from mcp_tools.drf.routes import views_beside
+from mcp_tools.drf.dispatch import Payload, keeping_nothing, match_for, request_for
+from mcp_tools.drf.introspection import sign_in_problem_of
 from mcp_tools.site.middleware import needs_site_pass
 from mcp_tools.site.passes import SitePass
 from mcp_tools.threads.coroutines import wait_for

@@ -1,5 +1,6 @@
-"""Which tools a viewset gives, and what they are called."""
+"""Which tools a viewset gives, what they are called, and what they say that they do."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import Any
 
 from django import db
 from django.core import checks
+from django.db.models import QuerySet
 from rest_framework.serializers import BaseSerializer
 from rest_framework.viewsets import ViewSetMixin
 
@@ -25,12 +27,17 @@ from mcp_tools.drf.authentication import (
     callers_own,
     check_auth,
 )
-from mcp_tools.drf.dispatch import dispatch
-from mcp_tools.drf.fake_views import looks_sound, models_of, sign_in_problem_of
+from mcp_tools.drf.dispatch import Payload, dispatch
+from mcp_tools.drf.introspection import (
+    api_view_function,
+    fake_views,
+    looks_sound,
+    model_of,
+    models_of,
+    sign_in_problem_of,
+)
 from mcp_tools.drf.permissions import MayUse
-from mcp_tools.drf.relations import related_by_tools
-from mcp_tools.drf.requests import Payload
-from mcp_tools.drf.rows import rows_reached
+from mcp_tools.drf.relations import related_by_tools, rows_reached
 from mcp_tools.schemas.choices import Related
 from mcp_tools.sources.selection import selectable
 
@@ -125,15 +132,13 @@ class ActionHandler:
     @cached_property
     def summary(self) -> str:
         """The description's first paragraph, at a small part of the contract's cost."""
-        from mcp_tools.drf.wording import description_of
-
         with suppress(Exception):  # The contract says what is wrong, when it is asked for.
             return description_of(self.action).partition("\n\n")[0]
         return ""
 
     @cached_property
     def contract(self) -> Contract:
-        from mcp_tools.drf.contracts import ActionContract  # Imports drf-spectacular.
+        from mcp_tools.drf.arguments import ActionContract  # Imports drf-spectacular.
 
         with blame(self.location):
             contract = ActionContract(self.action, self.send, self.related)
@@ -236,3 +241,75 @@ def _chosen(actions: Actions | None, found: list[Action]) -> Mapping[str, Mappin
     if unknown := chosen.keys() - names - {f"{each.name}:{each.method}" for each in found}:
         raise ValueError(f"there is no action {min(unknown)!r}. Choose from: {', '.join(names)}.")
     return chosen
+
+
+_SUMMARIES = {
+    "list": "List {many}.",
+    "retrieve": "Get one {one}.",
+    "create": "Create one {one}.",
+    "update": "Replace one {one}. Send every required field.",
+    "partial_update": "Change one {one}. Send only the fields to change.",
+    "destroy": "Delete one {one}.",
+}
+
+
+def description_of(action: Action) -> str:
+    from drf_spectacular.plumbing import get_doc
+
+    handler = getattr(action.viewset, action.name)
+    summary, declared = _declared(action)
+    if declared and declared not in (get_doc(handler), get_doc(action.viewset)):
+        return str(declared)
+    own, general = _docs_of(action.viewset, action.name)
+    if own:
+        return "\n\n".join(filter(None, (summary, own)))
+    if not summary and action.name == action.method:  # Only its docstring says what it is about.
+        return f"{action.method.capitalize()} {_in_words(action.basename)}. {general}".strip()
+    return f"{summary or _summary(action)}\n\n{general}".strip()
+
+
+def _declared(action: Action) -> tuple[str | None, str | None]:
+    """The summary and the description from @extend_schema, or from the view's own AutoSchema."""
+    handler = getattr(action.viewset, action.name if action.is_of_viewset else action.method)
+    schema = inspect.getattr_static(action.viewset, "schema", None)
+    if "schema" not in getattr(handler, "kwargs", {}) and not hasattr(schema, "get_summary"):
+        return None, None
+    from mcp_tools.drf.openapi import inspecting
+
+    with inspecting(next(fake_views(action)), action.method) as inspector:
+        return inspector.get_summary(), inspector.get_description()
+
+
+def _summary(action: Action) -> str:
+    queryset = action.setting("queryset")
+    model = queryset.model if isinstance(queryset, QuerySet) else model_of(next(fake_views(action)))
+    one = model._meta.verbose_name if model else _in_words(action.basename)
+    many = model._meta.verbose_name_plural if model else f"{one} records"
+    fallback = f"{_in_words(action.name).capitalize()} ({{one}})."
+    return _SUMMARIES.get(action.name, fallback).format(one=one, many=many)
+
+
+def _docs_of(viewset: Any, name: str) -> tuple[str, str]:
+    """The action's docstring and the viewset's, unless they come from a class for general use.
+
+    That of a mixin or a base class tells a programmer about the class, and not about these rows.
+    """
+    from drf_spectacular.plumbing import get_doc
+
+    shared = [
+        base
+        for base in viewset.__mro__[1:]
+        if all(getattr(base, each, None) is None for each in ("queryset", "serializer_class"))
+    ]
+    handler = getattr(viewset, name)
+    own = "" if api_view_function(handler) else get_doc(handler)
+    general = get_doc(viewset)
+    if name in _SUMMARIES and any(own == get_doc(vars(base).get(name)) for base in shared):
+        own = ""
+    if not viewset.__doc__ and any(general == get_doc(base) for base in shared):
+        general = ""
+    return own, general
+
+
+def _in_words(name: str) -> str:
+    return name.replace("_", " ")
