@@ -5,51 +5,189 @@ to be JSON or a stream, and lets a handler outlive a dropped connection where th
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Coroutine
-from functools import partial
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 
 from django.http import HttpRequest
+from django.http.request import HttpHeaders
+from mcp_types import CLIENT_CAPABILITIES_META_KEY, PROTOCOL_VERSION_META_KEY
 
 from mcp_tools import sessions
+from mcp_tools.calls.callers import Caller
 from mcp_tools.calls.failures import as_protocol_error
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.registry import Registry
-from mcp_tools.http import rules
-from mcp_tools.http.attempts import record_dead_token
-from mcp_tools.http.authentication import authenticate
-from mcp_tools.http.replies import (
-    KEEP_ALIVE,
-    Reply,
-    error_reply,
-    event_reply,
-    events,
-    has_null_ids,
+from mcp_tools.declarations.tools import Tool
+from mcp_tools.http.authentication import authenticate, challenge, record_dead_token
+from mcp_tools.http.rules import (
+    JSON_TYPE,
+    SSE_TYPE,
+    accepted_types,
+    check_host_and_origin,
+    preflight_headers,
+    read_body,
 )
-from mcp_tools.http.transport import HTTPTransport
 from mcp_tools.models import Session
-from mcp_tools.protocol.errors import InvalidRequest, MCPError, Unauthenticated
-from mcp_tools.protocol.messages import Message, Request, RequestId, Response, encode_error, parse
-from mcp_tools.protocol.revisions import REVISIONS
+from mcp_tools.protocol import JSON
+from mcp_tools.protocol.errors import (
+    HeaderMismatch,
+    InsufficientScope,
+    InvalidRequest,
+    MCPError,
+    Unauthenticated,
+    Unavailable,
+)
+from mcp_tools.protocol.headers import check_argument_headers, check_standard_headers
+from mcp_tools.protocol.messages import (
+    Message,
+    Request,
+    RequestId,
+    Response,
+    encode_error,
+    parse,
+    required,
+)
+from mcp_tools.protocol.revisions import OLDEST, REVISIONS, SESSION_REVISIONS, get_revision
 from mcp_tools.server import responses, shutdown
 from mcp_tools.server.dispatch import dispatch, listen_to_session
 from mcp_tools.server.repeats import Delivery
 from mcp_tools.server.request import MCPRequest
 from mcp_tools.server.runners import Runner, start_task
-from mcp_tools.server.transports import Outbox
+from mcp_tools.server.transports import SESSION_CLAIMS, Asker, Outbox, Transport
 
 SILENCE = 15  # Seconds without a byte, after which proxies and clients start to give up.
 QUICK = 0.02  # Seconds in which most calls end. Until then, nothing else is watched.
 SMALL_BODY = 8_192  # Bytes that cost less to parse than a hop to a thread does.
 REQUEST_CANCELLED = -32800
+KEEP_ALIVE = b": keep-alive\n\n"
 
 Watch = Callable[["Responder"], Coroutine[Any, Any, None]]
+
+_meta_key = cache(HttpHeaders.to_wsgi_name)  # request.headers would convert every one of them.
+
+
+@dataclass(slots=True)
+class Reply:
+    """In a form that either entry point can send."""
+
+    status: int
+    headers: dict[str, str] = field(default_factory=dict)
+    body: bytes = b""
+    stream: AsyncGenerator[bytes] | None = None
+
+
+def event_reply(body: bytes = b"", stream: AsyncGenerator[bytes] | None = None) -> Reply:
+    headers = {
+        "Content-Type": SSE_TYPE,
+        "Cache-Control": "no-store, no-transform",
+        "X-Accel-Buffering": "no",  # Tells nginx not to buffer.
+        "Content-Encoding": "identity",  # GZipMiddleware leaves an encoded response alone.
+    }
+    return Reply(200, headers, body, stream)
+
+
+def error_reply(request: HttpRequest, id: RequestId | None, error: MCPError) -> Reply:
+    body = encode_error(id, error, null_id=has_null_ids(request))
+    reply = Reply(error.status, {"Content-Type": JSON_TYPE}, body)
+    if isinstance(error, Unauthenticated | InsufficientScope):
+        reply.headers["WWW-Authenticate"] = challenge(request, error)
+    elif isinstance(error, Unavailable):
+        reply.headers["Retry-After"] = str(error.retry_after)
+    elif error.status == 405:
+        reply.headers["Allow"] = "POST, DELETE, OPTIONS"
+    return reply
+
+
+def has_null_ids(request: HttpRequest) -> bool:
+    # Only the oldest revision sends a session's id with no version.
+    in_session = OLDEST.name if "HTTP_MCP_SESSION_ID" in request.META else ""
+    revision = REVISIONS.get(request.META.get("HTTP_MCP_PROTOCOL_VERSION", in_session).strip())
+    return revision is not None and revision.has_null_ids
+
+
+def events(messages: Iterable[bytes]) -> bytes:
+    return b"".join(b"event: message\ndata: %s\n\n" % message for message in messages)
+
+
+class HTTPTransport(Transport):
+    """Who sent an HTTP request, and on which revision."""
+
+    network = {"network.transport": "tcp", "network.protocol.name": "http"}
+
+    def __init__(
+        self, registry: Registry, request: HttpRequest, message: Request | None, can_stream: bool
+    ) -> None:
+        """There is no message for anything but a single request or notification."""
+        super().__init__(registry, message)
+        self.can_stream = can_stream
+        self.authenticated: HttpRequest | None = None  # One that the first round need not check.
+        self.new_session_id: str | None = None
+        self._message, self._meta = message, request.META
+        self._version = self._header("MCP-Protocol-Version") or None
+        is_initialize = message is not None and message.method == "initialize"
+        if is_initialize and self.claimed_version is None:
+            self._version = None
+        self._is_stateless = self.claimed_version not in SESSION_CLAIMS or (
+            self._version in REVISIONS and self._version not in SESSION_REVISIONS
+        )
+        if not (self._is_stateless or is_initialize):
+            self.session_id = self._header("Mcp-Session-Id") or None
+
+    def identify(self, request: HttpRequest) -> Caller:
+        if request is not self.authenticated:  # Each site pass has a request of its own.
+            authenticate(request)
+        self.authenticated = None
+        if self._is_stateless:
+            return self._stateless_caller(request)
+        if self._message and self._message.method == "initialize":
+            return self.caller_in_handshake(request, self._message)
+        if self._version:
+            get_revision(self._version)
+        if self.session_id is None:
+            raise InvalidRequest(
+                "The Mcp-Session-Id header is missing. Send initialize first, or put the protocol "
+                "version in each request's _meta."
+            )
+        return self.caller_in_session(request, self.session_id)
+
+    def asker(self, caller: Caller, outbox: Outbox) -> Asker | None:
+        if caller.session is None:
+            return None
+        return partial(sessions.push_questions, caller.session, outbox.put)
+
+    def open_session(self, caller: Caller) -> None:
+        self.new_session_id = sessions.create(caller)
+
+    def check_arguments(self, tool: Tool, arguments: JSON) -> None:
+        if self._is_stateless:
+            check_argument_headers(tool.mirrors, arguments, self._header)
+
+    def _stateless_caller(self, request: HttpRequest) -> Caller:
+        if (message := self._message) is None:
+            raise InvalidRequest(
+                "This revision takes one request per POST: no batches, replies or sessions.",
+                status=400 if request.method == "POST" else 405,
+            )
+        if message.id is not None:
+            version = required(message.meta, PROTOCOL_VERSION_META_KEY, str)
+            required(message.meta, CLIENT_CAPABILITIES_META_KEY, dict)
+            if self._version != version:
+                raise HeaderMismatch("The MCP-Protocol-Version header must match the one in _meta.")
+            get_revision(version)
+            check_standard_headers(message, self._header)
+        return self.stateless_caller(request, message, self._version or self.claimed_version or "")
+
+    def _header(self, name: str) -> str | None:
+        value: str | None = self._meta.get(_meta_key(name))
+        return value and value.strip(" \t")
 
 
 class Responder:
     def __init__(self, registry: Registry, runner: Runner) -> None:
         self._registry, self._runner, self._request = registry, runner, runner.request
-        self._takes_json, takes_stream = rules.accepted_types(self._request.META.get("HTTP_ACCEPT"))
+        self._takes_json, takes_stream = accepted_types(self._request.META.get("HTTP_ACCEPT"))
         self._can_stream = takes_stream and runner.loop is not None
         self._outbox = Outbox()
         self._headers: dict[str, str] = {}
@@ -65,7 +203,7 @@ class Responder:
     async def respond(self, refusal: MCPError | None = None, watch: Watch | None = None) -> Reply:
         """`watch` looks out for the client leaving. It is started for a slow call or a write."""
         try:
-            self._headers = rules.check_host_and_origin(self._request)
+            self._headers = check_host_and_origin(self._request)
             if refusal:
                 raise refusal
             reply = await self._respond(watch)
@@ -89,7 +227,7 @@ class Responder:
     async def _respond(self, watch: Watch | None) -> Reply:
         method, loop = self._request.method, self._runner.loop
         if method == "OPTIONS":
-            return Reply(204, rules.preflight_headers(self._request) if self._headers else {})
+            return Reply(204, preflight_headers(self._request) if self._headers else {})
         if method not in ("POST", "DELETE") and not (method == "GET" and loop):
             raise InvalidRequest(f"This MCP endpoint does not take {method}.", status=405)
         if loop is None:
@@ -127,7 +265,7 @@ class Responder:
             return Reply(202)
         if self._can_stream and not self._takes_json:
             return event_reply(events([body]))
-        return Reply(200, {"Content-Type": rules.JSON_TYPE}, body)
+        return Reply(200, {"Content-Type": JSON_TYPE}, body)
 
     async def _stream(self, task: asyncio.Task[bytes | None]) -> AsyncGenerator[bytes]:
         outbox = self._outbox
@@ -171,7 +309,7 @@ class Responder:
     async def _get(self) -> bytes | None:
         if not self._can_stream:
             await self._runner.run(authenticate)
-            raise InvalidRequest(f"GET needs 'Accept: {rules.SSE_TYPE}'.", status=406)
+            raise InvalidRequest(f"GET needs 'Accept: {SSE_TYPE}'.", status=406)
         return await self._serve(None)
 
     async def _read(self) -> Message | list[Message | MCPError]:
@@ -184,7 +322,7 @@ class Responder:
             return parse(body, limit)
 
         try:
-            if len(body := rules.read_body(self._request)) <= SMALL_BODY:
+            if len(body := read_body(self._request)) <= SMALL_BODY:
                 return parse(body, limit)
         except MCPError as error:
             if error.status != 413:  # Clients send an empty POST to learn how to sign in.

@@ -12,11 +12,10 @@ from django.core.handlers.asgi import ASGIHandler, ASGIRequest, get_script_prefi
 from django.urls import Resolver404, ResolverMatch, URLResolver, get_resolver, set_script_prefix
 
 from mcp_tools.http.authentication import may_use_cookies
-from mcp_tools.http.replies import Reply
-from mcp_tools.http.responder import Responder
+from mcp_tools.http.responder import Reply, Responder
+from mcp_tools.http.routes import Endpoint
 from mcp_tools.http.rules import too_large
-from mcp_tools.http.view_runner import SiteRunner
-from mcp_tools.http.views import Endpoint
+from mcp_tools.http.runners import SiteRunner
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.server.runners import PoolRunner
 

@@ -12,6 +12,13 @@ from django.urls import URLResolver, get_resolver, get_script_prefix
 from mcp_tools.declarations.registry import Registry, discovered, registry
 
 
+class Endpoint:
+    """The view for one registry. Its subclasses bring the whole server, so they are in `views`."""
+
+    def __init__(self, registry: Registry) -> None:
+        self.registry = registry
+
+
 def routed() -> dict[Registry, str]:
     """Each registry that has an endpoint, with its first route."""
     return _endpoints(get_resolver()) if getattr(settings, "ROOT_URLCONF", None) else {}
@@ -23,8 +30,6 @@ def all_views() -> Iterator[tuple[Any, str]]:
 
 def registry_of(view: Any) -> Registry | None:
     """None unless the view is an endpoint, with or without decorators."""
-    from mcp_tools.http.views import Endpoint  # Not at start-up, as it brings the whole server.
-
     return endpoint.registry if isinstance(endpoint := inspect.unwrap(view), Endpoint) else None
 
 

@@ -5,9 +5,10 @@ from mcp_tools.models.coordination import (
     LostReply,
     PushedQuestion,
     RateCount,
+    Session,
     SpentState,
+    Subscription,
 )
-from mcp_tools.models.sessions import Session, Subscription
 from mcp_tools.models.stored import Approval, Heartbeat, StoredCall
 from mcp_tools.models.tokens import AccessToken, ConnectedApp
 from mcp_tools.models.tool_settings import ToolSetting

@@ -11,8 +11,7 @@ from django.urls import Resolver404, get_script_prefix, resolve
 from django.views.decorators.http import require_safe
 
 from mcp_tools.conf import OAUTH_AUTHENTICATION, get_settings
-from mcp_tools.http.routes import all_views, canonical_url
-from mcp_tools.http.views import Endpoint
+from mcp_tools.http.routes import Endpoint, all_views, canonical_url
 from mcp_tools.oauth.browsers import for_allowed_origins
 
 

@@ -14,7 +14,7 @@ from mcp_tools import Context, ToolError, signals
 from mcp_tools.calls import history, limits
 from mcp_tools.calls.audit import Record
 from mcp_tools.calls.state import CallState
-from mcp_tools.http import attempts
+from mcp_tools.http import authentication
 from mcp_tools.models import AccessToken, CallHistory, ToolCall, ToolSetting
 from mcp_tools.models.audit import Outcome
 from mcp_tools.protocol.clients import Client
@@ -245,7 +245,7 @@ class TestWaiting:
     [("revoked_at", "The token was revoked."), ("expires_at", "The token has expired.")],
 )
 def test_attempts_with_a_dead_token_are_stored_at_a_bounded_rate(http, monkeypatch, field, said):
-    monkeypatch.setattr(attempts, "ATTEMPTS_PER_MINUTE", 4)
+    monkeypatch.setattr(authentication, "ATTEMPTS_PER_MINUTE", 4)
     monkeypatch.setattr(limits, "_minute", lambda: 0)
     AccessToken.objects.update(**{field: timezone.now()})
     assert http.but(token="mcp_unknown").start("add_numbers").status == 401
