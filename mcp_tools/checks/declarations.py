@@ -143,8 +143,8 @@ def check_queue(**kwargs: Any) -> list[CheckMessage]:
     try:
         framework = queue.framework()
     except ImportError as error:
-        hint = "Install the tasks extra, which Django 5.2 needs for a backend in TASKS."
-        return _cannot_queue(f"The task framework cannot be imported: {error}", hint)
+        hint = "Install the backend and, on Django 5.2, the tasks extra."
+        return _cannot_queue(f"The backend cannot be imported: {error}", hint)
     from mcp_tools.stored import worker  # Not at start-up, as it imports the whole pipeline.
 
     try:

@@ -134,7 +134,7 @@ class Resource(Completable):
         if isinstance(value, wire_types.ReadResourceResult):
             return wire(value)
         if isinstance(value, ReturnedFile):
-            content = value.contents()
+            content: JSON = value.contents()
             kind = content.pop("mimeType")
         elif isinstance(value, bytes | bytearray | memoryview):
             kind, content = "application/octet-stream", {"blob": base64.b64encode(value).decode()}
@@ -143,4 +143,6 @@ class Resource(Completable):
         else:
             text = json_text(self.handler.contract.returns.data(value))
             kind, content = "application/json", {"text": within_limit(text)}
+        if meta := self.definition().get("_meta"):
+            content["_meta"] = meta
         return {"contents": [{"uri": uri, "mimeType": self.mime_type or kind, **content}]}

@@ -20,6 +20,9 @@ _METHODS = {method for revision in REVISIONS.values() for method in revision.met
     for name in ("cancelled", "initialized", "progress", "roots/list_changed")
 }
 
+# The conventions count these as the caller's mistakes, and not as the server's errors.
+_MISTAKES = {-32700, -32600, -32601, -32602, -32002}
+
 _tracer = trace.get_tracer("mcp_tools")
 
 
@@ -51,7 +54,8 @@ def span_of(exchange: Exchange) -> Iterator[None]:
                 yield
             except MCPError as error:
                 span.set_attribute("rpc.response.status_code", str(error.code))
-                _fail(span, str(error.code))
+                if error.code not in _MISTAKES and not 400 <= error.status < 500:
+                    _fail(span, str(error.code))
                 raise
             else:
                 _note_result(span, exchange)

@@ -35,20 +35,32 @@ def enqueue(call_id: str) -> None:
 
 
 def has_backend() -> bool:
-    alias = get_settings().TASK_OPTIONS.get("backend", "default")
-    backend: str = getattr(settings, "TASKS", {}).get(alias, {}).get("BACKEND", "")
     # Django's default would run the call inside the request that stores it.
-    return bool(backend) and not backend.endswith(".ImmediateBackend")
+    return bool(_backend()) and not _backend().endswith(".ImmediateBackend")
 
 
 def framework() -> Any:
-    return import_module("django.tasks" if django.VERSION >= (6, 0) else "django_tasks")
+    """Django's own or its backport, whichever the backend is built on. A site may have both."""
+    bases = import_string(_backend()).__mro__ if _backend() else ()
+    is_backport = any(base.__module__.startswith("django_tasks.") for base in bases)
+    return import_module("django_tasks" if is_backport or django.VERSION < (6,) else "django.tasks")
+
+
+def require_backend() -> None:
+    """Raises if it is so set up that no call could ever be queued. An outage is waited out."""
+    if has_backend():
+        import_string(TASK)
 
 
 def drain() -> None:
     """Wait for the calls on this process's own threads, which would die with it."""
     while waiting := _local.copy():
         wait(waiting)
+
+
+def _backend() -> str:
+    alias = get_settings().TASK_OPTIONS.get("backend", "default")
+    return str(getattr(settings, "TASKS", {}).get(alias, {}).get("BACKEND", ""))
 
 
 def _send(call_id: str) -> None:

@@ -29,6 +29,7 @@ from mcp_tools.text import storable
 def store(run: ToolRun, reply: Callable[[StoredCall], JSON]) -> JSON:
     """For ToolRun.store. `reply` gives the result, if the call is stored."""
     try:
+        queue.require_backend()
         recovery.sweep_now_and_then()
         _check_room(run.caller)
         call = _row(run)

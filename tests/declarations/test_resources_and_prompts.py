@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from mcp_tools import Context, ToolError
 from mcp_tools.testing import MCPError
 from tests.site.desk.models import Note
-from tests.support.http import SESSION, STATELESS
+from tests.support.http import OLDEST, REVISIONS, SESSION, STATELESS
 
 
 def test_resources_give_text_json_and_bytes(registry, mcp):
@@ -149,3 +149,14 @@ def test_suggestions_from_an_iterator_are_not_used_up(registry, mcp):
     }
     for _ in range(2):
         assert mcp.request("completion/complete", params)["completion"]["values"] == ["Porto"]
+
+
+@pytest.mark.parametrize("revision", REVISIONS)
+def test_a_resources_meta_comes_with_its_contents(registry, mcp, revision):
+    def view() -> str:
+        return "<p>"
+
+    registry.resource("ui://view", view, meta={"ui": {"prefersBorder": True}})
+    mcp.revision = revision
+    (contents,) = mcp.read_resource("ui://view").contents
+    assert contents.meta == (None if revision == OLDEST else {"ui": {"prefersBorder": True}})

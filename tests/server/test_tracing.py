@@ -4,6 +4,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from mcp_tools import registry
 from tests.support.http import SESSION, Routed
 
 TRACE, PARENT = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
@@ -67,10 +68,10 @@ def test_a_call_continues_the_clients_trace_and_the_tools_spans_join_it(http, de
             "tools/call add_numbers",
             "tool_error",
         ),
-        ("tools/call", {"name": "hunter2"}, "tools/call", "-32602"),
-        ("hunter2", {}, "_OTHER", "-32601"),
+        ("tools/call", {"name": "hunter2"}, "tools/call", None),
+        ("hunter2", {}, "_OTHER", None),
         ("resources/read", {"uri": "notes://hunter2"}, "resources/read", None),
-        ("resources/read", {"uri": "secrets://hunter2"}, "resources/read", "-32002"),
+        ("resources/read", {"uri": "secrets://hunter2"}, "resources/read", None),
         ("tools/list", {"_meta": {"traceparent": "hunter2", "tracestate": 5}}, "tools/list", None),
     ],
 )
@@ -79,6 +80,18 @@ def test_failures_are_marked_and_no_value_is_recorded(http, spans, method, param
     _, span = spans()
     assert (span.name, span.attributes.get("error.type")) == (name, error)
     assert span.status.is_ok == (error is None) and "hunter2" not in span.to_json()
+
+
+def test_a_callers_mistake_has_its_code_and_only_our_failure_is_an_error(http, monkeypatch, spans):
+    def broken() -> str:
+        raise RuntimeError
+
+    monkeypatch.setattr(registry, "resources", dict(registry.resources))
+    registry.resource("shop://broken", broken)
+    http.send("tools/call", {"name": "missing"})
+    http.send("resources/read", {"uri": "shop://broken"})
+    seen = [(each.attributes["rpc.response.status_code"], each.status.is_ok) for each in spans()]
+    assert seen == [("-32602", True), ("-32603", False)]
 
 
 def test_it_is_off_by_default(http, spans, configure):
