@@ -27,7 +27,6 @@ from mcp_tools.drf.overrides import refuse_masks
 from mcp_tools.drf.query_params import BLANK, SINGLE, Parameter, is_blank, query_text
 from mcp_tools.drf.relations import targets_of
 from mcp_tools.drf.schemas import Description, output_schema
-from mcp_tools.drf.viewsets import description_of
 from mcp_tools.exceptions import InvalidArguments
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import branches, subschemas, type_of, types_of
@@ -40,7 +39,11 @@ from mcp_tools.sources.querydicts import Reads
 
 class ActionContract:
     def __init__(
-        self, action: Action, send: Send, related: Callable[[Context, str, Any], Related]
+        self,
+        action: Action,
+        send: Send,
+        related: Callable[[Context, str, Any], Related],
+        describe: Callable[[], str],
     ) -> None:
         self._action, self._send, self._related = action, send, related
         path = "/".join(f"{{{name}}}" for name in action.variables)
@@ -49,7 +52,7 @@ class ActionContract:
             with inspecting(view, action.method, path) as inspector:
                 inspector.has_live_choices, inspector.takes_names = has_queried, True
                 described = Description(action, view, inspector)
-                self.description = description_of(action)
+                self.description = describe()
                 self.output_schema = output_schema(described)
                 self._layout = Layout(described)
         except ValueError:
@@ -412,7 +415,7 @@ class NamedValues:
 
     def __init__(self, related: Callable[[str, Any], Related]) -> None:
         """`related` takes an argument's name and a model."""
-        self._related = cache(related)
+        self._related: Callable[[str, Any], Related] = cache(related)
         self._choices: dict[str, str] = {}  # What to offer if an argument is refused.
         self._unknown: dict[str, str] = {}  # Why an argument's name was not found.
 

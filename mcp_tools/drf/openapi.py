@@ -408,7 +408,7 @@ def _has_fixed_choices(field: Any) -> bool:
 
 def _takes_plain_id(field: Any) -> bool:
     stock = serializers.PrimaryKeyRelatedField.to_internal_value
-    is_declared = has_override(field, "field")  # type: ignore[no-untyped-call]
+    is_declared = has_override(field, "field")
     return type(field).to_internal_value is stock and field.pk_field is None and not is_declared
 
 

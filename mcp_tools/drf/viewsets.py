@@ -141,7 +141,9 @@ class ActionHandler:
         from mcp_tools.drf.arguments import ActionContract  # Imports drf-spectacular.
 
         with blame(self.location):
-            contract = ActionContract(self.action, self.send, self.related)
+            contract = ActionContract(
+                self.action, self.send, self.related, partial(description_of, self.action)
+            )
         return selectable(contract) if self.action.method == "get" else contract
 
     @cached_property

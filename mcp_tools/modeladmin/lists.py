@@ -75,8 +75,8 @@ class ListTool(AdminTool):
         read = partial(self._result, arguments)
         return Bound(partial(self.open, query, context, read), arguments)
 
-    def rows_reached(self, context: Context, condition: Q) -> list[Any]:
-        """Those of the caller's list that meet the condition, for another tool's relation."""
+    def rows_reached(self, context: Context, condition: Q, shows_names: bool) -> list[Any]:
+        """Those of the caller's list that meet the condition. The admin shows each row's name."""
         return self.open({}, context, lambda _, shown: list(shown.queryset.filter(condition)))
 
     def query_for(self, arguments: JSON, context: Context) -> Query:

@@ -108,7 +108,7 @@ def test_a_deep_union_in_a_raw_schema_or_an_upload(declared, mcp):
     declared(lambda **arguments: "ran", input_schema=(schema := raw_union()))
     assert text_of(mcp.call_tool("it", q=nested(1, op="or"))) == "ran"
     assert "not valid under any" in text_of(mcp.call_tool("it", q=nested("x", op="or")))
-    assert with_uploads({"q": nested(1, op="or")}, schema, schema) == {"q": nested(1, op="or")}
+    assert with_uploads({"q": nested(1, op="or")}, schema) == {"q": nested(1, op="or")}
 
 
 @pytest.mark.parametrize(

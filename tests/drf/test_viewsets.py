@@ -92,7 +92,7 @@ def test_rest_and_mcp_give_the_same_data_denials_and_state(
             result = MCPClient(user, registry=registry).call_tool(f"{name}_ticket", arguments)
         except MCPError:
             return True, "You do not have permission to perform this action."
-        text = text_of(result)
+        text = text_of(result).partition("\npriority: Choose from: 1 = Can wait")[0]
         return result.is_error, text if result.is_error or text == "Done." else json.loads(text)
 
     for user in (clerk, boss, rival):
@@ -129,10 +129,9 @@ def test_each_action_has_its_own_arguments_hints_and_output(register, mcp, boss)
         [1, 2],
         "(1 = Can wait; 2 = Urgent)",
     )
-    assert (
-        create["project"]["type"] == ["integer", "null"]
-        and create["tags"]["items"]["type"] == "integer"
-    )
+    assert create["project"]["type"] == ["integer", "string", "null"] and create["tags"]["items"][
+        "type"
+    ] == ["integer", "string"]
     assert tools["partial_update"].input_schema["required"] == ["id"]
     promised = {name for name, tool in tools.items() if tool.output_schema}
     assert promised == {"list", "retrieve", "create", "update", "partial_update"}
