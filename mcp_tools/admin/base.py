@@ -110,7 +110,8 @@ class EditForm(forms.ModelForm):  # type: ignore[type-arg]
 
     @cached_property
     def changed_data(self) -> list[str]:
-        edited = (name for name in super().changed_data if name != "shown")
+        columns = {field.name for field in self.instance._meta.concrete_fields}
+        edited = (name for name in super().changed_data if name in columns)
         return [name for name in edited if _plain(self[name].data) != _plain(self[name].initial)]
 
     def clean(self) -> None:
