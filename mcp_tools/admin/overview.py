@@ -1,21 +1,88 @@
 """The overview: figures from the audit log, and the settings that connect each client."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import date, datetime, time, timedelta
 from heapq import nlargest
 from operator import attrgetter
 from typing import Any
 
+from django.conf import settings
 from django.core.exceptions import PermissionDenied
+from django.db.models import Avg, Case, Count, Max, Q, QuerySet, When
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern
+from django.utils import timezone
 from django.utils.translation import gettext as _
 
-from mcp_tools.admin import tool_lists
 from mcp_tools.admin.base import ReadOnlyAdmin
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.http.clients import HTTP_CLIENTS, PLACEHOLDER, client_settings, stdio_config_command
 from mcp_tools.http.routes import endpoint_path, routed
+from mcp_tools.models import ToolCall
+from mcp_tools.models.audit import IS_NO_CALL, Outcome
+from mcp_tools.models.tool_settings import qualified
+
+WEEK = timedelta(days=7)
+
+_COUNTS = {
+    "calls": Count("*"),
+    "errors": Count("outcome", filter=Q(outcome__in=[Outcome.ERROR, Outcome.INVALID])),
+}
+
+
+@dataclass(frozen=True)
+class Usage:
+    registry: str = ""
+    tool: str = ""
+    calls: int = 0
+    errors: int = 0
+    mean_ms: float = 0
+    last_used: datetime | None = None
+
+    @property
+    def label(self) -> str:
+        return qualified(self.registry, self.tool)
+
+    @property
+    def error_percent(self) -> float:
+        return 100 * self.errors / self.calls if self.calls else 0
+
+
+@dataclass(frozen=True)
+class Day:
+    date: date
+    calls: int
+    errors: int
+
+
+def by_tool(names: Iterable[str] | None = None) -> dict[str, Usage]:
+    """The past week, by qualified name."""
+    rows = _calls_since(timezone.now() - WEEK)
+    if names is not None:
+        rows = rows.filter(tool__in=names)
+    figures = rows.values("registry", "tool").annotate(
+        **_COUNTS, mean_ms=Avg("duration_ms"), last_used=Max("started_at")
+    )
+    return {usage.label: usage for usage in (Usage(**row) for row in figures)}
+
+
+def by_day(count: int) -> list[Day]:
+    """The last few days in the current time zone, oldest first."""
+    zone = timezone.get_current_timezone() if settings.USE_TZ else None
+    dates = [datetime.now(zone).date() - timedelta(days=ago) for ago in range(count)]
+    starts = [datetime.combine(day, time.min, zone) for day in dates]
+    # Comparing with each midnight is several times quicker than converting each row's time zone.
+    ago = Case(*(When(started_at__gte=start, then=index) for index, start in enumerate(starts)))
+    rows = _calls_since(starts[-1]).values(ago=ago).annotate(**_COUNTS)
+    figures = rows.values_list("ago", *_COUNTS)
+    found = {dates[index]: (calls, errors) for index, calls, errors in figures}
+    return [Day(day, *found.get(day, (0, 0))) for day in reversed(dates)]
+
+
+def _calls_since(start: datetime) -> QuerySet[ToolCall]:
+    return ToolCall.objects.filter(started_at__gte=start).exclude(IS_NO_CALL)
 
 
 def connections(request: HttpRequest, token: str = PLACEHOLDER) -> list[dict[str, Any]]:
@@ -49,7 +116,7 @@ class OverviewAdmin(ReadOnlyAdmin):
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         if not self.has_view_permission(request):
             raise PermissionDenied
-        days, tools = tool_lists.by_day(DAYS), tool_lists.by_tool().values()
+        days, tools = by_day(DAYS), by_tool().values()
         peak = max(day.calls for day in days)
         return self.render(
             request,
@@ -73,5 +140,5 @@ def _bar(count: int, peak: int) -> dict[str, int]:
     return {"height": height, "top": 100 - height}
 
 
-def _top(tools: Iterable[tool_lists.Usage], figure: str) -> list[tool_lists.Usage]:
+def _top(tools: Iterable[Usage], figure: str) -> list[Usage]:
     return nlargest(TOP, filter(attrgetter(figure), tools), key=attrgetter(figure))
