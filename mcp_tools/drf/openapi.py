@@ -27,6 +27,7 @@ from mcp_tools.protocol.schemas import map_children
 from mcp_tools.schemas.arguments import FILE_SCHEMA
 from mcp_tools.schemas.json_schema import (
     DECIMAL,
+    DURATION,
     LABELS,
     NOTE,
     RELATED,
@@ -53,6 +54,8 @@ def as_accepted(field: Any, schema: JSON) -> JSON:
         if "pattern" in schema:
             schema["pattern"] = schema["pattern"].replace(r"\d", "[0-9]")
         return {**schema, DECIMAL: True}
+    if type(field).to_internal_value is serializers.DurationField.to_internal_value:
+        return {**schema, "format": "duration", DURATION: True}
     if isinstance(field, serializers.JSONField):
         return _with_json_types(field, schema)
     if schema.get("type") == "string" and _is_of_unknown_type(field):

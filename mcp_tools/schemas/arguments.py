@@ -12,6 +12,7 @@ import re
 import sys
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from datetime import timedelta
 from decimal import Decimal, InvalidOperation
 from enum import Enum
 from typing import Any
@@ -22,7 +23,9 @@ from django.core.exceptions import SuspiciousFileOperation, ValidationError
 from django.core.files.uploadedfile import SimpleUploadedFile
 from django.forms.utils import from_current_timezone
 from django.utils import timezone
-from django.utils.dateparse import parse_datetime
+from django.utils.dateparse import parse_datetime, parse_duration
+from django.utils.duration import duration_iso_string
+from pydantic_core import SchemaValidator, core_schema
 
 from mcp_tools.conf import get_settings
 from mcp_tools.exceptions import InvalidArguments
@@ -42,6 +45,7 @@ from mcp_tools.schemas.json_schema import (
     ALIASES,
     CONVERTED,
     DECIMAL,
+    DURATION,
     HOLDERS,
     ITEM_NAMES,
     KEYS,
@@ -403,6 +407,11 @@ def _text(text: str, options: list[JSON], types: frozenset[str]) -> Any:
     texts = [option for option in options if "string" in types_of(option)]
     if texts and all(map(_temporal_kind, texts)):
         return _moment(text, texts)
+    if texts and all(DURATION in each and CONVERTED not in each for each in texts):
+        if types & {"integer", "number"} and is_timestamp(text):
+            return text
+        # Django and pydantic read this form alike. A blank is for the field to take or refuse.
+        return text and duration_iso_string(duration(text))
     if _any_has(UNZONED, texts) and _OFFSET.search(text):
         raise Misfit(f"This time cannot have a UTC offset. Use {FORMS['time']}.")
     if "number" in types and _is_not_finite(text) and not _any_has(UNBOUNDED, options):
@@ -549,6 +558,31 @@ def _any_has(keyword: str, options: list[JSON]) -> bool:
     return any(keyword in option for option in options)
 
 
+# Durations
+
+
+# It must have its seconds: Django reads 1:30 as 90 seconds, and people as 90 minutes.
+_CLOCK = re.compile(r"(-?\d+ (days?,? )?)?[-+]?\d+:[0-5]\d:[0-5]\d([.,]\d+)?")
+_DAYS = re.compile(r"(-?\d+) ?d(ays?)?")
+_ISO_DURATION = re.compile(r"[-+]?P[^MT]*(T.+)?")  # A month has no fixed length.
+_TIMEDELTA = SchemaValidator(core_schema.timedelta_schema())
+
+
+def duration(value: Any) -> timedelta:
+    """A number is seconds. Raises Misfit."""
+    text = " ".join(str(value).split())
+    with suppress(ValueError, OverflowError):
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            return timedelta(seconds=value)
+        if _ISO_DURATION.fullmatch(text.upper()):  # Django's own parser has no weeks.
+            return _TIMEDELTA.validate_python(text.upper())  # type: ignore[no-any-return]
+        if days := _DAYS.fullmatch(text):
+            return timedelta(days=int(days[1]))
+        if _CLOCK.fullmatch(text) and (parsed := parse_duration(text)) is not None:
+            return parsed
+    raise Misfit(f"This is not clearly one length of time. Use {FORMS['time_delta']}.")
+
+
 # Files
 
 
@@ -556,20 +590,57 @@ FILE_SCHEMA: JSON = {
     "type": "object",
     "properties": {
         "name": {"type": "string", "description": "The file's name, with its extension."},
-        "content": {"type": "string", "contentEncoding": "base64", "description": "In base64."},
+        "text": {"type": "string", "description": "A text file's content, as it is."},
+        "content": {"type": "string", "contentEncoding": "base64", "description": "Or, in base64."},
     },
-    "required": ["name", "content"],
+    "required": ["name"],
 }
+_NOT_A_FILE = 'A file is an object with a "name", and either its "text" or its "content" in base64.'
+_NOT_BASE64 = f'{_NOT_A_FILE} This "content" is not base64.'
+_READS_AS_WORDS = (
+    'Its "content" reads as plain words, so send them as "text". If it is base64, put '
+    '"data:;base64," before it.'
+)
+_DATA_URL = re.compile(r"\s*data:[^,]*;base64,")
+_WORD = re.compile(r"([a-z]{0,20}([A-Z][a-z]{2,20}){0,5}|(?!AA)[A-Z]{1,20})\d{0,20}")
+_SHORTEST_LINE = 60  # Encoders wrap at 60, 64 or 76 characters.
 
 
 def upload(value: Any) -> SimpleUploadedFile:
     """Raises Misfit."""
     try:
-        name, content = value["name"], value["content"]
-        # Encoders wrap their lines, drop the padding, or write a data: URL.
-        text = "".join(content.rpartition("base64,")[2].split()).rstrip("=")
-        data = base64.b64decode(text + "=" * (-len(text) % 4), altchars="-_", validate=True)
+        name, text, content = value["name"], value.get("text"), value.get("content")
+        if (text and content) or (text is None and content is None):
+            raise Misfit(_NOT_A_FILE)
+        data = _from_base64(content) if content else (text or "").encode()
         kind = mimetypes.guess_type(name)[0] or "application/octet-stream"
         return SimpleUploadedFile(name, data, kind)
     except (AttributeError, KeyError, TypeError, ValueError, SuspiciousFileOperation):
-        raise Misfit('A file is an object with a "name" and its "content" in base64.') from None
+        raise Misfit(_NOT_A_FILE) from None
+
+
+def _from_base64(content: str) -> bytes:
+    """Encoders wrap their lines, drop the padding, or write a data: URL."""
+    prefix = _DATA_URL.match(content)
+    lines = content[prefix.end() if prefix else 0 :].split()
+    text = "".join(lines).rstrip("=")
+    try:
+        data = base64.b64decode(text + "=" * (-len(text) % 4), altchars="-_", validate=True)
+    except ValueError:
+        raise Misfit(_NOT_BASE64) from None
+    if not prefix and _is_plain_text(lines, data):
+        raise Misfit(_READS_AS_WORDS)
+    return data
+
+
+def _is_plain_text(lines: list[str], data: bytes) -> bool:
+    """Most words decode without an error, so this asks if an encoder would have written them."""
+    if len(lines) != 1:
+        widths = set(map(len, lines[:-1]))
+        return len(widths) != 1 or min(widths) < _SHORTEST_LINE
+    (line,) = lines
+    if line.endswith("=") or data.isalnum():
+        return False
+    has_spare_bits = base64.b64encode(data).decode().rstrip("=")[-1:] != line[-1]
+    is_words = all(map(_WORD.fullmatch, re.split("[-_/+]", line)))
+    return is_words or (len(line) % 4 != 0 and has_spare_bits)

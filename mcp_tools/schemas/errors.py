@@ -23,7 +23,7 @@ FORMS = {
     "date": "YYYY-MM-DD",
     "datetime": "YYYY-MM-DDTHH:MM:SS, with or without a UTC offset",
     "time": "HH:MM:SS",
-    "time_delta": "an ISO 8601 duration, such as PT1H30M",
+    "time_delta": "an ISO 8601 duration, such as PT1H30M, P3D or P2W",
 }
 # Pydantic's types of error, and the form to suggest for each.
 _KINDS = {

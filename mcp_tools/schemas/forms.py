@@ -16,7 +16,7 @@ from django.utils.translation import gettext
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import described
 from mcp_tools.schemas.arguments import FILE_SCHEMA
-from mcp_tools.schemas.json_schema import DECIMAL, TIME_OF_DAY, UNZONED, describe_choices
+from mcp_tools.schemas.json_schema import DECIMAL, DURATION, TIME_OF_DAY, UNZONED, describe_choices
 
 _BREAKS = {"br", "div", "h1", "h2", "h3", "h4", "hr", "li", "p", "tr"}
 _UNSEEN = {"script", "style"}
@@ -77,7 +77,7 @@ _KINDS: list[tuple[Any, JSON]] = [
     (forms.DateTimeField | forms.SplitDateTimeField, {"type": "string", "format": "date-time"}),
     (forms.DateField, {"type": "string", "format": "date"}),
     (forms.TimeField, {"type": "string", "pattern": TIME_OF_DAY, UNZONED: True}),
-    (forms.DurationField, {"type": "string", "format": "duration"}),
+    (forms.DurationField, {"type": "string", "format": "duration", DURATION: True}),
     (forms.EmailField, {"type": "string", "format": "email"}),
     (forms.URLField, {"type": "string", "format": "uri"}),
     (forms.UUIDField, {"type": "string", "format": "uuid"}),

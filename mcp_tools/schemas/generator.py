@@ -18,6 +18,7 @@ from mcp_tools.schemas.json_schema import (
     ALIASES,
     CONVERTED,
     DECIMAL,
+    DURATION,
     HOLDERS,
     ITEM_NAMES,
     KEYS,
@@ -131,6 +132,10 @@ class Generator(GenerateJsonSchema):
     def time_schema(self, schema: core_schema.TimeSchema) -> JSON:
         # The "time" format demands an offset, and Django's times have none.
         return {"type": "string", "pattern": TIME_OF_DAY, NOTE: "A time of day, as HH:MM:SS."}
+
+    def timedelta_schema(self, schema: core_schema.TimedeltaSchema) -> JSON:
+        result = super().timedelta_schema(schema)
+        return {**result, DURATION: True} if result["type"] == "string" else result
 
     def tagged_union_schema(self, schema: core_schema.TaggedUnionSchema) -> JSON:
         result = super().tagged_union_schema(schema)

@@ -28,11 +28,12 @@ CONVERTED = "x-converted"  # A validator reads it first, and may take more than 
 UNBOUNDED = "x-unbounded"  # A float that was declared to take infinities and NaN.
 UNZONED = "x-unzoned"  # A time of day whose field would drop a UTC offset.
 DECIMAL = "x-decimal"  # It keeps every digit, and takes them as text.
+DURATION = "x-duration"  # It becomes a timedelta.
 VERBATIM = "x-verbatim"  # A date or time that the receiving field reads in its own way.
 LABELS = "x-labels"  # On a choice that is also taken by its label: pairs of value and label.
 RELATED = "x-related"  # On an id that is also taken by its row's name: the label of the model.
 _PRIVATE = {ALIASES, CONVERTED, DECIMAL, HOLDERS, ITEM_NAMES, KEYS, UNBOUNDED, UNZONED, VERBATIM}
-_PRIVATE |= {LABELS, RELATED}
+_PRIVATE |= {DURATION, LABELS, RELATED}
 
 TIME_OF_DAY, LOCAL_MOMENT = "^[0-9]{2}:[0-9]{2}", "^[0-9]{4}-[0-9]{2}-[0-9]{2}"
 
@@ -94,6 +95,8 @@ def published_input(schema: JSON, *, is_python: bool = True) -> JSON:
     A schema that was written by hand, and so not `is_python`, loses only what clients choke on.
     """
     node = _encodable(map_children(schema, lambda s: published_input(s, is_python=is_python)))
+    if DURATION in schema:  # Few clients show a model the format.
+        node = described(node, "ISO 8601, such as PT1H30M or P3D.")
     patterns = node.get("patternProperties", ())
     if any(_for_javascript(each, is_python=is_python) != each for each in patterns):
         node = described(_without_key_patterns(node), f"Keys match {' or '.join(patterns)}")

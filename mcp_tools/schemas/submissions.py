@@ -16,7 +16,7 @@ from django.utils.datastructures import MultiValueDict
 
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.numbers import encode
-from mcp_tools.schemas.arguments import Misfit, Tidier, upload
+from mcp_tools.schemas.arguments import Misfit, Tidier, duration, upload
 from mcp_tools.schemas.choices import NoSuchName, Related, choice_for, names_of, offer
 from mcp_tools.schemas.errors import FORMS, refuse
 from mcp_tools.schemas.forms import choices_in, field_schema, text_of, widget_of
@@ -42,7 +42,6 @@ _TEMPORAL: list[tuple[Any, Callable[[str], Any], str]] = [
     (forms.DateTimeField | forms.SplitDateTimeField, dateparse.parse_datetime, "datetime"),
     (forms.DateField, dateparse.parse_date, "date"),
     (forms.TimeField, dateparse.parse_time, "time"),
-    (forms.DurationField, dateparse.parse_duration, "time_delta"),
 ]
 
 
@@ -65,6 +64,8 @@ def shown_value(field: Any, value: Any) -> Any:
         return _choice(field, value)
     if isinstance(field, forms.IntegerField):  # Floats and decimals too.
         return _number(value)
+    if isinstance(field, forms.DurationField):
+        return field.prepare_value(duration(value))
     for kind, parse, name in _TEMPORAL:
         if isinstance(field, kind):
             return field.prepare_value(_temporal(value, parse, name))

@@ -1,4 +1,6 @@
+import base64
 import datetime
+import random
 
 import pytest
 from django import forms
@@ -72,3 +74,47 @@ def test_a_form_beside_other_arguments_gets_the_user(mcp, registry):
     assert text_of(mcp.call_tool("write", note={"text": "Hi", "signature": "C"})) == "Hi C"
     assert "note.text: This field is required." in text_of(mcp.call_tool("write", note={}))
     assert "Unknown argument" in text_of(mcp.call_tool("write", note={"text": "Hi", "x": 1}))
+
+
+class Parcel(forms.Form):
+    sheet = forms.FileField(required=False)
+    lead = forms.DurationField(required=False)
+
+
+@pytest.fixture
+def sent(registry):
+    sent = []
+
+    @registry.tool
+    def send(form: Parcel) -> None:
+        sent.append(form.cleaned_data)
+
+    return sent
+
+
+def test_a_duration_is_read_as_a_functions_is(mcp, sent):
+    assert "PT1H30M" in mcp.list_tools()[0].input_schema["properties"]["lead"]["description"]
+    assert "PT1H30M" in text_of(mcp.call_tool("send", lead="1:30"))
+    for lead in ("P2W", "-PT0.000001S", 90):
+        mcp.call_tool("send", lead=lead)
+    assert [each["lead"].total_seconds() for each in sent] == [14 * 86400, -1e-6, 90]
+
+
+def test_plain_words_are_taken_as_text_and_never_as_base64(mcp, sent):
+    for words in ("Pack with care", "Test", "file", "one\ntwo", "TODO", "Hello123", "a/b-2026"):
+        assert '"text"' in text_of(mcp.call_tool("send", sheet={"name": "a", "content": words}))
+    assert mcp.call_tool("send", sheet={"name": "a", "text": "a", "content": "YQ=="}).is_error
+    mcp.call_tool("send", sheet={"name": "a.txt", "text": " Café\r\n", "content": None})
+    assert [each["sheet"].read() for each in sent] == [" Café\r\n".encode()]
+
+
+def test_base64_is_taken_as_encoders_write_it(mcp, sent):
+    data = random.Random(0).randbytes(100)
+    for content in (
+        base64.encodebytes(data).decode(),
+        base64.urlsafe_b64encode(data).decode().rstrip("="),
+        "data:image/png;base64," + base64.b64encode(data).decode(),
+        "data:;base64,Test",
+    ):
+        mcp.call_tool("send", sheet={"name": "a.png", "content": content})
+    assert [each["sheet"].read() for each in sent] == [data, data, data, b"M\xeb-"]
