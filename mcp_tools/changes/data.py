@@ -70,9 +70,9 @@ def shown_rows(rows: list[RowChange], masking: Masking) -> Iterator[RowChange]:
             masking.learn(field, change.get("new"))
             masking.learn_from_old(change.get("old"))
     for row in rows:
-        shown = map_values(row, masking.value)
-        if any(" " not in name and is_secret_key(name) for name in row["keywords"].split("\n")):
-            for change in shown["fields"]:  # A row of a table of settings, which its key names.
+        shown = map_values(row, masking.value, masking.pair)
+        if is_secret_setting(row):
+            for change in shown["fields"]:
                 for side in change.keys() & {"old", "new"} if change["name"] == "value" else ():
                     change[side] = MASK  # type: ignore[literal-required]
         shown["pk"], shown["name"] = masking.name(shown["pk"]), masking.name(row["name"])
@@ -80,13 +80,28 @@ def shown_rows(rows: list[RowChange], masking: Masking) -> Iterator[RowChange]:
         yield shown
 
 
-def map_values(row: RowChange, convert: Callable[[Any, Any], Any]) -> RowChange:
-    """With convert(field, value) for each value, and a mask for each part of the key it masks."""
+def is_secret_setting(row: RowChange) -> bool:
+    """Whether it is a row of a table of settings, whose key says that its `value` is secret."""
+    return any(" " not in name and is_secret_key(name) for name in row["keywords"].split("\n"))
+
+
+def map_values(
+    row: RowChange,
+    convert: Callable[[Any, Any], Any],
+    convert_pair: Callable[[Any, Any, Any], tuple[Any, Any]] | None = None,
+) -> RowChange:
+    """With convert(field, value) for each value, and a mask for each part of the key it masks.
+
+    convert_pair(field, old, new) takes its place for a field that has both.
+    """
     fields: list[Any] = []
     for change in row["fields"]:
         field, sides = find_field(row["model"], change["name"]), dict[str, Any](change)
-        for side in sides.keys() & {"old", "new"}:
-            sides[side] = convert(field, sides[side])
+        if convert_pair and "old" in sides and "new" in sides:
+            sides["old"], sides["new"] = convert_pair(field, sides["old"], sides["new"])
+        else:
+            for side in sides.keys() & {"old", "new"}:
+                sides[side] = convert(field, sides[side])
         for side in sides.keys() & {"added", "removed"}:
             sides[side] = [convert(field, key) for key in sides[side]]
         fields.append(sides)

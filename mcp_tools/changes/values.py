@@ -14,13 +14,15 @@ from django.db.models import BinaryField
 from mcp_tools.secrets.arguments import Redaction, SecretMap
 from mcp_tools.secrets.masking import MASK, KnownSecrets, mask_text, secrets_in
 from mcp_tools.secrets.policy import is_secret_field
-from mcp_tools.text import MAX_TEXT, bounded, storable
+from mcp_tools.text import MAX_DEPTH, MAX_TEXT, bounded, storable
 
 MAX_NAME = 200
 
 Scrub = Callable[[str], str]
 
 _SEARCHED = MAX_TEXT * 2  # Enough to find a secret that begins in what is shown.
+_LEAD_IN = 100  # Characters that are shown before the first that differs.
+_FEW = 10  # Items, which are kept together, as one may be the name that makes another secret.
 _NO_SCHEMA = SecretMap({"type": "object"})
 _SIMPLE_TEXT = re.compile(r"[^{\[]{0,200}")  # As most are. It has no JSON to look through.
 
@@ -107,6 +109,62 @@ class Masking:
                 value = Redaction({"value": value}, _NO_SCHEMA).arguments["value"]
         return bounded(self._scrubbed(value))
 
+    def pair(self, field: Any, old: Any, new: Any) -> tuple[Any, Any]:
+        """As value() for each, but a long value loses what is the same before what differs."""
+        if not (self.is_secret(field) or isinstance(field, BinaryField)):
+            old, new = self._differing(old, new, 0)
+        return self.value(field, old), self.value(field, new)
+
+    def _differing(self, old: Any, new: Any, depth: int) -> tuple[Any, Any]:
+        if type(old) is not type(new) or depth > MAX_DEPTH or size_of(old) < MAX_TEXT // 2:
+            return old, new
+        if isinstance(old, str):
+            return self._excerpts(old, new)
+        if isinstance(old, list):
+            same = _shared_start([*map(repr, old)], [*map(repr, new)]) if len(old) > _FEW else 0
+            mark = [f"[cut: {same:,} the same]"] if same else []
+            old, new = [*mark, *old[same:]], [*mark, *new[same:]]
+            keys: Any = range(min(len(old), len(new)))
+        elif isinstance(old, dict):
+            old, new = dict(old), dict(new)
+            keys = [key for key in old if key in new]
+            if len(keys) > _FEW and (equal := {k for k in keys if is_same(old[k], new[k])}):
+                keys = [key for key in keys if key not in equal]
+                note = {"…": f"[cut: {len(equal):,} the same]"}
+                old, new = (
+                    {k: v for k, v in d.items() if k not in equal} | note for d in (old, new)
+                )
+        else:
+            return old, new
+        for key in keys:
+            if size_of(old[key]) > MAX_NAME and is_same(old[key], new[key]):
+                old[key] = new[key] = "[cut: the same]"
+            else:
+                old[key], new[key] = self._differing(old[key], new[key], depth + 1)
+        return old, new
+
+    def _excerpts(self, old: str, new: str) -> tuple[str, str]:
+        """The whole is masked first, since what marks a secret may be in the part that is cut."""
+        if max(len(old), len(new)) <= MAX_TEXT or _shared_start(old, new) < MAX_TEXT // 2:
+            return old, new
+        texts = [self._known.mask(text) for text in (old, new)]
+        if not self._declared_only:
+            found = KnownSecrets()
+            for secret in (*secrets_in(old), *secrets_in(new)):
+                found.add(secret)
+            texts = [found.mask(mask_text(text)) for text in texts]
+        if texts[0] == texts[1] or MASK in (self.value(None, old), self.value(None, new)):
+            return old, new
+        start = max(0, _shared_start(*texts) - MAX_TEXT)  # No secret argument is longer.
+        near = [self._scrubbed(text[start : start + _SEARCHED]) for text in texts]
+        skipped = max(0, _shared_start(*near) - _LEAD_IN)
+        mark = f"… [cut: {start + skipped:,} characters, the same] "
+        one, other = (
+            mark + part[skipped:][: MAX_TEXT // 2] + _rest(len(text) - start - skipped)
+            for part, text in zip(near, texts, strict=True)
+        )
+        return one, other
+
     def name(self, text: str, *, is_for_display: bool = True) -> str:
         """Until it is known who will see it, what only looks like a secret stays."""
         shown = str(self.value(None, text)) if is_for_display else self._scrubbed(text)
@@ -125,3 +183,13 @@ class Masking:
         if self._scrub and type(value) in (int, float) and abs(value) > 999:
             return MASK if self._scrub(str(value)) == MASK else value
         return value
+
+
+def _shared_start(one: Any, other: Any) -> int:
+    differences = (n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differences, min(len(one), len(other)))
+
+
+def _rest(length: int) -> str:
+    more = length - MAX_TEXT // 2
+    return f"… [cut: {more:,} more characters]" if more > 0 else ""

@@ -179,3 +179,32 @@ def test_wide_rows_are_listed_without_holding_them_all():
     tracemalloc.stop()
     assert recording.changes()["complete"]
     assert peak < 15_000_000
+
+
+FILLER = "word " * 2_000
+
+
+@pytest.mark.parametrize(
+    ("name", "wrap"),
+    [
+        ("text", lambda end: f"{FILLER}{end} {FILLER}"),
+        ("data", lambda end: {"same": FILLER, "note": FILLER + end}),
+        ("data", lambda end: [*range(9_000), end]),
+        ("data", lambda end: {**dict.fromkeys(map(str, range(5_000)), 1), "last one": end}),
+    ],
+)
+def test_a_late_edit_of_a_long_value_is_what_is_shown(run, name, wrap):
+    Gauge.objects.create(**{name: wrap("Tuesday")})
+    (row,) = run(lambda: Gauge.objects.update(**{name: wrap("Friday")}))["rows"]
+    old, new = str(sides(row, "old")), str(sides(row, "new"))
+    assert "Tuesday" in old and "Friday" in new and "the same]" in new and len(new) < 2_000
+    assert sides(exact()["rows"][0], "old") == {name: wrap("Tuesday")}
+
+
+def test_no_excerpt_begins_inside_a_secret(run):
+    def text(end):
+        return f'{{"about": "{FILLER}", "private_key": "{"k3y" * 900}", "day": "{end}"}}'
+
+    Gauge.objects.create(text=text("Tuesday"))
+    shown = str(run(lambda: Gauge.objects.update(text=text("Friday"))))
+    assert "Friday" in shown and "k3y" not in shown

@@ -250,6 +250,9 @@ def test_values_are_shown_as_people_know_them(run, found, client):
     assert "Parked (1)" in shown and "Away (2)" in shown and "13:00:00 WEST" in shown
     assert "not shown" not in shown and "Error reference" not in shown
     run(lambda: Van.objects.update(log="a" * 2999 + "b"))
+    assert "aaab</bdi>" in page(client) and "not shown" not in page(client)
+    Van.objects.update(log="https://ann:first@example.com")
+    run(lambda: Van.objects.update(log="https://ann:other@example.com"))
     assert "The difference is in what is not shown." in page(client)
 
 
