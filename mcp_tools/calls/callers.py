@@ -1,11 +1,18 @@
+"""Who is calling: their user, credential and client, now and as stored for later."""
+
 import copy
+import io
+import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from typing import Any, TypeVar
 
+from django.apps import apps
+from django.contrib.auth.models import AnonymousUser
 from django.core.exceptions import ObjectDoesNotExist, PermissionDenied
+from django.core.handlers.wsgi import WSGIRequest
 from django.db import router
 from django.db.models import Model
 from django.http import Http404, HttpRequest
@@ -14,19 +21,22 @@ from rest_framework.settings import api_settings
 from rest_framework.throttling import BaseThrottle
 
 from mcp_tools import tenants
-from mcp_tools.calls.catalog import Catalog, load
+from mcp_tools.calls import catalog
+from mcp_tools.calls.catalog import Catalog
 from mcp_tools.conf import READ_SCOPE, WRITE_SCOPE, get_settings
 from mcp_tools.declarations.context import Context, Link
 from mcp_tools.declarations.registry import Registry
+from mcp_tools.exceptions import ToolError
 from mcp_tools.models import AccessToken, Session
 from mcp_tools.models.base import primary
 from mcp_tools.models.tokens import CLIENT_KEY
+from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import InsufficientScope
-from mcp_tools.protocol.revisions import Revision
+from mcp_tools.protocol.revisions import REVISIONS, Revision
 from mcp_tools.site.middleware import needs_site_pass
 from mcp_tools.site.passes import SitePass
-from mcp_tools.site.requests import SiteRequest
+from mcp_tools.site.requests import SiteRequest, set_user
 
 T = TypeVar("T")
 
@@ -43,6 +53,7 @@ class Caller:
     session: Session | None = None
     log_level: str | None = None
     can_stream: bool = True
+    is_local: bool = False  # Its client runs on this computer.
     checked_at: datetime = field(default_factory=timezone.now)
     site_request: HttpRequest | None = field(init=False, default=None)  # While in the site pass.
     auth: Any = field(init=False)
@@ -114,7 +125,7 @@ class Caller:
         is_inactive = user.is_authenticated and not getattr(user, "is_active", True)
         if is_inactive or (self.token and request.auth.revoked_at):
             return None
-        return replace(self, request=request, catalog=load(), checked_at=timezone.now())
+        return replace(self, request=request, catalog=catalog.load(), checked_at=timezone.now())
 
     def has_scope(self, *, write: bool) -> bool:
         scopes = self.scopes
@@ -181,3 +192,74 @@ def successor_of(auth: Any, since: datetime) -> Any:
     # Another authenticator than ours has not noted the family.
     refreshed = tokens.filter(source_refresh_token__isnull=False, created__gte=since)
     return refreshed.filter(user=auth.user_id, application=auth.application_id).first()
+
+
+# A caller as plain data, and back again. No secret that would sign in as them is copied.
+
+# With the headers, these are what middleware picks a tenant or a language by.
+_KEPT = {"PATH_INFO", "QUERY_STRING", "REMOTE_ADDR", "SCRIPT_NAME", "SERVER_NAME", "SERVER_PORT"}
+_SIGN_INS = {"HTTP_AUTHORIZATION", "HTTP_COOKIE", "HTTP_MCP_SESSION_ID", "HTTP_PROXY_AUTHORIZATION"}
+
+
+def dump(caller: Caller, **more: Any) -> str:
+    """Raises ToolError for a caller who could not be checked again later."""
+    user = caller.request.user
+    environ = {
+        name: value
+        for name, value in SiteRequest(caller.request).META.items()
+        if name in _KEPT or (name.startswith("HTTP_") and name not in _SIGN_INS)
+    }
+    data = {
+        "user": _reference(user) if user.is_authenticated else None,
+        "auth": _dump_auth(caller.auth),
+        "environ": {**environ, "wsgi.url_scheme": caller.request.scheme},
+        "revision": caller.revision.name,
+        "client": asdict(caller.client),
+        "checked_at": caller.checked_at.isoformat(),
+        "is_local": caller.is_local,
+        **more,
+    }
+    return json.dumps(data, default=str)
+
+
+def load(text: str, registry: Registry) -> Caller | None:
+    """The caller as the database has them now, or None if their user or credential is gone."""
+    data = json.loads(text)
+    request = WSGIRequest({**data["environ"], "REQUEST_METHOD": "POST", "wsgi.input": io.BytesIO()})
+    user = _stand_in(data["user"]) if data["user"] else AnonymousUser()
+    auth = _stand_in(data["auth"]["row"]) if "row" in data["auth"] else data["auth"]["value"]
+    set_user(request, user, auth)
+    revision, client = REVISIONS[data["revision"]], Client(**data["client"])
+    checked_at = datetime.fromisoformat(data["checked_at"])
+    then = Caller(registry, catalog.current(), request, revision, client, checked_at=checked_at)
+    then.is_local = data.get("is_local", False)
+    now = then.rechecked()
+    # An OAuth token is refreshed when it expires. One of ours is meant to stop working.
+    return None if now and now.token and now.token.is_expired else now
+
+
+def _dump_auth(auth: Any) -> JSON:
+    claims = getattr(auth, "payload", auth)  # Simple JWT wraps its claims.
+    if isinstance(claims, Mapping):
+        return {"value": dict(claims)}
+    return {"value": None} if auth is None else {"row": _reference(auth)}
+
+
+def _reference(row: Any) -> JSON:
+    if not isinstance(row, Model) or row._state.adding:
+        raise ToolError(
+            "This call has to wait, and a user or credential that is not in the site's database "
+            "cannot be checked again later. Sign in another way."
+        )
+    # These find the OAuth token that a refresh puts in this one's place.
+    names = ["pk", "user_id", "application_id", "token_family"] if is_oauth_token(row) else ["pk"]
+    return {"model": row._meta.label, "values": {name: getattr(row, name, None) for name in names}}
+
+
+def _stand_in(reference: JSON) -> Model:
+    """Just enough of a row for Caller.rechecked() to read the rest."""
+    row: Model = apps.get_model(reference["model"])()
+    for name, value in reference["values"].items():
+        setattr(row, name, value)
+    row._state.adding = False
+    return row

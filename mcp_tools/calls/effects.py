@@ -10,7 +10,7 @@ import copy
 import inspect
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache, partial, wraps
 from typing import Any
@@ -35,6 +35,7 @@ class Effects:
         self.deletions: dict[tuple[type, str], Hook] = {}
         self.if_kept: list[Hook] = []
         self.if_discarded: list[Hook] = []
+        self.afterwards: list[Hook] = []
         self._outer = _current.get()
 
     @contextmanager
@@ -51,6 +52,7 @@ class Effects:
         self.is_holding, self.has_ended = False, True
         if self._outer:  # Which may yet be discarded.
             self._outer.if_discarded += self.if_discarded
+        self._end()
         with _as_current(self._outer):
             return _run_all([*self.if_kept, *self.deletions.values()])
 
@@ -58,12 +60,34 @@ class Effects:
         self.is_holding, self.has_ended = False, True
         with _as_current(None):
             _run_all(self.if_discarded)
+        self._end()
+
+    def _end(self) -> None:
+        hooks, self.afterwards = self.afterwards, []
+        if self._outer and not self._outer.has_ended:
+            self._outer.afterwards += hooks
+        else:
+            with _as_current(None):
+                _run_all(hooks)
 
 
 def hold() -> None:
     """Hold the running call's mail and deletions from here on."""
     if effects := _current.get():
         effects.hold()
+
+
+def unheld() -> AbstractContextManager[None]:
+    """For our own use of storage, which is none of the call's effects."""
+    return _as_current(None)
+
+
+def afterwards(hook: Hook) -> None:
+    """Run it once the running call's transaction has ended, whether it was kept or not."""
+    if (effects := _current.get()) and not effects.has_ended:
+        effects.afterwards.append(hook)
+    else:
+        hook()
 
 
 def on_discard(hook: Hook) -> None:

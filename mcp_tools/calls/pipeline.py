@@ -22,6 +22,7 @@ from mcp_tools.calls.audit import Record
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.confirmation import confirm
 from mcp_tools.calls.disclosure import Disclosure
+from mcp_tools.calls.links import returned_by
 from mcp_tools.calls.rehearsal import Diverged, Rehearsal
 from mcp_tools.calls.secrets import CallMask
 from mcp_tools.calls.state import CallState, Deferred, Interruptible, Stop, Stopped
@@ -34,7 +35,6 @@ from mcp_tools.database import watcher
 from mcp_tools.database.transactions import check_intact, configured
 from mcp_tools.declarations.handlers import Bound
 from mcp_tools.declarations.questions import Pending
-from mcp_tools.files import returned_by
 from mcp_tools.models.audit import Outcome
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import require_tasks

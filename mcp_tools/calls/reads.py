@@ -7,12 +7,12 @@ from typing import Any, NoReturn
 
 from mcp_tools.calls import failures, limits
 from mcp_tools.calls.handlers import Encode, invoke, invoke_async
+from mcp_tools.calls.links import returned_by
 from mcp_tools.calls.pipeline import OnThread
 from mcp_tools.calls.state import CallState, Interruptible, Stopped
 from mcp_tools.calls.unit import NO_EFFECT, Unit
 from mcp_tools.declarations.questions import Pending
 from mcp_tools.declarations.resources import Completable
-from mcp_tools.files import returned_by
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InvalidParams, MCPError
 from mcp_tools.site.middleware import needs_site_pass

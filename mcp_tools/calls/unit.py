@@ -87,7 +87,8 @@ class Unit:
         """Run `end`, which commits or discards, on the thread that has the transaction."""
         for each in self._transactions:
             each.close(will_commit=succeeded and not self._guard)
-        blocks = blocks or self.has_begun or bool(self.effects.mail or self.effects.deletions)
+        held = self.effects.mail or self.effects.deletions or self.effects.afterwards
+        blocks = blocks or self.has_begun or bool(held)
         return await sync_to_async(end)() if blocks else end()
 
     def end_reading(self) -> str:

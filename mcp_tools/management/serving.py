@@ -8,9 +8,9 @@ from django.core.management.base import CommandError
 from django.db import connections
 
 from mcp_tools.calls.history import end_unanswered
+from mcp_tools.calls.links import delete_expired
 from mcp_tools.database import PATIENCE
 from mcp_tools.declarations.registry import DEFAULT_KEY
-from mcp_tools.files import delete_expired
 from mcp_tools.http import clients
 from mcp_tools.http.routes import endpoint_path, registries
 from mcp_tools.management.base import Actions, find_registry, find_user

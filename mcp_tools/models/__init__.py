@@ -9,7 +9,7 @@ from mcp_tools.models.coordination import (
     SpentState,
     Subscription,
 )
-from mcp_tools.models.stored import Approval, Heartbeat, StoredCall
+from mcp_tools.models.stored import Approval, Heartbeat, StoredCall, StoredFile
 from mcp_tools.models.tokens import AccessToken, ConnectedApp
 from mcp_tools.models.tool_settings import ToolSetting
 
@@ -29,6 +29,7 @@ __all__ = [
     "Session",
     "SpentState",
     "StoredCall",
+    "StoredFile",
     "Subscription",
     "ToolCall",
     "ToolSetting",

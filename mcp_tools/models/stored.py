@@ -1,4 +1,4 @@
-"""Calls that outlive their request.
+"""Calls and files that outlive their request.
 
 JSON that holds a client's text is stored escaped in a text column: jsonb refuses NUL.
 """
@@ -145,4 +145,20 @@ class Approval(StoredCall):
         proxy = True
         verbose_name = _("approval")
         verbose_name_plural = _("approvals")
+        default_permissions = ()
+
+
+class StoredFile(TenantModel):
+    """A result that was too large to embed, and is kept behind a link."""
+
+    id = models.CharField(max_length=64, primary_key=True)  # A digest of the link's token.
+    path = models.TextField()  # As the storage named it, which may not be as we asked.
+    is_local = models.BooleanField(default=False)  # If so, the path is on the client's own disk.
+    name = SealedTextField()
+    media_type = models.TextField()
+    size = models.PositiveBigIntegerField()
+    grant = SealedTextField(blank=True)  # Who got it, and from which tool or prompt.
+    expires_at = models.DateTimeField(db_index=True)
+
+    class Meta:
         default_permissions = ()

@@ -41,6 +41,11 @@ class StdioTransport(Transport):
         self._connection, self._message = connection, message
 
     def identify(self, request: HttpRequest) -> Caller:
+        caller = self._identify(request)
+        caller.is_local = True
+        return caller
+
+    def _identify(self, request: HttpRequest) -> Caller:
         # Read afresh, as over HTTP, so that a change to their permissions counts at once.
         user = self._connection.user
         user = primary(type(user)).filter(pk=user.pk).first()

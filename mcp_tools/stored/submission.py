@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from django.core.exceptions import PermissionDenied
 from django.db import router
 
+from mcp_tools.calls import callers
 from mcp_tools.calls.callers import Caller
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.disclosure import Disclosure
@@ -22,7 +23,7 @@ from mcp_tools.models.stored import OPEN, Status
 from mcp_tools.protocol import JSON, numbers
 from mcp_tools.protocol.schemas import type_of
 from mcp_tools.secrets.arguments import Redaction
-from mcp_tools.stored import approvals, callers, lifecycle, queue, recovery
+from mcp_tools.stored import approvals, lifecycle, queue, recovery, tracing
 from mcp_tools.text import storable
 
 
@@ -67,7 +68,7 @@ def _row(run: ToolRun) -> StoredCall:
         token_name=storable(str(credential), 255),
         client=storable(caller.client.name, 200),
         masked_arguments=json.dumps(numbers.with_digits(masked)),
-        caller=callers.dump(caller),
+        caller=callers.dump(caller, trace=tracing.current_trace()),
         arguments=numbers.encode(run.arguments),
         answers=json.dumps(numbers.with_digits(run.state.answers.dump())),
         status=status,

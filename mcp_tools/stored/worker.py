@@ -8,6 +8,7 @@ from django.conf import settings
 from django.urls import get_resolver
 from pydantic_core import to_json
 
+from mcp_tools.calls import callers
 from mcp_tools.calls.access import Refused
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.pipeline import Resumption, ToolRun
@@ -23,7 +24,7 @@ from mcp_tools.models.base import require_tables
 from mcp_tools.models.stored import Status
 from mcp_tools.protocol import JSON, numbers
 from mcp_tools.protocol.errors import MCPError
-from mcp_tools.stored import approvals, callers, heartbeats, lifecycle, submission
+from mcp_tools.stored import approvals, heartbeats, lifecycle, submission, tracing
 from mcp_tools.stored.submission import fingerprint
 from mcp_tools.text import storable
 from mcp_tools.threads.timers import Timer
@@ -41,7 +42,7 @@ def run(call_id: str) -> None:
     """It does nothing unless the call is queued, so a message may be delivered twice."""
     require_tables()
     if call := StoredCall.of_every_tenant().filter(pk=call_id, status=Status.QUEUED).first():
-        with call.in_own_tenant():
+        with call.in_own_tenant(), tracing.span_of(call):
             _run(call)
 
 

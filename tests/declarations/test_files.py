@@ -3,16 +3,16 @@
 import base64
 import gzip
 import io
-import time
 import uuid
 from datetime import timedelta
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 from asgiref.sync import async_to_sync
 from django.contrib.auth.models import Permission
 from django.core.files import File
 from django.core.files.base import ContentFile
+from django.core.files.storage import FileSystemStorage
 from django.core.management import call_command
 from django.http import FileResponse, HttpResponse, HttpResponseRedirect, StreamingHttpResponse
 from django.urls import include, path
@@ -21,11 +21,12 @@ from mcp_types import CallToolResult
 from oauth2_provider.models import Application, RefreshToken
 from pydantic import BaseModel
 
-from mcp_tools.models import AccessToken, ToolSetting
+from mcp_tools import Hint
+from mcp_tools.models import AccessToken, StoredFile, ToolSetting
 from mcp_tools.testing import MCPClient
 from mcp_tools.urls import endpoint
 from tests.oauth.conftest import AUTHENTICATORS, issue
-from tests.site.desk.models import Member, Ticket
+from tests.site.desk.models import Member, Note, Ticket
 from tests.support.http import OLDEST, InProcess, text_of
 from tests.test_checks import urls
 
@@ -40,9 +41,26 @@ def media(settings, configure, tmp_path):
     }
     settings.STORAGES = {**settings.STORAGES, "exports": on_disk}
     configure(MAX_EMBEDDED_FILE_SIZE=100, FILE_STORAGE="exports")
-    return lambda: [
-        each for each in tmp_path.rglob("*") if each.is_file() and "grant" not in each.name
-    ]
+    return lambda: [each for each in tmp_path.rglob("*") if each.is_file()]
+
+
+class Renaming(FileSystemStorage):
+    """As some services do, it chooses each name itself, and cannot list them."""
+
+    def get_available_name(self, name, max_length=None):
+        return uuid.uuid4().hex
+
+    def listdir(self, path):
+        raise NotImplementedError
+
+
+@pytest.fixture
+def storage_is(settings, media):
+    def choose(name):
+        exports = {**settings.STORAGES["exports"], "BACKEND": f"{__name__}.{name}"}
+        settings.STORAGES = {**settings.STORAGES, "exports": exports}
+
+    return choose
 
 
 def page():
@@ -215,7 +233,7 @@ def test_neither_a_link_nor_the_storage_says_whose_it_is(declare, http, clerk, t
     declare(page)
     token = http.call("page")["content"][0]["uri"].rpartition("/")[2].partition(":")[0]
     texts = [each.read_bytes() for each in tmp_path.rglob("*") if each.is_file()]
-    assert len(texts) == 2
+    assert len(texts) == 1
     for text in (*texts, base64.urlsafe_b64decode(token + "==")):
         assert str(clerk.pk).encode() not in text and b"testserver" not in text
 
@@ -228,10 +246,10 @@ def test_under_asgi_it_is_streamed(returning, async_client):
     assert async_to_sync(download)(returning(..., page())[1]["content"][0]["uri"]) == PAGE
 
 
-def test_a_link_expires_and_cleanup_removes_its_file(returning, client, media, monkeypatch):
+def test_a_link_expires_and_cleanup_removes_its_file(returning, client, media, storage_is):
+    storage_is("Renaming")
     old = returning(..., page())[1]["content"][0]["uri"]
-    later = time.time() + 3602
-    monkeypatch.setattr(time, "time", lambda: later)
+    StoredFile.objects.update(expires_at=timezone.now())
     new = returning(..., page())[1]["content"][0]["uri"]
     assert client.get(old).status_code == 404
     call_command("mcp", "cleanup", stdout=(output := io.StringIO()))
@@ -272,3 +290,46 @@ def test_a_link_ends_when_the_sites_middleware_refuses_its_user(declare, http, c
     assert client.get(link).getvalue() == PAGE
     Member.objects.update(team="blue")
     assert client.get(link).status_code == 404
+
+
+def test_a_read_that_is_rolled_back_keeps_its_link(declare, http, client):
+    @declare(annotations=Hint.READ_ONLY)
+    def export():
+        Note.objects.create(text="first use")
+        return page()
+
+    link, notice = http.call("export")["content"]
+    assert "kept" in notice["text"] and not Note.objects.exists()
+    assert client.get(link["uri"]).getvalue() == PAGE
+    assert client.head(link["uri"])["Content-Length"] == str(len(PAGE))
+
+
+def test_the_file_of_a_call_that_failed_is_cleaned_up(declare, http, media):
+    @declare
+    def export():
+        return [page(), HttpResponse(headers={"Content-Encoding": "br"})]
+
+    assert http.call("export")["isError"] and len(media()) == 1
+    StoredFile.objects.update(expires_at=timezone.now())
+    call_command("mcp", "cleanup", stdout=io.StringIO())
+    assert not media() and not StoredFile.objects.exists()
+
+
+@pytest.mark.parametrize("options, is_signed", [({}, True), ({"querystring_auth": False}, False)])
+def test_s3_serves_the_file_itself_if_it_signs(returning, client, settings, options, is_signed):
+    keys = {
+        "access_key": "a",
+        "secret_key": "b",
+        "region_name": "here",
+        "signature_version": "s3v4",
+    }
+    options = {**options, **keys, "bucket_name": "shop", "endpoint_url": "http://127.0.0.1:9"}
+    exports = {"BACKEND": "tests.support.s3.InMemoryS3", "OPTIONS": options}
+    settings.STORAGES = {**settings.STORAGES, "exports": exports}
+    response = client.get(returning(..., page())[1]["content"][0]["uri"])
+    if not is_signed:
+        assert response.getvalue() == PAGE
+        return
+    query = parse_qs(urlsplit(response["Location"]).query)
+    assert (query["X-Amz-Expires"], query["response-content-type"]) == (["60"], ["text/html"])
+    assert query["response-content-disposition"][0].startswith("attachment; filename*=")

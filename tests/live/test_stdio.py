@@ -5,6 +5,8 @@ import json
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import mcp
 import pytest
@@ -155,3 +157,16 @@ def test_a_further_registry_and_a_user_who_is_deactivated(sites):
         site.sql("UPDATE desk_member SET is_active = false")
         pipe.start("count_members")
         assert "inactive" in pipe.read()["error"]["message"]
+
+
+def test_a_large_file_is_on_the_clients_own_disk_until_it_expires(site):
+    with serving(site, STATELESS) as pipe:
+        pipe.start("export_much")
+        (link,) = pipe.read()["result"]["content"]
+    url = urlsplit(link["uri"])
+    path = Path(url.path)
+    assert (url.scheme, path.name, path.read_bytes()) == ("file", "b.csv", b"a,b\n" * 50_000)
+    assert path.parent.stat().st_mode & 0o077 == 0
+    site.sql("UPDATE mcp_tools_storedfile SET expires_at = '2020-01-01'")
+    site.manage("mcp", "cleanup")
+    assert not path.parent.exists()

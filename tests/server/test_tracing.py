@@ -4,7 +4,9 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from mcp_tools import registry
+from mcp_tools import ToolError, registry
+from mcp_tools.models import StoredCall
+from mcp_tools.stored import worker
 from tests.support.http import SESSION, Routed
 
 TRACE, PARENT = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
@@ -104,3 +106,16 @@ def test_a_searched_tools_span_has_its_own_name(http, configure, spans):
     http.call("search_tools", query="add")
     http.call("call_write_tool", name="add_numbers", arguments={"a": 1, "b": 2})
     assert [span.name for span in spans()] == ["tools/call search_tools", "tools/call add_numbers"]
+
+
+def test_a_background_run_joins_the_trace_of_its_request(http, declare, spans):
+    @declare(background=True)
+    def refund():
+        raise ToolError("No.")
+
+    meta = {"traceparent": f"00-{TRACE}-{PARENT}-01"}
+    http.on(SESSION).send("tools/call", {"name": "refund", "_meta": meta})
+    worker.run(StoredCall.objects.get().pk)
+    _, request, run = spans()
+    assert (run.name, run.parent.span_id) == ("execute_tool refund", request.context.span_id)
+    assert (run.context.trace_id, run.status.is_ok) == (int(TRACE, 16), False)

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from asgiref.sync import sync_to_async
 from channels.db import database_sync_to_async
+from django.core.files.base import ContentFile
 from django.core.signals import request_finished, request_started
 from django.db import DatabaseError, connections, transaction
 from django.db.backends.signals import connection_created
@@ -274,3 +275,9 @@ def count_requests() -> int:
     """Count the requests that are still in memory, this one included."""
     gc.collect()
     return sum(issubclass(type(each), HttpRequest) for each in gc.get_objects())
+
+
+@tool(annotations=Hint.READ_ONLY)
+def export_much():
+    """Give a file that is too large to embed."""
+    return ContentFile(b"a,b\n" * 50_000, name="Q1: a/../b?.csv")
