@@ -1,29 +1,57 @@
 """What a call does outside the database, and which no rollback could take back.
 
-Where the work of code that did not fail may yet be discarded, its mail and its deletions from
-storage are held until the commit. Django has no hook for either, so this is the one module that
-wraps its mail backends and storages. It does so when something is first held. For any other
-request, a wrapper only reads a context variable.
+Where the work of code that did not fail may yet be discarded, its mail is held until the commit,
+and so is whatever would delete or overwrite a stored file. A new file is stored at once, since
+code may go on to use its path, and is removed at a discard.
+
+Django has no hook for any of this, so this is the one module that wraps its mail backends and
+storages. It does so when something is first held. For any other request, a wrapper only reads a
+context variable.
 """
 
 import copy
 import inspect
 import logging
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cache, partial, wraps
+from io import TextIOWrapper
+from tempfile import SpooledTemporaryFile
 from typing import Any
 
-from django.core.files.storage import Storage
+from django.core.files import File
+from django.core.files.storage import FileSystemStorage, Storage
 from django.core.mail.backends.base import BaseEmailBackend
 from django.utils.log import AdminEmailHandler
 
+MAX_IN_MEMORY = 1_000_000  # Bytes of a held file.
+
+Place = tuple[type, str, str, str]  # Of a stored file, whichever instance of its storage is used.
 Hook = Callable[[], object]
 
 logger = logging.getLogger("mcp_tools")
 
 _current: ContextVar["Effects | None"] = ContextVar("effects", default=None)
+
+
+@dataclass
+class HeldFile:
+    """What is to become of a file that is stored."""
+
+    storage: Any
+    name: str
+    delete: Hook | None = None
+    content: Any = None  # What then takes its place, if anything.
+
+    def apply(self) -> None:
+        if self.delete:
+            self.delete()
+        if self.content is not None:
+            self.storage._save(self.name, self.content)
+            self.content.close()
 
 
 class Effects:
@@ -32,7 +60,9 @@ class Effects:
     def __init__(self) -> None:
         self.is_holding = self.has_ended = False
         self.mail: list[Any] = []  # The messages that are held.
-        self.deletions: dict[tuple[type, str], Hook] = {}
+        self.sent = 0  # How many went at once, since it began to count them.
+        self.files: dict[Place, HeldFile] = {}
+        self.new_files: dict[Place, Hook] = {}  # How to remove each.
         self.if_kept: list[Hook] = []
         self.if_discarded: list[Hook] = []
         self.afterwards: list[Hook] = []
@@ -52,15 +82,26 @@ class Effects:
         self.is_holding, self.has_ended = False, True
         if self._outer:  # Which may yet be discarded.
             self._outer.if_discarded += self.if_discarded
+            self._outer.new_files |= self.new_files
         self._end()
         with _as_current(self._outer):
-            return _run_all([*self.if_kept, *self.deletions.values()])
+            return _run_all([*self.if_kept, *(each.apply for each in self.files.values())])
 
-    def drop(self) -> None:
+    def drop(self, *, with_new_files: bool = False) -> None:
+        """`with_new_files` is for when no row can be left that refers to one."""
+        with _as_current(self if self.files else None):  # No hook may delete what was spared.
+            _run_all(self.if_discarded)
         self.is_holding, self.has_ended = False, True
         with _as_current(None):
-            _run_all(self.if_discarded)
+            _run_all(list(self.new_files.values()) if with_new_files else [])
+        for held in self.files.values():
+            if held.content is not None:
+                held.content.close()
         self._end()
+
+    def held(self, storage: Any, name: Any) -> HeldFile | None:
+        own = self.files.get(_place(storage, name))
+        return own or (self._outer.held(storage, name) if self._outer else None)
 
     def _end(self) -> None:
         hooks, self.afterwards = self.afterwards, []
@@ -72,7 +113,7 @@ class Effects:
 
 
 def hold() -> None:
-    """Hold the running call's mail and deletions from here on."""
+    """Hold the running call's mail and files from here on."""
     if effects := _current.get():
         effects.hold()
 
@@ -88,6 +129,12 @@ def afterwards(hook: Hook) -> None:
         effects.afterwards.append(hook)
     else:
         hook()
+
+
+def mail_count() -> int:
+    """How many messages the running call has sent or had held. Counting starts at the first ask."""
+    _wrap_django()
+    return effects.sent + len(effects.mail) if (effects := _current.get()) else 0
 
 
 def on_discard(hook: Hook) -> None:
@@ -130,6 +177,10 @@ def _run_all(hooks: list[Hook]) -> bool:
 def _send_messages(effects: Effects, send: Any, backend: Any, /, *args: Any, **kwargs: Any) -> Any:
     if _is_reporting_an_error():
         return send(backend, *args, **kwargs)
+    if not effects.is_holding:
+        count = _really(send, backend, *args, **kwargs)
+        effects.sent += count if isinstance(count, int) else 0
+        return count
     (messages,) = [*args, *kwargs.values()]
     copies = [_copy_of(message) for message in messages]
     effects.mail += copies
@@ -137,15 +188,80 @@ def _send_messages(effects: Effects, send: Any, backend: Any, /, *args: Any, **k
     return len(copies)
 
 
+# While a file is held, the code that asked for that finds the storage as it expects to.
+
+
 def _delete(effects: Effects, delete: Any, storage: Any, /, name: str, **kwargs: Any) -> None:
-    effects.deletions[type(storage), str(name)] = partial(storage.delete, name, **kwargs)
+    if effects.new_files.pop(place := _place(storage, name), None):
+        _really(delete, storage, name, **kwargs)
+    else:
+        effects.files[place] = HeldFile(storage, name, partial(storage.delete, name, **kwargs))
 
 
-def _save(effects: Effects, save: Any, storage: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with _as_current(None):  # A storage that overwrites may delete to make room.
-        name = save(storage, *args, **kwargs)
-    effects.deletions.pop((type(storage), str(name)), None)  # The name is a new file's now.
+def _save(effects: Effects, save: Any, storage: Any, /, name: str, content: Any) -> Any:
+    """The storage has chosen the name by now. If it is taken, the storage means to overwrite."""
+    place, earlier = _place(storage, name), effects.held(storage, name)
+    if place not in effects.new_files and (earlier or _really(storage.exists, name)):
+        delete = earlier.delete if earlier else None
+        effects.files[place] = HeldFile(storage, name, delete, _spooled(content, name))
+        return name
+    name = _really(save, storage, name, content)
+    effects.new_files[_place(storage, name)] = partial(storage.delete, name)
     return name
+
+
+def _available_name(
+    effects: Effects, choose: Any, storage: Any, /, name: str, *args: Any, **kwargs: Any
+) -> Any:
+    """A well-known recipe for overwriting makes room here, with os.remove(). That is held too."""
+    is_stock = inspect.unwrap(choose).__module__.startswith("django.")
+    is_own = not is_stock and isinstance(storage, FileSystemStorage)
+    is_old = is_own and _place(storage, name) not in effects.new_files
+    if not (is_old and os.path.isfile(path := storage.path(name))):
+        return choose(storage, name, *args, **kwargs)
+    with open(path, "rb") as file:  # Which can still be read once it is removed.
+        chosen = choose(storage, name, *args, **kwargs)
+        if not os.path.exists(path):
+            _really(FileSystemStorage._save, storage, name, File(file))  # type: ignore[attr-defined]
+            storage.delete(name)
+    return chosen
+
+
+def _exists(effects: Effects, exists: Any, storage: Any, /, name: str) -> Any:
+    held = effects.held(storage, name)
+    return held.content is not None if held else exists(storage, name)
+
+
+def _size(effects: Effects, size: Any, storage: Any, /, name: str) -> Any:
+    held = effects.held(storage, name)
+    return held.content.size if held and held.content is not None else size(storage, name)
+
+
+def _open(effects: Effects, open: Any, storage: Any, /, name: str, mode: str = "rb") -> Any:
+    held = effects.held(storage, name)
+    if held is None or held.content is None or mode not in ("r", "rb"):
+        return open(storage, name, mode)
+    copied = _spooled(held.content, name)
+    return copied if mode == "rb" else File(TextIOWrapper(copied.file), name)
+
+
+def _spooled(content: Any, name: str) -> Any:
+    file: Any = File(SpooledTemporaryFile(MAX_IN_MEMORY), name)  # noqa: SIM115
+    for chunk in content.chunks():
+        file.write(chunk.encode() if isinstance(chunk, str) else chunk)
+    file.size, file.content_type = file.tell(), getattr(content, "content_type", None)
+    file.seek(0)
+    return file
+
+
+def _place(storage: Any, name: Any) -> Place:
+    bucket, folder = (str(getattr(storage, each, "")) for each in ("bucket_name", "location"))
+    return type(storage), bucket, folder, str(name)
+
+
+def _really(method: Any, *args: Any, **kwargs: Any) -> Any:
+    with unheld():
+        return method(*args, **kwargs)
 
 
 def _copy_of(message: Any) -> Any:
@@ -165,7 +281,17 @@ def _is_reporting_an_error() -> bool:
 @cache
 def _wrap_django() -> None:
     _wrap_family(BaseEmailBackend, {"send_messages": _send_messages})
-    _wrap_family(Storage, {"delete": _delete, "save": _save})
+    _wrap_family(
+        Storage,
+        {
+            "delete": _delete,
+            "_save": _save,
+            "get_available_name": _available_name,
+            "exists": _exists,
+            "size": _size,
+            "_open": _open,
+        },
+    )
 
 
 def _wrap_family(base: Any, stand_ins: dict[str, Callable[..., Any]]) -> None:
@@ -173,7 +299,7 @@ def _wrap_family(base: Any, stand_ins: dict[str, Callable[..., Any]]) -> None:
 
     def wrap(kind: Any) -> None:
         for name, stand_in in stand_ins.items():
-            if not hasattr(method := getattr(kind, name), "mcp_holds"):
+            if (method := getattr(kind, name, None)) and not hasattr(method, "mcp_holds"):
                 setattr(kind, name, _holding(method, stand_in))
         for subclass in kind.__subclasses__():
             wrap(subclass)
@@ -190,7 +316,7 @@ def _holding(method: Any, stand_in: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         effects = _current.get()
-        if effects is None or not effects.is_holding:
+        if effects is None or not (effects.is_holding or stand_in is _send_messages):
             return method(*args, **kwargs)
         return stand_in(effects, method, *args, **kwargs)
 

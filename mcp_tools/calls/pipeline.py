@@ -7,10 +7,11 @@ A tool that asks a question unwinds, and gets a new run, with every check, once 
 """
 
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
+from typing import TypeVar
 
 from asgiref.sync import sync_to_async
 from django.db import transaction
@@ -39,12 +40,14 @@ from mcp_tools.models.audit import Outcome
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import require_tasks
 from mcp_tools.protocol.errors import InsufficientScope, MCPError, Unavailable
+from mcp_tools.schemas.choices import Meanings, remembering
 from mcp_tools.schemas.results import error_result, with_notice
 from mcp_tools.signals import tool_called
 from mcp_tools.site.middleware import needs_site_pass
 
 RECHECK_AFTER = timedelta(seconds=1)
 
+T = TypeVar("T")
 OnThread = Callable[[Callable[[], JSON]], Awaitable[JSON]]
 
 
@@ -62,6 +65,7 @@ class Resumption:
     approver: str | None  # None unless the call is approved.
     shown: Rehearsal | None
     expected: list[RowChange]
+    meanings: Meanings
     finish: Callable[[JSON], None]  # Stores the result, inside the tool's transaction.
 
 
@@ -84,6 +88,7 @@ class ToolRun:
         # What a person is shown: a rehearsal, or else the rows that the call is aimed at.
         self.shown = resumed.shown if resumed else None
         self.expected = resumed.expected if resumed else []
+        self.meanings = resumed.meanings if resumed else {}  # Of the names among its arguments.
         self.has_spent = self.has_run = self.has_crashed = False
         self._resumed, self._gate, handler = resumed, Gate(self.caller), self.tool.handler
         signed_in = self.caller.request.user, self.caller.auth
@@ -217,7 +222,7 @@ class ToolRun:
             unit.effects.hold()
         return unit
 
-    def in_site(self, work: Callable[[], JSON]) -> JSON:
+    def in_site(self, work: Callable[[], T]) -> T:
         with self._mask or ExitStack():
             return self.caller.in_site(work, always=True) if self._is_in_site else work()
 
@@ -242,9 +247,8 @@ class ToolRun:
             return self._invoke(bound)
         with self._recorder() as recorder:
             result = self._invoke(bound)
-        done = Rehearsal.of(recorder.changes(), unit.effects.mail, shown.varying)
-        if done.gist != shown.gist:
-            raise Diverged(rehearsal=done)
+        if not shown.allows(Rehearsal.of(recorder.changes(), unit.effects.mail, unit.began)):
+            raise Diverged
         return result
 
     def conclude(self, result: JSON, unit: Unit) -> JSON:
@@ -277,7 +281,10 @@ class ToolRun:
             case Deferred() if self._resumed:
                 pass
             case Diverged() if self._resumed and self.entry.approval:
-                self.shown, self.expected = error.rehearsal, error.expected or []
+                try:
+                    self.shown, self.expected = self.shown and self.preview(), error.expected
+                except BaseException as other:
+                    return self.fail(other)
                 raise Deferred from error
             case Refused():
                 record.finish(Outcome.DENIED, detail=error.reason)
@@ -311,29 +318,33 @@ class ToolRun:
     def preview(self) -> Rehearsal:
         """It runs twice, since whatever differs between the two will differ in the real run too."""
         record = Record(self.state, self.name, self.entry, self.arguments)
-        (result, first), (_, second) = self._rehearse(), self._rehearse()
+        result, first = self._rehearse()
+        first.let_the_clock_move()
+        _, second = self._rehearse(after=first)
         record.is_admitted = True
         record.finish(Outcome.REHEARSED, result)
-        return replace(first, varying=comparing.varying_fields(first.changes, second.changes))
+        return first.beside(second)
 
-    def _rehearse(self) -> tuple[JSON, Rehearsal]:
+    def _rehearse(self, after: Rehearsal | None = None) -> tuple[JSON, Rehearsal]:
         """Raises whatever the real run would. It is discarded, so no commit hook runs."""
-        recorder = self._recorder()
+        has_run = self.has_run
 
-        def work() -> JSON:
+        def work() -> tuple[JSON, Rehearsal]:
             self._begin()
+            if after:
+                after.skip_its_keys()
             bound = self._validate()
-            with recorder:
-                return self._invoke(bound)
+            with self._recorder() as recorder:
+                result = self._invoke(bound)
+            return result, Rehearsal.of(recorder.changes(), unit.effects.mail, unit.began)
 
         self.state.is_rehearsing = True
         try:
             with Unit(self.state, self.name, configured()) as unit:
                 unit.effects.hold()
-                result = self.in_site(work)
-                return result, Rehearsal.of(recorder.changes(), unit.effects.mail, [])
+                return self.in_site(work)
         finally:
-            self.state.is_rehearsing = self.has_run = False
+            self.state.is_rehearsing, self.has_run = False, has_run
 
     def _recorder(self) -> Recorder:
         scrub = Disclosure.of(self.entry, self.arguments).scrub
@@ -351,7 +362,8 @@ class ToolRun:
 
     def _validate(self) -> Bound:
         self.context = self.caller.context(self.state)
-        return self.tool.handler.contract.bind(self.arguments, self.context)
+        with remembering(self.meanings) if self.entry.approval else nullcontext():
+            return self.tool.handler.contract.bind(self.arguments, self.context)
 
     def _approve_or_defer(self, bound: Bound) -> None:
         entry, resumed = self.entry, self._resumed
@@ -360,13 +372,16 @@ class ToolRun:
             raise Deferred
         if entry.is_deferred and not resumed:
             raise Deferred
-        edits = partial(comparing.edits_since, self.expected, lock=True)
-        if self.expected and self.caller.in_site(edits):
-            raise Diverged(expected=self._snapshot(bound))
+        if self.expected:
+            present = self._snapshot(bound, lock=True)
+            if not comparing.is_unchanged(self.expected, present):
+                raise Diverged(present)
 
-    def _snapshot(self, bound: Bound) -> list[RowChange]:
+    def _snapshot(self, bound: Bound, *, lock: bool = False) -> list[RowChange]:
         targets = list(bound.targets())  # First, as it may make a site pass of its own.
-        return self.caller.in_site(partial(comparing.snapshot, targets)) if targets else []
+        return (
+            self.caller.in_site(partial(comparing.snapshot, targets, lock=lock)) if targets else []
+        )
 
     def _announce(self) -> None:
         """What a receiver writes is not the tool's doing, and its failure is not the tool's."""

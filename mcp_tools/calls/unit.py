@@ -3,6 +3,7 @@
 It ends by committing or by discarding, and says only what is true of how it ended.
 """
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self, TypeVar
@@ -24,7 +25,7 @@ from mcp_tools.protocol import JSON
 T = TypeVar("T")
 
 NO_EFFECT = "It changed nothing."
-UNFINISHED = "Its changes were saved, but its mail or its deletion of a file then failed."
+UNFINISHED = "Its changes were saved, but its mail or its change to a file then failed."
 _CHECK = "so check before calling it again."
 
 
@@ -46,7 +47,9 @@ class Unit:
         self._log = record.changes if record else None
         self._is_lazy = is_async and bool(databases)
         self._has_ended = False
-        self.effects = Effects()
+        # A read may have told a cache of a file that it made, such as a thumbnail.
+        self._covers_all = not is_read and {*databases} >= {*configured()}
+        self.effects, self.began = Effects(), time.time()
         self.transaction = Transaction(databases, lambda: state.cancelled)
         try:
             self.transaction.begin(*(() if is_async else databases))
@@ -87,7 +90,8 @@ class Unit:
         """Run `end`, which commits or discards, on the thread that has the transaction."""
         for each in self._transactions:
             each.close(will_commit=succeeded and not self._guard)
-        held = self.effects.mail or self.effects.deletions or self.effects.afterwards
+        effects = self.effects
+        held = effects.mail or effects.files or effects.new_files or effects.afterwards
         blocks = blocks or self.has_begun or bool(held)
         return await sync_to_async(end)() if blocks else end()
 
@@ -137,8 +141,9 @@ class Unit:
                 self._guard.end(has_failed=True)
             self.transaction.roll_back()
         finally:
+            may_have_kept = self.transaction.is_committing or not self._covers_all
             with watcher.only():
-                self.effects.drop()
+                self.effects.drop(with_new_files=not may_have_kept)
 
     @property
     def _transactions(self) -> list[Transaction]:

@@ -1,83 +1,75 @@
-"""Whether a call still does what someone was shown, and whether its rows are still as they were."""
+"""The rows that a waiting call concerns: their values when it was asked, and the edits since."""
 
 import json
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from datetime import datetime
+from inspect import getattr_static
 from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.db import connections, router
-from django.db.models import DateTimeField, QuerySet
+from django.db.models import QuerySet
 
-from mcp_tools.changes.data import Changes, FieldChange, RowChange, find_field, find_model
+from mcp_tools.changes.data import FieldChange, RowChange, find_field, find_model
 from mcp_tools.changes.read_only import is_bookkeeping
 from mcp_tools.changes.values import exact
 from mcp_tools.declarations.handlers import Target
 from mcp_tools.models.audit import Action
 
-Identity = tuple[str, str, str, str]
-Outline = dict[Identity, dict[str, dict[str, Any]]]  # Each row's fields, and each field's sides.
-
 BATCH_SIZE = 500
+DOOMED = "doomed"  # In place of its keywords, which a snapshot has no use for: the call deletes it.
 
 
-def signature(changes: Changes, varying: Collection[str] = ()) -> str:
-    """The same for two runs that differ only by nature. It holds values, secret ones too.
+def snapshot(targets: Iterable[Target], *, lock: bool = False) -> list[RowChange]:
+    """The present values of the rows that a call is aimed at, as each field's `old`.
 
-    `varying` names the fields whose new values count for nothing, as "app.Model.field".
+    Those that a deletion would take with it come last, and only they are marked as deleted.
     """
-    rows = []
-    for identity, fields in _outline(changes).items():
-        for name, sides in fields.items():
-            if f"{identity[1]}.{name}" in varying:
-                sides.pop("new", None)
-        rows.append(json.dumps([identity, fields], sort_keys=True))
-    return json.dumps([sorted(rows), sorted(map(json.dumps, changes["unlisted"]))])
+    aimed: list[RowChange] = []
+    dependants: list[RowChange] = []
+    targets = list(targets)
+    counts = Counter(target.model for target in targets for _key in target.keys)
+    for model, keys, names, deletes in targets:
+        database = router.db_for_write(model)
+        rows = _rows(model, database, keys, names, Action.UPDATED, lock=lock and counts[model] == 1)
+        aimed += [{**row, "keywords": DOOMED} for row in rows] if deletes else rows
+        for other, doomed in _dependants(model, database, keys) if deletes else ():
+            dependants += _rows(other, database, doomed, None, Action.DELETED)
+    return aimed + dependants
 
 
-def varying_fields(first: Changes, second: Changes) -> list[str]:
-    """Those that got other new values in two runs on the same rows, such as a random code."""
-    one, other = _outline(first), _outline(second)
-    return sorted(
-        {
-            f"{identity[1]}.{name}"
-            for identity in one.keys() & other.keys()
-            for name in one[identity].keys() & other[identity].keys()
-            if one[identity][name].get("new") != other[identity][name].get("new")
-        }
-    )
+def is_unchanged(then: list[RowChange], now: list[RowChange]) -> bool:
+    return sorted(map(_text, then)) == sorted(map(_text, now))
 
 
-def snapshot(targets: Iterable[Target]) -> list[RowChange]:
-    """The present values of the rows that a call is aimed at, as each field's `old`."""
-    rows: list[RowChange] = []
-    for model, keys, names in targets:
-        database, meta = router.db_for_write(model), model._meta
-        every = [*meta.concrete_fields, *meta.many_to_many]
-        fields = [each for each in every if names is None or each.name in names]
-        fields = [each for each in fields if not (each.primary_key or _is_incidental(each))]
-        for pk, values in _read(model, database, keys, fields).items():
-            rows.append(
-                RowChange(
-                    database=database,
-                    model=meta.concrete_model._meta.label,
-                    pk=pk,
-                    name="",
-                    keywords="",
-                    action=Action.UPDATED.value,
-                    fields=[{"name": name, "old": value} for name, value in values.items()],
-                )
+def links_before(rows: list[RowChange]) -> list[RowChange]:
+    """The members that each relation to many had, asked once these changes have been made."""
+    groups: dict[tuple[str, str, str], dict[str, FieldChange]] = {}
+    for row in (row for row in rows if row["action"] == Action.UPDATED):
+        for change in (each for each in row["fields"] if "added" in each):
+            groups.setdefault((row["database"], row["model"], change["name"]), {})[row["pk"]] = (
+                change
             )
-    return rows
+    links = []
+    for (database, label, name), changes in groups.items():
+        model = find_model(label)
+        keys = [key for pk in changes if (key := _key(model, pk)) is not None]
+        for row in _rows(model, database, keys, [name], Action.UPDATED):
+            for field in row["fields"]:
+                change = changes[row["pk"]]
+                members = {*field["old"]} - {*change["added"]} | {*change["removed"]}
+                field["old"] = sorted(members, key=_in_order)
+            links.append(row)
+    return links
 
 
-def edits_since(rows: list[RowChange], *, lock: bool = False) -> list[RowChange]:
-    """What has happened to the `old` values of these rows, as changes from then to now.
+def is_incidental(field: Any) -> bool:
+    """Whether it changes along with any edit, or with none."""
+    return bool(getattr(field, "auto_now", False)) or is_bookkeeping(field.model, field)
 
-    With `lock`, a single row cannot change again before the transaction ends. To lock several
-    might be to take them in another order than the site does.
-    """
+
+def edits_since(rows: list[RowChange]) -> list[RowChange]:
+    """What has happened to the `old` values of these rows, as changes from then to now."""
     groups: dict[tuple[str, str], list[RowChange]] = {}
     for row in rows:
         if row["action"] != Action.CREATED:
@@ -88,15 +80,104 @@ def edits_since(rows: list[RowChange], *, lock: bool = False) -> list[RowChange]
             continue
         names = {each["name"] for row in group for each in row["fields"] if "old" in each}
         fields = [field for name in names if (field := find_field(label, name))]
-        fields = [field for field in fields if not _is_incidental(field)]
+        fields = [field for field in fields if not is_incidental(field)]
         keys = [key for row in group if (key := _key(model, row["pk"])) is not None]
-        present = _read(model, database, keys, fields, lock=lock and len(keys) == 1)
+        present = _read(model, database, keys, fields)
         for row in group:
             if (values := present.get(row["pk"])) is None:
                 edits.append({**row, "action": Action.DELETED.value, "fields": []})
             elif edited := list(_edited(row["fields"], values)):
                 edits.append({**row, "action": Action.UPDATED.value, "fields": edited})
     return edits
+
+
+def new_dependants(rows: list[RowChange]) -> list[RowChange]:
+    """Those that a deletion would now take with it, and that its snapshot does not have."""
+    known = {(row["model"], row["pk"]) for row in rows}
+    groups: dict[Any, list[Any]] = {}
+    for row in rows:
+        if row["keywords"] == DOOMED and (model := find_model(row["model"])):
+            groups.setdefault(model, []).append(_key(model, row["pk"]))
+    now = snapshot(Target(model, keys, deletes=True) for model, keys in groups.items())
+    return [
+        {**row, "action": Action.CREATED.value, "fields": list(map(_as_new, row["fields"]))}
+        for row in now
+        if (row["model"], row["pk"]) not in known
+    ]
+
+
+def _as_new(field: FieldChange) -> FieldChange:
+    return {"name": field["name"], "new": field["old"]}
+
+
+def _rows(
+    model: Any,
+    database: str,
+    keys: Collection[Any],
+    names: Collection[str] | None,
+    action: Action,
+    *,
+    lock: bool = False,
+) -> list[RowChange]:
+    fields = [
+        each for each in _fields(model, names) if not (each.primary_key or is_incidental(each))
+    ]
+    return [
+        RowChange(
+            database=database,
+            model=model._meta.concrete_model._meta.label,
+            pk=pk,
+            name="",
+            keywords="",
+            action=action.value,
+            fields=[{"name": name, "old": value} for name, value in values.items()],
+        )
+        for pk, values in sorted(_read(model, database, keys, fields, lock=lock).items())
+    ]
+
+
+def _fields(model: Any, names: Collection[str] | None) -> list[Any]:
+    """The named ones, and the columns that may be part of them, as a price's currency is."""
+    meta = model._meta
+    if names is None:
+        return [*meta.concrete_fields, *meta.many_to_many]
+    # Only a field with a descriptor of its own can set another column when it is assigned to.
+    kinds = {name: type(getattr_static(model, name, None)) for name in names}
+    wide = [name for name, kind in kinds.items() if not kind.__module__.startswith("django.")]
+
+    def is_part(column: Any) -> bool:
+        return any(name in column.name or not column.editable for name in wide)
+
+    to_many = [each for each in (*meta.many_to_many, *meta.private_fields) if _is_to_many(each)]
+    columns = [each for each in meta.concrete_fields if each.name in names or is_part(each)]
+    return [*columns, *(each for each in to_many if each.name in names)]
+
+
+def _dependants(
+    model: Any, database: str, keys: Collection[Any]
+) -> Iterator[tuple[Any, list[Any]]]:
+    """As the admin finds them for its own confirmation page, but for links and bookkeeping."""
+    from django.contrib.admin.utils import NestedObjects
+
+    collector, listed = NestedObjects(using=database), list(keys)
+    rows: Any = QuerySet(model, using=database)
+    for start in range(0, len(listed), BATCH_SIZE):
+        collector.collect(list(rows.filter(pk__in=listed[start : start + BATCH_SIZE])))
+    own = (model._meta.concrete_model, *model._meta.get_parent_list())
+    aimed = set(map(str, listed))
+    doomed: dict[Any, Any] = collector.model_objs
+    for other, found in sorted(doomed.items(), key=lambda pair: pair[0]._meta.label):
+        if not (other._meta.auto_created or is_bookkeeping(other)):
+            is_own = other._meta.concrete_model in own
+            yield other, [row.pk for row in found if not (is_own and str(row.pk) in aimed)]
+
+
+def _is_to_many(field: Any) -> bool:
+    return bool(field.many_to_many or field.one_to_many)
+
+
+def _in_order(key: Any) -> tuple[int, str]:
+    return len(str(key)), str(key)
 
 
 def _edited(fields: list[FieldChange], present: dict[str, Any]) -> Iterator[FieldChange]:
@@ -109,10 +190,14 @@ def _edited(fields: list[FieldChange], present: dict[str, Any]) -> Iterator[Fiel
 def _read(
     model: Any, database: str, keys: Collection[Any], fields: list[Any], *, lock: bool = False
 ) -> dict[str, dict[str, Any]]:
-    """By each row's key as text. No manager has a say, as one may hide rows."""
+    """By each row's key as text. No manager has a say, as one may hide rows.
+
+    With `lock`, a row cannot change again before the transaction ends. That is only for one row:
+    to lock several might be to take them in another order than the site does.
+    """
     every: Any = QuerySet(model, using=database).order_by()
     rows = every.select_for_update() if lock and connections[database].in_atomic_block else every
-    columns = [field for field in fields if not field.many_to_many]
+    columns = [field for field in fields if not _is_to_many(field)]
     found: dict[str, dict[str, Any]] = {}
     listed = list(keys)
     for start in range(0, len(listed), BATCH_SIZE):
@@ -121,76 +206,15 @@ def _read(
         for pk, *values in rows.filter(pk__in=batch).values_list("pk", *names):
             found[_key_text(pk)] = {
                 **{field.name: exact(value) for field, value in zip(columns, values, strict=True)},
-                **{field.name: [] for field in fields if field.many_to_many},
+                **{field.name: [] for field in fields if _is_to_many(field)},
             }
-        for field in (field for field in fields if field.many_to_many):
+        for field in filter(_is_to_many, fields):
             path = f"{field.name}__pk"
-            for pk, other in every.filter(pk__in=batch).order_by(path).values_list("pk", path):
+            pairs = every.filter(pk__in=batch).values_list("pk", path)
+            for pk, other in sorted(pairs, key=lambda pair: _in_order(pair[1])):
                 if other is not None and _key_text(pk) in found:
                     found[_key_text(pk)][field.name].append(exact(other))
     return found
-
-
-def _outline(changes: Changes) -> Outline:
-    """With each generated key replaced by its row's place among the new ones."""
-    generated = _generated_keys(changes)
-    outline: Outline = {}
-    for row in changes["rows"]:
-        model, fields = find_model(row["model"]), {}
-        for change in row["fields"]:
-            field = find_field(row["model"], change["name"])
-            if field is not None and _is_incidental(field):
-                continue
-            sides: dict[str, Any] = {side: v for side, v in change.items() if side != "name"}
-            if "new" in sides:
-                sides["new"] = _new_value(field, sides["new"], generated)
-            for side in sides.keys() & {"added", "removed"}:
-                sides[side] = sorted(_text(_new_value(field, v, generated)) for v in sides[side])
-            fields[change["name"]] = sides
-        if fields or row["action"] != Action.UPDATED:
-            pk = generated.get(row["pk"], {}).get(model, row["pk"])
-            outline[row["database"], row["model"], row["action"], pk] = fields
-    return outline
-
-
-def _generated_keys(changes: Changes) -> dict[str, dict[Any, str]]:
-    """For each key as text, the models that have a new row under it, with that row's place."""
-    generated: dict[str, dict[Any, str]] = {}
-    counts = Counter[str]()
-    for row in changes["rows"]:
-        if row["action"] == Action.CREATED and (model := find_model(row["model"])):
-            counts[row["model"]] += 1
-            for kind in (model, *model._meta.get_parent_list()):
-                generated.setdefault(row["pk"], {})[kind] = f"new {counts[row['model']]}"
-    return generated
-
-
-def _new_value(field: Any, value: Any, generated: dict[str, dict[Any, str]]) -> Any:
-    if field is None or value is None:
-        return value
-    if places := generated.get(str(value)):
-        if field.is_relation:
-            return places.get(field.related_model._meta.concrete_model, value)
-        if field.primary_key:
-            is_generated = field.db_returning or field.has_default()
-            return "new" if is_generated else value
-        if field.name.endswith(("id", "pk")):  # As a log's or a generic relation's is.
-            return "new"
-    return "now" if isinstance(field, DateTimeField) and _has_seconds(value) else value
-
-
-def _has_seconds(value: Any) -> bool:
-    """A time that someone chose has none, and one from the clock nearly always has."""
-    try:
-        moment = datetime.fromisoformat(str(value))
-    except ValueError:
-        return False
-    return bool(moment.second or moment.microsecond)
-
-
-def _is_incidental(field: Any) -> bool:
-    """Whether it changes along with any edit, or with none."""
-    return bool(getattr(field, "auto_now", False)) or is_bookkeeping(field.model, field)
 
 
 def _key(model: Any, text: str) -> Any:

@@ -58,13 +58,16 @@ class Seen(NamedTuple):
     partial: list[bool]  # For each of `rows`, whether it changed in a hidden field.
 
 
-def hides_its_subject(seen: Seen) -> bool:
-    """Whether any hidden row is more than a log's copy of another."""
-    for model in (find_model(label) for action, label in seen.hidden):
-        is_history = hasattr(model, "instance_type") or hasattr(model, "pgh_tracked_model")
-        if not (is_history or (model and model._meta.app_label in _LOG_APPS)):
-            return True
-    return False
+def is_log(model: Any) -> bool:
+    """Whether its rows are a history of other rows."""
+    if hasattr(model, "instance_type") or hasattr(model, "pgh_tracked_model"):
+        return True
+    return bool(model and (model._meta.app_label in _LOG_APPS or model._meta.label == LOG_ENTRY))
+
+
+def hidden_subjects(seen: Seen) -> list[str]:
+    """The labels of the models whose hidden rows are more than a log's copy of another."""
+    return sorted({label for action, label in seen.hidden if not is_log(find_model(label))})
 
 
 def describe_hidden(seen: Seen) -> str:
@@ -163,6 +166,20 @@ class Viewer:
             is_open = self.is_superuser if has_admin else self._has_permission(model)
             for row in group:
                 row.is_open = is_open and not (has_admin and (row.sights or row in refused))
+        self._ask_about_tagged(rows, [row for row in rows if hasattr(row.model, "tag_model")])
+
+    def _ask_about_tagged(self, rows: list["_Row"], links: list["_Row"]) -> None:
+        """django-taggit's rows are shown as a field of the object that has the tag."""
+        owners = {link: found for link in links if (found := _tagged_by(link))}
+        if owners:
+            self._ask([owner for owner, name in owners.values()])
+        tags = set()
+        for link, (owner, name) in owners.items():
+            if owner.is_visible and owner.shows(name):
+                link.is_open = True
+                tags.add((link.model.tag_model(), str(vars(link.stand_in).get("tag_id"))))
+        for row in rows if tags else ():
+            row.is_open = row.is_open or (row.model, row.pk) in tags
 
     def _ask_about_objects(self, entries: list["_Row"], database: str) -> list["_Row"]:
         """An entry of the admin's log is as visible as its object. This gives those with none."""
@@ -444,6 +461,21 @@ def _rows_of(changes: list[RowChange], rehearsed: bool) -> list[_Row]:
         if model and is_absent:
             absent[_root(model), each["pk"]] = rows[-1]
     return rows
+
+
+def _tagged_by(link: _Row) -> tuple[_Row, str] | None:
+    """The object that one of django-taggit's links is on, and the name of its field."""
+    values, meta = vars(link.stand_in), link.model._meta
+    try:
+        if key := values.get("content_object_id"):
+            model = meta.get_field("content_object").related_model
+        else:
+            model, key = _model_of(values.get("content_type_id")), values.get("object_id")
+    except ObjectDoesNotExist:
+        return None
+    fields = model._meta.many_to_many if model else ()
+    names = [each.name for each in fields if each.remote_field.through is link.model]
+    return (link.related(model, key), names[0]) if names else None
 
 
 def _seen(changes: list[RowChange], rows: list[_Row], window: slice) -> Seen:

@@ -206,6 +206,7 @@ class Target(NamedTuple):
     model: Any
     keys: Collection[Any]
     fields: Collection[str] | None = None  # The ones that it sets. None if it may touch any.
+    deletes: bool = False  # Then it also concerns the rows that depend on them.
 
 
 class Bound(NamedTuple):

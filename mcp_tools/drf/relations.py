@@ -280,7 +280,8 @@ def targets_of(action: Action, send: Send, context: Context, payload: Payload) -
     def find(view: Any) -> list[Target]:
         if (row := object_of(view)) is None:
             return []
-        return [Target(type(row), [row.pk], _fields_set(action, view, row, payload.body))]
+        fields = _fields_set(action, view, row, payload.body)
+        return [Target(type(row), [row.pk], fields, deletes=action.name == "destroy")]
 
     if action.name in ("list", "create") or (
         action.is_of_viewset and not action.variables and action.name not in STANDARD_ACTIONS

@@ -8,7 +8,7 @@ def complete_rehearsals(apps: Any, schema_editor: Any) -> None:
     calls = apps.get_model("mcp_tools", "StoredCall").objects.using(schema_editor.connection.alias)
     for key, rehearsal in list(calls.values_list("pk", "rehearsal")):
         if rehearsal:
-            complete = {"mail": [], "varying": [], **json.loads(rehearsal)}
+            complete = {"mail": [], "links": [], "varying": {}, **json.loads(rehearsal)}
             calls.filter(pk=key).update(rehearsal=json.dumps(complete))
 
 

@@ -32,7 +32,7 @@ from mcp_tools.modeladmin.describing import (
 )
 from mcp_tools.modeladmin.intermediate import NEEDS_BROWSER, Step, fill_form
 from mcp_tools.modeladmin.lists import ListTool
-from mcp_tools.modeladmin.pages import PARTLY_DONE, Page, open_page, post
+from mcp_tools.modeladmin.pages import Page, open_page, post
 from mcp_tools.modeladmin.permissions import Permissions
 from mcp_tools.modeladmin.secrets import (
     secrets_out_of_reach,
@@ -109,7 +109,8 @@ class ActionTool(AdminTool):
         query = lister.query_for(filters, context)
         selection = lister.open(query, context, partial(self._select, keys, rest))
         run = partial(self._run, selection, context)
-        return Bound(run, arguments, lambda: [Target(self.model, keys)])
+        target = Target(self.model, keys, deletes=self._deletes or self._name == "delete_selected")
+        return Bound(run, arguments, lambda: [target])
 
     @cached_property
     def _own_arguments(self) -> JSON:
@@ -203,14 +204,12 @@ class ActionTool(AdminTool):
             problems = [unknown_argument((name,), known) for name in unused]
             raise refuse([*problems, "The action was tried, and its changes and mail were undone."])
         has_saved = page.has_saved if self._deletes else bool(page.changed)
-        warnings = page.warnings(has_saved=has_saved)
+        warnings = page.warnings(has_saved=has_saved, has_mailed=page.has_mailed)
         if page.redirect and not _is_result_page(page) and (self._may_show_a_page or not has_saved):
             raise ToolError(f"{NEEDS_BROWSER} It goes on at {page.response['Location']}")
         if step.fields and not step.fields & page.request.POST.reads.keys:  # It went unread.
             raise ToolError(NEEDS_BROWSER)
-        return self._result(
-            selection, step, context, page, warnings if PARTLY_DONE in warnings else []
-        )
+        return self._result(selection, step, context, page, warnings if page.has_error else [])
 
     def _result(
         self, selection: _Selection, step: Step, context: Context, page: Page, notes: list[str]

@@ -43,7 +43,7 @@ class DeleteTool(AdminTool):
         key = self.id_in(arguments)
         doomed = open_page(context, get(self.url(key)), partial(doomed_on, "deleted_objects"))
         run = partial(self._delete, key, doomed, context)
-        return Bound(run, arguments, lambda: [Target(self.model, [key])])
+        return Bound(run, arguments, lambda: [Target(self.model, [key], deletes=True)])
 
     def _delete(self, key: Any, doomed: JSON, context: Context) -> JSON:
         def read(page: Page) -> JSON:

@@ -19,6 +19,7 @@ from django.urls import reverse
 from django.utils import translation
 from django.utils.datastructures import MultiValueDict
 
+from mcp_tools.calls import effects
 from mcp_tools.changes.data import find_model
 from mcp_tools.changes.read_only import is_bookkeeping
 from mcp_tools.changes.recorder import Recorder
@@ -34,6 +35,7 @@ T = TypeVar("T")
 Adjuster = Callable[[Any], Any]
 
 PARTLY_DONE = "Warning: Some changes were saved, but the admin also reported this:"
+ONLY_MAILED = "Warning: No row was changed, but mail was sent. The admin also reported this:"
 
 _contexts: ContextVar[list[dict[str, Any]] | None] = ContextVar("contexts", default=None)
 _adjusters: ContextVar[dict[str, Adjuster] | None] = ContextVar("adjusters", default=None)
@@ -48,6 +50,7 @@ class Page:
     context: dict[str, Any]
     messages: list[Any]
     changed: set[str]  # The labels of the models whose rows a post has changed.
+    has_mailed: bool = False
 
     @cached_property
     def redirect(self) -> SplitResult | None:
@@ -73,18 +76,18 @@ class Page:
 
     def check(self) -> None:
         """Raises ToolError if the view reported an error."""
-        if self._has_error:
+        if self.has_error:
             raise self.refusal("The admin refused.")
 
-    def warnings(self, *, has_saved: bool) -> list[str]:
-        """An error undoes nothing in a browser, so it raises only if nothing was saved."""
-        if not (has_saved and self._has_error):
+    def warnings(self, *, has_saved: bool, has_mailed: bool = False) -> list[str]:
+        """An error undoes nothing in a browser, so it raises only if nothing was done."""
+        if not ((has_saved or has_mailed) and self.has_error):
             self.check()
             return self.said(WARNING)
-        return [PARTLY_DONE, str(self.refusal(""))]
+        return [PARTLY_DONE if has_saved else ONLY_MAILED, str(self.refusal(""))]
 
     @property
-    def _has_error(self) -> bool:
+    def has_error(self) -> bool:
         return bool(self.said(ERROR)) or self.response.status_code >= 400
 
     def refusal(self, problem: str) -> ToolError:
@@ -130,6 +133,7 @@ def open_page(
     def work(site_pass: SitePass[T]) -> T:
         request = site_pass.request
         recorder = Recorder(records=lambda model: not is_bookkeeping(model))
+        mail_before = effects.mail_count() if target.form else None
         with during(request), _own_messages(request) as said:
             with _rendered_contexts() as contexts, recorder if target.form else nullcontext():
                 response = site_pass.view()
@@ -137,6 +141,7 @@ def open_page(
                 contexts.append(response.context_data or {})
             shown = contexts[-1] if contexts else {}
             page = Page(request, response, shown, list(said), _changed_models(recorder))
+            page.has_mailed = mail_before is not None and effects.mail_count() > mail_before
             if page.redirect:  # Nobody reads the HTML of any other, so it is not rendered.
                 site_pass.response = response
             return read(page)

@@ -45,7 +45,7 @@ class Edit:
     def target(self) -> Target:
         fields = {field.name for field in self.model._meta.get_fields()}
         is_known = self.sent <= fields and not self.deletes  # A form's own field may set any.
-        return Target(self.model, [self.key], self.sent if is_known else None)
+        return Target(self.model, [self.key], self.sent if is_known else None, self.deletes)
 
     def prepare(self, form: Any) -> None:
         """Before a posted form is cleaned. Its instance was loaded after the page was read."""

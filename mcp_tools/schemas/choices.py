@@ -6,7 +6,8 @@ names that the caller may read are compared or listed.
 
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import islice
@@ -24,10 +25,23 @@ MAX_READ = 20_000  # Names are made in Python, so each row must be loaded to be 
 MAX_SHOWN = 20
 
 Names = Mapping[Any, str]  # By id, or by a choice's value.
+Meanings = dict[str, dict[str, str]]  # For each model's label, the id that each name stood for.
+
+_meant: ContextVar[Meanings] = ContextVar("meant")
 
 
 class NoSuchName(Misfit):
     """Nothing has this name, though the site's own code may yet know what it means."""
+
+
+@contextmanager
+def remembering(meanings: Meanings) -> Iterator[None]:
+    """In here a name keeps the row that it stood for before, and a new name is added to these."""
+    token = _meant.set(meanings)
+    try:
+        yield
+    finally:
+        _meant.reset(token)
 
 
 def choice_for(value: Any, labels: Names) -> Any:
@@ -83,8 +97,12 @@ class Related:
             raise
 
     def _named(self, name: str) -> Any:
+        meant = _meant.get({}).setdefault(self.key.model._meta.label, {})
+        if name in meant:
+            return self.key.to_python(meant[name])
         names, is_complete = self._candidates(name)
         if is_complete and (key := _only(name, self.readable(_exact(name, names)))) is not None:
+            meant[name] = str(key)
             return key
         if near := self.readable(_near(name, names)):
             raise NoSuchName(f"Send the id of the one that you mean: {_listed(near)}.")

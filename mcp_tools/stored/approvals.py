@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 from django.conf import settings
+from django.contrib.auth import get_permission_codename
 from django.core import signing
 from django.core.exceptions import PermissionDenied
 from django.db import router, transaction
@@ -20,12 +21,12 @@ from mcp_tools.calls.catalog import Catalog
 from mcp_tools.calls.disclosure import Disclosure
 from mcp_tools.calls.handlers import in_handler
 from mcp_tools.calls.rehearsal import Rehearsal
-from mcp_tools.changes.comparing import edits_since
-from mcp_tools.changes.data import RowChange
-from mcp_tools.changes.visibility import Viewer, hides_its_subject, masked
+from mcp_tools.changes.comparing import edits_since, new_dependants
+from mcp_tools.changes.data import RowChange, find_model, model_name
+from mcp_tools.changes.visibility import Viewer, hidden_subjects, masked
 from mcp_tools.declarations.registry import by_key
 from mcp_tools.models import StoredCall
-from mcp_tools.models.audit import Outcome
+from mcp_tools.models.audit import Action, Outcome
 from mcp_tools.models.base import digest, primary
 from mcp_tools.models.stored import Status
 from mcp_tools.protocol import JSON, numbers
@@ -55,13 +56,24 @@ class Review:
     def of(cls, *calls: StoredCall) -> list["Review"]:
         """With the edits that have made each stale, which are read for all of them together."""
         made = {call.pk: cls(call) for call in calls}
-        waiting = (each for each in made.values() if each.call.status == Status.AWAITING_APPROVAL)
+        waiting = [each for each in made.values() if each.call.status == Status.AWAITING_APPROVAL]
         rows: list[RowChange] = [
-            {**row, "keywords": each.call.pk} for each in waiting for row in each.rows
+            {**row, "keywords": each.call.pk}
+            for each in waiting
+            for row in (*each.rows, *(each.rehearsal.links if each.rehearsal else ()))
         ]
         for edit in edits_since(rows):
             made[edit["keywords"]].edits.append({**edit, "keywords": ""})
+        for each in waiting:
+            each.edits += [] if each.rehearsal else new_dependants(each.rows)
         return list(made.values())
+
+    @property
+    def has_lost_its_aim(self) -> bool:
+        """Whether a row that its arguments name has been deleted."""
+        gone = {(row["model"], row["pk"]) for row in self.edits if row["action"] == Action.DELETED}
+        aimed = (row for row in self.rows if row["action"] == Action.UPDATED)
+        return not self.rehearsal and any((row["model"], row["pk"]) in gone for row in aimed)
 
     def mask(self, rows: list[RowChange]) -> list[RowChange]:
         every = [*self.rows, *self.edits]
@@ -111,7 +123,7 @@ def unhidden(calls: Iterable[StoredCall], viewer: Viewer) -> Iterator[StoredCall
     while batch := list(islice(remaining, BATCH_SIZE)):
         views = viewer.see(*map(rows_of, batch), window=slice(0), rehearsed=True)
         pairs = zip(batch, views, strict=True)
-        yield from (call for call, seen in pairs if not hides_its_subject(seen))
+        yield from (call for call, seen in pairs if not hidden_subjects(seen))
 
 
 def obstacle(call: StoredCall, user: Any, request: Any = None) -> str:
@@ -123,15 +135,15 @@ def obstacle(call: StoredCall, user: Any, request: Any = None) -> str:
     if not rows_of(call):
         return ""
 
-    def sees_it(request: Any) -> bool:
-        return any(unhidden([call], Viewer(request)))
+    def hidden(request: Any) -> list[str]:
+        (seen,) = Viewer(request).see(rows_of(call), window=slice(0), rehearsed=True)
+        return hidden_subjects(seen)
 
     try:
-        if sees_it(request) if request else _in_site(call, user, sees_it):
-            return ""
+        labels = hidden(request) if request else _in_site(call, user, hidden)
     except (PermissionDenied, Http404) as refusal:
         return str(refusal)
-    return "This call concerns rows that the site hides from you, so you may not decide it."
+    return _describe_hidden(labels, user) if labels else ""
 
 
 def approve(
@@ -192,7 +204,21 @@ def _decidable(call_id: str, user: Any, version: int | None, request: Any) -> St
     return call
 
 
-def _in_site(call: StoredCall, user: Any, work: Callable[[Any], bool]) -> bool:
+def _describe_hidden(labels: list[str], user: Any) -> str:
+    kinds = ", ".join(model_name(label, 2) for label in labels)
+    text = (
+        f"This call concerns rows that the site hides from you ({kinds}), so you may not decide it."
+    )
+    lacking = []
+    for meta in (model._meta for model in map(find_model, labels) if model):
+        view, change = (
+            f"{meta.app_label}.{get_permission_codename(each, meta)}" for each in ("view", "change")
+        )
+        lacking += [] if user.has_perm(view) or user.has_perm(change) else [view]
+    return f"{text} You lack {', '.join(lacking)}." if lacking else text
+
+
+def _in_site(call: StoredCall, user: Any, work: Callable[[Any], list[str]]) -> list[str]:
     """As this user, at the address that was called, which may be what picks the tenant."""
     request, called = make_request(user), json.loads(call.caller or "{}").get("environ", {})
     request.META["HTTP_HOST"] = called.get("HTTP_HOST", request.META["HTTP_HOST"])

@@ -125,7 +125,9 @@ def _inputs(run: ToolRun) -> str:
     *_, replies = run.state.answers.dump()
     arguments = Disclosure.of(run.entry, run.arguments).arguments
     answers = [_masked(each) for each in data_in(replies.values())]
-    return json.dumps({"arguments": arguments, "answers": answers})
+    names = {label: each for label, each in run.meanings.items() if each}
+    inputs = {"arguments": arguments, "answers": answers}
+    return json.dumps({**inputs, "names": names} if names else inputs)
 
 
 def data_in(replies: Iterable[JSON | None]) -> list[JSON]:

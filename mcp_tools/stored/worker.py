@@ -117,6 +117,7 @@ class StoredRun:
             approver=call.approver if is_approved else None,
             shown=approvals.rehearsal_of(call) if is_approved else None,
             expected=json.loads(call.expected) if is_approved and call.expected else [],
+            meanings=call.inputs.get("names", {}),
             finish=self._finish,
         )
         self._run = ToolRun(state, entry, numbers.decode(call.arguments.encode()), resumed)

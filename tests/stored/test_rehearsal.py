@@ -1,18 +1,24 @@
 import json
 import logging
+import os
 import secrets
+import time
+import uuid
 from datetime import timedelta
 
 import django
 import pytest
+from django.contrib.admin.models import LogEntry
 from django.contrib.auth.models import Permission
 from django.contrib.sessions.models import Session as LoginSession
+from django.core import signing
 from django.core.files.base import ContentFile
 from django.core.files.storage import FileSystemStorage, default_storage
-from django.core.mail import EmailMessage
+from django.core.mail import EmailMessage, send_mail
 from django.db import transaction
-from django.utils import timezone
+from django.utils import formats, timezone
 from django.utils.log import AdminEmailHandler
+from freezegun import freeze_time
 
 from mcp_tools import ToolError
 from mcp_tools.calls.rehearsal import Rehearsal
@@ -202,6 +208,145 @@ def test_an_async_tool_can_be_rehearsed(approved):
     assert approved(add) == "ran" and notes().count("once") == 1
 
 
+def note(pk):
+    return Note.objects.filter(pk=pk)
+
+
+def source():
+    return Note.objects.earliest("pk").text
+
+
+def set_source(text):
+    return lambda: note(Note.objects.earliest("pk").pk).update(text=text)
+
+
+class TestWhatVaries:
+    @pytest.fixture(autouse=True)
+    def later(self, monkeypatch):
+        """The clock stands still, but for a wait and for calls of this."""
+        with freeze_time("2027-01-05 10:20:30.25", auto_tick_seconds=1e-5) as clock:
+            monkeypatch.setattr(time, "sleep", clock.tick)
+            yield lambda: clock.tick(timedelta(hours=20, minutes=7, seconds=11))
+
+    PARTS = {
+        "code": lambda: secrets.token_urlsafe(30),
+        "uuid": uuid.uuid4,
+        "key": lambda: f"INV-{Tag.objects.create(name='new').pk:05}",
+        "now": timezone.now,
+        "second": lambda: timezone.localtime().strftime("%Y-%m-%d %H:%M:%S"),
+        "on the page": lambda: formats.time_format(timezone.localtime()),
+        "today": timezone.localdate,
+        "expiry": lambda: (timezone.now() + timedelta(days=14)).isoformat(timespec="seconds"),
+        "epoch": lambda: int(time.time()) + 90,
+        "signature": lambda: signing.dumps("a"),
+    }
+
+    @pytest.mark.parametrize("part", PARTS)
+    @pytest.mark.parametrize("is_edited", [False, True])
+    def test_only_that_part_of_a_text_may_differ(self, approved, later, part, is_edited):
+        def write():
+            data = {"at": str(self.PARTS[part]()), "what": source()}
+            Note.objects.create(text=json.dumps(data, separators=",:"))
+
+        def meanwhile():
+            Tag.objects.create(name="other")
+            later()
+            if is_edited:
+                set_source("plum")()
+
+        assert approved(write, meanwhile) == ("waits" if is_edited else "ran")
+
+    def test_one_rows_random_value_does_not_free_anothers(self, approved):
+        def write():
+            Note.objects.bulk_create([Note(text=secrets.token_hex()), Note(text=source())])
+
+        assert approved(write, set_source("plum")) == "waits"
+
+    @pytest.mark.parametrize("moved, outcome", [(30, "ran"), (31, "waits")])
+    def test_a_deadline_is_not_taken_for_the_clock(self, approved, clerk, moved, outcome):
+        def write():
+            Member.objects.make("new", last_login=source())
+            Note.objects.create(text=source())
+
+        set_source("2027-02-01 12:00:30+00:00")()
+        assert approved(write, set_source(f"2027-02-01 12:00:{moved}+00:00")) == outcome
+
+    def test_a_time_stays_as_far_ahead_of_the_clock(self, approved):
+        def write():
+            Note.objects.create(text=str(timezone.now() + timedelta(days=len(source()))))
+
+        assert approved(write, set_source("fig")) == "waits"
+
+    @pytest.mark.parametrize("is_edited", [False, True])
+    def test_a_number_that_equals_a_new_key_is_held_as_a_number(self, approved, is_edited):
+        key = Tag.objects.create(name="last").pk + 1
+
+        def write():
+            Tag.objects.create(name="new")
+            LogEntry.objects.create(user=Member.objects.first(), object_id=key, action_flag=1)
+            Note.objects.create(text=source())
+
+        def meanwhile():
+            Tag.objects.create(name="other")
+            set_source(str(key + is_edited))()
+
+        set_source(str(key))()
+        assert approved(write, meanwhile) == ("waits" if is_edited else "ran")
+
+    @pytest.mark.parametrize("part", ["second", "expiry", "code", "key"])
+    def test_a_user_confirms_once(self, registry, mcp, later, part):
+        @registry.tool(confirm=True, rehearse=True)
+        def write():
+            Note.objects.create(text=f"At {self.PARTS[part]()}.")
+            time.sleep(3)
+
+        mcp.answers = [True]
+        assert not mcp.call_tool("write").is_error and len(notes()) == 3
+
+    @pytest.mark.parametrize("where", ["to", "subject", "body", "html", None])
+    def test_mail_is_held_to_what_was_shown(self, approved, later, mailoutbox, where):
+        def send():
+            parts = dict.fromkeys(["to", "subject", "body", "html"], "same") | {where: source()}
+            body = f"{parts['body']}\nhttps://example.com/{secrets.token_urlsafe()}/"
+            to = [f"{parts['to']}@example.com"]
+            send_mail(parts["subject"], body, None, to, html_message=parts["html"])
+
+        assert approved(send, set_source("plum")) == ("waits" if where else "ran")
+        assert len(mailoutbox) == (0 if where else 1)
+
+
+class Overwriting(FileSystemStorage):
+    def get_available_name(self, name, max_length=None):
+        if self.exists(name):
+            os.remove(self.path(name))
+        return name
+
+
+@pytest.mark.parametrize("how", ["overwrite", "remove", "delete first"])
+def test_a_rehearsal_leaves_the_storage_as_it_was(registry, mcp, approver, tmp_path, how):
+    kind = Overwriting if how == "remove" else FileSystemStorage
+    storage = kind(tmp_path, allow_overwrite=how == "overwrite")
+    (tmp_path / "old.txt").write_text("old")
+
+    @registry.tool(approval=True, rehearse=True)
+    def save():
+        if how == "delete first":
+            storage.delete("old.txt")
+        for name in ("old.txt", "new.txt"):
+            assert storage.save(name, ContentFile("fresh")) == name and storage.size(name) == 5
+            with storage.open(name) as file:
+                assert file.read() == b"fresh"
+
+    def stored():
+        return {path.name: path.read_text() for path in tmp_path.iterdir()}
+
+    approver.reject(start(mcp, "save"))
+    assert stored() == {"old.txt": "old"}
+    approver.approve(call_id := start(mcp, "save"))
+    assert not mcp.finish(call_id).is_error
+    assert stored() == {"old.txt": "fresh", "new.txt": "fresh"}
+
+
 class TestHeldEffects:
     @pytest.fixture
     def call_id(self, registry, mcp, settings):
@@ -242,12 +387,3 @@ class TestHeldEffects:
     def test_an_error_report_always_goes(self, mailoutbox, mcp, call_id):
         start(mcp, "refund", report=True)
         assert mailoutbox and all("Odd." in each.subject for each in mailoutbox)
-
-    def test_a_file_that_replaces_a_deleted_one_stays(self, approved, tmp_path):
-        storage = FileSystemStorage(tmp_path, allow_overwrite=True)
-
-        def replace():
-            storage.delete("report.txt")
-            storage.save("report.txt", ContentFile(b"new"))
-
-        assert approved(replace) == "ran" and storage.exists("report.txt")
