@@ -3,6 +3,7 @@
 import json
 import re
 import unicodedata
+from functools import partial
 from typing import Any
 
 MAX_TEXT = 2_000
@@ -21,6 +22,23 @@ def visible(text: str) -> str:
     if not text.isprintable():
         text = "".join(each if each.isprintable() else _escape(each) for each in text)
     return _BLANK.sub(lambda match: _escape(match[0]), text)
+
+
+def json_lines(value: Any, *, sort_keys: bool = False) -> list[str]:
+    """Indented JSON, each line visible(). A list's item, such as a batch's row, is one line."""
+    dumps = partial(json.dumps, ensure_ascii=False, sort_keys=sort_keys)
+    if not (value and isinstance(value, dict | list)):
+        return [visible(dumps(value))]
+    if isinstance(value, list):
+        ends, items = "[]", [[visible(dumps(item))] for item in value]
+    else:
+        ends, items = "{}", []
+        for key in sorted(value) if sort_keys else value:
+            first, *rest = json_lines(value[key], sort_keys=sort_keys)
+            items.append([f"{visible(dumps(key))}: {first}", *rest])
+    for lines in items[:-1]:
+        lines[-1] += ","
+    return [ends[0], *(f"  {line}" for lines in items for line in lines), ends[1]]
 
 
 def _escape(character: str) -> str:

@@ -95,7 +95,7 @@ class ApprovalAdmin(StoredCallPages):
             edits = viewer.see(*(each.edits for each in reviews), window=slice(1), rehearsed=True)
             for review, seen, edited in zip(reviews, rows, edits, strict=True):
                 stored, call = review.call, by_key[review.call.pk]
-                is_offered = viewer.user.has_perm(stored.permission) and not seen.hidden
+                is_offered = viewer.user.has_perms(stored.permissions) and not seen.hidden
                 if is_offered or viewer.sees_details(stored):
                     call.shown = json.dumps(stored.inputs["arguments"], ensure_ascii=False)
                 if edited.rows:
@@ -209,7 +209,7 @@ def _unhidden(calls: QuerySet[Any], request: HttpRequest) -> Iterator[str]:
     viewer, with_rows = Viewer(request), []
     has_rows = ExpressionWrapper(~Q(rehearsal="", expected=""), BooleanField())
     for pk, permission, must_ask in calls.values_list("pk", "permission", has_rows):
-        if not request.user.has_perm(permission):
+        if not request.user.has_perms(permission.split()):
             continue
         if must_ask:
             with_rows.append(pk)
@@ -223,7 +223,7 @@ def _unhidden(calls: QuerySet[Any], request: HttpRequest) -> Iterator[str]:
 
 def _held_by(user: Any, calls: QuerySet[Any]) -> QuerySet[Any]:
     named = calls.order_by().values_list("permission", flat=True).distinct()
-    return calls.filter(permission__in=[each for each in named if user.has_perm(each)])
+    return calls.filter(permission__in=[each for each in named if user.has_perms(each.split())])
 
 
 def _has_decided(user: Any, call: StoredCall, *, is_approval: bool) -> bool:

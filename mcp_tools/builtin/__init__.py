@@ -17,9 +17,10 @@ if TYPE_CHECKING:
 
 @cache
 def _declared() -> "list[BuiltIn]":
-    from mcp_tools.builtin import search, stored  # Not at start-up, as they import the server.
+    # Not at start-up, as they import the server.
+    from mcp_tools.builtin import batch, search, stored
 
-    return [*search.TOOLS, *stored.TOOLS]
+    return [*search.TOOLS, *stored.TOOLS, *batch.TOOLS]
 
 
 def _tools_of(registry: Registry) -> list[Tool]:

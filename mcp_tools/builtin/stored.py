@@ -53,7 +53,8 @@ def _follow(step: Callable[[CallState], JSON], run: ToolRun) -> JSON:
 
 def _may_store_a_call(gate: Gate) -> bool:
     entries = gate.caller.catalog.all_entries(gate.caller.registry)
-    return any(entry.is_deferrable and not gate.refusal(entry) for entry in entries)
+    tools = (each.tool for each in entries if each.is_deferrable and not gate.refusal(each))
+    return any(not isinstance(tool, BuiltIn) or tool.is_listed_for(gate) for tool in tools)
 
 
 TOOLS = [

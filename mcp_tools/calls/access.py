@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 from django.core.exceptions import PermissionDenied
 from django.db import Error as DatabaseError
@@ -15,7 +16,7 @@ from rest_framework.exceptions import APIException
 
 from mcp_tools import tenants
 from mcp_tools.calls.callers import Caller
-from mcp_tools.calls.catalog import Entry
+from mcp_tools.calls.catalog import Catalog, Entry
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.resources import Prompt, Resource
@@ -48,6 +49,9 @@ class BuiltIn(Tool):
     delegates: bool = True
     # It only leads to another call, which has the limits and the audit row. See ToolRun.relay().
     is_relay: bool = False
+    # Gives one call its own entry, from its arguments, which nothing has checked yet.
+    for_call: Callable[[Entry, Catalog, Registry, JSON], Entry] | None = None
+    admit: Callable[[Any], None] | None = None  # Given the ToolRun, as the last step of admit().
 
 
 class Gate:
@@ -209,9 +213,14 @@ def recheck(caller: Caller, entry: Entry, effect: str) -> None:
 def _refusal_now(caller: Caller, entry: Entry) -> str:
     if (now := caller.rechecked()) is None:
         return "The token or its user is no longer valid."
-    entry = now.catalog.entry(now.registry, entry.tool)
-    has_scope = now.has_scope(write=not entry.read_only)
-    return Gate(now).refusal(entry) or ("" if has_scope else "The token lacks the scope.")
+    gate = Gate(now)
+    for each in (entry, *entry.parts):
+        each = now.catalog.find(now.registry, each.tool.name) or each
+        if reason := gate.refusal(each):
+            return reason
+        if not now.has_scope(write=not each.read_only):
+            return "The token lacks the scope."
+    return ""
 
 
 def _is_refused_outside(caller: Caller, entry: Entry) -> bool:

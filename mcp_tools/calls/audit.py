@@ -124,7 +124,7 @@ class Record:
         if not self._ending.acquire(blocking=False):
             return
         if outcome == Outcome.ERROR and not reference:
-            detail = detail or _text_of(result)
+            detail = detail or text_of(result)
             if self._answers.was_declined:  # To say so with an error is no failure of the tool.
                 outcome = Outcome.CANCELLED
         if self.is_rehearsal:
@@ -243,6 +243,7 @@ class Record:
             started_at=timezone.now() - timedelta(seconds=elapsed),
             registry=caller.registry.key,
             tool=storable(self._name if self._entry else mask_text(self._name), 200),
+            tools=self._entry.part_names if self._entry else "",
             user_id=user.pk if isinstance(user, Model) else None,
             username=storable(str(user.get_username()), 255) if user.is_authenticated else "",
             token_id=caller.token.pk if caller.token else None,
@@ -280,6 +281,6 @@ def _is_reported() -> bool:
     return bool(tool_finished.receivers) or logger.isEnabledFor(logging.INFO)
 
 
-def _text_of(result: JSON | None) -> str:
+def text_of(result: JSON | None) -> str:
     blocks = result.get("content", ()) if result else ()
     return "\n".join(block["text"] for block in blocks if block.get("type") == "text")

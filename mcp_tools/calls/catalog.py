@@ -3,6 +3,8 @@
 import logging
 import threading
 import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any
 
@@ -32,10 +34,13 @@ logger = logging.getLogger("mcp_tools")
 class Entry:
     """One tool with its overrides applied."""
 
+    parts: "Sequence[Entry]" = ()  # The tools that one call of a batch names.
+    part_names = ""  # As they are stored: joined by spaces.
+
     def __init__(self, registry_key: str, tool: Tool, overrides: JSON) -> None:
         if tool.is_relay:  # Those of the call that it leads to apply.
             overrides = overrides | {name: INHERITED[name] for name in CALL_RULES}
-        self.tool, self.overrides = tool, overrides
+        self.tool, self.overrides, self._registry_key = tool, overrides, registry_key
         self.label = qualified(registry_key, tool.name)
         self.enabled: bool = tool.enabled if overrides["enabled"] is None else overrides["enabled"]
         self.pinned: bool = tool.pinned if overrides["pinned"] is None else overrides["pinned"]
@@ -47,7 +52,8 @@ class Entry:
         self.read_only = tool.read_only and overrides["read_only"] is not False
         self.confirm = tool.confirm or overrides["confirm"]
         approval = tool.approval or overrides["approval"]
-        self.approval: str = APPROVE_CALL if approval is True else approval or ""  # A permission.
+        # The approver's permission, or several joined by spaces.
+        self.approval: str = APPROVE_CALL if approval is True else approval or ""
         self.is_deferrable = bool(self.approval or tool.background)
         self.is_deferred = bool(self.approval) or tool.background in (True, "required")
         self.is_rehearsed = tool.rehearse and bool(self.confirm or self.approval)
@@ -63,6 +69,20 @@ class Entry:
         self.records_changes = self.is_audited and settings.RECORD_CHANGES and not self.read_only
         self._offered_on: set[Revision] = set()
         self._encoded: dict[tuple[Revision, str | None], bytes | None] = {}
+
+    def adapted(
+        self, parts: "Sequence[Entry]" = (), *, approvals: Iterable[str] = (), **options: Any
+    ) -> "Entry":
+        """For one call alone: with other options, and these approvals besides its own."""
+        approval = " ".join(sorted(set(" ".join([self.approval, *approvals]).split())))
+        tool = replace(self.tool, approval=approval or False, **options)
+        entry = Entry(self._registry_key, tool, self.overrides)
+        entry.parts, entry.part_names = parts, " ".join(each.tool.name for each in parts)
+        return entry
+
+    def waive_consent(self) -> None:
+        """For an adapted entry, whose call has turned out to have nothing to do."""
+        self.approval, self.confirm, self.is_deferred, self.is_rehearsed = "", False, False, False
 
     def definition(self, revision: Revision) -> JSON | None:
         """Exactly what a client is sent, or None if this revision is not offered the tool."""
@@ -123,6 +143,11 @@ class Catalog:
             overrides = self.overrides.get((registry.key, tool.name), INHERITED)
             self._entries[key] = Entry(registry.key, tool, overrides)
         return self._entries[key]
+
+    def entry_for(self, registry: Registry, tool: Tool, arguments: JSON) -> Entry:
+        """As entry(), for a call. A few built-in tools take their rules from its arguments."""
+        entry = self.entry(registry, tool)
+        return tool.for_call(entry, self, registry, arguments) if tool.for_call else entry
 
     def find(self, registry: Registry, name: str) -> Entry | None:
         tool = registry.find_tool(name)

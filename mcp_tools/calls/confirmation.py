@@ -14,7 +14,7 @@ from mcp_tools.changes.data import as_lines
 from mcp_tools.changes.visibility import Seen, Viewer, describe_hidden, masked
 from mcp_tools.declarations.questions import form_question
 from mcp_tools.protocol import JSON
-from mcp_tools.text import storable, visible
+from mcp_tools.text import json_lines, storable, visible
 
 MAX_LINES = 40
 MAX_SUBJECTS = 5
@@ -52,8 +52,7 @@ def _message(entry: Entry, shown: JSON) -> str:
     title = entry.overrides["title"] or tool.title or tool.name
     message = f"Run {title}?" if entry.confirm is True else str(entry.confirm)
     # As JSON, so that no argument can pose as another line of the question.
-    lines = json.dumps(shown, ensure_ascii=False, indent=2, sort_keys=True).split("\n")
-    listed = "\n".join(map(visible, lines))
+    listed = "\n".join(json_lines(shown, sort_keys=True))
     return f"{message}\n\n{listed}" if shown else message
 
 

@@ -29,11 +29,12 @@ class Disclosure:
 
     @classmethod
     def of(cls, entry: Entry, arguments: JSON) -> Self:
-        contract = entry.tool.handler.contract
-        return cls(
-            arguments,
-            contract.accepted_schema if isinstance(contract, Signature) else contract.input_schema,
-        )
+        return cls(arguments, schema_of(entry))
+
+    @property
+    def secrets(self) -> list[str]:
+        _ = self.arguments  # Which finds them.
+        return self._secrets
 
     @cached_property
     def arguments(self) -> JSON:
@@ -117,6 +118,12 @@ class Disclosure:
         elif isinstance(value, str) or type(value) is int:
             self._secrets.append(str(value))
         return None if value is None else MASK
+
+
+def schema_of(entry: Entry) -> JSON:
+    """That of all the arguments which it accepts, published or not."""
+    contract = entry.tool.handler.contract
+    return contract.accepted_schema if isinstance(contract, Signature) else contract.input_schema
 
 
 def _fields_filled_by(key: str, option: JSON) -> JSON:

@@ -55,9 +55,18 @@ class Failure:
         return self.kind or self.message
 
 
+class Explained(Exception):
+    """It has been through explain() already, as the failure of a call in a batch has."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
 def explain(error: BaseException, subject: str) -> Failure:
     """A deliberate error keeps its message. Any other is logged, and shows only a reference."""
     match error:
+        case Explained():
+            return error.failure
         case InvalidArguments():
             return Failure(Outcome.INVALID, str(error))
         case Declined():
@@ -110,6 +119,12 @@ def as_protocol_error(error: Exception, subject: str) -> MCPError:
 
 def is_outage(error: BaseException) -> bool:
     return isinstance(error, db.OperationalError | db.InterfaceError)
+
+
+def is_conflict(error: BaseException) -> bool:
+    """Whether the database gave up this transaction for another's sake, as in a deadlock."""
+    state = getattr(error.__cause__, "sqlstate", None) or getattr(error.__cause__, "pgcode", None)
+    return is_outage(error) and (state in ("40001", "40P01") or error.args[:1] == (1213,))
 
 
 def sole_cause(error: BaseException) -> BaseException:

@@ -15,6 +15,7 @@ from functools import cache, partial
 from typing import Any, ClassVar
 
 from django.core.cache import DEFAULT_CACHE_ALIAS, BaseCache, caches
+from django.core.exceptions import PermissionDenied
 from django.core.signals import setting_changed
 from django.db import (
     IntegrityError,
@@ -43,7 +44,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400}
 
 _thread = threading.local()
 _counting = threading.Lock()
-_uncommitted: dict[str, tuple[str, float]] = {}  # Each count's key and period, by its receipt.
+_uncommitted: dict[str, tuple[str, float, int]] = {}  # Each key, period and count, by its receipt.
 
 
 class Limited(Exception):
@@ -65,13 +66,23 @@ def _used_up(rate: str, scope: str, wait: float) -> Limited:
 # In the database.
 
 
-def throttle_tool(rate: str, identity: str, label: str, give_up: Callable[[], bool]) -> None:
-    """Count one call against a rate, whose period begins with the first call.
+def throttle_tool(
+    rate: str, identity: str, label: str, give_up: Callable[[], bool], calls: int = 1
+) -> None:
+    """Count all of these calls against a rate, or none. Its period begins with the first call.
 
     `give_up` ends a wait for SQLite's lock. Raises Limited, or Unavailable if it cannot count.
     """
     limit, seconds = _read(rate)
-    if wait := _count(f"{identity} {label} {seconds}", limit, seconds, give_up):
+    if calls > limit:
+        raise PermissionDenied(
+            f"The rate limit of {label} is {rate}, and these are {calls:,} calls."
+        )
+    if wait := _count(f"{identity} {label} {seconds}", limit, seconds, give_up, calls):
+        if calls > 1:
+            raise Limited(
+                f"The rate limit of {label}, {rate}, has no room for {calls:,} calls.", wait
+            )
         raise _used_up(rate, label, wait)
 
 
@@ -79,20 +90,22 @@ def is_first_use(name: str, seconds: float, give_up: Callable[[], bool]) -> bool
     return not _count(name, 1, seconds, give_up)
 
 
-def _count(name: str, limit: int, seconds: float, give_up: Callable[[], bool]) -> float:
+def _count(
+    name: str, limit: int, seconds: float, give_up: Callable[[], bool], calls: int = 1
+) -> float:
     """0 if the call was counted, or else the seconds that are left of a period that is full."""
     using, key = router.db_for_write(RateCount), digest(name)
-    connection, count = connections[using], partial(_increase, key, limit, seconds)
+    connection, count = connections[using], partial(_increase, key, limit, seconds, calls)
     try:
         if connection.in_atomic_block and not is_adopted(using):
             # The site's middleware has opened it, and may roll it back.
             if has_one_writer(connection):
-                return _count_in_transaction(key, limit, seconds)
+                return _count_in_transaction(key, limit, seconds, calls)
             return _counters().submit(_on_own_connection, using, count).result()
         if not has_one_writer(connection):
             return count()
         # A refusal writes nothing, so it need not wait for the lock.
-        if wait := _time_left(RateCount.live().filter(key=key, count__gte=limit).first()):
+        if wait := _time_left(RateCount.live().filter(key=key, count__gt=limit - calls).first()):
             return wait
         with atomic(using, give_up):
             _restore_counts()
@@ -103,21 +116,21 @@ def _count(name: str, limit: int, seconds: float, give_up: Callable[[], bool]) -
         raise Unavailable("The database is busy or down, so the call did not run. Retry.") from None
 
 
-def _increase(key: str, limit: int, seconds: float) -> float:
+def _increase(key: str, limit: int, seconds: float, calls: int) -> float:
     """Each write is one statement that says what it expects, so two workers never both win."""
     rows = primary(RateCount).filter(key=key)
     while True:
         row = rows.first()
         if wait := _time_left(row):
-            if row.count >= limit:
+            if row.count + calls > limit:
                 return wait
-            if rows.filter(pk=row.pk, count__lt=limit).update(count=F("count") + 1):
+            if rows.filter(pk=row.pk, count__lte=limit - calls).update(count=F("count") + calls):
                 return 0
             continue
         if row:
             rows.filter(pk=row.pk).delete()
         with suppress(IntegrityError), transaction.atomic(rows.db):
-            RateCount.add(seconds, key=key)
+            RateCount.add(seconds, key=key, count=calls)
             return 0
 
 
@@ -139,7 +152,7 @@ def _counters() -> Pool:
     return Pool("mcp-limits", 1)
 
 
-def _count_in_transaction(key: str, limit: int, seconds: float) -> float:
+def _count_in_transaction(key: str, limit: int, seconds: float, calls: int) -> float:
     """SQLite lets no second connection write meanwhile.
 
     So the count is written with a receipt. If that is missing afterwards, it is written again.
@@ -147,21 +160,21 @@ def _count_in_transaction(key: str, limit: int, seconds: float) -> float:
     using, receipt = router.db_for_write(RateCount), secrets.token_hex(16)
     with transaction.atomic(using):
         _restore_counts()
-        if wait := _increase(key, limit, seconds):
+        if wait := _increase(key, limit, seconds, calls):
             return wait
         row = SpentState.add(seconds, nonce=receipt)
-    _uncommitted[receipt] = (key, time.time() + seconds)
+    _uncommitted[receipt] = (key, time.time() + seconds, calls)
     transaction.on_commit(partial(_uncommitted.pop, receipt, None), using)
     write_later(row, _restore_counts)
     return 0
 
 
 def _restore_counts() -> None:
-    for receipt, (key, ends) in _uncommitted.copy().items():
+    for receipt, (key, ends, calls) in _uncommitted.copy().items():
         left = ends - time.time()
         if left > 0 and not primary(SpentState).filter(nonce=receipt).exists():
             SpentState.add(left, nonce=receipt)
-            _increase(key, 2**31 - 1, left)
+            _increase(key, 2**31 - 1, left, calls)
         transaction.on_commit(
             partial(_uncommitted.pop, receipt, None), router.db_for_write(RateCount)
         )

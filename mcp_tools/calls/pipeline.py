@@ -4,13 +4,14 @@
         approve or defer → call middleware( handler → encode ) → mask ) )
 
 A tool that asks a question unwinds, and gets a new run, with every check, once the answer is in.
+A batch is one run, whose handler has a run for each of its calls: see run_in_batch().
 """
 
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeVar
 
 from asgiref.sync import sync_to_async
@@ -19,7 +20,7 @@ from django.utils import timezone
 
 from mcp_tools.calls import failures, handlers, limits, middleware
 from mcp_tools.calls.access import Gate, Refused, recheck
-from mcp_tools.calls.audit import Record
+from mcp_tools.calls.audit import Record, text_of
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.confirmation import confirm
 from mcp_tools.calls.disclosure import Disclosure
@@ -34,7 +35,7 @@ from mcp_tools.changes.recorder import Recorder
 from mcp_tools.conf import get_settings
 from mcp_tools.database import watcher
 from mcp_tools.database.transactions import check_intact, configured
-from mcp_tools.declarations.handlers import Bound
+from mcp_tools.declarations.handlers import Bound, Target
 from mcp_tools.declarations.questions import Pending
 from mcp_tools.models.audit import Outcome
 from mcp_tools.protocol import JSON
@@ -84,17 +85,19 @@ class ToolRun:
         self.record = Record(state, self.name, entry, {} if self.tool.is_relay else arguments)
         self.slot = limits.call_slot(self.caller.identity)
         self.time_limit, self.streams = entry.time_limit, self.tool.streaming
-        self.databases = databases(self.record.is_stored) if entry.is_atomic else []
+        covered = partial(databases, self.record.is_stored, every=bool(entry.parts))
+        self.databases = covered() if entry.is_atomic else []
         # What a person is shown: a rehearsal, or else the rows that the call is aimed at.
         self.shown = resumed.shown if resumed else None
         self.expected = resumed.expected if resumed else []
         self.meanings = resumed.meanings if resumed else {}  # Of the names among its arguments.
         self.has_spent = self.has_run = self.has_crashed = False
+        self.is_resumed = resumed is not None
         self._resumed, self._gate, handler = resumed, Gate(self.caller), self.tool.handler
         signed_in = self.caller.request.user, self.caller.auth
         self._mask = CallMask(*signed_in) if handler.is_from_site else None
         # A worker has no request of its own, so even Django's middleware has to set one up.
-        wants_site = resumed is not None or needs_site_pass()
+        wants_site = self.is_resumed or needs_site_pass()
         self._is_in_site = wants_site and not handler.has_own_request
         needs_thread = self._is_in_site or entry.is_deferrable or entry.is_rehearsed
         self.is_async = handler.is_async and not needs_thread and middleware.can_await()
@@ -175,6 +178,25 @@ class ToolRun:
             return self.fail(error)
         return lead_on(self)
 
+    def part(self, state: CallState, entry: Entry, arguments: JSON) -> "ToolRun":
+        """The run of one call in this batch."""
+        return ToolRun(state, entry, arguments, self._resumed)
+
+    def run_in_batch(self) -> JSON:
+        """Takes the place of run(). The batch has its limits counted, its consent and its row."""
+        self.authorize(with_permission=not self._is_in_site)
+        is_read, is_async = self.entry.read_only, self.tool.handler.is_async
+        with Unit.within(self.state, self.name, is_read=is_read, is_async=is_async) as unit:
+            result = self.in_site(lambda: self._invoke(self._begin_and_validate()))
+            result = self._with_notice(result, unit.end_reading())
+            unit.commit(result)
+        return result
+
+    def check_in_batch(self, *, with_targets: bool) -> list[Target]:
+        """Only validate, ahead of the batch's confirmation or approval."""
+        bound = self.in_site(self._begin_and_validate)
+        return list(bound.targets()) if with_targets else []
+
     # The steps.
 
     def admit(self) -> None:
@@ -187,6 +209,8 @@ class ToolRun:
                     require_tasks(self.caller.revision, self.caller.client)
                 self.state.check_request(self.tool, self.arguments, read_only=self.entry.read_only)
                 self.throttle()
+            if self.tool.admit:
+                self.tool.admit(self)
         except (MCPError, limits.Limited):
             self.authorize()  # No other refusal may tell a hidden tool from a missing one.
             raise
@@ -199,14 +223,14 @@ class ToolRun:
             raise Refused(self.name, "The tool is not offered on this revision.")
 
     def throttle(self) -> None:
-        def give_up() -> bool:
-            return self.state.cancelled
-
-        identity, answers = self.caller.identity, self.state.answers
-        limits.throttle_user(identity)
+        limits.throttle_user(self.caller.identity)
         self.slot.take()  # First, so that a call which finds no room uses up nothing.
-        if self.entry.throttle and not answers.continues_a_call(give_up):
-            limits.throttle_tool(self.entry.throttle, identity, self.entry.label, give_up)
+        self.count_against(self.entry)
+
+    def count_against(self, entry: Entry, calls: int = 1) -> None:
+        if entry.throttle and not self._was_counted:
+            identity, give_up = self.caller.identity, lambda: self.state.cancelled
+            limits.throttle_tool(entry.throttle, identity, entry.label, give_up, calls)
 
     def open_unit(self) -> Unit:
         entry, handler = self.entry, self.tool.handler
@@ -296,13 +320,17 @@ class ToolRun:
                 record.finish(Outcome.ERROR, error.result)
                 return error.result
             case _:
-                failure = failures.explain(error, self.name)
-                if self._mask:
-                    failure = replace(failure, message=self._mask.text(failure.message))
+                failure = self.explain(error)
                 result, self.has_crashed = error_result(failure.message), bool(failure.reference)
                 record.finish(failure.outcome, result, failure.detail, failure.reference)
                 return result
         raise error
+
+    def explain(self, error: BaseException) -> failures.Failure:
+        if isinstance(error, ErrorResult):
+            return failures.Failure(Outcome.ERROR, text_of(error.result))
+        failure = failures.explain(failures.sole_cause(error), self.name)
+        return replace(failure, message=self._mask.text(failure.message)) if self._mask else failure
 
     def abandon(self) -> None:
         """From another thread: the call was stopped, and its handler has not noticed."""
@@ -364,6 +392,10 @@ class ToolRun:
         self.context = self.caller.context(self.state)
         with remembering(self.meanings) if self.entry.approval else nullcontext():
             return self.tool.handler.contract.bind(self.arguments, self.context)
+
+    def _begin_and_validate(self) -> Bound:
+        self._begin()
+        return self._validate()
 
     def _approve_or_defer(self, bound: Bound) -> None:
         entry, resumed = self.entry, self._resumed
@@ -438,6 +470,10 @@ class ToolRun:
         schema = self.tool.handler.contract.output_schema
         return with_notice(result, notice, schema) if notice else result
 
+    @cached_property
+    def _was_counted(self) -> bool:
+        return self.state.answers.continues_a_call(lambda: self.state.cancelled)
+
     @property
     def _needs_recheck(self) -> bool:
         return self.entry.is_rechecked and timezone.now() - self.caller.checked_at > RECHECK_AFTER
@@ -445,8 +481,9 @@ class ToolRun:
 
 def find_run(state: CallState, name: str, arguments: JSON) -> ToolRun:
     """Raises Refused if no tool has that name."""
-    if (entry := state.caller.catalog.find(state.caller.registry, name)) is None:
+    catalog, registry = state.caller.catalog, state.caller.registry
+    if (tool := registry.find_tool(name)) is None:
         refusal = Refused(name, "There is no such tool.")
         Record(state, name, None, arguments).finish(Outcome.INVALID, detail=refusal.reason)
         raise refusal
-    return ToolRun(state, entry, arguments)
+    return ToolRun(state, catalog.entry_for(registry, tool, arguments), arguments)

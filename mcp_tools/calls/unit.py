@@ -32,6 +32,8 @@ _CHECK = "so check before calling it again."
 class Unit:
     """As a context manager, it discards on the way out unless it has been committed."""
 
+    _has_effects = True
+
     def __init__(
         self,
         state: CallState,
@@ -60,6 +62,17 @@ class Unit:
         if is_read:
             self.effects.hold()
 
+    @classmethod
+    def within(cls, state: CallState, name: str, *, is_read: bool, is_async: bool) -> Self:
+        """For one call of a batch, whose own unit has the transaction and a write's effects.
+
+        Async code gets a savepoint, which is what notices a write from another thread.
+        """
+        aliases = configured() if is_async and not is_read else ()
+        unit = cls(state, name, aliases, is_read=is_read, is_async=is_async)
+        unit._has_effects = is_read
+        return unit
+
     def __enter__(self) -> Self:
         self._entered = ExitStack()
         self._entered.enter_context(self.watching())
@@ -72,7 +85,9 @@ class Unit:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """For async code, whose work comes in stretches. It must end the unit itself."""
-        with self.effects.collecting(), ExitStack() as stack:
+        with ExitStack() as stack:
+            if self._has_effects:
+                stack.enter_context(self.effects.collecting())
             if self._log:
                 stack.enter_context(self._log.recording())
             if self._log or self._is_lazy:
@@ -168,14 +183,14 @@ class Unit:
             raise error
 
 
-def databases(with_audit: bool) -> list[str]:
+def databases(with_audit: bool, *, every: bool = False) -> list[str]:
     """Those that a tool's transaction covers, in the order in which they commit."""
-    every = configured()
-    if DEFAULT_DB_ALIAS in every:
-        aliases = [alias for alias in every if connections.settings[alias]["ATOMIC_REQUESTS"]]
+    aliases = list(configured())
+    if DEFAULT_DB_ALIAS in aliases:
+        aliases = [
+            each for each in aliases if every or connections.settings[each]["ATOMIC_REQUESTS"]
+        ]
         aliases.append(DEFAULT_DB_ALIAS)
-    else:
-        aliases = list(every)
     aliases.append(router.db_for_write(SpentState))
     if with_audit:  # Last, so that no row claims a write that failed.
         aliases.append(router.db_for_write(ToolCall))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, Literal, TypedDict
+from typing import Any, ClassVar, Literal, TypedDict, cast
 
 from django.utils.functional import Promise
 from django.utils.translation import gettext as _
@@ -174,6 +174,7 @@ class Tool(Declaration):
     # Not options: see BuiltIn.
     delegates = False
     is_relay = False
+    for_call = admit = cast(Any, None)
 
     def __post_init__(self) -> None:
         with blame(self.handler.location):

@@ -14,7 +14,7 @@ from django.contrib.admin.utils import model_format_dict
 from django.core.exceptions import PermissionDenied
 from django.urls import Resolver404, get_script_prefix, resolve
 
-from mcp_tools.calls import effects
+from mcp_tools.calls import batches, effects
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound, Target
@@ -205,6 +205,8 @@ class ActionTool(AdminTool):
             raise refuse([*problems, "The action was tried, and its changes and mail were undone."])
         has_saved = page.has_saved if self._deletes else bool(page.changed)
         warnings = page.warnings(has_saved=has_saved, has_mailed=page.has_mailed)
+        if warnings and batches.is_in_batch():  # That is how an action says that it skipped rows.
+            raise page.refusal("")
         if page.redirect and not _is_result_page(page) and (self._may_show_a_page or not has_saved):
             raise ToolError(f"{NEEDS_BROWSER} It goes on at {page.response['Location']}")
         if step.fields and not step.fields & page.request.POST.reads.keys:  # It went unread.

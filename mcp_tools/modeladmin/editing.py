@@ -10,7 +10,7 @@ from django.contrib.admin import ModelAdmin
 from django.core.exceptions import NON_FIELD_ERRORS, ObjectDoesNotExist, PermissionDenied
 from django.http import Http404
 
-from mcp_tools.calls import effects
+from mcp_tools.calls import batches, effects
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound
 from mcp_tools.declarations.tools import Hint
@@ -95,7 +95,8 @@ class _FormTool(AdminTool):
 
         target = post(self._url(key), filled.submission.data, filled.submission.files)
         notes = open_page(context, target, read, saving.watching) + filled.notes
-        if (saved := key if saving.key is None else saving.key) is not None:
+        saved = key if saving.key is None else saving.key
+        if saved is not None and batches.is_result_used():
             # The user may not view what they saved, or it may be too long for a result.
             with suppress(PermissionDenied, Http404, ToolError):
                 return result_of(ViewTool(self.outline).read(saved, context), notes)

@@ -19,7 +19,7 @@ from django.urls import reverse
 from django.utils import translation
 from django.utils.datastructures import MultiValueDict
 
-from mcp_tools.calls import effects
+from mcp_tools.calls import batches, effects
 from mcp_tools.changes.data import find_model
 from mcp_tools.changes.read_only import is_bookkeeping
 from mcp_tools.changes.recorder import Recorder
@@ -80,8 +80,11 @@ class Page:
             raise self.refusal("The admin refused.")
 
     def warnings(self, *, has_saved: bool, has_mailed: bool = False) -> list[str]:
-        """An error undoes nothing in a browser, so it raises only if nothing was done."""
-        if not ((has_saved or has_mailed) and self.has_error):
+        """An error undoes nothing in a browser, so it raises only if nothing was done.
+
+        In a batch, which is all or nothing, it always does.
+        """
+        if not ((has_saved or has_mailed) and self.has_error) or batches.is_in_batch():
             self.check()
             return self.said(WARNING)
         return [PARTLY_DONE if has_saved else ONLY_MAILED, str(self.refusal(""))]

@@ -49,6 +49,8 @@ class ToolCall(TenantModel):
     started_at = models.DateTimeField(_("when"), default=timezone.now, db_index=True)
     registry = models.CharField(_("server"), max_length=MAX_KEY_LENGTH, default=DEFAULT_KEY)
     tool = models.CharField(_("tool"), max_length=MAX_NAME_LENGTH)
+    # For a batch, the names of the tools in it, joined by spaces.
+    tools = models.TextField(_("tools"), blank=True, db_default="", default="")
     # No constraints: a tool may delete its own caller in the transaction that writes this row.
     user = models.ForeignKey(
         settings.AUTH_USER_MODEL, models.SET_NULL, null=True, db_constraint=False, related_name="+"

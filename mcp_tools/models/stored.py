@@ -43,6 +43,8 @@ class StoredCall(TenantModel):
     id = models.CharField(_("call id"), max_length=32, primary_key=True)
     registry = models.CharField(_("server"), max_length=MAX_KEY_LENGTH, default=DEFAULT_KEY)
     tool = models.CharField(_("tool"), max_length=MAX_NAME_LENGTH)
+    # For a batch, the names of the tools in it, joined by spaces.
+    tools = models.TextField(_("tools"), blank=True, db_default="", default="")
     fingerprint = models.CharField(max_length=64)  # Of the tool as it was called, if that is known.
     read_only = models.BooleanField(_("read-only"))
     is_repeatable = models.BooleanField()  # Whether a run that was killed has left nothing behind.
@@ -104,6 +106,11 @@ class StoredCall(TenantModel):
     @property
     def label(self) -> str:
         return qualified(self.registry, self.tool)
+
+    @property
+    def permissions(self) -> list[str]:
+        """All that its approver must hold. A batch may need several."""
+        return self.permission.split()
 
     @property
     def is_open(self) -> bool:

@@ -123,6 +123,7 @@ class Redaction:
             if len(value) == 2 and self._is_secret_header(value[0]):
                 return [value[0], self._hide(value[1])]
             items = [s for o in options for s in (o.get("items"), *o.get("prefixItems", ())) if s]
+            items = list({id(each): each for each in items}.values())  # A batch repeats its own.
             return [self._visit(item, items, depth + 1) for item in value]
         masked, known = {}, {name for option in options for name in option.get("properties", ())}
         for key, item in value.items():

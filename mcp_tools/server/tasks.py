@@ -18,6 +18,7 @@ from mcp_tools.declarations.questions import Question
 from mcp_tools.exceptions import ToolError
 from mcp_tools.models import StoredCall
 from mcp_tools.models.stored import Status
+from mcp_tools.models.tool_settings import qualified
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import has_tasks, require_tasks
 from mcp_tools.protocol.errors import InvalidParams, MCPError, quoted
@@ -32,7 +33,8 @@ def find_own(caller: Caller, call_id: str) -> StoredCall | None:
     call = recovery.find(call_id)
     if call is None or (call.registry, call.user_id) != (caller.registry.key, caller.user_id):
         return None
-    if Gate(caller).token_refusal(call.label, call.read_only):
+    labels = [qualified(call.registry, name) for name in call.tools.split()] or [call.label]
+    if any(Gate(caller).token_refusal(label, call.read_only) for label in labels):
         return None
     return call if caller.has_scope(write=not call.read_only) else None
 
@@ -217,7 +219,7 @@ class Wait:
         if not call.is_open:
             has_result = call.status == Status.FINISHED
             return json.loads(call.result) if has_result else error_result(call.message)
-        waited, status = time.monotonic() - self._began, _status(state.caller, call)
+        waited, status = time.monotonic() - self._began, status_of(state.caller, call)
         # In an adopted transaction, nothing else could move the call on.
         is_stuck = call.status == Status.INPUT_REQUIRED or is_adopted(call._state.db or "")
         if waited < self._seconds and not is_stuck:
@@ -241,7 +243,7 @@ def _ask(state: CallState, questions: dict[str, JSON]) -> dict[str, JSON]:
     return dict(zip(questions, state.caller.context(state).gather(*asks), strict=True))
 
 
-def _status(caller: Caller, call: StoredCall) -> JSON:
+def status_of(caller: Caller, call: StoredCall) -> JSON:
     status = _OPEN_STATUSES[call.status]
     advice = _ADVICE[status].format(check=caller.registry.built_in_name("check_call"))
     message = f"{describe(call)} {advice} Do not call {call.tool} again for this."

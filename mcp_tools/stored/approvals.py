@@ -97,7 +97,7 @@ class Review:
         )
         if registry is None or (tool := registry.find_tool(call.tool)) is None:
             return Disclosure(arguments, {"format": "password"})  # Nothing says which are secret.
-        return Disclosure.of(Catalog({}).entry(registry, tool), arguments)
+        return Disclosure.of(Catalog({}).entry_for(registry, tool, arguments), arguments)
 
 
 def rehearsal_of(call: StoredCall) -> Rehearsal | None:
@@ -130,8 +130,8 @@ def obstacle(call: StoredCall, user: Any, request: Any = None) -> str:
     """Why this user may not decide this call, or "" if they may. `request` is their browser's."""
     if call.user_id is not None and call.user_id == user.pk:
         return "Nobody may approve or reject their own call."
-    if not (user.is_active and user.has_perm(call.permission)):
-        return f"Deciding this call needs the permission {call.permission}."
+    if not (user.is_active and user.has_perms(call.permissions)):
+        return f"Deciding this call needs the permission {' and '.join(call.permissions)}."
     if not rows_of(call):
         return ""
 

@@ -5,13 +5,12 @@ from typing import Any
 
 from mcp_tools.models import StoredCall
 from mcp_tools.models.stored import Status
-from mcp_tools.text import visible
+from mcp_tools.text import json_lines, visible
 
 
 def visible_json(value: Any) -> str:
     """Text keeps its quotes, so that "1" differs from 1, and its line breaks are escapes."""
-    lines = json.dumps(value, indent=2, ensure_ascii=False).split("\n")
-    return "\n".join(map(visible, lines))
+    return "\n".join(json_lines(value))
 
 
 def visible_items(values: dict[str, Any]) -> list[tuple[str, str]]:

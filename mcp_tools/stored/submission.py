@@ -58,6 +58,7 @@ def _row(run: ToolRun) -> StoredCall:
         id=run.state.answers.id,
         registry=caller.registry.key,
         tool=run.name,
+        tools=entry.part_names,
         fingerprint=fingerprint(run.tool),
         read_only=entry.read_only,
         is_repeatable=_is_repeatable(entry),

@@ -71,15 +71,16 @@ def _restore(call: StoredCall) -> "StoredRun":
         raise CannotRun("The call's token or its user is no longer valid.")
     if not call.tenant:
         caller.enter_tenant()
-    entry = caller.catalog.entry(registry, tool)
+    arguments = numbers.decode(call.arguments.encode())
+    entry = caller.catalog.entry_for(registry, tool, arguments)
     is_offered = entry.is_offered_on(caller.revision)
-    if not is_offered or call.fingerprint not in ("", fingerprint(tool)):
+    if not is_offered or call.fingerprint not in ("", fingerprint(entry.tool)):
         raise CannotRun("The tool was changed while the call waited. Call it again.")
     state = StoredState()
     state.caller = caller
     state.answers.load(json.loads(call.answers))
     state.answers.receive(_replies(call))
-    return StoredRun(state, entry, call)
+    return StoredRun(state, entry, call, arguments)
 
 
 def _replies(call: StoredCall) -> dict[str, JSON | None]:
@@ -104,7 +105,7 @@ class StoredState(CallState):
 class StoredRun:
     """A worker's claim on a call, from taking it up until it ends or has to wait."""
 
-    def __init__(self, state: StoredState, entry: Entry, call: StoredCall) -> None:
+    def __init__(self, state: StoredState, entry: Entry, call: StoredCall, arguments: JSON) -> None:
         self._state, self._call = state, call
         timeout = entry.tool.timeout  # -1 if the tool sets none.
         self.time_limit = get_settings().BACKGROUND_TIMEOUT if timeout == -1 else timeout
@@ -120,7 +121,7 @@ class StoredRun:
             meanings=call.inputs.get("names", {}),
             finish=self._finish,
         )
-        self._run = ToolRun(state, entry, numbers.decode(call.arguments.encode()), resumed)
+        self._run = ToolRun(state, entry, arguments, resumed)
         record = self._run.record
         record.is_admitted, record.can_lapse, record.approver = True, False, resumed.approver or ""
 

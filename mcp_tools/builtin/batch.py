@@ -1,0 +1,565 @@
+"""run_batch: many calls as one unit of work.
+
+It is an ordinary tool, which takes on the rules of the tools that a call of it names: see
+_entry_for(). Whatever can refuse it as a whole comes in Batch.admit(), before anything runs.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+from typing import Any
+
+from django.utils.crypto import salted_hmac
+
+from mcp_tools.calls import effects, failures
+from mcp_tools.calls.access import BuiltIn, Gate, Refused
+from mcp_tools.calls.batches import PartState
+from mcp_tools.calls.catalog import Catalog, Entry
+from mcp_tools.calls.disclosure import Disclosure, schema_of
+from mcp_tools.calls.pipeline import ToolRun
+from mcp_tools.conf import get_settings
+from mcp_tools.database import watcher
+from mcp_tools.declarations.context import Context
+from mcp_tools.declarations.handlers import Bound, Target
+from mcp_tools.declarations.registry import Registry
+from mcp_tools.declarations.tools import Hint
+from mcp_tools.exceptions import ToolError
+from mcp_tools.models import SpentState, StoredCall
+from mcp_tools.models.base import primary
+from mcp_tools.models.stored import OPEN
+from mcp_tools.protocol import JSON, numbers
+from mcp_tools.protocol.clients import require_tasks
+from mcp_tools.protocol.errors import quoted
+from mcp_tools.protocol.messages import check_size
+from mcp_tools.protocol.schemas import map_children
+from mcp_tools.schemas.arguments import BLANKS
+from mcp_tools.schemas.errors import refuse, unknown_argument
+from mcp_tools.schemas.results import data_result, json_text
+from mcp_tools.secrets.arguments import MAX_SECRETS
+from mcp_tools.secrets.sealing import BrokenSeal, seal, unseal
+from mcp_tools.server import tasks
+from mcp_tools.stored.submission import fingerprint
+
+MAX_CALLS = 2_000
+MAX_IN_FOREGROUND = 250
+MAX_RESULTS = 2_000  # Characters, for the results of all the hand-written tools that write.
+REFERENCE = "$result"
+
+_OBJECT: JSON = {"type": "object", "additionalProperties": True}
+_SECRET: JSON = {"format": "password"}
+_CALL: JSON = {"name": {"type": "string"}, "arguments": _OBJECT}
+_ARGUMENTS: JSON = {
+    "calls": {
+        "type": "array",
+        "items": {"type": "object", "properties": _CALL, "required": ["name"]},
+        "description": "Calls of any tools, in order.",
+    },
+    "name": {"type": "string", "description": "Or one tool, with rows or sql."},
+    "rows": {"type": "array", "items": _OBJECT, "description": "The arguments of each call."},
+    "sql": {
+        "type": "string",
+        "description": "A query whose columns are the arguments: SELECT id, stock + 5 AS stock ...",
+    },
+    "key": {"type": "string", "description": "With the same key, a retry does not run again."},
+}
+_KINDS = {"array": (list, "an array"), "object": (dict, "an object"), "string": (str, "text")}
+
+
+@dataclass(frozen=True)
+class Call:
+    path: str  # Where it is among the batch's arguments, for a message.
+    name: str
+    arguments: JSON
+
+
+class Batch:
+    """Both a Handler and its Contract. Each run of the tool gets one of its own."""
+
+    is_async = is_lazy = is_from_site = is_recursive = hides_arguments = False
+    has_own_request = True  # Each of its calls makes its own site pass.
+    output_schema = None
+    summary = description = ""
+
+    def __init__(self, sent: JSON, find: Callable[[str], Entry | None]) -> None:
+        """It refuses nothing yet, as its caller may not be allowed to know that it exists."""
+        self._problems: list[str] = []
+        self._given = self._members(sent, _ARGUMENTS, ())
+        self._calls = self._calls_in(self._given)
+        names = [self._given["name"]] if "name" in self._given else [c.name for c in self._calls]
+        self.entries = {name: entry for name in dict.fromkeys(names) if (entry := find(name))}
+        self._names = names
+        self._first_result: JSON | None = None  # If it has run already, under its key.
+
+    @property
+    def contract(self) -> "Batch":
+        return self
+
+    @property
+    def location(self) -> str:
+        """A stored call does not run if this has changed, so neither if one of its tools has."""
+        return " ".join([__name__, *(fingerprint(each.tool) for each in self._described)])
+
+    def is_plainly_sound(self) -> bool:
+        return True
+
+    # Reading the arguments. Those of each call stay as they were sent, for its own tool to read.
+
+    def _calls_in(self, given: JSON) -> list[Call]:
+        if len(listed := given.get("calls") or given.get("rows") or []) > MAX_CALLS:
+            self._problems.append(_too_many(f"There are {len(listed):,} calls"))
+            return []
+        if "calls" not in given:
+            rows = (self._read(row, _OBJECT, f"rows.{n}") for n, row in enumerate(listed))
+            name = given.get("name", "")
+            return [Call(f"rows.{n}", name, row or {}) for n, row in enumerate(rows)]
+        calls = []
+        for index, item in enumerate(listed):
+            path = f"calls.{index}"
+            call = self._members(self._read(item, _OBJECT, path) or {}, _CALL, (path,))
+            if "name" not in call:
+                self._problems.append(f"{path}.name: Field required")
+            calls.append(Call(path, call.get("name", ""), call.get("arguments", {})))
+        return calls
+
+    def _members(self, sent: JSON, schemas: JSON, path: tuple[str, ...]) -> JSON:
+        """Without those that are blank, which some clients send for whatever they leave out."""
+        members = {}
+        for name, value in sent.items():
+            if name not in schemas:
+                if name not in get_settings().IGNORED_ARGUMENTS:
+                    self._problems.append(unknown_argument((*path, name), schemas))
+            elif value not in BLANKS:
+                members[name] = self._read(value, schemas[name], ".".join((*path, name)))
+        return {name: value for name, value in members.items() if value}
+
+    def _read(self, value: Any, schema: JSON, path: str) -> Any:
+        kind, words = _KINDS[schema["type"]]
+        if kind is str and type(value) is int:
+            return str(value)
+        if kind is not str and isinstance(value, str):  # Sent as JSON text.
+            with suppress(ValueError):
+                check_size(value.encode(), get_settings().MAX_VALUES)
+                value = numbers.decode(value.encode())
+        if isinstance(value, kind):
+            return value
+        self._problems.append(f"{path}: Input should be {words}.")
+        return None
+
+    @cached_property
+    def input_schema(self) -> JSON:
+        """With each call's own schema in its place, since only that one tells its secrets."""
+        if not (self._given or self._problems):
+            return {"type": "object", "properties": _ARGUMENTS}
+        definitions: JSON = {}
+        own = {each.tool.name: _embedded(each, definitions) for each in self._described}
+        shapes = {
+            name: {"type": "object", "properties": _CALL | {"arguments": own.get(name, _SECRET)}}
+            for name in {each.name for each in self._calls}
+        }
+        calls = {"type": "array", "prefixItems": [shapes[each.name] for each in self._calls]}
+        rows = {"type": "array", "items": own.get(self._given.get("name", ""), _SECRET)}
+        if self._problems or len(self._given.keys() & {"calls", "name"}) != 1:
+            calls = rows = {"type": "array", **_SECRET}  # Nothing says whose they are.
+        properties = _ARGUMENTS | {"calls": calls, "rows": rows}
+        return {"type": "object", "properties": properties, "$defs": definitions}
+
+    @cached_property
+    def _described(self) -> list[Entry]:
+        return [each for each in self.entries.values() if each.secrets.root]
+
+    # Before the unit of work.
+
+    def admit(self, run: ToolRun) -> None:
+        self._run = run
+        self._check_arguments()
+        self._check_tools()
+        self._key = Key(run, self._given) if "key" in self._given else None
+        if not run.is_resumed:
+            self._first_result = self._key and (self._key.result() or self._key.status())
+        if self._first_result or not self._calls:
+            run.entry.waive_consent()
+            run.record.note = _REPEAT if self._first_result else ""
+            return
+        self._check_references()
+        if len(Disclosure.of(run.entry, run.arguments).secrets) > MAX_SECRETS:
+            raise ToolError(f"A batch takes at most {MAX_SECRETS} secrets. Split it up.")
+        if not run.is_resumed:
+            self._throttle()
+            run.entry.is_deferred |= len(self._calls) > MAX_IN_FOREGROUND
+
+    def _check_arguments(self) -> None:
+        if self._problems:
+            raise refuse(self._problems)
+        ways = [{"calls"}, {"name", "rows"}]
+        if self._given.keys() - {"key"} not in ways:
+            raise refuse(["Send either calls, or name with rows, or name with sql. None is empty."])
+
+    def _check_tools(self) -> None:
+        caller = self._run.caller
+        gate = Gate(caller)
+        for name in dict.fromkeys(self._names):
+            entry = self.entries.get(name)
+            reason = gate.refusal(entry) if entry else "There is no such tool."
+            if reason or not (entry and entry.is_offered_on(caller.revision)):
+                raise failures.Explained(_refusal(Refused(name, reason)))
+            if problem := _obstacle(entry):
+                raise ToolError(f"{name} cannot be in a batch. {problem}")
+            if entry.tool.background == "required" and not self._run.is_resumed:
+                require_tasks(caller.revision, caller.client)
+        rehearsed = [name for name, entry in self.entries.items() if entry.is_rehearsed]
+        if rehearsed and not self._run.entry.is_rehearsed:
+            other = next(name for name, each in self.entries.items() if not _can_rehearse(each))
+            raise ToolError(
+                f"{rehearsed[0]} is rehearsed for whoever decides it, and {other} cannot be. "
+                "Put them in separate batches."
+            )
+        if len(self._run.entry.approval) > 255:
+            raise ToolError("These tools need too many kinds of approval. Split the batch up.")
+
+    def _check_references(self) -> None:
+        self._used: set[int] = set()  # The calls of whose results more than the id is needed.
+        self._referred: set[int] = set()
+        self._referring: set[int] = set()
+
+        def note(index: int, call: Call, reference: Any) -> None:
+            where = f"{call.path}: {REFERENCE} {quoted(str(reference))}"
+            first, _, rest = str(reference).partition(".")
+            if not (first.isdecimal() and len(first) < 9 and int(first) < index):
+                raise refuse([f'{where} must begin with the number of an earlier call: "0.id".'])
+            if _needs_consent(self._run.entry) and self._entry_of(int(first)).read_only:
+                problem = "is from a read, which whoever decides the batch would not be shown."
+                raise refuse([f"{where} {problem} Make the read first, and send its value."])
+            self._referring.add(index)
+            self._referred.add(int(first))
+            if rest != "id":
+                self._used.add(int(first))
+
+        for index, call in enumerate(self._calls if "sql" not in self._given else ()):
+            _substituted(call.arguments, partial(note, index, call))
+
+    def _throttle(self) -> None:
+        run, counts = self._run, Counter(call.name for call in self._calls)
+        for name, entry in self.entries.items():
+            run.count_against(entry, counts[name])
+
+    # Inside it.
+
+    def bind(self, arguments: JSON, context: Context) -> Bound:
+        run = self._run
+        if self._first_result or not self._calls:
+            return Bound(lambda: self._first_result or {"calls": 0}, arguments)
+        targets = cache(self._validate_each)
+        if _needs_consent(run.entry) and not (run.entry.is_rehearsed or run.is_resumed):
+            targets()  # No one confirms what cannot work.
+        return Bound(self._perform, arguments, targets)
+
+    def tool_result(self, value: JSON) -> JSON:
+        return data_result(value)
+
+    def _validate_each(self) -> list[Target]:
+        """Against the rows as they are now. What needs an earlier result has to wait for it."""
+        targets: list[Target] = []
+        for index, call in enumerate(self._calls):
+            if index not in self._referring:
+                with self._part(index, call.arguments, _UNCHECKED if index else "") as part:
+                    targets += part.check_in_batch(with_targets=bool(self._run.entry.approval))
+        return targets
+
+    def _perform(self) -> JSON:
+        if self._key and not self._key.claim():  # Its repeat has overtaken it.
+            self._run.record.note = _REPEAT
+            return self._key.result() or {}
+        effects.hold()
+        summary, kept, total = Summary(), dict[int, Any](), len(self._calls)
+        for index, call in enumerate(self._calls):
+            entry = self._entry_of(index)
+            with self._part(index, call.arguments, _AFTERMATH if index else "", kept) as part:
+                value, notices = _contents(part.run_in_batch(), entry)
+            if index in self._referred:
+                kept[index] = value
+            summary.add(index, entry, part.arguments, value, notices, index in self._referred)
+            if (index + 1) % (total // 100 or 1) == 0 or index + 1 == total:
+                self._run.state.progress(index + 1, total, None)
+        result = summary.as_json()
+        if self._key:
+            self._key.keep(result)
+        return result
+
+    @contextmanager
+    def _part(
+        self, index: int, arguments: JSON, advice: str, results: dict[int, Any] | None = None
+    ) -> Iterator[ToolRun]:
+        """The run of one call. Whatever it raises becomes the batch's failure."""
+        call, entry = self._calls[index], self._entry_of(index)
+        state = PartState(self._run.state, is_result_used=index in self._used)
+        part = self._run.part(state, entry, arguments)
+        try:
+            if index in self._referring:
+                filled = _substituted(arguments, partial(_look_up, results or {}))
+                sent, got = (set(Disclosure.of(entry, x).secrets) for x in (arguments, filled))
+                if got - sent:  # The batch's log would not know to mask it.
+                    raise refuse([f"A secret cannot come from {REFERENCE}. Send it as it is."])
+                part = self._run.part(state, entry, filled)
+            with state.running(None if entry.tool.timeout == -1 else entry.tool.timeout):
+                yield part
+        except Exception as error:
+            failure = _refusal(error) if isinstance(error, Refused) else part.explain(error)
+            heading = f"{call.path} ({call.name}) failed, so nothing in the batch was saved."
+            if failures.is_conflict(error):
+                advice = f"{_CONFLICT} {advice}"
+            lines = [heading, part.record.scrub(failure.message), advice]
+            kind = failure.kind and f"{heading} {failure.kind}"
+            message = "\n".join(filter(None, lines))
+            raise failures.Explained(replace(failure, message=message, kind=kind)) from error
+
+    def _entry_of(self, index: int) -> Entry:
+        return self.entries[self._calls[index].name]
+
+
+_REPEAT = "A repeat of an earlier batch with the same key. Nothing was run."
+_CONFLICT = "Another transaction wanted the same rows, so send the batch again."
+_AFTERMATH = (
+    "No mail was sent, and no file deleted. Anything else that the earlier calls did outside the "
+    "database has happened."
+)
+_UNCHECKED = (
+    "Nothing has run. Before a batch is put to a person, each call is checked against the rows as "
+    f"they are now. For a row that an earlier call adds, use {REFERENCE}."
+)
+
+
+def _too_many(count: str) -> str:
+    return f"{count}, and a batch takes {MAX_CALLS:,} at most. Nothing has run. Split it up."
+
+
+def _refusal(error: Refused) -> failures.Failure:
+    """The caller is told no more of a hidden tool than of a missing one. The log has the reason."""
+    message = f"{error.message} Nothing in the batch was saved."
+    return failures.Failure(failures.Outcome.DENIED, message, kind=f"{message} {error.reason}")
+
+
+def _obstacle(entry: Entry) -> str:
+    tool = entry.tool
+    if tool.is_relay:
+        return "Name the tool that does the work."
+    if tool.for_call or tool.mirrors:  # Its rules, or a gateway's, go by one call's arguments.
+        return "Call it on its own."
+    if not (entry.read_only or entry.is_atomic):
+        return "It has no transaction, so it could not be taken back."
+    return ""
+
+
+def _needs_consent(entry: Entry) -> bool:
+    return bool(entry.approval or entry.confirm)
+
+
+def _can_rehearse(entry: Entry) -> bool:
+    return entry.tool.rehearse or entry.read_only
+
+
+def _embedded(entry: Entry, definitions: JSON) -> JSON:
+    """A tool's schema, for a place inside another whose $defs are `definitions`."""
+    prefix = str(len(definitions))
+
+    def moved(node: JSON) -> JSON:
+        node = map_children({k: v for k, v in node.items() if k not in _UNMOVED}, moved)
+        if isinstance(reference := node.get("$ref"), str):
+            node["$ref"] = f"#/$defs/{prefix}-{reference.rpartition('/')[2]}"
+        return node
+
+    schema = schema_of(entry)
+    for name, each in {**schema.get("$defs", {}), "#": schema}.items():
+        definitions[f"{prefix}-{name}"] = moved(each) if isinstance(each, dict) else each
+    return {"$ref": f"#/$defs/{prefix}-#"}
+
+
+_UNMOVED = ("$defs", "x-mcp-header")
+
+
+# Results.
+
+
+def _substituted(value: Any, look_up: Callable[[Any], Any]) -> Any:
+    if isinstance(value, list):
+        return [_substituted(item, look_up) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {REFERENCE}:
+        return look_up(value[REFERENCE])
+    return {key: _substituted(item, look_up) for key, item in value.items()}
+
+
+def _look_up(results: dict[int, Any], reference: Any) -> Any:
+    first, *steps = str(reference).split(".")
+    value = results[int(first)]
+    for number, step in enumerate(steps):
+        if isinstance(value, dict) and step in value:
+            value = value[step]
+        elif isinstance(value, list) and step in map(str, range(len(value))):
+            value = value[int(step)]
+        elif (number, step) != (0, "result") or isinstance(
+            value, dict
+        ):  # As a bare value is shown.
+            here = ".".join([first, *steps[:number]])
+            has = f"is {json_text(value)[:80]}"
+            if isinstance(value, dict | list):
+                has = (
+                    f"has {', '.join(value) if isinstance(value, dict) else f'{len(value)} items'}"
+                )
+            raise refuse([f"{REFERENCE} {quoted(str(reference))} leads nowhere: {here} {has}."])
+    return value
+
+
+def _contents(result: JSON, entry: Entry) -> tuple[Any, list[str]]:
+    """A result's value, and the notices that follow it."""
+    if any(block["type"] != "text" for block in result["content"]):
+        raise ToolError("It gives a file, so it must be called on its own.")
+    texts, data = [block["text"] for block in result["content"]], result.get("structuredContent")
+    if data is None and texts and texts[0].startswith(("{", "[")):
+        with suppress(ValueError):  # Its tool declares no output schema.
+            data = numbers.decode(texts[0].encode())
+    if data is None:
+        return "\n".join(texts), []
+    if isinstance(data, dict):
+        data = {key: value for key, value in data.items() if value not in texts[1:]}
+        if data.keys() == {"result"}:
+            data = data["result"]
+    return data, texts[1:]
+
+
+class Summary:
+    """What a batch gives back: only what its caller does not know already."""
+
+    def __init__(self) -> None:
+        self._counts = Counter[str]()
+        self._ids: JSON = {}
+        self._read: JSON = {}
+        self._written: JSON = {}
+        self._notices: dict[str, list[int]] = {}
+
+    def add(
+        self, index: int, entry: Entry, sent: JSON, value: Any, notices: list[str], is_used: bool
+    ) -> None:
+        self._counts[entry.tool.name] += 1
+        for notice in notices:
+            self._notices.setdefault(notice, []).append(index)
+        if entry.read_only:
+            if not is_used:  # Then it is there only to be seen.
+                self._read[str(index)] = value
+            return
+        key = value.get("id") if isinstance(value, dict) else None
+        if key is not None and str(key) not in (str(sent.get("id")), str(sent.get("pk"))):
+            self._ids[str(index)] = key
+        if not entry.tool.handler.is_from_site and value not in (None, "", "Done."):
+            self._written[str(index)] = value
+
+    def as_json(self) -> JSON:
+        notices = [{"text": text, "calls": calls} for text, calls in self._notices.items()]
+        results = self._read
+        if len(json_text(self._written)) <= MAX_RESULTS:
+            results = results | self._written
+        else:
+            notices.append({"text": "The results of the calls that wrote are too long to give."})
+        details = {"ids": self._ids, "results": results, "notices": notices}
+        counts = {"calls": self._counts.total(), "tools": dict(self._counts)}
+        return counts | {name: value for name, value in details.items() if value}
+
+
+class Key:
+    """A user's name for one batch. Its row commits with the batch's writes, or not at all."""
+
+    def __init__(self, run: ToolRun, given: JSON) -> None:
+        self._run, self._key = run, given["key"]
+        self._nonce = _hash([run.caller.identity, run.entry.label, self._key])[:32]
+        self._digest = self._digest_of(given)
+        self._row = primary(SpentState).filter(nonce=self._nonce)
+
+    def result(self) -> JSON | None:
+        """That of the batch which has run under this key, if one has."""
+        if not (outcome := self._row.values_list("outcome", flat=True).first()):
+            return None
+        try:
+            digest, result = json.loads(unseal(outcome))
+        except BrokenSeal:
+            raise ToolError("A batch has run under this key, but its result is lost.") from None
+        self._check(digest)
+        return dict(result)
+
+    def status(self) -> JSON | None:
+        """That of the batch which waits or runs in the background under this key, if one does."""
+        caller = self._run.caller
+        calls = primary(StoredCall).filter(status__in=OPEN, identity=caller.identity[:100])
+        for call in calls.filter(registry=caller.registry.key, tool=self._run.name):
+            sent = numbers.decode(call.arguments.encode() or b"{}")
+            given = Batch(sent, lambda name: None)._given
+            own = tasks.find_own(caller, call.pk) if given.get("key") == self._key else None
+            if own and own.is_open:
+                self._check(self._digest_of(given))
+                return dict(tasks.status_of(caller, own)["structuredContent"])
+        return None
+
+    def claim(self) -> bool:
+        """While another batch has it, this waits for that one to end."""
+        with watcher.only():
+            return SpentState.claim(self._nonce)
+
+    def keep(self, result: JSON) -> None:
+        with watcher.only():
+            self._row.update(outcome=seal(json_text([self._digest, result])))
+
+    def _check(self, digest: str) -> None:
+        if digest != self._digest:
+            raise refuse(["key: It was used for a batch with other arguments. Choose a new one."])
+
+    @staticmethod
+    def _digest_of(given: JSON) -> str:
+        """A stored batch also has the rows that its SQL gave."""
+        return _hash({**given, "rows": None} if "sql" in given else given)
+
+
+def _hash(data: Any) -> str:
+    text = json.dumps(numbers.with_digits(data), sort_keys=True)
+    return salted_hmac(__name__, text, algorithm="sha256").hexdigest()
+
+
+def _entry_for(entry: Entry, catalog: Catalog, registry: Registry, arguments: JSON) -> Entry:
+    """Whatever one of its tools asks for, the batch asks for."""
+    batch = Batch(arguments, partial(catalog.find, registry))
+    parts = list(batch.entries.values())
+    confirm: bool | str = bool(entry.confirm)
+    if asking := [each for each in parts if each.confirm]:
+        own = (f"{each.tool.name}: {each.confirm}" for each in asking if each.confirm is not True)
+        confirm = "\n".join(["Run all of these calls?", *own])
+    return entry.adapted(
+        parts,
+        approvals=[each.approval for each in parts],
+        handler=batch,
+        admit=batch.admit,
+        confirm=confirm,
+        background=any(each.tool.background for each in parts) or entry.tool.background,
+        rehearse=bool(parts) and all(map(_can_rehearse, parts)),
+    )
+
+
+def _has_a_write(gate: Gate) -> bool:
+    entries = gate.caller.catalog.entries(gate.caller.registry)
+    return any(each.is_atomic and not (each.read_only or gate.refusal(each)) for each in entries)
+
+
+TOOLS = [
+    BuiltIn(
+        handler=Batch({}, lambda name: None),
+        name="run_batch",
+        title="Run a batch of calls",
+        description=f"Make up to {MAX_CALLS:,} calls as one: all are saved, or none. In arguments, "
+        '{{"$result": "0.id"}} stands for the id that the first call gave.',
+        annotations=~Hint.READ_ONLY | Hint.DESTRUCTIVE,
+        background="on_demand",
+        needs_site_tools=True,
+        is_listed_for=_has_a_write,
+        for_call=_entry_for,
+    )
+]
