@@ -197,8 +197,6 @@ class Project:
         for key, fields in before.items():
             fields.pop("fingerprint", None)  # It was of the tool's source.
             fields.pop("form_digest", None)  # It has become a row of SpentState.
-            if rehearsal := fields.pop("rehearsal", ""):
-                assert json.loads(rehearsal).items() <= json.loads(after[key]["rehearsal"]).items()
             assert {name: after[key][name] for name in fields} == fields
         return {key.split()[0] for key in before}
 

@@ -44,7 +44,7 @@ class Rehearsal:
     @classmethod
     def load(cls, data: JSON) -> Self:
         changes = Changes(rows=data["rows"], unlisted=data["unlisted"], complete=data["complete"])
-        return cls(changes, data["mail"], data["links"], data["varying"])
+        return cls(changes, data.get("mail", []), data.get("links", []), data.get("varying", {}))
 
     def dump(self) -> JSON:
         return {**self.changes, "mail": self.mail, "links": self.links, "varying": self.varying}

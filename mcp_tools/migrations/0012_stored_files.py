@@ -6,7 +6,7 @@ from django.db import migrations, models
 class Migration(migrations.Migration):
 
     dependencies = [
-        ('mcp_tools', '0011_rehearsal_fields'),
+        ('mcp_tools', '0010_spent_forms'),
     ]
 
     operations = [
