@@ -10,6 +10,7 @@ class InvalidArguments(ToolError):
 
     def __init__(self, problems: list[str]) -> None:
         super().__init__("\n- ".join(["Invalid arguments:", *problems]))
+        self.problems = problems
 
 
 class DeclarationError(ImproperlyConfigured):

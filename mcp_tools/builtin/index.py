@@ -75,6 +75,9 @@ FILLERS = PREPOSITIONS | frozenset(
 _HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
 # Chinese and Japanese have no spaces, so each character is taken as a word.
 _UNSPACED = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]")
+# Korean joins endings and nouns to a word, so it is indexed by syllables and sought by their pairs.
+_HANGUL = re.compile(r"[\uac00-\ud7a3]+")
+_OBJECT_ENDINGS = ("을", "를")  # Before one of these, a single syllable may be the whole noun.
 
 
 def words_in(text: str) -> list[str]:
@@ -165,7 +168,18 @@ def text_of(entry: Entry) -> str:
 
 
 def _spaced(text: str) -> str:
-    return " ".join(words_in(text))
+    return _HANGUL.sub(lambda word: f" {' '.join(word[0])} ", " ".join(words_in(text)))
+
+
+def _phrases(term: str) -> list[str]:
+    """What the index has for a term."""
+    if not _HANGUL.search(term):
+        return [term]
+    parts = _spaced(term).split()
+    phrases = [" ".join(pair) for pair in pairwise(parts)]
+    is_short = len(parts) == 1 or (len(parts) == 2 and term.endswith(_OBJECT_ENDINGS))
+    latin = [part for part in parts if not _HANGUL.match(part)]
+    return [*phrases, *latin, *(parts[:1] if is_short else ())]
 
 
 def _parameters(words: list[str]) -> dict[str, str]:
@@ -187,4 +201,4 @@ def _parameters(words: list[str]) -> dict[str, str]:
 
 
 def _any_of(terms: list[str]) -> str:
-    return " OR ".join(f'"{term}"' for term in terms)
+    return " OR ".join(f'"{phrase}"' for term in terms for phrase in _phrases(term))

@@ -54,7 +54,7 @@ def search_tools(
         "tools": [
             {
                 "name": entry.tool.name,
-                "description": shortened(text_of(entry), MAX_SUMMARY),
+                "description": _noted(shortened(text_of(entry), MAX_SUMMARY), gate, entry),
                 "read_only": entry.read_only,
             }
             for entry in found
@@ -75,10 +75,15 @@ def describe_tool(ctx: Context, name: str, argument: str | None = None) -> JSON:
     definition = entry.definition(LATEST)
     assert definition is not None
     if not argument:
+        definition["description"] = _noted(definition.get("description", ""), gate, entry)
         return compact(definition, read_only=entry.read_only)
     if argument not in (names := definition["inputSchema"].get("properties", {})):
         raise refuse([unknown_argument((argument,), names)])
     return in_full(definition, argument)
+
+
+def _noted(description: str, gate: Gate, entry: Entry) -> str:
+    return f"{description} {gate.note_on(entry)}".strip()
 
 
 def call_tool(name: str, arguments: dict[str, Any] | None = None) -> Any:

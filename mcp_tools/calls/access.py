@@ -1,6 +1,7 @@
 """Who may use what. Listing and calling ask the same questions, so hidden means forbidden."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -106,10 +107,29 @@ class Gate:
     def encoded(self, entry: Entry, language: str | None) -> bytes | None:
         """A tool's definition as this caller is sent it."""
         revision = self.caller.revision
-        note = isinstance(entry.tool, BuiltIn) and entry.tool.note_for(self)
-        if note and (definition := entry.definition(revision)):
+        if (note := self.note_on(entry)) and (definition := entry.definition(revision)):
             return to_json({**definition, "description": f"{definition['description']}\n\n{note}"})
         return entry.encoded(revision, language)
+
+    def note_on(self, entry: Entry) -> str:
+        """What a tool's description says to this caller alone, as it names other tools."""
+        if isinstance(entry.tool, BuiltIn):
+            return entry.tool.note_for(self)
+        handler: Any = entry.tool.handler
+        twins = self._twins.get((handler.model, handler.verb)) if hasattr(handler, "verb") else ()
+        for twin in twins or ():
+            if not self.refusal(twin) and twin.is_offered_on(self.caller.revision):
+                return f"Prefer {twin.tool.name}. Use this for rows or fields that it lacks."
+        return ""
+
+    @cached_property
+    def _twins(self) -> dict[Any, list[Entry]]:
+        """An API's tools, by the model and the verb of the admin's tool that does the same."""
+        caller, twins = self.caller, defaultdict(list)
+        for tool in caller.registry.tools.values():
+            if key := getattr(tool.handler, "stands_for", None):
+                twins[key].append(caller.catalog.entry(caller.registry, tool))
+        return twins
 
     def allows(self, declaration: Prompt | Resource) -> bool:
         # A token that is limited to chosen tools reaches nothing else.

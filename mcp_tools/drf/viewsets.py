@@ -48,6 +48,13 @@ _HINTS = {
     "patch": ~Hint.READ_ONLY | Hint.DESTRUCTIVE,
     "delete": ~Hint.READ_ONLY | Hint.DESTRUCTIVE | Hint.IDEMPOTENT,
 }
+_ADMIN_VERBS = {
+    "list": "list",
+    "retrieve": "view",
+    "create": "add",
+    "partial_update": "change",
+    "destroy": "delete",
+}
 
 
 class ActionOptions(ToolOptions, total=False):
@@ -144,7 +151,8 @@ class ActionHandler:
             contract = ActionContract(
                 self.action, self.send, self.related, partial(description_of, self.action)
             )
-        return selectable(contract) if self.action.method == "get" else contract
+        method = self.action.method
+        return contract if method == "delete" else selectable(contract, is_write=method != "get")
 
     @cached_property
     def model(self) -> Any:
@@ -154,6 +162,12 @@ class ActionHandler:
             if self.action.name in STANDARD_ACTIONS
             else None
         )
+
+    @property
+    def stands_for(self) -> tuple[Any, str] | None:
+        """The model and the verb of the admin's tool that does the same."""
+        verb = _ADMIN_VERBS.get(self.action.name)
+        return (self.model, verb) if verb else None
 
     @property
     def rows_reached(self) -> Callable[..., list[Any]] | None:

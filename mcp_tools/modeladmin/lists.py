@@ -76,8 +76,14 @@ class ListTool(AdminTool):
         return Bound(partial(self.open, query, context, read), arguments)
 
     def rows_reached(self, context: Context, condition: Q, shows_names: bool) -> list[Any]:
-        """Those of the caller's list that meet the condition. The admin shows each row's name."""
-        return self.open({}, context, lambda _, shown: list(shown.queryset.filter(condition)))
+        """Those of the caller's list that meet the condition. A row's own page shows its name."""
+
+        def read(page: Page, changelist: Any) -> list[Any]:
+            may_view = partial(self.admin.has_view_or_change_permission, page.request)
+            rows = changelist.queryset.filter(condition)
+            return [row for row in rows if not shows_names or may_view(row)]
+
+        return self.open({}, context, read)
 
     def query_for(self, arguments: JSON, context: Context) -> Query:
         """Raises InvalidArguments. Only the user's own list can say what it takes."""

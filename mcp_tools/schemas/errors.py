@@ -1,6 +1,7 @@
 """What was wrong with some arguments, in words for the model."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 from pydantic import ValidationError
@@ -53,8 +54,38 @@ def problems_of(error: ValidationError) -> list[str]:
     return [_problem(each) for each in errors if each["type"] != OTHER_MEMBER]
 
 
+class _Unknown(str):
+    """The problem of a tool's own argument, and not of a key inside one."""
+
+    path: Path
+    names: Collection[str]
+
+
 def unknown_argument(path: Path, names: Collection[str], earlier: int = 0) -> str:
     """`earlier` counts the problems before it. No names are sought for one that is not shown."""
+    if len(path) > 1:
+        return _not_among(path, names, earlier)
+    problem = _Unknown(_not_among(path, names, earlier))
+    problem.path, problem.names = path, names
+    return problem
+
+
+@contextmanager
+def also_valid(name: str) -> Iterator[None]:
+    """For a contract that takes an argument itself, and leaves the rest to one that it wraps."""
+    try:
+        yield
+    except InvalidArguments as error:
+        if not any(isinstance(each, _Unknown) for each in error.problems):
+            raise
+        problems = [
+            unknown_argument(each.path, [*each.names, name]) if isinstance(each, _Unknown) else each
+            for each in error.problems
+        ]
+        raise InvalidArguments(problems) from None
+
+
+def _not_among(path: Path, names: Collection[str], earlier: int) -> str:
     problem = f"{quoted(dotted(path))}: Unknown argument."
     if not names:
         return f"{problem} There are none."

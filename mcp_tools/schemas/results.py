@@ -19,7 +19,8 @@ from collections.abc import (
     MappingView,
     Sequence,
 )
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from enum import Enum
 from functools import cache
 from types import GenericAlias, UnionType
@@ -490,12 +491,25 @@ def wire(model: BaseModel) -> JSON:
     )
 
 
-def within_limit(text: str) -> str:
+_is_limited = ContextVar("is_limited", default=True)
+
+
+@contextmanager
+def unlimited() -> Iterator[None]:
+    """For a result of which only a part may be sent. That part must then be within_limit()."""
+    token = _is_limited.set(False)
+    try:
+        yield
+    finally:
+        _is_limited.reset(token)
+
+
+def within_limit(text: str, means: str = "a filter or a limit") -> str:
     limit = get_settings().MAX_TEXT_LENGTH
-    if len(text) > limit:
+    if len(text) > limit and _is_limited.get():
         raise ToolError(
             f"The result has {len(text):,} characters, and the limit is {limit:,}. "
-            "Narrow the request, with a filter or a limit."
+            f"Narrow the request, with {means}."
         )
     return _encodable(text)
 

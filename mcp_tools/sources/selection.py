@@ -1,4 +1,4 @@
-"""The `only` argument of a view's or an admin's read: which fields of its result to keep."""
+"""The `only` argument of a tool that is made from the site: which fields of its result to keep."""
 
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -7,12 +7,13 @@ from pydantic_core import from_json
 
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound, Contract
+from mcp_tools.exceptions import InvalidArguments
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import quoted
 from mcp_tools.protocol.schemas import branches, map_children
 from mcp_tools.schemas.arguments import Tidier
-from mcp_tools.schemas.errors import MAX_NAMES, nearest_names, refuse
-from mcp_tools.schemas.results import data_result
+from mcp_tools.schemas.errors import MAX_NAMES, also_valid, nearest_names, refuse
+from mcp_tools.schemas.results import data_result, unlimited, with_notice, within_limit
 from mcp_tools.secrets.results import masked
 
 ONLY, ROWS = "only", "results"
@@ -23,12 +24,15 @@ _SCHEMA = {
     "items": {"type": "string"},
     "description": "Return just these fields of each row. Name a nested one with dots.",
 }
+_FOR_WRITES = {**_SCHEMA, "description": "Return just these fields of the result."}
 _PAGING = {"count", "next", "previous"}
 
 
-def selectable(contract: Contract) -> Contract:
+def selectable(contract: Contract, *, is_write: bool = False) -> Contract:
     """The contract with `only`, unless it has an argument of that name already."""
-    return contract if ONLY in contract.input_schema.get("properties", {}) else _Selecting(contract)
+    if ONLY in contract.input_schema.get("properties", {}):
+        return contract
+    return _Selecting(contract, is_write)
 
 
 class _Outcome(NamedTuple):
@@ -37,29 +41,50 @@ class _Outcome(NamedTuple):
 
 
 class _Selecting:
-    def __init__(self, contract: Contract) -> None:
-        self._contract, schema = contract, contract.input_schema
+    def __init__(self, contract: Contract, is_write: bool) -> None:
+        self._contract, self._is_write, schema = contract, is_write, contract.input_schema
         self.description, self.is_recursive = contract.description, contract.is_recursive
         self.hides_arguments = contract.hides_arguments
-        self.input_schema = {**schema, "properties": schema.get("properties", {}) | {ONLY: _SCHEMA}}
+        own = {ONLY: _FOR_WRITES if is_write else _SCHEMA}
+        self.input_schema = {**schema, "properties": schema.get("properties", {}) | own}
         self.output_schema = contract.output_schema and _optional(contract.output_schema)
 
     def bind(self, arguments: JSON, context: Context) -> Bound:
         paths = _paths_in(arguments[ONLY]) if ONLY in arguments else []
         others = {name: value for name, value in arguments.items() if name != ONLY}
-        bound = self._contract.bind(others, context)
+        with also_valid(ONLY):
+            bound = self._contract.bind(others, context)
+
+        def run() -> _Outcome:
+            with also_valid(ONLY), unlimited():
+                return _Outcome(bound.run(), paths)
+
         shown = {**bound.arguments, ONLY: paths} if paths else bound.arguments
-        return Bound(lambda: _Outcome(bound.run(), paths), shown)
+        return bound._replace(run=run, arguments=shown)
 
     def tool_result(self, value: _Outcome) -> JSON:
-        result = self._contract.tool_result(value.value)
-        if not value.paths or result.get("isError"):
-            return result
+        with unlimited():
+            result = self._contract.tool_result(value.value)
+            try:
+                if value.paths and not result.get("isError"):
+                    result = self._selected(result, value.paths)
+            except InvalidArguments as error:
+                if not self._is_write:
+                    raise
+                # A refusal would invite a second try, and not all that a write does rolls back.
+                notice = f"This was done, and is shown whole. {' '.join(error.problems)}"
+                result = with_notice(result, notice, self.output_schema)
+        for block in result["content"]:
+            text = block.get("resource", block).get("text", "")
+            within_limit(text, f"a filter, a limit or fewer fields in `{ONLY}`")
+        return result
+
+    def _selected(self, result: JSON, paths: list[str]) -> JSON:
         if "structuredContent" not in result:
             raise refuse([f"{ONLY}: This result has no fields to choose from. Leave it out."])
         # The text, as structured content has a list wrapped in an object.
         text, *others = masked(result)["content"]
-        selected = data_result(_select(from_json(text["text"]), value.paths, self.output_schema))
+        selected = data_result(_select(from_json(text["text"]), paths, self.output_schema))
         return result | selected | {"content": selected["content"] + others}
 
 

@@ -7,8 +7,8 @@ import pytest
 from rest_framework import pagination, serializers, viewsets
 from rest_framework.response import Response
 
-from mcp_tools.drf import register_viewset
-from tests.site.desk.models import Member
+from mcp_tools.drf import register_model, register_viewset
+from tests.site.desk.models import Member, Note
 from tests.support.http import text_of
 
 pytestmark = pytest.mark.django_db
@@ -89,7 +89,7 @@ def test_pages_keep_to_their_schema_and_to_the_selection(mcp, registry, boss):
     register_viewset(Members, registry=registry)
     tools = {tool.name: tool for tool in mcp.list_tools()}
     takers = [name for name, tool in tools.items() if "only" in tool.input_schema["properties"]]
-    assert takers == ["list_member", "retrieve_member"]
+    assert tools.keys() - takers == {"destroy_member"}
     first = mcp.call_tool("list_member", only=["id"]).structured_content
     second = mcp.call_tool("list_member", first["next"]).structured_content
     assert second["results"] == [{"id": str(boss.pk)}]
@@ -103,3 +103,31 @@ def test_a_view_keeps_its_own_parameter_of_that_name(mcp, registry):
 
     register_viewset(Lamps, "lamp", registry=registry)
     assert mcp.call_tool("list_lamp", only="lit").structured_content == {"got": "lit"}
+
+
+@pytest.fixture
+def notes(mcp, registry, boss):
+    register_model(Note, ["text"], actions=["list", "create"], registry=registry)
+    mcp.user = boss
+
+
+def test_the_size_limit_is_for_what_is_kept(mcp, notes, configure):
+    rows = Note.objects.bulk_create(Note(text="a" * 200) for _ in range(10))
+    configure(MAX_TEXT_LENGTH=1_000)
+    assert "fewer fields in `only`" in text_of(mcp.call_tool("list_note"))
+    assert "the limit is 1,000" in text_of(mcp.call_tool("list_note", only=["text"]))
+    kept = mcp.call_tool("list_note", only=["id"]).structured_content
+    assert kept["results"] == [{"id": row.pk} for row in rows]
+
+
+def test_it_is_among_the_valid_arguments(mcp, notes):
+    assert text_of(mcp.call_tool("list_note", onyl=["id"])).endswith(", only.")
+    assert "Valid ones: text, only." in text_of(mcp.call_tool("create_note", text="a", onyl=[]))
+
+
+def test_a_write_is_not_failed_for_a_wrong_field(mcp, notes):
+    assert mcp.call_tool("create_note", text="a", only=["text"]).structured_content == {"text": "a"}
+    result = mcp.call_tool("create_note", text="b", only=["txet"])
+    assert not result.is_error and result.structured_content["text"] == "b"
+    assert "This was done" in result.content[1].text and "'txet'" in result.content[1].text
+    assert Note.objects.count() == 2

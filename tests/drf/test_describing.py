@@ -97,7 +97,7 @@ def test_options_declare_parameters(registry, mcp):
     options = {"parameters": [OpenApiParameter("dry", bool, description="Only try.")]}
     register_viewset(Hidden, "it", {"create": options}, registry=registry)
     published = {"dry": {"type": "boolean", "description": "Only try."}}
-    assert listed(mcp)["create_it"].input_schema["properties"] == published
+    assert listed(mcp)["create_it"].input_schema["properties"].items() >= published.items()
     assert value(mcp.call_tool("create_it", dry="yes")) == "dry=true"
 
 
@@ -173,10 +173,10 @@ def test_a_projects_own_auto_schema_gets_a_real_serializer(registry, mcp):
 
     register_viewset(Described, actions=["create", "rename", "ping", "tag"], registry=registry)
     assert {name: [*tool.input_schema["properties"]] for name, tool in listed(mcp).items()} == {
-        "create_note": ["text"],
-        "ping_note": [],
-        "rename_note": ["prefix"],
-        "tag_note": ["name"],
+        "create_note": ["text", "only"],
+        "ping_note": ["only"],
+        "rename_note": ["prefix", "only"],
+        "tag_note": ["name", "only"],
     }
     assert value(mcp.call_tool("create_note", text="a")) == {"text": "a"}
 

@@ -177,3 +177,28 @@ def test_tools_that_are_declared_later_satisfy_the_check(declare):
     register_model(Ticket, ["project"], queryset=lambda ctx: Ticket.objects.all())
     register_model(Project, ["name"])
     assert checks.run_checks(tags=["mcp_tools"]) == []
+
+
+@pytest.mark.parametrize("listing", ["all", "search"])
+def test_the_admins_tool_names_its_twin_to_those_who_have_both(
+    site, registry, mcp, boss, configure, listing
+):
+    (office := admin.AdminSite(name="office")).register(Tag)
+    site(path("office/", office.urls))
+    register_admin(office, registry=registry)
+    register_model(
+        Tag,
+        ["name"],
+        actions={"list": {}, "retrieve": {"permission": lambda ctx: False}},
+        registry=registry,
+    )
+    configure(LISTING=listing)
+    mcp.user = boss
+    if listing == "all":
+        said = {tool.name: tool.description for tool in mcp.list_tools()}
+    else:
+        found = value(mcp.call_tool("search_tools", query="tag"))["tools"]
+        said = {tool["name"]: tool["description"] for tool in found}
+        assert "Prefer list_tag." in text_of(mcp.call_tool("describe_tool", name="list_desk_tag"))
+    assert "Prefer list_tag." in said["list_desk_tag"]
+    assert "Prefer" not in said["view_desk_tag"] + said["list_tag"]

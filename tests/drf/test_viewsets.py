@@ -117,11 +117,12 @@ def test_each_action_has_its_own_arguments_hints_and_output(register, mcp, boss)
     filters = {"closed", "due_after", "ids", "page", "priority", "search"}
     assert {name: set(tool.input_schema["properties"]) for name, tool in tools.items()} == {
         "retrieve": {"id", "only"},
-        **{key: {"id"} for key in ["destroy", "close"]},
-        **{key: {"id", *fields} for key in ["update", "partial_update"]},
+        "destroy": {"id"},
+        "close": {"id", "only"},
+        **{key: {"id", "only", *fields} for key in ["update", "partial_update"]},
         **{key: {*filters, "only"} for key in ["list", "urgent"]},
-        "create": fields,
-        "rename": {"id", "prefix"},
+        "create": {"only", *fields},
+        "rename": {"id", "only", "prefix"},
     }
     create = tools["create"].input_schema["properties"]
     assert create["title"] == {"type": "string", "description": "One line.", "maxLength": 60}

@@ -383,3 +383,25 @@ def test_a_long_list_is_warned_of(monkeypatch, configure):
     assert warnings() == [deployed]
     configure(LISTING="search")
     assert warnings(include_deployment_checks=True) == []
+
+
+@pytest.mark.parametrize(
+    "query, name",
+    [
+        ("휴가", "leave"),
+        ("휴가는", "leave"),
+        ("신청", "leave"),
+        ("책을", "book"),
+        ("책", "book"),
+        ("PDF를", "report"),
+    ],
+)
+def test_a_korean_word_is_found_under_any_ending(registry, mcp, query, name):
+    described = {
+        "leave": "휴가신청을 승인합니다.",
+        "book": "책이 가게에 있습니다.",
+        "report": "PDF로 냅니다.",
+    }
+    for each, words in described.items():
+        add(registry, each, words)
+    assert found(mcp, query) == [name]
