@@ -40,9 +40,9 @@ from mcp_tools.schemas.introspection import (
     typed_dict,
     unaliased,
 )
-from mcp_tools.schemas.json_schema import published_input, raw_validator
+from mcp_tools.schemas.json_schema import FORM, published_input, raw_validator
 from mcp_tools.schemas.results import Returns, with_files
-from mcp_tools.schemas.submissions import Submission, errors_of
+from mcp_tools.schemas.submissions import Submission, errors_of, keep_unsent
 from mcp_tools.schemas.type_adapter import Adapter
 
 
@@ -51,7 +51,7 @@ def form_argument(form_class: Any) -> Any:
     fields = _enabled(form_class.base_fields)
     if issubclass(form_class, BaseModelForm):
         fields = with_model_limits(fields, form_class._meta.model)
-    schema = form_schema(fields, is_new=True)
+    schema = form_schema(fields, is_new=True) | {FORM: True}
     if not form_class.__init__.__module__.startswith("django.forms."):
         schema["additionalProperties"] = True  # It may add fields. validate() refuses the rest.
     wanted = inspect.signature(form_class).parameters.keys() & {"request", "user"}
@@ -63,12 +63,13 @@ def form_argument(form_class: Any) -> Any:
         keywords = {name: getattr(info.context, name) for name in wanted}
         blank, submission = form_class(**keywords), Submission()
         path = f"{info.field_name}." if info.field_name else ""
-        arguments = submission.tidy(arguments, _enabled(blank.fields), path=path)
+        arguments = submission.tidy(arguments, _enabled(blank.fields), path=path, form=blank)
         submission.fill(blank, arguments, path)
         submission.check()
         form = form_class(data=submission.data, files=submission.files, **keywords)
         if not form.is_valid():
             raise refuse(list(errors_of(form, arguments, path)))
+        keep_unsent(form, blank, arguments)
         return form
 
     return Annotated[Any, AfterValidator(validate), WithJsonSchema(schema)]

@@ -1,7 +1,7 @@
 """What the tools of a ModelAdmin have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
@@ -10,6 +10,7 @@ from django.contrib.admin.utils import quote
 from django.core.exceptions import ValidationError
 from django.db import connections, router
 from django.db.models import BigIntegerField, QuerySet
+from django.utils.choices import CallableChoiceIterator
 
 from mcp_tools.database import atomic
 from mcp_tools.declarations.context import Context
@@ -20,10 +21,12 @@ from mcp_tools.modeladmin.permissions import Permissions
 from mcp_tools.protocol import JSON
 from mcp_tools.schemas.arguments import Tidier
 from mcp_tools.schemas.errors import refuse
-from mcp_tools.schemas.forms import key_schema
-from mcp_tools.schemas.json_schema import published_input
+from mcp_tools.schemas.forms import choices_in, key_schema
+from mcp_tools.schemas.json_schema import describe_choices, published_input
 from mcp_tools.schemas.results import data_result, with_notice
 from mcp_tools.sources.selection import selectable
+
+MAX_LEGEND = 20  # Of one field's choices, in a description that every conversation pays for.
 
 
 class AdminTool(ABC):
@@ -73,6 +76,14 @@ class AdminTool(ABC):
     @property
     def description(self) -> str:
         return self.summary
+
+    def with_legend(self, names: Iterable[Any]) -> str:
+        """The summary, and what the codes in these fields mean. An inline's are named with dots."""
+        parts = []
+        for name, column in self.outline.columns(names).items():
+            if has_legend(column) and (legend := describe_choices(choices_in(column))):
+                parts.append(f"{name} {legend}")
+        return f"{self.summary} Codes: {', '.join(parts)}." if parts else self.summary
 
     @cached_property
     def input_schema(self) -> JSON:
@@ -133,6 +144,13 @@ class AdminTool(ABC):
         if isinstance(key, int) and abs(key) > BigIntegerField.MAX_BIGINT:
             raise refuse([f"{name}: No id is this large."])
         return key
+
+
+def has_legend(column: Any) -> bool:
+    """Choices that a function gives may differ from one call to the next."""
+    choices = column.choices
+    is_fixed = choices is not None and not isinstance(choices, CallableChoiceIterator)
+    return is_fixed and len(column.flatchoices) <= MAX_LEGEND
 
 
 def tidied(arguments: JSON, schema: JSON) -> JSON:

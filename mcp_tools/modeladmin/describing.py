@@ -6,14 +6,15 @@ No stored user is involved, so an admin's methods may fail here. Each then has a
 import copy
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from django import forms
-from django.contrib.admin.utils import flatten_fieldsets
+from django.contrib.admin.utils import NotRelationField, flatten_fieldsets, get_fields_from_path
 from django.contrib.auth import get_user_model
+from django.core.exceptions import FieldDoesNotExist
 from django.db import connections, router, transaction
 from django.http import HttpRequest
 from django.utils.functional import SimpleLazyObject
@@ -60,6 +61,36 @@ class Outline:
                     fields.pop(link_to_parent.name, None)
                 found[prefix] = (inline, fields)
         return found
+
+    @cached_property
+    def shown_names(self) -> list[Any]:
+        """Those of a change page, read-only or not. An inline's come after its prefix and a dot."""
+        names = self._names(self.admin)
+        for prefix, (inline, _) in self.inlines(is_new=False).items():
+            names += [f"{prefix}.{name}" for name in self._names(inline)]
+        return names
+
+    def columns(self, names: Iterable[Any]) -> dict[str, Any]:
+        """The models' own fields among these."""
+        found = {}
+        for name in filter(lambda name: isinstance(name, str), names):
+            prefix, _, path = name.rpartition(".")
+            model = self._inline_models[prefix] if prefix else self.admin.model
+            with suppress(FieldDoesNotExist, NotRelationField):
+                column = get_fields_from_path(model, path)[-1]
+                if column.concrete:
+                    found[name] = column
+        return found
+
+    @cached_property
+    def _inline_models(self) -> dict[str, Any]:
+        return {prefix: each.model for prefix, (each, _) in self.inlines(is_new=False).items()}
+
+    def _names(self, admin: Any) -> list[str]:
+        rows = self._rows
+        attempts = [partial(admin.get_fieldsets, superuser_request(), row) for row in rows]
+        names = flatten_fieldsets(self._first(attempts) or ()) or self._fields(admin, rows)
+        return [name for name in names if isinstance(name, str)]
 
     def ask(self, method: str, fallback: T) -> T:
         """What one of the admin's get_...(request) methods gives."""

@@ -1,6 +1,8 @@
 """An add or change page, filled in from a tool's arguments."""
 
-from functools import partial
+import re
+from functools import cache, partial
+from importlib.resources import files
 from itertools import chain
 from typing import Any
 
@@ -9,17 +11,23 @@ from django.contrib.admin.widgets import AutocompleteMixin, ForeignKeyRawIdWidge
 from django.core.exceptions import ValidationError
 from django.db.models import QuerySet
 from django.forms import formsets
-from django.utils.text import slugify
 
 from mcp_tools.declarations.handlers import Target
 from mcp_tools.modeladmin.describing import editable
 from mcp_tools.modeladmin.pages import Page
-from mcp_tools.modeladmin.records import form_on, inlines_on, names_on, nested_in
+from mcp_tools.modeladmin.records import (
+    PAGE_URL,
+    form_on,
+    inlines_on,
+    names_on,
+    nested_in,
+    sent_back,
+)
 from mcp_tools.modeladmin.saving import Edit, split_members
 from mcp_tools.modeladmin.secrets import is_hash, without_masks
 from mcp_tools.protocol import JSON
 from mcp_tools.schemas.forms import is_masked, key_schema, widget_of
-from mcp_tools.schemas.submissions import Submission
+from mcp_tools.schemas.submissions import Submission, is_stored
 from mcp_tools.secrets.policy import is_secret_model
 
 _ROWS: JSON = {"type": "array", "items": {"type": "object"}}
@@ -37,13 +45,16 @@ class FilledPage:
         self.changed_inlines: set[str] = set()  # Their prefixes.
         # For each form's prefix: the path of its arguments, and those that were sent.
         self.sent: dict[str | None, tuple[str, JSON]] = {}
+        if PAGE_URL in arguments and PAGE_URL not in admin_form.form.fields:  # It is a result.
+            extras = {PAGE_URL, "notice"} - {*names_on(admin_form)}
+            arguments = {name: each for name, each in arguments.items() if name not in extras}
         self._fill(admin_form, arguments, "", {}, inlines_on(page))
         self.submission.check()
         self.submission.data["_save"] = "Save"
 
     def targets(self) -> list[Target]:
         edits = self.edits.items()
-        return [edit.target for prefix, edit in edits if edit.sent or edit.deletes or not prefix]
+        return [edit.target for prefix, edit in edits if edit.named or edit.deletes or not prefix]
 
     def _fill(
         self, admin_form: Any, arguments: JSON, path: str, others: JSON, inlines: dict[str, Any]
@@ -66,13 +77,17 @@ class FilledPage:
         shown = names_on(admin_form)
         names = [name for name in shown if name not in admin_form.readonly_fields]
         fields = editable({name: form.fields[name] for name in names if name in form.fields})
+        repeated = set()
+        if arguments and is_stored(form):
+            repeated = sent_back(admin_form, arguments) - others.keys()
+            arguments = {name: value for name, value in arguments.items() if name not in repeated}
         arguments = without_masks(arguments, form, shown, submission, path)
         locked = [name for name in arguments if name in shown and name not in {*fields, *others}]
         submission.problems += [
             f"{path}{name}: This field is read-only for you." for name in locked
         ]
         arguments = {name: value for name, value in arguments.items() if name not in locked}
-        arguments = submission.tidy(arguments, fields, others, path)
+        arguments = submission.tidy(arguments, fields, others, path, form)
         given = {name: value for name, value in arguments.items() if name in fields}
         submission.fill(form, given, path)
         self.sent[form.prefix] = (path, given)
@@ -91,7 +106,7 @@ class FilledPage:
             elif unoffered:
                 note = f"It also keeps {len(unoffered)} that your form does not offer."
                 self.notes.append(f"{path}{bound.name}: {note}")
-        self.edits[form.prefix] = Edit(form, set(given), submission)
+        self.edits[form.prefix] = Edit(form, set(given), submission, repeated)
         return arguments
 
     def _keep(self, bound: Any, is_saved: bool) -> None:
@@ -107,8 +122,7 @@ class FilledPage:
         for entry in admin_form.prepopulated_fields:  # In a browser, a script does this.
             if entry["field"].name == bound.name and not data.get(bound.html_name):
                 text = " ".join(data.get(each.html_name, "") for each in entry["dependencies"])
-                slug = slugify(text, getattr(bound.field, "allow_unicode", False))
-                data[bound.html_name] = slug[: getattr(bound.field, "max_length", None)].strip("-")
+                data[bound.html_name] = _urlify(text, bound.field)
 
     def _fill_inline(self, inline: Any, prefix: str, rows: Any, where: str) -> None:
         formset, problems = inline.formset, self.submission.problems
@@ -215,6 +229,25 @@ def findable(site: Any, request: Any, field: Any) -> QuerySet[Any]:
             return rows.none()
         return rows.filter(pk__in=other.get_queryset(request).order_by().values("pk"))
     return rows
+
+
+def _urlify(text: str, field: Any) -> str:
+    """As the admin's script does. Unlike slugify(), it spells out letters such as ß and ж."""
+    text = re.sub(r"[\x1c-\x1f\x85]", "", text).replace("\ufeff", " ")  # As \s differs there.
+    if getattr(field, "allow_unicode", False):
+        text = re.sub(r"[^-\w\s]", "", text.lower())
+    else:
+        text = re.sub(r"[^-a-z0-9_\s]", "", text.translate(_spellings()).lower())
+    slug = re.sub(r"[-\s]+", "-", text.strip())
+    return slug[: getattr(field, "max_length", None) or 50].rstrip("-")
+
+
+@cache
+def _spellings() -> dict[int, str]:
+    """Django has these tables only in its script. Their quotes differ from version to version."""
+    script = files("django.contrib.admin").joinpath("static/admin/js/urlify.js").read_text("utf-8")
+    pairs = re.findall(r"""([^\x00-\x7f])['"]?: ['"]([^'"]*)['"]""", script)
+    return {ord(letter): spelling for letter, spelling in pairs}
 
 
 def _key_in(row: JSON, model: Any) -> Any:

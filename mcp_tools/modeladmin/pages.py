@@ -39,6 +39,7 @@ ONLY_MAILED = "Warning: No row was changed, but mail was sent. The admin also re
 
 _contexts: ContextVar[list[dict[str, Any]] | None] = ContextVar("contexts", default=None)
 _adjusters: ContextVar[dict[str, Adjuster] | None] = ContextVar("adjusters", default=None)
+_request: ContextVar[Any] = ContextVar("request", default=None)
 
 
 @dataclass
@@ -159,7 +160,17 @@ def inside_site(context: Context, target: Target, work: Callable[[SitePass[T]], 
     """Run `work` where the view would run, so that it has the user's tenant, zone and language."""
     request = SiteRequest(context.request, target)
     request.sign_in(context.user, context.auth)
-    return SitePass(request, work).run()
+    token = _request.set(request)
+    try:
+        return SitePass(request, work).run()
+    finally:
+        _request.reset(token)
+
+
+def absolute(url: str) -> str:
+    """On the host of the page that is open."""
+    request = _request.get()
+    return str(request.build_absolute_uri(url)) if request else url
 
 
 @contextmanager

@@ -2,31 +2,36 @@
 
 import datetime
 import math
+from collections.abc import Container, Iterable
 from decimal import Decimal
 from typing import Any
 
 from django import forms
 from django.contrib.admin.utils import flatten_fieldsets, lookup_field
 from django.core.exceptions import ObjectDoesNotExist
-from django.db.models import Manager, Model, Q, QuerySet
+from django.db.models import FileField, Manager, Model, Q, QuerySet
 from django.db.models.fields.files import FieldFile
 from django.utils import timezone
 from django.utils.duration import duration_iso_string
+from django.utils.encoding import escape_uri_path
 
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound
 from mcp_tools.declarations.tools import Hint
-from mcp_tools.modeladmin.base import AdminTool
-from mcp_tools.modeladmin.pages import Page, get, inside_site, open_page, url_of
+from mcp_tools.modeladmin.base import AdminTool, has_legend
+from mcp_tools.modeladmin.pages import Page, absolute, get, inside_site, open_page, url_of
 from mcp_tools.modeladmin.permissions import Permissions
 from mcp_tools.modeladmin.secrets import is_hash, is_secret_input
 from mcp_tools.protocol import JSON
-from mcp_tools.schemas.forms import field_schema, text_of, widget_of
+from mcp_tools.schemas.forms import choices_in, field_schema, text_of, widget_of
 from mcp_tools.schemas.results import data_result, rows_of
-from mcp_tools.schemas.submissions import key_of
+from mcp_tools.schemas.submissions import column_of, key_of
 from mcp_tools.secrets.masking import MASK
 from mcp_tools.secrets.policy import is_secret_model, is_secret_path
+from mcp_tools.secrets.results import masked
 from mcp_tools.site.passes import SitePass
+
+PAGE_URL = "admin_url"
 
 
 class ViewTool(AdminTool):
@@ -36,6 +41,10 @@ class ViewTool(AdminTool):
     @property
     def summary(self) -> str:
         return f"View one {self.opts.verbose_name}, with all that its page in the admin shows."
+
+    @property
+    def description(self) -> str:
+        return self.with_legend(self.outline.shown_names)
 
     def describe_arguments(self) -> JSON:
         return self.id_schema
@@ -91,7 +100,9 @@ def names_on(admin_form: Any) -> list[Any]:
 
 
 def _record(page: Page) -> JSON:
-    return _fields(form_on(page)) | _rows(inlines_on(page))
+    record = _fields(form_on(page)) | _rows(inlines_on(page))
+    record.setdefault(PAGE_URL, absolute(escape_uri_path(page.request.path)))
+    return record
 
 
 def _rows(inlines: dict[str, Any]) -> JSON:
@@ -102,13 +113,16 @@ def _rows(inlines: dict[str, Any]) -> JSON:
     }
 
 
-def _fields(admin_form: Any) -> JSON:
+def _fields(admin_form: Any, wanted: Container[str] | None = None) -> JSON:
     form, admin = admin_form.form, admin_form.model_admin
     row = form.instance
-    record = {"id": plain(row.pk)}
+    record, labels = {"id": plain(row.pk)}, {}
     for position, name in enumerate(names_on(admin_form), 1):
         field = form.fields.get(name)
+        key = key_for(name, position)
         if field is not None and field.widget.is_hidden:
+            continue
+        if wanted is not None and key not in wanted and f"{key}_label" not in wanted:
             continue
         if field is not None and name not in admin_form.readonly_fields:
             value = _initial(form, name)
@@ -118,8 +132,54 @@ def _fields(admin_form: Any) -> JSON:
             except (AttributeError, ValueError):  # The page shows these as empty too.
                 value = None
         is_secret = is_secret_path(type(row), name) or is_secret_input(form, name)
-        record.setdefault(key_for(name, position), _masked(value) if is_secret else value)
-    return record
+        record.setdefault(key, _masked(value) if is_secret else value)
+        if not is_secret and (label := _label(column_of(form, key), value)):
+            labels[f"{key}_label"] = label
+    return record | {key: label for key, label in labels.items() if key not in record}
+
+
+def _label(column: Any, value: Any) -> str:
+    """For a code that has too many fellows for the tool's description to explain."""
+    if column is None or not column.choices or has_legend(column):
+        return ""
+    names, codes = choices_in(column), value if isinstance(value, list) else [value]
+    found = {str(code): name for code, name in names.items()}
+    label = ", ".join(found.get(str(code), str(code)) for code in codes if code is not None)
+    return "" if label == str(value) else label
+
+
+def sent_back(admin_form: Any, arguments: JSON) -> set[str]:
+    """The names of the arguments that only repeat what a result shows of this stored row."""
+    form = admin_form.form
+    # Masked, or a read-only field would confirm a guess at a secret in it.
+    shown = masked(data_result(_fields(admin_form, arguments)))["structuredContent"]
+    return {
+        name
+        for name, value in arguments.items()
+        if name in shown and _repeats(form, name, value, shown[name])
+    }
+
+
+def _repeats(form: Any, name: str, sent: Any, shown: Any) -> bool:
+    column = column_of(form, name)
+    if isinstance(shown, dict) and isinstance(column, FileField):  # A signed URL keeps changing.
+        is_shown_form = isinstance(sent, dict) and sent.keys() <= shown.keys()
+        return is_shown_form and sent.get("name") == shown["name"]
+    if not _is_same(sent, shown):
+        return False
+    if name in form.fields and column and not column.many_to_many:
+        # A form may propose another value than the stored one, and to send that is to accept it.
+        return bool(form.initial.get(name) == column.value_from_object(form.instance))
+    return True
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    """As JSON values, where 1 is not true."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(_is_same(one[key], other[key]) for key in one)
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(_is_same, one, other))
+    return bool(one == other) and isinstance(one, bool) == isinstance(other, bool)
 
 
 def _masked(value: Any) -> Any:
@@ -153,6 +213,8 @@ def _as_argument(field: Any, value: Any) -> Any:
     if isinstance(field, forms.MultiValueField) and isinstance(widget, forms.MultiWidget):
         is_whole = isinstance(field, forms.SplitDateTimeField) or isinstance(shown, list)
         return shown if is_whole else plain(widget.decompress(value))
+    if isinstance(field, forms.MultipleChoiceField) and not isinstance(value, str | Manager):
+        return [plain(each) for each in value] if isinstance(value, Iterable) else shown
     if isinstance(shown, list | dict) and _takes_text(field):  # Such as a list of tags.
         return plain(widget.format_value(field.prepare_value(value)) or "")
     return shown
@@ -161,7 +223,7 @@ def _as_argument(field: Any, value: Any) -> Any:
 def _takes_text(field: Any) -> bool:
     if not isinstance(field, forms.CharField):
         return False
-    return "string" in field_schema("", field).get("type", ())
+    return field_schema("", field)["type"] in ("string", ["string", "null"])
 
 
 def cell(name: Any, row: Model, admin: Any) -> Any:
@@ -219,6 +281,6 @@ def plain(value: Any) -> Any:
 
 def _url(file: FieldFile) -> str | None:
     try:
-        return file.url
+        return absolute(file.url)
     except (NotImplementedError, ValueError):  # Its storage serves no files.
         return None

@@ -9,13 +9,14 @@ and at the same point, so locks come in the same order as for a browser.
 import copy
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Set
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, update_wrapper
 from typing import Any
 
 from django import forms
 from django.contrib.admin.models import LogEntry
+from django.core.exceptions import ValidationError
 from django.db import connections
 from django.db.models import ManyToManyField, Model, QuerySet, signals
 from django.db.models.fields.files import FieldFile
@@ -32,8 +33,12 @@ from mcp_tools.schemas.submissions import Submission
 class Edit:
     """What a call does with the form of one row that exists. It may send nothing for it."""
 
-    def __init__(self, form: Any, sent: set[str], submission: Submission) -> None:
+    def __init__(
+        self, form: Any, sent: set[str], submission: Submission, repeated: Set[str]
+    ) -> None:
+        """The fields in `repeated` were sent as they are, and are treated as if they were not."""
         self.model, self.key, self.sent = type(form.instance), form.instance.pk, sent
+        self.named = sent | (repeated & form.fields.keys())
         self.deletes = False
         self._seen = _values_of(form.instance)
         self._posted = {b.name: submission.value_for(b) for b in form if b.name not in sent}
@@ -44,8 +49,8 @@ class Edit:
     @property
     def target(self) -> Target:
         fields = {field.name for field in self.model._meta.get_fields()}
-        is_known = self.sent <= fields and not self.deletes  # A form's own field may set any.
-        return Target(self.model, [self.key], self.sent if is_known else None, self.deletes)
+        is_known = self.named <= fields and not self.deletes  # A form's own field may set any.
+        return Target(self.model, [self.key], self.named if is_known else None, self.deletes)
 
     def prepare(self, form: Any) -> None:
         """Before a posted form is cleaned. Its instance was loaded after the page was read."""
@@ -71,7 +76,7 @@ class Edit:
         """
         names = {name for name in self._cleaned if (name in self._empty_boxes) == is_saving}
         for name in names & self._stored.keys():  # A relation is stored under another name.
-            if getattr(row, name) == self._cleaned[name]:
+            if _is_made_from(row, name, self._cleaned[name]):
                 setattr(row, name, self._stored[name])
 
     def deleted_meanwhile(self) -> ToolError:
@@ -120,6 +125,14 @@ class Edit:
             save()
         finally:
             form.cleaned_data = cleaned
+
+
+def _is_made_from(row: Any, name: str, cleaned: Any) -> bool:
+    """A model's field converts what the form's field gives it."""
+    value = getattr(row, name)
+    with suppress(ValidationError):
+        return bool(value == cleaned or value == row._meta.get_field(name).to_python(cleaned))
+    return False
 
 
 def split_members(bound: Any) -> tuple[Any, list[Model]]:

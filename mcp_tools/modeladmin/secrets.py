@@ -12,7 +12,7 @@ from mcp_tools.database import watcher
 from mcp_tools.models.coordination import Event
 from mcp_tools.protocol import JSON
 from mcp_tools.schemas.forms import is_masked, widget_of
-from mcp_tools.schemas.submissions import Submission
+from mcp_tools.schemas.submissions import Submission, is_stored
 from mcp_tools.secrets.masking import MASK, unmasked
 from mcp_tools.secrets.policy import is_secret_model, secret_models
 
@@ -28,14 +28,13 @@ def without_masks(
     arguments: JSON, form: Any, names: Collection[Any], submission: Submission, path: str = ""
 ) -> JSON:
     """A field that is sent back as it was shown counts as left out. No mask is ever posted."""
-    is_stored = hasattr(form, "instance") and not form.instance._state.adding
     kept = dict(arguments)
     for name, value in arguments.items():
         if name not in names or MASK not in str(value):
             continue
         initial = form[name].initial if name in form.fields else None
         try:
-            kept[name] = initial if value == MASK and is_stored else unmasked(value, initial)
+            kept[name] = initial if value == MASK and is_stored(form) else unmasked(value, initial)
         except ValueError as error:
             submission.problems.append(f"{path}{name}: {error}")
         if kept[name] == initial:

@@ -46,6 +46,7 @@ from mcp_tools.schemas.json_schema import (
     CONVERTED,
     DECIMAL,
     DURATION,
+    FORM,
     HOLDERS,
     ITEM_NAMES,
     KEYS,
@@ -220,7 +221,7 @@ class Tidier:
 
     def _is_left_out(self, value: Any, key: str, objects: list[JSON], fields: list[Any]) -> bool:
         """Whether the value is a blank that stands for the field's default."""
-        if value not in BLANKS:
+        if value not in BLANKS or FORM in objects[0]:
             return False
         if any(name_for(key, each) in each.get("required", ()) for each in objects):
             return False

@@ -81,7 +81,8 @@ _KINDS: list[tuple[Any, JSON]] = [
     (forms.EmailField, {"type": "string", "format": "email"}),
     (forms.URLField, {"type": "string", "format": "uri"}),
     (forms.UUIDField, {"type": "string", "format": "uuid"}),
-    (forms.JSONField, {}),
+    # Given no type, clients send an object as JSON text.
+    (forms.JSONField, {"type": ["object", "array", "string", "number", "boolean"]}),
 ]
 _LIMITS = {
     validators.MinValueValidator: ("minimum", max),

@@ -29,12 +29,13 @@ UNBOUNDED = "x-unbounded"  # A float that was declared to take infinities and Na
 UNZONED = "x-unzoned"  # A time of day whose field would drop a UTC offset.
 DECIMAL = "x-decimal"  # It keeps every digit, and takes them as text.
 DURATION = "x-duration"  # It becomes a timedelta.
+FORM = "x-form"  # On an object: a form, which knows best what a blank means for each field.
 VERBATIM = "x-verbatim"  # A date or time that the receiving field reads in its own way.
 LABELS = "x-labels"  # On a choice that is also taken by its label: pairs of value and label.
 RELATED = "x-related"  # On an id that is also taken by its row's name: the label of the model.
 IN_FORM = "x-in-form"  # How a form carries a serializer's field: as "json" text, or as "items".
 _PRIVATE = {ALIASES, CONVERTED, DECIMAL, HOLDERS, ITEM_NAMES, KEYS, UNBOUNDED, UNZONED, VERBATIM}
-_PRIVATE |= {DURATION, IN_FORM, LABELS, RELATED}
+_PRIVATE |= {DURATION, FORM, IN_FORM, LABELS, RELATED}
 
 TIME_OF_DAY, LOCAL_MOMENT = "^[0-9]{2}:[0-9]{2}", "^[0-9]{4}-[0-9]{2}-[0-9]{2}"
 

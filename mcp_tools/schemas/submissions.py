@@ -1,6 +1,7 @@
 """What a browser would post for a form, had its user typed in a tool's arguments."""
 
 import datetime
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
@@ -15,7 +16,7 @@ from django.utils import dateparse
 from django.utils.datastructures import MultiValueDict
 
 from mcp_tools.protocol import JSON
-from mcp_tools.protocol.numbers import encode
+from mcp_tools.protocol.numbers import decode, encode
 from mcp_tools.schemas.arguments import Misfit, Tidier, duration, upload
 from mcp_tools.schemas.choices import NoSuchName, Related, choice_for, names_of, offer
 from mcp_tools.schemas.errors import FORMS, refuse
@@ -45,10 +46,13 @@ _TEMPORAL: list[tuple[Any, Callable[[str], Any], str]] = [
 ]
 
 
+_OPENS_AS_JSON = re.compile(r"""\s*"?(\{|\[\s*([-\d"'\[\]{\\]|true|false|null))""")
+
+
 def shown_value(field: Any, value: Any) -> Any:
     """What the field would give its widget. Raises Misfit."""
     if isinstance(field, forms.JSONField):
-        return encode(value)
+        return _json_text(value)
     if value is None:
         return None
     if isinstance(field, forms.FileField):
@@ -81,6 +85,20 @@ def shown_value(field: Any, value: Any) -> Any:
     if isinstance(_scalar(value), bool):
         raise Misfit("Input should be text, not true or false.")
     return value if isinstance(value, str) else encode(value)
+
+
+def _json_text(value: Any) -> str:
+    """Text that opens as an object or an array does is taken for one, and so is that in quotes."""
+    if not (isinstance(value, str) and _OPENS_AS_JSON.match(value)):
+        return encode(value)
+    try:
+        decode(value.encode())
+    except ValueError:
+        raise Misfit(
+            "This looks like JSON, but is not valid. Send the object or the array itself. To store "
+            "it as text, send it encoded as a JSON string."
+        ) from None
+    return value
 
 
 def as_list(value: Any) -> list[Any]:
@@ -136,19 +154,34 @@ class Submission:
             raise refuse(self.problems)
 
     def tidy(
-        self, arguments: JSON, fields: Mapping[str, Any], others: JSON | None = None, path: str = ""
+        self,
+        arguments: JSON,
+        fields: Mapping[str, Any],
+        others: JSON | None = None,
+        path: str = "",
+        form: Any = None,
     ) -> JSON:
-        """`others` has the schemas of the arguments that are not fields."""
-        properties = {name: field_schema(name, field) for name, field in fields.items()}
-        properties |= others or {}
-        arguments = {
-            # Otherwise it would count as left out, and the old text would stay.
-            name: None if value == "" and _may_be_emptied(fields.get(name)) else value
-            for name, value in arguments.items()
+        """`others` has the schemas of the arguments that are not fields.
+
+        A blank that a field cannot hold counts as left out, unless `form` has a stored value there.
+        """
+        properties = {
+            name: field_schema(name, field) if name in arguments else {}
+            for name, field in fields.items()
         }
+        properties |= others or {}
+        sent, arguments = arguments, dict(arguments)
+        for name in [name for name in fields if sent.get(name) == ""]:
+            if isinstance(fields[name], forms.JSONField):
+                del arguments[name]
+            elif _may_be_emptied(fields[name]):  # Or the old text would stay.
+                arguments[name] = None
         tidier = Tidier({"type": "object", "properties": properties}, partial=True)
         tidied = tidier.tidy(arguments)
         self.problems += [f"{path}{problem}" for problem in tidier.problems]
+        for name in sent if is_stored(form) else ():
+            if name in fields and name not in tidied and _holds_a_value(form[name]):
+                self.problems.append(f"{path}{name}: {_blank_problem(fields[name])}")
         return {name: value for name, value in tidied.items() if name in properties}
 
     def fill(self, form: Any, arguments: JSON, path: str = "") -> None:
@@ -182,7 +215,7 @@ class Submission:
             related = _related(field, self._findable(field))
             value = None if value in (None, "") else related.id_for(value)
         else:
-            value = shown_value(field, value)
+            value = shown_value(field, _emptied(bound) if value is None else value)
         if not isinstance(field, forms.FileField):
             self._put(name, field, widget, value, must_be_exact=True)
         elif value:
@@ -240,12 +273,56 @@ def errors_of(form: Any, given: Collection[str] = (), path: str = "") -> Iterato
             yield f"{where}: {text}" if where else text
 
 
+def is_stored(form: Any) -> bool:
+    return isinstance(form, forms.BaseModelForm) and not form.instance._state.adding
+
+
+def column_of(form: Any, name: str) -> Any:
+    """The model's own field of that name, or None."""
+    if not isinstance(form, forms.BaseModelForm):
+        return None
+    options = form.instance._meta
+    return next((f for f in (*options.fields, *options.many_to_many) if f.name == name), None)
+
+
+def keep_unsent(form: Any, blank: Any, given: Collection[str]) -> None:
+    """Undo what a valid form's widgets and fields made of the stored values that were left out."""
+    for bound in form if is_stored(form) else ():
+        name, column = bound.name, column_of(form, bound.name)
+        if name in given or column is None or name not in blank.initial:
+            continue
+        if isinstance(bound.field, forms.FileField | forms.ModelChoiceField):
+            continue
+        if form.cleaned_data.get(name) == bound.field.clean(bound.data):  # Or the form set it.
+            form.cleaned_data[name] = blank.initial[name]
+            if not column.is_relation:
+                column.save_form_data(form.instance, blank.initial[name])
+
+
+def _holds_a_value(bound: Any) -> bool:
+    return bool(bound.initial) or (bound.initial == 0 and bound.initial is not False)
+
+
+def _blank_problem(field: Any) -> str:
+    if field.required:
+        return "This field is required. Leave it out to keep its value."
+    is_tick_box = "null" not in field_schema("", field)["type"]
+    advice = "Send false" if is_tick_box else "Send null to empty it"
+    return f"A blank is ambiguous here. {advice}, or leave it out to keep its value."
+
+
+def _emptied(bound: Any) -> Any:
+    """What null stands for. A JSON column that cannot hold it has an empty object or array."""
+    column = column_of(bound.form, bound.name)
+    if isinstance(bound.field, forms.JSONField) and column and not column.null:
+        return [] if isinstance(column.get_default(), list) else {}
+    return None
+
+
 def _may_be_emptied(field: Any) -> bool:
     is_text = isinstance(field, forms.CharField | forms.ChoiceField)
-    is_other = isinstance(
-        field, forms.JSONField | forms.ModelMultipleChoiceField | forms.MultipleChoiceField
-    )
-    return is_text and not is_other and not field.required
+    is_many = isinstance(field, forms.ModelMultipleChoiceField | forms.MultipleChoiceField)
+    return is_text and not is_many and not field.required
 
 
 def _exact_text(field: Any, widget: Any, value: Any) -> str | None:

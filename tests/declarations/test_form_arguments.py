@@ -118,3 +118,26 @@ def test_base64_is_taken_as_encoders_write_it(mcp, sent):
     ):
         mcp.call_tool("send", sheet={"name": "a.png", "content": content})
     assert [each["sheet"].read() for each in sent] == [data, data, data, b"M\xeb-"]
+
+
+def test_a_form_for_a_stored_row_neither_drops_a_blank_nor_alters_what_is_left_out(
+    mcp, registry, db
+):
+    note = Note.objects.create(text=" Spaced ")
+
+    class Edit(forms.ModelForm):
+        due = forms.DateField(required=False, initial=datetime.date(2027, 1, 1))
+
+        class Meta:
+            model, fields = Note, ["text"]
+
+        def __init__(self, **kwargs):
+            super().__init__(instance=Note.objects.get(pk=note.pk), **kwargs)
+
+    @registry.tool
+    def edit(form: Edit) -> None:
+        form.save()
+
+    assert "due: A blank is ambiguous" in text_of(mcp.call_tool("edit", due=""))
+    assert not mcp.call_tool("edit", due=None).is_error
+    assert Note.objects.get(pk=note.pk).text == " Spaced "

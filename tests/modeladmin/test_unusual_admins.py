@@ -167,7 +167,7 @@ def test_what_a_view_shows_can_be_sent_back(serve):
     Book.objects.update(slug="a-b")
     boss = serve({Book: BookAdmin})
     shown = boss.value("view_library_book", id=101)
-    assert shown == {"id": 101, "slug": ["a", "b"], "tags": "Attic, Barn"}
+    assert (shown["slug"], shown["tags"]) == (["a", "b"], "Attic, Barn")
     assert boss.value("change_library_book", **shown) == shown
 
 
