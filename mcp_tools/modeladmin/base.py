@@ -71,7 +71,9 @@ class AdminTool(ABC):
 
     @cached_property
     def contract(self) -> Contract:
-        return selectable(self) if self.hints.get("readOnlyHint") else self
+        if self.hints.get("readOnlyHint"):
+            return selectable(self)
+        return selectable(self, is_write=True) if self.page in ("add", "change") else self
 
     @property
     def description(self) -> str:

@@ -159,3 +159,13 @@ def test_a_relation_is_found_by_name_among_thousands(boss):
     Author.objects.bulk_create(Author(pk=n, name=f"Writer {n}") for n in range(1_000, 3_100))
     changed = boss.value("change_library_book", id=101, author="writer 3099")
     assert changed["author"] == {"id": 3099, "name": "Writer 3099"}
+
+
+def test_a_write_returns_only_what_is_asked_for(boss):
+    assert boss.value("add_library_book", name="Epic", author=101, only=["slug"]) == {
+        "slug": "epic"
+    }
+    assert boss.value("change_library_book", id=101, stars=2, only="stars") == {"stars": 2}
+    whole = boss.value("change_library_book", id=101, stars=3, only=["starts"])
+    assert whole["stars"] == 3 and "no field 'starts'" in whole["notice"]
+    boss.value("change_library_book", **whole)
