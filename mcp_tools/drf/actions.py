@@ -187,6 +187,7 @@ class Action:
     middleware: bool = True
     is_read: bool = True  # False if its tool is declared to write.
     found_at: Route | None = None
+    is_lead: bool = True  # Whether its tool is the one that has the viewset's docstring.
 
     @property
     def location(self) -> str:
@@ -282,6 +283,11 @@ class Action:
             initkwargs = {"basename": self.basename, "detail": self.detail} | initkwargs
         view: Callable[..., Any] = kind.as_view(*arguments, **initkwargs)
         return view
+
+
+def lead_of(actions: Iterable[Action]) -> Action | None:
+    """Which of one viewset's actions says what its rows are: a list, a read, or else the first."""
+    return min(actions, key=lambda a: (a.name != "list", a.name != "retrieve"), default=None)
 
 
 def declared_model(view: Any) -> Any:

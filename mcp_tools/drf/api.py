@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from django import db
@@ -17,7 +18,14 @@ from mcp_tools.declarations.handlers import blame
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
 from mcp_tools.declarations.tools import Tool
-from mcp_tools.drf.actions import STANDARD_ACTIONS, Action, Route, all_routes, declared_model
+from mcp_tools.drf.actions import (
+    STANDARD_ACTIONS,
+    Action,
+    Route,
+    all_routes,
+    declared_model,
+    lead_of,
+)
 from mcp_tools.drf.authentication import (
     Auth,
     Authenticators,
@@ -73,11 +81,16 @@ class _API:
         # These count in the naming too, so that declaring one by hand renames no other.
         overridden = {action: declared.get((action.route, action.method)) for action in actions}
         names = names_for(actions, self._registry.tools.keys() - overridden.values())
+        offered = defaultdict(list)
         for action in actions:
+            if not (
+                overridden[action] or (names.get(action) and self._bulk.excludes(names[action]))
+            ):
+                offered[action.viewset, action.basename].append(action)
+        leads = set(map(lead_of, offered.values()))
+        for action in chain.from_iterable(offered.values()):
             name = names.get(action)
-            if overridden[action] or (name and self._bulk.excludes(name)):
-                continue
-            configured = replace(action, **self._settings)
+            configured = replace(action, is_lead=action in leads, **self._settings)
             if any(map(is_secret_model, models_of(configured))):
                 continue
             if name is None or name in self._registry.tools:

@@ -1,5 +1,7 @@
 """An action or a serializer as a tool's flat arguments, and the way back to a request."""
 
+import re
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -10,6 +12,7 @@ from django.apps import apps
 from django.db import connections
 from django.utils.datastructures import MultiValueDictKeyError
 from pydantic import AfterValidator, ValidationInfo, WithJsonSchema
+from rest_framework.exceptions import ValidationError
 from rest_framework.fields import HiddenField
 from rest_framework.generics import GenericAPIView
 
@@ -23,16 +26,16 @@ from mcp_tools.drf.authentication import credential
 from mcp_tools.drf.dispatch import Payload, Refusal, Send, result_of
 from mcp_tools.drf.introspection import described_view, make_view, stand_in_contexts
 from mcp_tools.drf.openapi import inspecting
-from mcp_tools.drf.overrides import refuse_masks
+from mcp_tools.drf.overrides import is_file, refuse_masks
 from mcp_tools.drf.query_params import BLANK, SINGLE, Parameter, is_blank, query_text
-from mcp_tools.drf.relations import targets_of
+from mcp_tools.drf.relations import related_by_tools, shown_by, targets_of
 from mcp_tools.drf.schemas import Description, output_schema
 from mcp_tools.exceptions import InvalidArguments
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import branches, subschemas, type_of, types_of
-from mcp_tools.schemas.arguments import FILE_SCHEMA, Misfit, Tidier, closest, upload
+from mcp_tools.schemas.arguments import BLANKS, Misfit, Tidier, closest, field_for, upload
 from mcp_tools.schemas.choices import NoSuchName, Related, choice_for
-from mcp_tools.schemas.errors import Path, dotted, refuse, unknown_argument
+from mcp_tools.schemas.errors import MAX_SHOWN, Path, dotted, refuse, unknown_argument
 from mcp_tools.schemas.json_schema import ALIASES, LABELS, RELATED, published_input, raw_validator
 from mcp_tools.sources.querydicts import Reads
 
@@ -52,7 +55,7 @@ class ActionContract:
             with inspecting(view, action.method, path) as inspector:
                 inspector.has_live_choices, inspector.takes_names = has_queried, True
                 described = Description(action, view, inspector)
-                self.description = describe()
+                self.description = f"{describe()}\n\n{described.legend}".strip()
                 self.output_schema = output_schema(described)
                 self._layout = Layout(described)
         except ValueError:
@@ -70,18 +73,22 @@ class ActionContract:
         self.hides_arguments = self.input_schema.get("additionalProperties") is True
 
     def bind(self, arguments: JSON, context: Context) -> Bound:
-        undescribed = self._undescribed(arguments)
+        undescribed, layout = self._undescribed(arguments), self._layout
         schema = self._schema_for(arguments, undescribed, context)
         tidier = Tidier(schema, partial=self._action.method == "patch")
         tidier.problems += self._blank_filters(arguments)
+        change = _Change(layout, schema, partial(self._shown, arguments, context))
+        if self._action.method in ("put", "patch") and layout.fields:
+            arguments = change.read(arguments)
+            tidier.problems += change.problems
         # To a filter, the text "null" may ask for the rows that have no value.
-        parameters = self._layout.parameters
-        verbatim = [name for name in arguments if arguments[name] == "null" and name in parameters]
+        verbatim = [name for name in layout.parameters if arguments.get(name) == "null"]
         arguments = tidier.tidy(arguments, verbatim)
         names = NamedValues(partial(self._related, context))
-        if self._layout.has_body and not tidier.problems:
+        if layout.takes_names and not tidier.problems:
             arguments = names.resolve(arguments, schema)
-        payload = self._layout.payload(arguments, undescribed, tidier.problems)
+        payload = layout.payload(arguments, undescribed, tidier.problems)
+        payload.sent, payload.kept = change.sent, change.kept
         if tidier.problems:
             raise refuse(tidier.problems)
         if self._action.method not in ("put", "patch") or not isinstance(payload.body, dict):
@@ -122,6 +129,12 @@ class ActionContract:
         if checked and (problems := self._check_output(result.get("structuredContent"))):
             raise TypeError(f"The response does not fit the declared schema: {problems[0]}")
         return result
+
+    def _shown(self, arguments: JSON, context: Context) -> list[JSON]:
+        parameters = {name: arguments.get(name) for name in self._layout.parameters}
+        problems: list[str] = []
+        payload = self._layout.payload(parameters, [], problems)
+        return [] if problems else shown_by(self._send, context, payload)
 
     @cached_property
     def _check_output(self) -> Callable[[Any], list[str]]:
@@ -228,7 +241,7 @@ class Layout:
 
     def __init__(self, described: Description) -> None:
         self._action, self._body = described.action, described.body
-        self.has_body, self._needs_form = bool(self._body), described.needs_form
+        self._needs_form = described.needs_form
         self._renamed_paging = described.parameters.renamed_paging
         self._may_take_list = self._body == _UNKNOWN_BODY and not self._needs_form
         self.parameters: dict[str, Parameter] = {}  # Of the URL and the query, by argument.
@@ -242,10 +255,8 @@ class Layout:
         if described.has_open_query:
             self.schema["additionalProperties"] = True
         self.input_schema = published_input(self.schema)
-        self._has_files = any(
-            node.get("properties") == FILE_SCHEMA["properties"]
-            for node in subschemas(self.input_schema)
-        )
+        self._has_files = any(map(is_file, subschemas(self.input_schema)))
+        self.takes_names = any(node.keys() & {LABELS, RELATED} for node in subschemas(self.schema))
         self._by_query_key = {
             each.name: name for name, each in self.parameters.items() if not each.in_url
         }
@@ -253,6 +264,7 @@ class Layout:
     def payload(self, arguments: JSON, undescribed: list[str], problems: list[str]) -> Payload:
         """The `undescribed` arguments go in the query. What is wrong is added to `problems`."""
         payload = Payload(
+            schema=self._body or {},
             has_files=self._has_files,
             needs_form=self._needs_form,
             renamed_paging=self._renamed_paging,
@@ -374,6 +386,123 @@ def _segment(value: Any) -> str:
     return query_text(value)
 
 
+class _Change:
+    """The arguments of a PUT or a PATCH, which may be a result that was edited and sent back.
+
+    What the serializer does not take, such as a read-only field or a file's URL, is left out if the
+    row shows that very value. The row is looked at only then.
+    """
+
+    def __init__(self, layout: Layout, schema: JSON, look: Callable[[], list[JSON]]) -> None:
+        self._layout, self._root, self._look = layout, schema, look
+        self.problems: list[str] = []
+        self.sent: JSON = {}
+        self.kept: list[str] = []  # The fields that were left out, though they can be set.
+
+    def read(self, arguments: JSON) -> JSON:
+        layout, fields = self._layout, self._root["properties"]
+        others = {*layout.parameters, *get_settings().IGNORED_ARGUMENTS} - layout.fields.keys()
+        changed = {}
+        for name, value in arguments.items():
+            if name in others:
+                changed[name] = value
+            elif (
+                name in fields
+                and self._is_other_form(value, fields[name])
+                and self._repeats(value, (name,))
+            ):
+                self.kept.append(layout.fields.get(name, name))
+            else:
+                changed |= self._member(name, value, self._root, (name,))
+                self.sent[layout.fields.get(name, name)] = value
+        return changed
+
+    def _member(self, key: str, value: Any, holder: JSON, path: Path) -> JSON:
+        """The key and its value, or nothing."""
+        if (field := field_for(key, holder)) is None:
+            if holder.get("additionalProperties") or not self._shown_at(path):
+                return {key: value}
+            if not self._repeats(value, path):
+                self._refuse(path, "It is read-only. Leave it out, or send its present value.")
+            return {}
+        options = list(branches(field, self._root))
+        takes_null = any("null" in types_of(each) for each in options)
+        if value == "" and takes_null and any(RELATED in each for each in options):
+            return {key: None}
+        if value in BLANKS and not self._tidied(key, value, holder):
+            if not any(
+                each is False or each in (None, "", [], {}) for each in self._shown_at(path)
+            ):
+                advice = "Send null to empty it" if takes_null else "Send a value"
+                self._refuse(
+                    path, f"A blank is ambiguous here. {advice}, or leave it out to keep its value."
+                )
+            return {}
+        return {key: self._inside(value, options, path)}
+
+    def _inside(self, value: Any, options: list[JSON], path: Path) -> Any:
+        if len(path) > _MAX_DEPTH or len(self.problems) > MAX_SHOWN:
+            return value
+        if isinstance(value, list):
+            items = [
+                each
+                for option in options
+                if "items" in option
+                for each in branches(option["items"], self._root)
+            ]
+            return [self._inside(item, items, (*path, n)) for n, item in enumerate(value)]
+        holders = closest(value, options) if isinstance(value, dict) else []
+        if len(holders) != 1 or not holders[0].get("properties") or is_file(holders[0]):
+            return value
+        members = (self._member(key, item, holders[0], (*path, key)) for key, item in value.items())
+        return {key: item for member in members for key, item in member.items()}
+
+    def _is_other_form(self, value: Any, schema: Any) -> bool:
+        """Whether a result may show it so, though the field takes something else."""
+        options = list(branches(schema, self._root))
+        if any(map(is_file, options)):
+            return not isinstance(value, dict)
+        fitting = [each for each in options if type_of(value) in types_of(each)]
+        if fitting and isinstance(value, list) and "items" in fitting[0]:
+            return any(self._is_other_form(item, fitting[0]["items"]) for item in value[:1])
+        return not fitting and (value is None or isinstance(value, dict | list))
+
+    def _tidied(self, key: str, value: Any, holder: JSON) -> JSON:
+        schema = {**holder, "$defs": self._root.get("$defs", {})}
+        return Tidier(schema, partial=True).tidy({key: value})
+
+    def _repeats(self, value: Any, path: Path) -> bool:
+        return _unsigned(value) in map(_unsigned, self._shown_at(path))
+
+    def _shown_at(self, path: Path) -> list[Any]:
+        found: list[Any] = self._shown
+        for step in (self._layout.fields.get(str(path[0]), path[0]), *path[1:]):
+            holders, found = found, []
+            for holder in (each for each in holders if isinstance(each, dict | list)):
+                with suppress(LookupError, TypeError):
+                    found.append(holder[step])
+        return found
+
+    @cached_property
+    def _shown(self) -> list[JSON]:
+        return self._look()
+
+    def _refuse(self, path: Path, problem: str) -> None:
+        self.problems.append(f"{dotted(path)}: {problem}")
+
+
+_MAX_DEPTH = 20
+_MAX_UNKNOWN = 5  # Of one argument. Each name that is not found costs a search for others.
+_SIGNATURE = re.compile(r"\?(?:\S*&)?(?:[\w-]*signature|sig)=\S*$", re.IGNORECASE)
+
+
+def _unsigned(value: Any) -> Any:
+    """A storage signs a file's URL anew each time that it is shown."""
+    return (
+        _SIGNATURE.sub("", value) if isinstance(value, str) and value.startswith("http") else value
+    )
+
+
 def serializer_argument(serializer_class: Any) -> Any:
     """A type that pydantic describes and validates by way of the serializer."""
     for context in stand_in_contexts():
@@ -383,15 +512,18 @@ def serializer_argument(serializer_class: Any) -> Any:
             _ = serializer_class(context={"request": request, "view": view}).fields
             break
     with inspecting(view, "POST") as inspector:
+        inspector.takes_names = True
         described = serializer_class(context={"request": request, "view": view})
         schema = inspector.describe(described, "request") or {"type": "object"}
 
     def validate(data: Any, info: ValidationInfo) -> Any:
         assert isinstance(info.context, Context)
-        request = drf_request(info.context, "POST")
-        data = with_uploads(data, schema)
-        serializer = serializer_class(data=data, context={"request": request})
-        serializer.is_valid(raise_exception=True)
+        context = info.context
+        names = NamedValues(lambda _, model: related_by_tools(context, model, shows_names=True))
+        data = with_uploads(names.resolve(data, schema), schema)
+        serializer = serializer_class(data=data, context={"request": drf_request(context, "POST")})
+        if not serializer.is_valid():
+            raise ValidationError(names.explain(serializer.errors))
         return serializer
 
     return Annotated[Any, AfterValidator(validate), WithJsonSchema(schema)]
@@ -401,8 +533,7 @@ def with_uploads(value: Any, schema: JSON) -> Any:
     """The value with an UploadedFile wherever the schema has a file."""
 
     def convert(value: Any, option: JSON, path: Path) -> Any:
-        is_file = option.get("properties") == FILE_SCHEMA["properties"]
-        return upload(value) if is_file else NotImplemented
+        return upload(value) if is_file(option) else NotImplemented
 
     return _converted(value, schema, schema, convert)
 
@@ -416,35 +547,45 @@ class NamedValues:
     def __init__(self, related: Callable[[str, Any], Related]) -> None:
         """`related` takes an argument's name and a model."""
         self._related: Callable[[str, Any], Related] = cache(related)
-        self._choices: dict[str, str] = {}  # What to offer if an argument is refused.
-        self._unknown: dict[str, str] = {}  # Why an argument's name was not found.
+        # For each argument that may be refused, what could have been sent.
+        self._advice: dict[str, dict[str, None]] = defaultdict(dict)
+        self._unknown: set[str] = set()  # The arguments that are a name which was not found.
 
-    def resolve(self, arguments: JSON, schema: JSON) -> JSON:
+    def resolve(self, arguments: Any, schema: JSON) -> Any:
         """Raises InvalidArguments for text that could mean two things."""
-        return dict(_converted(arguments, schema, schema, self._convert))
+        return _converted(arguments, schema, schema, self._convert)
 
     def explain(self, errors: Any) -> Any:
         """A serializer's errors, with what could have been sent."""
         if not isinstance(errors, dict):
             return errors
-        # DRF's own words for an unknown name are that it should have been an id.
-        errors = errors | {name: [why] for name, why in self._unknown.items() if name in errors}
-        for name in errors.keys() & self._choices.keys():
-            own = errors[name] if isinstance(errors[name], list) else [errors[name]]
-            errors[name] = [*own, self._choices[name]]
+        errors = dict(errors)
+        for argument, advice in self._advice.items():
+            name = argument if argument in errors else argument.removeprefix("new_")
+            if name in errors:
+                own = errors[name] if isinstance(errors[name], list) else [errors[name]]
+                # DRF's own words for an unknown name are that it should have been an id.
+                errors[name] = [*([] if argument in self._unknown else own), *advice]
         return errors
 
     def _convert(self, value: Any, option: JSON, path: Path) -> Any:
         if value == "" or isinstance(value, list) or not option.keys() & {LABELS, RELATED}:
             return NotImplemented
+        argument = str(path[0])
+        if len(self._advice.get(argument, ())) >= _MAX_UNKNOWN:
+            return value
         try:
             if LABELS in option:
                 return choice_for(value, dict(option[LABELS]))
-            if isinstance(value, str | dict):
-                key = self._related(str(path[0]), apps.get_model(option[RELATED])).id_for(value)
+            if isinstance(value, float) and value % 1:  # The serializer would round it.
+                raise Misfit("Input should be an id or a name.")
+            if isinstance(value, str | dict) and value != "null":
+                key = self._related(argument, apps.get_model(option[RELATED])).id_for(value)
                 return key if isinstance(key, int) else str(key)
         except NoSuchName as unknown:
-            (self._choices if LABELS in option else self._unknown)[str(path[0])] = str(unknown)
+            self._advice[argument][str(unknown)] = None
+            if RELATED in option and len(path) == 1:
+                self._unknown.add(argument)
         return value
 
 

@@ -41,12 +41,18 @@ class Payload:
     url: dict[str, Any] = field(default_factory=dict)
     query: QueryDict = field(default_factory=lambda: QueryDict(mutable=True))
     body: Any = None
+    schema: JSON = field(default_factory=dict)  # Of the body.
+    sent: JSON = field(default_factory=dict)  # A change's fields, exactly as they came.
+    kept: list[str] = field(
+        default_factory=list
+    )  # Fields left out of the body, to stay as they are.
     has_files: bool = False
     needs_form: bool = False
     renamed_paging: dict[str, str] = field(default_factory=dict)  # Attributes for the paginator.
     reads: Reads | None = None  # If given, it is told which keys of the query the view reads.
     base_url: str = ""  # Filled in on dispatch: the request's URL, less its query.
     instead: Callable[[Any], None] | None = None  # Given the view, in place of its handler.
+    shown: list[Any] = field(default_factory=list)  # Any rows that `instead` has serialized.
     # For a registered model: which of the related rows that were sent the caller's tools reach.
     reached: dict[Any, set[Any] | None] = field(default_factory=dict)
 

@@ -241,6 +241,18 @@ def parsed(function: Any) -> ast.Module | None:
         return None
 
 
+def list_read_by(function: Any) -> tuple[str, bool] | None:
+    """What a filter's function splits its value on, and whether it makes each item an integer."""
+    if (tree := parsed(function)) is None:
+        return None
+    value = re.escape([*inspect.signature(function).parameters][-1])
+    source = ast.unparse(tree)
+    if not (split := re.search(rf"\b{value}\)?(?:\.strip\(\))?\.split\('([,|])'\)", source)):
+        return None
+    each = rf"(?:int\(\w+(?:\.strip\(\))?\) for \w+ in |map\(int, )(?:str\()?{re.escape(split[0])}"
+    return split[1], re.search(each, source) is not None
+
+
 def _read_input(usage: Usage, name: str, function: Any) -> None:
     is_given_input = name in ("to_internal_value", "run_validation")
     if not is_given_input and "initial_data" not in function.__code__.co_names:

@@ -175,7 +175,8 @@ class _ModelHandler(ActionHandler):
             keys -= payload.reached.get(relation) or set()
             if keys and (keys := keys - (relation.reached(keys, context) or set())):
                 withhold_labels(relation, rows, keys)
-                response.content = response.rendered_content
+                if not payload.instead:
+                    response.content = response.rendered_content
         return response
 
     def _dispatch(
@@ -187,9 +188,9 @@ class _ModelHandler(ActionHandler):
         needs_transaction = locks and not connections[database].in_atomic_block
         with transaction.atomic(database) if needs_transaction else nullcontext():
             response = super().send(context, payload)
-        if response.status_code not in (200, 201):
-            return response, [], {}
-        rows = response.data["results"] if self.action.name == "list" else [response.data]
+        rows = payload.shown
+        if response.status_code in (200, 201):
+            rows = response.data["results"] if self.action.name == "list" else [response.data]
         named = {each: labelled_keys(each, rows) for each in self._guarded}
         for each, keys in named.items():
             if each.rows and keys:
@@ -410,16 +411,20 @@ class Lookups(filters.BaseFilterBackend):
         return queryset
 
     def get_schema_operation_parameters(self, view: Any) -> list[Any]:
-        from mcp_tools.drf.openapi import inspecting  # Imports drf-spectacular.
+        from mcp_tools.drf.openapi import id_or_name, inspecting  # Imports drf-spectacular.
 
         parameters = []
         with inspecting(view, "GET") as inspector:
+            inspector.takes_names = True
             for argument, (name, lookup) in view.lookups.items():
                 column = view.queryset.model._meta.get_field(name)
                 words = _WORDS[lookup].format(column.attname)
                 if lookup == "lte" and isinstance(column, models.DateTimeField):
                     words += " A date alone means the start of that day."
                 schema = inspector.describe_field(_value_field(column))
+                if isinstance(column, models.ForeignKey) and column.target_field.primary_key:
+                    words = _WORDS[lookup].format(column.verbose_name)
+                    schema = id_or_name(column.related_model)
                 parameters.append(
                     {"name": argument, "in": "query", "description": words, "schema": schema}
                 )

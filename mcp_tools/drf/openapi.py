@@ -28,6 +28,7 @@ from mcp_tools.schemas.arguments import FILE_SCHEMA
 from mcp_tools.schemas.json_schema import (
     DECIMAL,
     DURATION,
+    IN_FORM,
     LABELS,
     NOTE,
     RELATED,
@@ -47,6 +48,7 @@ _TEMPORAL = (
     (serializers.TimeField, "TIME_INPUT_FORMATS", humanize_datetime.time_formats),
 )
 _JSON_TYPES = ("object", "array", "string", "number", "boolean")
+MAX_CODES = 50  # A longer list, such as of countries, is left to the output schema.
 
 
 def as_accepted(field: Any, schema: JSON) -> JSON:
@@ -57,7 +59,9 @@ def as_accepted(field: Any, schema: JSON) -> JSON:
     if type(field).to_internal_value is serializers.DurationField.to_internal_value:
         return {**schema, "format": "duration", DURATION: True}
     if isinstance(field, serializers.JSONField):
-        return _with_json_types(field, schema)
+        return _with_json_types(field, schema) | ({} if field.binary else {IN_FORM: "json"})
+    if isinstance(field, serializers.ListField | serializers.ListSerializer):
+        return {**schema, IN_FORM: "items"}
     if schema.get("type") == "string" and _is_of_unknown_type(field):
         return _with_json_types(field, {k: v for k, v in schema.items() if k != "type"})
     for kind, setting, in_words in _TEMPORAL:
@@ -65,6 +69,30 @@ def as_accepted(field: Any, schema: JSON) -> JSON:
             formats = getattr(field, "input_formats", getattr(api_settings, setting))
             return _with_formats(field, schema, formats, in_words(formats))
     return schema
+
+
+def id_or_name(model: Any) -> JSON:
+    note = f"The {model._meta.verbose_name}'s id or name."
+    return {"type": ["integer", "string"], RELATED: model._meta.label, NOTE: note}
+
+
+def codes_in(serializer: Any, has_live_choices: bool, above: str = "") -> Iterator[str]:
+    """What each coded value in its output means, such as "priority (1 = Low; 2 = High)"."""
+    for name, field in serializer.fields.items():
+        field = getattr(field, "child", field)
+        if field.write_only:
+            continue
+        if isinstance(field, serializers.Serializer):
+            if not above:
+                yield from codes_in(field, has_live_choices, f"{name}.")
+        elif type(field).to_representation.__module__ == serializers.Field.__module__:
+            is_own = isinstance(field, serializers.ChoiceField)
+            if is_own and (not has_live_choices or _has_fixed_choices(field)):
+                choices = field.choices
+            else:
+                choices = _choices_of_column(field)
+            if len(choices) <= MAX_CODES and (legend := describe_choices(choices)):
+                yield f"{above}{name} {legend}"
 
 
 def with_raw_input(serializer: Any, schema: JSON) -> JSON:
@@ -267,8 +295,7 @@ class Inspector(AutoSchema):
             schema[NOTE] = f"The id of the {options.verbose_name}."
             if takes_names and _takes_plain_id(field):
                 schema = {k: v for k, v in schema.items() if k in ("description", "nullable")}
-                schema |= {"type": ["integer", "string"], RELATED: options.label}
-                schema[NOTE] = f"The {options.verbose_name}'s id or name."
+                schema |= id_or_name(field.queryset.model)
         if direction == "response":
             kept = STRUCTURE if _converts(field) else {"description"}
             return {key: value for key, value in schema.items() if key in kept | {NOTE}}
@@ -401,12 +428,16 @@ def _has_fixed_choices(field: Any) -> bool:
     declared = getattr(field.parent, "_declared_fields", {}).get(field.field_name)
     if declared is not None:
         return bool(getattr(declared, "choices", None) == field.choices)
+    return bool(field.choices) and _choices_of_column(field) == field.choices
+
+
+def _choices_of_column(field: Any) -> dict[Any, Any]:
+    """None of those that a function gives, as it may read them from the database."""
     model = getattr(getattr(field.parent, "Meta", None), "model", None)
-    columns = [each for each in model._meta.fields if each.name == field.source] if model else []
-    return any(
-        isinstance(each.choices, list) and dict(each.flatchoices) == field.choices
-        for each in columns
-    )
+    for column in model._meta.fields if model else ():
+        if column.name == field.source and isinstance(column.choices, list):
+            return dict(column.flatchoices)
+    return {}
 
 
 def _takes_plain_id(field: Any) -> bool:

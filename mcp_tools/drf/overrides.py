@@ -1,13 +1,14 @@
 """What a view does differently for a tool. It lives in a subclass: the view's own is untouched.
 
 It refuses a filter that it would skip, searches and sorts by no secret, and stores no mask.
+Its body reaches the serializer whole, whatever parsers the view has.
 """
 
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from django.core.files import File
@@ -18,18 +19,24 @@ from django.db.models.sql import Query
 from django.http import QueryDict
 from django.utils.datastructures import MultiValueDict
 from pydantic_core import to_json
-from rest_framework.exceptions import ValidationError
+from rest_framework import serializers
+from rest_framework.exceptions import NotFound, ValidationError
 from rest_framework.fields import empty
 from rest_framework.filters import OrderingFilter
 from rest_framework.generics import GenericAPIView
+from rest_framework.pagination import PageNumberPagination
 from rest_framework.parsers import JSONParser
 from rest_framework.viewsets import ViewSetMixin
 
 from mcp_tools.calls import effects
 from mcp_tools.conf import get_settings
 from mcp_tools.drf.query_params import query_text
+from mcp_tools.protocol import JSON
+from mcp_tools.protocol.schemas import branches, types_of
+from mcp_tools.schemas.arguments import FILE_SCHEMA
 from mcp_tools.schemas.errors import refuse
-from mcp_tools.schemas.results import too_many_rows
+from mcp_tools.schemas.json_schema import IN_FORM
+from mcp_tools.schemas.results import json_text, too_many_rows
 from mcp_tools.secrets.masking import MASK, has_mask, unmasked
 from mcp_tools.secrets.policy import (
     is_secret_field,
@@ -40,6 +47,16 @@ from mcp_tools.secrets.policy import (
 from mcp_tools.site.passes import bare_response
 
 NO_COLUMN = "A secret cannot be searched, filtered or sorted by."
+_NOT_IN_A_FORM = "This API takes only forms, and a form has no way to say that this is empty."
+
+# In a form, DRF takes one of these that is missing for a box that is not ticked.
+_UNTICKED = serializers.BooleanField, serializers.ManyRelatedField, serializers.MultipleChoiceField
+_INEXACT = (
+    serializers.CharField,
+    serializers.DateTimeField,
+    serializers.DecimalField,
+    serializers.TimeField,
+)
 
 
 def filter_without_secrets(view: Any, queryset: Any, apply: Callable[[Any], Any]) -> Any:
@@ -92,17 +109,17 @@ def refuse_masks(body: Any) -> None:
         _restored(name, value, None)
 
 
-class KeptSecrets:
+class KeptValues:
     """The body of a PUT or a PATCH, with the row's own values wherever it repeats a mask."""
 
-    def __init__(self, view: Any, row: Any, body: dict[str, Any]) -> None:
-        """Raises InvalidArguments for a mask that stands for nothing."""
-        self._view, self._row = view, row
+    def __init__(self, view: Any, row: Any, body: dict[str, Any], kept: list[str]) -> None:
+        """The `kept` fields stay too. Raises InvalidArguments for a mask that hides nothing."""
+        self._view, self._row, self._has_mask = view, row, has_mask(body)
         self._is_generic = hasattr(view, "get_serializer")
         stored, self.body = self._shown(), {}
         # Where it can be, a secret is left out: a serializer may hash whatever it is given.
         may_omit = view.request.method == "PATCH" or (self._is_generic and row is not None)
-        self._omitted = [name for name in body if body[name] == MASK and may_omit]
+        self._omitted = [name for name in body if body[name] == MASK and may_omit] + kept
         self._restored: set[str] = set()
         for name in (name for name in body if name not in self._omitted):
             self.body[name] = value = _restored(name, body[name], stored.get(name))
@@ -122,13 +139,15 @@ class KeptSecrets:
         self._row.refresh_from_db()
         is_lost = self._restored and not self._restored <= {*_texts_in(self._shown())}
         if is_lost or self._omitted_values() != self._before:
-            raise refuse([f"This API would not keep the value that {MASK} stands for."])
+            what = f"the value that {MASK} stands for" if self._has_mask else "what was sent back"
+            raise refuse([f"This API would not keep {what}."])
 
     def _serializer(self, *args: Any, **kwargs: Any) -> Any:
         serializer = self._get_serializer(*args, **kwargs)
         fields = getattr(serializer, "fields", {}) if hasattr(serializer, "initial_data") else {}
         for name in fields.keys() & self._omitted:
             fields[name].required, fields[name].default = False, empty
+            _leave_out(fields[name])
         return serializer
 
     def _shown(self) -> Any:
@@ -211,7 +230,7 @@ def object_of(view: Any) -> Any:
 
 # Goes in front of the project's view. A docstring here would become its description.
 class _ForMCP:
-    mcp_kept: KeptSecrets | None = None
+    mcp_kept: KeptValues | None = None
 
     def initial(self: Any, request: Any, *args: Any, **kwargs: Any) -> None:
         payload = request.mcp_payload
@@ -219,8 +238,12 @@ class _ForMCP:
         super().initial(request, *args, **kwargs)  # type: ignore[misc]
         for attribute, name in payload.renamed_paging.items():
             setattr(self.paginator, attribute, name)
-        if has_mask(payload.body) and not payload.instead:
-            self.mcp_kept = KeptSecrets(self, object_of(self), payload.body)
+        if (payload.sent or isinstance(request._data, QueryDict)) and hasattr(
+            self, "get_serializer"
+        ):
+            self.get_serializer = partial(_reading_as_sent, self.get_serializer, payload)
+        if (payload.kept or has_mask(payload.body)) and not payload.instead:
+            self.mcp_kept = KeptValues(self, object_of(self), payload.body, payload.kept)
             request._data = request._full_data = payload.body = self.mcp_kept.body
             request._request._body = to_json(payload.body, fallback=str)
             _give_parsed_body(request, payload)
@@ -228,6 +251,11 @@ class _ForMCP:
     def finalize_response(self, request: Any, response: Any, *args: Any, **kwargs: Any) -> Any:
         if self.mcp_kept and response.status_code < 400:
             self.mcp_kept.check()
+        serializer = getattr(data := getattr(response, "data", None), "serializer", None)
+        if serializer is None and isinstance(data, dict):
+            serializer = getattr(data := data.get("results"), "serializer", None)
+        if serializer is not None and "request" not in serializer.context:
+            _with_absolute_urls(data, serializer, request)
         return super().finalize_response(request, response, *args, **kwargs)  # type: ignore[misc]
 
     def determine_version(self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
@@ -244,7 +272,10 @@ class _ForMCP:
         return queryset
 
     def paginate_queryset(self, queryset: Any, *args: Any, **kwargs: Any) -> Any:
-        page = super().paginate_queryset(queryset, *args, **kwargs)  # type: ignore[misc]
+        try:
+            page = super().paginate_queryset(queryset, *args, **kwargs)  # type: ignore[misc]
+        except NotFound as error:
+            raise NotFound(f"{error.detail} {_last_page(self, queryset)}".strip()) from None
         limit = get_settings().MAX_ROWS
         # Refused here, before the serializer loads every row.
         if page is None and isinstance(queryset, QuerySet) and queryset[limit:].exists():
@@ -260,20 +291,109 @@ def _give_parsed_body(request: Any, payload: Any) -> None:
     takes_json = takes_json and not payload.needs_form
     if not isinstance(payload.body, dict) or (takes_json and not payload.has_files):
         return
-    form, files = QueryDict(mutable=True), {}
-    for name, value in payload.body.items():
-        values = value if isinstance(value, list) else [value]
-        form.setlist(name, [_as_form_value(each) for each in values])
-        if values and isinstance(values[0], UploadedFile):
-            files[name] = values
-    request._data = request._full_data = payload.body if takes_json else form
+    request._data = request._full_data = payload.body if takes_json else _as_form(payload)
+    files = {
+        name: values
+        for name, value in payload.body.items()
+        if (values := value if isinstance(value, list) else [value])
+        and isinstance(values[0], UploadedFile)
+    }
     request._files = MultiValueDict(files)
     if not takes_json:
         request.META["CONTENT_TYPE"] = "multipart/form-data"
 
 
+def is_file(option: JSON) -> bool:
+    return bool(option.get("properties") == FILE_SCHEMA["properties"])
+
+
+def _as_form(payload: Any) -> QueryDict:
+    """In the spelling that DRF's fields read: size.width, lines[0], and JSON as text."""
+    form, root = QueryDict(mutable=True), payload.schema
+
+    def put(key: str, value: Any, schema: Any) -> None:
+        options = [each for each in branches(schema, root) if types_of(each) != {"null"}]
+        option = options[0] if len(options) == 1 else {}
+        kind = schema.get(IN_FORM) if isinstance(schema, dict) else None
+        is_object = types_of(option) - {"null"} == {"object"} and not is_file(option)
+        if kind == "json":
+            form[key] = json_text(value)
+        elif (is_object or kind == "items") and not value:
+            raise refuse([f"{key}: {_NOT_IN_A_FORM}"])
+        elif is_object and not isinstance(value, dict):
+            raise refuse([f"{key}: Input should be an object."])
+        elif is_object:
+            for name, item in value.items():
+                if name in option.get("properties", ()):
+                    put(f"{key}.{name}", item, option["properties"][name])
+                else:
+                    form.setlist(f"{key}.{name}", [item])
+        elif (
+            isinstance(value, list)
+            and kind == "items"
+            and any(isinstance(each, dict) for each in value)
+        ):
+            for index, item in enumerate(value):
+                form.setlist(f"{key}[{index}]", [item])
+        else:
+            form.setlist(key, [*map(_as_form_value, value if isinstance(value, list) else [value])])
+
+    for name, value in payload.body.items():
+        put(name, value, root.get("properties", {}).get(name))
+    return form
+
+
 def _as_form_value(value: Any) -> Any:
-    return query_text(value) if isinstance(value, int | float) else value
+    return query_text(value) if isinstance(value, int | float | dict) else value
+
+
+def _reading_as_sent(get_serializer: Any, payload: Any, *args: Any, **kwargs: Any) -> Any:
+    """A serializer that changes no field which was left out, or was sent back as it is shown."""
+    serializer = get_serializer(*args, **kwargs)
+    data = getattr(serializer, "initial_data", None)
+    if not (isinstance(serializer, serializers.Serializer) and isinstance(data, dict)):
+        return serializer
+    for name, field in serializer.fields.items():
+        if name not in data:
+            if isinstance(data, QueryDict) and isinstance(field, _UNTICKED):
+                _leave_out(field)
+        elif name in payload.sent and data[name] == payload.body.get(name):
+            _keep_exact(field, serializer.instance, payload.sent[name])
+    return serializer
+
+
+def _leave_out(field: Any) -> None:
+    field.get_value = lambda data: empty
+
+
+def _keep_exact(field: Any, row: Any, sent: Any) -> None:
+    """Reading it again would trim the text, or lose the digits that its format does not show."""
+    is_stock = type(field).to_internal_value.__module__ == serializers.Field.__module__
+    if is_stock and isinstance(field, _INEXACT) and isinstance(row, Model) and not field.write_only:
+        stored = vars(row).get(field.source)
+        if stored is not None and field.to_representation(stored) == sent:
+            field.trim_whitespace = False  # type: ignore[union-attr]
+            field.to_internal_value = lambda data: stored  # type: ignore[method-assign]
+
+
+def _with_absolute_urls(data: Any, field: Any, request: Any) -> Any:
+    """A serializer that was not given the request shows only a file's path."""
+    if isinstance(field, serializers.FileField) and isinstance(data, str) and data.startswith("/"):
+        return request.build_absolute_uri(data)
+    if isinstance(data, list) and hasattr(field, "child"):
+        data[:] = [_with_absolute_urls(item, field.child, request) for item in data]
+    elif isinstance(data, dict) and isinstance(field, serializers.Serializer):
+        for name in data.keys() & field.fields.keys():
+            data[name] = _with_absolute_urls(data[name], field.fields[name], request)
+    return data
+
+
+def _last_page(view: Any, queryset: Any) -> str:
+    paginator = view.paginator
+    if not isinstance(paginator, PageNumberPagination):
+        return ""
+    pages = paginator.django_paginator_class(queryset, paginator.get_page_size(view.request) or 1)
+    return f"The count is {pages.count}, so the last page is {pages.num_pages}."
 
 
 def _refuse_skipped(view: Any, queryset: Any) -> None:

@@ -19,8 +19,10 @@ from django.core.exceptions import PermissionDenied, ValidationError
 from django.db import models
 from django.db.models import Model, Q, QuerySet
 from django.http import Http404
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 from rest_framework import exceptions, mixins, serializers
+from rest_framework.renderers import JSONRenderer
+from rest_framework.request import override_method
 
 from mcp_tools.calls.access import Gate
 from mcp_tools.calls.callers import Caller
@@ -33,6 +35,7 @@ from mcp_tools.drf.dispatch import Payload, Send, dispatch, keeping_nothing
 from mcp_tools.drf.overrides import object_of
 from mcp_tools.exceptions import ToolError
 from mcp_tools.schemas.choices import Names, Related, names_of
+from mcp_tools.secrets.results import masked
 
 T = TypeVar("T")
 _WORD = re.compile(r"\w+")
@@ -288,6 +291,25 @@ def targets_of(action: Action, send: Send, context: Context, payload: Payload) -
     ):
         return []
     return _found_by(find, send, context, payload)
+
+
+def shown_by(send: Send, context: Context, payload: Payload) -> list[Any]:
+    """The row that a change is aimed at, as that change and a read of it would show the caller."""
+
+    def show(view: Any) -> list[Any]:
+        if (row := object_of(view)) is None:
+            return []
+        payload.shown.append(view.get_serializer(row).data)
+        if hasattr(view, "retrieve"):
+            with override_method(view, view.request, "GET") as request:
+                view.action = "retrieve"
+                view.check_permissions(request)
+                payload.shown.append(view.get_serializer(object_of(view)).data)
+        return []
+
+    _found_by(show, send, context, payload)
+    rows = {"rows": from_json(JSONRenderer().render(payload.shown))}
+    return list(masked({"content": [], "structuredContent": rows})["structuredContent"]["rows"])
 
 
 def rows_reached(

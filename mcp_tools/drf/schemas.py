@@ -11,6 +11,7 @@ from typing import Any
 from django import forms
 from django.db.models import QuerySet
 from django.urls import converters
+from django.utils.choices import flatten_choices
 from drf_spectacular.contrib.django_filters import DjangoFilterExtension
 from drf_spectacular.extensions import OpenApiFilterExtension
 from drf_spectacular.utils import OpenApiRequest, OpenApiResponse
@@ -19,11 +20,12 @@ from rest_framework.parsers import FileUploadParser, JSONParser, MultiPartParser
 from rest_framework.settings import api_settings
 
 from mcp_tools.drf.actions import WRITES, Action
-from mcp_tools.drf.introspection import VIEWS_OWN, Usage, model_of, usage_of
-from mcp_tools.drf.openapi import UNDECLARED
+from mcp_tools.drf.introspection import VIEWS_OWN, Usage, list_read_by, model_of, usage_of
+from mcp_tools.drf.openapi import UNDECLARED, codes_in, id_or_name
 from mcp_tools.drf.query_params import Parameter
 from mcp_tools.protocol import JSON
 from mcp_tools.schemas.arguments import FILE_SCHEMA
+from mcp_tools.schemas.json_schema import DURATION, LABELS, RELATED
 from mcp_tools.secrets.policy import is_secret_path
 
 
@@ -179,7 +181,7 @@ def filter_parameters(backend: Any, inspector: Any, model: Any) -> list[JSON]:
         each = {**each, TRAITS: traits}
         # A range is one filter with a parameter for each end, such as price_min.
         if rule := known.get(each["name"]) or known.get(each["name"].rpartition("_")[0]):
-            each = _as_filtered(each, rule, backend)
+            each = _as_filtered(_as_list(each, rule, filterset), rule, backend)
         if not (model and is_secret_path(model, getattr(rule, "field_name", each["name"]))):
             parameters.append(each)
     return parameters
@@ -253,9 +255,41 @@ def _as_filtered(parameter: JSON, rule: Any, backend: Any) -> JSON:
     is_validated = is_strict and issubclass(rule.field_class, _STRICT_FIELDS)
     traits = {"origin": "filter", "is_validated": is_validated, "skips_blank": True}
     widget, schema = rule.extra.get("widget", rule.field_class.widget), parameter["schema"]
+    if issubclass(rule.field_class, forms.DurationField):
+        schema = {**schema, DURATION: True} if schema.get("type") == "string" else schema
     if getattr(widget, "allow_multiple_selected", False) and schema.get("type") != "array":
         schema = {"type": "array", "items": schema}
+    if names := _names_for(rule):
+        item = schema.get("items", schema)
+        item = names if RELATED in names else item | names
+        # One value may be sent in place of a list.
+        private = {key: names[key] for key in names.keys() & {LABELS, RELATED}}
+        schema = {**schema, "items": item, **private} if "items" in schema else item
     return {**parameter, "schema": schema, TRAITS: traits}
+
+
+def _names_for(rule: Any) -> JSON:
+    """The keywords by which a filter also takes a choice's label, or a row's name."""
+    rows, choices = rule.extra.get("queryset"), rule.extra.get("choices")
+    if isinstance(rows, QuerySet) and not rule.method:
+        is_by_id = rule.extra.get("to_field_name") in (None, "pk", rows.model._meta.pk.name)
+        return id_or_name(rows.model) if is_by_id else {}
+    if isinstance(choices, list | tuple) and not hasattr(rule, "param_map"):  # That is an ordering.
+        return {LABELS: [[value, str(label)] for value, label in flatten_choices(choices)]}
+    return {}
+
+
+def _as_list(parameter: JSON, rule: Any, filterset: Any) -> JSON:
+    """A filter that splits its own text declares nothing of that, and often skips a wrong item."""
+    method = getattr(filterset, rule.method, None) if isinstance(rule.method, str) else rule.method
+    function = method or type(rule).filter
+    is_stock = getattr(function, "__module__", "").startswith("django_filters.")
+    if is_stock or "style" in parameter or not (found := list_read_by(function)):
+        return parameter
+    delimiter, are_integers = found
+    item = {"type": "integer" if are_integers else "string"}
+    style = "form" if delimiter == "," else "pipeDelimited"
+    return {**parameter, "schema": listed(item, many=True), "style": style, "explode": False}
 
 
 def _warn(helper: Any, view: Any, error: Exception) -> None:
@@ -313,6 +347,15 @@ class Description:
             for field in schema.get("properties", {}).values():
                 field.pop("default", None)  # What is left out stays as it is.
         return schema
+
+    @property
+    def legend(self) -> str:
+        """A caller who may only read sees no write's schema, and few see an output schema."""
+        if self.action.name in ("list", "retrieve"):
+            with suppress(ValueError, AttributeError):
+                if codes := ", ".join(codes_in(self.serializer(), self.inspector.has_live_choices)):
+                    return f"Codes: {codes}."
+        return ""
 
     def serializer(self, **options: Any) -> Any:
         view = self.view

@@ -19,7 +19,7 @@ from mcp_tools.declarations.permissions import Permission
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
 from mcp_tools.declarations.tools import Hint, Tool, ToolOptions, hints_in
-from mcp_tools.drf.actions import STANDARD_ACTIONS, Action
+from mcp_tools.drf.actions import STANDARD_ACTIONS, Action, lead_of
 from mcp_tools.drf.authentication import (
     Auth,
     Authenticators,
@@ -112,16 +112,16 @@ def declare_actions(
 ) -> None:
     found = list(_actions_of(viewset, basename or _basename_of(viewset)))
     chosen = _chosen(actions, found)
-    for action in found:
+    offered = [each for each in found if chosen.keys() & {each.name, f"{each.name}:{each.method}"}]
+    for action in offered:
         name, with_method = action.name, f"{action.name}:{action.method}"
-        if name not in chosen and with_method not in chosen:
-            continue
         options = {**chosen.get(name, {}), **chosen.get(with_method, {})}
         if unknown := options.keys() - ActionOptions.__annotations__.keys():
             raise ValueError(f"the action {name!r} has no option {min(unknown)!r}.")
         options.setdefault("name", _name_for(action, found))
         options["annotations"] = {**hints_for(action), **hints_in(options.get("annotations", {}))}
-        registry.add_tool(tool_for(replace(action, **settings), options, handler, registry))
+        configured = replace(action, is_lead=action is lead_of(offered), **settings)
+        registry.add_tool(tool_for(configured, options, handler, registry))
 
 
 class ActionHandler:
@@ -281,7 +281,7 @@ def description_of(action: Action) -> str:
         return "\n\n".join(filter(None, (summary, own)))
     if not summary and action.name == action.method:  # Only its docstring says what it is about.
         return f"{action.method.capitalize()} {_in_words(action.basename)}. {general}".strip()
-    return f"{summary or _summary(action)}\n\n{general}".strip()
+    return f"{summary or _summary(action)}\n\n{general if action.is_lead else ''}".strip()
 
 
 def _declared(action: Action) -> tuple[str | None, str | None]:

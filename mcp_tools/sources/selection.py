@@ -85,7 +85,12 @@ class _Selecting:
         # The text, as structured content has a list wrapped in an object.
         text, *others = masked(result)["content"]
         selected = data_result(_select(from_json(text["text"]), paths, self.output_schema))
-        return result | selected | {"content": selected["content"] + others}
+        for block in others:
+            if block["type"] == "text":
+                selected = with_notice(selected, block["text"], self.output_schema)
+            else:
+                selected["content"].append(block)
+        return result | selected
 
 
 def _optional(schema: JSON) -> JSON:

@@ -142,7 +142,8 @@ def test_only_a_docstring_about_these_rows_describes_them(registry, mcp):
     assert {name: tool.description for name, tool in listed(mcp).items()} == {
         "export_note": "Export the rows.",
         "list_note": "List notes.",
-        "list_ticket": "List tickets.\n\nThe team's tickets.",
+        "list_ticket": "List tickets.\n\nThe team's tickets."
+        "\n\nCodes: priority (1 = Can wait; 2 = Urgent).",
     }
 
 

@@ -164,7 +164,7 @@ def test_a_read_only_field_is_shown_and_never_taken(register, mcp, boss):
     assert value(mcp.call_tool("create_it", title="a"))["closed"] is False
     for arguments in ({"closed": True}, {"project": Project.objects.create().pk}):
         result = mcp.call_tool("partial_update_it", id=Ticket.objects.get().pk, **arguments)
-        assert "Unknown argument" in text_of(result)
+        assert "'closed': Unknown" in text_of(result) or "It is read-only" in text_of(result)
 
 
 @pytest.mark.parametrize(

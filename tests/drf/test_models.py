@@ -26,8 +26,8 @@ def test_it_is_read_only_and_needs_the_view_permission(registry, mcp):
     assert mcp.list_tools() == []
     mcp.user = Member.objects.make("viewer", "view_ticket", "change_ticket")
     assert [(tool.name, tool.description) for tool in mcp.list_tools()] == [
-        ("list_ticket", "List tickets."),
-        ("retrieve_ticket", "Get one ticket."),
+        ("list_ticket", "List tickets.\n\nCodes: priority (1 = Can wait; 2 = Urgent)."),
+        ("retrieve_ticket", "Get one ticket.\n\nCodes: priority (1 = Can wait; 2 = Urgent)."),
     ]
 
 
@@ -57,7 +57,7 @@ def test_search_filters_order_and_pages(registry, mcp, boss):
     assert "Sort by one of: id, title" in text_of(
         mcp.call_tool("list_ticket", ordering="owner__password")
     )
-    assert text_of(mcp.call_tool("list_ticket", project="x")).startswith("project: A valid")
+    assert text_of(mcp.call_tool("list_ticket", project="x")).startswith("project: No choice")
 
 
 def test_related_rows_have_names_and_cost_no_query_each(registry, mcp, boss):

@@ -132,7 +132,10 @@ def test_paging_is_checked_and_no_filter_offers_null(registry, mcp):
     register_viewset(Tickets, registry=registry)
     assert "less than the minimum" in text_of(mcp.call_tool("list_ticket", limit=-1))
     assert "not of type 'integer'" in text_of(mcp.call_tool("list_ticket", limit="all"))
-    assert listed(mcp)["list_ticket"].input_schema["properties"]["project"]["type"] == "integer"
+    assert listed(mcp)["list_ticket"].input_schema["properties"]["project"]["type"] == [
+        "integer",
+        "string",
+    ]
 
 
 @pytest.mark.parametrize(

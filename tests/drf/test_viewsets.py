@@ -1,5 +1,6 @@
 import base64
 import json
+import re
 
 import pytest
 from django.core import checks
@@ -92,7 +93,9 @@ def test_rest_and_mcp_give_the_same_data_denials_and_state(
             result = MCPClient(user, registry=registry).call_tool(f"{name}_ticket", arguments)
         except MCPError:
             return True, "You do not have permission to perform this action."
-        text = text_of(result).partition("\npriority: Choose from: 1 = Can wait")[0]
+        text = re.split("\npriority: Choose from: 1 = Can wait| The count is 1,", text_of(result))[
+            0
+        ]
         return result.is_error, text if result.is_error or text == "Done." else json.loads(text)
 
     for user in (clerk, boss, rival):
@@ -136,7 +139,8 @@ def test_each_action_has_its_own_arguments_hints_and_output(register, mcp, boss)
     assert tools["partial_update"].input_schema["required"] == ["id"]
     promised = {name for name, tool in tools.items() if tool.output_schema}
     assert promised == {"list", "retrieve", "create", "update", "partial_update"}
-    assert tools["list"].description == "List tickets.\n\nThe team's tickets."
+    assert tools["list"].description.startswith("List tickets.\n\nThe team's tickets.\n\nCodes:")
+    assert [name for name in tools if "The team's" in tools[name].description] == ["list"]
     assert tools["close"].description == "Close a ticket."
     assert (
         tools["urgent"].annotations.read_only_hint and tools["destroy"].annotations.destructive_hint
