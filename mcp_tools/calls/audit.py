@@ -237,6 +237,10 @@ class Record:
     ) -> ToolCall:
         caller, user = self._caller, self._caller.request.user
         elapsed = time.monotonic() - self._started
+        note = self.note
+        if caller.tables_read:
+            read = f"Tables read: {', '.join(caller.tables_read)}."
+            note, detail = storable(f"{note} {read}".strip()), detail and f"{read}\n{detail}"
         credential = caller.token or getattr(caller.auth, "application", None) or ""
         return ToolCall(
             call_id=self._answers.id,
@@ -253,7 +257,7 @@ class Record:
             revision=caller.revision.name,
             arguments=bounded(self._redaction.arguments),
             outcome=outcome,
-            detail=storable(self._redaction.scrub(detail)) if detail else self.note,
+            detail=storable(self._redaction.scrub(detail)) if detail else note,
             reference=reference,
             duration_ms=round(elapsed * 1000, 2),
             result_size=len(to_json(result)) if result else 0,

@@ -56,6 +56,8 @@ class Caller:
     is_local: bool = False  # Its client runs on this computer.
     checked_at: datetime = field(default_factory=timezone.now)
     site_request: HttpRequest | None = field(init=False, default=None)  # While in the site pass.
+    # The tables that its query has read, each with the tools that its rows may have come from.
+    tables_read: dict[str, list[str]] = field(init=False, default_factory=dict)
     auth: Any = field(init=False)
     token: AccessToken | None = field(init=False)
     scopes: list[str] | None = field(init=False)  # None if its credential has no such limit.

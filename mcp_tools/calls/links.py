@@ -123,7 +123,8 @@ def _grant(declaration: Declaration, caller: Caller) -> str:
             "The file is too large to embed, and a link needs a user and a credential that are in "
             "the site's database, to check them again. Narrow the request."
         ) from None
-    return json.dumps([caller.registry.key, isinstance(declaration, Tool), declaration.name, who])
+    names = [declaration.name, *{name for each in caller.tables_read.values() for name in each}]
+    return json.dumps([caller.registry.key, isinstance(declaration, Tool), names, who])
 
 
 def _save_locally(name: str, content: "File[bytes]") -> str:

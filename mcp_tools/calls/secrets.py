@@ -239,6 +239,12 @@ def _watched(version: tuple[Any, ...]) -> dict[Any, _Fields]:
     return watched
 
 
+def is_watched_by_others(model: Any) -> bool:
+    """Whether a post_init receiver that is not ours might change what an instance holds."""
+    keys = (key for key, *_ in post_init.receivers)
+    return any(by != id(_note_instance) and of in (id(model), id(None)) for by, of in keys)
+
+
 def _note_instance(instance: Model, **kwargs: Any) -> None:
     if isinstance(mask := current_mask(), CallMask):
         mask.note_row(instance)

@@ -4,6 +4,7 @@ import copy
 import io
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import parse_qs, quote, urlsplit
@@ -123,8 +124,29 @@ Send = Callable[[Context, Payload], Any]  # As dispatch(), for one action.
 _STATUSES: dict[type, int] = {PermissionDenied: 403, Http404: 404}
 
 
+_exchanges: ContextVar[list[tuple[Action, Payload, Any]] | None] = ContextVar("sent", default=None)
+
+
+@contextmanager
+def exchanges() -> Iterator[list[tuple[Action, Payload, Any]]]:
+    """Gives what is dispatched in here, each with its response."""
+    sent: list[tuple[Action, Payload, Any]] = []
+    token = _exchanges.set(sent)
+    try:
+        yield sent
+    finally:
+        _exchanges.reset(token)
+
+
 def dispatch(action: Action, context: Context, payload: Payload) -> Any:
     """The view's response, rendered. Raises what the view raised."""
+    response = _dispatch(action, context, payload)
+    if (sent := _exchanges.get()) is not None:
+        sent.append((action, payload, response))
+    return response
+
+
+def _dispatch(action: Action, context: Context, payload: Payload) -> Any:
     auth = credential(action.auth, context)
     request = request_for(action, context, payload, auth)
     payload.base_url = request.build_absolute_uri().partition("?")[0]

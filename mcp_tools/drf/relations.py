@@ -337,7 +337,7 @@ def rows_reached(
                 return not shows_names or shows_name(row, response.data)
         return False
 
-    if action.name == "list" and not action.variables and _is_drfs(action.viewset.list):
+    if action.name == "list" and not action.variables and is_drfs(action.viewset.list):
         return _found_by(listed, lambda *given: dispatch(action, *given), context, Payload())
     if action.name == "retrieve" and action.variables == [action.lookup[1]]:
         return list(filter(is_shown, QuerySet(model).filter(condition)[:MAX_RETRIEVED]))
@@ -370,7 +370,7 @@ def _fields_set(action: Action, view: Any, row: Model, body: Any) -> set[str] | 
     if action.name != "partial_update" or not isinstance(body, dict):
         return None
     hooks = [getattr(type(view), name, None) for name in ("update", "perform_update")]
-    if not all(map(_is_drfs, [action.viewset.partial_update, *hooks])):
+    if not all(map(is_drfs, [action.viewset.partial_update, *hooks])):
         return None
     serializer = view.get_serializer(row)
     for name in ("to_internal_value", "validate", "save", "update"):
@@ -383,7 +383,7 @@ def _fields_set(action: Action, view: Any, row: Model, body: Any) -> set[str] | 
     return {*sources, action.lookup[0].partition("__")[0]}
 
 
-def _is_drfs(method: Any) -> bool:
+def is_drfs(method: Any) -> bool:
     """Or ours. @extend_schema_view wraps a method without changing what it does."""
 
     def module_of(function: Any) -> str:

@@ -38,6 +38,7 @@ from mcp_tools.drf.introspection import (
 )
 from mcp_tools.drf.permissions import MayUse
 from mcp_tools.drf.relations import related_by_tools, rows_reached
+from mcp_tools.drf.tables import ApiSource, table_for
 from mcp_tools.schemas.choices import Related
 from mcp_tools.sources.selection import selectable
 
@@ -168,6 +169,10 @@ class ActionHandler:
         """The model and the verb of the admin's tool that does the same."""
         verb = _ADMIN_VERBS.get(self.action.name)
         return (self.model, verb) if verb else None
+
+    @cached_property
+    def table(self) -> ApiSource | None:
+        return table_for(self.action)
 
     @property
     def rows_reached(self) -> Callable[..., list[Any]] | None:

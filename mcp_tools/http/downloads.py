@@ -112,7 +112,7 @@ def _streamed(file: "File[bytes]", request: HttpRequest) -> HttpResponseBase:
 
 
 def _still_holds(grant: str) -> bool:
-    key, is_tool, name, who = json.loads(grant)
+    key, is_tool, names, who = json.loads(grant)
     registry = by_key.get(key)
     if registry is None or (caller := callers.load(who, registry)) is None:
         return False
@@ -124,12 +124,16 @@ def _still_holds(grant: str) -> bool:
         caller.in_site(lambda: None)
     except (PermissionDenied, Http404):  # The site's middleware would refuse the call.
         return False
+    gate = Gate(caller)
     if not is_tool:
-        return name in registry.prompts and Gate(caller).allows(registry.prompts[name])
-    if (tool := registry.tools.get(name)) is None:
-        return False
-    entry = caller.catalog.entry(registry, tool)
-    return caller.has_scope(write=not entry.read_only) and not Gate(caller).refusal(entry)
+        return all(
+            name in registry.prompts and gate.allows(registry.prompts[name]) for name in names
+        )
+    entries = [caller.catalog.find(registry, name) for name in names]
+    return all(
+        entry and caller.has_scope(write=not entry.read_only) and not gate.refusal(entry)
+        for entry in entries
+    )
 
 
 def _has_expired(auth: Any) -> bool:

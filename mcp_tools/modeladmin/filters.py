@@ -25,7 +25,9 @@ from mcp_tools.schemas.forms import MAX_CHOICES, text_of
 from mcp_tools.schemas.json_schema import describe_choices
 from mcp_tools.secrets.policy import is_secret_path
 
-Query = dict[str, str]
+Query = dict[str, str | list[str]]
+
+MAX_VALUES = 100  # For one filter.
 
 _TEXT: JSON = {"type": "string"}
 
@@ -72,9 +74,10 @@ def described_filters(outline: Outline) -> Iterator[Filter]:
         if spec is not None:
             yield from _filters(spec)
         elif field.is_relation:
-            yield from _relation(field, path, path, {})
+            one, *others = _relation(field, path, path, {})
+            yield from (_any_of(one), *others)
         else:
-            yield _typed_in(path, path)
+            yield _any_of(_typed_in(path, path))
     yield from _hierarchy(model, model_admin.date_hierarchy)
 
 
@@ -90,7 +93,8 @@ def _filters(spec: Any, changelist: Any = None) -> Iterator[Filter]:
         yield _choice(expected[0], expected[0], _offered(spec, changelist), spec.title)
     elif isinstance(spec, admin.RelatedFieldListFilter):
         names = {choice[0]: text_of(choice[1]) for choice in spec.lookup_choices}
-        yield from _relation(field, path, expected[0], names)
+        one, *others = _relation(field, path, expected[0], names)
+        yield from (_any_of(one, spec), *others)
     elif isinstance(spec, admin.DateFieldListFilter) and f"{path}__gte" in expected:
         yield from _dates(field, path)
         yield from _emptiness(field, path)
@@ -99,16 +103,35 @@ def _filters(spec: Any, changelist: Any = None) -> Iterator[Filter]:
         yield from _emptiness(field, path)
     elif isinstance(spec, admin.ChoicesFieldListFilter):
         names = {str(key): text_of(name) for key, name in field.flatchoices if key is not None}
-        yield _choice(path, expected[0], names, spec.title)
+        yield _any_of(_choice(path, expected[0], names, spec.title), spec)
         yield from _emptiness(field, path)
     elif isinstance(spec, admin.AllValuesFieldListFilter):
-        yield _typed_in(path, expected[0], spec.title)
+        yield _any_of(_typed_in(path, expected[0], spec.title), spec)
         yield from _emptiness(field, path)
     elif isinstance(spec, admin.EmptyFieldListFilter):
         yield _flag(expected[0], expected[0], "Whether it is empty.")
     else:
         for name in expected:
             yield _typed_in(name, name, spec.title)
+
+
+def _any_of(one: Filter, spec: Any = None) -> Filter:
+    """Django's own filters take a parameter more than once, and keep the rows that match any."""
+    if spec is not None and type(spec).queryset is not admin.FieldListFilter.queryset:
+        return one
+
+    def query_for(value: Any) -> Query:
+        if not isinstance(value, list):
+            return one.query_for(value)
+        if not 0 < len(value) <= MAX_VALUES or any(each in (None, "") for each in value):
+            raise Misfit(f"Send from 1 to {MAX_VALUES} values, and no empty one.")
+        queries = [one.query_for(each) for each in value]
+        return {name: [str(each[name]) for each in queries] for name in queries[0]}
+
+    single = {"type": one.schema["type"]}
+    schema = {key: value for key, value in one.schema.items() if key != "type"}
+    schema["anyOf"] = [single, {"type": "array", "items": single}]
+    return Filter(one.name, schema, query_for)
 
 
 def _offered(spec: Any, changelist: Any) -> dict[str, str]:

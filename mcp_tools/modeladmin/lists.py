@@ -1,8 +1,9 @@
 """list_<model>: the change list, with its search, filters, ordering and pages."""
 
-from collections.abc import Callable, Iterable
+import inspect
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
@@ -10,15 +11,17 @@ from django.contrib.admin.views.main import ERROR_FLAG, ORDER_VAR, PAGE_VAR, SEA
 from django.db.models import F, Q
 from django.http import QueryDict
 
+from mcp_tools.conf import get_settings
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound
 from mcp_tools.declarations.tools import Hint
-from mcp_tools.exceptions import ToolError
+from mcp_tools.exceptions import InvalidArguments, ToolError
 from mcp_tools.modeladmin.base import AdminTool, result_of, tidied
 from mcp_tools.modeladmin.filters import Filter, Query, described_filters, filters_on
 from mcp_tools.modeladmin.pages import Page, adjusting, get, open_page
 from mcp_tools.modeladmin.permissions import Permissions
 from mcp_tools.modeladmin.records import cell, key_for, plain
+from mcp_tools.modeladmin.tables import AdminSource
 from mcp_tools.protocol import JSON
 from mcp_tools.schemas.arguments import Misfit
 from mcp_tools.schemas.errors import refuse
@@ -32,8 +35,14 @@ _OWN: JSON = {
     "search": {"type": "string"},
     "ordering": {"type": "string"},
     "page": {"type": "integer", "minimum": 1, "description": "The first page is 1."},
+    "limit": {"type": "integer", "minimum": 1, "description": "Rows on a page."},
 }
 _RESERVED = {*_OWN, "only"}
+_CONSTRUCTOR = inspect.signature(ChangeList)
+
+
+class _NoSuchPage(InvalidArguments):
+    """Or else a filter was wrong. The admin answers both in one way."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,10 @@ class ListTool(AdminTool):
     def summary(self) -> str:
         return f"List {self.opts.verbose_name_plural} as the admin does, a page at a time."
 
+    @cached_property
+    def table(self) -> AdminSource:
+        return AdminSource(self)
+
     def describe_arguments(self) -> JSON:
         properties = {}
         if fields := self._public(self.outline.ask("get_search_fields", self.admin.search_fields)):
@@ -63,7 +76,7 @@ class ListTool(AdminTool):
         if names := ", ".join(self._sortable(lister)):
             note = f"Columns, with commas between and - before one to reverse it: {names}."
             properties["ordering"] = {"type": "string", "description": note}
-        properties["page"] = _OWN["page"]
+        properties |= {"page": _OWN["page"], "limit": _OWN["limit"]}
         filters = _by_name(described_filters(self.outline))
         return {"type": "object", "properties": properties | _schemas(filters)}
 
@@ -72,8 +85,16 @@ class ListTool(AdminTool):
 
     def prepare(self, arguments: JSON, context: Context) -> Bound:
         query = self.query_for(arguments, context)
-        read = partial(self._result, arguments)
-        return Bound(partial(self.open, query, context, read), arguments)
+        return Bound(
+            partial(self._list, arguments, query, _limit_in(arguments), context), arguments
+        )
+
+    def _list(self, arguments: JSON, query: Query, limit: int | None, context: Context) -> JSON:
+        try:
+            return self.open(query, context, partial(self._result, arguments), limit)
+        except _NoSuchPage:
+            first = {name: value for name, value in query.items() if name != PAGE_VAR}
+            raise self.open(first, context, _past_the_end, limit) from None
 
     def rows_reached(self, context: Context, condition: Q, shows_names: bool) -> list[Any]:
         """Those of the caller's list that meet the condition. A row's own page shows its name."""
@@ -87,24 +108,36 @@ class ListTool(AdminTool):
 
     def query_for(self, arguments: JSON, context: Context) -> Query:
         """Raises InvalidArguments. Only the user's own list can say what it takes."""
-        if not arguments.keys() <= {"search", "page"}:
+        if not arguments.keys() <= {"search", "page", "limit"}:
             return self.open({}, context, partial(self._translate, arguments))
         return _own_query(tidied(arguments, {"type": "object", "properties": _OWN}))
 
-    def open(self, query: Query, context: Context, read: Callable[[Page, Any], T]) -> T:
+    def open(
+        self,
+        query: Query,
+        context: Context,
+        read: Callable[[Page, Any], T],
+        limit: int | None = None,
+    ) -> T:
         """What `read` makes of the page and its ChangeList, if that applied all of the query."""
 
         def follow(page: Page) -> T | _Redirect:
             if page.redirect is None or page.redirect.path != page.request.path:
-                return read(page, _changelist(page, query))
+                return read(page, _changelist(page, query, limit))
             if ERROR_FLAG in QueryDict(page.redirect.query):
-                problem = "There is no such page, or a filter" if PAGE_VAR in query else "A filter"
-                raise refuse([f"{problem} has a value that the admin cannot use."])
+                if PAGE_VAR in query:
+                    raise _NoSuchPage(["page: There is no such page."])
+                raise refuse(["A filter has a value that the admin cannot use."])
             return _Redirect(page.redirect.query)
 
-        text = urlencode(query)
+        adjusters: dict[str, Any] = {"get_search_fields": self._public}
+        if limit:
+            adjusters["get_changelist"] = partial(_with_page_size, limit)
+        if _is_a_tree(self.admin):  # As for a search, it then lists every level and not the roots.
+            adjusters["is_filtered"] = lambda value: True
+        text = urlencode(query, doseq=True)
         for _ in range(MAX_REDIRECTS + 1):
-            with adjusting(self.admin, get_search_fields=self._public):
+            with adjusting(self.admin, **adjusters):
                 outcome = open_page(context, get(self.url(), text), follow)
             if not isinstance(outcome, _Redirect):
                 return outcome
@@ -155,7 +188,7 @@ class ListTool(AdminTool):
     def _sortable(self, changelist: Any) -> dict[str, int]:
         """Each column's place in list_display."""
         allowed, found = changelist.sortable_by, {}
-        for key, (place, name) in self._columns(changelist).items():
+        for key, (place, name) in self.columns(changelist).items():
             try:
                 order = (allowed is None or name in allowed) and changelist.get_ordering_field(name)
             except AttributeError:  # An annotation, which only the rows have.
@@ -165,7 +198,7 @@ class ListTool(AdminTool):
                 found[key] = place
         return found
 
-    def _columns(self, changelist: Any) -> dict[str, tuple[int, Any]]:
+    def columns(self, changelist: Any) -> dict[str, tuple[int, Any]]:
         """Each column's place in list_display and its entry there, by its key in a result."""
         places = enumerate(changelist.list_display)
         columns = [(place, name) for place, name in places if name != "action_checkbox"]
@@ -174,19 +207,66 @@ class ListTool(AdminTool):
             for position, (place, name) in enumerate(columns, 1)
         }
 
+    def twin_of_str(self, columns: Collection[str]) -> str:
+        """The column that a row's __str__ may only repeat."""
+        used = getattr(getattr(self.model.__str__, "__code__", None), "co_names", ())
+        twins = [key for key in (*used, "name", "title") if key in columns and key != "__str__"]
+        return twins[0] if twins and "__str__" in columns else ""
+
     def _result(self, arguments: JSON, page: Page, changelist: Any) -> JSON:
-        columns = self._columns(changelist)
-        columns.pop("id", None)
+        columns = {k: v for k, v in self.columns(changelist).items() if k not in ("id", "pk")}
         rows = [
             {"id": plain(row.pk)}
             | {key: cell(name, row, self.admin) for key, (_, name) in columns.items()}
             for row in changelist.result_list
         ]
+        if (twin := self.twin_of_str(columns)) and all(r["__str__"] == r[twin] for r in rows):
+            for row in rows:
+                del row["__str__"]
         number = changelist.page_num
         has_next = changelist.multi_page and number < changelist.paginator.num_pages
         following = {**arguments, "page": number + 1} if has_next else None
         data = {"count": changelist.result_count, "next": following, "results": rows}
+        is_by_level = hasattr(page.request, "_treebeard_parent_id")
+        if is_by_level and not hasattr(self.admin, "is_filtered"):
+            data["notice"] = "This lists only the roots of the tree, and not their children."
         return result_of(data, page.said())
+
+
+def _is_a_tree(admin: Any) -> bool:
+    return any(each.__module__ == "treebeard.admin" for each in type(admin).__mro__)
+
+
+def _with_page_size(limit: int, kind: Any) -> Any:
+    """Only a ChangeList's constructor knows where the admin's own size goes."""
+
+    def make(*args: Any, **kwargs: Any) -> Any:
+        given = _CONSTRUCTOR.bind(*args, **kwargs)
+        given.arguments["list_per_page"] = limit
+        return kind(*given.args, **given.kwargs)
+
+    return make
+
+
+def _past_the_end(page: Page, changelist: Any) -> InvalidArguments:
+    rows, pages = changelist.result_count, changelist.paginator.num_pages
+    there = "There is only one page" if pages == 1 else f"There are only {pages:,} pages"
+    return refuse([f"page: {there}, with {rows:,} {'row' if rows == 1 else 'rows'} in all."])
+
+
+def _limit_in(arguments: JSON) -> int | None:
+    given = {"limit": arguments["limit"]} if "limit" in arguments else {}
+    limit = tidied(given, {"type": "object", "properties": _OWN}).get("limit")
+    if limit is None:
+        return None
+    most = get_settings().MAX_ROWS
+    if isinstance(limit, bool) or limit not in range(1, most + 1):
+        raise refuse([f"limit: Input should be a whole number, from 1 to {most:,}."])
+    return int(limit)
+
+
+def _has(sent: QueryDict, name: str, value: str | list[str]) -> bool:
+    return sent.getlist(name) == value if isinstance(value, list) else sent.get(name) == value
 
 
 def _paths_in(order: Any) -> list[str]:
@@ -212,7 +292,7 @@ def _own_query(arguments: JSON) -> Query:
         raise refuse(["search: Input should be text."])
     if not isinstance(page, int | float) or page < 1:
         raise refuse(["page: Input should be a whole number, from 1."])
-    query = {}
+    query: Query = {}
     if search != "":
         query[SEARCH_VAR] = str(search)
     if page > 1:
@@ -220,7 +300,7 @@ def _own_query(arguments: JSON) -> Query:
     return query
 
 
-def _changelist(page: Page, query: Query) -> Any:
+def _changelist(page: Page, query: Query, limit: int | None) -> Any:
     """The page's ChangeList. Raises if it ignored any of the query, as its rows may not match."""
     if "cl" not in page.context and (row := page.context.get("original")) is not None:
         raise ToolError(f"This admin has no list, but one row. View it with the id {row.pk}.")
@@ -231,7 +311,9 @@ def _changelist(page: Page, query: Query) -> Any:
     if SEARCH_VAR in query and not changelist.query:
         raise page.refusal("The admin did not take that search.")
     if PAGE_VAR in query and not changelist.multi_page:
-        raise refuse(["page: There is only one page."])
+        raise _past_the_end(page, changelist)
+    if limit and changelist.list_per_page != limit:
+        raise refuse(["limit: This admin chooses the size of its own pages."])
     applied = {SEARCH_VAR, ORDER_VAR, PAGE_VAR}
     applied |= {f"{changelist.date_hierarchy}__{bound}" for bound in ("gte", "lt")}
     for spec in changelist.filter_specs:
@@ -240,7 +322,7 @@ def _changelist(page: Page, query: Query) -> Any:
     ignored = [
         name
         for name, value in query.items()
-        if name not in applied or page.request.GET.get(name) != value
+        if name not in applied or not _has(page.request.GET, name, value)
     ]
     if ignored:
         raise refuse([f"{name}: The admin would ignore this value here." for name in ignored])

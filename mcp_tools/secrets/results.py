@@ -106,6 +106,18 @@ class ResultMask:
         ]
         return {**result, "content": content} | ({"structuredContent": masked} if data else {})
 
+    def data(self, value: Any) -> Any:
+        """JSON data that is not sent as a result, but must be masked as one."""
+        self.look_up(to_json(value, inf_nan_mode="strings").decode())
+        return self._by_value(self._by_key(value))
+
+    def texts(self, values: list[Any]) -> list[Any]:
+        """As data(), for a column of text and nulls. It is quick if there is nothing to mask."""
+        joined = "\n".join(filter(None, values))
+        if ":" in joined or "=" in joined:
+            self._by_key(values)
+        return values if self._masked(joined) == joined else self._by_value(values)
+
     def text(self, message: str) -> str:
         self.look_up(message)
         return self._masked(self._by_key(message))

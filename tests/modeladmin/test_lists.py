@@ -63,7 +63,7 @@ def test_search_filters_and_ordering(boss, arguments, initials):
         ({"pin__startswith": "1"}, "Unknown argument"),
         ({"bought_at": "July"}, "YYYY-MM"),
         ({"bought_at": "2026", "bought_at__lt": "2026-03-01"}, "not both"),
-        ({"page": 3}, "no such page"),
+        ({"page": 3}, "only 2 pages, with 4 rows"),
         ({"page": 2, "search": "Atlas"}, "only one page"),
     ],
 )
