@@ -24,19 +24,23 @@ def config(*arguments):
     return output.getvalue()
 
 
+def words_in_sh(printed):
+    return shlex.split(printed.removeprefix("In sh:\n").splitlines()[0])
+
+
 def expected(url, token):
     """Each client's settings in its vendor's format, and how the client reads them."""
     headers = {"Authorization": f"Bearer {token}"}
     server = {"url": url, "headers": headers}
     add = ["--transport", "http", "django", url, "--header", f"Authorization: Bearer {token}"]
     return {
-        "claude-code": (shlex.split, ["claude", "mcp", "add", *add]),
+        "claude-code": (words_in_sh, ["claude", "mcp", "add", *add]),
         "codex": (
             tomllib.loads,
             {"mcp_servers": {"django": {"url": url, "http_headers": headers}}},
         ),
         "cursor": (json.loads, {"mcpServers": {"django": server}}),
-        "gemini-cli": (shlex.split, ["gemini", "mcp", "add", "--scope", "user", *add]),
+        "gemini-cli": (words_in_sh, ["gemini", "mcp", "add", "--scope", "user", *add]),
         "opencode": (json.loads, {"mcp": {"django": {"type": "remote", **server}}}),
         "vscode": (json.loads, {"servers": {"django": {"type": "http", **server}}}),
         "windsurf": (
@@ -110,7 +114,25 @@ def test_the_admin_shows_every_client_and_none_of_the_servers_paths(client, boss
         assert config(key, "--url", "http://localhost").rstrip() in shown
     assert str(ROOT) not in page and sys.executable not in page
 
-    default, staff = [shlex.split(text)[4:] for text in shown if "claude-desktop" in text]
+    default, staff = [words_in_sh(text)[4:] for text in shown if "claude-desktop" in text]
     assert json.loads(config(*staff))["mcpServers"].keys() == {"staff"}
     server = json.loads(config(*default))["mcpServers"]["django"]
     assert server["args"][-1] == f"--user={boss.email}"
+
+
+@pytest.mark.parametrize(
+    "token, endings",
+    [
+        ("it's", ['"Authorization: Bearer it\'s"']),
+        (
+            "it's $5 & 10%",
+            [
+                """'Authorization: Bearer it'"'"'s $5 & 10%'""",
+                "'Authorization: Bearer it''s $5 & 10%'",
+                '^"Authorization: Bearer it\'s $5 ^& 10^%^"',
+            ],
+        ),
+    ],
+)
+def test_a_command_suits_every_shell_or_is_given_for_each(token, endings):
+    assert re.findall("--header (.*)", config("claude-code", "--token", token)) == endings

@@ -1,5 +1,6 @@
 import io
 import json
+import os
 from datetime import timedelta
 
 import pytest
@@ -84,7 +85,7 @@ def test_config_is_ready_to_paste():
     }
     assert mcp("config", "claude-code", "--registry", "staff", *options) == (
         "claude mcp add --transport http staff https://example.com/staff/mcp "
-        "--header 'Authorization: Bearer T'\n"
+        '--header "Authorization: Bearer T"\n'
     )
 
 
@@ -99,3 +100,28 @@ def test_cleanup_removes_only_what_is_stale(http, configure):
     report = mcp("cleanup")
     assert "expired sessions: 1\n" in report and "older than 30 days: 1,200\n" in report
     assert (Session.objects.count(), ToolCall.objects.count()) == (0, 1)
+
+
+def test_call_takes_pairs_that_need_no_quoting_of_json(declare):
+    def echo(count: int, text: str, sizes: list[int], code: str) -> list:
+        return [count, text, sizes, code]
+
+    declare(echo)
+    sent = ["count=2", "text=a = b", "sizes=[1,2]", "code=007"]
+    assert json.loads(mcp("call", "echo", *sent)) == [2, "a = b", [1, 2], "007"]
+    for word, problem in (("count=3", "given twice"), ("stray", "not NAME=VALUE")):
+        with pytest.raises(CommandError, match=problem):
+            mcp("call", "echo", *sent, word)
+
+
+def test_a_closed_pipe_neither_stops_an_action_nor_shows_a_traceback(sites, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with sites() as site, open(writer, "w") as closed, (tmp_path / "errors").open("w+") as errors:
+        for _token in range(2):
+            site.manage("mcp", "token", "clerk@example.com", "--name", "x" * 100)
+        for action in ("list", "--help", "show add_numbers", "revoke clerk@example.com --all"):
+            command = ["-m", "django", "mcp", *action.split()]
+            assert site.start(*command, stdout=closed, stderr=errors).wait() == 0
+        assert site.manage("mcp", "tokens", "clerk@example.com").strip() == "Nothing is connected."
+    assert (tmp_path / "errors").read_text() == ""

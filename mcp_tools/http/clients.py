@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import shlex
+import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,10 +36,37 @@ class Format:
     write: Callable[[Server], str]
 
 
+_BARE = re.compile(r"(--)?[\w-]*|[\w/][\w./:@=+-]*", re.ASCII)
+# What sh, cmd.exe or PowerShell acts on between double quotes. PowerShell takes curly quotes for
+# straight ones, and passes a word with no space to a .cmd script bare.
+_SPECIAL = re.compile(r"""["$`\\%!&|<>^“”„]""")
+
+
+def command_line(words: list[str]) -> str:
+    """One line for sh, cmd.exe and PowerShell, or if there can be none, a line for each."""
+
+    def line(quote: Callable[[str], str]) -> str:
+        return " ".join(word if word and _BARE.fullmatch(word) else quote(word) for word in words)
+
+    if not _SPECIAL.search("".join(words)):
+        return line('"{}"'.format)
+    shells = {"sh": shlex.quote, "PowerShell": _for_powershell, "cmd.exe": _for_cmd}
+    return "\n\n".join(f"In {name}:\n{line(quote)}" for name, quote in shells.items())
+
+
+def _for_powershell(word: str) -> str:
+    return "'{}'".format(re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", word))
+
+
+def _for_cmd(word: str) -> str:
+    """Quoted for the program, which splits its own command line, and then escaped for the shell."""
+    return re.sub(r'["%!&|<>^()]', r"^\g<0>", subprocess.list2cmdline([word]))
+
+
 def _command(*start: str) -> Callable[[Server], str]:
     def write(server: Server) -> str:
         header = f"Authorization: {server.authorization}"
-        return shlex.join([*start, server.name, server.url, "--header", header])
+        return command_line([*start, server.name, server.url, "--header", header])
 
     return write
 
@@ -103,7 +132,7 @@ def stdio_settings(registry: Registry, username: str) -> str:
 def stdio_config_command(registry: Registry, username: str) -> str:
     """The command that prints `stdio_settings`."""
     command = ["python", "manage.py", "mcp", "config", STDIO_CLIENT]
-    return shlex.join([*command, *_options(registry, username)])
+    return command_line([*command, *_options(registry, username)])
 
 
 def _options(registry: Registry, username: str) -> list[str]:

@@ -1,6 +1,7 @@
 """Inspecting, calling and switching tools."""
 
 import json
+import re
 import sys
 from fnmatch import fnmatchcase
 from typing import Any
@@ -36,7 +37,7 @@ class ToolActions(Actions):
             "--revision", choices=REVISIONS, default=LATEST.name
         )
         call = self.add(parsers, "call", "name")
-        call.add_argument("arguments", nargs="?", default="{}", help="A JSON object.")
+        call.add_argument("arguments", nargs="*", help="NAME=VALUE for each, or one JSON object.")
         call.add_argument("--user", help="The username to act as. Anonymous by default.")
         call.add_argument("--revision", choices=REVISIONS, default=LATEST.name)
         for action in ("enable", "disable", "pin", "unpin", "require_approval", "lift_approval"):
@@ -44,8 +45,8 @@ class ToolActions(Actions):
                 "names",
                 nargs="+",
                 metavar="name",
-                help="A name, or a pattern such as '*_order'. For a further registry, "
-                "put REGISTRY: before it.",
+                help="A name, or a pattern such as *_order, in double quotes. For a further "
+                "registry, put REGISTRY: before it.",
             )
 
     def handle_list(self, **options: Any) -> None:
@@ -74,7 +75,7 @@ class ToolActions(Actions):
             self.stdout.write(f"Advice: {advice}")
 
     def handle_call(
-        self, name: str, arguments: str, user: str | None, revision: str, **options: Any
+        self, name: str, arguments: list[str], user: str | None, revision: str, **options: Any
     ) -> None:
         """Call a tool as a client would, and print its result."""
         registry, entry = find_tool(name)
@@ -90,7 +91,8 @@ class ToolActions(Actions):
             ask_in_terminal,
         )
         try:
-            result = transport.send("tools/call", {"name": entry.tool.name, "arguments": arguments})
+            params = {"name": entry.tool.name, "arguments": _as_json(arguments)}
+            result = transport.send("tools/call", params)
             result = follow(transport, result)
         except MCPError as error:
             reason = Gate(transport.caller()).refusal(entry)
@@ -134,6 +136,21 @@ class ToolActions(Actions):
     def _set(self, names: list[str], state: str, **values: bool) -> None:
         for entry in _update(names, **values):
             self.stdout.write(f"{entry.label} {state}.")
+
+
+def _as_json(words: list[str]) -> str:
+    """No way of quoting JSON works in every shell. The tool reads a pair's value from its text."""
+    if len(words) == 1 and not re.match(r"[\w.-]+=", words[0]):
+        return words[0]
+    values: dict[str, str] = {}
+    for word in words:
+        name, equals, value = word.partition("=")
+        if not equals:
+            raise CommandError(f"{word!r} is not NAME=VALUE. Quote text that has spaces.")
+        if name in values:
+            raise CommandError(f"{name} is given twice. For a list, write {name}=[1,2].")
+        values[name] = value
+    return json.dumps(values)
 
 
 def _update(names: list[str], **values: bool) -> list[Entry]:
