@@ -7,7 +7,8 @@ writer. Any write of its own also gives up after a few seconds behind a slow too
 import json
 import re
 from collections.abc import Callable
-from datetime import datetime
+from contextlib import suppress
+from datetime import UTC, datetime
 from functools import wraps
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -16,9 +17,13 @@ import django
 from django import forms
 from django.apps import apps
 from django.contrib import admin, messages
+from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
+from django.contrib.admin.utils import NotRelationField, get_model_from_relation
 from django.contrib.admin.views.main import ChangeList
 from django.core import signing
-from django.db.models import Q, QuerySet
+from django.core.exceptions import FieldDoesNotExist, ValidationError
+from django.db.models import CharField, IntegerField, Q, QuerySet
+from django.db.models.constants import LOOKUP_SEP
 from django.db.transaction import non_atomic_requests
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
@@ -26,6 +31,7 @@ from django.urls import NoReverseMatch, URLPattern, path, reverse
 from django.utils import dateformat, timezone
 from django.utils.functional import cached_property
 from django.utils.html import format_html, format_html_join
+from django.utils.http import urlencode
 from django.utils.module_loading import import_string
 from django.utils.safestring import mark_safe
 from django.utils.translation import gettext_lazy as _
@@ -150,11 +156,27 @@ def _plain(value: Any) -> Any:
     return value.strip().splitlines() if isinstance(value, str) else value
 
 
+def fits(field: Any, text: Any) -> bool:
+    """Whether a database can compare the field with this, which came from a request."""
+    while field.is_relation:
+        field = field.target_field
+    try:
+        value = field.to_python(text)
+        if isinstance(field, IntegerField):
+            field.run_validators(value)  # These have the database's range.
+        elif isinstance(value, datetime):
+            value.astimezone(UTC)
+    except (ValidationError, ValueError, OverflowError):
+        return False
+    return "\0" not in str(text)
+
+
 class BaseAdmin(ModelAdmin):
     show_facets = admin.ShowFacets.NEVER
 
     class Media:
         css = {"all": ["mcp_tools/admin.css"]}
+        js = ["mcp_tools/once.js"]
 
     @property
     def urls(self) -> list[URLPattern]:
@@ -183,6 +205,12 @@ class BaseAdmin(ModelAdmin):
         """One of the app's pages on this site, or "" if its model is not registered here."""
         return admin_url(self.admin_site, f"mcp_tools_{name}", *args)
 
+    def calls_url(self, request: HttpRequest, **filters: Any) -> str:
+        """Some of the audit log, or "" if this person cannot open it here."""
+        page = self.url("toolcall_changelist")
+        may_open = page and request.user.has_perm("mcp_tools.view_toolcall")
+        return f"{page}?{urlencode(filters)}" if may_open else ""
+
     def route(self, pattern: str, view: Any, name: str) -> URLPattern:
         """For get_urls(). The URL's name is `name`, after the app's and the model's."""
         name = f"mcp_tools_{self.opts.model_name}_{name}"
@@ -200,14 +228,43 @@ class BaseAdmin(ModelAdmin):
 
     def refuse_query(self, request: HttpRequest) -> HttpResponse | None:
         """Leads back to the whole list if a database could not take this search or filter."""
+        filters = (each for each in request.GET.lists() if each[0] != "q")
         if len(search_terms(request.GET.get("q", ""))) > MAX_TERMS:
             problem = _("A search takes up to %d words or phrases.") % MAX_TERMS
-        elif any("\0" in "".join(each) for key, each in request.GET.lists() if key != "q"):
-            problem = str(_("A filter cannot hold a null character."))
+        elif not all(self._is_usable(request, *each) for each in filters):
+            problem = str(_("That filter cannot be used, so this is the whole list."))
+        elif not all(fits(self.opts.pk, pk) for pk in request.POST.getlist(ACTION_CHECKBOX_NAME)):
+            problem = str(_("Nothing was changed, because the selection is not of this list."))
         else:
             return None
         self.message_user(request, problem, messages.ERROR)
         return HttpResponseRedirect(request.path)
+
+    def _is_usable(self, request: HttpRequest, parameter: str, values: list[str]) -> bool:
+        """Django passes a filter in the address to the database, whatever it holds."""
+        if "\0" in parameter + "".join(values):
+            return False
+        field, names = None, parameter.split(LOOKUP_SEP)
+        with suppress(FieldDoesNotExist, NotRelationField):
+            while names:
+                model = get_model_from_relation(field) if field else self.model
+                field = model._meta.pk if names[0] == "pk" else model._meta.get_field(names[0])
+                del names[0]
+        if field is None or names == ["isnull"]:
+            return True
+        if isinstance(field, CharField) and names in (["contains"], ["icontains"], ["startswith"]):
+            return True
+        if names == ["in"]:
+            values = ",".join(values).split(",")
+        elif names not in ([], ["exact"], ["iexact"], ["gt"], ["gte"], ["lt"], ["lte"]):
+            # Django itself refuses what is not allowed at all.
+            return not self.lookup_allowed(parameter, values[0], request)
+        return all(fits(field, value) for value in values if value)
+
+    def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
+        if "\0" in object_id:
+            return None
+        return super().get_object(request, object_id, from_field or None)
 
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
@@ -310,6 +367,31 @@ class QueuedAdmin(BaseAdmin):
     @queued
     def delete_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         return super().delete_view(request, *args, **kwargs)
+
+
+class CredentialAdmin(QueuedAdmin):
+    """For tokens and sessions, whose lists and pages link to the calls that each one made."""
+
+    class Media:
+        css = {"all": ["mcp_tools/records.css"]}
+
+    def calls_filter(self, row: Any) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def get_list_display(self, request: HttpRequest) -> list[Any]:
+        @admin.display(description=_("calls"))
+        def calls(row: Any) -> str:
+            page = self.calls_url(request, **self.calls_filter(row))
+            return format_html('<a href="{}">{}</a>', page, _("Calls"))
+
+        return [*super().get_list_display(request), *([calls] if self.calls_url(request) else [])]
+
+    def render_change_form(
+        self, request: HttpRequest, context: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if row := context["original"]:
+            context["calls_url"] = self.calls_url(request, **self.calls_filter(row))
+        return super().render_change_form(request, context, *args, **kwargs)
 
 
 def _queue_session(session: Any) -> None:

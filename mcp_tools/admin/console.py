@@ -6,6 +6,8 @@ no secret among them is kept anywhere else. The requestState refuses any change 
 A form is acted on once, to whichever worker it is sent. A row records that it ran.
 Its result is only cached, sealed, for a few minutes.
 
+A call that waits for a worker or an approver is followed at the same address, with ?call=ID.
+
 The page's script gets a run as a stream, and cancels it by dropping that. Each line is JSON:
 {"steps": [...]} while the tool runs, and at the end {"html": ...} or {"error": ...}. A stream's
 body is read after the middleware has returned, so the tool runs on a thread of its own, in a fresh
@@ -40,7 +42,7 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools import tenants
-from mcp_tools.admin.base import pretty
+from mcp_tools.admin.base import admin_url, pretty
 from mcp_tools.admin.calls import present_changes
 from mcp_tools.admin.schema_forms import JSONField, SchemaForm
 from mcp_tools.calls.access import Gate
@@ -56,18 +58,21 @@ from mcp_tools.declarations.registry import Registry
 from mcp_tools.http.responder import event_reply
 from mcp_tools.models import SpentState, StoredCall, ToolCall
 from mcp_tools.models.base import primary
+from mcp_tools.models.stored import Status
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.protocol.numbers import encode, with_digits
 from mcp_tools.schemas.results import json_text
 from mcp_tools.secrets.sealing import seal, unseal
+from mcp_tools.server import tasks
 from mcp_tools.server.dispatch import arguments_in, dispatch
 from mcp_tools.server.exchange import Exchange
 from mcp_tools.server.local import Cancelled, LocalTransport
 from mcp_tools.server.steps import Ready, Step
 from mcp_tools.site.passes import SitePass, describe
 from mcp_tools.site.requests import SiteRequest
+from mcp_tools.stored import lifecycle
 
 CLIENT = Client("Django admin", capabilities={"elicitation": {"form": {}, "url": {}}})
 SALT = "mcp_tools.console.question"
@@ -99,6 +104,7 @@ class Console:
         request: HttpRequest,
     ) -> None:
         self._request, self._entry, self._data = request, entry, posted
+        self._site = site
         self._posted = posted or QueryDict()
         self.transport = LocalTransport(registry, request, CLIENT)
         self._is_rehearsal = entry.tool.rehearse and "rehearse" in self._posted
@@ -117,14 +123,18 @@ class Console:
             entry.read_only or self._is_rehearsal or "asked" in posted
         )
         is_raw = bool(posted.get("raw", "").strip())
-        fields = SchemaForm(entry.tool.handler.contract.input_schema, self._data, is_ignored=is_raw)
+        followed = (self._request.GET if self._data is None else posted).get("call")
+        schema = entry.tool.handler.contract.input_schema
+        fields = SchemaForm(schema, self._data, is_ignored=is_raw or bool(followed))
         arguments = None
-        if run.is_valid() and fields.is_valid():
+        if not followed and run.is_valid() and fields.is_valid():
             raw = run.cleaned_data["raw"]
             # As JSON text, in which a number keeps every digit.
             arguments = encode((raw or {}) if is_raw else fields.values())
         shown: JSON = {}
-        if "asked" in posted:
+        if followed:
+            shown = self._follow(followed)
+        elif "asked" in posted:
             shown = self._answer(arguments)
         elif arguments is not None:
             form_id = posted.get("form_id") or secrets.token_hex(16)
@@ -149,8 +159,7 @@ class Console:
         if (call := calls.filter(call_id=shown["call_id"]).first()) is None:
             return None
         changes = changes_of(call)
-        has_run = shown.get("finished") and not shown["stored"]
-        if not (changes["rows"] or changes["unlisted"] or has_run):
+        if not (changes["rows"] or changes["unlisted"] or shown.get("finished")):
             return None
         return self._present(changes["rows"], changes["unlisted"])
 
@@ -160,14 +169,9 @@ class Console:
             state, requests = signing.loads(asked, salt=SALT)
         except signing.BadSignature:
             return {"error": _("The question was altered. Run the tool again.")}
-        action = posted.get("action", "cancel")
-        questions = _questions(requests, posted if action == "accept" else None)
-        if arguments is None or any(each["form"].errors for each in questions.values()):
+        questions, replies = _replies(requests, posted)
+        if arguments is None or replies is None:
             return {"asked": asked, "questions": questions.values()}
-        replies = {key: {"action": action} for key in requests}
-        if action == "accept":
-            for key, question in questions.items():
-                replies[key]["content"] = with_digits(question["form"].values())
         params = {"arguments": arguments, "requestState": state, "inputResponses": replies}
         return self._call_once(state, params)
 
@@ -185,15 +189,41 @@ class Console:
         if requests := result.get("inputRequests"):
             asked = signing.dumps([result["requestState"], requests], salt=SALT)
             return {**shown, "asked": asked, "questions": _questions(requests).values()}
-        return {**shown, **shown_result(result), "stored": self._stored_call(result)}
-
-    def _stored_call(self, result: JSON) -> StoredCall | None:
-        """The call, if the result only says that it waits for approval or for a worker."""
         status = result.get("structuredContent")
-        if not (self._entry.is_deferrable and isinstance(status, dict) and "call_id" in status):
-            return None
-        call: StoredCall | None = primary(StoredCall).filter(pk=str(status["call_id"])).first()
-        return call
+        may_be_stored = self._entry.is_deferrable and isinstance(status, dict)
+        if may_be_stored and (call := self._own_call(str(status.get("call_id", "")))):
+            return {**shown, **self._standing(call)}
+        return {**shown, **shown_result(result)}
+
+    def _own_call(self, call_id: str) -> StoredCall | None:
+        call = tasks.find_own(self.transport.caller(), call_id)
+        return call if call and call.tool == self._entry.tool.name else None
+
+    def _follow(self, call_id: str) -> JSON:
+        """Looks at a call that was stored, and gives it any answer that was posted."""
+        if (call := self._own_call(call_id)) is None:
+            return {"notice": _("That call has expired, or is not yours.")}
+        # An answer is for the question that its page showed, and not for a later one.
+        if call.status == Status.INPUT_REQUIRED and self._posted.get("asked") == str(call.version):
+            questions, replies = _replies(json.loads(call.questions), self._posted)
+            if replies is None:
+                return {**self._standing(call), "questions": questions.values()}
+            lifecycle.answer(call, replies)
+            call = self._own_call(call_id) or call
+        return self._standing(call)
+
+    def _standing(self, call: StoredCall) -> JSON:
+        """What a client that follows the call would be told now."""
+        task, shown = tasks.detailed(call), {"stored": call, "call_id": call.pk}
+        if "result" in task:
+            return {**shown, **shown_result(task["result"])}
+        if requests := task.get("inputRequests"):
+            return {**shown, "asked": str(call.version), "questions": _questions(requests).values()}
+        if not call.is_open:
+            return {**shown, "notice": call.message}
+        may_see = self._request.user.has_perm("mcp_tools.view_storedcall")
+        page = admin_url(self._site, "mcp_tools_storedcall_change", call.pk) if may_see else ""
+        return {"stored": call, "waiting": tasks.describe(call), "stored_url": page}
 
     def _call(self, params: JSON) -> JSON:
         transport, params = self.transport, {"name": self._entry.tool.name, **params}
@@ -241,6 +271,19 @@ def _questions(requests: JSON, data: Any = None) -> JSON:
         }
         for index, (key, request) in enumerate(requests.items())
     }
+
+
+def _replies(requests: JSON, posted: QueryDict) -> tuple[JSON, JSON | None]:
+    """The questions as they were filled in, and the replies unless a form has errors."""
+    action = posted.get("action", "cancel")
+    questions = _questions(requests, posted if action == "accept" else None)
+    if any(each["form"].errors for each in questions.values()):
+        return questions, None
+    replies: JSON = {key: {"action": action} for key in requests}
+    if action == "accept":
+        for key, question in questions.items():
+            replies[key]["content"] = with_digits(question["form"].values())
+    return questions, replies
 
 
 def _fields_of(question: JSON) -> JSON:

@@ -21,15 +21,19 @@ from mcp_tools.declarations.registry import Registry
 from mcp_tools.http.clients import HTTP_CLIENTS, PLACEHOLDER, client_settings, stdio_config_command
 from mcp_tools.http.routes import endpoint_path, routed
 from mcp_tools.models import ToolCall
-from mcp_tools.models.audit import IS_NO_CALL, Outcome
+from mcp_tools.models.audit import Outcome
 from mcp_tools.models.tool_settings import qualified
 
 WEEK = timedelta(days=7)
 
-_COUNTS = {
-    "calls": Count("*"),
-    "errors": Count("outcome", filter=Q(outcome__in=[Outcome.ERROR, Outcome.INVALID])),
-}
+# A denied call says nothing of how a tool does, and a rehearsal is no use of it.
+COUNTED: list[Outcome] = [
+    each for each in Outcome if each not in (Outcome.DENIED, Outcome.REHEARSED)
+]
+FAILED = [Outcome.ERROR, Outcome.INVALID]
+TIMED = [Outcome.OK, Outcome.ERROR, Outcome.CANCELLED]  # The tool ran, and has ended.
+
+_COUNTS = {"calls": Count("*"), "errors": Count("outcome", filter=Q(outcome__in=FAILED))}
 
 
 @dataclass(frozen=True)
@@ -63,16 +67,18 @@ def by_tool(names: Iterable[str] | None = None) -> dict[str, Usage]:
     if names is not None:
         rows = rows.filter(tool__in=names)
     figures = rows.values("registry", "tool").annotate(
-        **_COUNTS, mean_ms=Avg("duration_ms"), last_used=Max("started_at")
+        **_COUNTS,
+        mean_ms=Avg("duration_ms", filter=Q(outcome__in=TIMED), default=0),
+        last_used=Max("started_at"),
     )
     return {usage.label: usage for usage in (Usage(**row) for row in figures)}
 
 
 def by_day(count: int) -> list[Day]:
     """The last few days in the current time zone, oldest first."""
-    zone = timezone.get_current_timezone() if settings.USE_TZ else None
-    dates = [datetime.now(zone).date() - timedelta(days=ago) for ago in range(count)]
-    starts = [datetime.combine(day, time.min, zone) for day in dates]
+    today = timezone.localdate() if settings.USE_TZ else date.today()
+    dates = [today - timedelta(days=ago) for ago in range(count)]
+    starts = [_midnight(day) for day in dates]
     # Comparing with each midnight is several times quicker than converting each row's time zone.
     ago = Case(*(When(started_at__gte=start, then=index) for index, start in enumerate(starts)))
     rows = _calls_since(starts[-1]).values(ago=ago).annotate(**_COUNTS)
@@ -81,22 +87,29 @@ def by_day(count: int) -> list[Day]:
     return [Day(day, *found.get(day, (0, 0))) for day in reversed(dates)]
 
 
+def _midnight(day: date) -> datetime:
+    return datetime.combine(
+        day, time.min, timezone.get_current_timezone() if settings.USE_TZ else None
+    )
+
+
 def _calls_since(start: datetime) -> QuerySet[ToolCall]:
-    return ToolCall.objects.filter(started_at__gte=start).exclude(IS_NO_CALL)
+    return ToolCall.objects.filter(started_at__gte=start, outcome__in=COUNTED)
 
 
-def connections(request: HttpRequest, token: str = PLACEHOLDER) -> list[dict[str, Any]]:
+def connections(request: HttpRequest, token: str | None = None) -> list[dict[str, Any]]:
     return [_connection(registry, request, token) for registry in routed()]
 
 
-def _connection(registry: Registry, request: HttpRequest, token: str) -> dict[str, Any]:
+def _connection(registry: Registry, request: HttpRequest, token: str | None) -> dict[str, Any]:
     url = request.build_absolute_uri(endpoint_path(registry))
     clients = [
-        {"client": client, "text": client_settings(key, registry, url, token)}
+        {"client": client, "text": client_settings(key, registry, url, token or PLACEHOLDER)}
         for key, client in HTTP_CLIENTS.items()
     ]
     # Settings for stdio hold paths, and this server's are of no use on the reader's computer.
-    desktop = stdio_config_command(registry, request.user.get_username())
+    # They are not offered beside a token, as they would have neither its user nor its limits.
+    desktop = None if token else stdio_config_command(registry, request.user.get_username())
     return {"name": registry.name, "url": url, "clients": clients, "desktop": desktop}
 
 
@@ -118,6 +131,13 @@ class OverviewAdmin(ReadOnlyAdmin):
             raise PermissionDenied
         days, tools = by_day(DAYS), by_tool().values()
         peak = max(day.calls for day in days)
+        first, week = _midnight(days[0].date), timezone.now() - WEEK
+        denied = ToolCall.objects.filter(started_at__gte=first, outcome=Outcome.DENIED)
+
+        def link(start: datetime, outcomes: list[Outcome]) -> str:
+            """To just the calls that a figure counts."""
+            return self.calls_url(request, started_at__gte=start, outcome__in=",".join(outcomes))
+
         return self.render(
             request,
             "overview.html",
@@ -125,10 +145,15 @@ class OverviewAdmin(ReadOnlyAdmin):
             bars=[(day, _bar(day.calls, peak), _bar(day.errors, peak)) for day in days],
             calls=sum(day.calls for day in days),
             errors=sum(day.errors for day in days),
+            denied=denied.count(),
+            denied_url=link(first, [Outcome.DENIED]),
+            errors_url=link(first, FAILED),
             busiest=_top(tools, "calls"),
             slowest=_top(tools, "mean_ms"),
             failing=_top(tools, "errors"),
-            calls_url=self.url("toolcall_changelist"),
+            busiest_url=link(week, COUNTED),
+            slowest_url=link(week, TIMED),
+            failing_url=link(week, FAILED),
             audit=get_settings().AUDIT,
             connections=connections(request),
         )

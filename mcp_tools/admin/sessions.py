@@ -1,3 +1,5 @@
+"""The clients that are connected with a session, and ending those."""
+
 from typing import Any
 
 from django.apps import apps
@@ -11,13 +13,13 @@ from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 
-from mcp_tools.admin.base import QueuedAdmin, code_block, pretty, time_column
+from mcp_tools.admin.base import CredentialAdmin, code_block, pretty, time_column
 from mcp_tools.declarations.registry import DEFAULT_KEY
 from mcp_tools.models import AccessToken, Session
 from mcp_tools.models.tokens import CLIENT_KEY, TOKEN_KEY
 
 
-class SessionAdmin(QueuedAdmin):
+class SessionAdmin(CredentialAdmin):
     list_display = ["client", "who", "token", "protocol", "last_seen", "opened"]
     list_filter = ["revision", "last_seen_at"]
     list_select_related = ["user"]
@@ -39,8 +41,19 @@ class SessionAdmin(QueuedAdmin):
     last_seen = time_column("last_seen_at", _("last seen"))
     expires = time_column("expires_at", _("expires"))
 
-    class Media:
-        css = {"all": ["mcp_tools/records.css"]}
+    def calls_filter(self, row: Session) -> dict[str, Any]:
+        """The log names no session, so these are its client's calls since it was opened."""
+        filters = {
+            "registry": row.registry,
+            "client": row.client_name,
+            "revision": row.revision,
+            "started_at__gte": row.created_at,
+        }
+        if row.credential.startswith(TOKEN_KEY):
+            return {**filters, "token": row.credential.removeprefix(TOKEN_KEY)}
+        return (
+            {**filters, "user": row.user_id} if row.user_id else {**filters, "user__isnull": True}
+        )
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False

@@ -10,7 +10,7 @@ from django.contrib.admin.utils import unquote
 from django.contrib.admin.views.main import ChangeList
 from django.contrib.admin.widgets import AutocompleteSelect, ForeignKeyRawIdWidget
 from django.contrib.auth import get_user_model
-from django.core.exceptions import PermissionDenied, ValidationError
+from django.core.exceptions import PermissionDenied
 from django.core.paginator import Paginator
 from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
@@ -21,10 +21,11 @@ from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 
 from mcp_tools.admin.base import (
+    CredentialAdmin,
     EditForm,
-    QueuedAdmin,
     ReadOnlyAdmin,
     badge,
+    fits,
     queued,
     shown_time,
     time_column,
@@ -64,7 +65,9 @@ class TokenForm(EditForm):
             # A tool that left the code stays on offer: dropping the last would lift the limit.
             own = (name for name, (_, tool) in declared_tools().items() if not tool.delegates)
             names = {*own, *self.instance.tools, *self.initial.get("tools", ())}
-            field.choices = [(name, name) for name in sorted(names)]
+            ticked = set(self["tools"].value() or ())  # First, since there may be a thousand.
+            ordered = sorted(names, key=lambda name: (name not in ticked, name))
+            field.choices = [(name, name) for name in ordered]
 
     def clean_expires_at(self) -> datetime | None:
         moment: datetime | None = self.cleaned_data["expires_at"]
@@ -84,6 +87,12 @@ class TokenForm(EditForm):
 
 
 FACTS = ["preview", "state_and_warning", "created", "last_used"]
+
+
+class UserSelect(AutocompleteSelect):
+    def optgroups(self, name: str, value: Any, attrs: Any = None) -> Any:
+        """Django's looks up whatever was sent, even if the form has refused it."""
+        return super().optgroups(name, [pk for pk in value if fits(self.field, pk)], attrs)
 
 
 class RevokedFilter(admin.SimpleListFilter):
@@ -106,7 +115,7 @@ class TokenChangeList(ChangeList):
             token.catalog = snapshot
 
 
-class AccessTokenAdmin(QueuedAdmin):
+class AccessTokenAdmin(CredentialAdmin):
     form = TokenForm
     list_display = ["token", "owner", "state", "limits", "last_used", "expires"]
     list_filter = ["read_only", RevokedFilter]
@@ -117,8 +126,8 @@ class AccessTokenAdmin(QueuedAdmin):
     created = time_column("created_at", _("created"))
     last_used = time_column("last_used_at", _("last used"))
 
-    class Media:
-        css = {"all": ["mcp_tools/records.css"]}
+    def calls_filter(self, row: AccessToken) -> dict[str, Any]:
+        return {"token": row.pk}
 
     def get_urls(self) -> list[URLPattern]:
         revoke = self.route("<path:object_id>/revoke/", self.revoke_view, "revoke")
@@ -158,12 +167,21 @@ class AccessTokenAdmin(QueuedAdmin):
         users = get_user_model()
         site = self.admin_site
         if site.is_registered(users) and site.get_model_admin(users).get_search_fields(request):
-            kwargs["widget"] = AutocompleteSelect(db_field, site)
+            kwargs["widget"] = UserSelect(db_field, site)
         else:
             kwargs["widget"] = ForeignKeyRawIdWidget(db_field.remote_field, site)
         return super().formfield_for_foreignkey(
             db_field, request, initial=request.user.pk, **kwargs
         )
+
+    def get_changeform_initial_data(self, request: HttpRequest) -> dict[str, Any]:
+        """What a link may fill in. Django would hand raw text to fields that cannot show it."""
+        sent = request.GET
+        tools = sorted(declared_tools().keys() & sent.get("tools", "").split(","))
+        return {
+            "tools": tools,
+            **{key: sent[key] for key in sent.keys() & {"user", "name", "read_only"}},
+        }
 
     def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         try:
@@ -215,6 +233,7 @@ class AccessTokenAdmin(QueuedAdmin):
             title=_("Token issued"),
             token=obj,
             connections=connections(request, obj.secret),
+            may_list=self.has_view_permission(request),
         )
 
     @admin.display(description=_("token"), ordering="name")
@@ -321,8 +340,6 @@ class ConnectedAppAdmin(ReadOnlyAdmin):
 
 
 def _find(user_id: str, key: str) -> App | None:
-    try:
-        user = primary(get_user_model()).filter(pk=user_id).first()
-    except (ValidationError, ValueError):
-        return None
+    users = get_user_model()
+    user = primary(users).filter(pk=user_id).first() if fits(users._meta.pk, user_id) else None
     return listing.find(user, key) if user else None

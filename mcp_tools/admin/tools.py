@@ -1,7 +1,9 @@
 """The pages of tools: actions on several at once, one tool's overrides, and its switch."""
 
+from collections.abc import Iterable
 from functools import partial
 from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 from django import forms
@@ -29,6 +31,7 @@ from mcp_tools.changes.read_only import ADVICE, NOTHING_KEPT
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.tools import Tool, advise, estimate_tokens
 from mcp_tools.models import ToolCall, ToolSetting
+from mcp_tools.models.base import digest
 from mcp_tools.models.tool_settings import CALL_RULES, HINTS, INHERITED
 from mcp_tools.protocol.revisions import LATEST, REVISIONS
 from mcp_tools.server.notifications import tools_changed
@@ -90,27 +93,29 @@ class ToolActions(QueuedAdmin):
         self, request: HttpRequest, settings: Settings, back_url: str
     ) -> HttpResponse | None:
         """The page that asks, or None once there is nothing more to do."""
-        if "confirmed" in request.POST:
-            history = _("Reset to what the code says.")
-            self._update(
-                request, settings, INHERITED, history, _("Reset %s to what the code says.")
+        rows = [row for row in settings.order_by("registry", "name") if overrides_of(row)]
+        if not rows:
+            if named := _named(list(settings)):
+                self.message_user(request, _("There is nothing to reset for %s.") % named)
+            return None
+        # The button names what its page listed, so a page left open removes nothing else.
+        listed = digest(pretty([[row.pk, *attrgetter(*INHERITED)(row)] for row in rows]))
+        if request.POST.get("confirmed") == listed:
+            history, message = (
+                _("Reset to what the code says."),
+                _("Reset %s to what the code says."),
             )
+            self._update(request, rows, INHERITED, history, message)
             return None
         declared = tool_lists.declared_tools()
         losses = [
             {
                 "name": str(row),
-                "overrides": overrides,
+                "overrides": overrides_of(row),
                 "is_switched_on": _would_switch_on(row, declared),
             }
-            for row in settings
-            if (overrides := overrides_of(row))
+            for row in rows
         ]
-        if not losses:
-            self.message_user(
-                request, _("There is nothing to reset for %s.") % _named(list(settings))
-            )
-            return None
         selection = [
             (name, value)
             for name in ("action", "select_across", "_selected_action")
@@ -122,12 +127,19 @@ class ToolActions(QueuedAdmin):
             (_("Tools"), self.url("toolsetting_changelist")),
             title=_("Reset to the code?"),
             losses=losses,
+            listed=listed,
+            has_changed="confirmed" in request.POST,
             selection=selection,
             back_url=back_url,
         )
 
     def _update(
-        self, request: HttpRequest, settings: Settings, values: Any, history: Any, message: Any
+        self,
+        request: HttpRequest,
+        settings: Iterable[ToolSetting],
+        values: Any,
+        history: Any,
+        message: Any,
     ) -> None:
         if not (rows := list(settings)):
             return
@@ -338,9 +350,7 @@ class ToolSettingAdmin(ToolActions):
                 context["try_url"] = self.url("toolsetting_try", setting.pk)
         if overrides_of(setting) and self.has_change_permission(request, setting):
             context["reset_url"] = self.url("toolsetting_reset", setting.pk)
-        if request.user.has_perm("mcp_tools.view_toolcall") and self.url("toolcall_changelist"):
-            query = urlencode({"registry": setting.registry, "tool": setting.name})
-            context["calls_url"] = f"{self.url('toolcall_changelist')}?{query}"
+        context["calls_url"] = self.calls_url(request, registry=setting.registry, tool=setting.name)
         return super().render_change_form(request, context, *args, **kwargs)
 
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:

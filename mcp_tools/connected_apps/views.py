@@ -6,6 +6,7 @@ from typing import Any
 
 from django.contrib.auth.decorators import login_required
 from django.core.exceptions import PermissionDenied
+from django.core.signing import BadSignature, TimestampSigner
 from django.db.transaction import non_atomic_requests
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
@@ -34,7 +35,11 @@ RECENT_CALLS = 25
 )
 class ConnectedAppsView(View):
     def get(self, request: HttpRequest) -> HttpResponse:
-        return self._page(was_withdrawn="withdrawn" in request.GET)
+        try:
+            withdrawn = self._signer().unsign_object(request.GET.get("withdrawn", ""), max_age=60)
+        except BadSignature:
+            withdrawn = ""
+        return self._page(withdrawn=withdrawn)
 
     def post(self, request: HttpRequest) -> HttpResponse:
         if "withdraw" not in request.POST:
@@ -43,7 +48,11 @@ class ConnectedAppsView(View):
         if app is None:
             return self._page(status=404, was_missing=True)
         app.withdraw()
-        return HttpResponseRedirect("?withdrawn")
+        return HttpResponseRedirect(f"?withdrawn={self._signer().sign_object(str(app.name))}")
+
+    def _signer(self) -> TimestampSigner:
+        """For the notice, so that no link can make the page say that an app is gone."""
+        return TimestampSigner(salt=f"mcp_tools.withdrawn.{self.request.user.pk}")
 
     def _issue(self, form: TokenForm) -> HttpResponse:
         if not get_settings().SELF_SERVICE_TOKENS:

@@ -27,8 +27,6 @@ class Outcome(models.TextChoices):
 
 
 OPEN = frozenset({Outcome.ASKED, Outcome.WAITING})  # The call has not ended yet.
-# The rows that figures leave out: rehearsals, and refused requests that named no tool.
-IS_NO_CALL = models.Q(outcome=Outcome.REHEARSED) | models.Q(outcome=Outcome.DENIED, tool="")
 
 
 @dataclass(frozen=True)

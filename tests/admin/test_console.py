@@ -218,7 +218,7 @@ def test_a_tool_that_needs_approval_is_stored_once_and_does_not_run(browser):
     ToolSetting.objects.filter(name="write_note").update(approval=True)
     sent = {"form_id": "one", "argument-text": "x", "understood": "on"}
     for _reload in range(2):
-        assert "awaiting_approval" in browser.post(tool_url("try", "write_note"), sent).text
+        assert "Awaiting approval" in browser.post(tool_url("try", "write_note"), sent).text
     assert (StoredCall.objects.count(), Note.objects.count()) == (1, 0)
 
 
@@ -226,6 +226,24 @@ def test_a_call_that_waits_is_not_shown_as_done(browser):
     ToolSetting.objects.filter(name="write_note").update(approval=True)
     page = browser.post(tool_url("try", "write_note"), {"argument-text": "x", "understood": "on"})
     assert "Result Awaiting approval" in text_of(page) and "What it changed" not in page.text
+
+
+def test_a_call_that_waits_is_followed_by_its_own_user_alone(browser, become):
+    ToolSetting.objects.filter(name="write_note").update(approval=True)
+    page = tool_url("try", "write_note")
+    waiting = browser.post(page, {"argument-text": "x", "understood": "on"})
+    call = StoredCall.objects.get()
+    assert f'href="?call={call.pk}"' in waiting.text
+    assert "waits for someone else" in text_of(browser.get(page, {"call": call.pk}))
+    elsewhere = browser.get(tool_url("try", "add_numbers"), {"call": call.pk})
+    assert "is not yours" in text_of(elsewhere)
+
+    become("view_toolsetting", "try_tool", "approve_call")
+    assert "is not yours" in text_of(browser.get(page, {"call": call.pk}))
+    decision = {"decision": "reject", "version": call.version, "reason": "Not today."}
+    browser.post(url("approval_change", call.pk), decision)
+    browser.force_login(call.user)
+    assert "Not today." in text_of(browser.get(page, {"call": call.pk}))
 
 
 def test_a_tool_that_is_off_is_not_called_unknown(browser):

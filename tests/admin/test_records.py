@@ -2,6 +2,7 @@
 
 import re
 from datetime import timedelta
+from html import unescape
 
 import pytest
 from django.contrib.admin.models import LogEntry
@@ -73,6 +74,70 @@ def test_each_call_counts_once_in_the_figures(browser, http):
     figures = browser.get(url("overview_changelist")).context
     assert (figures["calls"], figures["errors"]) == (3, 0)
     assert [(tool.tool, tool.calls) for tool in figures["busiest"]] == [("name_note", 3)]
+
+
+def test_denied_calls_dilute_no_figure_and_each_link_lists_what_was_counted(browser):
+    def listed(link):
+        return sorted(call.outcome for call in browser.get(link).context["cl"].result_list)
+
+    ToolCall.objects.bulk_create(
+        [
+            *(ToolCall(tool="frail", outcome=each, duration_ms=100) for each in ("ok", "error")),
+            *(ToolCall(tool="frail", outcome="denied") for _ in range(3)),
+            ToolCall(tool="frail", outcome="error", started_at=timezone.now() - timedelta(20)),
+            ToolCall(tool="frail", registry="staff", outcome="rehearsed"),
+        ]
+    )
+    page = browser.get(url("overview_changelist"))
+    (usage,) = page.context["failing"]
+    assert (usage.calls, usage.error_percent, usage.mean_ms) == (2, 50, 100)
+    links = map(unescape, re.findall(r'href="([^"]*outcome__in[^"]*)"', page.text))
+    both = ["error", "ok"]
+    assert list(map(listed, links)) == [["error"], ["denied"] * 3, both, both, ["error"]]
+
+
+@pytest.mark.parametrize("model", [AccessToken, Session])
+def test_a_token_and_a_session_link_to_their_calls(browser, become, http, model):
+    http.on(SESSION).call("add_numbers", a=1)
+    ToolCall.objects.create(tool="another", outcome="ok")
+    name = model._meta.model_name
+    pages = [url(f"{name}_changelist"), url(f"{name}_change", model.objects.get().pk)]
+    for page in pages:
+        (link,) = re.findall(r'href="([^"]*toolcall/\?[^"]*)"', browser.get(page).text)
+        calls = browser.get(unescape(link)).context["cl"].result_list
+        assert [call.tool for call in calls] == ["add_numbers"]
+    become(f"view_{name}")
+    assert not any("toolcall/?" in browser.get(page).text for page in pages)
+
+
+HUGE = "9" * 30
+
+
+@pytest.mark.parametrize(
+    "page, query",
+    [
+        ("accesstoken", f"user={HUGE}"),
+        ("toolcall", f"token__in=1,{HUGE}"),
+        ("toolcall", "started_at__gte=0001-01-01T00:00%2B14:00"),
+        ("session", "revision__regex=("),
+        ("toolsetting", f"pk__in={HUGE}"),
+        ("accesstoken", "tools__contains=x"),
+        ("storedcall", "status=%00"),
+    ],
+)
+def test_a_filter_that_no_database_could_take_is_refused(browser, page, query):
+    response = browser.get(f"{url(f'{page}_changelist')}?{query}", follow=True)
+    assert "That filter cannot be used" in response.text
+
+
+def test_odd_values_in_a_link_or_a_form_fail_no_page(browser):
+    add, tokens = url("accesstoken_add"), url("accesstoken_changelist")
+    for value in (HUGE, "x", "\0"):
+        assert browser.get(add, {"user": value, "expires_at": value}).status_code == 200
+        assert "errornote" in browser.post(add, {"user": value, "name": "Mine"}).text
+        assert browser.get(url("accesstoken_change", value)).status_code == 302
+        sent = {"action": "revoke", "_selected_action": value}
+        assert "Nothing was changed" in browser.post(tokens, sent, follow=True).text
 
 
 def test_ending_a_session(browser, http):

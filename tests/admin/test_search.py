@@ -42,7 +42,7 @@ def test_a_query_that_no_database_could_take_is_refused(browser, model):
 
     assert "up to 50 words" not in page(q=" ".join(f"é{number}" for number in range(50)))
     assert "up to 50 words" in page(q="word " * 1_500)
-    assert "null character" in page(tool="a\0")
+    assert "filter cannot be used" in page(tool="a\0")
 
 
 def test_the_command_refuses_a_long_search():

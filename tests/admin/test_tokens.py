@@ -193,3 +193,14 @@ def test_a_session_names_its_token_or_client(browser, http, clerk):
     assert "ChatGPT" in browser.get(url("session_changelist")).text
     assert found(browser, "session", "laptop") == [ours]
     assert found(browser, "session", "chatgpt") == [theirs]
+
+
+def test_a_new_token_comes_with_no_command_that_ignores_it(browser, clerk):
+    page = browser.post(url("accesstoken_add"), {"user": clerk.pk, "name": "Theirs"}).text
+    assert "claude mcp add" in page and "claude-desktop" not in page
+
+
+def test_a_tokens_ticked_tools_come_first(browser, boss):
+    token, _secret = AccessToken.objects.issue(boss, "Narrow", tools=["write_note"])
+    form = browser.get(url("accesstoken_change", token.pk)).context["adminform"].form
+    assert form.fields["tools"].choices[0] == ("write_note", "write_note")

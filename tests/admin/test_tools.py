@@ -72,7 +72,8 @@ def test_bulk_actions_and_reset(browser, http):
     assert names(browser, state="off") == ["add_numbers", "write_note"]
     act(browser, "enable", "write_note")
     assert names(browser, state="off") == ["add_numbers"]
-    act(browser, "reset", *mcp_tools.registry.tools, confirmed="yes")
+    listed = act(browser, "reset", *mcp_tools.registry.tools).context["listed"]
+    act(browser, "reset", *mcp_tools.registry.tools, confirmed=listed)
     assert http.tools() == before
     assert set(names(browser, state="overridden")) - BUILT_IN == {"staff:count_members"}
     assert LogEntry.objects.count() == 3 + len(mcp_tools.registry.tools)
@@ -220,6 +221,7 @@ def test_search_finds_what_the_list_shows(browser, declare, query, found):
 def test_the_list_and_its_search_build_no_contract(browser, declare):
     class Lazy:
         location, summary, is_async, is_lazy = "tests.lazy", "List the pears.", False, True
+        is_from_site = False
 
         @property
         def contract(self):
@@ -249,7 +251,14 @@ def test_reset_asks_first_and_says_what_would_be_lost(browser):
     for asked in (browser.get(page, {"confirmed": "yes"}), act(browser, "reset", "add_numbers")):
         assert "Hard-won advice." in asked.text and "This switches the tool on." in asked.text
     assert setting.get().enabled is False
-    assert browser.post(page, {"confirmed": "yes"}).url == tool_url("change", "add_numbers")
+
+    left_open = {"confirmed": browser.get(page).context["listed"]}
+    setting.update(approval=True)
+    asked = browser.post(page, left_open)
+    assert "Nothing was reset" in asked.text and "Require approval" in asked.text
+    assert setting.filter(enabled=False, approval=True).exists()
+    sent = {"confirmed": asked.context["listed"]}
+    assert browser.post(page, sent).url == tool_url("change", "add_numbers")
     assert names(browser, state="overridden") == []
 
 

@@ -1,4 +1,5 @@
 from contextlib import closing, contextmanager
+from http.server import BaseHTTPRequestHandler
 
 from playwright.sync_api import sync_playwright
 
@@ -19,3 +20,12 @@ def sign_in(page, username, password):
     page.fill("[name=password]", password)
     with page.expect_navigation():
         page.press("[name=password]", "Enter")
+
+
+class Blank(BaseHTTPRequestHandler):
+    """Stands in for the page that a client has the browser return to."""
+
+    def do_GET(self):
+        self.send_response(200)
+        self.send_header("Content-Type", "text/html")
+        self.end_headers()

@@ -1,7 +1,10 @@
+import threading
+from http.server import ThreadingHTTPServer
+
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.chromium import chromium
+from tests.browser.chromium import Blank, chromium
 from tests.oauth.conftest import AUTHENTICATORS
 
 # As long as an action waits. On a busy machine, the next page can take over the default 5 seconds.
@@ -18,7 +21,9 @@ def browser():
 def server(sites):
     policy = ["tests.site.stand_ins.StrictPolicy"]
     with sites(
-        MORE_MIDDLEWARE=policy, MCP_TOOLS={**AUTHENTICATORS, "SELF_SERVICE_TOKENS": True}
+        MORE_APPS=["tests.site.jobs"],
+        MORE_MIDDLEWARE=policy,
+        MCP_TOOLS={**AUTHENTICATORS, "SELF_SERVICE_TOKENS": True},
     ) as site:
         yield site.serve("daphne", "view")
 
@@ -37,3 +42,11 @@ def page(browser, server):
         page.on("dialog", complaints.append)
         yield page
     assert complaints == []
+
+
+@pytest.fixture(scope="module")
+def callback():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Blank) as listener:
+        threading.Thread(target=listener.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{listener.server_port}/callback"
+        listener.shutdown()

@@ -2,7 +2,7 @@
 
 import threading
 from contextlib import ExitStack, asynccontextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from urllib.parse import parse_qs, urlencode, urlsplit
 
 import httpx2
@@ -12,11 +12,13 @@ from anyio.from_thread import start_blocking_portal
 from mcp.client.streamable_http import streamable_http_client
 from playwright.sync_api import expect
 
-from tests.browser.chromium import sign_in
+from tests.browser.chromium import Blank, sign_in
 from tests.oauth.test_sign_in import CHALLENGE
 from tests.support.sites import eventually
 
 pytestmark = pytest.mark.browser
+
+APPROVER = "Member.objects.create(email='chief', is_superuser=True)"
 
 
 @pytest.fixture
@@ -221,13 +223,6 @@ def test_a_read_only_token_is_refused_a_write_and_that_is_logged(admin, connect)
         assert admin.goto(f"/admin/mcp_tools/{name}/").ok
 
 
-class Blank(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.send_response(200)
-        self.send_header("Content-Type", "text/html")
-        self.end_headers()
-
-
 def test_consent_in_a_popup_returns_past_form_action_and_keeps_its_opener(page, server):
     with ThreadingHTTPServer(("127.0.0.1", 0), Blank) as agent:
         threading.Thread(target=agent.serve_forever, daemon=True).start()
@@ -264,23 +259,28 @@ def test_a_long_name_does_not_widen_a_phones_page(admin):
     assert admin.evaluate("document.documentElement.scrollWidth") == 390
 
 
-def test_back_then_save_undoes_nothing(admin, server):
-    def stored():
-        return server.site.sql("SELECT title FROM mcp_tools_toolsetting WHERE name = 'add_numbers'")
+def test_trying_a_background_tool_follows_it_through_a_question(admin, server):
+    gate = server.site.gate()
+    try_tool(admin, "report", gate=gate.name)
+    admin.get_by_role("button", name="Run", exact=True).click()
+    expect(admin.get_by_role("status")).to_contain_text("Counting (3 of 10)")
+    gate.open()
+    expect(admin.get_by_text("Send it?")).to_be_visible()
+    expect(admin.get_by_label("gate")).to_have_value(gate.name)
+    admin.get_by_role("button", name="Accept").click()
+    expect(admin.locator("#mcp-result")).to_contain_text("sent")
+    admin.reload()
+    expect(admin.locator("#mcp-result")).to_contain_text("sent")
 
-    def save():
-        admin.locator("[name=_save]").click()
-        expect(admin.get_by_text("was changed successfully")).to_be_visible()
 
-    admin.get_by_role("link", name="add_numbers", exact=True).click()
-    other = admin.context.new_page()
-    other.goto(admin.url)
-    admin.fill("[name=title]", "Mine")
-    save()
-    other.reload()
-    other.fill("[name=title]", "")
-    other.locator("[name=_save]").click()
-    expect(other.get_by_text("was changed successfully")).to_be_visible()
-    admin.go_back()
-    save()
-    assert stored() == [""]
+def test_trying_a_tool_that_needs_approval_shows_what_it_then_changed(admin, server):
+    gate = server.site.gate()
+    gate.open()
+    try_tool(admin, "guarded_job", gate=gate.name)
+    admin.get_by_label("Run it for real").check()
+    admin.get_by_role("button", name="Run", exact=True).click()
+    expect(admin.get_by_role("status")).to_contain_text("Awaiting approval")
+    server.site.manage("shell", "-c", APPROVER)
+    server.site.manage("mcp", "approve", admin.url.partition("?call=")[2], "--user", "chief")
+    expect(admin.locator("#mcp-result")).to_contain_text("process")
+    expect(admin.locator("#mcp-changes")).to_contain_text(gate.name)

@@ -1,7 +1,5 @@
 """A user who is not staff connects a client, finds it and withdraws it."""
 
-import threading
-from http.server import ThreadingHTTPServer
 from itertools import pairwise
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
@@ -10,19 +8,10 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser.chromium import sign_in
-from tests.browser.test_admin import Blank
 from tests.oauth.test_sign_in import CHALLENGE, VERIFIER
 from tests.support.http import SESSION
 
 pytestmark = pytest.mark.browser
-
-
-@pytest.fixture(scope="module")
-def callback():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Blank) as listener:
-        threading.Thread(target=listener.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{listener.server_port}/callback"
-        listener.shutdown()
 
 
 class Agent:

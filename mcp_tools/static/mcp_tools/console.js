@@ -91,9 +91,38 @@
         // An answer holds only for the arguments that were asked about.
         document.getElementById("mcp-arguments").inert = Boolean(body.querySelector("[name=asked]"));
         prepare();
+        // So that a reload, or Back, finds a call that was stored.
+        const call = document.getElementById("mcp-followed")?.dataset.call;
+        history.replaceState(null, "", call ? `?call=${call}` : location.pathname);
+    }
+
+    // Looks at a stored call until it has ended or has a question, less often as time passes.
+    async function follow(panel, pause = 500) {
+        await new Promise((resolve) => setTimeout(resolve, pause));
+        if (!panel.isConnected) return;
+        // While the server restarts, this fails, and the next look will do as well.
+        const fresh = document.hidden ? null : await look(panel.querySelector("a").href).catch(() => null);
+        const waiting = fresh?.querySelector("#mcp-waiting-call");
+        if (!panel.isConnected) return;
+        if (fresh && !waiting && running.hidden) {
+            const typed = document.getElementById("mcp-arguments");
+            show(fresh.innerHTML);
+            typed.inert = document.getElementById("mcp-arguments").inert;
+            document.getElementById("mcp-arguments").replaceWith(typed);
+            return;
+        }
+        if (waiting && !waiting.isEqualNode(panel)) panel.innerHTML = waiting.innerHTML;
+        follow(panel, Math.min(pause * 1.2, 5000));
+    }
+
+    async function look(url) {
+        const html = await (await fetch(url)).text();
+        return new DOMParser().parseFromString(html, "text/html").getElementById(body.id);
     }
 
     function prepare() {
+        const waiting = document.getElementById("mcp-waiting-call");
+        if (waiting) follow(waiting);
         for (const canvas of body.querySelectorAll("canvas[data-image]")) {
             draw(canvas).catch(() => canvas.replaceWith(canvas.dataset.failed));
         }
