@@ -8,29 +8,40 @@ from typing import Any
 
 from django import forms
 from django.contrib import admin, messages
+from django.contrib.admin.utils import quote
 from django.db.models import BooleanField, ExpressionWrapper, Q, QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.html import format_html
-from django.utils.text import Truncator, normalize_newlines
+from django.utils.text import Truncator, capfirst, normalize_newlines
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools import tenants
-from mcp_tools.admin.base import badge, queued, time_column
+from mcp_tools.admin.base import admin_url, badge, queued, time_column
 from mcp_tools.admin.calls import present_changes
 from mcp_tools.admin.stored import VIEW_CALLS, StoredCallPages
 from mcp_tools.admin.tool_lists import declared_tools
-from mcp_tools.changes.data import RowChange, as_lines
-from mcp_tools.changes.visibility import Viewer
+from mcp_tools.calls.rehearsal import Rehearsal
+from mcp_tools.changes.data import RowChange, as_lines, model_name
+from mcp_tools.changes.log import changes_of
+from mcp_tools.changes.patterns import Blank
+from mcp_tools.changes.visibility import Viewer, hidden_subjects
 from mcp_tools.declarations.tools import APPROVE_CALL
-from mcp_tools.models import Approval, StoredCall
+from mcp_tools.models import Approval, StoredCall, ToolCall
 from mcp_tools.models.base import primary
 from mcp_tools.models.stored import Status
-from mcp_tools.stored import approvals
-from mcp_tools.stored.display import visible_data, visible_items
+from mcp_tools.schemas.choices import Meanings
+from mcp_tools.stored import approvals, recovery, worker
+from mcp_tools.stored.display import visible_data, visible_items, visible_json
 from mcp_tools.text import visible
 
 MAX_COUNT = 99  # The site's own index must not wait for a long queue to be read.
 MAX_MAIL = 50
+
+_VARIES = {
+    "key": _("the key of a new row"),
+    "clock": _("a time that follows the clock"),
+    "chance": _("what differs in each run"),
+}
 
 
 class DecisionForm(forms.Form):
@@ -39,9 +50,30 @@ class DecisionForm(forms.Form):
     reason = forms.CharField(required=False)
 
 
+class DecidedFilter(admin.SimpleListFilter):
+    title, parameter_name = _("decision"), "approver"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+        return [("me", _("Decided by you"))]
+
+    def choices(self, changelist: Any) -> Iterator[Any]:
+        everything, *others = super().choices(changelist)
+        return iter([{**everything, "display": Status.AWAITING_APPROVAL.label}, *others])
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        return queryset  # These are other calls, not fewer, so get_queryset() chooses.
+
+
 class ApprovalAdmin(StoredCallPages):
-    list_display = ["name", "summary", "caller_and_client", "asked", "expires"]
-    ordering = ["created_at"]
+    list_filter = [DecidedFilter]
+    show_facets = admin.ShowFacets.NEVER
+
+    def get_list_display(self, request: HttpRequest) -> list[Any]:
+        last = "state" if _lists_decided(request) else "expires"
+        return ["name", "summary", "caller_and_client", "asked", last]
+
+    def get_ordering(self, request: HttpRequest) -> list[str]:
+        return ["-updated_at"] if _lists_decided(request) else ["created_at"]
 
     def has_module_permission(self, request: HttpRequest) -> bool:
         return True  # The permission that a call names may be any app's.
@@ -78,6 +110,9 @@ class ApprovalAdmin(StoredCallPages):
         return calls if request.user.has_perm(VIEW_CALLS) else _held_by(request.user, calls)
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
+        if _lists_decided(request):
+            decided = super().get_queryset(request).filter(approver=request.user.get_username())
+            return decided.exclude(pk__in=recovery.forgotten())
         calls = super().get_queryset(request).filter(pk__in=approvals.pending())
         if request.user.has_perm(VIEW_CALLS):
             return calls
@@ -85,19 +120,20 @@ class ApprovalAdmin(StoredCallPages):
         return calls.filter(Q(pk__in=shown) | Q(user_id=request.user.pk))
 
     def complete(self, viewer: Viewer, calls: list[Any]) -> None:
-        by_key = {call.pk: call for call in calls}
+        by_key, refusals = {call.pk: call for call in calls}, dict[Any, str]()
         whole = primary(StoredCall).filter(pk__in=list(by_key)).iterator(approvals.BATCH_SIZE)
         for call in calls:
-            call.has_details, call.shown, call.stale = False, "", ""
+            call.has_details, call.shown, call.stale, call.dead_end = False, "", "", ""
         while batch := list(islice(whole, approvals.BATCH_SIZE)):
             reviews = approvals.Review.of(*batch)
             rows = viewer.see(*(each.rows for each in reviews), window=slice(0), rehearsed=True)
             edits = viewer.see(*(each.edits for each in reviews), window=slice(1), rehearsed=True)
             for review, seen, edited in zip(reviews, rows, edits, strict=True):
                 stored, call = review.call, by_key[review.call.pk]
-                is_offered = viewer.user.has_perms(stored.permissions) and not seen.hidden
+                is_offered = viewer.user.has_perms(stored.permissions) and not hidden_subjects(seen)
                 if is_offered or viewer.sees_details(stored):
                     call.shown = json.dumps(stored.inputs["arguments"], ensure_ascii=False)
+                call.dead_end = _why_it_cannot_run(review, refusals)
                 if edited.rows:
                     first = review.mask(edited.rows)
                     lines = as_lines({"rows": first, "unlisted": [], "complete": True})
@@ -107,16 +143,34 @@ class ApprovalAdmin(StoredCallPages):
         call, viewer = super().find(request, call_id), Viewer(request)
         if call is None or viewer.is_own(call) or request.user.has_perm(VIEW_CALLS):
             return call
-        if (
-            call.approver == request.user.get_username()
-        ):  # Their approval may have changed its rows.
-            return call
-        return next(approvals.unhidden([call], viewer), None)
+        # Their approval may have changed its rows.
+        is_approver = call.approver == request.user.get_username()
+        return call if is_approver else next(approvals.unhidden([call], viewer), None)
+
+    def not_offered(self, request: HttpRequest, call_id: str) -> HttpResponse:
+        """Someone who holds the call's permission is told what else they need."""
+        call = super().find(request, call_id)
+        if call and call.status == Status.AWAITING_APPROVAL:
+            obstacle = approvals.obstacle(call, request.user, request)
+            self.message_user(request, obstacle, messages.INFO)
+        return self.not_found(request)
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        if self.has_view_permission(request) and not request.GET:
+            others = _held_by(request.user, approvals.pending().exclude(user_id=request.user.pk))
+            hidden = others.exclude(pk__in=list(_unhidden(others, request)))
+            rows = map(approvals.rows_of, hidden[: approvals.BATCH_SIZE])
+            views = Viewer(request).see(*rows, window=slice(0), rehearsed=True)
+            labels = {label for seen in views for label in hidden_subjects(seen)}
+            if lacking := approvals.lacking(request.user, labels):
+                message = _("Some calls are not offered to you. You lack %s.") % ", ".join(lacking)
+                self.message_user(request, message, messages.INFO)
+        return super().changelist_view(request, extra_context)
 
     @queued
     def call_view(self, request: HttpRequest, call_id: str) -> HttpResponse:
         if (call := self.find(request, call_id)) is None:
-            return self.not_found(request)
+            return self.not_offered(request, call_id)
         if request.method == "POST":
             try:
                 self._decide(request, call)
@@ -135,6 +189,7 @@ class ApprovalAdmin(StoredCallPages):
             call,
             inputs.get("arguments"),
             answers=list(map(visible_items, inputs["answers"])),
+            names=list(self._names(inputs.get("names", {}))),
             may_decide=may_decide,
             obstacle=obstacle,
             reason=request.POST.get("reason", ""),
@@ -142,24 +197,50 @@ class ApprovalAdmin(StoredCallPages):
             **self._effects(request, call, with_mail="arguments" in inputs),
         )
 
+    def _names(self, meanings: Meanings) -> Iterator[dict[str, str]]:
+        for label, keys in meanings.items():
+            page = f"{label.lower().replace('.', '_')}_change"
+            for name, key in keys.items():
+                yield {
+                    "text": visible_json(name),
+                    "row": visible(f"{capfirst(model_name(label))} {key}"),
+                    "url": admin_url(self.admin_site, page, quote(key)),
+                }
+
     def _effects(self, request: HttpRequest, call: StoredCall, with_mail: bool) -> dict[str, Any]:
         viewer, (review,) = Viewer(request), approvals.Review.of(call)
+        exact: list[RowChange] = []
 
         def mask(rows: list[RowChange]) -> Any:
+            exact[:] = rows
             return visible_data(review.mask(rows))
 
+        if not call.is_open:
+            return {"done": self._done(call, viewer)}
         present = partial(present_changes, viewer=viewer, site=self.admin_site, mask=mask)
         rehearsal = review.rehearsal
         changes = present(review.rows, rehearsal.changes["unlisted"] if rehearsal else [])
         # A message may tell of any row that the call concerns.
-        mail = review.mail if with_mail and not changes["seen"].hidden else []
+        is_whole = with_mail and not hidden_subjects(changes["seen"])
+        mail = visible_data(review.mail[:MAX_MAIL]) if is_whole else []
+        if rehearsal:
+            _mark_what_varies(rehearsal, exact, changes["rows"], mail)
         return {
             "changes": changes if rehearsal else None,
             "targets": changes if review.rows and not rehearsal else None,
             "edits": present(review.edits, [], is_paged=False) if review.edits else None,
-            "mail": visible_data(mail[:MAX_MAIL]),
+            "dead_end": _why_it_cannot_run(review, {}),
+            "mail": mail,
             "mail_count": len(rehearsal.mail) if rehearsal else 0,
         }
+
+    def _done(self, call: StoredCall, viewer: Viewer) -> dict[str, Any] | None:
+        """What the approved call changed, from the audit log."""
+        logged = primary(ToolCall).filter(history__key=call.pk).first()
+        if logged is None or not call.seal:
+            return None
+        changes = changes_of(logged)
+        return present_changes(changes["rows"], changes["unlisted"], viewer, self.admin_site)
 
     def _decide(self, request: HttpRequest, call: StoredCall) -> None:
         form, user = DecisionForm(request.POST), request.user
@@ -186,11 +267,58 @@ class ApprovalAdmin(StoredCallPages):
     def summary(self, call: Any) -> str:
         text = visible(Truncator(call.shown).chars(80))
         arguments = format_html('<code dir="ltr">{}</code>', text) if text else ""
-        if not call.stale:
+        if not (call.stale or call.dead_end):
             return arguments
         html = '{}<div class="mcp-stale">{} <bdi>{}</bdi></div>'
+        if call.dead_end:
+            return format_html(html, arguments, badge(_("Cannot run"), "mcp-error"), call.dead_end)
         stale = badge(_("Stale"), "mcp-invalid")
         return format_html(html, arguments, stale, Truncator(call.stale).chars(120))
+
+
+def _lists_decided(request: HttpRequest) -> bool:
+    return request.GET.get(DecidedFilter.parameter_name) == "me"
+
+
+def _why_it_cannot_run(review: approvals.Review, refusals: dict[Any, str]) -> str:
+    """`refusals` spares a list from asking again about the same caller and tool."""
+    if (call := review.call).status != Status.AWAITING_APPROVAL:
+        return ""
+    if review.has_lost_its_aim:
+        return str(_("A row that it is aimed at has been deleted."))
+    who = json.loads(call.caller or "{}")
+    key = repr([who.get("user"), who.get("auth"), call.label, call.tools, call.fingerprint])
+    if key not in refusals:
+        refusals[key] = worker.why_it_cannot_run(call)
+    return refusals[key]
+
+
+def _mark_what_varies(
+    rehearsal: Rehearsal, exact: list[RowChange], rows: list[Any], mail: list[Any]
+) -> None:
+    """Give each field on the page, and each message, its `not_held`."""
+    for row, shown in zip(exact, rows, strict=True):
+        for change, field in zip(row["fields"], shown["fields"], strict=True):
+            if rehearsal.holds(row, change["name"]):
+                blanks = rehearsal.blanks_of(row, change["name"])
+                field["not_held"] = _describe(blanks, field.get("new", {}).get("text", ""))
+            else:
+                field["not_held"] = _("its value")
+    for index, message in enumerate(mail):
+        message["not_held"] = {
+            name: _describe(rehearsal.blanks_of_mail(index, name), str(value))
+            for name, value in message.items()
+        }
+
+
+def _describe(blanks: list[Blank], shown: str) -> str:
+    """A part is quoted only if it is on the page already, as it may have been masked."""
+
+    def describe(blank: Blank) -> str:
+        kind, part = _VARIES[blank["kind"]], blank["was"]
+        return f"{kind} ({part})" if part and part != shown and part in shown else str(kind)
+
+    return ", ".join(dict.fromkeys(map(describe, blanks)))
 
 
 def _count_for(request: Any) -> int:

@@ -24,11 +24,11 @@ from mcp_tools.changes.visibility import Viewer
 from mcp_tools.database import Locked
 from mcp_tools.models import StoredCall
 from mcp_tools.models.base import primary
-from mcp_tools.models.stored import BULKY, OPEN, Status
+from mcp_tools.models.stored import BULKY, OPEN, RETURNED_ERROR, Status
 from mcp_tools.protocol import JSON
 from mcp_tools.secrets.masking import MASK
 from mcp_tools.stored import heartbeats, lifecycle, recovery
-from mcp_tools.stored.display import has_error_result, visible_items
+from mcp_tools.stored.display import visible_items
 from mcp_tools.text import visible
 
 VIEW_CALLS = "mcp_tools.view_storedcall"
@@ -111,6 +111,7 @@ class StoredCallPages(CallAdmin):
     ) -> HttpResponse:
         """`arguments` is None if they are not for this person."""
         has_message = call.has_details or (arguments is not None and call.status != Status.FAILED)
+        has_message = has_message and not call.has_error_result  # Its status says that.
         return self.render(
             request,
             template,
@@ -118,7 +119,6 @@ class StoredCallPages(CallAdmin):
             title=call.label,
             call=call,
             state=self.state(call),
-            has_error_result=has_error_result(call),
             message=visible(call.message) if has_message else "",
             username=visible(call.username),
             client=visible(call.client),
@@ -145,13 +145,14 @@ class StoredCallPages(CallAdmin):
 
     @admin.display(description=_("status"), ordering="status")
     def state(self, call: Any) -> str:
+        status = Status.FAILED if call.has_error_result else Status(call.status)
         return format_html(
             '<div class="mcp-state" data-call="{}" data-status="{}" data-url="{}">'
             '{}<div class="mcp-summary"><bdi>{}</bdi></div></div>',
             call.pk,
             call.status,
             self.own_url("states") if call.is_open else "",
-            badge(call.get_status_display(), _TINTS.get(call.status, "")),
+            badge(status.label, _TINTS.get(status, "")),
             visible(heartbeats.progress_of(call)) if call.has_details else "",
         )
 
@@ -159,8 +160,25 @@ class StoredCallPages(CallAdmin):
 CANCEL_CALLS = "mcp_tools.cancel_call"
 
 
+class StatusFilter(admin.SimpleListFilter):
+    """To staff, a call whose tool returned an error has failed, though it has a result."""
+
+    title, parameter_name = _("status"), "status"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[Any]:
+        return Status.choices
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        if (status := self.value()) not in Status.values:
+            return queryset
+        erred = Q(status=Status.FINISHED, message=RETURNED_ERROR)
+        if status == Status.FAILED:
+            return queryset.filter(Q(status=status) | erred)
+        return queryset.filter(status=status).exclude(erred)
+
+
 class StoredCallAdmin(StoredCallPages):
-    list_filter = ["status"]
+    list_filter = [StatusFilter]
     ordering = ["-created_at"]
 
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:

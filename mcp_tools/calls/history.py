@@ -23,7 +23,7 @@ SWEEP_SIZE = 20
 UNANSWERED = "No answer came in time."
 
 _ENDING = ["outcome", "detail", "reference", "result_size"]
-_UPDATED = [*_ENDING, "approver", "duration_ms"]
+_UPDATED = [*_ENDING, "approver", "duration_ms", "started_at"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +54,8 @@ def add(attempt: Attempt) -> None:
         call = history.call
         if is_first or _decides(attempt, history):
             history.answer_by = attempt.answer_by
+            if attempt.is_admitted and own.outcome not in (*OPEN, Outcome.CANCELLED):
+                call.started_at = own.started_at  # What it changed is dated by the round that did.
             for name in _ENDING:
                 setattr(call, name, getattr(own, name))
         if not is_first:
@@ -99,6 +101,8 @@ def _decides(attempt: Attempt, history: CallHistory) -> bool:
     outcome, so_far = attempt.row.outcome, history.call.outcome
     if so_far == Outcome.OK or attempt.is_used_up:
         return False
+    if outcome == Outcome.CANCELLED and so_far == Outcome.CANCELLED:
+        return False  # Whoever cancelled it has said so, and the run has only now noticed.
     if outcome in OPEN and any(each["questions"] > attempt.questions for each in history.rounds):
         return False  # The call has moved on, while this waited for SQLite or was replayed.
     # A failed call can be retried with the same answers. One that is refused changes nothing.

@@ -292,7 +292,7 @@ class ToolRun:
     def fail(self, error: BaseException) -> JSON:
         error, record = failures.sole_cause(error), self.record
         if self.state.stopped or isinstance(error, Stopped):
-            record.finish(Outcome.CANCELLED, detail=(self.state.stopped or Stop.CANCELLED).value)
+            record.finish(Outcome.CANCELLED, detail=self.state.why_stopped)
             raise Stopped
         match error:
             case Pending():
@@ -334,8 +334,7 @@ class ToolRun:
 
     def abandon(self) -> None:
         """From another thread: the call was stopped, and its handler has not noticed."""
-        assert self.state.stopped is not None
-        self.record.abandon(self.state.stopped.value)
+        self.record.abandon(self.state.why_stopped)
 
     @property
     def effect_of_stopping(self) -> str:

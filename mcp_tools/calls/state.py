@@ -34,6 +34,7 @@ class CallState:
 
     caller: Caller  # Identified afresh for each run.
     is_rehearsing = False
+    cancellation = Stop.CANCELLED.value  # For the log. It says by whom.
 
     def __init__(self) -> None:
         self.stopped: Stop | None = None
@@ -48,6 +49,11 @@ class CallState:
     @property
     def cancelled(self) -> bool:
         return self.stopped is not None
+
+    @property
+    def why_stopped(self) -> str:
+        stopped = self.stopped
+        return stopped.value if stopped and stopped is not Stop.CANCELLED else self.cancellation
 
     def stop(self, reason: Stop) -> bool:
         """From any thread. Says whether this is what stops the call: once settled, nothing can."""

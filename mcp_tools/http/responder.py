@@ -196,7 +196,7 @@ class Responder:
         self._authenticated: HttpRequest | None = None
         self._is_disconnected = self._is_slow = False
         self._grace: float | None = None  # Set once the worker is about to exit.
-        self.unsent: list[Delivery] = []  # Whoever sends the reply clears it, just beforehand.
+        self.unsent: list[Delivery] = []  # Until sending().
         self.task: asyncio.Task[bytes | None] | None = None
         self.watcher: asyncio.Task[None] | None = None  # For whoever sends the reply to cancel.
 
@@ -211,6 +211,11 @@ class Responder:
             reply = error_reply(self._request, self._id, error)
         reply.headers.update(self._headers)
         return reply
+
+    def sending(self) -> None:
+        """For whoever sends the reply, just beforehand."""
+        while self.unsent:
+            self.unsent.pop().sent()
 
     def disconnected(self) -> None:
         self._is_disconnected = True
@@ -276,7 +281,7 @@ class Responder:
             last = await task
         except MCPError as error:
             last = encode_error(self._id, error, null_id=has_null_ids(self._request))
-        self.unsent.clear()
+        self.sending()
         # A session's own stream answers no request, so it ends without a response.
         yield events(outbox.take() + ([last] if last and self._request.method == "POST" else []))
 

@@ -129,7 +129,7 @@ async def _send_reply(reply: Reply, send: Send, responder: Responder) -> None:
         async for chunk in reply.stream:
             await send({"type": "http.response.body", "body": chunk, "more_body": True})
             del chunk  # Or an idle stream would keep it.
-    responder.unsent.clear()
+    responder.sending()
     await send({"type": "http.response.body", "body": reply.body})
 
 

@@ -63,7 +63,10 @@ class AsyncEndpoint(Endpoint):
             raise
         if runner.is_free(responder.task):
             runner.pass_context_back()
-            if reply.stream is None:
+            held_up = [each for each in responder.unsent if each.awaits_commit]
+            for delivery in held_up:
+                delivery.hold_up()
+            if reply.stream is None and not held_up:  # Only a stream learns whether it was sent.
                 return HttpResponse(reply.body, status=reply.status, headers=reply.headers)
         if reply.stream is None:
             reply.headers["Content-Length"] = str(len(reply.body))
@@ -125,7 +128,7 @@ class Body:
             await self._way_out.aclose()  # So that Django ends the request on its own thread.
         try:
             if reply.stream is None:
-                self._responder.unsent.clear()
+                self._responder.sending()
                 yield reply.body
                 return
             if self._runner.is_at_rest:  # Middleware may have opened one on the way out.

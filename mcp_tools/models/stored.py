@@ -30,6 +30,7 @@ class Status(models.TextChoices):
 
 
 OPEN = (Status.AWAITING_APPROVAL, Status.QUEUED, Status.RUNNING, Status.INPUT_REQUIRED)
+RETURNED_ERROR = "The tool returned an error."  # The message of a call that finished with one.
 # The columns that may each be megabytes long.
 BULKY = (
     *("masked_arguments", "caller", "arguments", "answers", "questions", "replies"),
@@ -115,6 +116,12 @@ class StoredCall(TenantModel):
     @property
     def is_open(self) -> bool:
         return self.status in OPEN
+
+    @property
+    def has_error_result(self) -> bool:
+        if self.status != Status.FINISHED or "result" in self.get_deferred_fields():
+            return self.message == RETURNED_ERROR
+        return bool(json.loads(self.result or "{}").get("isError"))
 
     @property
     def shown_arguments(self) -> dict[str, Any]:

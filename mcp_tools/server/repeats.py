@@ -61,6 +61,7 @@ _unmarked: set["LostCall"] = set()
 
 
 LIFETIME = 600  # Seconds for which a reply is kept.
+DOUBT = 0.05  # Seconds for which a reply may be held up by middleware before its call is marked.
 LEASE = 10  # Seconds that a mark lasts unless it is renewed, in case its worker has died.
 
 
@@ -157,10 +158,11 @@ class Delivery:
     _run: ToolRun | None = None  # Until its round ends.
     _reply: JSON | None = None
     _keeper: asyncio.Task[None] | None = None
-    _is_lost = _is_marked = False
+    _is_lost = _is_marked = _is_sent = False
 
     def __init__(self, loop: asyncio.AbstractEventLoop | None) -> None:
         self._loop = loop
+        self._uncommitted: set[str] = set()  # The databases in a transaction of the middleware's.
 
     def expect(self, exchange: Exchange, run: ToolRun) -> None:
         """On a thread, as soon as the tool is known."""
@@ -170,7 +172,7 @@ class Delivery:
             self.call = LostCall(secrets.token_hex(16), credential, _digest(run))
             self._tenant, self._began = tenants.active(), time.monotonic()
         self._earlier: list[LostCall] = []  # Those that this cancels if it writes.
-        self._uncommitted: set[str] = set()
+        self._uncommitted.clear()
         self._run = run
         if self._is_lost:
             self.lose()
@@ -226,7 +228,12 @@ class Delivery:
 
     def _wait(self, run: ToolRun) -> JSON:
         waited, result = time.monotonic() - self._began, error_result(STILL_RUNNING)
-        if waited < (run.time_limit or LIFETIME) + LEASE:
+        # The middleware's transaction ends only when the view returns, which a stream lets it do.
+        # Until then, what this request has read would keep SQLite from committing the first call.
+        can_wait = run.caller.can_stream or not (self._uncommitted and _folder())
+        if can_wait and waited < (run.time_limit or LIFETIME) + LEASE:
+            if self._uncommitted:
+                run.state.open_stream()
             raise Later(min(0.05 + waited / 4, 1), result)
         _record_apart(run).finish(Outcome.DENIED, result, STILL_RUNNING)
         return result
@@ -257,13 +264,33 @@ class Delivery:
                 # Not in the request's context, whose connections and watchers are not to be shared.
                 self._loop.call_soon_threadsafe(self._start_keeping, self.call, context=Context())
 
+    @property
+    def awaits_commit(self) -> bool:
+        """Whether it has a reply to a write that the site's middleware has yet to commit."""
+        return bool(self._reply and self._uncommitted)
+
+    def hold_up(self) -> None:
+        """Until that middleware and its commit hooks end, nothing tells us if the client leaves.
+
+        So if they are slow, the call is marked as running, and a repeat waits to see.
+        """
+        if self.call and self._loop:
+            self._loop.call_later(DOUBT, self._start_keeping, self.call, context=Context())
+
+    def sent(self) -> None:
+        self._is_sent = True
+        if self._keeper:
+            self._has_ended.set()
+
     async def before_exit(self) -> None:
         await asyncio.sleep(0)  # For a loss that has only just been reported.
         if self._keeper and not self._run:
             await asyncio.wait([self._keeper], timeout=BACKLOG_GRACE)
 
     def _start_keeping(self, call: LostCall) -> None:
-        if self._keeper is None and (self._run or self._reply):
+        if self._keeper:
+            self._has_ended.set()
+        elif (self._run or self._reply) and (self._is_lost or not self._is_sent):
             _unmarked.add(call)
             self._has_ended = asyncio.Event()
             self._keeper = start_task(self._keep(call))
@@ -294,9 +321,10 @@ class Delivery:
                 self._is_marked = True
             elif not call.renew():  # A later write has cancelled it.
                 return True
-            if self._run:
+            is_in_doubt = not (self._is_lost or self._is_sent)
+            if self._run or (is_in_doubt and time.monotonic() - self._began < LIFETIME):
                 return False
-            if self._reply and not self._uncommitted:
+            if self._is_lost and self._reply and not self._uncommitted:
                 call.keep(to_json(self._reply).decode())
             else:
                 call.unmark()

@@ -146,6 +146,17 @@ def obstacle(call: StoredCall, user: Any, request: Any = None) -> str:
     return _describe_hidden(labels, user) if labels else ""
 
 
+def lacking(user: Any, labels: Iterable[str]) -> list[str]:
+    """The permissions that this user would need to view these models."""
+    missing = []
+    for meta in (model._meta for model in map(find_model, labels) if model):
+        view, change = (
+            f"{meta.app_label}.{get_permission_codename(each, meta)}" for each in ("view", "change")
+        )
+        missing += [] if user.has_perm(view) or user.has_perm(change) else [view]
+    return sorted(missing)
+
+
 def approve(
     call_id: str, user: Any, version: int | None = None, *, request: Any = None
 ) -> StoredCall:
@@ -209,13 +220,8 @@ def _describe_hidden(labels: list[str], user: Any) -> str:
     text = (
         f"This call concerns rows that the site hides from you ({kinds}), so you may not decide it."
     )
-    lacking = []
-    for meta in (model._meta for model in map(find_model, labels) if model):
-        view, change = (
-            f"{meta.app_label}.{get_permission_codename(each, meta)}" for each in ("view", "change")
-        )
-        lacking += [] if user.has_perm(view) or user.has_perm(change) else [view]
-    return f"{text} You lack {', '.join(lacking)}." if lacking else text
+    missing = lacking(user, labels)
+    return f"{text} You lack {', '.join(missing)}." if missing else text
 
 
 def _in_site(call: StoredCall, user: Any, work: Callable[[Any], list[str]]) -> list[str]:

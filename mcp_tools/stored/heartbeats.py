@@ -37,6 +37,7 @@ def progress_of(call: StoredCall) -> str:
 
 @contextmanager
 def beating(call: StoredCall, state: CallState, progress: Callable[[], str]) -> Iterator[None]:
+    state.cancellation = "The run was stopped, as the call had ended or had been given to another."
     if connections[router.db_for_write(StoredCall)].in_atomic_block:
         # Its start is not committed, so another thread would take the call for cancelled.
         yield
@@ -44,6 +45,7 @@ def beating(call: StoredCall, state: CallState, progress: Callable[[], str]) -> 
 
     def hear(message: JSON) -> None:
         if "cancel" in message:
+            state.cancellation = message["cancel"]
             state.stop(Stop.CANCELLED)
 
     is_over = threading.Event()

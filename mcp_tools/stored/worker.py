@@ -9,7 +9,7 @@ from django.urls import get_resolver
 from pydantic_core import to_json
 
 from mcp_tools.calls import callers
-from mcp_tools.calls.access import Refused
+from mcp_tools.calls.access import Gate, Refused
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.pipeline import Resumption, ToolRun
 from mcp_tools.calls.rehearsal import Diverged
@@ -21,9 +21,10 @@ from mcp_tools.declarations.registry import by_key
 from mcp_tools.models import StoredCall
 from mcp_tools.models.audit import Outcome
 from mcp_tools.models.base import require_tables
-from mcp_tools.models.stored import Status
+from mcp_tools.models.stored import RETURNED_ERROR, Status
 from mcp_tools.protocol import JSON, numbers
 from mcp_tools.protocol.errors import MCPError
+from mcp_tools.site.middleware import needs_site_pass
 from mcp_tools.stored import approvals, heartbeats, lifecycle, submission, tracing
 from mcp_tools.stored.submission import fingerprint
 from mcp_tools.text import storable
@@ -44,6 +45,14 @@ def run(call_id: str) -> None:
     if call := StoredCall.of_every_tenant().filter(pk=call_id, status=Status.QUEUED).first():
         with call.in_own_tenant(), tracing.span_of(call):
             _run(call)
+
+
+def why_it_cannot_run(call: StoredCall) -> str:
+    """As far as its tool, its credential and its user's access tell, or else ""."""
+    try:
+        return _restore(call).refusal()
+    except CannotRun as error:
+        return str(error)
 
 
 def _run(call: StoredCall) -> None:
@@ -125,6 +134,11 @@ class StoredRun:
         record = self._run.record
         record.is_admitted, record.can_lapse, record.approver = True, False, resumed.approver or ""
 
+    def refusal(self) -> str:
+        gate, entry = Gate(self._state.caller), self._run.entry
+        # The site's middleware cannot run for the caller inside someone else's request.
+        return gate.switch_refusal(entry) if needs_site_pass() else gate.refusal(entry)
+
     def run_to_rest(self) -> None:
         call, state, run = self._call, self._state, self._run
         self._claim = call.version
@@ -155,7 +169,7 @@ class StoredRun:
                 message = run.record.scrub(result["content"][0]["text"])
                 self._move(Status.FAILED, message=storable(message))
             elif result.get("isError"):
-                self._move(Status.FINISHED, result=_dumped(result))
+                self._move(Status.FINISHED, result=_dumped(result), message=RETURNED_ERROR)
         finally:
             timer.cancel()
 

@@ -1,18 +1,22 @@
 import copy
 import re
+import secrets
 
 import pytest
 from django.contrib.admin.models import LogEntry
+from django.contrib.auth.models import Permission
+from django.core.mail import send_mail
 from django.db import connection
 from django.test import Client
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 from pydantic import SecretStr
 
-from mcp_tools.models import Heartbeat, StoredCall
+from mcp_tools import ToolError
+from mcp_tools.models import Heartbeat, StoredCall, ToolCall, ToolSetting
 from mcp_tools.testing import MCPClient
 from tests.admin.conftest import url
-from tests.site.desk.models import Note
+from tests.site.desk.models import Note, Tag, Ticket
 from tests.stored.conftest import age, notes, start, write
 from tests.support.http import text_of
 
@@ -192,6 +196,72 @@ def test_a_rehearsals_values_are_for_those_who_may_view_their_model(browser, bec
     assert "in a rehearsal" in page and "milk" not in page.lower()
 
 
+def test_an_approver_finds_what_they_decided_and_what_it_did(browser, become, mcp, call_id):
+    rejected, left = start(mcp, text="b"), start(mcp, text="c")
+    become("delete_note", "view_note")
+    decide(browser, call_id, "approve"), decide(browser, rejected, "reject")
+    Note.objects.create(text="by hand")
+    before = timezone.now()
+    mcp.finish(call_id)
+    listed = browser.get(url(LIST), {"approver": "me"}).text
+    assert call_id in listed and ">Rejected<" in listed and left not in listed
+    done = browser.get(url("approval_change", call_id)).text.partition("What it changed")[2]
+    assert "Created" in done and "<bdi>a</bdi>" in done
+    assert ToolCall.objects.get(outcome="ok").started_at >= before
+
+
+@pytest.mark.parametrize(
+    "spoil, reason",
+    [
+        (lambda user: ToolSetting.objects.create(name="write", enabled=False), "is disabled"),
+        (lambda user: user.user_permissions.clear(), "lacks permission"),
+        (lambda user: user.delete(), "no longer valid"),
+    ],
+)
+def test_a_request_that_cannot_run_can_only_be_rejected(browser, declare, clerk, spoil, reason):
+    clerk.user_permissions.add(Permission.objects.get(codename="add_note"))
+    declare(write, approval=True, permission="desk.add_note")
+    address = url("approval_change", start(MCPClient(clerk), text="a"))
+    assert 'value="approve"' in browser.get(address).text
+    spoil(clerk)
+    page = browser.get(address).text
+    assert reason in page and 'value="approve"' not in page and 'value="reject"' in page
+    assert "Cannot run" in browser.get(url(LIST)).text
+
+
+def test_the_page_marks_what_is_not_held(browser, registry, mcp):
+    @registry.tool(approval=True, rehearse=True)
+    def invite() -> None:
+        note = Note.objects.create(text=f"Code {secrets.token_hex(4)}")
+        send_mail(f"Note {note.pk}", f"At {timezone.now()}.", None, ["a@example.com"])
+
+    page = browser.get(url("approval_change", start(mcp, "invite"))).text
+    key, code, subject, body = re.findall(r"Not held: <bdi>(.*?)</bdi>", page)
+    assert key == "the key of a new row" and subject.startswith(f"{key} (")
+    assert re.fullmatch(r"what differs in each run \(\w{8}\)", code) and "the clock" in body
+
+
+def test_a_link_added_by_hand_makes_a_request_stale(browser, registry, mcp, clerk):
+    ticket, tag = Ticket.objects.create(owner=clerk), Tag.objects.create(name="a")
+    registry.tool(lambda: ticket.tags.set([tag]), name="tag", approval=True, rehearse=True)
+    address = url("approval_change", call_id := start(mcp, "tag"))
+    assert "is stale" not in browser.get(address).text
+    ticket.tags.create(name="b")
+    assert "is stale" in browser.get(address).text
+    decide(browser, call_id, "approve")
+    assert "awaiting_approval" in text_of(mcp.finish(call_id))
+    assert "is stale" not in browser.get(address).text
+
+
+def test_an_approver_is_told_which_permission_they_lack(browser, become, registry, mcp):
+    registry.tool(write, approval=True, rehearse=True)
+    call_id = start(mcp, text="private")
+    become("approve_call")
+    for address in (url(LIST), url("approval_change", call_id)):
+        page = browser.get(address, follow=True).text
+        assert "You lack desk.view_note." in page and "private" not in page
+
+
 class TestBackgroundCalls:
     @pytest.fixture
     def call_id(self, registry, mcp):
@@ -227,6 +297,16 @@ class TestBackgroundCalls:
             assert f"{name} cancelled the call." in browser.post(cancel, follow=True).text
         assert f"{name} cancelled" in text_of(mcp.finish(call_id)) and notes() == []
         assert LogEntry.objects.count() == 1
+
+    def test_a_call_whose_tool_returned_an_error_has_failed(self, browser, registry, mcp):
+        @registry.tool(background=True)
+        def refuse():
+            raise ToolError("No.")
+
+        mcp.finish(call_id := start(mcp, "refuse"))
+        for query, is_listed in [("", True), ("?status=failed", True), ("?status=finished", False)]:
+            rows = browser.get(url("storedcall_changelist") + query).text.partition("<tbody>")[2]
+            assert (call_id in rows and ">Failed</span>" in rows) == is_listed
 
     def test_a_call_that_has_ended_is_not_cancelled(self, browser, mcp, call_id):
         mcp.finish(call_id)

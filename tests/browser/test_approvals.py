@@ -6,6 +6,7 @@ from playwright.sync_api import expect
 from tests.browser.chromium import sign_in
 from tests.live.test_staff import start
 from tests.support.http import text_of
+from tests.support.sites import eventually
 
 pytestmark = pytest.mark.browser
 
@@ -42,6 +43,10 @@ def test_approving(page, server):
     expect(page.locator(".messagelist .error")).to_have_count(0)
     assert result_of(server, call_id) == "Rewrote 1."
     assert server.site.notes("<script>alert(1)</script>") == 1
+    expect(page.locator("#mcp-done")).to_contain_text("Buy milk")
+    page.goto("/admin/mcp_tools/approval/")
+    page.get_by_role("link", name="Decided by you").click()
+    expect(page.get_by_role("row").filter(has_text="rewrite_notes")).to_contain_text("Finished")
 
 
 def test_rejecting(page, server):
@@ -79,3 +84,9 @@ def test_watching_and_cancelling(page, server):
     row.get_by_role("button", name="Cancel").click()
     expect(row.locator(".mcp-state")).to_have_text("Cancelled")
     assert "boss@example.com cancelled" in result_of(server, call_id)
+    rounds = f"SELECT CAST(rounds AS TEXT) FROM mcp_tools_callhistory WHERE key = '{call_id}'"
+    eventually(lambda: server.site.sql(rounds)[0].count('"number"') == 3)
+    (detail,) = server.site.sql(
+        f"SELECT detail FROM mcp_tools_toolcall WHERE call_id = '{call_id}'"
+    )
+    assert "boss@example.com cancelled" in detail and "client" not in server.site.sql(rounds)[0]

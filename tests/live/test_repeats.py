@@ -322,12 +322,29 @@ def test_anonymous_callers_get_no_reply_of_anothers(sites):
         assert not is_replay(client.call("add", gate=gate.name)) and site.notes(gate.name) == 2
 
 
-def test_a_write_that_the_sites_middleware_rolled_back_is_not_replayed(sites):
+def test_a_write_is_replayed_only_if_the_sites_middleware_commits_it(sites):
     with sites(**APPS, MORE_MIDDLEWARE=["tests.site.faults.middleware.in_a_transaction"]) as site:
         client, gate = site.serve(entry="view").client().on(SESSION), site.gate()
         lose(site, client, gate)
         assert not is_replay(client.call("add", gate=gate.name))
         assert site.notes(gate.name) == 1
+
+        # The client leaves during a commit hook, when the view has long returned.
+        leave(client, gate := site.gate(), "add_and_linger")
+        eventually(lambda: marks(site))
+        repeat = Impatient(**vars(client)).start("add_and_linger", gate=gate.name)
+        client.result("ping")
+        gate.open()
+        assert NOTICE in repeat.getresponse().read().decode() and site.notes(gate.name) == 1
+
+        # It stays through a slow hook, so its next call is a call of its own.
+        gate = site.gate()
+        patient = Impatient(**vars(client)).start("add_and_linger", gate=gate.name)
+        eventually(lambda: marks(site))
+        gate.open()
+        assert NOTICE not in patient.getresponse().read().decode()
+        assert not is_replay(client.call("add_and_linger", gate=gate.name))
+        assert site.notes(gate.name) == 2
 
 
 def test_a_reply_outlives_a_broken_pipe(site, gate):

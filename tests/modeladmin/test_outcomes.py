@@ -8,11 +8,15 @@ from django.core.files.base import ContentFile
 from django.core.files.storage import default_storage
 from django.core.mail import send_mail
 from django.db import transaction
+from django.db.models.query_utils import DeferredAttribute
 from django.http import HttpResponseForbidden
 from django.shortcuts import redirect, render
 
+from mcp_tools.models import StoredCall
+from mcp_tools.stored.approvals import Review
 from tests.modeladmin.library.models import Author, Book, Copy, Remark, Shelf
 from tests.site.desk.models import Member
+from tests.support.http import text_of
 
 
 def tell(subject):
@@ -49,6 +53,21 @@ def test_an_action_that_needs_a_browser_sends_no_mail(acting, mailoutbox):
 
     assert "needs a browser" in acting(report).failure("report_library_author", ids=[101])
     assert mailoutbox == []
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+def test_an_action_that_only_mailed_before_an_error_says_so(acting, mailoutbox, is_held):
+    def remind(model_admin, request, authors):
+        tell("Reminder")
+        model_admin.message_user(request, "One has no address.", messages.ERROR)
+
+    def held(model_admin, request, authors):
+        return remind(model_admin, request, authors)
+
+    action = held if is_held else remind
+    result = acting(action).call_tool(f"{action.__name__}_library_author", ids=[101, 102])
+    assert not result.is_error and len(mailoutbox) == 1
+    assert "mail was sent" in text_of(result) and "One has no address." in text_of(result)
 
 
 def test_a_plain_action_sends_its_mail_when_its_code_says(acting, mailoutbox):
@@ -201,6 +220,8 @@ def rename(book):
         ("change", ROW, lambda book: book.copies.update(is_worn=False), False),
         ("change", {"copies": [{"id": 101, "delete": True}]}, rename_copy, True),
         ("delete", {}, rename, True),
+        ("delete", {}, lambda book: book.copies.create(name="Unseen"), True),
+        ("delete", {}, rename_copy, True),
         ("delete", {}, lambda book: None, False),
         ("lend", {"ids": [101, 102]}, rename, True),
         ("lend", {"ids": [102]}, rename, False),
@@ -227,3 +248,46 @@ def test_an_approved_call_overwrites_no_later_edit(
     if waits_again:
         deputy.approve(call_id)
         assert not boss.finish(call_id).is_error and state() != edited
+
+
+class TestAWaitingCall:
+    @pytest.fixture
+    def boss(self, serve):
+        kind = type("Admin", (BookAdmin,), {"fields": ["name", "author", "price"]})
+        return serve({Book: kind}, {"*_library_book": {"approval": True}})
+
+    @pytest.fixture
+    def deputy(self, boss, agent):
+        Member.objects.create(email="deputy", is_staff=True, is_superuser=True)
+        return agent("deputy", registry=boss.registry)
+
+    def review(self):
+        return Review.of(StoredCall.objects.get())[0]
+
+    def test_a_deletion_shows_what_goes_with_it(self, boss):
+        boss.value("delete_library_book", id=101)
+        rows = [(row["model"], row["action"]) for row in self.review().rows]
+        assert rows == [("library.Book", "updated"), ("library.Copy", "deleted")]
+        Copy.objects.filter(pk=101).update(book=103)
+        Copy.objects.create(pk=200, book_id=101)
+        edits = [(row["pk"], row["action"]) for row in self.review().edits]
+        assert edits == [("101", "updated"), ("200", "created")]
+        assert not self.review().has_lost_its_aim
+        Book.objects.filter(pk=101).delete()
+        assert self.review().has_lost_its_aim
+
+    def test_a_name_keeps_the_row_that_it_stood_for(self, boss, deputy):
+        call_id = boss.value("change_library_book", id=101, author="Ann Lee")["call_id"]
+        Author.objects.filter(pk=101).update(name="Ann Kay")
+        Author.objects.create(pk=200, name="Ann Lee")
+        deputy.approve(call_id)
+        assert not boss.finish(call_id).is_error and Book.objects.get(pk=101).author_id == 101
+
+    def test_it_is_held_to_each_column_of_a_field(self, boss, deputy, monkeypatch):
+        class Money(DeferredAttribute):  # As django-money's, which sets a currency too.
+            pass
+
+        monkeypatch.setattr(Book, "price", Money(Book._meta.get_field("price")))
+        deputy.approve(call_id := boss.value("change_library_book", id=101, price=9)["call_id"])
+        Book.objects.update(edited_by="USD")
+        assert "awaiting_approval" in text_of(boss.finish(call_id))
