@@ -92,7 +92,7 @@ class ToolRun:
         self.expected = resumed.expected if resumed else []
         self.meanings = resumed.meanings if resumed else {}  # Of the names among its arguments.
         self.has_spent = self.has_run = self.has_crashed = False
-        self.is_resumed = resumed is not None
+        self.is_resumed, self._is_for_approval = resumed is not None, bool(entry.approval)
         self._resumed, self._gate, handler = resumed, Gate(self.caller), self.tool.handler
         signed_in = self.caller.request.user, self.caller.auth
         self._mask = CallMask(*signed_in) if handler.is_from_site else None
@@ -180,7 +180,9 @@ class ToolRun:
 
     def part(self, state: CallState, entry: Entry, arguments: JSON) -> "ToolRun":
         """The run of one call in this batch."""
-        return ToolRun(state, entry, arguments, self._resumed)
+        part = ToolRun(state, entry, arguments, self._resumed)
+        part.meanings, part._is_for_approval = self.meanings, self._is_for_approval
+        return part
 
     def run_in_batch(self) -> JSON:
         """Takes the place of run(). The batch has its limits counted, its consent and its row."""
@@ -389,7 +391,7 @@ class ToolRun:
 
     def _validate(self) -> Bound:
         self.context = self.caller.context(self.state)
-        with remembering(self.meanings) if self.entry.approval else nullcontext():
+        with remembering(self.meanings) if self._is_for_approval else nullcontext():
             return self.tool.handler.contract.bind(self.arguments, self.context)
 
     def _begin_and_validate(self) -> Bound:

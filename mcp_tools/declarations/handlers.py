@@ -216,6 +216,7 @@ class Bound(NamedTuple):
     run: Callable[[], Any]
     arguments: Mapping[str, Any]  # As the handler gets them, for call middleware to read.
     targets: Callable[[], Iterable[Target]] = tuple  # Asked only of a call that awaits approval.
+    shown: Callable[[], JSON] = dict  # The row that it changes, as a result would show it now.
 
 
 class Signature:

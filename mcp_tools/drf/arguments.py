@@ -28,7 +28,7 @@ from mcp_tools.drf.introspection import described_view, make_view, stand_in_cont
 from mcp_tools.drf.openapi import inspecting
 from mcp_tools.drf.overrides import is_file, refuse_masks
 from mcp_tools.drf.query_params import BLANK, SINGLE, Parameter, is_blank, query_text
-from mcp_tools.drf.relations import related_by_tools, shown_by, targets_of
+from mcp_tools.drf.relations import related_by_tools, row_as_shown, shown_by, targets_of
 from mcp_tools.drf.schemas import Description, output_schema
 from mcp_tools.exceptions import InvalidArguments
 from mcp_tools.protocol import JSON
@@ -94,9 +94,8 @@ class ActionContract:
         if self._action.method not in ("put", "patch") or not isinstance(payload.body, dict):
             refuse_masks(payload.body)
         run = partial(self._call, context, payload, arguments, undescribed, names)
-        return Bound(
-            run, arguments, partial(targets_of, self._action, self._send, context, payload)
-        )
+        call = self._action, self._send, context, payload
+        return Bound(run, arguments, partial(targets_of, *call), partial(row_as_shown, *call))
 
     def tool_result(self, value: JSON) -> JSON:
         return value

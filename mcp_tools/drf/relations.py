@@ -20,7 +20,7 @@ from django.db import models
 from django.db.models import Model, Q, QuerySet
 from django.http import Http404
 from pydantic_core import from_json, to_json
-from rest_framework import exceptions, mixins, serializers
+from rest_framework import exceptions, generics, mixins, serializers
 from rest_framework.renderers import JSONRenderer
 from rest_framework.request import override_method
 
@@ -34,6 +34,7 @@ from mcp_tools.drf.actions import STANDARD_ACTIONS, Action
 from mcp_tools.drf.dispatch import Payload, Send, dispatch, keeping_nothing
 from mcp_tools.drf.overrides import object_of
 from mcp_tools.exceptions import ToolError
+from mcp_tools.protocol import JSON
 from mcp_tools.schemas.choices import Names, Related, names_of
 from mcp_tools.secrets.results import masked
 
@@ -312,6 +313,34 @@ def shown_by(send: Send, context: Context, payload: Payload) -> list[Any]:
     return list(masked({"content": [], "structuredContent": rows})["structuredContent"]["rows"])
 
 
+def changes_one_row(action: Action) -> bool:
+    is_update = action.name in ("update", "partial_update") or not action.is_of_viewset
+    return is_update and hasattr(action.viewset, "get_object")
+
+
+def row_as_shown(action: Action, send: Send, context: Context, payload: Payload) -> JSON:
+    """As the update's own result would have it, or a GET if the site's own code makes that."""
+
+    def serialized(view: Any) -> list[JSON]:
+        data = from_json(JSONRenderer().render(view.get_serializer(object_of(view)).data))
+        # In a registered model's result, the name of a related row may be withheld.
+        relations = view.relations if hasattr(view, "rows_for") else ()
+        labels = {each.label for each in relations if not each.is_open}
+        return [{name: value for name, value in data.items() if name not in labels}]
+
+    handlers = [getattr(action.viewset, name, None) for name in (action.name, "update")]
+    if all(map(_is_drfs, handlers)) and (found := _found_by(serialized, send, context, payload)):
+        return dict(found[0])
+    read = replace(action, name="retrieve" if action.is_of_viewset else "get", method="get")
+    if hasattr(action.viewset, read.name):
+        with keeping_nothing(), _unless_refused():
+            response = dispatch(read, context, Payload(url=payload.url))
+            # One with an age is from a cache, and so may be out of date.
+            if response.status_code == 200 and not response.has_header("Age"):
+                return dict(from_json(response.content))
+    raise ToolError("The API does not show you this row as it is now, so expect cannot be used.")
+
+
 def rows_reached(
     action: Action, model: Any, context: Context, condition: Q, shows_names: bool
 ) -> list[Any]:
@@ -390,4 +419,4 @@ def is_drfs(method: Any) -> bool:
         return str(getattr(function, "__globals__", {}).get("__name__"))
 
     method = inspect.unwrap(method, stop=lambda f: not module_of(f).startswith("drf_spectacular."))
-    return module_of(method).startswith((mixins.__name__, "mcp_tools."))
+    return module_of(method).startswith((mixins.__name__, generics.__name__, "mcp_tools."))

@@ -37,9 +37,10 @@ from mcp_tools.drf.introspection import (
     sign_in_problem_of,
 )
 from mcp_tools.drf.permissions import MayUse
-from mcp_tools.drf.relations import related_by_tools, rows_reached
+from mcp_tools.drf.relations import changes_one_row, related_by_tools, rows_reached
 from mcp_tools.drf.tables import ApiSource, table_for
 from mcp_tools.schemas.choices import Related
+from mcp_tools.sources.expect import expecting
 from mcp_tools.sources.selection import selectable
 
 _HINTS = {
@@ -149,10 +150,12 @@ class ActionHandler:
         from mcp_tools.drf.arguments import ActionContract  # Imports drf-spectacular.
 
         with blame(self.location):
-            contract = ActionContract(
+            contract: Contract = ActionContract(
                 self.action, self.send, self.related, partial(description_of, self.action)
             )
         method = self.action.method
+        if method in ("put", "patch") and changes_one_row(self.action):
+            contract = expecting(contract)
         return contract if method == "delete" else selectable(contract, is_write=method != "get")
 
     @cached_property

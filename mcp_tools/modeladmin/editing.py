@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from django.contrib import messages
@@ -12,7 +12,7 @@ from django.http import Http404
 
 from mcp_tools.calls import batches, effects
 from mcp_tools.declarations.context import Context
-from mcp_tools.declarations.handlers import Bound
+from mcp_tools.declarations.handlers import Bound, Contract
 from mcp_tools.declarations.tools import Hint
 from mcp_tools.exceptions import ToolError
 from mcp_tools.modeladmin.base import AdminTool, result_of
@@ -28,6 +28,8 @@ from mcp_tools.schemas.errors import refuse
 from mcp_tools.schemas.forms import form_schema, text_of
 from mcp_tools.schemas.submissions import errors_of
 from mcp_tools.secrets.policy import is_secret_path
+from mcp_tools.sources.expect import expecting
+from mcp_tools.sources.selection import selectable
 
 # Where an admin overrides any of these, the fields that are required may differ by user.
 _PER_USER = (
@@ -134,6 +136,10 @@ class AddTool(_FormTool):
 class ChangeTool(_FormTool):
     verb = page = "change"
 
+    @cached_property
+    def contract(self) -> Contract:
+        return selectable(expecting(self), is_write=True)
+
     @property
     def summary(self) -> str:
         return f"Change one {self.opts.verbose_name}, through the admin's form."
@@ -153,7 +159,9 @@ class ChangeTool(_FormTool):
         return permissions.for_some_row(self.admin, "change")
 
     def prepare(self, arguments: JSON, context: Context) -> Bound:
-        return self._prepare(arguments, context, self.id_in({"id": arguments.get("id")}))
+        key = self.id_in({"id": arguments.get("id")})
+        shown = partial(ViewTool(self.outline).read, key, context)
+        return self._prepare(arguments, context, key)._replace(shown=shown)
 
 
 def _schema_of(fields: Fields, model: Any, *, is_new: bool) -> JSON:

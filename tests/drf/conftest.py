@@ -1,8 +1,10 @@
+import sys
 import threading
 
 import pytest
 
 import mcp_tools
+from mcp_tools.declarations.registry import built_in_sources
 from mcp_tools.drf import register_api
 from mcp_tools.urls import endpoint
 from tests.site.desk.tools import staff
@@ -24,6 +26,23 @@ def tenant_of_api(get_response):
             current.team = None
 
     return middleware
+
+
+@pytest.fixture
+def site_built_ins():
+    """A test that asks for this has run_batch, query_data and the like, as a real site does."""
+
+
+@pytest.fixture(autouse=True)
+def _only_the_apis_tools(request, monkeypatch):
+    def others(registry):
+        tools = (tool for source in built_in_sources for tool in source(registry))
+        return [tool for tool in tools if not tool.needs_site_tools]
+
+    if "site_built_ins" not in request.fixturenames:
+        monkeypatch.setattr(
+            sys.modules[mcp_tools.Registry.__module__], "built_in_sources", [others]
+        )
 
 
 @pytest.fixture

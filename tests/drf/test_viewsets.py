@@ -122,7 +122,7 @@ def test_each_action_has_its_own_arguments_hints_and_output(register, mcp, boss)
         "retrieve": {"id", "only"},
         "destroy": {"id"},
         "close": {"id", "only"},
-        **{key: {"id", "only", *fields} for key in ["update", "partial_update"]},
+        **{key: {"id", "only", "expect", *fields} for key in ["update", "partial_update"]},
         **{key: {*filters, "only"} for key in ["list", "urgent"]},
         "create": {"only", *fields},
         "rename": {"id", "only", "prefix"},
