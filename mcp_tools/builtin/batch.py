@@ -5,6 +5,8 @@ _entry_for(). Whatever can refuse it as a whole comes in Batch.admit(), before a
 """
 
 import json
+import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -20,6 +22,7 @@ from mcp_tools.calls.batches import PartState
 from mcp_tools.calls.catalog import Catalog, Entry
 from mcp_tools.calls.disclosure import Disclosure, schema_of
 from mcp_tools.calls.pipeline import ToolRun
+from mcp_tools.calls.unit import Unit
 from mcp_tools.conf import get_settings
 from mcp_tools.database import watcher
 from mcp_tools.declarations.context import Context
@@ -38,10 +41,13 @@ from mcp_tools.protocol.schemas import map_children
 from mcp_tools.schemas.arguments import BLANKS
 from mcp_tools.schemas.errors import refuse, unknown_argument
 from mcp_tools.schemas.results import data_result, json_text
-from mcp_tools.secrets.arguments import MAX_SECRETS
+from mcp_tools.secrets.arguments import MAX_SECRETS, SecretMap
 from mcp_tools.secrets.sealing import BrokenSeal, seal, unseal
 from mcp_tools.server import tasks
+from mcp_tools.sources.expect import EXPECT, takes_expect
+from mcp_tools.sources.queries import Answer, Query, querying
 from mcp_tools.stored.submission import fingerprint
+from mcp_tools.text import storable
 
 MAX_CALLS = 2_000
 MAX_IN_FOREGROUND = 250
@@ -63,6 +69,7 @@ _ARGUMENTS: JSON = {
         "type": "string",
         "description": "A query whose columns are the arguments: SELECT id, stock + 5 AS stock ...",
     },
+    "filters": {**_OBJECT, "description": "For sql, as a query takes them."},
     "key": {"type": "string", "description": "With the same key, a retry does not run again."},
 }
 _KINDS = {"array": (list, "an array"), "object": (dict, "an object"), "string": (str, "text")}
@@ -164,6 +171,9 @@ class Batch:
         if self._problems or len(self._given.keys() & {"calls", "name"}) != 1:
             calls = rows = {"type": "array", **_SECRET}  # Nothing says whose they are.
         properties = _ARGUMENTS | {"calls": calls, "rows": rows}
+        words = set(re.findall(r"\w+", self._given.get("sql", "").lower()))
+        if any(words & _secret_names(each) for each in self._described):
+            properties["sql"] = {"type": "string", **_SECRET}
         return {"type": "object", "properties": properties, "$defs": definitions}
 
     @cached_property
@@ -176,9 +186,12 @@ class Batch:
         self._run = run
         self._check_arguments()
         self._check_tools()
+        is_new = False
         self._key = Key(run, self._given) if "key" in self._given else None
         if not run.is_resumed:
             self._first_result = self._key and (self._key.result() or self._key.status())
+            if "sql" in self._given and not self._first_result:
+                is_new = self._fix_rows()
         if self._first_result or not self._calls:
             run.entry.waive_consent()
             run.record.note = _REPEAT if self._first_result else ""
@@ -187,14 +200,16 @@ class Batch:
         if len(Disclosure.of(run.entry, run.arguments).secrets) > MAX_SECRETS:
             raise ToolError(f"A batch takes at most {MAX_SECRETS} secrets. Split it up.")
         if not run.is_resumed:
-            self._throttle()
+            self._throttle(is_new)
             run.entry.is_deferred |= len(self._calls) > MAX_IN_FOREGROUND
 
     def _check_arguments(self) -> None:
         if self._problems:
             raise refuse(self._problems)
-        ways = [{"calls"}, {"name", "rows"}]
-        if self._given.keys() - {"key"} not in ways:
+        given = self._given.keys() - {"key"}
+        if self._run.is_resumed and "sql" in given:
+            given -= {"rows"}
+        if given not in [{"calls"}, {"name", "rows"}, {"name", "sql"}, {"name", "sql", "filters"}]:
             raise refuse(["Send either calls, or name with rows, or name with sql. None is empty."])
 
     def _check_tools(self) -> None:
@@ -219,6 +234,27 @@ class Batch:
         if len(self._run.entry.approval) > 255:
             raise ToolError("These tools need too many kinds of approval. Split the batch up.")
 
+    def _fix_rows(self) -> bool:
+        """From here on it has `rows`, so what is shown and stored is what runs.
+
+        Says whether they are new. After a question the query has run again, and must agree.
+        """
+        run = self._run
+        rows = _rows_from(run, self._given, self._entry_of_rows)
+        run.arguments = self._given = {**self._given, "rows": rows}
+        self._calls = self._calls_in(self._given)
+        if Disclosure.of(run.entry, {"rows": rows}).secrets:
+            raise refuse(["sql: A secret cannot come from a query. Send it in rows."])
+        if (earlier := run.state.answers.pin("rows", digest := _hash(rows))) not in (None, digest):
+            raise ToolError(
+                "The query's rows have changed since the user was asked. Call it again."
+            )
+        return earlier is None
+
+    @property
+    def _entry_of_rows(self) -> Entry:
+        return self.entries[self._given["name"]]
+
     def _check_references(self) -> None:
         self._used: set[int] = set()  # The calls of whose results more than the id is needed.
         self._referred: set[int] = set()
@@ -240,10 +276,10 @@ class Batch:
         for index, call in enumerate(self._calls if "sql" not in self._given else ()):
             _substituted(call.arguments, partial(note, index, call))
 
-    def _throttle(self) -> None:
+    def _throttle(self, is_new: bool) -> None:
         run, counts = self._run, Counter(call.name for call in self._calls)
         for name, entry in self.entries.items():
-            run.count_against(entry, counts[name])
+            run.count_against(entry, counts[name], is_new=is_new)
 
     # Inside it.
 
@@ -308,6 +344,9 @@ class Batch:
         except Exception as error:
             failure = _refusal(error) if isinstance(error, Refused) else part.explain(error)
             heading = f"{call.path} ({call.name}) failed, so nothing in the batch was saved."
+            if "sql" in self._given:  # Its caller has not seen the rows.
+                row = {name: value for name, value in arguments.items() if name != EXPECT}
+                heading += f" The query gave it {storable(json_text(row), 300)}"
             if failures.is_conflict(error):
                 advice = f"{_CONFLICT} {advice}"
             lines = [heading, part.record.scrub(failure.message), advice]
@@ -360,6 +399,11 @@ def _can_rehearse(entry: Entry) -> bool:
     return entry.tool.rehearse or entry.read_only
 
 
+def _secret_names(entry: Entry) -> set[str]:
+    fields = entry.secrets.root.get("properties", {})
+    return {name.lower() for name, schema in fields.items() if SecretMap(schema).has_secrets}
+
+
 def _embedded(entry: Entry, definitions: JSON) -> JSON:
     """A tool's schema, for a place inside another whose $defs are `definitions`."""
     prefix = str(len(definitions))
@@ -377,6 +421,56 @@ def _embedded(entry: Entry, definitions: JSON) -> JSON:
 
 
 _UNMOVED = ("$defs", "x-mcp-header")
+
+
+# Rows from a query.
+
+
+def _rows_from(run: ToolRun, given: JSON, entry: Entry) -> list[JSON]:
+    """It is a read of its own, ahead of the batch, and under the rules of query_data."""
+    caller, filters = run.caller, given.get("filters", {})
+    name = caller.registry.built_in_name("query_data")
+    query_data = caller.catalog.find(caller.registry, name)
+    if query_data is None or Gate(caller).refusal(query_data):
+        raise refuse([f"sql: It needs {name}, which you cannot use here. Send rows instead."])
+    if _needs_consent(query_data):
+        raise refuse([f"sql: Each query is put to a person here. Call {name}, and send its rows."])
+    if not all(isinstance(each, dict) for each in filters.values()):
+        raise refuse(["filters: Give each table an object of its list's arguments."])
+    run.count_against(query_data)
+    with Unit.within(PartState(run.state), name, is_read=True, is_async=False) as unit:
+        with querying(run.state, given["sql"], filters) as query:
+            rows = _as_arguments(query.answer(MAX_CALLS, "Split the batch up with WHERE."))
+            if rows and takes_expect(entry.tool.handler.contract):
+                _add_expectations(rows, query, entry)
+        unit.end_reading()
+        unit.commit({})
+    return rows
+
+
+def _as_arguments(answer: Answer) -> list[JSON]:
+    if answer.notes:  # A hidden cell, or a rounded one, must not be written back.
+        doubt = json_text(answer.notes)
+        raise ToolError(f"Nothing has run, as the query's values may not be exact: {doubt}")
+    if twice := [name for name, count in Counter(answer.columns).items() if count > 1]:
+        raise refuse([f"sql: Two columns are called {quoted(twice[0])}. Name each with AS."])
+    if any(type(cell) is float and not math.isfinite(cell) for row in answer.rows for cell in row):
+        raise refuse(["sql: It gives a number that is infinite."])
+    return [dict(zip(answer.columns, row, strict=True)) for row in answer.rows]
+
+
+def _add_expectations(rows: list[JSON], query: Query, entry: Entry) -> None:
+    """Each change expects what the query saw in the fields that it sets."""
+    if (model := getattr(entry.tool.handler, "model", None)) is None or EXPECT in rows[0]:
+        return
+    required = entry.tool.handler.contract.input_schema.get("required", ())
+    unique = ["id", "pk", *(each.name for each in model._meta.fields if each.unique)]
+    if key := next((name for name in unique if name in required and name in rows[0]), None):
+        ids = [row[key] for row in rows]
+        seen = query.seen(model, rows[0].keys() - {key}, ids, "" if key in unique[:2] else key)
+        for row in rows:
+            if values := seen.get(str(row[key])):
+                row[EXPECT] = values
 
 
 # Results.

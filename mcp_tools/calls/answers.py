@@ -55,6 +55,12 @@ class Answers:
         """Keep replies to questions that have not been asked yet."""
         self._ahead = replies
 
+    def pin(self, name: str, digest: str) -> str | None:
+        """Keep a digest for the call's later rounds. It gives the one that an earlier one kept."""
+        earlier = self._asked.get(key := f"mcp_tools.{name}")
+        self._asked.setdefault(key, digest)
+        return earlier
+
     def begin_run(self) -> None:
         self._repeats, self.was_declined = {}, False
 

@@ -229,8 +229,9 @@ class ToolRun:
         self.slot.take()  # First, so that a call which finds no room uses up nothing.
         self.count_against(self.entry)
 
-    def count_against(self, entry: Entry, calls: int = 1) -> None:
-        if entry.throttle and not self._was_counted:
+    def count_against(self, entry: Entry, calls: int = 1, *, is_new: bool = False) -> None:
+        """A call that asks questions counts in its first round, or the first to know how many."""
+        if entry.throttle and (is_new or not self._was_counted):
             identity, give_up = self.caller.identity, lambda: self.state.cancelled
             limits.throttle_tool(entry.throttle, identity, entry.label, give_up, calls)
 

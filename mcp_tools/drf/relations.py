@@ -329,7 +329,7 @@ def row_as_shown(action: Action, send: Send, context: Context, payload: Payload)
         return [{name: value for name, value in data.items() if name not in labels}]
 
     handlers = [getattr(action.viewset, name, None) for name in (action.name, "update")]
-    if all(map(_is_drfs, handlers)) and (found := _found_by(serialized, send, context, payload)):
+    if all(map(is_drfs, handlers)) and (found := _found_by(serialized, send, context, payload)):
         return dict(found[0])
     read = replace(action, name="retrieve" if action.is_of_viewset else "get", method="get")
     if hasattr(action.viewset, read.name):

@@ -6,7 +6,7 @@ in between, and the comparison tells nothing that a result would not.
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from datetime import datetime
+from datetime import datetime, time
 from decimal import Decimal, InvalidOperation
 from functools import partial
 from typing import Any, cast
@@ -177,6 +177,8 @@ def _is_same(expected: Any, present: Any, field: Any = None) -> bool:
     for read in (Decimal, _moment, dateparse.parse_time, dateparse.parse_duration):
         with suppress(InvalidOperation, OverflowError, ValueError):
             one, other = map(read, texts)
+            if isinstance(other, datetime | time) and getattr(one, "microsecond", None) == 0:
+                other = other.replace(microsecond=0)  # A query shows whole seconds.
             if one is not None and other is not None:
                 return bool(one == other)
     return False

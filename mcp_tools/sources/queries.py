@@ -428,7 +428,7 @@ class Query:
         except Unknown as unknown:
             raise self.refusal(unknown) from None
 
-    def answer(self, max_rows: int) -> Answer:
+    def answer(self, max_rows: int, advice: str = "Group them, or add a LIMIT.") -> Answer:
         found, room = [], get_settings().MAX_TEXT_LENGTH
         with self.running() as (columns, rows):
             for row in islice(rows, max_rows + 1):
@@ -436,12 +436,15 @@ class Query:
                 if (room := room - len(json_text(row))) < 0:
                     raise ToolError("The result is too large. Select fewer rows, or less text.")
         if len(found) > max_rows:
-            raise ToolError(f"The result has over {max_rows:,} rows. Group them, or add a LIMIT.")
+            raise ToolError(f"The result has over {max_rows:,} rows. {advice}")
         return Answer(columns, found, self.notes())
 
-    def seen(self, model: Any, keys: Collection[str], ids: Collection[Any]) -> dict[str, JSON]:
+    def seen(
+        self, model: Any, keys: Collection[str], ids: Collection[Any], by: str = ""
+    ) -> dict[str, JSON]:
         """What was loaded of these keys of a model's rows, by the text of each row's id.
 
+        `by` names a unique column that stands for the id.
         A relation gives its id. A cell that is NULL is left out if any in its column are hidden.
         """
         found: dict[str, JSON] = {}
@@ -451,7 +454,8 @@ class Query:
             if not own or own.concrete_model is not model._meta.concrete_model or table.layout.item:
                 continue
             loaded = table.wanted_fields
-            key = next((name for name in ("id", "pk", own.pk.name) if name in loaded), None)
+            names = [by] if by else ["id", "pk", own.pk.name]
+            key = next((name for name in names if name in loaded), None)
             columns = {
                 name: each
                 for name, each in loaded.items()

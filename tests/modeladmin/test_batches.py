@@ -6,8 +6,10 @@ import pytest
 from django.contrib import admin, messages
 from django.contrib.admin.models import LogEntry
 
-from mcp_tools.models import StoredCall, ToolCall
+from mcp_tools.builtin import batch
+from mcp_tools.models import StoredCall, ToolCall, ToolSetting
 from tests.modeladmin.library.models import Author, Book, Shelf
+from tests.support.http import text_of
 
 CHANGE = "change_library_book"
 
@@ -144,3 +146,75 @@ def test_nobody_is_asked_to_approve_what_is_overtaken(serve):
         "change_library_author", id=101, name="x", expect={"name": "y"}
     )
     assert not StoredCall.objects.exists()
+
+
+BOOKS = "FROM library_book"
+
+
+def test_rows_can_come_from_a_query(clerk):
+    Book.objects.update(listed_at=datetime.datetime(2026, 1, 2, 3, 4, 5, 678, datetime.UTC))
+    sql = f"""
+        WITH sheet(name, factor) AS (VALUES ('Atlas', 1.1), ('Bestiary', 2), ('Diary', 3))
+        SELECT id, round(price * factor, 2) AS price, NOT is_new AS is_new, author_id AS author,
+            datetime(listed_at, '+1 day') AS listed_at
+        {BOOKS} JOIN sheet USING (name)
+    """
+    assert clerk.value("run_batch", name=CHANGE, sql=sql)["calls"] == 2
+    books = Book.objects.order_by("pk")
+    assert [str(book.price) for book in books] == ["4.40", "16.00", "12.00", "16.00"]
+    assert [(book.is_new, book.listed_at.day) for book in books[:2]] == [(False, 3), (True, 3)]
+    assert clerk.value("run_batch", name=CHANGE, sql=f"SELECT id {BOOKS} WHERE 0") == {"calls": 0}
+
+
+def test_rows_from_a_query_are_fixed_and_expect_what_it_saw(boss, monkeypatch):
+    monkeypatch.setattr(batch, "MAX_IN_FOREGROUND", 1)
+    arguments = {"name": CHANGE, "sql": f"SELECT id, price + 1 AS price {BOOKS} WHERE price < 10"}
+    call_id = boss.value("run_batch", **arguments)["call_id"]
+    Book.objects.filter(pk=102).update(price=7)
+    message = text_of(boss.finish(call_id))
+    assert '"7.00"' in message and '"id":102' in message and prices() == [4, 7, 12, 16]
+    call_id = boss.value("run_batch", **arguments, key="k")["call_id"]
+    Book.objects.filter(pk=103).update(price=2)
+    assert boss.finish(call_id).structured_content == boss.value("run_batch", **arguments, key="k")
+    assert prices() == [5, 8, 2, 16]
+
+
+def test_the_user_confirms_the_rows_that_then_run(serve):
+    class Meddling(list):
+        def pop(self, index):
+            Author.objects.create(name="Ann New")
+            return super().pop(index)
+
+    options = {"change_*": {"confirm": True, "throttle": "5/day"}}
+    boss = serve({Author: admin.ModelAdmin}, options)
+    sql = "SELECT id, upper(name) AS name FROM library_author WHERE name LIKE 'Ann%'"
+    boss.answers = Meddling([True])
+    assert "rows have changed" in boss.failure("run_batch", name="change_library_author", sql=sql)
+    boss.answers = [True]
+    assert boss.value("run_batch", name="change_library_author", sql=sql)["calls"] == 3
+    assert "ANN NEW" in boss.questions[0]["message"]
+    assert "rate limit" in boss.failure("change_library_author", id=101, name="x")
+
+
+@pytest.mark.parametrize(
+    "sql, problem",
+    [
+        (f"SELECT id, price + 1 {BOOKS}", "Unknown argument"),
+        (f"SELECT id, price, price {BOOKS}", "Two columns"),
+        (f"SELECT id, 'a-hidden-pin' AS pin {BOOKS}", "A secret cannot come from"),
+        ("SELECT id FROM library_patron", "There is no table"),
+        (
+            "WITH RECURSIVE n(id) AS (SELECT 1 UNION SELECT id + 1 FROM n) SELECT id FROM n",
+            "over 2,000 rows",
+        ),
+    ],
+)
+def test_a_query_that_gives_no_sound_rows_runs_nothing(clerk, sql, problem):
+    assert problem in clerk.failure("run_batch", name=CHANGE, sql=sql)
+    assert prices() == [4, 8, 12, 16] and "hidden-pin" not in str(ToolCall.objects.get().arguments)
+
+
+@pytest.mark.parametrize("setting", [{"enabled": False}, {"approval": True}])
+def test_sql_is_no_way_round_the_rules_of_queries(boss, setting):
+    ToolSetting.objects.create(registry="library", name="query_data", **setting)
+    assert "query_data" in boss.failure("run_batch", name=CHANGE, sql=f"SELECT id {BOOKS}")
