@@ -5,8 +5,9 @@ from typing import Any
 from rest_framework.authentication import BaseAuthentication
 from rest_framework.exceptions import AuthenticationFailed
 
+from mcp_tools.calls import shared
 from mcp_tools.conf import TOKEN_PREFIX
-from mcp_tools.models import AccessToken, shared
+from mcp_tools.models import AccessToken
 from mcp_tools.models.base import digest, touch
 
 __all__ = ["TokenAuthentication"]

@@ -6,21 +6,23 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
+from typing import Any
 
 from django.db import connections, router
 from django.db.models import Model
 from django.utils import timezone
-from django.utils.functional import cached_property
+from django.utils.functional import SimpleLazyObject, cached_property
 from pydantic_core import to_json
 
-from mcp_tools.calls import history, limits
+from mcp_tools.calls import history, limits, shared
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.state import CallState
 from mcp_tools.changes.log import ChangeLog
 from mcp_tools.conf import get_settings
-from mcp_tools.database import watcher, write_without_waiting
+from mcp_tools.database import compiled, watcher, write_without_waiting
 from mcp_tools.database.internals import is_adopted
-from mcp_tools.models import ToolCall, compiled, retries, shared
+from mcp_tools.database.transactions import reconnecting
+from mcp_tools.models import ToolCall
 from mcp_tools.models.audit import OPEN, Outcome
 from mcp_tools.protocol import JSON
 from mcp_tools.secrets.arguments import Redaction, SecretMap
@@ -144,7 +146,7 @@ class Record:
     def _was_committed(self, row: ToolCall, detail: str, reference: str) -> bool:
         """The commit gave an error. If only its answer was lost, the call has its row already."""
         detail = f"It was committed, but the client was told of an error. {detail}"
-        return retries.amend_if_stored(row, storable(self._redaction.scrub(detail)), reference)
+        return shared.amend_if_stored(row, storable(self._redaction.scrub(detail)), reference)
 
     @property
     def is_asking(self) -> bool:
@@ -190,7 +192,7 @@ class Record:
             history.sweep_now_and_then()
 
     def _insert(self, row: ToolCall) -> None:
-        if_missing = partial(retries.insert_if_missing, row)
+        if_missing = partial(shared.insert_if_missing, row)
         if not self._can_share or connections[self._database].in_atomic_block:
             _write(row, partial(compiled.insert, row), if_missing)
             return
@@ -226,7 +228,11 @@ class Record:
     @cached_property
     def _redaction(self) -> Redaction:
         schema = self._entry.secrets if self._entry else SecretMap({})
-        return Redaction(self._arguments, schema, self._caller.request.headers)
+        request = self._caller.request
+        headers: Any = SimpleLazyObject(
+            lambda: request.headers
+        )  # Most calls have nothing to scrub.
+        return Redaction(self._arguments, schema, headers)
 
     def scrub(self, text: str) -> str:
         """Without the secrets of the call's arguments and headers."""
@@ -278,7 +284,7 @@ class Record:
 def _write(
     row: ToolCall, write: Callable[[], None], again: Callable[[], None] | None = None
 ) -> None:
-    write_without_waiting(row, partial(retries.reconnecting, write, again))
+    write_without_waiting(row, partial(reconnecting, ToolCall, write, again))
 
 
 def _is_reported() -> bool:

@@ -48,15 +48,29 @@ class ReadWrote(ToolError):
     """A read changed rows that were there, so its result would be false."""
 
 
+class _Findings:
+    """What one read tried to keep, in all its scopes.
+
+    They do not refer to the guard itself, or all that a call holds would wait for the collector.
+    """
+
+    def __init__(self, give_up: Callable[[], bool]) -> None:
+        self.give_up = give_up
+        self.created: set[str] = set()  # The labels of models.
+        self.changed: set[str] = set()  # Those of models, or of their fields.
+        self.temporary: set[str] = set()  # The tables that it has made for its own use.
+
+    def refusal(self) -> ToolError:
+        what = _listed(self.changed | self.created)
+        return ReadWrote(f"{NOTHING_KEPT} This may only read, but it changed {what}.")
+
+
 class Guard:
     """Stands over one read, and notes what it tried to keep."""
 
     def __init__(self, give_up: Callable[[], bool], *, is_async: bool) -> None:
-        self.give_up, self._is_async = give_up, is_async
-        self.created: set[str] = set()  # The labels of models.
-        self.changed: set[str] = set()  # Those of models, or of their fields.
-        self.temporary: set[str] = set()  # The tables that it has made for its own use.
-        self._outermost = _Scope(self)
+        self._findings, self._is_async = _Findings(give_up), is_async
+        self._outermost = _Scope(self._findings)
         self.transaction = self._outermost.transaction
 
     @contextmanager
@@ -69,19 +83,15 @@ class Guard:
 
     def verdict(self) -> str:
         """What to tell the caller beside the result. Raises ToolError if that would be false."""
-        if self.changed:
-            raise self.refusal()
-        if self.created:
-            return f"{NOTHING_KEPT} This read added {_listed(self.created)}, which was undone."
+        if self._findings.changed:
+            raise self._findings.refusal()
+        if created := self._findings.created:
+            return f"{NOTHING_KEPT} This read added {_listed(created)}, which was undone."
         return ""
-
-    def refusal(self) -> ToolError:
-        what = _listed(self.changed | self.created)
-        return ReadWrote(f"{NOTHING_KEPT} This may only read, but it changed {what}.")
 
     def _listen(self, statement: Statement, run: Callable[[], Any]) -> Any:
         scope = _scope.get()
-        return scope.listen(statement, run) if scope and scope.guard is self else run()
+        return scope.listen(statement, run) if scope and scope.findings is self._findings else run()
 
 
 @contextmanager
@@ -93,7 +103,7 @@ def paused() -> Iterator[Callable[[], AbstractContextManager[None]]]:
 
     @contextmanager
     def resumed() -> Iterator[None]:
-        scope, has_failed = _Scope(outer.guard), True
+        scope, has_failed = _Scope(outer.findings), True
         with _within(scope):
             try:
                 yield
@@ -124,9 +134,9 @@ def is_bookkeeping(model: Any, field: Any = None) -> bool:
 class _Scope:
     """A stretch of a read with no middleware in it, whose writes stand or fall together."""
 
-    def __init__(self, guard: Guard) -> None:
-        self.guard = guard
-        self.transaction = Transaction(configured(), guard.give_up)
+    def __init__(self, findings: _Findings) -> None:
+        self.findings = findings
+        self.transaction = Transaction(configured(), findings.give_up)
         self._recorder: Recorder | None = None
         self._overwritten: set[str] = set()  # Labels, for the writes that cannot be listed.
         self._has_bookkeeping = self._is_in_doubt = self._has_ended = False
@@ -155,13 +165,13 @@ class _Scope:
             self.transaction.roll_back()
 
     def _write(self, statement: Statement, run: Callable[[], Any]) -> Any:
-        model, guard = statement.model, self.guard
+        model, findings = statement.model, self.findings
         if statement.is_for_a_cache or (model and is_bookkeeping(model)):
             self._has_bookkeeping = True
             return run()
         if made := _TEMPORARY.match(statement.sql):
-            guard.temporary.add(made[1].lower())
-        if not model and guard.temporary & set(re.findall(r"\w+", statement.sql.lower())[:8]):
+            findings.temporary.add(made[1].lower())
+        if not model and findings.temporary & set(re.findall(r"\w+", statement.sql.lower())[:8]):
             return run()
         if statement.verb in watcher.OTHER_WRITES:  # MySQL would commit it at once.
             raise self._refusal()
@@ -188,32 +198,32 @@ class _Scope:
         return result
 
     def _refusal(self) -> ToolError:
-        self.guard.changed.add(RAW_SQL)
-        return self.guard.refusal()
+        self.findings.changed.add(RAW_SQL)
+        return self.findings.refusal()
 
     def _may_commit(self) -> bool:
-        """Tell the guard what was written."""
-        guard, is_clean = self.guard, not self._is_in_doubt or self._has_bookkeeping
+        """Note what was written."""
+        findings, is_clean = self.findings, not self._is_in_doubt or self._has_bookkeeping
         if self._recorder:
             changes = self._recorder.changes()
             for row in changes["rows"]:
                 is_clean &= self._note(row)
             for label in (each["model"] for each in changes["unlisted"]):
-                kind = guard.changed if label in self._overwritten else guard.created
+                kind = findings.changed if label in self._overwritten else findings.created
                 kind.add(label or RAW_SQL)
-        return is_clean and not (guard.created or guard.changed)
+        return is_clean and not (findings.created or findings.changed)
 
     def _note(self, row: RowChange) -> bool:
         """False for a row that was saved as it was, which changes only its auto_now fields."""
         label, model = row["model"], find_model(row["model"])
         if row["action"] != Action.UPDATED or model is None:
-            (self.guard.created if row["action"] == Action.CREATED else self.guard.changed).add(
-                label
-            )
+            (
+                self.findings.created if row["action"] == Action.CREATED else self.findings.changed
+            ).add(label)
             return False
         fields = [model._meta.get_field(each["name"]) for each in row["fields"]]
         others = [field for field in fields if not is_bookkeeping(model, field)]
-        self.guard.changed |= {
+        self.findings.changed |= {
             f"{label}.{field.name}" for field in others if not getattr(field, "auto_now", False)
         }
         return len(others) < len(fields)

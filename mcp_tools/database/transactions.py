@@ -4,14 +4,16 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
-from django.db import connections
+from django.db import InterfaceError, OperationalError, connections, router
 from django.db.transaction import TransactionManagementError
 
 from mcp_tools.database import internals, sqlite
 from mcp_tools.database.watcher import Statement
 from mcp_tools.threads.pool import is_pool_thread
+
+T = TypeVar("T")
 
 _POSTGRES_ABORTED = 3  # libpq's PQTRANS_INERROR.
 _ELSEWHERE = (
@@ -143,6 +145,18 @@ def is_doomed(connection: Any) -> bool:
         return True
     is_postgres = connection.vendor == "postgresql"
     return is_postgres and bool(connection.connection.info.transaction_status == _POSTGRES_ABORTED)
+
+
+def reconnecting(model: Any, query: Callable[[], T], again: Callable[[], T] | None = None) -> T:
+    """If `query` finds the model's connection broken, run it, or else `again`, on a new one."""
+    try:
+        return query()
+    except (InterfaceError, OperationalError):
+        connection = connections[router.db_for_write(model)]
+        if connection.in_atomic_block or (connection.connection and connection.is_usable()):
+            raise
+        connection.close()
+        return (again or query)()
 
 
 @cache

@@ -60,7 +60,7 @@ class Redaction:
     def __init__(
         self, arguments: JSON, schema: SecretMap, headers: Mapping[str, str] | None = None
     ) -> None:
-        self._schema, self._headers = schema, headers or {}
+        self._schema, self._headers = schema, {} if headers is None else headers
         self._secrets: set[str] = set()
         self._values_left = self._pairs_left = get_settings().MAX_VALUES
         self.arguments: JSON

@@ -17,7 +17,6 @@ from django.dispatch import receiver
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase
 from django.urls import ResolverMatch, get_urlconf, set_urlconf
 from django.utils import timezone, translation
-from django.utils.cache import add_never_cache_headers
 
 from mcp_tools import tenants
 from mcp_tools.changes import read_only
@@ -28,6 +27,8 @@ from mcp_tools.threads.coroutines import wait_for
 T = TypeVar("T")
 
 _REFUSED = "The site's middleware refused the call."
+# Or a site-wide cache would serve a bare response to a browser.
+_NEVER_CACHED = {"Cache-Control": "max-age=0, no-cache, no-store, must-revalidate, private"}
 
 
 class SitePass(Generic[T]):
@@ -139,8 +140,7 @@ def describe(response: HttpResponseBase) -> str:
 
 
 def bare_response(status: int) -> HttpResponse:
-    response = HttpResponse(status=status)
-    add_never_cache_headers(response)  # Or a site-wide cache would serve it to a browser.
+    response = HttpResponse(status=status, headers=_NEVER_CACHED)
     response._has_been_logged = True  # type: ignore[attr-defined]
     return response
 

@@ -4,7 +4,8 @@ import pytest
 from django.db.models.signals import post_save
 from django.utils import timezone
 
-from mcp_tools.models import AccessToken, ToolCall, compiled
+from mcp_tools.database import compiled
+from mcp_tools.models import AccessToken, ToolCall
 
 
 def values_of(row):
@@ -27,6 +28,8 @@ def test_a_lookup_gives_what_select_related_does(
             assert values_of(found) == values_of(expected)
             assert values_of(found.user) == values_of(expected.user)
     assert lookup.find_all(["' OR 1=1 --"]) == [None]
+    assert compiled.exists(AccessToken, "name", "100%s")
+    assert not compiled.exists(AccessToken, "name", "' OR 1=1 --")
 
 
 def test_an_insert_stores_and_announces_the_row_as_save_does(clerk):

@@ -12,9 +12,9 @@ from django.db.models.signals import post_init, post_save
 from django.utils import timezone
 
 from mcp_tools import Context, Hint, ToolError
-from mcp_tools.calls import catalog
+from mcp_tools.calls import catalog, shared
 from mcp_tools.calls.audit import Record
-from mcp_tools.models import AccessToken, ToolCall, shared
+from mcp_tools.models import AccessToken, ToolCall
 from mcp_tools.threads import pool
 from tests.site.desk.models import Member
 from tests.support.http import InProcess, Routed

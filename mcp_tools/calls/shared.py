@@ -1,7 +1,7 @@
-"""Lets simultaneous requests share one query for their tokens, and one for their audit rows.
+"""The queries that every call makes: one for its token or session, and one for its audit row.
 
-A round trip to the database costs far more than one more row in it. Only requests that skip the
-site's middleware may share, since middleware can point a connection at a tenant's own schema.
+Simultaneous requests share them, since a round trip costs far more than one more row in it. Only
+those that skip the site's middleware may, as middleware can point a connection at another schema.
 """
 
 import asyncio
@@ -9,16 +9,17 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from datetime import timedelta
 from functools import cache, partial
 from typing import Any, Generic, TypeVar, cast
 
-from django.db import connections, models, router
+from django.db import Error, connections, models, router
 from django.db.models.signals import post_save, pre_save
 
-from mcp_tools.database import sqlite
-from mcp_tools.models import compiled
+from mcp_tools.database import compiled, sqlite
+from mcp_tools.database.transactions import reconnecting
 from mcp_tools.models.audit import ToolCall
-from mcp_tools.models.base import require_tables
+from mcp_tools.models.base import primary, require_tables
 from mcp_tools.threads import pool
 
 T = TypeVar("T")
@@ -27,6 +28,7 @@ M = TypeVar("M", bound=models.Model)
 MakeRow = Callable[[], ToolCall]
 
 PATIENCE = 0.25  # Seconds that a batch waits for the one before it.
+DRIFT = timedelta(seconds=1)  # How far apart two rows that are made for one call may say it began.
 
 
 class Batcher(Generic[T, R]):
@@ -104,7 +106,7 @@ def can_insert(request: Any, connection: Any) -> bool:
 
 
 def insert(row: ToolCall, alias: str) -> None:
-    """If the batch fails, the row still has no key, and is for retries.insert_if_missing()."""
+    """If the batch fails, the row still has no key, and is for insert_if_missing()."""
     with suppress(Exception):
         _inserts(alias, _holds_connection(connections[alias])).run(lambda: row)
 
@@ -144,3 +146,30 @@ def _insert_all(alias: str, makers: list[MakeRow]) -> list[ToolCall]:
     for row, key in zip(rows, keys, strict=True):
         compiled.mark_saved(row, key, alias)
     return rows
+
+
+# Storing a row exactly once, although its connection may break before a commit or after.
+
+
+def insert_if_missing(row: ToolCall) -> None:
+    """For a row whose insert failed, or seemed to."""
+    stored = primary(ToolCall).filter(
+        started_at__range=(row.started_at - DRIFT, row.started_at + DRIFT),  # It has an index.
+        call_id=row.call_id,
+        outcome=row.outcome,
+    )
+    if key := stored.values_list("pk", flat=True).first():
+        compiled.mark_saved(row, key, router.db_for_write(ToolCall))
+    else:
+        compiled.insert(row)
+
+
+def amend_if_stored(row: ToolCall, detail: str, reference: str) -> bool:
+    """For a row whose commit failed, or seemed to. Says whether it is there all the same."""
+    stored = primary(ToolCall).filter(pk=row.pk, call_id=row.call_id, outcome=row.outcome)
+    with suppress(Error):
+        if reconnecting(ToolCall, stored.exists):
+            stored.update(detail=detail, reference=reference)
+            row.detail, row.reference = detail, reference
+            return True
+    return False

@@ -64,6 +64,20 @@ class Lookup:
 lookup = cache(Lookup)
 
 
+def exists(model: Any, field: str, value: str) -> bool:
+    """As filter().exists(), for a text field, on the database that takes writes."""
+    alias = router.db_for_write(model)
+    with connections[alias].cursor() as cursor:
+        cursor.execute(_exists_sql(model, field, alias), [value])
+        return cursor.fetchone() is not None
+
+
+@cache
+def _exists_sql(model: Any, field: str, alias: str) -> str:
+    rows = model._base_manager.filter(**{field: "?"}).order_by().values_list("pk")[:1]
+    return str(rows.query.get_compiler(alias).as_sql()[0])
+
+
 def insert(row: models.Model) -> None:
     """As save(), signals included, for a new row of plain values that gets an automatic key."""
     model = type(row)
