@@ -66,7 +66,13 @@ COMPARISONS = {
         "Only ours writes an audit row. The floor is bare ASGI, with the same two reads through "
         "the ORM in one move to a thread.",
         lambda tools: operations.list_products,
-        {"router": _router, "view": _view, "mcpz": _mcpz, "floor": _floor},
+        {
+            "router": _router,
+            "sqlite": replace(_router, label="MCPRouter, SQLite", sqlite=True),
+            "view": _view,
+            "mcpz": _mcpz,
+            "floor": _floor,
+        },
         against=["mcpz", "floor"],
     ),
     "trivial": Comparison(

@@ -32,7 +32,7 @@ from mcp_tools.calls.audit import Record
 from mcp_tools.calls.callers import key_of
 from mcp_tools.calls.pipeline import ToolRun
 from mcp_tools.calls.state import CallState
-from mcp_tools.database import BACKLOG_GRACE, Locked, file_of, writing
+from mcp_tools.database import BACKLOG_GRACE, Locked, compiled, file_of, writing
 from mcp_tools.models import LostReply, StoredCall
 from mcp_tools.models.audit import Outcome
 from mcp_tools.models.base import primary
@@ -130,6 +130,8 @@ class LostCall(NamedTuple):
 
 def lost_calls(credential: str) -> list[LostCall]:
     marks = _marks(credential)  # First, since a file goes only once its row is there.
+    if not compiled.exists(LostReply, "credential", credential):  # Every write asks.
+        return marks
     rows = LostReply.live().filter(credential=credential).values_list(*LostCall._fields)
     return [*marks, *map(LostCall._make, rows)]
 
