@@ -14,6 +14,7 @@ from mcp_tools import Context, ToolError, signals
 from mcp_tools.calls import history, limits
 from mcp_tools.calls.audit import Record
 from mcp_tools.calls.state import CallState
+from mcp_tools.database.internals import adopt_transactions
 from mcp_tools.http import authentication
 from mcp_tools.models import AccessToken, CallHistory, ToolCall, ToolSetting
 from mcp_tools.models.audit import Outcome
@@ -192,6 +193,7 @@ class TestWaiting:
     @pytest.fixture
     def record(self, registry, clerk):
         """A round of one and the same call, as another process would make it."""
+        adopt_transactions()
         registry.tool(lambda: 1, name="refund")
         caller = LocalTransport(registry, make_request(clerk), Client("tests")).caller()
         entry, dumped = caller.catalog.entry(registry, registry.tools["refund"]), []
