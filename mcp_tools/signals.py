@@ -2,7 +2,7 @@
 
 from django.dispatch import Signal
 
-__all__ = ["approval_requested", "tool_called", "tool_finished"]
+__all__ = ["approval_requested", "rows_restored", "tool_called", "tool_finished"]
 
 # A valid, confirmed call is about to run. Its transaction is open, and takes a receiver's writes
 # with it. The sender is the Tool. Arguments: call_id, context, arguments (redacted).
@@ -14,3 +14,7 @@ tool_finished = Signal()
 
 # A call has begun to wait for approval. Arguments: call (a StoredCall).
 approval_requested = Signal()
+
+# An undo has committed, with none of Django's model signals. The sender is the model of one table.
+# Arguments: keys (of the rows that were added, changed or deleted), using.
+rows_restored = Signal()

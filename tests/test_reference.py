@@ -34,6 +34,7 @@ INTERNAL_NAMES = {
         "LostReply",
         "RateCount",
         "PushedQuestion",
+        "Reversal",
         "SpentState",
         "Subscription",
     },

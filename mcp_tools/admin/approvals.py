@@ -17,7 +17,7 @@ from django.utils.translation import gettext_lazy as _
 
 from mcp_tools import tenants
 from mcp_tools.admin.base import admin_url, badge, queued, time_column
-from mcp_tools.admin.calls import present_changes
+from mcp_tools.admin.changes import present_changes
 from mcp_tools.admin.stored import VIEW_CALLS, StoredCallPages
 from mcp_tools.admin.tool_lists import declared_tools
 from mcp_tools.calls.rehearsal import Rehearsal

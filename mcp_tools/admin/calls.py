@@ -1,199 +1,150 @@
-"""The audit log's pages, and showing what a call changed to someone who may not see it all."""
+"""The audit log's pages: its list and filters, a call's page, and undoing."""
 
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from datetime import datetime
+from collections.abc import Iterator
 from typing import Any
 
-from django.contrib import admin
-from django.contrib.admin import AdminSite
-from django.contrib.admin.utils import quote
+from django.apps import apps
+from django.contrib import admin, messages
+from django.contrib.admin.options import IncorrectLookupParameters
+from django.contrib.admin.utils import unquote
 from django.contrib.admin.views.main import PAGE_VAR
-from django.db import router
-from django.db.models import DateTimeField, ForeignKey, Prefetch, QuerySet, prefetch_related_objects
-from django.http import HttpRequest
+from django.core.exceptions import PermissionDenied
+from django.db.models import Prefetch, Q, QuerySet, prefetch_related_objects
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect, QueryDict
+from django.urls import URLPattern
 from django.utils.html import format_html, format_html_join
-from django.utils.http import urlencode
 from django.utils.safestring import mark_safe
 from django.utils.text import Truncator, capfirst
 from django.utils.translation import gettext_lazy as _
+from django.utils.translation import ngettext
 
+from mcp_tools.admin import object_history
 from mcp_tools.admin.base import (
     NO_DETAILS,
     CallAdmin,
-    admin_url,
     badge,
     code_block,
     pretty,
+    queued,
     shown_time,
     time_column,
     tool_name,
 )
+from mcp_tools.admin.changes import BRIEF_ROWS, briefs, present_changes
 from mcp_tools.admin.tool_lists import declared_tools
+from mcp_tools.builtin import history
 from mcp_tools.calls.history import end_unanswered
-from mcp_tools.changes import data, finding
-from mcp_tools.changes.data import FieldChange, RowChange, Unlisted
-from mcp_tools.changes.log import LOST, changes_of, summaries
-from mcp_tools.changes.visibility import Seen, Viewer, describe_hidden
-from mcp_tools.models import ToolCall
-from mcp_tools.models.audit import Action, Change, Outcome
+from mcp_tools.changes import finding
+from mcp_tools.changes.data import is_log
+from mcp_tools.changes.log import LOST, changes_of, count_changes, first_changes
+from mcp_tools.changes.tables import table_of
+from mcp_tools.changes.undo import MAX_CALLS, UNDO_CALL, Reversals, undone_by
+from mcp_tools.changes.visibility import Viewer, masked
+from mcp_tools.exceptions import ToolError
+from mcp_tools.models import AccessToken, ToolCall
+from mcp_tools.models.audit import Change, Outcome
 from mcp_tools.models.tool_settings import qualified
-from mcp_tools.secrets.masking import MASK
-
-PER_PAGE = 100
-ROWS_VAR = "rows"
-MAX_LINKS = 100  # Of one many-to-many field.
-
-
-def present_changes(
-    rows: list[RowChange],
-    unlisted: list[Unlisted],
-    viewer: Viewer,
-    site: AdminSite,
-    *,
-    mask: Callable[[list[RowChange]], list[RowChange]] | None = None,
-    is_paged: bool = True,
-) -> dict[str, Any]:
-    """What changes.html takes. `mask` is for the exact rows of a call that has yet to run."""
-    asked = viewer.request.GET.get(ROWS_VAR, "") if is_paged else ""
-    number = max(1, int(asked[:9])) if asked.isdecimal() else 1
-    start = (number - 1) * PER_PAGE
-    (seen,) = viewer.see(rows, window=slice(start, start + PER_PAGE), rehearsed=bool(mask))
-    has_calls = viewer.user.has_perm("mcp_tools.view_toolcall")
-    calls_url = admin_url(site, "mcp_tools_toolcall_changelist") if has_calls else ""
-    shown = []
-    for row, is_partial in zip(mask(seen.rows) if mask else seen.rows, seen.partial, strict=True):
-        # A key that was only rehearsed may be another object's by now.
-        is_stored = not (mask and row["action"] == Action.CREATED)
-        shown.append({**_row(row, site, calls_url, is_stored), "is_partial": is_partial})
-    return {
-        "rows": shown,
-        "seen": seen._replace(rows=[]),
-        "notes": [*filter(None, [describe_hidden(seen)]), *map(data.describe_unlisted, unlisted)],
-        "page": _page(seen, number, is_paged),
-    }
-
-
-def _page(seen: Seen, number: int, is_paged: bool) -> dict[str, Any] | None:
-    if number == 1 and seen.total <= PER_PAGE:
-        return None
-    numbers = range(1, (seen.total - 1) // PER_PAGE + 2) if is_paged else ()
-    return {"number": number, "numbers": list(numbers), "count": len(seen.rows)}
-
-
-def _row(row: RowChange, site: AdminSite, calls_url: str, is_stored: bool) -> dict[str, Any]:
-    model, label = data.find_model(row["model"]), str(capfirst(data.model_name(row["model"])))
-    # In another database, the same key may be another object's.
-    is_usual = model is not None and row["database"] == router.db_for_write(model)
-    shown = {
-        "action": Action(row["action"]),
-        "model": label,
-        "pk": row["pk"],
-        "name": "" if row["name"] == f"{label} {row['pk']}" else row["name"],
-        "database": "" if is_usual else row["database"],
-        "fields": [_field(row["model"], field, site) for field in row["fields"]],
-    }
-    if model and is_stored and row["pk"] != MASK:
-        if is_usual and row["action"] != Action.DELETED:
-            shown["url"] = _object_url(model, row["pk"], site)
-        reference = f"{row['model']}:{row['pk']}"
-        query = urlencode({"q": f'"{reference}"' if " " in reference else reference})
-        shown["calls_url"] = calls_url and f"{calls_url}?{query}"
-    return shown
-
-
-def _field(label: str, change: FieldChange, site: AdminSite) -> dict[str, Any]:
-    values: dict[str, Any] = {**change}
-    field = data.find_field(label, change["name"])
-    sides: dict[str, Any] = {
-        side: _value(field, values[side], site) for side in ("old", "new") if side in values
-    }
-    for side in ("added", "removed"):
-        keys = values.get(side, ())
-        sides[side] = [_value(field, key, site) for key in keys[:MAX_LINKS]]
-        if len(keys) > MAX_LINKS:
-            sides[side].append({"text": _("and %d more") % (len(keys) - MAX_LINKS)})
-    return {
-        "label": str(capfirst(getattr(field, "verbose_name", "")) or change["name"]),
-        "looks_unchanged": "old" in sides and sides["old"] == sides.get("new"),
-        **sides,
-    }
-
-
-def _value(field: Any, value: Any, site: AdminSite) -> dict[str, Any]:
-    """As the object's own page would show it, where that takes no query."""
-    text = value if isinstance(value, str) else pretty(value)
-    shown = {"text": text, "is_null": value is None, "is_empty": value == ""}
-    if field is None or value in (None, MASK):
-        return shown
-    if field.is_relation:
-        if field.related_model and not isinstance(value, list) and _holds_primary_keys(field):
-            shown["url"] = _object_url(field.related_model, text, site)
-    elif isinstance(field, DateTimeField):
-        with suppress(ValueError, OverflowError):  # It may have been another kind of field then.
-            shown["text"] = shown_time(datetime.fromisoformat(text))
-    elif isinstance(field.choices, list):  # Choices from a function may need a query.
-        label = next((label for key, label in field.flatchoices if str(key) == text), text)
-        if str(label) != text:
-            shown["text"] = f"{label} ({text})"
-    return shown
-
-
-def _holds_primary_keys(field: Any) -> bool:
-    return not isinstance(field, ForeignKey) or field.target_field.primary_key
-
-
-def _object_url(model: Any, pk: str, site: AdminSite) -> str:
-    return admin_url(site, f"{model._meta.app_label}_{model._meta.model_name}_change", quote(pk))
-
 
 MAX_UNSURE = 10
+MAX_TOKENS = 200
+MAX_LINKED = 100  # Of the calls that one undid.
 
 _OUTCOMES = dict(Outcome.choices)
 
 
-class ToolFilter(admin.SimpleListFilter):
-    title, parameter_name = _("tool"), "tool"
-    template = "admin/mcp_tools/toolcall/tool_filter.html"
+class CallFilter(admin.ListFilter):
+    """Menus, as a site may have a thousand tools, in one form, so that one click applies them."""
 
-    def __init__(self, request: HttpRequest, *args: Any, **kwargs: Any) -> None:
-        # Other pages link here with the registry as a parameter of its own.
-        name, registry = request.GET.get("tool", ""), request.GET.get("registry")
-        self.label = qualified(registry, name) if name and registry else name
-        own = ("tool", "registry", PAGE_VAR)
+    title = _("call")
+    template = "admin/mcp_tools/toolcall/filter.html"
+    names = ["tool", "model", "token", "since", "changed"]
+
+    def __init__(self, request: HttpRequest, params: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(request, params, *args, **kwargs)
+        for name in self.names:
+            params.pop(name, None)
+        self.values = _filter_values(request.GET)
+        own = (*self.names, PAGE_VAR, *(["registry"] if self.values["tool"] else []))
         self.others = [(key, value) for key, value in request.GET.items() if key not in own]
-        super().__init__(request, *args, **kwargs)
 
     def has_output(self) -> bool:
         return True
 
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        return [(label, label) for label in sorted({*declared_tools(), self.label} - {""})]
-
-    def options(self) -> str:
-        """With a thousand tools, this is quicker than a loop in the template."""
-        marks = {self.label: mark_safe(" selected")}
-        options = ((label, marks.get(label, "")) for label, _text in self.lookup_choices)
-        return format_html_join("", '<option{1} value="{0}">{0}</option>', options)
+    def expected_parameters(self) -> list[str | None]:
+        return [*self.names]
 
     def choices(self, changelist: Any) -> Iterator[Any]:
-        """The menu has no links, and making one for each tool would slow the page."""
+        """The menus have no links, and making one for each tool would slow the page."""
         return iter(())
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
-        return queryset.filter(finding.of_tool(self.label)) if self.label else queryset
+        return queryset.filter(_filter_of(self.values))
+
+    def menus(self) -> Iterator[tuple[str, Any, str]]:
+        yield "tool", _("Tool"), self._options("tool", {n: n for n in sorted(declared_tools())})
+        models = (m for m in apps.get_models() if table_of(m).is_recorded and not is_log(m))
+        named = {
+            model._meta.label: f"{capfirst(model._meta.verbose_name)} ({model._meta.app_label})"
+            for model in models
+            if not model._meta.proxy
+        }
+        by_name = dict(sorted(named.items(), key=lambda item: item[1]))
+        yield "model", _("Model"), self._options("model", by_name)
+        yield "token", _("Token"), self._options("token", self._tokens())
+
+    def _tokens(self) -> dict[str, str]:
+        """Those that were used last. Any other is reached from its own page."""
+        every = AccessToken.objects.select_related("user")
+        tokens = [*every.filter(last_used_at__isnull=False).order_by("-last_used_at")[:MAX_TOKENS]]
+        tokens += every.filter(pk=self.values["token"]) if self.values["token"] else ()
+        return {str(each.pk): f"{each.name} ({each.user.get_username()})" for each in tokens}
+
+    def _options(self, name: str, labels: dict[str, str]) -> str:
+        """With a thousand tools, this is quicker than a loop in the template."""
+        if chosen := self.values[name]:
+            labels.setdefault(chosen, chosen)
+        marks = {chosen: mark_safe(" selected")}
+        options = ((value, marks.get(value, ""), label) for value, label in labels.items())
+        return format_html_join("", '<option{1} value="{0}">{2}</option>', options)
+
+
+def _filter_values(query: QueryDict) -> dict[str, str]:
+    values = {name: str(query.get(name, "")).strip() for name in CallFilter.names}
+    # Other pages link here with the registry as a parameter of its own.
+    if values["tool"] and (registry := query.get("registry")):
+        values["tool"] = qualified(str(registry), values["tool"])
+    return values
+
+
+def _filter_of(values: dict[str, str]) -> Q:
+    """Raises IncorrectLookupParameters."""
+    test = finding.changed_something() if values["changed"] else Q()
+    if values["tool"]:
+        test &= finding.of_tool(values["tool"])
+    if values["model"]:
+        test &= finding.of_model(values["model"])
+    if values["token"]:
+        if not (values["token"].isdecimal() and len(values["token"]) < 19):
+            raise IncorrectLookupParameters
+        test &= Q(token=int(values["token"]))
+    if values["since"]:
+        if (moment := finding.moment_in(values["since"])) is None:
+            raise IncorrectLookupParameters
+        test &= Q(started_at__gte=moment)
+    return test
 
 
 class ToolCallAdmin(CallAdmin):
-    list_display = ["when", "name", "result", "caller", "duration", "summary"]
-    list_filter = [ToolFilter, "outcome", "started_at"]
+    list_display = ["when", "name", "result", "caller", "summary", "duration"]
+    list_filter = [CallFilter, "outcome", "started_at"]
+    actions = ["undo"]
     list_per_page = 50
     ordering = ["-started_at"]
     sortable_by = ["when", "duration"]
     search_fields = finding.SEARCHED
     search_help_text = _(
-        "By a changed object's name, ID or app.Model:ID, or by tool, user, token, client or "
-        "error. Among one tool's calls, by argument too."
+        "By a changed object's name or ID, as in Product 12, or by a call's number, tool, user, "
+        "token, client, approver or error. Among one tool's calls, by argument too."
     )
     show_full_result_count = False
     readonly_fields = (
@@ -217,6 +168,20 @@ class ToolCallAdmin(CallAdmin):
     class Media:
         css = {"all": ["mcp_tools/admin.css", "mcp_tools/calls.css"]}
 
+    def get_urls(self) -> list[URLPattern]:
+        object_history.extend(self.admin_site)  # By now, every model has been registered.
+        return [
+            self.route("undo/", self.undo_view, "undo_chosen"),
+            self.route("<path:object_id>/undo/", self.undo_view, "undo"),
+            *super().get_urls(),
+        ]
+
+    def has_undo_permission(self, request: HttpRequest) -> bool:
+        return self.has_view_permission(request) and request.user.has_perm(UNDO_CALL)
+
+    def lookup_allowed(self, lookup: str, value: Any, request: Any = None) -> bool:
+        return lookup in CallFilter.names or super().lookup_allowed(lookup, value, request)
+
     def get_queryset(self, request: HttpRequest) -> QuerySet[ToolCall]:
         end_unanswered(limit=200)
         return super().get_queryset(request)
@@ -238,9 +203,11 @@ class ToolCallAdmin(CallAdmin):
 
     def complete(self, viewer: Viewer, calls: list[Any]) -> None:
         super().complete(viewer, calls)
-        changed = summaries(calls)
-        for call in calls:
-            call.changed = changed.get(call.pk, "")
+        counts, reversals = count_changes(calls), Reversals([call.pk for call in calls])
+        rows = first_changes([call for call in calls if call.pk in counts], BRIEF_ROWS)
+        lines = briefs(viewer, [(rows[call.pk], counts[call.pk]) for call in calls])
+        for call, changed in zip(calls, lines, strict=True):
+            call.changed, call.is_undone = changed, reversals.is_undone(call.pk)
 
     def get_paginator(self, request: HttpRequest, queryset: Any, *args: Any, **kwargs: Any) -> Any:
         if finding.is_bounded(queryset):  # One query then serves both the count and the page.
@@ -279,8 +246,110 @@ class ToolCallAdmin(CallAdmin):
         )
         if call.detail.startswith(LOST):
             shown["notes"].append(LOST)
-        context["changes"] = shown
+        is_undone = Reversals([call.pk]).is_undone(call.pk)
+        has_changes = bool(changes["rows"] or shown["notes"])
+        undid = undone_by([call]).order_by("-pk")
+        context |= {
+            "changes": shown,
+            "has_changes": has_changes,
+            "heading": self._heading(call, is_undone),
+            "neighbours": list(self._neighbours(request, call)),
+            "undone_by": self._links(ToolCall.objects.filter(pk__in=call.reversals.values("by"))),
+            "undid": self._links(undid),
+            "may_undo": has_changes and not is_undone and self.has_undo_permission(request),
+            "undo_url": self.url("toolcall_undo", call.pk),
+        }
         return super().render_change_form(request, context, *args, **kwargs)
+
+    def _heading(self, call: Any, is_undone: bool) -> str:
+        call.is_undone, user = is_undone, call.username or _("Anonymous")
+        return format_html("{} <bdi>{}</bdi>, {}", self.result(call), user, self.when(call))
+
+    def _neighbours(self, request: HttpRequest, call: ToolCall) -> Iterator[tuple[Any, str]]:
+        """Under the menus of the list that led here."""
+        kept = self.get_preserved_filters(request)
+        values = _filter_values(QueryDict(QueryDict(kept).get("_changelist_filters", "")))
+        try:
+            calls = ToolCall.objects.filter(_filter_of(values)).values_list("pk", flat=True)
+        except IncorrectLookupParameters:
+            return
+        for label, near in (
+            (
+                _("Previous call"),
+                calls.filter(finding.older_than(call)).order_by("-started_at", "-pk"),
+            ),
+            (_("Next call"), calls.filter(finding.newer_than(call)).order_by("started_at", "pk")),
+        ):
+            if (key := near.first()) is not None:
+                yield label, self.url("toolcall_change", key) + (f"?{kept}" if kept else "")
+
+    def _links(self, calls: Any) -> str:
+        found = list(calls[: MAX_LINKED + 1])
+        parts = (
+            (self.url("toolcall_change", call.pk), call, call.username or _("Anonymous"))
+            for call in found[:MAX_LINKED]
+        )
+        links = format_html_join(", ", '<a href="{}">{}</a> (<bdi>{}</bdi>)', parts)
+        return format_html("{}, {}", links, _("and older ones")) if found[MAX_LINKED:] else links
+
+    # Undoing.
+
+    @admin.action(description=_("Undo selected calls"), permissions=["undo"])
+    def undo(self, request: HttpRequest, calls: QuerySet[ToolCall]) -> HttpResponse | None:
+        chosen = calls.filter(finding.changed_something()).values_list("pk", flat=True)
+        if keys := list(chosen[: MAX_CALLS + 1]):
+            return self._preview(request, keys, request.get_full_path())
+        self.message_user(request, _("None of those calls changed anything."), messages.WARNING)
+        return None
+
+    @queued
+    def undo_view(self, request: HttpRequest, object_id: str = "") -> HttpResponse:
+        """The form names the calls that were shown, so a filter's later matches are not undone."""
+        if not self.has_undo_permission(request):
+            raise PermissionDenied
+        back = self.url("toolcall_changelist")
+        if object_id:
+            if (call := self.get_object(request, unquote(object_id))) is None:
+                raise Http404
+            keys, back = [call.pk], self.url("toolcall_change", call.pk)
+        else:
+            listed = (request.POST or request.GET).get("calls", "").split(",")
+            keys = [int(each) for each in listed if each.isdecimal() and len(each) < 19]
+        if not keys:
+            return HttpResponseRedirect(back)
+        if request.method != "POST" or "confirmed" not in request.POST:
+            return self._preview(request, keys, back)
+        try:
+            undoing = history.perform(request, keys, "Django admin", is_in_site=True)
+        except ToolError as refusal:
+            return self._preview(request, keys, back, str(refusal))
+        message = _("Undone. Mail and other effects outside the database stay.")
+        self.message_user(request, message, messages.SUCCESS)
+        return HttpResponseRedirect(self.url("toolcall_change", undoing.pk) if undoing.pk else back)
+
+    def _preview(
+        self, request: HttpRequest, keys: list[int], back: str, failure: str = ""
+    ) -> HttpResponse:
+        undo = history.preview(viewer := Viewer(request), keys)
+        rows, count = undo.changes, len(undo.calls) or len(keys)
+        changes = present_changes(
+            rows, [], viewer, self.admin_site, mask=lambda shown: masked(shown, rows)
+        )
+        changes["is_in_form"] = True  # A link to another page could not hold thousands of calls.
+        return self.render(
+            request,
+            "toolcall/undo.html",
+            (_("Calls"), self.url("toolcall_changelist")),
+            title=ngettext("Undo %(count)d call?", "Undo %(count)d calls?", count)
+            % {"count": count},
+            calls=self._links(undo.calls),
+            keys=",".join(map(str, keys)),
+            problems=undo.problems or failure.splitlines(),
+            skipped=undo.skipped if undo.calls else [],
+            changes=changes if rows else None,
+            undo_url=self.url("toolcall_undo_chosen"),
+            back=back,
+        )
 
     when = time_column("started_at", _("when"))
 
@@ -291,7 +360,9 @@ class ToolCallAdmin(CallAdmin):
     @admin.display(description=_("outcome"))
     def result(self, call: ToolCall) -> str:
         # get_outcome_display() would translate every choice, for each row.
-        return badge(_OUTCOMES.get(call.outcome, call.outcome), f"mcp-{call.outcome}")
+        outcome = badge(_OUTCOMES.get(call.outcome, call.outcome), f"mcp-{call.outcome}")
+        is_undone = getattr(call, "is_undone", False)
+        return format_html("{} {}", outcome, badge(_("Undone"))) if is_undone else outcome
 
     @admin.display(description=_("caller"))
     def caller(self, call: ToolCall) -> str:
@@ -304,8 +375,7 @@ class ToolCallAdmin(CallAdmin):
 
     @admin.display(description=_("summary"))
     def summary(self, call: Any) -> str:
-        parts = filter(None, [call.changed, _ending(call, call)])
-        return " · ".join(Truncator(part).chars(60) for part in parts)
+        return format_html("{}{}", call.changed, Truncator(_ending(call, call)).chars(60))
 
     @admin.display(description=_("rounds"))
     def shown_rounds(self, call: Any) -> str:

@@ -43,7 +43,7 @@ from django.utils.translation import gettext_lazy as _
 
 from mcp_tools import tenants
 from mcp_tools.admin.base import admin_url, pretty
-from mcp_tools.admin.calls import present_changes
+from mcp_tools.admin.changes import present_changes
 from mcp_tools.admin.schema_forms import JSONField, SchemaForm
 from mcp_tools.calls.access import Gate
 from mcp_tools.calls.catalog import Entry

@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 @cache
 def _declared() -> "list[BuiltIn]":
     # Not at start-up, as they import the server.
-    from mcp_tools.builtin import batch, query, search, stored
+    from mcp_tools.builtin import batch, history, query, search, stored
 
-    return [*search.TOOLS, *stored.TOOLS, *query.TOOLS, *batch.TOOLS]
+    return [*search.TOOLS, *stored.TOOLS, *query.TOOLS, *batch.TOOLS, *history.TOOLS]
 
 
 def _tools_of(registry: Registry) -> list[Tool]:

@@ -15,9 +15,8 @@ from django.db import connections
 from django.utils.crypto import salted_hmac
 
 from mcp_tools.changes import comparing, patterns
-from mcp_tools.changes.data import Changes, RowChange, find_field, find_model
+from mcp_tools.changes.data import Changes, RowChange, find_field, find_model, is_log
 from mcp_tools.changes.patterns import Blank, Pattern, Run, text_of
-from mcp_tools.changes.visibility import is_log
 from mcp_tools.database import watcher
 from mcp_tools.exceptions import ToolError
 from mcp_tools.models.audit import Action

@@ -17,6 +17,17 @@ from mcp_tools.secrets.masking import MASK
 from mcp_tools.secrets.policy import is_secret_key
 from mcp_tools.text import visible
 
+LOG_ENTRY = "admin.LogEntry"
+
+_LOG_APPS = ("auditlog", "easyaudit", "reversion")
+_LOG_MODELS = (
+    LOG_ENTRY,
+    "core.ObjectChange",  # NetBox's and Nautobot's.
+    "extras.ObjectChange",
+    "wagtailcore.ModelLogEntry",
+    "wagtailcore.PageLogEntry",
+)
+
 
 class FieldChange(TypedDict, total=False):
     name: str
@@ -122,8 +133,7 @@ def as_lines(changes: Changes) -> list[str]:
 def summary(counts: Counter[tuple[str, str]]) -> str:
     """One line, with no values, from the number of rows for each action and model."""
     parts = []
-    # The admin logs a deletion first, and a short column would then show only that.
-    for action, label in sorted(counts, key=lambda each: each[1] == "admin.LogEntry"):
+    for action, label in sorted(counts, key=lambda each: each[1] == LOG_ENTRY):
         if action != Action.UNLISTED:
             count = counts[action, label]
             parts.append(f"{Action(action).label} {count:,} {model_name(label, count)}")
@@ -156,6 +166,18 @@ def find_field(label: str, name: str) -> Any:
         return model._meta.get_field(name) if (model := find_model(label)) else None
     except FieldDoesNotExist:
         return None
+
+
+def is_log(model: Any) -> bool:
+    """Whether its rows are only an account of what happened to others."""
+    if model is None:
+        return False
+    is_history = hasattr(model, "instance_type") or hasattr(model, "pgh_tracked_model")
+    return is_history or model._meta.app_label in _LOG_APPS or model._meta.label in _LOG_MODELS
+
+
+def log_labels() -> list[str]:
+    return [model._meta.label for model in apps.get_models() if is_log(model)]
 
 
 def model_name(label: str, count: int = 1) -> str:

@@ -4,21 +4,33 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 from django.apps import apps
+from django.conf import settings
 from django.core.exceptions import ValidationError
 from django.db.models import Exists, F, OuterRef, Q, QuerySet, Value
 from django.db.models.functions import Least, StrIndex
 from django.db.models.lookups import Exact, GreaterThan
+from django.utils import timezone
+from django.utils.dateparse import parse_datetime, parse_time
+from django.utils.translation import gettext_lazy
 
 from mcp_tools import tenants
-from mcp_tools.changes.data import find_model
+from mcp_tools.changes.data import find_model, log_labels
 from mcp_tools.changes.log import LOST
 from mcp_tools.changes.values import MAX_NAME
-from mcp_tools.database.search import LongTable, among, json_contains, search_form, search_terms
+from mcp_tools.database.search import (
+    LongTable,
+    among,
+    contains,
+    json_contains,
+    search_form,
+    search_terms,
+)
 from mcp_tools.declarations.registry import DEFAULT_KEY
-from mcp_tools.models import ToolCall
+from mcp_tools.models import CallHistory, ToolCall
 from mcp_tools.models.audit import Action, Change
 from mcp_tools.secrets.masking import MASK
 from mcp_tools.text import storable
@@ -28,8 +40,13 @@ SEARCHED = [*_NAMES, "reference", "detail"]
 FEW = 5_000  # With fewer calls than this, other terms are looked for only among their objects.
 MANY = 50_000  # Fewer calls than this are listed by their keys.
 MAX_OBJECTS = 500
+ALL_CALLS = gettext_lazy("All calls that changed it")  # The link that ends an object's heading.
+
+Visible = Callable[[QuerySet[Change], str], QuerySet[Change]]
 
 _OBJECT = re.compile(r"(\w+\.\w+):(.+)")
+_CALL = re.compile(r"(?:\S+\s+#|#)?([0-9]{1,18})")  # As in "change_shop_product #412".
+_CALL_ID = re.compile(r"[0-9a-f]{32}")
 _NOTHING = Q(pk__in=[])
 _HAS_DETAIL = ~Q(detail="", reference="")  # The condition of an index on PostgreSQL.
 # To fill a page, the database would test each call from the newest back, which reads the whole log
@@ -40,6 +57,53 @@ _UNINDEXED = F("pk") * 0
 def of_tool(label: str) -> Q:
     registry, _, name = label.rpartition(":")
     return Q(registry=registry or DEFAULT_KEY, tool=name)
+
+
+def of_model(label: str) -> Q:
+    """The calls that changed one of its rows. It may have left the code."""
+    own = Q(model__in=_family(label)) if find_model(label) else Q(model__iexact=label)
+    return Q(Exists(Change.objects.filter(own, call=OuterRef("pk"))))
+
+
+def changed_something() -> Q:
+    """More than a log, that is."""
+    return Q(Exists(Change.objects.filter(call=OuterRef("pk")).exclude(model__in=log_labels())))
+
+
+def older_than(call: ToolCall) -> Q:
+    is_first = Q(started_at__lt=call.started_at) | Q(pk__lt=call.pk)
+    return Q(is_first, started_at__lte=call.started_at)
+
+
+def newer_than(call: ToolCall) -> Q:
+    is_last = Q(started_at__gt=call.started_at) | Q(pk__gt=call.pk)
+    return Q(is_last, started_at__gte=call.started_at)
+
+
+def moment_in(text: str) -> datetime | None:
+    """A date, a time of today, or both, in the current time zone unless it names its own."""
+    try:
+        time = parse_time(text) if re.match(r"\d\d?:", text) else None
+        today = timezone.localdate() if settings.USE_TZ else datetime.now().date()
+        moment = datetime.combine(today, time) if time else parse_datetime(text)
+        if moment is None or timezone.is_aware(moment) == settings.USE_TZ:
+            return moment
+        return timezone.make_aware(moment) if settings.USE_TZ else timezone.make_naive(moment)
+    except (ValueError, OverflowError):
+        return None
+
+
+def call_key(text: str) -> int | None:
+    """The primary key in a call's number or heading, or that of the call with this call ID."""
+    if match := _CALL.fullmatch(text := text.strip()):
+        return int(match[1])
+    if not _CALL_ID.fullmatch(text := text.lower()):
+        return None
+    # A call that waited is the one whose ID people have, and only those are indexed.
+    waited = CallHistory.objects.filter(key=text).values_list("call", flat=True)
+    return (
+        waited.first() or ToolCall.objects.filter(call_id=text).values_list("pk", flat=True).last()
+    )
 
 
 def changes_to(label: str, pk: str) -> Q:
@@ -80,7 +144,7 @@ def search(
     *,
     in_arguments: bool,
     with_details: Q | None = None,
-    visible: Callable[[QuerySet[Change], str], QuerySet[Change]] | None = None,
+    visible: Visible | None = None,
 ) -> QuerySet[ToolCall]:
     """Put `calls` in order first, as a later order_by() may be far slower.
 
@@ -117,7 +181,36 @@ def search(
             candidates = keys if len(others) < FEW else None
     if is_listed:
         calls = calls.order_by(_UNINDEXED, *calls.query.order_by)
+    if named := _calls_named_by(text, visible):
+        return calls.filter(Q(*tests) | among("pk", named))
     return calls.filter(*tests)
+
+
+def _calls_named_by(text: str, visible: Visible | None) -> set[int]:
+    """Those that the whole text names, as our pages do: by a call's heading, or an object's."""
+    text = " ".join(storable(text).replace('"', " ").split())
+    keys = {key} if (key := call_key(text)) is not None else set()
+    if len(terms := text.split()) == 2 and _CALL_ID.fullmatch(terms[1]):  # A stored call's.
+        keys.update(filter(None, [call_key(terms[1])]))
+    if (objects := _objects_named_by(text)) is not _NOTHING:
+        changed = _changes().filter(objects)
+        changed = visible(changed, "") if visible else changed
+        keys.update(changed.values_list("call", flat=True))
+    return keys
+
+
+def _objects_named_by(text: str) -> Q:
+    """As in "Product 12", "product #12" or "Updated Product 12: Teapot"."""
+    test, actions = _NOTHING, "|".join(re.escape(str(label)) for label in Action.labels)
+    folded, link = text.casefold(), re.escape(f" {ALL_CALLS}")
+    for model in apps.get_models():
+        meta = model._meta
+        for name in {str(meta.verbose_name).casefold(), meta.model_name or "", meta.label_lower}:
+            if name in folded:
+                heading = rf"(?:(?:{actions}) )?{re.escape(name)} #?([^\s:]+)(?: ?:.*|{link})?"
+                if match := re.fullmatch(heading, text, re.IGNORECASE):
+                    test |= changes_to(meta.label, match[1])
+    return test
 
 
 def is_bounded(found: QuerySet[ToolCall]) -> bool:
@@ -205,6 +298,12 @@ def _row_has(term: str, table: LongTable, details: Q) -> Q:
     test = _HAS_DETAIL & (in_detail | table.contains("reference", term))
     for column in _NAMES:
         test |= table.contains(column, term)
+    # Only a call that waited has an approver, and those are few enough to go through.
+    approved = CallHistory.objects.exclude(call__approver="").filter(
+        contains("call__approver", term)
+    )
+    if keys := list(approved.values_list("call", flat=True)):
+        test |= among("pk", keys)
     if ":" in term:
         registry, _, name = term.partition(":")
         test |= table.contains("tool", name) & Q(registry__iexact=registry, tool__istartswith=name)

@@ -6,17 +6,19 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 from django.db import InterfaceError, OperationalError, connections, router, transaction
-from django.db.models import Count, Min
+from django.db.models import Count, Min, Q, Window
+from django.db.models.functions import RowNumber
 
-from mcp_tools.changes.data import Changes, RowChange, map_values, shown_rows, summary
+from mcp_tools.changes.data import Changes, RowChange, log_labels, map_values, shown_rows
 from mcp_tools.changes.recorder import Recorder
 from mcp_tools.changes.values import Masking
 from mcp_tools.database import watcher, write_later, write_without_waiting
-from mcp_tools.database.search import search_form
+from mcp_tools.database.search import among, search_form
 from mcp_tools.database.transactions import is_doomed
 from mcp_tools.database.watcher import Statement
 from mcp_tools.models import ToolCall, retries
@@ -29,6 +31,8 @@ LOST = "Its changes could not be recorded."
 BATCH_CHARACTERS = 500_000
 
 logger = logging.getLogger("mcp_tools")
+
+_current: ContextVar["ChangeLog | None"] = ContextVar("change_log", default=None)
 
 
 class ChangeLog:
@@ -44,6 +48,7 @@ class ChangeLog:
         self._recording = False
         self._abandoned: ToolCall | None = None
         self._lock = threading.Lock()
+        self.when_saved: list[Callable[[ToolCall], object]] = []
 
     @property
     def is_empty(self) -> bool:
@@ -51,10 +56,11 @@ class ChangeLog:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        self._recording = True
+        self._recording, token = True, _current.set(self)
         try:
             yield
         finally:
+            _current.reset(token)
             with self._lock:
                 self._recording, call = False, self._abandoned
             if call and not self._all.is_empty:  # This may be the event loop.
@@ -72,6 +78,8 @@ class ChangeLog:
         if not self._all.is_empty:
             with _or_marked_as_lost(call):
                 store(call, self._all)
+        for hook in self.when_saved:
+            hook(call)
         self._saved, self._since_saving = call, self._new_recorder()
 
     def finish(self, call: ToolCall) -> None:
@@ -86,14 +94,29 @@ class ChangeLog:
             _store_when_free(call, recorder)
 
 
+def when_saved(hook: Callable[[ToolCall], object]) -> None:
+    """Give `hook` the running call's row, inside its transaction, if its changes are recorded."""
+    if log := _current.get():
+        log.when_saved.append(hook)
+
+
 def changes_of(call: Any) -> Changes:
     """Those that are stored for a ToolCall, or that were prefetched for it, ready to be shown."""
-    masking = Masking()
+    return _changes(call, partial(_as_shown_row, Masking()))
 
-    def masked(field: Any, value: Any) -> Any:  # It may have been declared secret since.
-        return MASK if masking.hides(field, value) else value
 
-    return _changes(call, lambda change: map_values(_as_row(change), masked))
+def first_changes(
+    calls: Iterable[ToolCall], limit: int, condition: Q | None = None
+) -> defaultdict[int, list[RowChange]]:
+    """Some rows of each call, by its primary key and ready to be shown. Logs are left out."""
+    changes = Change.objects.filter(condition or Q(), call__in=[call.pk for call in calls])
+    changes = changes.exclude(action=Action.UNLISTED).exclude(model__in=log_labels())
+    numbered = changes.annotate(number=Window(RowNumber(), partition_by="call", order_by="pk"))
+    keys = list(numbered.filter(number__lte=limit).values_list("pk", flat=True))
+    rows, masking = defaultdict[int, list[RowChange]](list), Masking()
+    for change in Change.objects.filter(among("pk", keys)).defer("sealed").order_by("pk"):
+        rows[change.call_id].append(_as_shown_row(masking, change))
+    return rows
 
 
 def exact_changes_of(call: Any) -> Changes:
@@ -101,14 +124,15 @@ def exact_changes_of(call: Any) -> Changes:
     return _changes(call, _as_exact_row)
 
 
-def summaries(calls: Iterable[ToolCall]) -> dict[int, str]:
-    """By the call's primary key, in one query."""
+def count_changes(calls: Iterable[ToolCall]) -> defaultdict[int, Counter[tuple[str, str]]]:
+    """Each call's number of rows by action and model, but for those of logs, in one query."""
     changes = Change.objects.filter(call__in=[call.pk for call in calls])
+    changes = changes.exclude(model__in=log_labels())
     groups = changes.values_list("call", "action", "model").annotate(Count("pk"), first=Min("pk"))
     counts: defaultdict[int, Counter[tuple[str, str]]] = defaultdict(Counter)
     for call, action, model, count, _ in groups.order_by("first"):
         counts[call][action, model] = count
-    return {call: summary(each) for call, each in counts.items()}
+    return counts
 
 
 def store(call: ToolCall, recorder: Recorder) -> None:
@@ -161,6 +185,13 @@ def _as_row(change: Change) -> RowChange:
         action=change.action,
         fields=change.fields,
     )
+
+
+def _as_shown_row(masking: Masking, change: Change) -> RowChange:
+    def masked(field: Any, value: Any) -> Any:  # It may have been declared secret since.
+        return MASK if masking.hides(field, value) else value
+
+    return map_values(_as_row(change), masked)
 
 
 def _as_exact_row(change: Change) -> RowChange | None:

@@ -1,4 +1,4 @@
-"""What recording needs of the private names of Django's compilers and queries."""
+"""What recording and restoring need of the private names of Django's compilers and queries."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -135,6 +135,16 @@ class Columns:
             for convert in converters:
                 values[index] = convert(values[index], column, connection)
         return dict(zip(self._names, values, strict=True))
+
+
+def insert_raw(rows: Any, values: Any, fields: list[Any]) -> None:
+    """One row of one table, as loaddata adds it: no field's pre_save() has a say."""
+    rows._insert([values], fields, raw=True, using=rows.db)
+
+
+def delete_raw(rows: Any) -> None:
+    """From one table, with no cascade and no signal."""
+    rows._raw_delete(rows.db)
 
 
 def fetch(connection: Any, sql: str, params: list[Any]) -> list[Any]:

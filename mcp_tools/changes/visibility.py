@@ -9,7 +9,7 @@ Rows are asked about together, so the number of queries does not grow with their
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -28,7 +28,15 @@ from django.urls import get_resolver
 from django.utils.translation import gettext as _
 
 from mcp_tools import tenants
-from mcp_tools.changes.data import Changes, RowChange, find_model, for_display, summary
+from mcp_tools.changes.data import (
+    LOG_ENTRY,
+    Changes,
+    RowChange,
+    find_model,
+    for_display,
+    is_log,
+    summary,
+)
 from mcp_tools.database import watcher
 from mcp_tools.database.search import among, search_form
 from mcp_tools.models import ToolCall
@@ -38,10 +46,8 @@ from mcp_tools.secrets.policy import is_secret_field, secret_fields
 T = TypeVar("T")
 
 VIEW_DETAILS = "mcp_tools.view_call_details"
-LOG_ENTRY = "admin.LogEntry"
 BATCH_SIZE = 900  # Older SQLite takes 999 parameters.
 
-_LOG_APPS = ("auditlog", "easyaudit", "reversion")
 _FORM_HOOKS = ("get_fieldsets", "get_fields", "get_form", "get_formset")
 _FIELD_HOOKS = (*_FORM_HOOKS, "get_exclude", "get_readonly_fields")
 _VIEW_HOOKS = ("has_view_or_change_permission", "has_view_permission", "has_change_permission")
@@ -56,13 +62,6 @@ class Seen(NamedTuple):
     total: int  # How many rows they may see.
     hidden: Counter[tuple[str, str]]  # How many they may not, by action and model.
     partial: list[bool]  # For each of `rows`, whether it changed in a hidden field.
-
-
-def is_log(model: Any) -> bool:
-    """Whether its rows are a history of other rows."""
-    if hasattr(model, "instance_type") or hasattr(model, "pgh_tracked_model"):
-        return True
-    return bool(model and (model._meta.app_label in _LOG_APPS or model._meta.label == LOG_ENTRY))
 
 
 def hidden_subjects(seen: Seen) -> list[str]:
@@ -109,6 +108,61 @@ class Viewer:
         groups = [_rows_of(changes, rehearsed) for changes in calls]
         self._ask(list(chain(*groups)))
         return [_seen(*pair, window) for pair in zip(calls, groups, strict=True)]
+
+    def names(self, objects: Iterable[tuple[Any, str]]) -> dict[tuple[Any, str], str]:
+        """By model and primary key, for those that are there and that they may see."""
+        rows = {
+            (model, pk): _Row(model._meta.concrete_model, router.db_for_write(model), pk)
+            for model, pk in objects
+        }
+        self._ask(list(rows.values()))
+        stored = _load_any([row for row in rows.values() if row.is_open])
+        names = {}
+        for reference, row in rows.items():
+            if row in stored:
+                names[reference] = _name(stored[row], row.plain)
+            elif any(sight.is_real for sight in row.sights):
+                names[reference] = row.name
+        return names
+
+    def may_make(self, changes: list[RowChange], *, must_see: bool) -> list[bool]:
+        """Whether the site would let them add, change or delete each row, as it has yet to be.
+
+        With `must_see`, all but superusers must also see the row, and be able to edit each field.
+        """
+        rows = _rows_of(changes, rehearsed=True)
+        steps = [(row, _verb(each)) for row, each in zip(rows, changes, strict=True)]
+        whole = {row.model for row, verb in steps if verb != "change"}
+        for index, row in enumerate(rows):  # To tag an object is to change it.
+            if hasattr(row.model, "tag_model") and (tagged := _tagged_by(row)):
+                steps[index] = tagged[0], "add" if tagged[0].is_absent else "change"
+        self._ask(rows := [row for row, verb in steps])
+        stored = _load_any([row for row in rows if self.is_superuser and not row.sights])
+        is_strict = must_see and not self.is_superuser
+
+        def is_allowed(row: _Row, verb: str) -> bool:
+            meta = row.model._meta
+            pages = [p for p in self._pages_of(row.model) if p.covers(row.model) and p.may_enter]
+            if is_strict and not row.is_visible:
+                return False
+            if not pages:
+                codename = get_permission_codename(verb, meta)
+                return bool(self.user.has_perm(f"{meta.app_label}.{codename}"))
+            edited = [each["name"] for each in row.recorded if is_strict and verb == "change"]
+            needed = {name for name in edited if meta.get_field(name).editable}
+            if row.sights:
+                asked = [
+                    (sight.page, sight.main if sight.is_real else None) for sight in row.sights
+                ]
+            else:  # A row that is not there yet, or that only a superuser may touch unseen.
+                asked = [
+                    (page, None if page.owner else stored.get(row))
+                    for page in pages
+                    if self.is_superuser or (verb == "add" and page.comes_with(whole))
+                ]
+            return any(_asking(page.allows, verb, main, needed, whole) for page, main in asked)
+
+        return [is_allowed(*step) for step in steps]
 
     def narrow(self, changes: QuerySet[Change], name: str) -> QuerySet[Change]:
         """Of those that a search matched, the ones that it would match by what this person sees."""
@@ -317,8 +371,8 @@ class _Page:
     def __init__(
         self, admin: Any, viewer: Viewer, may_enter: bool, owner: "_Page | None" = None
     ) -> None:
-        self.admin, self.model, self._owner = admin, admin.model._meta.concrete_model, owner
-        self._viewer, self._request, self._may_enter = viewer, viewer.request, may_enter
+        self.admin, self.model, self.owner = admin, admin.model._meta.concrete_model, owner
+        self._viewer, self._request, self.may_enter = viewer, viewer.request, may_enter
         self._fields: dict[Any, set[str]] = {}
 
     def covers(self, model: Any) -> bool:
@@ -335,7 +389,7 @@ class _Page:
         for kind in dict.fromkeys(classes):
             if _are_kin(kind.model, model):
                 inline = kind(self.admin.model, self.admin.admin_site)
-                yield _Page(inline, self._viewer, self._may_enter, self)
+                yield _Page(inline, self._viewer, self.may_enter, self)
 
     def look(self, rows: list[_Row], database: str, by: Any = None) -> dict[_Row, _Sight | None]:
         """None for a row that it hides. One that it cannot be asked about is left out.
@@ -354,7 +408,7 @@ class _Page:
         for row in rows if self._has_every_row else ():
             if row not in found and self.covers(row.model):
                 seen[row] = _Sight(self, row.stand_in, row.stand_in, False)
-        shown: Mapping[_Row, _Sight | None] = self._under_parents(seen) if self._owner else seen
+        shown: Mapping[_Row, _Sight | None] = self._under_parents(seen) if self.owner else seen
         for row, sight in shown.items():
             if sight and self._permits(sight):
                 sights[row] = sight
@@ -363,7 +417,7 @@ class _Page:
         return sights
 
     def shows_everything(self, model: Any, database: str) -> bool:
-        if self._owner or _overrides(self.admin, *_FIELD_HOOKS):
+        if self.owner or _overrides(self.admin, *_FIELD_HOOKS):
             return False
         if not (self._reaches(database) and self._has_every_row and self._permits_any):
             return False
@@ -381,14 +435,38 @@ class _Page:
             key = repr(key)
         if key not in self._fields:
             names = flatten_fieldsets(admin.get_fieldsets(request, main))
-            names += self._links if self._owner else admin.get_list_display(request)
+            names += self._links if self.owner else admin.get_list_display(request)
             keys = (each.name for each in self.model._meta.concrete_fields if each.primary_key)
             self._fields[key] = {*keys, *(name for name in names if isinstance(name, str))}
         return self._fields[key]
 
+    def allows(self, verb: str, main: Any, fields: set[str], whole: set[Any]) -> bool:
+        """Whether it lets them add, change or delete a row on the page of `main`.
+
+        `whole` has the models of which rows are being added or deleted at the same time.
+        """
+        from django.contrib.admin.utils import flatten_fieldsets
+
+        admin, request = self.admin, self._request
+        arguments = () if verb == "add" and not self.owner else (main,)
+        if not getattr(admin, f"has_{verb}_permission")(request, *arguments):
+            return False
+        parent = self.owner and not self.comes_with(whole) and self.owner.admin
+        if parent and not parent.has_change_permission(request, main):
+            return False
+        if not fields:
+            return True
+        inputs = {*flatten_fieldsets(admin.get_fieldsets(request, main))}
+        inputs -= {*admin.get_readonly_fields(request, main)}
+        return fields <= {*inputs, *getattr(admin, "list_editable", ())}
+
+    def comes_with(self, models: set[Any]) -> bool:
+        """False for an inline whose parent is of none of these."""
+        return not self.owner or any(_are_kin(self.owner.model, each) for each in models)
+
     def _under_parents(self, seen: dict[_Row, _Sight]) -> dict[_Row, _Sight | None]:
-        assert self._owner is not None
-        owner, (link, *generic) = self._owner, map(self.model._meta.get_field, self._links)
+        assert self.owner is not None
+        owner, (link, *generic) = self.owner, map(self.model._meta.get_field, self._links)
         by = None if generic or link.target_field.primary_key else link.target_field
         parents: dict[_Row, _Row] = {}
         for row, sight in seen.items():
@@ -407,10 +485,10 @@ class _Page:
         return sights
 
     def _is_on_page_of(self, parent: Any) -> bool:
-        assert self._owner is not None
-        if not _overrides(self._owner.admin, "get_inlines", "get_inline_instances"):
+        assert self.owner is not None
+        if not _overrides(self.owner.admin, "get_inlines", "get_inline_instances"):
             return True
-        inlines = self._owner.admin.get_inline_instances(self._request, parent)
+        inlines = self.owner.admin.get_inline_instances(self._request, parent)
         return type(self.admin) in map(type, inlines)
 
     @cached_property
@@ -448,7 +526,7 @@ class _Page:
 
     def _reaches(self, database: str) -> bool:
         """Asked as for a write, since the rows of a replica are those of its primary."""
-        return self._may_enter and self._queryset.select_for_update().db == database
+        return self.may_enter and self._queryset.select_for_update().db == database
 
 
 def _rows_of(changes: list[RowChange], rehearsed: bool) -> list[_Row]:
@@ -525,6 +603,24 @@ def _load(queryset: Any, rows: list[_Row], by: Any = None) -> dict[_Row, Any]:
         for each in queryset.filter(**batch):
             found |= dict.fromkeys(wanted[getattr(each, key_field.attname)], each)
     return found
+
+
+def _load_any(rows: list[_Row]) -> dict[_Row, Any]:
+    """Whatever an admin or a manager hides."""
+    groups, found = defaultdict(list), dict[_Row, Any]()
+    for row in rows:
+        if not (row.is_absent or row.model._meta.is_composite_pk):
+            groups[row.model, row.database].append(row)
+    for (model, database), group in groups.items():
+        found |= _load(QuerySet(model, using=database), group)
+    return found
+
+
+def _verb(change: RowChange) -> str:
+    """As a permission has it."""
+    return {Action.CREATED.value: "add", Action.DELETED.value: "delete"}.get(
+        change["action"], "change"
+    )
 
 
 def _pages_among(admins: list[_Page], model: Any) -> list[_Page]:

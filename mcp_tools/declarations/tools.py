@@ -103,6 +103,7 @@ class ToolOptions(Options, total=False):
     background: Background
     approval: bool | str
     rehearse: bool
+    undoable: bool
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -170,6 +171,7 @@ class Tool(Declaration):
     background: Background = False
     approval: bool | str = False
     rehearse: bool = False
+    undoable: bool | None = None  # By default, whether it is a plain write made from the site.
 
     # Not options: see BuiltIn.
     delegates = False
@@ -209,6 +211,12 @@ class Tool(Declaration):
     @property
     def is_atomic(self) -> bool:
         return not self.read_only if self.atomic is None else self.atomic
+
+    @property
+    def is_undoable(self) -> bool:
+        """Whether putting its rows back takes all of it back, so that an agent may."""
+        is_plain = getattr(self.handler, "is_plain_write", False)
+        return is_plain if self.undoable is None else self.undoable
 
     @property
     def time_limit(self) -> float | None:

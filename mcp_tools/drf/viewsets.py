@@ -178,6 +178,11 @@ class ActionHandler:
         return table_for(self.action)
 
     @property
+    def is_plain_write(self) -> bool:
+        """Whether an agent may undo it, unless the tool's options say otherwise."""
+        return self.action.name in ("create", "update", "partial_update", "destroy")
+
+    @property
     def rows_reached(self) -> Callable[..., list[Any]] | None:
         is_read = self.action.name in ("list", "retrieve")
         return partial(rows_reached, self.action, self.model) if is_read else None

@@ -44,8 +44,7 @@ class CallActions(Actions):
     def add_parsers(self, parsers: Any) -> None:
         calls = self.add(parsers, "calls")
         calls.add_argument("search", nargs="*", help="As on the admin's Calls page.")
-        calls.add_argument("--object", metavar="app.Model:PK", help="Only what changed this.")
-        calls.add_argument("--tool", metavar="NAME", help="Only this tool's calls.")
+        add_filters(calls)
         calls.add_argument("--limit", type=int, default=20, help="How many (default: 20).")
         calls.add_argument("--json", action="store_true")
 
@@ -54,19 +53,12 @@ class CallActions(Actions):
         if not 0 < limit <= 10_000:
             raise CommandError("--limit takes a number from 1 to 10000.")
         end_unanswered()
-        calls: QuerySet[ToolCall] = ToolCall.objects.order_by("-started_at", "-pk")
-        if tool:
-            calls = calls.filter(finding.of_tool(tool))
-        every = calls
+        calls = every = chosen_calls({**options, "tool": tool, "object": None})
         changes: QuerySet[Change] = Change.objects.all()
         if options["object"] is not None:
             changes = _changes_to(options["object"])
             calls = calls.filter(pk__in=changes.values("call"))
-        # The shell has taken the quotes off a phrase.
-        text = " ".join(f'"{each}"' if '"' not in each else each for each in search)
-        if len(search_terms(text)) > MAX_TERMS:
-            raise CommandError(f"A search takes up to {MAX_TERMS} words or phrases.")
-        in_arguments = bool(tool)
+        text, in_arguments = search_text(search), bool(tool)
         calls = finding.search(calls, text, in_arguments=in_arguments)
         found = list(calls[: limit + 1])
         if label := (options["object"] or "").partition(":")[0].strip():
@@ -96,13 +88,75 @@ class CallActions(Actions):
             self.stderr.write("There are older calls. Raise --limit to see them.")
 
 
+FILTERS = {
+    "object": ("app.Model:PK", "Only what changed this object."),
+    "model": ("app.Model", "Only what changed a row of this model."),
+    "tool": ("NAME", "Only this tool's calls."),
+    "token": ("TOKEN", "Only those of this token or OAuth client, by its name or a token's id."),
+    "caller": ("USERNAME", "Only this user's calls."),
+    "since": ("TIME", "Only from then on, as in 14:00 or '2026-03-02 14:00'."),
+    "until": ("TIME", "Only before then."),
+}
+
+
+def add_filters(parser: Any) -> None:
+    for name, (metavar, help) in FILTERS.items():
+        parser.add_argument(f"--{name}", metavar=metavar, help=help)
+
+
+def chosen_calls(options: dict[str, Any]) -> QuerySet[ToolCall]:
+    """By FILTERS, newest first. An empty one, as from an unset variable, must not choose all."""
+    given = {name: options[name].strip() for name in FILTERS if options[name] is not None}
+    if empty := [name for name, value in given.items() if not value and name != "object"]:
+        raise CommandError(f"--{empty[0]} is empty.")
+    calls: QuerySet[ToolCall] = ToolCall.objects.order_by("-started_at", "-pk")
+    if "object" in given:
+        calls = calls.filter(pk__in=_changes_to(given["object"]).values("call"))
+    if "model" in given:
+        calls = calls.filter(finding.of_model(_known_model(given["model"])))
+    if "tool" in given:
+        calls = calls.filter(finding.of_tool(given["tool"]))
+    if "caller" in given:
+        calls = calls.filter(username=given["caller"])
+    for name, lookup in (("since", "started_at__gte"), ("until", "started_at__lt")):
+        if name in given:
+            if (moment := finding.moment_in(given[name])) is None:
+                raise CommandError(f"--{name} takes a time, such as 14:00 or '2026-03-02 14:00'.")
+            calls = calls.filter(**{lookup: moment})
+    return _of_token(calls, given["token"]) if "token" in given else calls
+
+
+def search_text(words: list[str], *, as_phrases: bool = True) -> str:
+    # The shell has taken the quotes off a phrase.
+    text = " ".join(f'"{each}"' if as_phrases and '"' not in each else each for each in words)
+    if len(search_terms(text)) > MAX_TERMS:
+        raise CommandError(f"A search takes up to {MAX_TERMS} words or phrases.")
+    return text.strip()
+
+
+def _of_token(calls: QuerySet[ToolCall], text: str) -> QuerySet[ToolCall]:
+    """A name has to mean one token, or an undo would reach someone else's "laptop"."""
+    if text.isdecimal() and len(text) < 19:
+        return calls.filter(token=int(text))
+    calls = calls.filter(token_name=text)
+    holders = list(calls.order_by("username", "token").values_list("username", "token").distinct())
+    if len(holders) > 1:
+        listed = ", ".join(f"{name}'s (id {key})" if key else f"{name}'s" for name, key in holders)
+        raise CommandError(visible(f"Several have that name: {listed}. Give an id, or --caller."))
+    return calls
+
+
+def _known_model(label: str) -> str:
+    if not (find_model(label) or ToolCall.objects.filter(changes__model__iexact=label).exists()):
+        raise CommandError(f"There is no model named {label!r}. Give it as app.Model.")
+    return label
+
+
 def _changes_to(reference: str) -> QuerySet[Change]:
     label, _, pk = (part.strip() for part in reference.partition(":"))
     if not pk:
         raise CommandError("--object takes a model and a primary key, such as shop.Product:7.")
-    if not (find_model(label) or ToolCall.objects.filter(changes__model__iexact=label).exists()):
-        raise CommandError(f"There is no model named {label!r}. Give it as app.Model.")
-    return Change.objects.filter(finding.changes_to(label, pk))
+    return Change.objects.filter(finding.changes_to(_known_model(label), pk))
 
 
 def _as_json(call: ToolCall, is_unsure: bool) -> JSON:

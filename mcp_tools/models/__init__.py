@@ -1,4 +1,4 @@
-from mcp_tools.models.audit import CallHistory, Change, Overview, ToolCall
+from mcp_tools.models.audit import CallHistory, Change, Overview, Reversal, ToolCall
 from mcp_tools.models.coordination import (
     Cancellation,
     Event,
@@ -26,6 +26,7 @@ __all__ = [
     "Overview",
     "PushedQuestion",
     "RateCount",
+    "Reversal",
     "Session",
     "SpentState",
     "StoredCall",

@@ -75,7 +75,8 @@ class ToolCall(TenantModel):
         verbose_name_plural = _("calls")
         default_permissions = ("view",)
         permissions = [
-            ("view_call_details", "Can view the arguments and errors of other users' calls")
+            ("view_call_details", "Can view the arguments and errors of other users' calls"),
+            ("undo_call", "Can undo a call"),
         ]
         indexes = [models.Index(fields=["tool", "started_at"], name="mcp_tools_call_by_tool")]
 
@@ -166,3 +167,17 @@ class Change(BaseModel):
 
     def __str__(self) -> str:
         return f"{self.action} {self.model}:{self.object_pk}"
+
+
+class Reversal(BaseModel):
+    """That one call undid another. It stays, also when that call is undone in its turn."""
+
+    call = models.ForeignKey(ToolCall, models.CASCADE, related_name="reversals")
+    # None if the log was off, so that the call which undid it has no row.
+    by = models.ForeignKey(ToolCall, models.SET_NULL, null=True, related_name="+")
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"#{self.call_id} by #{self.by_id}"

@@ -118,4 +118,13 @@ class Gauge(Base):
     safes = models.ManyToManyField(Safe, related_name="+")
 
 
-MODELS = [Label, Shelf, Fridge, Box, Slot, Safe, Crate, Sticker, Van, Shift, Gauge]
+class Receipt(Base):
+    number = models.IntegerField(unique=True, null=True)
+    scan = models.FileField(null=True)
+    terms = models.JSONField(default=dict)
+    made_at = models.DateTimeField(auto_now_add=True)
+    saved_at = models.DateTimeField(auto_now=True)
+    copies = models.ManyToManyField("self")
+
+
+MODELS = [Label, Shelf, Fridge, Box, Slot, Safe, Crate, Sticker, Van, Shift, Gauge, Receipt]

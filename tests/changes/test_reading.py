@@ -71,7 +71,7 @@ def test_a_name_is_found_as_a_plain_keyboard_types_it(run, found):
     assert found(q="d\u2019arcy") == found(q="saint\u2013denis") == ["tool1"]
 
 
-def test_a_summary_has_the_admins_own_log_last(run, client, boss):
+def test_the_admins_own_log_is_out_of_the_list_and_folded_away(run, client, boss):
     shelf = Shelf.objects.create(code="a")
 
     def delete():
@@ -80,7 +80,9 @@ def test_a_summary_has_the_admins_own_log_last(run, client, boss):
 
     run(delete)
     client.force_login(boss)
-    assert "Deleted 1 shelf; Created 1 log entry" in client.get(LIST).text
+    listed, shown = client.get(LIST).text, page(client)
+    assert ">Deleted</span> <b><bdi>Shelf " in listed and "log entry" not in listed.lower()
+    assert shown.index("Shelf <bdi>") < shown.index('<details class="mcp-log">')
 
 
 def test_a_number_in_a_name_is_matched_whole(run, found):
@@ -164,7 +166,7 @@ def log_changes(pks):
 def test_an_objects_calls_are_paged_in_the_chosen_order(found):
     log_changes([7] * 102 + [8])
     assert found(q="changes.Shelf:7", p=3) == ["t1", "t0"]
-    assert found(q="changes.Shelf:7", p=3, o="-4") == ["t100", "t101"]
+    assert found(q="changes.Shelf:7", p=3, o="-6") == ["t100", "t101"]
     assert found(q="changes.Shelf:7", all="") == [f"t{n}" for n in reversed(range(102))]
     assert found(q="changes.Shelf:7", tool="t5") == ["t5"]
 
@@ -271,8 +273,9 @@ def test_search_finds_what_the_list_shows(found, client):
 
 def test_values_are_only_for_staff_who_may_view_the_model(run, found, client, clerk):
     run(lambda: Member.objects.filter(pk=clerk.pk).update(team="<b>blue</b>"))
-    assert "Updated 1 member" in client.get(LIST).text
+    assert "→ <bdi>&lt;b&gt;blue&lt;/b&gt;" in client.get(LIST).text
     client.force_login(Member.objects.make("auditor", "view_toolcall", is_staff=True))
+    assert "Updated 1 member" in (listed := client.get(LIST).text) and "blue" not in listed
     hidden = page(client)
     assert "Hidden from you: Updated 1 member" in hidden
     assert "blue" not in hidden and str(clerk.pk) not in hidden

@@ -124,7 +124,7 @@ def test_a_secret_field_that_is_empty_is_shown_so(run):
 def test_a_change_beyond_the_cut_is_recorded_with_a_mark(run, shelf):
     Box.objects.create(shelf=shelf, note="x" * 9000 + "a")
     (row,) = run(lambda: Box.objects.update(note="x" * 9000 + "b"))["rows"]
-    assert row["fields"][0]["new"].endswith("x… [cut: 9,001 characters]")
+    assert row["fields"][0]["new"] == f"… [cut: 8,900 characters, the same] {'x' * 100}b"
 
 
 def test_a_cut_gives_the_whole_length_when_secrets_were_masked(registry, mcp, shelf):

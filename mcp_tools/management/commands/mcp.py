@@ -12,12 +12,14 @@ from mcp_tools.management.calls import CallActions, StoredCallActions
 from mcp_tools.management.serving import CleanupActions, ConfigActions, ServeActions
 from mcp_tools.management.tokens import TokenActions
 from mcp_tools.management.tools import ToolActions
+from mcp_tools.management.undo import UndoActions
 from mcp_tools.stored import queue
 
 GROUPS = [
     ToolActions,
     StoredCallActions,
     CallActions,
+    UndoActions,
     TokenActions,
     ConfigActions,
     ServeActions,
