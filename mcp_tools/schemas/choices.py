@@ -4,6 +4,7 @@ A number is an id. Text is an id or a name, and is refused if it could mean two 
 names that the caller may read are compared or listed.
 """
 
+import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -17,12 +18,14 @@ from uuid import UUID
 
 from django.core.exceptions import ValidationError
 from django.db.models import BigIntegerField, CharField, Q, QuerySet
+from pydantic_core import from_json
 
 from mcp_tools.protocol.errors import quoted
 from mcp_tools.schemas.arguments import Misfit
 
 MAX_READ = 20_000  # Names are made in Python, so each row must be loaded to be compared.
 MAX_SHOWN = 20
+_ACCENTS = re.compile("[\\u0300-\\u036f]")
 
 Names = Mapping[Any, str]  # By id, or by a choice's value.
 Meanings = dict[str, dict[str, str]]  # For each model's label, the id that each name stood for.
@@ -71,6 +74,9 @@ class Related:
 
     def id_for(self, value: Any) -> Any:
         """An id is left for the site to check. Raises Misfit."""
+        if isinstance(value, str) and value.startswith('{"'):  # Some clients keep to the schema.
+            with suppress(ValueError):
+                value = from_json(value)
         if isinstance(value, dict) and value and value.keys() <= {"id", "name"}:
             key, name = value.get("id"), value.get("name")
             if key is None:
@@ -104,12 +110,21 @@ class Related:
         if is_complete and (key := _only(name, self.readable(_exact(name, names)))) is not None:
             meant[name] = str(key)
             return key
-        if near := self.readable(_near(name, names)):
+        if near := self._to_list(_near(name, names)):
             raise NoSuchName(f"Send the id of the one that you mean: {_listed(near)}.")
-        if not is_complete:  # To list these would tell what their other columns hold.
+        if not self._all[1]:  # To list these would tell what their other columns hold.
             raise NoSuchName("There are too many rows to find this one by name. Send its id.")
-        others = offer(name, self.readable(names)) or "Send an id."
+        others = offer(name, self._to_list(names)) or "Send an id."
         raise NoSuchName(f"No choice that you can see is named {quoted(name)}. {others}")
+
+    def _to_list(self, names: Names) -> Names:
+        """Enough readable ones for a message. Asking about a row may cost a request."""
+        found: dict[Any, str] = {}
+        rest, size = iter(names.items()), 2 * MAX_SHOWN
+        while len(found) <= MAX_SHOWN and (batch := dict(islice(rest, size))):
+            found.update(self.readable(batch))
+            size *= 10
+        return found
 
     def _checked(self, given: Any, name: str) -> Any:
         """As results show a relation. Its name may have been edited, and its id left."""
@@ -123,6 +138,10 @@ class Related:
             raise Misfit(
                 f"The id {key} is not named {quoted(name)} ({_listed(found)}). "
                 "Send only the id, or only the name."
+            )
+        if not own and not self.aliases:  # No result showed this name, so it cannot be ignored.
+            raise Misfit(
+                f"No row that you can see has the id {key} and that name. Send only the id."
             )
         return given
 
@@ -142,19 +161,31 @@ class Related:
         return self.load(Q())
 
     def _candidates(self, name: str) -> tuple[Names, bool]:
-        """In a table too large to read, those with the name's words in their columns."""
+        """Rows that may have the name, and whether no other can.
+
+        In a table too large to read, those are the rows with the name's words in their columns.
+        """
         if self._all[1]:
             return self._all
-        words = [word.strip(",.:;()#") for word in unicodedata.normalize("NFC", name).split()[:10]]
         columns = ["pk", *_text_columns(self.key.model)]
-        tests = [
-            Q(*((f"{column}__icontains", word) for column in columns), _connector=Q.OR)
-            for word in filter(None, words)
-        ]
-        for join in (and_, or_) if tests else ():  # Some words may come from no column.
-            if names := _near(name, self.load(reduce(join, tests))[0]):
-                return names, False
-        return {}, False
+
+        def in_a_column(lookup: str, text: str) -> Q:
+            forms = dict.fromkeys(unicodedata.normalize(form, text) for form in ("NFC", "NFD"))
+            tests = ((f"{column}__{lookup}", each) for column in columns for each in forms)
+            return Q(*tests, _connector=Q.OR)
+
+        words = filter(None, (word.strip(",.:;()#") for word in name.split()[:10]))
+        if not (tests := [in_a_column("icontains", word) for word in words]):
+            return {}, False
+        near: Names = {}
+        # Its words may be in too many rows, and some of them may come from no column.
+        whole = in_a_column("iexact", " ".join(name.split()))
+        for condition in (reduce(and_, tests), whole, reduce(or_, tests)):
+            names, is_complete = self.load(condition)
+            if is_complete and _exact(name, names):
+                return names, True
+            near = near or _near(name, names)
+        return near, False
 
 
 def names_of(
@@ -211,9 +242,18 @@ def _exact(name: str, names: Names) -> Names:
 
 
 def _near(name: str, names: Names) -> Names:
-    wanted, texts = _words(name), {key: " ".join(_words(each)) for key, each in names.items()}
+    """Those with each of the words in their name or a text value, whatever its accents."""
+    wanted = _plain(name).split()
+    texts = {
+        key: _plain(f"{key} {each}" if isinstance(key, str) else each)
+        for key, each in names.items()
+    }
     near = {key: names[key] for key, text in texts.items() if all(w in text for w in wanted)}
     return {**_exact(name, near), **near}
+
+
+def _plain(text: str) -> str:
+    return _ACCENTS.sub("", unicodedata.normalize("NFKD", text.casefold()))
 
 
 def _listed(names: Names) -> str:

@@ -4,9 +4,11 @@ import unicodedata
 
 import pytest
 from django.urls import include, path
+from django_filters.rest_framework import DjangoFilterBackend
 from rest_framework import routers, serializers, viewsets
 
 from mcp_tools.drf import register_api, register_model
+from mcp_tools.schemas import choices
 from tests.drf.test_relations import Projects, own_projects, register_tickets, rows  # noqa: F401
 from tests.drf.test_viewsets import value
 from tests.site.desk.models import Project, Tag, Ticket
@@ -64,6 +66,7 @@ def test_a_name_finds_one_row_that_the_caller_can_see(api, registry, mcp, change
         (str(year), year),
         (mine, mine),
         ({"name": str(mine)}, digits),
+        (f'{{"id": {year}}}', year),
         ({"id": cafe, "name": "Café"}, cafe),
     ]:
         assert value(change(project=sent))["project"] == meant
@@ -72,6 +75,8 @@ def test_a_name_finds_one_row_that_the_caller_can_see(api, registry, mcp, change
         ("Twin", "More than one is named"),
         ({"id": cafe, "name": "Mine"}, "is not named"),
         ("Caf", f"{cafe} = Café"),
+        ("cafe", f"mean: {cafe} = Café"),
+        (mine + 0.5, "an id or a name"),
         ("Theirs", f"Choose from: {mine} = Mine;"),
     ]:
         assert cause in text_of(change(project=sent))
@@ -83,6 +88,8 @@ def test_a_name_finds_one_row_that_the_caller_can_see(api, registry, mcp, change
 def test_an_api_with_no_tool_for_the_rows_names_none(api, change):
     api(ticket=Tickets)
     assert text_of(change(project="Mine")).endswith("Send an id.")
+    mine = Project.objects.get(name="Mine").pk
+    assert text_of(change(project={"id": mine, "name": "Theirs"})).endswith("Send only the id.")
 
 
 def test_a_name_that_says_more_than_the_api_shows_is_not_used(api, change, monkeypatch):
@@ -103,3 +110,69 @@ def test_a_choice_is_taken_by_its_label_and_listed_when_refused(api, change):
     number, label = Ticket.Priority.choices[-1]
     assert value(change(priority=label.upper()))["priority"] == number
     assert f"{number} = {label}" in text_of(change(priority="Whenever"))
+
+
+def test_an_exact_name_is_taken_in_a_table_too_large_to_read(registry, change, monkeypatch):
+    monkeypatch.setattr(choices, "MAX_READ", 5)
+    register_tickets(registry, ["tags"])
+    names = [
+        *(f"lot {n}" for n in range(1, 30)),
+        unicodedata.normalize("NFD", "été"),
+        "lot 1 b",
+        "LOT 29",
+    ]
+    tags = {name: Tag.objects.create(name=name).pk for name in names}
+    for name in names[:28]:
+        assert value(change(tags=[name]))["tags"] == [tags[name]]
+    assert value(change(tags=["été"]))["tags"] == [tags[names[29]]]
+    assert "More than one is named" in text_of(change(tags=["lot 29"]))
+    assert f"{tags['lot 1 b']} = lot 1 b" in text_of(change(tags=["1 b"]))
+    assert "too many rows" in text_of(change(tags=["none"]))
+
+
+def test_a_refusal_lists_some_rows_and_part_of_a_name_finds_the_rest(registry, change):
+    register_tickets(registry, ["tags"])
+    Tag.objects.bulk_create(Tag(name=f"lot-{n:02}") for n in range(60))
+    text = text_of(change(tags=["none"]))
+    assert "lot-19" in text and "lot-59" not in text and "part of a name will find" in text
+    assert "lot-59" in text_of(change(tags=["t-5"]))
+
+
+@pytest.mark.parametrize("source", ["api", "model"])
+def test_a_filter_takes_names_and_labels(api, registry, mcp, rows, source):  # noqa: F811
+    if source == "api":
+        filtered = {
+            "filter_backends": [DjangoFilterBackend],
+            "filterset_fields": ["project", "priority"],
+        }
+        api(ticket=type("Filtered", (Tickets,), filtered), project=Projects)
+    else:
+        register_model(Ticket, ["project", "priority"], registry=registry)
+        register_model(Project, ["name"], queryset=own_projects, registry=registry)
+    ticket = Ticket.objects.create(owner=mcp.user, project=rows[1], priority=2)
+    Ticket.objects.exclude(pk=ticket.pk).update(project=None, priority=1)
+    for filters in ({"project": "mine"}, {"priority": "Urgent"}, {"priority": "2"}):
+        found = value(mcp.call_tool("list_ticket", filters))
+        assert [row["id"] for row in (found if source == "api" else found["results"])] == [
+            ticket.pk
+        ]
+    assert "No choice that you can see" in text_of(mcp.call_tool("list_ticket", project="Theirs"))
+    assert "2 = Urgent" in text_of(mcp.call_tool("list_ticket", priority="Soon"))
+
+
+def test_a_serializer_argument_takes_them_too(registry, mcp, rows):  # noqa: F811
+    register_model(Project, ["name"], queryset=own_projects, registry=registry)
+
+    @registry.tool
+    def plan(data: TicketSerializer) -> str:
+        return f"{data.validated_data['project'].pk} {data.validated_data['priority']}"
+
+    assert text_of(mcp.call_tool("plan", project="Mine", priority="urgent")) == f"{rows[1].pk} 2"
+    assert "No choice that you can see" in text_of(mcp.call_tool("plan", project="Theirs"))
+
+
+def test_a_withheld_name_cannot_be_guessed_by_sending_it_back(registry, change, rows):  # noqa: F811
+    register_tickets(registry, related={"project": own_projects})
+    Ticket.objects.update(project=rows[2])
+    assert value(change(project_name=None))["project"] == rows[2].pk
+    assert text_of(change(project_name="Theirs")) == text_of(change(project_name="Wrong"))

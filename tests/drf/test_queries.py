@@ -214,3 +214,41 @@ def test_an_unknown_argument_among_many_gets_the_nearest_names(registry, mcp):
     text = text_of(mcp.call_tool("list_ticket", titel="a", zzz=1))
     assert "valid ones: title, titles" in text and "'zzz': Unknown argument. See the" in text
     assert len(text) < 300
+
+
+class AnyOf(df.Filter):
+    """It splits its own text, and skips the filter if an item is not a number."""
+
+    def filter(self, rows, value):
+        try:
+            keys = [int(each) for each in value.split(",")]
+        except (AttributeError, ValueError):
+            return rows
+        return rows.filter(**{f"{self.field_name}__id__in": keys})
+
+
+def test_a_filter_that_splits_its_value_takes_a_list(registry, mcp, tickets):
+    class Splitting(FilterSet):
+        tags__id__in = AnyOf("tags")
+        named = df.CharFilter(method="with_titles")
+
+        def with_titles(self, rows, name, text):
+            return rows.filter(title__in=text.split("|"))
+
+    register_viewset(type("It", (Tickets,), {"filterset_class": Splitting}), registry=registry)
+    keys = [Ticket.objects.get(title=name).tags.create(name=name).pk for name in "ab"]
+
+    def titles(**filters):
+        return "".join(row["title"] for row in value(mcp.call_tool("list_ticket", filters)))
+
+    assert titles(tags__id__in=keys) == titles(tags__id__in=f"{keys[0]},{keys[1]}") == "ab"
+    assert titles(tags__id__in=keys[1:]) == titles(tags__id__in=keys[1]) == "b"
+    assert titles(named=["a", "b"]) == "ab" and titles(named="a") == "a"
+    assert "integer" in text_of(mcp.call_tool("list_ticket", tags__id__in=[keys[0], "b"]))
+
+
+def test_a_page_past_the_end_gives_the_count(registry, mcp, tickets):
+    Ticket.objects.update(team=mcp.user.team)
+    register_viewset(api.TicketViewSet, registry=registry)
+    said = text_of(mcp.call_tool("list_ticket", page=5))
+    assert said == "Invalid page. The count is 3, so the last page is 2."

@@ -152,7 +152,7 @@ def test_a_name_that_two_rows_have_is_not_guessed(boss):
 
 def test_a_name_is_found_in_a_table_too_large_to_read(boss, monkeypatch):
     monkeypatch.setattr(choices, "MAX_READ", 1)
-    assert "102 = Ann Roe" in boss.failure("change_library_book", id=101, author="Ann Roe")
+    assert boss.value("change_library_book", id=101, author="Ann Roe")["author"]["id"] == 102
 
 
 def test_a_raw_id_field_names_only_what_the_other_admin_lists(clerk):
