@@ -1,0 +1,1 @@
+"""Articles with SKUs and prices, whose admin is served as tools."""

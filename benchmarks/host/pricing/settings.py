@@ -1,0 +1,4 @@
+from benchmarks.host import settings as host
+from benchmarks.host.settings import *  # noqa: F403
+
+INSTALLED_APPS = [*host.INSTALLED_APPS, "benchmarks.host.pricing"]
