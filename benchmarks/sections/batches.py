@@ -60,7 +60,9 @@ async def _measure(
         result = await client.request("tools/call", {"name": tool, "arguments": arguments})
         while (status := value_of(result)).get("status") == "working":
             waiting = {"call_id": status["call_id"], "wait": 30}
-            result = await client.request("tools/call", {"name": "check_call", "arguments": waiting})
+            result = await client.request(
+                "tools/call", {"name": "check_call", "arguments": waiting}
+            )
         return result
 
     async def singly(ids: range, price: int) -> list[JSON]:

@@ -219,7 +219,9 @@ class Batch:
             entry = self.entries.get(name)
             reason = gate.refusal(entry) if entry else "There is no such tool."
             if reason or not (entry and entry.is_offered_on(caller.revision)):
-                raise failures.Explained(_refusal(Refused(name, reason)))
+                refused = Refused(name, reason or "The tool is not offered on this revision.")
+                # A worker says by itself that the call may no longer run.
+                raise refused if self._run.is_resumed else failures.Explained(_refusal(refused))
             if problem := _obstacle(entry):
                 raise ToolError(f"{name} cannot be in a batch. {problem}")
             if entry.tool.background == "required" and not self._run.is_resumed:

@@ -28,6 +28,7 @@ from pydantic_core import from_json, to_json
 
 from mcp_tools import tenants
 from mcp_tools.calls import limits
+from mcp_tools.calls.access import Gate
 from mcp_tools.calls.audit import Record
 from mcp_tools.calls.callers import key_of
 from mcp_tools.calls.pipeline import ToolRun
@@ -211,7 +212,8 @@ class Delivery:
         try:
             lost = [*_unmarked.copy(), *lost_calls(own.credential)]
             lost = [each for each in lost if each.credential == own.credential and each != own]
-            if same := [each for each in lost if each.digest == own.digest]:
+            same = [each for each in lost if each.digest == own.digest]
+            if same and not any(map(Gate(run.caller).refusal, run.entry.parts)):
                 run.authorize()
                 run.caller.require_scope(write=True)
                 exchange.check_request(run.tool, run.arguments, read_only=False)

@@ -5,6 +5,7 @@ import io
 import json
 from contextlib import suppress
 from dataclasses import replace
+from secrets import token_hex
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,13 +14,14 @@ from django.core.management import CommandError, call_command
 
 import mcp_tools
 from mcp_tools import Hint
+from mcp_tools.drf import register_model
 from mcp_tools.models import AccessToken, StoredCall, ToolSetting
 from mcp_tools.stdio.server import StdioServer
 from mcp_tools.stdio.transport import Connection
 from mcp_tools.stored import queue
 from mcp_tools.testing import MCPClient, MCPError
 from tests.oauth.conftest import issue
-from tests.site.desk.models import Member
+from tests.site.desk.models import Member, Note
 from tests.stored.conftest import TASKS
 from tests.support.http import OLDEST, InProcess, Routed
 
@@ -29,6 +31,10 @@ REQUESTS = {
     "tool": ("tools/call", {"name": "guarded"}),
     "searched tool": ("tools/call", {"name": "call_write_tool", "arguments": {"name": "guarded"}}),
     "searched read": ("tools/call", {"name": "call_read_tool", "arguments": {"name": "reads"}}),
+    "batched tool": (
+        "tools/call",
+        {"name": "run_batch", "arguments": {"name": "guarded", "rows": [{}]}},
+    ),
     "resource": ("resources/read", {"uri": "guarded://a"}),
     "prompt": ("prompts/get", {"name": "guarded"}),
     **{
@@ -114,6 +120,7 @@ APPLYING = {
     **dict.fromkeys(REQUESTS, ON_ANYTHING),
     "tool": RESTRICTIONS,
     "searched tool": RESTRICTIONS,
+    "batched tool": RESTRICTIONS,
     "searched read": ("disabled", *ON_ANYTHING),
 }
 WITHOUT_A_TOKEN = ("disabled", "permission")
@@ -165,6 +172,13 @@ def caller(way):
     return caller
 
 
+def open_way_to(target, configure):
+    if target.startswith("searched"):
+        configure(LISTING="search")
+    elif target.startswith("batched"):
+        call_command("mcp", "enable", "run_batch", stdout=io.StringIO())
+
+
 def restrict(caller, restriction):
     RESTRICTIONS[restriction](caller)
     caller.user = Member.objects.get()  # Without its cached permissions.
@@ -172,13 +186,37 @@ def restrict(caller, restriction):
 
 @pytest.mark.parametrize("way, target, restriction", CASES)
 def test_there_is_no_way_round(configure, runs, caller, way, target, restriction):
-    if target.startswith("searched"):
-        configure(LISTING="search")
+    open_way_to(target, configure)
     way(caller, *REQUESTS[target])
     assert len(runs) == 1
     restrict(caller, restriction)
     way(caller, *REQUESTS[target])
     assert len(runs) == 1
+
+
+@pytest.mark.parametrize("tool", ["query_data", "run_batch"])
+@pytest.mark.parametrize(
+    "way, restriction",
+    [(way, limit) for limit in APPLYING["searched read"] for way in ways_under(limit)],
+)
+def test_a_query_is_no_way_round_a_lists_restrictions(runs, caller, way, restriction, tool):
+    def is_read():
+        """A batch hands what it reads to add_numbers, which only the restricted list may stop."""
+        arguments = {"sql": "SELECT text AS x FROM note"}
+        arguments |= {"name": "add_numbers", "key": token_hex()} if tool == "run_batch" else {}
+        runs.clear()
+        reply = way(caller, "tools/call", {"name": tool, "arguments": arguments})
+        return "private" in str([reply, runs])
+
+    mcp_tools.registry.tools["add_numbers"] = replace(
+        mcp_tools.registry.tools["guarded"], name="add_numbers", permission=None
+    )
+    register_model(Note, ["text"], actions=["list"])
+    Note.objects.create(text="private")
+    assert is_read()
+    restrict(caller, restriction)
+    call_command("mcp", "enable", "add_numbers", stdout=io.StringIO())
+    assert not is_read()
 
 
 # A token with the read scope is told of tools that write, so that its client can ask for more.
@@ -223,7 +261,7 @@ TOOL_CALLS = [
     *(
         (way, target)
         for way in (view, router, batch, in_a_test, stdio, as_a_task)
-        for target in ("tool", "searched tool", "searched read")
+        for target in ("tool", "searched tool", "searched read", "batched tool")
     ),
 ]
 
@@ -231,8 +269,7 @@ TOOL_CALLS = [
 @pytest.mark.parametrize("by", ["code", "staff"])
 @pytest.mark.parametrize("way, target", TOOL_CALLS)
 def test_no_way_in_skips_an_approval(configure, runs, caller, way, target, by):
-    if target.startswith("searched"):
-        configure(LISTING="search")
+    open_way_to(target, configure)
     require_approval(by)
     way(caller, *REQUESTS[target])
     queue.drain()
@@ -252,10 +289,16 @@ def test_a_forbidden_call_is_not_stored(runs, caller, way, restriction):
 
 
 @pytest.mark.parametrize("restriction", WITHOUT_A_TOKEN)
-@pytest.mark.parametrize("way", [view, stdio, console, command])
-def test_a_restriction_holds_for_a_call_that_already_waits(runs, caller, way, restriction):
+@pytest.mark.parametrize(
+    "way, target",
+    [*((way, "tool") for way in (view, stdio, console, command)), (view, "batched tool")],
+)
+def test_a_restriction_holds_for_a_call_that_already_waits(
+    configure, runs, caller, way, target, restriction
+):
+    open_way_to(target, configure)
     require_approval("code")
-    way(caller, *REQUESTS["tool"])
+    way(caller, *REQUESTS[target])
     RESTRICTIONS[restriction](caller)
     approve()
     assert runs == [] and StoredCall.objects.get().status == "failed"
