@@ -18,7 +18,7 @@ from django.utils.crypto import salted_hmac
 
 from mcp_tools.calls import effects, failures
 from mcp_tools.calls.access import BuiltIn, Gate, Refused
-from mcp_tools.calls.batches import PartState
+from mcp_tools.calls.batches import REFERENCE, PartState, Summary, contents_of, look_up, substituted
 from mcp_tools.calls.catalog import Catalog, Entry
 from mcp_tools.calls.disclosure import Disclosure, schema_of
 from mcp_tools.calls.pipeline import ToolRun
@@ -31,6 +31,7 @@ from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.tools import Hint
 from mcp_tools.exceptions import ToolError
 from mcp_tools.models import SpentState, StoredCall
+from mcp_tools.models.audit import Outcome
 from mcp_tools.models.base import primary
 from mcp_tools.models.stored import OPEN
 from mcp_tools.protocol import JSON, numbers
@@ -51,8 +52,6 @@ from mcp_tools.text import storable
 
 MAX_CALLS = 2_000
 MAX_IN_FOREGROUND = 250
-MAX_RESULTS = 2_000  # Characters, for the results of all the hand-written tools that write.
-REFERENCE = "$result"
 
 _OBJECT: JSON = {"type": "object", "additionalProperties": True}
 _SECRET: JSON = {"format": "password"}
@@ -276,7 +275,7 @@ class Batch:
                 self._used.add(int(first))
 
         for index, call in enumerate(self._calls if "sql" not in self._given else ()):
-            _substituted(call.arguments, partial(note, index, call))
+            substituted(call.arguments, partial(note, index, call))
 
     def _throttle(self, is_new: bool) -> None:
         run, counts = self._run, Counter(call.name for call in self._calls)
@@ -315,7 +314,7 @@ class Batch:
         for index, call in enumerate(self._calls):
             entry = self._entry_of(index)
             with self._part(index, call.arguments, _AFTERMATH if index else "", kept) as part:
-                value, notices = _contents(part.run_in_batch(), entry)
+                value, notices = contents_of(part.run_in_batch(), entry)
             if index in self._referred:
                 kept[index] = value
             summary.add(index, entry, part.arguments, value, notices, index in self._referred)
@@ -336,7 +335,7 @@ class Batch:
         part = self._run.part(state, entry, arguments)
         try:
             if index in self._referring:
-                filled = _substituted(arguments, partial(_look_up, results or {}))
+                filled = substituted(arguments, partial(look_up, results or {}))
                 sent, got = (set(Disclosure.of(entry, x).secrets) for x in (arguments, filled))
                 if got - sent:  # The batch's log would not know to mask it.
                     raise refuse([f"A secret cannot come from {REFERENCE}. Send it as it is."])
@@ -379,7 +378,7 @@ def _too_many(count: str) -> str:
 def _refusal(error: Refused) -> failures.Failure:
     """The caller is told no more of a hidden tool than of a missing one. The log has the reason."""
     message = f"{error.message} Nothing in the batch was saved."
-    return failures.Failure(failures.Outcome.DENIED, message, kind=f"{message} {error.reason}")
+    return failures.Failure(Outcome.DENIED, message, kind=f"{message} {error.reason}")
 
 
 def _obstacle(entry: Entry) -> str:
@@ -440,7 +439,7 @@ def _rows_from(run: ToolRun, given: JSON, entry: Entry) -> list[JSON]:
     if not all(isinstance(each, dict) for each in filters.values()):
         raise refuse(["filters: Give each table an object of its list's arguments."])
     run.count_against(query_data)
-    with Unit.within(PartState(run.state), name, is_read=True, is_async=False) as unit:
+    with Unit.within(PartState(run.state), query_data) as unit:
         with querying(run.state, given["sql"], filters) as query:
             rows = _as_arguments(query.answer(MAX_CALLS, "Split the batch up with WHERE."))
             if rows and takes_expect(entry.tool.handler.contract):
@@ -475,93 +474,7 @@ def _add_expectations(rows: list[JSON], query: Query, entry: Entry) -> None:
                 row[EXPECT] = values
 
 
-# Results.
-
-
-def _substituted(value: Any, look_up: Callable[[Any], Any]) -> Any:
-    if isinstance(value, list):
-        return [_substituted(item, look_up) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if value.keys() == {REFERENCE}:
-        return look_up(value[REFERENCE])
-    return {key: _substituted(item, look_up) for key, item in value.items()}
-
-
-def _look_up(results: dict[int, Any], reference: Any) -> Any:
-    first, *steps = str(reference).split(".")
-    value = results[int(first)]
-    for number, step in enumerate(steps):
-        if isinstance(value, dict) and step in value:
-            value = value[step]
-        elif isinstance(value, list) and step in map(str, range(len(value))):
-            value = value[int(step)]
-        elif (number, step) != (0, "result") or isinstance(
-            value, dict
-        ):  # As a bare value is shown.
-            here = ".".join([first, *steps[:number]])
-            has = f"is {json_text(value)[:80]}"
-            if isinstance(value, dict | list):
-                has = (
-                    f"has {', '.join(value) if isinstance(value, dict) else f'{len(value)} items'}"
-                )
-            raise refuse([f"{REFERENCE} {quoted(str(reference))} leads nowhere: {here} {has}."])
-    return value
-
-
-def _contents(result: JSON, entry: Entry) -> tuple[Any, list[str]]:
-    """A result's value, and the notices that follow it."""
-    if any(block["type"] != "text" for block in result["content"]):
-        raise ToolError("It gives a file, so it must be called on its own.")
-    texts, data = [block["text"] for block in result["content"]], result.get("structuredContent")
-    if data is None and texts and texts[0].startswith(("{", "[")):
-        with suppress(ValueError):  # Its tool declares no output schema.
-            data = numbers.decode(texts[0].encode())
-    if data is None:
-        return "\n".join(texts), []
-    if isinstance(data, dict):
-        data = {key: value for key, value in data.items() if value not in texts[1:]}
-        if data.keys() == {"result"}:
-            data = data["result"]
-    return data, texts[1:]
-
-
-class Summary:
-    """What a batch gives back: only what its caller does not know already."""
-
-    def __init__(self) -> None:
-        self._counts = Counter[str]()
-        self._ids: JSON = {}
-        self._read: JSON = {}
-        self._written: JSON = {}
-        self._notices: dict[str, list[int]] = {}
-
-    def add(
-        self, index: int, entry: Entry, sent: JSON, value: Any, notices: list[str], is_used: bool
-    ) -> None:
-        self._counts[entry.tool.name] += 1
-        for notice in notices:
-            self._notices.setdefault(notice, []).append(index)
-        if entry.read_only:
-            if not is_used:  # Then it is there only to be seen.
-                self._read[str(index)] = value
-            return
-        key = value.get("id") if isinstance(value, dict) else None
-        if key is not None and str(key) not in (str(sent.get("id")), str(sent.get("pk"))):
-            self._ids[str(index)] = key
-        if not entry.tool.handler.is_from_site and value not in (None, "", "Done."):
-            self._written[str(index)] = value
-
-    def as_json(self) -> JSON:
-        notices = [{"text": text, "calls": calls} for text, calls in self._notices.items()]
-        results = self._read
-        if len(json_text(self._written)) <= MAX_RESULTS:
-            results = results | self._written
-        else:
-            notices.append({"text": "The results of the calls that wrote are too long to give."})
-        details = {"ids": self._ids, "results": results, "notices": notices}
-        counts = {"calls": self._counts.total(), "tools": dict(self._counts)}
-        return counts | {name: value for name, value in details.items() if value}
+# Keys.
 
 
 class Key:
@@ -619,6 +532,9 @@ class Key:
 def _hash(data: Any) -> str:
     text = json.dumps(numbers.with_digits(data), sort_keys=True)
     return salted_hmac(__name__, text, algorithm="sha256").hexdigest()
+
+
+# The tool.
 
 
 def _entry_for(entry: Entry, catalog: Catalog, registry: Registry, arguments: JSON) -> Entry:

@@ -1,15 +1,24 @@
-"""The calls inside a batch. Each takes its own tool's steps, in the batch's unit of work."""
+"""The calls inside a batch: the state that each runs with, and what becomes of its result."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
+from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.state import CallState, Stop, Stopped
 from mcp_tools.declarations.questions import Question
 from mcp_tools.exceptions import ToolError
+from mcp_tools.protocol import JSON, numbers
+from mcp_tools.protocol.errors import quoted
+from mcp_tools.schemas.errors import refuse
+from mcp_tools.schemas.results import json_text
 from mcp_tools.threads.timers import Timer
+
+MAX_RESULTS = 2_000  # Characters, for the results of all the hand-written tools that write.
+REFERENCE = "$result"
 
 _running: ContextVar["PartState | None"] = ContextVar("part", default=None)
 
@@ -59,3 +68,92 @@ def is_in_batch() -> bool:
 def is_result_used() -> bool:
     """False if nobody will read more of the running call's result than its id and its notices."""
     return (part := _running.get()) is None or part.is_result_used
+
+
+# Results.
+
+
+def substituted(value: Any, find: Callable[[Any], Any]) -> Any:
+    if isinstance(value, list):
+        return [substituted(item, find) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {REFERENCE}:
+        return find(value[REFERENCE])
+    return {key: substituted(item, find) for key, item in value.items()}
+
+
+def look_up(results: dict[int, Any], reference: Any) -> Any:
+    first, *steps = str(reference).split(".")
+    value = results[int(first)]
+    for number, step in enumerate(steps):
+        if isinstance(value, dict) and step in value:
+            value = value[step]
+        elif isinstance(value, list) and step in map(str, range(len(value))):
+            value = value[int(step)]
+        elif (number, step) != (0, "result") or isinstance(
+            value, dict
+        ):  # As a bare value is shown.
+            here = ".".join([first, *steps[:number]])
+            has = f"is {json_text(value)[:80]}"
+            if isinstance(value, dict | list):
+                has = (
+                    f"has {', '.join(value) if isinstance(value, dict) else f'{len(value)} items'}"
+                )
+            raise refuse([f"{REFERENCE} {quoted(str(reference))} leads nowhere: {here} {has}."])
+    return value
+
+
+def contents_of(result: JSON, entry: Entry) -> tuple[Any, list[str]]:
+    """A result's value, and the notices that follow it."""
+    if any(block["type"] != "text" for block in result["content"]):
+        raise ToolError("It gives a file, so it must be called on its own.")
+    texts, data = [block["text"] for block in result["content"]], result.get("structuredContent")
+    if data is None and texts and texts[0].startswith(("{", "[")):
+        with suppress(ValueError):  # Its tool declares no output schema.
+            data = numbers.decode(texts[0].encode())
+    if data is None:
+        return "\n".join(texts), []
+    if isinstance(data, dict):
+        data = {key: value for key, value in data.items() if value not in texts[1:]}
+        if data.keys() == {"result"}:
+            data = data["result"]
+    return data, texts[1:]
+
+
+class Summary:
+    """What a batch gives back: only what its caller does not know already."""
+
+    def __init__(self) -> None:
+        self._counts = Counter[str]()
+        self._ids: JSON = {}
+        self._read: JSON = {}
+        self._written: JSON = {}
+        self._notices: dict[str, list[int]] = {}
+
+    def add(
+        self, index: int, entry: Entry, sent: JSON, value: Any, notices: list[str], is_used: bool
+    ) -> None:
+        self._counts[entry.tool.name] += 1
+        for notice in notices:
+            self._notices.setdefault(notice, []).append(index)
+        if entry.read_only:
+            if not is_used:  # Then it is there only to be seen.
+                self._read[str(index)] = value
+            return
+        key = value.get("id") if isinstance(value, dict) else None
+        if key is not None and str(key) not in (str(sent.get("id")), str(sent.get("pk"))):
+            self._ids[str(index)] = key
+        if not entry.tool.handler.is_from_site and value not in (None, "", "Done."):
+            self._written[str(index)] = value
+
+    def as_json(self) -> JSON:
+        notices = [{"text": text, "calls": calls} for text, calls in self._notices.items()]
+        results = self._read
+        if len(json_text(self._written)) <= MAX_RESULTS:
+            results = results | self._written
+        else:
+            notices.append({"text": "The results of the calls that wrote are too long to give."})
+        details = {"ids": self._ids, "results": results, "notices": notices}
+        counts = {"calls": self._counts.total(), "tools": dict(self._counts)}
+        return counts | {name: value for name, value in details.items() if value}

@@ -187,8 +187,7 @@ class ToolRun:
     def run_in_batch(self) -> JSON:
         """Takes the place of run(). The batch has its limits counted, its consent and its row."""
         self.authorize(with_permission=not self._is_in_site)
-        is_read, is_async = self.entry.read_only, self.tool.handler.is_async
-        with Unit.within(self.state, self.name, is_read=is_read, is_async=is_async) as unit:
+        with Unit.within(self.state, self.entry) as unit:
             result = self.in_site(lambda: self._invoke(self._begin_and_validate()))
             result = self._with_notice(result, unit.end_reading())
             unit.commit(result)
@@ -196,8 +195,9 @@ class ToolRun:
 
     def check_in_batch(self, *, with_targets: bool) -> list[Target]:
         """Only validate, ahead of the batch's confirmation or approval."""
-        bound = self.in_site(self._begin_and_validate)
-        return list(bound.targets()) if with_targets else []
+        with Unit.within(self.state, self.entry):
+            bound = self.in_site(self._begin_and_validate)
+            return list(bound.targets()) if with_targets else []
 
     # The steps.
 

@@ -13,6 +13,7 @@ from django.db import DEFAULT_DB_ALIAS, connections, router
 
 from mcp_tools.calls import failures
 from mcp_tools.calls.audit import Record
+from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.effects import Effects
 from mcp_tools.calls.state import CallState
 from mcp_tools.changes.read_only import ADVICE, Guard
@@ -63,13 +64,14 @@ class Unit:
             self.effects.hold()
 
     @classmethod
-    def within(cls, state: CallState, name: str, *, is_read: bool, is_async: bool) -> Self:
+    def within(cls, state: CallState, entry: Entry) -> Self:
         """For one call of a batch, whose own unit has the transaction and a write's effects.
 
         Async code gets a savepoint, which is what notices a write from another thread.
         """
+        is_read, is_async = entry.read_only, entry.tool.handler.is_async
         aliases = configured() if is_async and not is_read else ()
-        unit = cls(state, name, aliases, is_read=is_read, is_async=is_async)
+        unit = cls(state, entry.tool.name, aliases, is_read=is_read, is_async=is_async)
         unit._has_effects = is_read
         return unit
 
