@@ -165,8 +165,8 @@ class Batch:
             name: {"type": "object", "properties": _CALL | {"arguments": own.get(name, _SECRET)}}
             for name in {each.name for each in self._calls}
         }
-        calls = {"type": "array", "prefixItems": [shapes[each.name] for each in self._calls]}
-        rows = {"type": "array", "items": own.get(self._given.get("name", ""), _SECRET)}
+        calls: JSON = {"type": "array", "prefixItems": [shapes[each.name] for each in self._calls]}
+        rows: JSON = {"type": "array", "items": own.get(self._given.get("name", ""), _SECRET)}
         if self._problems or len(self._given.keys() & {"calls", "name"}) != 1:
             calls = rows = {"type": "array", **_SECRET}  # Nothing says whose they are.
         properties = _ARGUMENTS | {"calls": calls, "rows": rows}
@@ -188,7 +188,8 @@ class Batch:
         is_new = False
         self._key = Key(run, self._given) if "key" in self._given else None
         if not run.is_resumed:
-            self._first_result = self._key and (self._key.result() or self._key.status())
+            if self._key:
+                self._first_result = self._key.result() or self._key.status()
             if "sql" in self._given and not self._first_result:
                 is_new = self._fix_rows()
         if self._first_result or not self._calls:
