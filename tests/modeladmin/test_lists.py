@@ -1,6 +1,7 @@
 import datetime
 
 import pytest
+from django.contrib import admin
 
 from tests.modeladmin.conftest import MOMENT
 from tests.modeladmin.library.models import Book
@@ -97,3 +98,31 @@ def test_only_keeps_the_named_fields(clerk):
     rows = clerk.value("list_library_book", only=["author.name"], search="Atlas")["results"]
     assert rows == [{"author": {"name": "Ann Roe"}}]
     assert clerk.value("view_library_book", id=101, only=["name"]) == {"name": "Atlas"}
+
+
+def test_limit_sets_the_size_of_each_page(boss):
+    first = boss.value("list_library_book", limit="2")
+    assert (len(first["results"]), first["next"]["page"]) == (2, 2)
+    assert boss.names(**first["next"]) == ["Codex", "Diary"]
+    assert len(boss.names(limit=10)) == 4
+    assert "one page, with 4 rows" in boss.failure("list_library_book", limit=10, page=2)
+    for limit in (0, 1.5, True, 1_001, "all"):
+        assert "limit" in boss.failure("list_library_book", limit=limit)
+
+
+def test_a_filter_takes_several_values_where_the_admin_does(boss):
+    Book.objects.filter(pk=103).update(state="out", branch="south")
+    assert boss.names(branch=["south", "berlin"]) == ["Codex", "Diary"]
+    assert boss.names(author=["Ann Lee", 102], state=["Out"]) == ["Codex"]
+    for arguments in ({"band": ["low", "high"]}, {"state": []}, {"state": ["in", "lost"]}):
+        boss.failure("list_library_book", **arguments)
+
+
+def test_a_row_does_not_repeat_its_name(serve):
+    class Books(admin.ModelAdmin):
+        list_display, ordering = ["pk", "__str__", "name"], ["name"]
+
+    assert serve({Book: Books}).value("list_library_book")["results"][0] == {
+        "id": 101,
+        "name": "Atlas",
+    }

@@ -1,0 +1,216 @@
+"""query_data and describe_data: the SQL, its errors and limits, and each list's own rules."""
+
+import csv
+import datetime
+import io
+import threading
+from decimal import Decimal
+
+import pytest
+from django.contrib import admin
+from django.utils import timezone
+
+from mcp_tools import Registry
+from mcp_tools.declarations.tools import estimate_tokens
+from mcp_tools.models import AccessToken, ToolCall, ToolSetting
+from mcp_tools.sources import queries, sql
+from mcp_tools.testing import MCPClient
+from tests.modeladmin.library.models import Author, Book
+from tests.site.desk.models import Member
+from tests.support.http import text_of
+
+COUNT = "SELECT count(*) FROM library_book"
+
+
+class Books(admin.ModelAdmin):
+    list_display = ["name", "price", "tag", "listed_at"]
+    fields = ["author", "state"]
+    list_filter = ["state"]
+
+    def tag(self, book):
+        return f"€{book.price}"
+
+
+@pytest.fixture
+def shop(serve):
+    return serve({Book: Books, Author: admin.ModelAdmin})
+
+
+def rows_of(client, text, **more):
+    return client.value("query_data", sql=text, **more)["rows"]
+
+
+def test_the_outline_has_types_relations_and_codes(shop):
+    outline = shop.value("describe_data")
+    assert (outline["user"], outline["time_zone"]) == ("boss", "Europe/Lisbon")
+    assert outline["tables"]["library_book"] == {
+        "id": "integer",
+        "name": "text",
+        "price": "decimal",
+        "tag": "text",
+        "listed_at": "datetime",
+        "author_id": "integer, joins library_author",
+        "author": "text",
+        "state": "text: 'in' On the shelf, 'out' Out",
+    }
+
+
+def test_the_tools_are_brief_and_only_for_those_with_a_list(shop, agent):
+    tools = [each for each in shop.request("tools/list")["tools"] if "_data" in each["name"]]
+    assert len(tools) == 2
+    assert sum(map(estimate_tokens, tools)) <= 500
+    assert "query_data" not in agent("porter").tools()
+
+
+def test_they_start_off_beside_hand_written_tools_alone(boss):
+    registry = Registry("own")
+    registry.tool(lambda: 1, name="one")
+    assert not registry.built_ins["query_data"].enabled
+    assert [each.name for each in MCPClient(boss.user, registry=registry).list_tools()] == ["one"]
+
+
+def test_money_is_exact_in_results_and_in_conditions(shop):
+    Book.objects.update(price=Decimal("0.10"))
+    Book.objects.filter(pk=104).delete()
+    text = """SELECT sum(price), sum(price * 3) FILTER (WHERE id > 101), sum(id), total(price / 8)
+              FROM library_book GROUP BY state HAVING sum(price) = 0.3"""
+    result = shop.value("query_data", sql=text)
+    assert result["rows"] == [[0.3, 0.6, 306, 0.0375]]
+    assert result["columns"][:2] == ["sum(price)", "sum(price * 3) FILTER (WHERE id > 101)"]
+    running = "SELECT sum(sum(price)) OVER (ORDER BY id) = 0.3 FROM library_book GROUP BY id"
+    assert rows_of(shop, running) == [[0], [0], [1]]
+
+
+def test_text_is_not_added_up_as_nothing(shop):
+    assert "'€" in shop.failure("query_data", sql="SELECT sum(tag) FROM library_book")
+    assert rows_of(shop, "SELECT sum(replace(tag, '€', '')) FROM library_book") == [[40]]
+    result = shop.value("query_data", sql="SELECT sum(tag * 2) FROM library_book")
+    assert "library_book.tag is text" in result["notice"]
+
+
+def test_times_and_the_clock_are_the_users_own(agent):
+    late = datetime.datetime(2026, 7, 31, 22, 30, tzinfo=datetime.UTC)
+    Book.objects.update(listed_at=late)
+    before = timezone.now().replace(microsecond=0)
+    text = """SELECT date(listed_at), listed_at = '2026-07-31T22:30:00Z', listed_at < '2026-08-01T00:31',
+              datetime('now', 'localtime'), 'now' FROM library_book"""
+    [[*found, now, word]] = rows_of(agent("greta"), text)
+    assert (found, word) == (["2026-08-01", 1, 1], "now")
+    with timezone.override("Europe/Berlin"):
+        assert before <= timezone.make_aware(datetime.datetime.fromisoformat(now)) <= timezone.now()
+
+
+def test_joins_that_name_no_table_for_their_columns(shop):
+    assert rows_of(shop, f"{COUNT} JOIN library_book b USING (state)") == [[16]]
+    assert rows_of(shop, f"{COUNT} NATURAL JOIN (SELECT 'in' AS state)") == [[4]]
+    with_total = "WITH total(n) AS (SELECT 1) SELECT n, value FROM total, json_each('[7]')"
+    assert rows_of(shop, with_total) == [[1, 7]]
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        ("SELECT 1 FROM books", "Valid ones: library_author, library_book"),
+        ("SELECT prize FROM library_book", "In library_book: Valid ones: id, name, price"),
+        ('SELECT 1 FROM library_book WHERE state = "in"', "single quotes"),
+        ("SELECT date_trunc('month', listed_at) FROM library_book", "strftime('%Y-%m', x)"),
+        ("SELECT 1 FROM library_book WHERE name ILIKE 'a%'", "use LIKE"),
+        ("SELECT '1'::int", "CAST"),
+        ("SELECT 1; SELECT 2", "one statement"),
+        ("DELETE FROM library_book", "Only a SELECT"),
+        ("WITH a AS (SELECT 1) DELETE FROM library_book", "can only read"),
+        ("SELECT * FROM sqlite_master", "can only read"),
+        ("SELECT * FROM pragma_database_list", "can only read"),
+        ("SELECT zeroblob(900000000) || 'x'", "too large"),
+        (
+            "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT i FROM n",
+            "LIMIT",
+        ),
+    ],
+)
+def test_an_error_says_what_to_do(shop, text, advice):
+    assert advice in shop.failure("query_data", sql=text)
+
+
+def test_each_limit_is_an_error(shop, monkeypatch):
+    endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT max(i) FROM n"
+    monkeypatch.setattr(sql, "MAX_SECONDS", 0)
+    assert "ran for over" in shop.failure("query_data", sql=endless)
+    monkeypatch.setattr(queries, "MAX_LOADED", 3)
+    assert "Narrow it with filters" in shop.failure("query_data", sql=COUNT)
+    monkeypatch.setattr(queries, "MAX_WAIT", 0)
+    monkeypatch.setattr(queries, "_turns", threading.Semaphore(0))
+    assert "busy with other queries" in shop.failure("query_data", sql=COUNT)
+
+
+def test_filters_are_applied_or_refused(shop):
+    Book.objects.filter(pk=101).update(state="out")
+    assert rows_of(shop, COUNT, filters={"library_book": {"state": "Out"}}) == [[1]]
+    Book.objects.update(state="in")
+    named = "SELECT max(author) FROM library_book"
+    assert rows_of(shop, named, filters={"library_book": {"state": "out"}}) == [[None]]
+    for filters, problem in [
+        ({"library_book": {"colour": "red"}}, "Unknown argument"),
+        ({"library_book": {"page": 2}}, "Leave page out"),
+        ({"library_author": {}}, "no list read here"),
+    ]:
+        assert problem in shop.failure("query_data", sql=COUNT, filters=filters)
+
+
+def test_a_spreadsheet_takes_text_for_text(shop):
+    names = ["=1+1", " @x", "a;=b", "-3"]
+    for pk, name in enumerate(names, 101):
+        Book.objects.filter(pk=pk).update(name=name)
+    text = "SELECT name AS '=n', -id AS id FROM library_book ORDER BY 2 DESC"
+    file = shop.call_tool("query_data", sql=text, format="csv").content[0].resource
+    assert file.mime_type == "text/csv"
+    assert '"a;=b",-103' in file.text
+    found = [row[0] for row in csv.reader(io.StringIO(file.text))]
+    assert found == ["'=n", "'=1+1", "' @x", "a;=b", "'-3"]
+
+
+def test_a_files_link_lasts_while_its_lists_do(http, client, configure, declare, registry):
+    configure(MAX_EMBEDDED_FILE_SIZE=0)
+    boss = MCPClient(Member.objects.get(email="boss"), registry=registry)
+    link = boss.call_tool("query_data", sql=COUNT, format="csv").content[0].uri
+    assert b"4" in b"".join(client.get(link, SERVER_NAME="localhost").streaming_content)
+    ToolSetting.objects.create(registry="library", name="list_library_book", enabled=False)
+    assert client.get(link, SERVER_NAME="localhost").status_code == 404
+
+
+def test_the_log_names_the_tables(shop):
+    rows_of(shop, f"{COUNT}, library_author")
+    assert ToolCall.objects.get().detail == "Tables read: library_book, library_author."
+
+
+def test_a_token_reaches_only_its_own_tools(agent, boss):
+    token, _ = AccessToken.objects.issue(boss.user, "lists", tools=["library:list_library_book"])
+    client = agent("boss", auth=token)
+    assert rows_of(client, "SELECT max(name) FROM library_book") == [["Diary"]]
+    assert "no column" in client.failure("query_data", sql="SELECT slug FROM library_book")
+    assert "no table" in client.failure("query_data", sql="SELECT id FROM library_shelf")
+
+
+def test_a_query_counts_against_its_lists_rate(serve):
+    client = serve({Book: Books}, {"list_*": {"throttle": "1/day", "confirm": "Read the books?"}})
+    client.answers = [False, True, True]
+    assert "did not confirm" in client.failure("query_data", sql=COUNT)
+    assert rows_of(client, COUNT) == [[4]]
+    assert client.questions[0]["message"].startswith("Read the books?")
+    assert "used up" in client.failure("query_data", sql=COUNT)
+
+
+def test_a_view_that_asks_for_each_row_gives_no_columns(serve):
+    client = serve({Book: Books}, {"view_*": {"confirm": True}})
+    assert "no column" in client.failure("query_data", sql="SELECT state FROM library_book")
+
+
+def test_a_query_waits_for_its_lists_approval(serve, agent):
+    client = serve({Book: Books, Author: admin.ModelAdmin}, {"list_*_book": {"approval": True}})
+    assert rows_of(client, "SELECT count(*) AS library_book FROM library_author") == [[3]]
+    assert "needs approval" in client.failure("query_data", sql="SELECT * FROM main.library_book")
+    call_id = client.value("query_data", sql=COUNT)["call_id"]
+    other = Member.objects.make("chief", is_superuser=True, is_staff=True)
+    MCPClient(other, registry=client.registry).approve(call_id)
+    assert "[[4]]" in text_of(client.finish(call_id))
+    assert "no table" in agent("porter", registry=client.registry).failure("query_data", sql=COUNT)

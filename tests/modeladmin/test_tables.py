@@ -1,0 +1,420 @@
+"""A table holds what paging and viewing give the same user, however the site decides that."""
+
+import datetime
+import json
+import random
+import types
+from decimal import Decimal
+from zoneinfo import ZoneInfo
+
+import pytest
+from django import forms
+from django.contrib import admin
+from django.contrib.admin.views.main import ChangeList
+from django.db import connection
+from django.db.models import Count
+from django.db.models.signals import post_init
+from django.test.utils import CaptureQueriesContext
+from django.urls import include, path
+from django.utils.dateparse import parse_duration
+from rest_framework import exceptions, pagination, routers, serializers, viewsets
+from rest_framework.response import Response
+
+from mcp_tools import Registry
+from mcp_tools.drf import register_model, register_viewset
+from mcp_tools.sources import tables
+from tests.modeladmin.conftest import MOMENT
+from tests.modeladmin.library.models import Author, Book, Copy, Shelf, Terminal
+
+ZONE = ZoneInfo("Europe/Lisbon")
+KEY = "live-4f9a1c77e2b8"
+
+
+@pytest.fixture(autouse=True)
+def books(rows, monkeypatch):
+    monkeypatch.setattr(tables, "CHUNK", 4)
+    dice = random.Random(25)
+    for book in Book.objects.order_by("pk"):
+        book.pk, book.name = book.pk + 100, dice.choice(["=1+1", "Ünï 'x'", "007", "1.10"])
+        book.author_id, book.stars = dice.choice([101, 102, 103]), dice.choice([None, 0, 5])
+        book.price = Decimal(dice.randrange(10_000)) / 100
+        book.bought_at = MOMENT + datetime.timedelta(seconds=dice.random() * 10**8)
+        book.loan_period = datetime.timedelta(hours=dice.randrange(99))
+        book.details = dice.choice([None, {"id": 1, "name": "x"}, {"token": KEY}, [1, "a"]])
+        book.pin = dice.choice(["", "90210471"])
+        book.notes = dice.choice(["", f"The pin is {book.pin}", f"password: {KEY}"])
+        book.save(force_insert=True)
+        book.shelves.set(dice.sample(list(Shelf.objects.order_by("pk")), dice.randrange(3)))
+        for number in range(dice.randrange(3)):
+            Copy.objects.create(pk=book.pk * 10 + number, book=book, name=f"Copy {number}")
+
+
+def select(client, sql, **more):
+    result = client.value("query_data", sql=sql, **more)
+    return [dict(zip(result["columns"], row, strict=True)) for row in result["rows"]]
+
+
+def by_paging(client, lister, viewer):
+    found, arguments = [], {}
+    while arguments is not None:
+        page = client.value(lister, **arguments)
+        found, arguments = found + page["results"], page["next"]
+    views = (viewer and client.call_tool(viewer, id=row["id"]) for row in found)
+    return [
+        {**(view.structured_content if view and not view.is_error else {}), **row}
+        for row, view in zip(found, views, strict=True)
+    ]
+
+
+def cells_of(record, zone):
+    """The manual's rules for making columns of a result."""
+    cells = {}
+    for key, value in record.items():
+        if key == "details":
+            cells[key] = None if value is None else json.dumps(value, separators=(",", ":"))
+        elif isinstance(value, dict):
+            cells |= {f"{key}_id": value["id"], key: value["name"]}
+        elif key == "author" and isinstance(value, int):
+            cells["author_id"] = value
+        elif key == "author_name":
+            cells["author"] = value
+        elif value and key.endswith("_at"):
+            moment = datetime.datetime.fromisoformat(value)
+            cells[key] = str(moment.astimezone(zone).replace(tzinfo=None))
+        elif value and key in ("price", "double"):
+            cells[key] = float(value)
+        elif value and key == "loan_period":
+            cells[key] = parse_duration(value).total_seconds()
+        elif not isinstance(value, list) and key != "admin_url":
+            cells[key] = value
+    return cells
+
+
+def filled(rows):
+    return sorted(
+        ({k: v for k, v in r.items() if v is not None} for r in rows), key=lambda r: r["id"]
+    )
+
+
+def assert_parity(client, table, viewer, zone=ZONE):
+    records = by_paging(client, f"list_{table}", viewer)
+    expected = filled(cells_of(each, zone) for each in records)
+    assert expected
+    assert filled(select(client, f"SELECT * FROM {table}")) == expected
+    # Stored columns alone are read in another way.
+    for names in (["id", "price", "bought_at", "author_id"], ["id", "name", "notes"]):
+        names = [name for name in names if any(name in row for row in expected)]
+        part = filled({name: row.get(name) for name in names} for row in expected)
+        assert filled(select(client, f"SELECT {', '.join(names)} FROM {table}")) == part
+    if copies := [
+        {**cells_of(each, zone), "book_id": record["id"]}
+        for record in records
+        for each in record.get("copies", ())
+    ]:
+        assert filled(select(client, f"SELECT * FROM {table}__copies")) == filled(copies)
+    if shelves := {
+        (record["id"], each["id"] if isinstance(each, dict) else each)
+        for record in records
+        for each in record.get("shelves", ())
+    }:
+        found = select(client, f"SELECT book_id, shelf_id FROM {table}__shelves")
+        assert sorted(tuple(each.values()) for each in found) == sorted(shelves)
+
+
+# Admins.
+
+
+@pytest.mark.parametrize("user", ["reader", "greta"])
+def test_each_user_gets_their_own_rows_and_clock(agent, user):
+    zone = ZoneInfo("Europe/Berlin") if user == "greta" else ZONE
+    assert_parity(agent(user), "library_book", "view_library_book", zone)
+
+
+class Copies(admin.TabularInline):
+    model, extra, fields = Copy, 0, ["name"]
+
+
+class Plain(admin.ModelAdmin):
+    list_display = ["name", "double"]
+    fields = ["author", "shelves", "price", "notes", "bought_at"]
+    inlines, ordering, list_per_page = [Copies], ["pk"], 5
+
+    def double(self, book):
+        return book.price * 2
+
+
+class Whole(Plain):
+    fields = None
+
+
+class RefusesRows(Plain):
+    def has_view_or_change_permission(self, request, obj=None):
+        return obj is None or obj.pk % 3 == 0
+
+
+class FieldsByRow(Plain):
+    def get_fields(self, request, obj=None):
+        try:
+            return ["price"] if obj.pk > 202 else ["author"]
+        except Exception:
+            return ["author"]
+
+    def get_inlines(self, request, obj):
+        return [Copies] if obj and obj.pk > 200 else []
+
+
+class FieldsByAddress(Plain):
+    def get_fields(self, request, obj=None):
+        return ["author"] if "/20" in request.path else ["price"]
+
+
+class MasksInItsForm(Plain):
+    class form(forms.ModelForm):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            if self.instance.pk and self.instance.pk > 200:
+                self.initial["price"] = 0
+
+
+class InlineByParent(Plain):
+    class Some(Copies):
+        def has_view_permission(self, request, obj=None):
+            return obj is None or obj.pk < 200
+
+        has_change_permission = has_view_permission
+
+    inlines = [Some]
+
+
+class MasksItsPages(Plain):
+    class Masking(ChangeList):
+        def get_results(self, request):
+            super().get_results(request)
+            self.result_list = [book for book in self.result_list if book.pk != 203]
+            for book in self.result_list:
+                book.name = book.name[:1]
+
+    def get_changelist(self, request, **kwargs):
+        return self.Masking
+
+
+class MasksInItsView(Plain):
+    def changelist_view(self, request, extra_context=None):
+        response = super().changelist_view(request, extra_context)
+        for book in response.context_data["cl"].result_list:
+            book.name = "Hidden" if book.pk > 200 else book.name
+        return response
+
+
+class ListsMoreThanItViews(Plain):
+    class Everything(ChangeList):
+        def get_queryset(self, request, exclude_parameters=None):
+            return Book.objects.annotate(n=Count("copies")).distinct().order_by("pk")
+
+    def get_changelist(self, request, **kwargs):
+        return self.Everything
+
+    def get_queryset(self, request):
+        return super().get_queryset(request).filter(pk__lt=203)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        Whole,
+        RefusesRows,
+        FieldsByRow,
+        FieldsByAddress,
+        MasksInItsForm,
+        InlineByParent,
+        MasksItsPages,
+        MasksInItsView,
+        ListsMoreThanItViews,
+    ],
+)
+def test_an_admins_table_is_what_its_pages_show(serve, kind):
+    assert_parity(serve({Book: kind}), "library_book", "view_library_book")
+
+
+def test_what_a_receiver_masks_stays_masked(serve):
+    def mask(instance, **kwargs):
+        instance.price = Decimal(0)
+
+    post_init.connect(mask, Book)
+    try:
+        assert select(serve({Book: Plain}), "SELECT max(price) p FROM library_book") == [{"p": 0}]
+    finally:
+        post_init.disconnect(mask, Book)
+
+
+def test_hidden_cells_are_counted(serve):
+    client = serve({Book: RefusesRows})
+    result = client.value("query_data", sql="SELECT count(price) FROM library_book")
+    assert (result["rows"], result["hidden"]) == ([[3]], {"library_book.price": 5})
+    result = client.value("query_data", sql="SELECT count(*) FROM library_book__copies")
+    assert "hidden from you on 5 rows" in result["notice"]
+    assert "no column 'slug'" in client.failure("query_data", sql="SELECT slug FROM library_book")
+
+
+def test_a_plain_admins_rows_are_not_viewed_one_by_one(serve):
+    client, sql = serve({Book: Plain}), "SELECT * FROM library_book, library_book__copies LIMIT 1"
+    Book.objects.bulk_create(Book(name="More", author_id=101) for _ in range(3))
+    with CaptureQueriesContext(connection) as queries:
+        client.value("query_data", sql=sql)
+    assert (
+        sum(
+            "LIMIT 21" in each["sql"] and '"library_book"."id" =' in each["sql"] for each in queries
+        )
+        == 1
+    )
+
+
+def test_a_computed_column_is_worked_out_only_if_it_is_named(serve):
+    seen = set()
+
+    class Counting(Plain):
+        def double(self, book):
+            seen.add(book.pk)
+
+    client = serve({Book: Counting})
+    client.value("query_data", sql="SELECT name, price FROM library_book")
+    assert len(seen) == 3  # For its type.
+    client.value("query_data", sql="SELECT double FROM library_book")
+    assert len(seen) == 8
+
+
+def test_a_secret_is_masked_before_the_sql_sees_it(serve):
+    Terminal.objects.create(name=f"Till {KEY}", author_id=101, api_key=KEY, options={"jwt": "abcd"})
+    client = serve({Terminal: admin.ModelAdmin})
+    for column in ("name", "api_key", "options", "__str__"):
+        where = f"{column} LIKE '%4f9a%' OR {column} LIKE '%abcd%'"
+        assert select(client, f"SELECT id FROM library_terminal WHERE {where}") == []
+
+
+def redacting(call_next):
+    def middleware(call):
+        result = call_next(call)
+        if call.tool == "list_library_book":
+            result.content[0].text = result.content[0].text.replace("Atlas", "A")
+        return result
+
+    return middleware
+
+
+def test_call_middleware_sees_each_page(serve, configure):
+    configure(CALL_MIDDLEWARE=[f"{__name__}.redacting"])
+    found = select(serve({Book: Plain}), "SELECT name, price FROM library_book WHERE id = 101")
+    assert found == [{"name": "A", "price": 4}]
+
+
+# APIs and registered models.
+
+
+class CopyOut(serializers.ModelSerializer):
+    class Meta:
+        model, fields = Copy, ["id", "name"]
+
+
+class BookOut(serializers.ModelSerializer):
+    copies = CopyOut(many=True)
+    double = serializers.SerializerMethodField()
+
+    class Meta:
+        model = Book
+        fields = ["id", "name", "author", "price", "bought_at", "notes", "pin", "details"]
+        fields += ["shelves", "copies", "double"]
+
+    def get_double(self, book):
+        return book.price * 2 if book.branch == self.context["request"].user.team else None
+
+
+class Books(viewsets.ReadOnlyModelViewSet):
+    class pagination_class(pagination.PageNumberPagination):
+        page_size = 3
+
+    queryset, serializer_class = Book.objects.order_by("pk"), BookOut
+
+
+class HidesByRow(Books):
+    class serializer_class(BookOut):
+        def to_representation(self, book):
+            data = super().to_representation(book)
+            if book.pk > 200:
+                del data["price"]
+                data["name"] = "Hidden"
+            return data
+
+
+class HidesByPage(Books):
+    def list(self, request):
+        response = super().list(request)
+        for row in response.data["results"]:
+            row["price"] = "0.00" if row["id"] > 200 else row["price"]
+        return response
+
+
+class HidesInItsPaginator(Books):
+    class pagination_class(Books.pagination_class):
+        def get_paginated_response(self, data):
+            return super().get_paginated_response([row for row in data if row["id"] != 203])
+
+
+class ShowsMoreOfSome(Books):
+    def get_serializer_class(self):
+        return BookOut if self.action == "retrieve" else type("Brief", (CopyOut,), {})
+
+    def check_object_permissions(self, request, book):
+        if book.pk % 2 == 0:
+            raise exceptions.PermissionDenied
+
+
+class ShowsOnlyTheYear(Books):
+    class serializer_class(BookOut):
+        bought_at = serializers.DateTimeField(format="%Y-01-01T00:00:00Z")
+
+
+@pytest.fixture
+def api(agent, settings):
+    def api(viewset):
+        router, registry = routers.SimpleRouter(), Registry("api")
+        router.register("books", viewset, "book")
+        settings.ROOT_URLCONF = urls = types.ModuleType("urls")
+        urls.urlpatterns = [path("api/", include(router.urls))]
+        register_viewset(viewset, "book", registry=registry)
+        return agent("clerk", registry=registry)
+
+    return api
+
+
+@pytest.mark.parametrize(
+    "viewset",
+    [Books, HidesByRow, HidesByPage, HidesInItsPaginator, ShowsMoreOfSome, ShowsOnlyTheYear],
+)
+def test_an_apis_table_is_what_its_pages_show(api, viewset):
+    assert_parity(api(viewset), "book", "retrieve_book")
+
+
+def test_a_list_whose_pages_cannot_be_followed_is_refused(api):
+    class Cut(Books):
+        def list(self, request):
+            return Response(self.get_serializer(self.get_queryset()[:3], many=True).data)
+
+    assert "cannot be followed" in api(Cut).failure("query_data", sql="SELECT id FROM book")
+
+
+def test_a_list_with_no_queryset_is_no_table(api):
+    class Names(viewsets.ViewSet):
+        def list(self, request):
+            return Response([{"id": 1}])
+
+    assert "query_data" not in api(Names).tools()
+
+
+def test_a_models_table_withholds_the_names_that_its_list_does(agent):
+    registry, fields = Registry("models"), ["name", "author", "price", "notes", "pin", "bought_at"]
+    register_model(Book, fields, page_size=3, registry=registry)
+    active = Author.objects.filter(pk=101)
+    register_model(Author, ["name"], queryset=lambda ctx: active, registry=registry)
+    client = agent("reader", registry=registry)
+    assert_parity(client, "book", None)
+    assert {row["author"] for row in select(client, "SELECT author FROM book")} == {"Ann Lee", None}
