@@ -1,9 +1,8 @@
 """list_<model>: the change list, with its search, filters, ordering and pages."""
 
-import inspect
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
@@ -38,7 +37,6 @@ _OWN: JSON = {
     "limit": {"type": "integer", "minimum": 1, "description": "Rows on a page."},
 }
 _RESERVED = {*_OWN, "only"}
-_CONSTRUCTOR = inspect.signature(ChangeList)
 
 
 class _NoSuchPage(InvalidArguments):
@@ -59,6 +57,10 @@ class ListTool(AdminTool):
     @property
     def summary(self) -> str:
         return f"List {self.opts.verbose_name_plural} as the admin does, a page at a time."
+
+    @property
+    def description(self) -> str:
+        return self.with_legend(self.outline.ask("get_list_display", self.admin.list_display))
 
     @cached_property
     def table(self) -> AdminSource:
@@ -158,7 +160,10 @@ class ListTool(AdminTool):
         if unusable := [name for name in idle if arguments.get(name) not in (None, "")]:
             raise refuse([f"{name}: Your list does not offer this filter." for name in unusable])
         arguments = {name: value for name, value in arguments.items() if name not in idle}
-        arguments = tidied(arguments, {"type": "object", "properties": _OWN | _schemas(filters)})
+        own = dict(_OWN)
+        if not (changelist.search_fields or "search" in arguments):  # Or an error would offer it.
+            del own["search"]
+        arguments = tidied(arguments, {"type": "object", "properties": own | _schemas(filters)})
         query, problems = _own_query(arguments), []
         for name, value in arguments.items():
             try:
@@ -237,15 +242,11 @@ def _is_a_tree(admin: Any) -> bool:
     return any(each.__module__ == "treebeard.admin" for each in type(admin).__mro__)
 
 
+@lru_cache(256)
 def _with_page_size(limit: int, kind: Any) -> Any:
-    """Only a ChangeList's constructor knows where the admin's own size goes."""
-
-    def make(*args: Any, **kwargs: Any) -> Any:
-        given = _CONSTRUCTOR.bind(*args, **kwargs)
-        given.arguments["list_per_page"] = limit
-        return kind(*given.args, **given.kwargs)
-
-    return make
+    """A ChangeList that keeps this size, whatever its constructor is given."""
+    size = property(lambda self: limit, lambda self, value: None)
+    return type(kind.__name__, (kind,), {"list_per_page": size})
 
 
 def _past_the_end(page: Page, changelist: Any) -> InvalidArguments:

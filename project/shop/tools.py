@@ -17,7 +17,7 @@ from project.shop.models import Customer, Line, Order, Product
 
 register_viewset(ProductViewSet, actions=["list", "retrieve", "partial_update"])
 register_model(Customer, fields=["name", "email", "city"])
-register_admin(models=[Order])
+register_admin(models=[Order, Product, Customer])
 
 
 class LineSummary(BaseModel):
@@ -139,7 +139,7 @@ def export_orders(ctx: Context, status: Order.Status | None = None) -> HttpRespo
         ctx.progress(done, len(orders), "Exporting orders")
         if ctx.cancelled:
             break
-        time.sleep(0.2)  # As above: long enough to watch in the admin.
+        time.sleep(12 / max(len(orders), 60))  # As above: long enough to watch in the admin.
     return response
 
 

@@ -58,7 +58,7 @@ ANSWERS = {"reprice_product": [{"euros": 9.5}], "withdraw_article": [True]}
 @pytest.fixture(autouse=True)
 def _shop(db, monkeypatch, settings):
     settings.PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]  # For speed.
-    call_command("prepare_demo", stdout=io.StringIO())
+    call_command("prepare_demo", orders=60, stdout=io.StringIO())
     for name in ("", ".api", ".models"):
         monkeypatch.setitem(sys.modules, f"shop{name}", import_module(f"project.shop{name}"))
     for kind in ("tools", "resources", "prompts", "left_out"):

@@ -4,22 +4,29 @@ import csv
 import datetime
 import io
 import threading
+from contextlib import suppress
 from decimal import Decimal
 
 import pytest
 from django.contrib import admin
+from django.urls import path
 from django.utils import timezone
 
 from mcp_tools import Registry
+from mcp_tools.calls.state import Stop
 from mcp_tools.declarations.tools import estimate_tokens
 from mcp_tools.models import AccessToken, ToolCall, ToolSetting
 from mcp_tools.sources import queries, sql
 from mcp_tools.testing import MCPClient
+from mcp_tools.urls import endpoint
+from tests.modeladmin.library.admin import site
 from tests.modeladmin.library.models import Author, Book
 from tests.site.desk.models import Member
 from tests.support.http import text_of
+from tests.test_checks import urls
 
 COUNT = "SELECT count(*) FROM library_book"
+ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT max(i) FROM n"
 
 
 class Books(admin.ModelAdmin):
@@ -133,14 +140,26 @@ def test_an_error_says_what_to_do(shop, text, advice):
 
 
 def test_each_limit_is_an_error(shop, monkeypatch):
-    endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT max(i) FROM n"
     monkeypatch.setattr(sql, "MAX_SECONDS", 0)
-    assert "ran for over" in shop.failure("query_data", sql=endless)
+    assert "ran for over" in shop.failure("query_data", sql=ENDLESS)
     monkeypatch.setattr(queries, "MAX_LOADED", 3)
     assert "Narrow it with filters" in shop.failure("query_data", sql=COUNT)
     monkeypatch.setattr(queries, "MAX_WAIT", 0)
     monkeypatch.setattr(queries, "_turns", threading.Semaphore(0))
     assert "busy with other queries" in shop.failure("query_data", sql=COUNT)
+
+
+def test_a_cancelled_query_stops(shop, monkeypatch):
+    def running(query):
+        query._lists.state.stop(Stop.CANCELLED)
+        return run(query)
+
+    run = queries.Query.running
+    monkeypatch.setattr(queries.Query, "running", running)
+    monkeypatch.setattr(sql, "MAX_SECONDS", 3600)
+    with suppress(BaseException):  # A client that has cancelled gets no reply.
+        shop.call_tool("query_data", sql=ENDLESS)
+    assert ToolCall.objects.get().outcome == "cancelled"
 
 
 def test_filters_are_applied_or_refused(shop):
@@ -169,7 +188,8 @@ def test_a_spreadsheet_takes_text_for_text(shop):
     assert found == ["'=n", "'=1+1", "' @x", "a;=b", "'-3"]
 
 
-def test_a_files_link_lasts_while_its_lists_do(http, client, configure, declare, registry):
+def test_a_files_link_lasts_while_its_lists_do(client, configure, registry, settings):
+    settings.ROOT_URLCONF = urls(*endpoint("mcp"), path("admin/", site.urls))
     configure(MAX_EMBEDDED_FILE_SIZE=0)
     boss = MCPClient(Member.objects.get(email="boss"), registry=registry)
     link = boss.call_tool("query_data", sql=COUNT, format="csv").content[0].uri

@@ -209,6 +209,7 @@ class MasksInItsView(Plain):
 class ListsMoreThanItViews(Plain):
     class Everything(ChangeList):
         def get_queryset(self, request, exclude_parameters=None):
+            super().get_queryset(request, exclude_parameters)
             return Book.objects.annotate(n=Count("copies")).distinct().order_by("pk")
 
     def get_changelist(self, request, **kwargs):

@@ -12,7 +12,7 @@ from django.core.management.base import BaseCommand, CommandParser
 from django.db import transaction
 from django.utils import timezone
 
-from project.shop.models import Customer, Order, Product
+from project.shop.models import Customer, Line, Order, Product
 
 PRODUCTS = [
     ("espresso-250", "Espresso blend, 250 g", "coffee", "8.90"),
@@ -35,6 +35,10 @@ CUSTOMERS = [
     ("Riverside Hostel", "hostel@example.com", "Ljubljana"),
     ("Library Canteen", "canteen@example.com", "Aarhus"),
 ]
+# The other customers are named for one of each of these.
+PLACES = ["Abbey", "Bridge", "Castle", "Garden", "Hill", "Lake", "Market", "Mill", "Park", "Quay"]
+TRADES = ["Bistro", "Books", "Deli", "Gallery", "Grocer", "Hotel", "Studio", "Tearoom", "Theatre"]
+HOURS = 2 * 365 * 24
 
 
 class Command(BaseCommand):
@@ -42,8 +46,9 @@ class Command(BaseCommand):
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("--port", type=int, default=8000)
+        parser.add_argument("--orders", type=int, default=2_000, help="How many, over two years.")
 
-    def handle(self, *args: Any, port: int, **options: Any) -> None:
+    def handle(self, *args: Any, port: int, orders: int, **options: Any) -> None:
         saved = settings.DATA_DIR / "credentials"
         if not (saved.exists() and User.objects.filter(username="admin").exists()):
             saved.write_text("\n".join(self._make_admin()))
@@ -51,7 +56,7 @@ class Command(BaseCommand):
         if not (second.exists() and User.objects.filter(username="manager").exists()):
             second.write_text(self._make_manager())
         if not Product.objects.exists():
-            self._stock_the_shop()
+            self._stock_the_shop(orders)
         password, token = saved.read_text().split()
         site = f"http://127.0.0.1:{port}"
         self.stdout.write(f"\nShop:   {site}/\nAdmin:  {site}/admin/  (admin / {password})")
@@ -81,7 +86,7 @@ class Command(BaseCommand):
         return password
 
     @transaction.atomic
-    def _stock_the_shop(self) -> None:
+    def _stock_the_shop(self, count: int) -> None:
         dice = random.Random(1)
         products = [
             Product.objects.create(
@@ -89,14 +94,37 @@ class Command(BaseCommand):
             )
             for sku, name, kind, price in PRODUCTS
         ]
-        customers = [Customer.objects.create(name=n, email=e, city=c) for n, e, c in CUSTOMERS]
-        for hours in sorted(dice.sample(range(24 * 56), 60), reverse=True):
-            order = Order.objects.create(
-                customer=dice.choice(customers),
-                status=Order.Status.SHIPPED if hours > 72 else Order.Status.PAID,
-                placed_at=timezone.now() - timedelta(hours=hours),
+        customers = _customers(count // 20, dice)
+        # Some have stopped ordering, so that there is something to find out.
+        left = {each: dice.choice([0, 0, 0, dice.randrange(HOURS // 2)]) for each in customers[5:]}
+        now, span = timezone.now(), min(HOURS, 24 * count)
+        orders = Order.objects.bulk_create(
+            Order(
+                customer=dice.choice([each for each in customers if left.get(each, 0) <= hours]),
+                status=_status(hours, number),
+                placed_at=now - timedelta(hours=hours, minutes=dice.randrange(60)),
             )
-            for product in dice.sample(products, dice.randint(1, 3)):
-                order.lines.create(
-                    product=product, quantity=dice.randint(1, 6), price=product.price
-                )
+            for number, hours in enumerate(sorted(dice.choices(range(span), k=count))[::-1], 1)
+        )
+        Line.objects.bulk_create(
+            Line(order=order, product=product, quantity=dice.randint(1, 6), price=product.price)
+            for order in orders
+            for product in dice.sample(products, dice.randint(1, 3))
+        )
+
+
+def _customers(count: int, dice: random.Random) -> list[Customer]:
+    cities = [city for _, _, city in CUSTOMERS]
+    others = [
+        (f"{place} {trade}", f"{place}.{trade}@example.com".lower(), dice.choice(cities))
+        for trade in TRADES
+        for place in PLACES
+    ]
+    rows = CUSTOMERS + others[: max(0, count - len(CUSTOMERS))]
+    return Customer.objects.bulk_create(Customer(name=n, email=e, city=c) for n, e, c in rows)
+
+
+def _status(hours_ago: int, number: int) -> str:
+    if hours_ago <= 72:
+        return Order.Status.PAID
+    return Order.Status.SHIPPED if number % 70 else Order.Status.REFUNDED
