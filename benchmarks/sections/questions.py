@@ -107,7 +107,9 @@ def _crowd(folder: str) -> list[list[str]]:
 
         def ask(sql: str) -> bool:
             with closing(_send(server, token, sql)) as connection:
-                return b'"rows"' in connection.getresponse().read()
+                if b'"rows"' not in (reply := connection.getresponse().read()):
+                    report.progress(f"A query failed: {reply!r:.300}")
+                return b'"rows"' in reply
 
         ask("SELECT 1 FROM shop_product LIMIT 1")
         idle = [_page_seconds(server) for _ in range(20)]

@@ -26,7 +26,8 @@ from mcp_tools.exceptions import ToolError
 from mcp_tools.modeladmin.pages import Page, get, open_page
 from mcp_tools.modeladmin.records import (
     ViewTool,
-    _record,
+    record_on,
+    PAGE_URL,
     cell,
     form_on,
     inlines_on,
@@ -56,7 +57,6 @@ from mcp_tools.sources.tables import (
 )
 
 SAMPLES = 3
-PAGE_URL = "admin_url"
 
 Read = Callable[[list[Any]], list[Any]]  # One key's value for each of some rows.
 
@@ -198,7 +198,7 @@ class _Opening:
 
     def _read_page(self, row: Any, page: Page) -> JSON:
         layout, admin_form = self._layout, form_on(page)
-        record = _without_noise(_record(page), layout)
+        record = _without_noise(record_on(page), layout)
         is_alike = self._rows is not None and _is_like_every_page(page, self._admin, self._rows)
         names = names_on(admin_form)
         _add_fields(layout, self._reads, admin_form.form, names, admin_form.readonly_fields, row,

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from itertools import islice
 from typing import Any, TypeVar
@@ -53,7 +54,7 @@ MAX_LOADED = 5_000_000  # Rows, of all tables together.
 MAX_VIEWED = 10_000  # Rows of one list whose own views are called.
 MAX_COLUMNS = 1_000
 MAX_LOADING = 60  # Seconds.
-MAX_WAIT = 30  # Seconds, for a turn.
+MAX_WAIT = 120  # Seconds, for a turn.
 FEW = 200  # So many rows can all be looked at, in case one has a column that the first lacks.
 
 # Loading keeps the GIL busy, and the site's own pages need it too.
@@ -147,10 +148,10 @@ class Lists:
         self._deadline = time.monotonic() + MAX_LOADING
 
     @cached_property
-    def now(self) -> Any:
+    def now(self) -> datetime:
         """In the zone that the site gives this user."""
         zone = self.caller.in_site(timezone.get_current_timezone)
-        return timezone.now().astimezone(zone)
+        return datetime.now(zone)
 
     @cached_property
     def usable(self) -> dict[str, Entry]:

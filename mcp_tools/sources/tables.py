@@ -8,6 +8,7 @@ A source's list has a `table` attribute, which is a Source or None.
 """
 
 import datetime
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing, suppress
@@ -20,8 +21,9 @@ from django.conf import settings
 from django.contrib.auth.base_user import AbstractBaseUser
 from django.core.exceptions import FieldDoesNotExist
 from django.db import connections, models
-from django.db.models import Model, QuerySet, prefetch_related_objects
+from django.db.models import ExpressionWrapper, Model, QuerySet, prefetch_related_objects
 from django.db.models.fields.related_descriptors import ForeignKeyDeferredAttribute
+from django.db.models.functions import Cast, Round
 from django.db.models.query import ModelIterable
 from django.db.models.query_utils import DeferredAttribute
 from django.utils.dateparse import parse_duration
@@ -346,38 +348,54 @@ def _secret_holders(model: Any) -> list[str]:
 
 
 def _copy_values(rows: QuerySet[Any], layout: Layout, wanted: dict[str, Field], sink: Sink) -> None:
-    names, paths = list(wanted), [each.stored.attname for each in wanted.values()]
+    names, paths = list(wanted), [_path_of(each, rows.db) for each in wanted.values()]
     # Without its key, rows that are alike in these columns would count as one.
     extra = ["pk"] if rows.query.distinct else []
     width, values = len(names), rows.prefetch_related(None).order_by().values_list(*paths, *extra)
     with closing(_chunks(values)) as chunks:
-        for chunk in chunks:
+        for number, chunk in enumerate(chunks):
+            if number % 20 == 0:  # It keeps each secret that it meets, and is slow to make.
+                with (mask := sink.mask()):
+                    pass
             flat = list(chain.from_iterable(chunk))
             if extra:
                 del flat[width :: width + 1]
             for place, (name, each) in enumerate(wanted.items()):
                 if each.type == "text":
-                    flat[place::width] = layout.adjust_texts(flat[place::width])
-                if each.type not in ("integer", "real", "boolean"):
+                    flat[place::width] = mask.texts(layout.adjust_texts(flat[place::width]))
+                elif each.type not in ("integer", "real", "boolean"):
                     flat[place::width] = _converted(flat[place::width], name, each, sink)
             sink.add_values(names, flat)
+
+
+def _path_of(each: Field, database: str) -> Any:
+    """The database makes a float of a decimal far sooner than Python does."""
+    column, vendor = each.stored, connections[database].vendor
+    if each.type != "decimal" or each.has_id or not _fits_a_float(column):
+        return column.attname
+    # SQLite keeps any further digits that an update gave it, which Django then rounds away.
+    value = Round(column.attname, column.decimal_places) if vendor == "sqlite" else column.attname
+    # With a plain Field as its output, Django converts nothing.
+    return ExpressionWrapper(Cast(value, models.FloatField()), models.Field())
+
+
+def _fits_a_float(column: Any) -> bool:
+    return (getattr(column, "max_digits", None) or math.inf) <= 15
 
 
 def _converted(values: list[Any], name: str, each: Field, sink: Sink) -> list[Any]:
     """As _cell() makes them from a tool's result, but a column at a time."""
     zone = sink.zone
     match each.type:
-        case "text":
-            mask = sink.mask()
-            with mask:
-                return mask.texts(values)
+        case "decimal" if _fits_a_float(each.stored):
+            return values
         case "decimal":
-            if each.stored.max_digits > 15 and any(map(is_too_exact, values)):
+            if any(map(is_too_exact, values)):
                 sink.note_rounding(name)
             return [None if v is None else float(v) for v in values]
-        case "datetime" if any(v and v.tzinfo for v in values):
+        case "datetime" if settings.USE_TZ:
             # Its offset is cut off, or SQLite's date() would give the day in UTC.
-            moments = (v and v.astimezone(zone) for v in values)
+            moments = [v and v.astimezone(zone) for v in values]
             return [v and f"{v.date().isoformat()} {v.time().isoformat()}" for v in moments]
         case "seconds":
             return [None if v is None else v.total_seconds() for v in values]

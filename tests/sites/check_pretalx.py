@@ -2,6 +2,7 @@
 
 import io
 import json
+from collections import Counter
 from functools import partial
 
 import django.test
@@ -139,6 +140,43 @@ def test_a_list_equals_rests(users, tool, role, way):
         assert result["isError"] and text_of(result) == expected.json()["detail"]
         return
     assert without_links(json.loads(text_of(result))) == without_links(masked(expected))
+
+
+def every_row_over_rest(user, path):
+    rows, number = [], 1
+    while True:
+        page = without_links(masked(over_rest(user, path, page=number)))
+        rows, number = rows + page["results"], number + 1
+        if not page.get("next"):
+            return rows
+
+
+@pytest.mark.parametrize("role", ["administrator", "reviewer", "speaker"])
+@pytest.mark.parametrize("tool", LISTS)
+def test_a_count_and_a_grouping_equal_rests(users, tool, role):
+    (path, arguments), client = LISTS[tool], connect(users[role])
+    table = tool.removeprefix("list_")
+    ask = partial(client.call, "query_data", filters={table: arguments})
+    counted = ask(sql=f"SELECT count(*) FROM {table}")
+    if over_rest(users[role], path).status_code != 200:
+        assert counted["isError"]
+        return
+    rows = every_row_over_rest(users[role], path)
+    assert counted["structuredContent"]["rows"] == [[len(rows)]]
+    if not rows:
+        return
+    # By the key with the fewest values, of those that have several and are plain numbers or words.
+    plain = [key for key in rows[0] if all(is_plain(row.get(key, [])) for row in rows)]
+    groups = {key: Counter(row[key] for row in rows) for key in plain}
+    key = min(plain, key=lambda key: (len(groups[key]) < 2, len(groups[key])))
+    described = json.loads(client.text("describe_data", tables=[table], filters={table: arguments}))
+    column = key if key in described["tables"][table] else f"{key}_id"
+    grouped = ask(sql=f'SELECT "{column}", count(*) FROM {table} GROUP BY 1')
+    assert dict(grouped["structuredContent"]["rows"]) == groups[key]
+
+
+def is_plain(value):
+    return value is None or isinstance(value, int) or (isinstance(value, str) and value.isalpha())
 
 
 def test_filters_and_later_pages_equal_rests(users):
