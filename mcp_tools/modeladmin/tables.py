@@ -25,9 +25,9 @@ from mcp_tools.declarations.tools import Tool
 from mcp_tools.exceptions import ToolError
 from mcp_tools.modeladmin.pages import Page, get, open_page
 from mcp_tools.modeladmin.records import (
-    ViewTool,
-    record_on,
     PAGE_URL,
+    ViewTool,
+    _record,
     cell,
     form_on,
     inlines_on,
@@ -198,7 +198,7 @@ class _Opening:
 
     def _read_page(self, row: Any, page: Page) -> JSON:
         layout, admin_form = self._layout, form_on(page)
-        record = _without_noise(record_on(page), layout)
+        record = _without_noise(_record(page), layout)
         is_alike = self._rows is not None and _is_like_every_page(page, self._admin, self._rows)
         names = names_on(admin_form)
         _add_fields(layout, self._reads, admin_form.form, names, admin_form.readonly_fields, row,
@@ -269,7 +269,7 @@ def _described(model: Any, key: str, name: Any) -> Field:
         return Field(key, "text")
     if isinstance(column, ManyToManyField):
         other, parent = column.related_model, model._meta.model_name
-        item = key if other is model else other._meta.model_name
+        item = key if other is model else str(other._meta.model_name)
         fields = {
             parent: _parent_field(parent, model),
             item: replace(Field.of(item, other._meta.pk), related=other, has_id=True),
@@ -444,7 +444,7 @@ def _pages_its_queryset(changelist: Any, admin: Any) -> bool:
     if not is_plain or _has_stock(admin, "changelist_view"):
         return is_plain
     # A view of the site's own may have put other rows in their place, or have changed them.
-    if not isinstance(shown, QuerySet) or shown._result_cache is not None:  # type: ignore[misc]
+    if not isinstance(shown, QuerySet) or shown._result_cache is not None:
         return False
     limit = changelist.list_per_page if changelist.multi_page else None
     parts = ("where", "annotations", "deferred_loading")
@@ -507,7 +507,7 @@ def _looks_at_row(request: Any, ask: Callable[[Any, Any], None]) -> bool:
     looks: list[str] = []
     watched = copy.copy(request)
     vars(watched)["mcp_looks"] = looks
-    watched.__class__ = _watching(type(request))
+    watched.__class__ = _watching(request.__class__)
     try:
         ask(watched, Probe(looks))
     except ToolError:

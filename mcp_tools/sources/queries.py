@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, tzinfo
 from functools import cached_property
 from itertools import islice
 from typing import Any, TypeVar
@@ -148,10 +148,13 @@ class Lists:
         self._deadline = time.monotonic() + MAX_LOADING
 
     @cached_property
+    def zone(self) -> tzinfo:
+        """The one that the site gives this user."""
+        return self.caller.in_site(timezone.get_current_timezone)
+
+    @cached_property
     def now(self) -> datetime:
-        """In the zone that the site gives this user."""
-        zone = self.caller.in_site(timezone.get_current_timezone)
-        return datetime.now(zone)
+        return datetime.now(self.zone)
 
     @cached_property
     def usable(self) -> dict[str, Entry]:
@@ -307,7 +310,7 @@ class Table:
 
     def __init__(self, name: str, layout: Layout, lists: Lists, above: Field | None = None) -> None:
         self.name, self.layout, self.above, self._lists = name, layout, above, lists
-        self.zone, self.mask = lists.now.tzinfo, lists.mask
+        self.zone, self.mask = lists.zone, lists.mask
         self.columns: dict[str, Field] = {}  # The field that gives each.
         self.types: dict[str, str] = {}
         self.below: dict[str, Table] = {}  # By their key in its rows.
@@ -505,7 +508,7 @@ class Query:
         return statement.text(self._lists.now, types)
 
     def notes(self) -> JSON:
-        hidden, notices = {}, []
+        hidden, notices = {}, list[str]()
         for table in self._named:
             for name, each in table.wanted_fields.items():
                 if count := table.count + table.hidden[each.key]:

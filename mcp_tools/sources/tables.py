@@ -425,7 +425,7 @@ def _chunks(rows: Any) -> Any:
 
 def _ranges(rows: Any) -> Iterator[list[Any]]:
     """An open cursor would keep the site from writing, so each range of keys is fetched whole."""
-    keys = QuerySet(rows.model, using=rows.db).order_by("pk").values_list("pk", flat=True)
+    keys: Any = QuerySet(rows.model, using=rows.db).order_by("pk").values_list("pk", flat=True)
     size = CHUNK if rows._iterable_class is ModelIterable else 10 * CHUNK
     after: JSON = {}
     while True:
