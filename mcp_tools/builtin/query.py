@@ -22,16 +22,8 @@ from mcp_tools.declarations.tools import Hint
 from mcp_tools.exceptions import ToolError
 from mcp_tools.protocol import JSON, wire_types
 from mcp_tools.schemas.results import data_result, json_text
-from mcp_tools.sources.queries import (
-    Lists,
-    Table,
-    is_free,
-    needing_approval,
-    offered_lists,
-    querying,
-    source_of,
-    table_of,
-)
+from mcp_tools.sources.lists import Lists, is_free, needing_approval, offered_lists, source_of
+from mcp_tools.sources.queries import Table, querying, table_of
 from mcp_tools.sources.tables import Failed
 
 MAX_UNASKED = 8  # With no more lists than this, their columns are given at once.
@@ -135,19 +127,15 @@ def _column(lists: Lists, table: Table, name: str) -> str:
         ]
         return f"{kind}, joins {' or '.join(targets)}" if targets else kind
     if each.choices and name == (each.name or each.key):
-        codes = [
-            repr(code) if isinstance(code, str) else str(code) for code in map(_code, each.choices)
-        ]
-        pairs = [
-            f"{code} {label}" for code, label in zip(codes, each.choices.values(), strict=True)
-        ]
+        pairs = [f"{_literal(code)} {label}" for code, label in each.choices.items()]
         more = f", and {len(pairs) - MAX_CHOICES:,} more" if len(pairs) > MAX_CHOICES else ""
         return f"{kind}: {', '.join(pairs[:MAX_CHOICES])}{more}"
     return kind
 
 
-def _code(code: Any) -> Any:
-    return getattr(code, "value", code)
+def _literal(code: Any) -> str:
+    code = getattr(code, "value", code)
+    return "'{}'".format(code.replace("'", "''")) if isinstance(code, str) else str(code)
 
 
 def _as_csv(columns: list[str], rows: Iterable[list[Any]]) -> FileResponse:

@@ -100,7 +100,8 @@ def test_times_and_the_clock_are_the_users_own(agent):
     Book.objects.update(listed_at=late)
     before = timezone.now().replace(microsecond=0)
     text = """SELECT date(listed_at), listed_at = '2026-07-31T22:30:00Z',
-              listed_at < '2026-08-01T00:31', datetime('now', 'localtime'), 'now' FROM library_book"""
+              listed_at < '2026-08-01T00:31', datetime('now', 'localtime'), 'now'
+              FROM library_book"""
     [[*found, now, word]] = rows_of(agent("greta"), text)
     assert (found, word) == (["2026-08-01", 1, 1], "now")
     with timezone.override("Europe/Berlin"):
