@@ -268,6 +268,9 @@ def test_recorded_changes_and_calls_that_await_approval_survive(tmp_path, sites)
         stored = str(site.sql("SELECT arguments FROM mcp_tools_storedcall"))
         assert "kept-while-waiting" not in stored
         assert '"a" → "A"' in project.manage("mcp", "calls", "--object", "auth.Group:1")
+        undo = [project.python, "manage.py", "mcp", "undo", "1", "--user", "owner"]
+        refused = subprocess.run(undo, cwd=tmp_path, env=ENV, text=True, capture_output=True)
+        assert "rename #1: It is from before the upgrade" in refused.stderr
         assert '"c" → "C"' in project.manage("mcp", "pending")
         project.shell(f"from mcp_tools.stored import worker; worker.run({approved!r})")
         site.sql("UPDATE auth_group SET name = 'x' WHERE id = 5")

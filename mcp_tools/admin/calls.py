@@ -9,7 +9,7 @@ from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.utils import unquote
 from django.contrib.admin.views.main import PAGE_VAR
 from django.core.exceptions import PermissionDenied
-from django.db.models import Prefetch, Q, QuerySet, prefetch_related_objects
+from django.db.models import Exists, F, OuterRef, Prefetch, Q, QuerySet, prefetch_related_objects
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect, QueryDict
 from django.urls import URLPattern
 from django.utils.html import format_html, format_html_join
@@ -94,8 +94,9 @@ class CallFilter(admin.ListFilter):
 
     def _tokens(self) -> dict[str, str]:
         """Those that were used last. Any other is reached from its own page."""
-        every = AccessToken.objects.select_related("user")
-        tokens = [*every.filter(last_used_at__isnull=False).order_by("-last_used_at")[:MAX_TOKENS]]
+        has_calls = Exists(ToolCall.objects.filter(token=OuterRef("pk")))  # Which name it already.
+        every = AccessToken.objects.filter(has_calls).select_related("user")
+        tokens = [*every.order_by(F("last_used_at").desc(nulls_last=True))[:MAX_TOKENS]]
         tokens += every.filter(pk=self.values["token"]) if self.values["token"] else ()
         return {str(each.pk): f"{each.name} ({each.user.get_username()})" for each in tokens}
 

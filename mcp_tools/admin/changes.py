@@ -98,15 +98,15 @@ def _brief(row: RowChange, names: Names, limit: int) -> str:
     fields = [_field(row["model"], each, None, names) for each in row["fields"][:limit]]
     edits = format_html_join("; ", "{}: {}", ((each["label"], _edit(each)) for each in fields))
     more = "; …" if len(row["fields"]) > limit else ""
-    return format_html("<b><bdi>{}</bdi></b> {}{}", heading, edits, more)
+    return format_html("<b><bdi>{}</bdi></b><br>{}{}", heading, edits, more)
 
 
 def _edit(field: dict[str, Any]) -> str:
     if "old" in field and "new" in field:
         return format_html("{} → {}", _short(field["old"]), _short(field["new"]))
-    signs = (("+", field["added"]), ("\N{MINUS SIGN}", field["removed"]))
+    signs = ((_("added"), field["added"]), (_("removed"), field["removed"]))
     links = [(sign, _short(value)) for sign, values in signs for value in values]
-    listed = format_html_join(", ", "{}{}", links[:BRIEF_FIELDS])
+    listed = format_html_join(", ", "<i>{}</i> {}", links[:BRIEF_FIELDS])
     return format_html("{}{}", listed, ", …" if links[BRIEF_FIELDS:] else "")
 
 

@@ -34,7 +34,9 @@ _own_templates: "WeakKeyDictionary[ModelAdmin[Any], Any]" = WeakKeyDictionary()
 def extend(site: AdminSite) -> None:
     for model, model_admin in site._registry.items():
         is_recorded = issubclass(model, Model) and table_of(model).is_recorded
-        if is_recorded and model_admin not in _own_templates:
+        # django-polymorphic works its template out in a property, which cannot be set.
+        is_fixed = isinstance(getattr(type(model_admin), "object_history_template", None), property)
+        if is_recorded and not is_fixed and model_admin not in _own_templates:
             _own_templates[model_admin] = model_admin.object_history_template
             model_admin.object_history_template = TEMPLATE  # type: ignore[misc]
 

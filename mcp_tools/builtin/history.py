@@ -31,7 +31,7 @@ from mcp_tools.declarations.registry import registry as default_registry
 from mcp_tools.declarations.tools import APPROVE_CALL, Hint, Tool
 from mcp_tools.exceptions import ToolError
 from mcp_tools.models import ToolCall
-from mcp_tools.models.audit import OPEN
+from mcp_tools.models.audit import OPEN, Outcome
 from mcp_tools.models.base import primary
 from mcp_tools.protocol import JSON, wire_types
 from mcp_tools.protocol.clients import Client
@@ -193,8 +193,10 @@ def _as_json(call: ToolCall, seen: Seen, counts: Counter[tuple[str, str]], is_un
     }
     if len(seen.rows) < counts.total():
         shown["notice"] = f"Not all of its changes are shown. In all: {summary(counts)}."
-    if call.outcome in OPEN:
-        shown |= {"status": call.outcome, "call_id": call.call_id}
+    if call.outcome != Outcome.OK:
+        shown["status"] = call.outcome
+    if call.outcome == Outcome.WAITING:
+        shown["call_id"] = call.call_id
     if not seen.rows and not call.tools:  # They are then all that tells it from the others.
         shown["arguments"] = call.arguments
     if is_undone:

@@ -45,7 +45,7 @@ ALL_CALLS = gettext_lazy("All calls that changed it")  # The link that ends an o
 Visible = Callable[[QuerySet[Change], str], QuerySet[Change]]
 
 _OBJECT = re.compile(r"(\w+\.\w+):(.+)")
-_CALL = re.compile(r"(?:\S+\s+#|#)?([0-9]{1,18})")  # As in "change_shop_product #412".
+_CALL = re.compile(r"(?:(\S+)\s+#|#)?([0-9]{1,18})")  # As in "change_shop_product #412".
 _CALL_ID = re.compile(r"[0-9a-f]{32}")
 _NOTHING = Q(pk__in=[])
 _HAS_DETAIL = ~Q(detail="", reference="")  # The condition of an index on PostgreSQL.
@@ -96,7 +96,9 @@ def moment_in(text: str) -> datetime | None:
 def call_key(text: str) -> int | None:
     """The primary key in a call's number or heading, or that of the call with this call ID."""
     if match := _CALL.fullmatch(text := text.strip()):
-        return int(match[1])
+        tool, key = match[1], int(match[2])
+        # "Product #12" is no call's heading.
+        return key if not tool or ToolCall.objects.filter(of_tool(tool), pk=key).exists() else None
     if not _CALL_ID.fullmatch(text := text.lower()):
         return None
     # A call that waited is the one whose ID people have, and only those are indexed.

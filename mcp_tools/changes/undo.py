@@ -135,14 +135,16 @@ class Undo:
     def _forbidden(self) -> Iterator[Conflict]:
         is_own = all(map(self._viewer.is_own, self.calls))
         verdicts = self._viewer.may_make(self.changes, must_see=not is_own)
-        reasons = {
-            Action.CREATED.value: _("You may not add it again."),
-            Action.UPDATED.value: _("You may not change it back."),
-            Action.DELETED.value: _("You may not delete it."),
+        # A conflict's row says what the calls did to it, which is the reverse.
+        refusals = {
+            Action.CREATED.value: (Action.DELETED, _("You may not add it again.")),
+            Action.UPDATED.value: (Action.UPDATED, _("You may not change it back.")),
+            Action.DELETED.value: (Action.CREATED, _("You may not delete it.")),
         }
         for row, is_allowed in zip(self.changes, verdicts, strict=True):
             if not is_allowed:
-                yield Conflict(row, reasons[row["action"]])
+                action, reason = refusals[row["action"]]
+                yield Conflict({**row, "action": action.value}, reason)
 
     def _describe(self, conflicts: list[Conflict]) -> Iterator[str]:
         every = [row for rows in self._rows.values() for row in rows]

@@ -19,7 +19,7 @@ def site(sites):
 
 
 def undo_behind(site, clients, title):
-    """Undo a change to "wrong" from each client, while an edit that is not committed has the row."""
+    """Undo a change to "wrong" from each client, while an uncommitted edit has the row."""
     first = site.clients[0]
     first.text("retitle_pages", title="right")
     first.text("retitle_pages", title="wrong")

@@ -1,14 +1,18 @@
 """Who may undo what, and what an agent and staff are told of calls."""
 
 import io
+import types
 from dataclasses import replace
 
 import pytest
+from django.contrib import admin
 from django.contrib.admin.models import LogEntry
+from django.contrib.admin.sites import all_sites
 from django.contrib.auth.models import Permission
 from django.core.management import CommandError, call_command
-from django.urls import reverse
+from django.urls import path, reverse
 
+import mcp_tools.admin
 from mcp_tools.models import AccessToken, ToolCall, ToolSetting
 from mcp_tools.testing import MCPError
 from tests.admin.conftest import url
@@ -223,6 +227,9 @@ class TestStaff:
             assert found(text) == [second, first]
         for text in (str(other), f"#{other.pk}", other.call_id):
             assert found(text) == [other]
+        assert found(f"Book #{other.pk}") == [] and "no call's id" in command(
+            "undo", f"Book #{other.pk}", "--user", "boss"
+        )
         browser = browse("porter")
         assert found("Book 101") == []
 
@@ -243,3 +250,13 @@ class TestStaff:
             Permission.objects.get(codename="view_toolcall")
         )
         assert "lend_library_book" not in browse("clerk").get(page).text
+
+    def test_an_admin_that_works_out_its_history_template_keeps_it(self, browse, settings):
+        class Polymorphic(admin.ModelAdmin):
+            object_history_template = property(lambda self: ["admin/object_history.html"])
+
+        all_sites.discard(site := admin.AdminSite(name="other"))
+        site.register(Book, Polymorphic), mcp_tools.admin.register(site)
+        settings.ROOT_URLCONF = urls = types.ModuleType("urls")
+        urls.urlpatterns = [path("", site.urls)]
+        assert browse("boss").get("/library/book/101/history/").status_code == 200

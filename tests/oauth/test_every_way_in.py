@@ -10,12 +10,13 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from django.contrib.auth.models import Permission
 from django.core.management import CommandError, call_command
 
 import mcp_tools
 from mcp_tools import Hint
 from mcp_tools.drf import register_model
-from mcp_tools.models import AccessToken, StoredCall, ToolSetting
+from mcp_tools.models import AccessToken, StoredCall, ToolCall, ToolSetting
 from mcp_tools.stdio.server import StdioServer
 from mcp_tools.stdio.transport import Connection
 from mcp_tools.stored import queue
@@ -323,3 +324,48 @@ def test_a_stored_call_stays_within_a_tokens_limits(runs, caller, way, restricti
     assert "waits for someone" not in str(follow("check_call", "tasks/get"))
     follow("cancel_call", "tasks/cancel")
     assert StoredCall.objects.get().is_open
+
+
+@pytest.fixture
+def wrong(runs, caller):
+    """Change a note, and give the request that undoes that."""
+
+    def rewrite() -> None:
+        Note.objects.update(text="wrong")
+
+    def wrong():
+        MCPClient(Member.objects.get()).call_tool("rewrite")
+        call = ToolCall.objects.filter(tool="rewrite").latest("pk")
+        return "tools/call", {"name": "undo_call", "arguments": {"id": call.pk}}
+
+    mcp_tools.tool(rewrite, permission="desk.view_note", undoable=True)
+    needed = Permission.objects.filter(codename__in=["undo_call", "change_note"])
+    caller.user.user_permissions.add(*needed)
+    call_command("mcp", "enable", "undo_call", stdout=io.StringIO())
+    Note.objects.create(text="right")
+    return wrong
+
+
+@pytest.mark.parametrize(
+    "way, restriction", [(way, limit) for limit in RESTRICTIONS for way in ways_under(limit)]
+)
+def test_an_undo_is_no_way_round_its_tools_restrictions(wrong, caller, way, restriction):
+    way(caller, *wrong())
+    assert Note.objects.get().text == "right"
+    request = wrong()
+    restrict(caller, restriction)
+    way(caller, *request)
+    assert Note.objects.get().text == "wrong"
+
+
+@pytest.mark.parametrize("way", [view, router, batch, in_a_test, stdio, as_a_task])
+def test_no_undo_skips_an_approval(wrong, caller, way):
+    request = wrong()
+    require_approval("staff")
+    way(caller, *request)
+    queue.drain()
+    assert Note.objects.get().text == "wrong"
+    approver = Member.objects.make("approver", "approve_call", "view_note")
+    MCPClient(approver).approve(StoredCall.objects.get().pk)
+    queue.drain()
+    assert Note.objects.get().text == "right"
