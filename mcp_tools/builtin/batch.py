@@ -214,10 +214,9 @@ class Batch:
 
     def _check_tools(self) -> None:
         caller = self._run.caller
-        gate = Gate(caller)
         for name in dict.fromkeys(self._names):
             entry = self.entries.get(name)
-            reason = gate.refusal(entry) if entry else "There is no such tool."
+            reason = self._refusal_of(entry) if entry else "There is no such tool."
             if reason or not (entry and entry.is_offered_on(caller.revision)):
                 refused = Refused(name, reason or "The tool is not offered on this revision.")
                 # A worker says by itself that the call may no longer run.
@@ -235,6 +234,12 @@ class Batch:
             )
         if len(self._run.entry.approval) > 255:
             raise ToolError("These tools need too many kinds of approval. Split the batch up.")
+
+    def _refusal_of(self, entry: Entry) -> str:
+        run = self._run
+        if run.is_resumed and not entry.tool.handler.has_own_request:  # A worker has no request.
+            return run.caller.in_site(lambda: Gate(run.caller).refusal(entry), always=True)
+        return run.gate.refusal(entry)
 
     def _fix_rows(self) -> bool:
         """From here on it has `rows`, so what is shown and stored is what runs.
@@ -332,7 +337,9 @@ class Batch:
     ) -> Iterator[ToolRun]:
         """The run of one call. Whatever it raises becomes the batch's failure."""
         call, entry = self._calls[index], self._entry_of(index)
-        state = PartState(self._run.state, is_result_used=index in self._used)
+        state = PartState(
+            self._run.state, is_result_used=index in self._used, is_check=results is None
+        )
         part = self._run.part(state, entry, arguments)
         try:
             if index in self._referring:
@@ -433,7 +440,7 @@ def _rows_from(run: ToolRun, given: JSON, entry: Entry) -> list[JSON]:
     caller, filters = run.caller, given.get("filters", {})
     name = caller.registry.built_in_name("query_data")
     query_data = caller.catalog.find(caller.registry, name)
-    if query_data is None or Gate(caller).refusal(query_data):
+    if query_data is None or run.gate.refusal(query_data):
         raise refuse([f"sql: It needs {name}, which you cannot use here. Send rows instead."])
     if _needs_consent(query_data):
         raise refuse([f"sql: Each query is put to a person here. Call {name}, and send its rows."])

@@ -65,7 +65,14 @@ class Gate:
         self._only = frozenset(token.tools if token else ())
         self._is_limited = self._read_only or bool(self._only)
         self._verdicts: dict[Declaration, bool] = {}
+        self._let_in: set[Declaration] = set()
         self._in_site: dict[Declaration, bool] = {}  # Those of the rules with no pass of their own.
+
+    def again(self) -> "Gate":
+        """One that asks afresh, after a write. A view's own rules are left for it to apply."""
+        gate = Gate(self.caller)
+        gate._let_in = {each for each, verdict in self._verdicts.items() if verdict}
+        return gate
 
     def refusal(self, entry: Entry) -> str:
         """Why the caller may not use this tool, for the audit log, or "" if they may."""
@@ -165,8 +172,9 @@ class Gate:
             return True
         if declaration not in self._verdicts:
             # One pass never runs inside another, whose state its middleware might clear.
-            self._verdicts[declaration] = self._plain_rules_allow(declaration) and _ask(
-                declaration, self._context, with_own_request=True
+            self._verdicts[declaration] = self._plain_rules_allow(declaration) and (
+                declaration in self._let_in
+                or _ask(declaration, self._context, with_own_request=True)
             )
         return self._verdicts[declaration]
 

@@ -26,9 +26,11 @@ _running: ContextVar["PartState | None"] = ContextVar("part", default=None)
 class PartState(CallState):
     """That of one call in a batch. It stops when the batch does, and commits nothing itself."""
 
-    def __init__(self, batch: CallState, *, is_result_used: bool = False) -> None:
+    def __init__(
+        self, batch: CallState, *, is_result_used: bool = False, is_check: bool = False
+    ) -> None:
         super().__init__()
-        self._batch, self.is_result_used = batch, is_result_used
+        self._batch, self.is_result_used, self.is_check = batch, is_result_used, is_check
         self.caller, self.answers, self.blocks = batch.caller, batch.answers, batch.blocks
 
     @contextmanager
@@ -63,6 +65,11 @@ class PartState(CallState):
 
 def is_in_batch() -> bool:
     return _running.get() is not None
+
+
+def runs_at_once() -> bool:
+    """Whether the call that is being validated will run next, with nobody asked in between."""
+    return (part := _running.get()) is not None and not part.is_check
 
 
 def is_result_used() -> bool:

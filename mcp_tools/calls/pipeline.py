@@ -93,7 +93,7 @@ class ToolRun:
         self.meanings = resumed.meanings if resumed else {}  # Of the names among its arguments.
         self.has_spent = self.has_run = self.has_crashed = False
         self.is_resumed, self._is_for_approval = resumed is not None, bool(entry.approval)
-        self._resumed, self._gate, handler = resumed, Gate(self.caller), self.tool.handler
+        self._resumed, self.gate, handler = resumed, Gate(self.caller), self.tool.handler
         signed_in = self.caller.request.user, self.caller.auth
         self._mask = CallMask(*signed_in) if handler.is_from_site else None
         # A worker has no request of its own, so even Django's middleware has to set one up.
@@ -181,6 +181,7 @@ class ToolRun:
     def part(self, state: CallState, entry: Entry, arguments: JSON) -> "ToolRun":
         """The run of one call in this batch."""
         part = ToolRun(state, entry, arguments, self._resumed)
+        part.gate = self.gate.again()
         part.meanings, part._is_for_approval = self.meanings, self._is_for_approval
         return part
 
@@ -218,7 +219,7 @@ class ToolRun:
             raise
 
     def authorize(self, *, with_permission: bool = True) -> None:
-        gate, entry = self._gate, self.entry
+        gate, entry = self.gate, self.entry
         if reason := gate.refusal(entry) if with_permission else gate.switch_refusal(entry):
             raise Refused(self.name, reason)
         if not entry.is_offered_on(self.caller.revision):

@@ -20,7 +20,7 @@ from mcp_tools.changes.statements import Statement, fetch
 from mcp_tools.changes.tables import Key, Table, table_of
 from mcp_tools.changes.values import Masking, Scrub
 from mcp_tools.database import Locked, around_one_write, has_one_writer, has_rolled_back, watcher
-from mcp_tools.database.internals import awaits_commit, first_on_commit, is_adopted
+from mcp_tools.database.internals import CommitHook, is_adopted
 
 MAX_ROWS = 10_000
 MAX_CHARACTERS = 30_000_000
@@ -205,7 +205,7 @@ class Ledger:
         self.connection = connection
         self._committed = Layer()
         self._open: list[Layer] = []  # The transaction's since its first write, then savepoints'.
-        self._is_hooked = False
+        self._hook: CommitHook | None = None
 
     def layers(self) -> list[Layer]:
         """Those that stand so far, oldest first. Any thread may ask."""
@@ -217,8 +217,7 @@ class Ledger:
         if not self._open and self.connection.in_atomic_block:
             self._open = [Layer()]
             if not is_adopted(self.connection.alias):  # Whose hooks are its owner's to inspect.
-                first_on_commit(self.connection, self._commit)
-                self._is_hooked = True
+                self._hook = CommitHook(self.connection, self._commit)
         return self._open[-1] if self._open else self._committed
 
     def is_held(self, table: Table, key: Key) -> bool:
@@ -249,15 +248,15 @@ class Ledger:
 
     def _has_rolled_back(self) -> bool:
         # Django has no signal for that, but it forgets the hooks that awaited the commit.
-        return self._is_hooked and not awaits_commit(self.connection, self._commit)
+        return (hook := self._hook) is not None and not hook.is_waiting
 
     def _notice_rollback(self) -> None:
         if self._has_rolled_back():
-            self._open, self._is_hooked = [], False
+            self._open, self._hook = [], None
 
     def _commit(self) -> None:
         self._committed.absorb(*self._open)
-        self._open, self._is_hooked = [], False
+        self._open, self._hook = [], None
 
 
 @contextmanager

@@ -41,8 +41,21 @@ def first_on_commit(connection: Any, hook: Callable[[], None]) -> None:
     connection.run_on_commit.insert(0, (set(), hook, False))
 
 
-def awaits_commit(connection: Any, hook: Callable[[], None]) -> bool:
-    return any(each[1] == hook for each in connection.run_on_commit)
+class CommitHook:
+    """A hook that is first_on_commit(), and can tell whether a rollback has dropped it."""
+
+    def __init__(self, connection: Any, hook: Callable[[], None]) -> None:
+        first_on_commit(connection, hook)
+        self._connection, self._hook, self._hooks = connection, hook, connection.run_on_commit
+
+    @property
+    def is_waiting(self) -> bool:
+        # Django makes a new list whenever it drops any. To search it for every write would make
+        # the time of a batch grow with the square of its size.
+        hooks = self._connection.run_on_commit
+        if hooks is not self._hooks and any(each[1] == self._hook for each in hooks):
+            self._hooks = hooks
+        return hooks is self._hooks
 
 
 def depth_of(connection: Any) -> int:

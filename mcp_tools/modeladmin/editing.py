@@ -70,7 +70,7 @@ class _FormTool(AdminTool):
         if self.page == "change" and not page.context.get("has_change_permission", True):
             raise PermissionDenied(f"You may not change this {self.opts.verbose_name}.")
         filled = FilledPage(page, arguments)
-        if problems := _foreseen_errors(page, filled):
+        if not batches.runs_at_once() and (problems := _foreseen_errors(page, filled)):
             raise refuse(problems)
         return filled
 

@@ -92,7 +92,7 @@ def test_calls_run_in_order_with_one_entry_in_the_log(mcp):
     assert [each.progress for each in mcp.progress] == [1, 2, 3] and len(mail.outbox) == 1
 
 
-def test_a_failure_keeps_nothing_and_names_its_call(mcp, django_capture_on_commit_callbacks):
+def test_a_failure_keeps_nothing_and_names_its_call(mcp):
     message = failure(mcp, name="write", rows=rows("a", "bad", "c"))
     assert "rows.1 (write) failed" in message and "That text is bad." in message
     assert "outside the database has happened" in message
@@ -202,11 +202,11 @@ def test_a_call_cannot_ask_a_question(mcp, registry):
 
 
 def test_commit_hooks_wait_for_the_whole_batch(mcp, registry, transactional_db):
-    seen = []
-    registry.tool(lambda: transaction.on_commit(lambda: seen.append(notes())), name="hook")
+    found = []
+    registry.tool(lambda: transaction.on_commit(lambda: found.append(notes())), name="hook")
     failure(mcp, calls=[call("hook"), call("write", text="bad")])
     value(mcp, calls=[call("hook"), call("write", text="a")])
-    assert seen == [["a"]]
+    assert found == [["a"]]
 
 
 def test_long_results_of_writes_are_left_out_with_a_notice(mcp):
@@ -262,7 +262,6 @@ def test_its_approver_must_hold_every_permission(mcp, registry):
 
 
 def test_a_tool_that_comes_to_need_approval_holds_up_a_stored_batch(mcp, registry, boss):
-    registry.tool(write, name="slow", background=True)
     registry.tool(write, name="one", approval="desk.add_note")
     call_id = value(mcp, calls=[call("one", text="a"), call("write", text="b")])["call_id"]
     MCPClient(boss).approve(call_id)
@@ -292,6 +291,35 @@ def test_a_large_batch_runs_in_the_background(registry, clerk, monkeypatch):
     assert client.finish(started["call_id"]).structured_content["calls"] == 3
     client.auth = AccessToken.objects.issue(clerk, tools=["test:rename"])[0]
     assert "no call" in text_of(client.call_tool("check_call", call_id=started["call_id"]))
+
+
+def test_a_worker_asks_a_permission_inside_the_middleware(mcp, registry):
+    def has_a_session(ctx):
+        return not StoredCall.objects.exists() or hasattr(ctx.request, "session")
+
+    registry.tool(write, name="slow", background=True, permission=has_a_session)
+    call_id = value(mcp, name="slow", rows=rows("a"))["call_id"]
+    assert mcp.finish(call_id).structured_content["calls"] == 1
+
+
+seen = []
+
+
+def no_renaming(call_next):
+    def middleware(call):
+        seen.append(call.tool)
+        if call.tool == "rename":
+            raise ToolError("No renaming.")
+        return call_next(call)
+
+    return middleware
+
+
+def test_call_middleware_sees_the_batch_and_each_call(mcp, configure):
+    configure(CALL_MIDDLEWARE=[f"{__name__}.no_renaming"])
+    calls = [call("write", text="a"), call("rename", id=1, text="b")]
+    assert "No renaming." in failure(mcp, calls=calls)
+    assert (seen, notes()) == (["run_batch", "write", "rename"], [])
 
 
 def test_a_tool_that_requires_tasks_still_does(mcp, registry):
