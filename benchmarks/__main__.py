@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.options import Options
-from benchmarks.sections import admin, changes, peers, questions, streams
+from benchmarks.sections import admin, batches, changes, peers, questions, streams
 from tests.support.services import find_program
 
 SECTIONS = {
@@ -15,6 +15,7 @@ SECTIONS = {
     "streams": streams.run,
     "admin": admin.run,
     "changes": changes.run,
+    "batches": batches.run,
     "questions": questions.run,
 }
 PACKAGES = ["django-mcp-tools", "django", "djangorestframework", "psycopg", "uvicorn", "mcp"]
