@@ -476,8 +476,9 @@ class _Change:
     def _shown_at(self, path: Path) -> list[Any]:
         found: list[Any] = self._shown
         for step in (self._layout.fields.get(str(path[0]), path[0]), *path[1:]):
-            holders, found = found, []
-            for holder in (each for each in holders if isinstance(each, dict | list)):
+            holders: list[Any] = [each for each in found if isinstance(each, dict | list)]
+            found = []
+            for holder in holders:
                 with suppress(LookupError, TypeError):
                     found.append(holder[step])
         return found
@@ -596,7 +597,8 @@ def _converted(
     if isinstance(value, dict):
         options = closest(value, options)[:1] or options
     else:
-        options = [each for each in options if type_of(value) in types_of(each)] or options
+        kinds = {type_of(value), "number"} if type(value) is int else {type_of(value)}
+        options = [each for each in options if kinds & types_of(each)] or options
     for option in options if value is not None else ():
         fields, others = option.get("properties", {}), option.get("additionalProperties")
         if isinstance(value, list) and "items" in option:

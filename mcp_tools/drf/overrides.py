@@ -32,7 +32,7 @@ from mcp_tools.calls import effects
 from mcp_tools.conf import get_settings
 from mcp_tools.drf.query_params import query_text
 from mcp_tools.protocol import JSON
-from mcp_tools.protocol.schemas import branches, types_of
+from mcp_tools.protocol.schemas import branches, type_of, types_of
 from mcp_tools.schemas.arguments import FILE_SCHEMA
 from mcp_tools.schemas.errors import refuse
 from mcp_tools.schemas.json_schema import IN_FORM
@@ -312,31 +312,31 @@ def _as_form(payload: Any) -> QueryDict:
     form, root = QueryDict(mutable=True), payload.schema
 
     def put(key: str, value: Any, schema: Any) -> None:
-        options = [each for each in branches(schema, root) if types_of(each) != {"null"}]
-        option = options[0] if len(options) == 1 else {}
+        options = list(branches(schema, root))
+        types = frozenset().union(*map(types_of, options)) - {"null"}
         kind = schema.get(IN_FORM) if isinstance(schema, dict) else None
-        is_object = types_of(option) - {"null"} == {"object"} and not is_file(option)
+        is_object = types == {"object"} and not any(map(is_file, options))
+        items = value if isinstance(value, list) else [value]
         if kind == "json":
             form[key] = json_text(value)
         elif (is_object or kind == "items") and not value:
             raise refuse([f"{key}: {_NOT_IN_A_FORM}"])
-        elif is_object and not isinstance(value, dict):
-            raise refuse([f"{key}: Input should be an object."])
-        elif is_object:
+        elif is_object and isinstance(value, dict):
+            fields = options[0].get("properties", {})
             for name, item in value.items():
-                if name in option.get("properties", ()):
-                    put(f"{key}.{name}", item, option["properties"][name])
+                if name in fields:
+                    put(f"{key}.{name}", item, fields[name])
                 else:
                     form.setlist(f"{key}.{name}", [item])
-        elif (
-            isinstance(value, list)
-            and kind == "items"
-            and any(isinstance(each, dict) for each in value)
-        ):
-            for index, item in enumerate(value):
+        elif is_object or (isinstance(value, dict | list) and type_of(value) not in types):
+            raise refuse([f"{key}: Input should be of type {' or '.join(sorted(types))}."])
+        elif kind == "items" and any(isinstance(item, dict) for item in items):
+            for index, item in enumerate(items):
                 form.setlist(f"{key}[{index}]", [item])
-        else:
-            form.setlist(key, [*map(_as_form_value, value if isinstance(value, list) else [value])])
+        elif types == {"array"} or schema is None or any(isinstance(item, File) for item in items):
+            form.setlist(key, list(map(_as_form_value, items)))
+        else:  # What reads one value would keep only the last of a list.
+            form[key] = json_text(value) if isinstance(value, list) else _as_form_value(value)
 
     for name, value in payload.body.items():
         put(name, value, root.get("properties", {}).get(name))
@@ -370,7 +370,7 @@ def _keep_exact(field: Any, row: Any, sent: Any) -> None:
     """Reading it again would trim the text, or lose the digits that its format does not show."""
     is_stock = type(field).to_internal_value.__module__ == serializers.Field.__module__
     if is_stock and isinstance(field, _INEXACT) and isinstance(row, Model) and not field.write_only:
-        stored = vars(row).get(field.source)
+        stored = vars(row).get(str(field.source))
         if stored is not None and field.to_representation(stored) == sent:
             field.trim_whitespace = False  # type: ignore[union-attr]
             field.to_internal_value = lambda data: stored  # type: ignore[method-assign]

@@ -275,7 +275,8 @@ def _names_for(rule: Any) -> JSON:
         is_by_id = rule.extra.get("to_field_name") in (None, "pk", rows.model._meta.pk.name)
         return id_or_name(rows.model) if is_by_id else {}
     if isinstance(choices, list | tuple) and not hasattr(rule, "param_map"):  # That is an ordering.
-        return {LABELS: [[value, str(label)] for value, label in flatten_choices(choices)]}
+        pairs: Any = flatten_choices(choices)
+        return {LABELS: [[value, str(label)] for value, label in pairs]}
     return {}
 
 

@@ -79,9 +79,9 @@ class Related:
                 value = from_json(value)
         if isinstance(value, dict) and value and value.keys() <= {"id", "name"}:
             key, name = value.get("id"), value.get("name")
-            if key is None:
+            if key is None and _is_id_or_name(name):
                 return self._named(str(name))
-            if _is_id_or_name(key):
+            if _is_id_or_name(key) and (name is None or _is_id_or_name(name)):
                 return key if name is None else self._checked(key, str(name))
         if not _is_id_or_name(value):
             raise Misfit("Input should be an id or a name.")
@@ -219,7 +219,7 @@ def _text_columns(model: Any) -> Iterator[str]:
 
 
 def _is_id_or_name(value: Any) -> bool:
-    return isinstance(value, int | str) and not isinstance(value, bool)
+    return isinstance(value, int | str) and not isinstance(value, bool) and "\0" not in str(value)
 
 
 def _only(name: str, names: Names) -> Any:

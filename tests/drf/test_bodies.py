@@ -219,6 +219,18 @@ def test_what_a_form_cannot_say_is_refused(registry, mcp, body):
     assert "takes only forms" in text_of(mcp.call_tool("create_parcel", body))
 
 
+def test_no_field_of_a_form_keeps_only_the_last_of_a_list(registry, mcp):
+    class ByHand(Parcels):
+        def update(self, request, pk):
+            return Response({"one": request.data["one"], "all": request.data.getlist("all")})
+
+    register_viewset(ByHand, "parcel", registry=registry)
+    got = value(mcp.call_tool("update_parcel", id=1, one=[1, 2], all=[1, 2]))
+    assert got == {"one": "[1,2]", "all": ["1", "2"]}
+    said = text_of(mcp.call_tool("create_parcel", size={"width": [1, 2]}))
+    assert "size.width: Input should be of type integer." in said
+
+
 def test_a_files_url_is_absolute_though_the_serializer_has_no_request(registry, mcp, ticket):
     register_viewset(api.TicketViewSet, registry=registry)
     url = value(mcp.call_tool("rename_ticket", id=ticket.pk, prefix="Re"))["attachment"]
