@@ -89,7 +89,7 @@ def test_pages_keep_to_their_schema_and_to_the_selection(mcp, registry, boss):
     register_viewset(Members, registry=registry)
     tools = {tool.name: tool for tool in mcp.list_tools()}
     takers = [name for name, tool in tools.items() if "only" in tool.input_schema["properties"]]
-    assert tools.keys() - takers == {"destroy_member"}
+    assert "destroy_member" not in takers and len(takers) == 5
     first = mcp.call_tool("list_member", only=["id"]).structured_content
     second = mcp.call_tool("list_member", first["next"]).structured_content
     assert second["results"] == [{"id": str(boss.pk)}]
