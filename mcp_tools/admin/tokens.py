@@ -61,6 +61,10 @@ class TokenForm(EditForm):
     def __init__(self, *args: Any, instance: Any = None, **kwargs: Any) -> None:
         kwargs["initial"] = {"expires_at": instance.expiry} if instance else kwargs.get("initial")
         super().__init__(*args, instance=instance, **kwargs)
+        if "expires_at" in self.fields:
+            self.fields["expires_at"].help_text = _(
+                "Leave it empty for a token that never expires."
+            )
         if isinstance(field := self.fields.get("tools"), forms.MultipleChoiceField):
             # A tool that left the code stays on offer: dropping the last would lift the limit.
             own = (name for name, (_, tool) in declared_tools().items() if not tool.delegates)
@@ -183,6 +187,13 @@ class AccessTokenAdmin(CredentialAdmin):
             **{key: sent[key] for key in sent.keys() & {"user", "name", "read_only"}},
         }
 
+    def render_change_form(
+        self, request: HttpRequest, context: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if context["original"] is None:  # Each would lead to the page that shows the new token.
+            context.update(show_save_and_add_another=False, show_save_and_continue=False)
+        return super().render_change_form(request, context, *args, **kwargs)
+
     def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         try:
             return super().changeform_view(request, *args, **kwargs)
@@ -264,7 +275,7 @@ class AccessTokenAdmin(CredentialAdmin):
             parts.append(str(_("Read-only")))
         if count := len(token.tools):
             parts.append(ngettext("%d tool", "%d tools", count) % count)
-        return ", ".join(parts) or self.get_empty_value_display()
+        return ", ".join(parts) or str(_("None"))
 
     @admin.action(description=_("Revoke selected tokens"), permissions=["change"])
     def revoke(self, request: HttpRequest, tokens: QuerySet[AccessToken]) -> None:

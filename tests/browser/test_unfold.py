@@ -103,3 +103,14 @@ def test_revoke_lines_up_with_history_and_a_phone_shows_whole_rows(admin):
     expect_outline(admin.locator(".mcp-object-tool"))
     revoke, history = (admin.get_by_role("link", name=name) for name in ("Revoke", "History"))
     assert revoke.bounding_box()["y"] == pytest.approx(history.bounding_box()["y"], abs=1)
+
+
+def test_enter_in_the_list_presses_no_switch(admin):
+    admin.wait_for_load_state()
+    admin.locator(".action-select").last.focus()
+    admin.evaluate("""() => addEventListener("submit", (event) => {
+        event.preventDefault();
+        window.pressed = event.submitter?.name;
+    })""")
+    admin.keyboard.press("Enter")
+    assert admin.evaluate("window.pressed") != "switch"
