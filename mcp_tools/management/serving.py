@@ -23,7 +23,7 @@ from mcp_tools.stored import recovery
 DEFAULT_URL = "http://127.0.0.1:8000"
 
 
-class ConfigActions(Actions):
+class ServerActions(Actions):
     def add_parsers(self, parsers: Any) -> None:
         config = self.add(parsers, "config")
         config.add_argument("client", choices=sorted([*clients.HTTP_CLIENTS, clients.STDIO_CLIENT]))
@@ -31,6 +31,10 @@ class ConfigActions(Actions):
         config.add_argument("--token")
         config.add_argument("--user", help=f"Whom {clients.STDIO_CLIENT} acts as.")
         config.add_argument("--registry", default=DEFAULT_KEY)
+        serve = self.add(parsers, "serve")
+        serve.add_argument("--user", required=True, help="The username to act as.")
+        serve.add_argument("--registry", default=DEFAULT_KEY)
+        self.add(parsers, "cleanup")
 
     def handle_config(
         self, client: str, url: str | None, token: str | None, user: str | None, **options: Any
@@ -47,6 +51,29 @@ class ConfigActions(Actions):
             raise CommandError(f"{client} acts as its token's user. Give --token, not --user.")
         else:
             self.stdout.write(_over_http(client, options["registry"], url or DEFAULT_URL, token))
+
+    def handle_serve(self, user: str, registry: str, **options: Any) -> None:
+        """Serve one client over standard input and output."""
+        served = find_registry(registry)
+        connection = Connection(served, find_user(user))
+        connections.close_all()  # The event loop takes over this thread, and makes no queries.
+        asyncio.run(StdioServer(connection, endpoint_path(served)).serve())
+
+    def handle_cleanup(self, **options: Any) -> None:
+        """Delete expired sessions, old audit rows and other leftovers. Run it daily."""
+        recovery.sweep()
+        end_unanswered(patience=PATIENCE)
+        stale = list(cleanup.stale_rows())
+        if apps.is_installed("oauth2_provider"):
+            from mcp_tools.oauth.grants import stale_rows
+
+            stale += stale_rows()
+        for what, rows in stale:
+            count = 0
+            while deleted := delete_batch(rows):
+                count += deleted
+            self.stdout.write(f"Deleted {what}: {count:,}")
+        self.stdout.write(f"Deleted expired files: {delete_expired():,}")
 
 
 def _over_http(client: str, key: str, url: str, token: str | None) -> str:
@@ -65,38 +92,3 @@ def _over_stdio(key: str, username: str | None) -> str:
     if username:
         find_user(username)  # The client would report a wrong name only as a failure to start.
     return clients.stdio_settings(registry, username or clients.USER_PLACEHOLDER)
-
-
-class ServeActions(Actions):
-    def add_parsers(self, parsers: Any) -> None:
-        serve = self.add(parsers, "serve")
-        serve.add_argument("--user", required=True, help="The username to act as.")
-        serve.add_argument("--registry", default=DEFAULT_KEY)
-
-    def handle_serve(self, user: str, registry: str, **options: Any) -> None:
-        """Serve one client over standard input and output."""
-        served = find_registry(registry)
-        connection = Connection(served, find_user(user))
-        connections.close_all()  # The event loop takes over this thread, and makes no queries.
-        asyncio.run(StdioServer(connection, endpoint_path(served)).serve())
-
-
-class CleanupActions(Actions):
-    def add_parsers(self, parsers: Any) -> None:
-        self.add(parsers, "cleanup")
-
-    def handle_cleanup(self, **options: Any) -> None:
-        """Delete expired sessions, old audit rows and other leftovers. Run it daily."""
-        recovery.sweep()
-        end_unanswered(patience=PATIENCE)
-        stale = list(cleanup.stale_rows())
-        if apps.is_installed("oauth2_provider"):
-            from mcp_tools.oauth.grants import stale_rows
-
-            stale += stale_rows()
-        for what, rows in stale:
-            count = 0
-            while deleted := delete_batch(rows):
-                count += deleted
-            self.stdout.write(f"Deleted {what}: {count:,}")
-        self.stdout.write(f"Deleted expired files: {delete_expired():,}")

@@ -9,7 +9,7 @@ from django.core.management.base import BaseCommand, CommandParser, OutputWrappe
 
 from mcp_tools import tenants
 from mcp_tools.management.calls import CallActions, StoredCallActions
-from mcp_tools.management.serving import CleanupActions, ConfigActions, ServeActions
+from mcp_tools.management.serving import ServerActions
 from mcp_tools.management.tokens import TokenActions
 from mcp_tools.management.tools import ToolActions
 from mcp_tools.management.undo import UndoActions
@@ -21,9 +21,7 @@ GROUPS = [
     CallActions,
     UndoActions,
     TokenActions,
-    ConfigActions,
-    ServeActions,
-    CleanupActions,
+    ServerActions,
 ]
 
 
