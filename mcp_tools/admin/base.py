@@ -372,6 +372,8 @@ class QueuedAdmin(BaseAdmin):
 class CredentialAdmin(QueuedAdmin):
     """For tokens and sessions, whose lists and pages link to the calls that each one made."""
 
+    last_use_column: str  # The link goes there, as the lists have no room for another column.
+
     class Media:
         css = {"all": ["mcp_tools/records.css"]}
 
@@ -379,12 +381,17 @@ class CredentialAdmin(QueuedAdmin):
         raise NotImplementedError
 
     def get_list_display(self, request: HttpRequest) -> list[Any]:
-        @admin.display(description=_("calls"))
-        def calls(row: Any) -> str:
-            page = self.calls_url(request, **self.calls_filter(row))
-            return format_html('<a href="{}">{}</a>', page, _("Calls"))
+        columns = list(super().get_list_display(request))
+        last_use = getattr(self, self.last_use_column)
 
-        return [*super().get_list_display(request), *([calls] if self.calls_url(request) else [])]
+        @wraps(last_use)
+        def with_link(row: Any) -> str:
+            page = self.calls_url(request, **self.calls_filter(row))
+            return format_html('{}<div><a href="{}">{}</a></div>', last_use(row), page, _("Calls"))
+
+        if not self.calls_url(request):
+            return columns
+        return [with_link if each == self.last_use_column else each for each in columns]
 
     def render_change_form(
         self, request: HttpRequest, context: Any, *args: Any, **kwargs: Any

@@ -25,6 +25,7 @@ class SessionAdmin(CredentialAdmin):
     list_select_related = ["user"]
     ordering = ["-last_seen_at"]
     actions = ["end"]
+    last_use_column = "last_seen"
     fields = readonly_fields = (
         "who",
         "token",

@@ -126,6 +126,7 @@ class AccessTokenAdmin(CredentialAdmin):
     list_select_related = ["user"]
     ordering = ["-created_at"]
     actions = ["revoke"]
+    last_use_column = "last_used"
 
     created = time_column("created_at", _("created"))
     last_used = time_column("last_used_at", _("last used"))
