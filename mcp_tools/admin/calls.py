@@ -135,9 +135,24 @@ def _filter_of(values: dict[str, str]) -> Q:
     return test
 
 
+class OutcomeFilter(admin.ChoicesFieldListFilter):
+    """Also shows a choice of several, as the overview's links make, and replaces it."""
+
+    def expected_parameters(self) -> list[Any]:
+        return [*super().expected_parameters(), "outcome__in"]
+
+    def choices(self, changelist: Any) -> Iterator[Any]:
+        chosen = ",".join(changelist.filter_params.get("outcome__in", [])).split(",")
+        chosen = [*filter(None, chosen), *(self.lookup_val or ())]
+        for value, label in [(None, _("All")), *Outcome.choices]:
+            query = changelist.get_query_string({self.lookup_kwarg: value}, ["outcome__"])
+            is_selected = value in chosen if value else not chosen
+            yield {"selected": is_selected, "query_string": query, "display": label}
+
+
 class ToolCallAdmin(CallAdmin):
     list_display = ["when", "name", "result", "caller", "summary", "duration"]
-    list_filter = [CallFilter, "outcome", "started_at"]
+    list_filter = [CallFilter, ("outcome", OutcomeFilter), "started_at"]
     actions = ["undo"]
     list_per_page = 50
     ordering = ["-started_at"]

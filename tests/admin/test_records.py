@@ -94,6 +94,10 @@ def test_denied_calls_dilute_no_figure_and_each_link_lists_what_was_counted(brow
     links = map(unescape, re.findall(r'href="([^"]*outcome__in[^"]*)"', page.text))
     both = ["error", "ok"]
     assert list(map(listed, links)) == [["error"], ["denied"] * 3, both, both, ["error"]]
+    failed = browser.get(page.context["failing_url"]).text
+    marked = re.findall(r'<li class="selected">\s*<a href="([^"]*)">(\w+)<', failed)
+    assert [label for _link, label in marked] == ["Error", "Invalid"]
+    assert listed(url("toolcall_changelist") + unescape(marked[1][0])) == []
 
 
 @pytest.mark.parametrize("model", [AccessToken, Session])
