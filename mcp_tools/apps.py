@@ -16,6 +16,7 @@ class MCPToolsConfig(AppConfig):
     def ready(self) -> None:
         import_module("mcp_tools.server.notifications")  # Connects signal receivers.
         import_module("mcp_tools.database.watcher")
+        import_module("mcp_tools.adminsites")
         import_module("mcp_tools.builtin")
         import_module("mcp_tools.checks")
         # Under `mcp serve`, standard output is the protocol's from the very start.

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from django.contrib.admin.utils import quote
+from django.core.checks import CheckMessage
 from django.core.exceptions import ValidationError
 from django.db import connections, router
 from django.db.models import BigIntegerField, QuerySet
@@ -17,7 +18,7 @@ from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound, Contract, blame
 from mcp_tools.modeladmin.describing import Outline
 from mcp_tools.modeladmin.pages import url_of
-from mcp_tools.modeladmin.permissions import Permissions
+from mcp_tools.modeladmin.permissions import Permissions, site_warnings
 from mcp_tools.protocol import JSON
 from mcp_tools.schemas.arguments import Tidier
 from mcp_tools.schemas.errors import refuse
@@ -94,6 +95,9 @@ class AdminTool(ABC):
 
     def is_plainly_sound(self) -> bool:
         return True
+
+    def check(self) -> list[CheckMessage]:
+        return site_warnings(self.admin.admin_site) if self.verb == "list" else []
 
     def bind(self, arguments: JSON, context: Context) -> Bound:
         bound = self.prepare(arguments, context)

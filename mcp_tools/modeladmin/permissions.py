@@ -7,11 +7,14 @@ from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 from django.contrib.admin import ModelAdmin
+from django.core import checks
 from django.core.exceptions import PermissionDenied
 from django.db import Error as DatabaseError
 
 from mcp_tools.declarations.context import Context
+from mcp_tools.modeladmin.describing import superuser_request, without_queries
 from mcp_tools.modeladmin.pages import get, inside_site, url_of
+from mcp_tools.models import AccessToken
 from mcp_tools.site.passes import SitePass
 
 logger = logging.getLogger("mcp_tools")
@@ -91,6 +94,24 @@ class _Rule:
 
     def __call__(self, context: Context) -> bool:
         return self.access.allows(context, self.tool)
+
+
+def site_warnings(site: Any) -> list[checks.CheckMessage]:
+    """For a site that takes nobody without django-otp's second factor, which no call has."""
+
+    def admits(is_verified: bool) -> bool:
+        request = superuser_request()
+        request.auth, request.user.is_verified = AccessToken(), lambda: is_verified
+        return bool(site.has_permission(request))
+
+    if not without_queries(lambda: admits(True) and not admits(False)):
+        return []
+    message = "Nobody is offered its MCP tools, as it admits only users who gave a second factor."
+    hint = (
+        "A call has no login session. Let its has_permission() also admit staff whose request.auth "
+        "is an mcp_tools.models.AccessToken. See 'A second factor' in docs/modeladmin.md."
+    )
+    return [checks.Warning(message, hint, f"AdminSite {site.name!r}", "mcp_tools.W015")]
 
 
 def _verdict(tool: Guarded, permissions: Permissions) -> bool:

@@ -6,8 +6,9 @@ from typing import Any
 
 from django.contrib import admin
 from django.db.models import Model
-from django.urls import NoReverseMatch, reverse
+from django.urls import NoReverseMatch, get_resolver, reverse
 
+from mcp_tools.adminsites import main_site, routed_sites
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
 from mcp_tools.declarations.tools import Tool, ToolOptions
@@ -28,7 +29,7 @@ _CREDENTIALS = "It holds credentials."
 
 
 def register_admin(
-    site: admin.AdminSite = admin.site,
+    site: admin.AdminSite | None = None,
     models: Iterable[type[Model] | str] | None = None,
     *,
     writes: bool = False,
@@ -38,6 +39,7 @@ def register_admin(
 ) -> None:
     """Declare tools that list, view, add, change and delete as the admin does, and run its actions.
 
+    The default `site` is Django's, or the project's own if it routes only that.
     `models` takes classes or labels, such as "shop.Order". The default is all that the site has.
     """
     if isinstance(site, type | list | tuple | str):
@@ -47,14 +49,12 @@ def register_admin(
     bulk = Bulk(writes, exclude, options, ToolOptions.__annotations__.keys() - {"name"})
     chosen = [models] if isinstance(models, str | type) else models
     labels = None if chosen is None else [_label(model) for model in chosen]
-    registry.add_source(lambda: _tools(site, labels, bulk, registry))
+    registry.add_source(lambda: _tools(site or main_site(), labels, bulk, registry))
 
 
 def _tools(site: Any, labels: list[str] | None, bulk: Bulk, registry: Registry) -> Iterator[Tool]:
-    try:
-        reverse(f"{site.name}:index")
-    except NoReverseMatch:
-        registry.left_out[f"AdminSite {site.name!r}"] = "Its URLs are not in the ROOT_URLCONF."
+    if problem := _routing_problem(site):
+        registry.left_out[f"AdminSite {site.name!r}"] = problem
         return
     admins = {_label(model): model_admin for model, model_admin in site._registry.items()}
     access, taken = SiteAccess(site), dict(registry.tools)
@@ -85,6 +85,19 @@ def _tools(site: Any, labels: list[str] | None, bulk: Bulk, registry: Registry) 
             options = bulk.options_for(name, handler.hints, handler.verb)
             taken[name] = _tool(handler, options, access)
             yield taken[name]
+
+
+def _routing_problem(site: Any) -> str | None:
+    # By identity, as "admin:index" leads to any site if none has that name.
+    routed = routed_sites(get_resolver())
+    if routed and site not in routed:
+        names = ", ".join(repr(each.name) for each in routed)
+        return f"Its URLs are not in the ROOT_URLCONF. Pass register_admin() one that is: {names}."
+    try:
+        reverse(f"{site.name}:index")
+    except NoReverseMatch:
+        return "Its URLs are not in the ROOT_URLCONF."
+    return None
 
 
 def _tool(handler: AdminTool, options: dict[str, Any], access: SiteAccess) -> Tool:
