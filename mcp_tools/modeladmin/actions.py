@@ -171,7 +171,7 @@ class ActionTool(AdminTool):
             data.setlist(ACTION_CHECKBOX_NAME, selection.keys)
             target = post(step.path or self.url(), data, step.submission.files, selection.query)
             read = partial(self._read, selection, step, context)
-            outcome = open_page(context, target, read, self._guarded)
+            outcome = open_page(context, target, read, self._guarded, log_counts=not self._deletes)
             if not isinstance(outcome, Step):
                 return outcome
             step = outcome
@@ -203,7 +203,7 @@ class ActionTool(AdminTool):
             known = self.input_schema["properties"]
             problems = [unknown_argument((name,), known) for name in unused]
             raise refuse([*problems, "The action was tried, and its changes and mail were undone."])
-        has_saved = page.has_saved if self._deletes else bool(page.changed)
+        has_saved = page.has_saved
         warnings = page.warnings(has_saved=has_saved, has_mailed=page.has_mailed)
         if warnings and batches.is_in_batch():  # That is how an action says that it skipped rows.
             raise page.refusal("")

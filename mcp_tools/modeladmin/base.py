@@ -70,6 +70,11 @@ class AdminTool(ABC):
     def location(self) -> str:
         return f"{self.admin.admin_site.name}:{self.opts.label}.{self.verb}"
 
+    @property
+    def is_plain_write(self) -> bool:
+        """Whether an agent may undo it, unless the tool's options say otherwise."""
+        return self.verb in ("add", "change", "delete")
+
     @cached_property
     def contract(self) -> Contract:
         if self.hints.get("readOnlyHint"):

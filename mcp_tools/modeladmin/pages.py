@@ -50,7 +50,7 @@ class Page:
     response: Any
     context: dict[str, Any]
     messages: list[Any]
-    changed: set[str]  # The labels of the models whose rows a post has changed.
+    has_saved: bool  # Whether a post has changed any row.
     has_mailed: bool = False
 
     @cached_property
@@ -69,11 +69,6 @@ class Page:
             ("Warning: " if each.level >= WARNING else "") + text_of(each.message)
             for each in self.messages
         ]
-
-    @property
-    def has_saved(self) -> bool:
-        """An add, change or delete page writes to the admin's log even if it does nothing else."""
-        return bool(self.changed - {"admin.LogEntry"})
 
     def check(self) -> None:
         """Raises ToolError if the view reported an error."""
@@ -131,12 +126,21 @@ def open_page(
     target: Target,
     read: Callable[[Page], T],
     during: Callable[[Any], AbstractContextManager[Any]] = nullcontext,
+    *,
+    log_counts: bool = False,
 ) -> T:
-    """What `read` makes of the page. `during` takes the request, and wraps the view and `read`."""
+    """What `read` makes of the page. `during` takes the request, and wraps the view and `read`.
+
+    An add, change or delete page writes to the admin's log even if it does nothing else, so an
+    entry there is something saved only if `log_counts`.
+    """
+
+    def counts(model: Any) -> bool:
+        return (log_counts or model._meta.label != "admin.LogEntry") and not is_bookkeeping(model)
 
     def work(site_pass: SitePass[T]) -> T:
         request = site_pass.request
-        recorder = Recorder(records=lambda model: not is_bookkeeping(model))
+        recorder = Recorder(records=counts)
         mail_before = effects.mail_count() if target.form else None
         with during(request), _own_messages(request) as said:
             with _rendered_contexts() as contexts, recorder if target.form else nullcontext():
@@ -144,7 +148,7 @@ def open_page(
             if isinstance(response, SimpleTemplateResponse):
                 contexts.append(response.context_data or {})
             shown = contexts[-1] if contexts else {}
-            page = Page(request, response, shown, list(said), _changed_models(recorder))
+            page = Page(request, response, shown, list(said), _has_changes(recorder))
             page.has_mailed = mail_before is not None and effects.mail_count() > mail_before
             if page.redirect:  # Nobody reads the HTML of any other, so it is not rendered.
                 site_pass.response = response
@@ -198,19 +202,18 @@ def hook_into(admin: Any, *names: str) -> None:
             setattr(admin, name, _Hook(hook, name, own))
 
 
-def _changed_models(recorder: Recorder) -> set[str]:
+def _has_changes(recorder: Recorder) -> bool:
     """A row that was saved as it was changes only its auto_now fields, which do not count."""
-    if any(each.needs_rollback for each in connections.all(initialized_only=True)):
-        return set()
+    if recorder.is_empty or any(c.needs_rollback for c in connections.all(initialized_only=True)):
+        return False
     changes = recorder.changes()
-    labels = {each["model"] for each in changes["unlisted"] if each["count"] != 0}
     for row in changes["rows"]:
         model = find_model(row["model"])
         fields = model._meta.fields if model else ()
         stamps = {field.name for field in fields if getattr(field, "auto_now", False)}
         if row["action"] != Action.UPDATED or {each["name"] for each in row["fields"]} - stamps:
-            labels.add(row["model"])
-    return labels
+            return True
+    return any(each["count"] != 0 for each in changes["unlisted"])
 
 
 class _Hook(partial[Any]):

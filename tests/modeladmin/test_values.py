@@ -169,3 +169,8 @@ def test_a_write_returns_only_what_is_asked_for(boss):
     whole = boss.value("change_library_book", id=101, stars=3, only=["starts"])
     assert whole["stars"] == 3 and "no field 'starts'" in whole["notice"]
     boss.value("change_library_book", **whole)
+
+
+def test_the_codes_of_a_lists_columns_are_explained(serve):
+    boss = serve({Copy: type("Admin", (admin.ModelAdmin,), {"list_display": ["book__state"]})})
+    assert "book__state (in = On the shelf)" in boss.tools()["list_library_copy"].description
