@@ -16,6 +16,7 @@ from django.utils import dateparse
 from django.utils.datastructures import MultiValueDict
 
 from mcp_tools.protocol import JSON
+from mcp_tools.protocol.errors import quoted
 from mcp_tools.protocol.numbers import decode, encode
 from mcp_tools.schemas.arguments import Misfit, Tidier, duration, upload
 from mcp_tools.schemas.choices import NoSuchName, Related, choice_for, names_of, offer
@@ -216,6 +217,8 @@ class Submission:
             value = None if value in (None, "") else related.id_for(value)
         else:
             value = shown_value(field, _emptied(bound) if value is None else value)
+            if isinstance(value, str) and isinstance(bound.initial, list):
+                _check_items(bound, value)
         if not isinstance(field, forms.FileField):
             self._put(name, field, widget, value, must_be_exact=True)
         elif value:
@@ -297,6 +300,21 @@ def keep_unsent(form: Any, blank: Any, given: Collection[str]) -> None:
             form.cleaned_data[name] = blank.initial[name]
             if not column.is_relation:
                 column.save_form_data(form.instance, blank.initial[name])
+
+
+def _check_items(bound: Any, text: str) -> None:
+    """A list that is edited as text, such as tags, may have an item that the text cannot hold."""
+    field = bound.field
+    if not isinstance(field, forms.CharField) or isinstance(field, forms.JSONField):
+        return
+    for item in (each for each in bound.initial if str(each) in text):
+        with suppress(ValidationError):
+            read = field.clean(widget_of(field).format_value(field.prepare_value([item])))
+            if isinstance(read, list) and len(read) > 1:
+                raise Misfit(
+                    f"The form would split {quoted(str(item))}. Take that out of the text, or "
+                    "leave the field out."
+                )
 
 
 def _holds_a_value(bound: Any) -> bool:

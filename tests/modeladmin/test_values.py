@@ -174,3 +174,24 @@ def test_a_write_returns_only_what_is_asked_for(boss):
 def test_the_codes_of_a_lists_columns_are_explained(serve):
     boss = serve({Copy: type("Admin", (admin.ModelAdmin,), {"list_display": ["book__state"]})})
     assert "book__state (in = On the shelf)" in boss.tools()["list_library_copy"].description
+
+
+def test_a_tag_that_the_form_would_split_is_kept_or_refused(serve):
+    class Names(forms.TextInput):
+        def format_value(self, value):
+            return value if isinstance(value, str) else ",".join(map(str, value))
+
+    class Tags(forms.CharField):  # As django-taggit's, which cannot quote every name.
+        def clean(self, value):
+            return [Shelf.objects.get_or_create(code=n, name=n)[0] for n in value.split(",")]
+
+    class Form(forms.ModelForm):
+        shelves = Tags(widget=Names)
+
+    Book.objects.get(pk=101).shelves.create(code="c", name="Up,high")
+    fields = ["name", "shelves"]
+    boss = serve({Book: type("Admin", (admin.ModelAdmin,), {"form": Form, "fields": fields})})
+    shown = boss.value("change_library_book", id=101, name="New")
+    assert boss.value("change_library_book", **shown) == shown
+    assert "split 'Up,high'" in boss.failure("change_library_book", id=101, shelves="Up,high,Low")
+    assert Book.objects.get(pk=101).shelves.get().code == "c"
