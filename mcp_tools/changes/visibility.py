@@ -28,6 +28,7 @@ from django.urls import get_resolver
 from django.utils.translation import gettext as _
 
 from mcp_tools import tenants
+from mcp_tools.adminsites import routed_sites
 from mcp_tools.changes.data import (
     LOG_ENTRY,
     Changes,
@@ -270,7 +271,7 @@ class Viewer:
         from django.contrib.admin.sites import all_sites
 
         urlconfs = {getattr(self.request, "urlconf", None), getattr(settings, "ROOT_URLCONF", None)}
-        served = {site for each in urlconfs if each for site in _sites_in(get_resolver(each))}
+        served = {site for each in urlconfs if each for site in routed_sites(get_resolver(each))}
         routed, others = list[_Page](), list[_Page]()
         for site in list(all_sites):
             may_enter = bool(_asking(site.has_permission, self.request))
@@ -626,14 +627,6 @@ def _verb(change: RowChange) -> str:
 def _pages_among(admins: list[_Page], model: Any) -> list[_Page]:
     own = [page for page in admins if _are_kin(page.model, model)]
     return [*own, *(inline for page in admins for inline in page.inlines_of(model))]
-
-
-def _sites_in(resolver: Any) -> Iterator[Any]:
-    for pattern in resolver.url_patterns:
-        if hasattr(pattern, "url_patterns"):
-            yield from _sites_in(pattern)
-        elif site := getattr(pattern.callback, "admin_site", None):
-            yield site
 
 
 def _are_kin(one: Any, other: Any) -> bool:

@@ -3,6 +3,7 @@
 import datetime
 import math
 from collections.abc import Container, Iterable
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -23,6 +24,7 @@ from mcp_tools.modeladmin.pages import Page, absolute, get, inside_site, open_pa
 from mcp_tools.modeladmin.permissions import Permissions
 from mcp_tools.modeladmin.secrets import is_hash, is_secret_input
 from mcp_tools.protocol import JSON
+from mcp_tools.protocol.numbers import decode
 from mcp_tools.schemas.forms import choices_in, field_schema, text_of, widget_of
 from mcp_tools.schemas.results import data_result, rows_of
 from mcp_tools.schemas.submissions import column_of, key_of
@@ -162,6 +164,9 @@ def sent_back(admin_form: Any, arguments: JSON) -> set[str]:
 
 def _repeats(form: Any, name: str, sent: Any, shown: Any) -> bool:
     column = column_of(form, name)
+    if isinstance(sent, str) and isinstance(shown, dict | list):
+        with suppress(ValueError):  # Some clients send every object as JSON text.
+            sent = decode(sent.encode())
     if isinstance(shown, dict) and isinstance(column, FileField):  # A signed URL keeps changing.
         is_shown_form = isinstance(sent, dict) and sent.keys() <= shown.keys()
         return is_shown_form and sent.get("name") == shown["name"]

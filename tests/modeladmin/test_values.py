@@ -43,6 +43,8 @@ def test_every_result_can_be_sent_back_and_changes_nothing(agent, username):
         shown = client.value("view_library_book", id=104)
         assert client.value("change_library_book", **shown) == shown
         assert not Change.objects.filter(model__startswith="library"), values
+    as_text = {name: json.dumps(shown[name]) for name in ("author", "shelves")}
+    assert client.value("change_library_book", id=104, **as_text) == shown
     assert {entry.change_message for entry in LogEntry.objects.all()} == {"[]"}
     client.value("change_library_book", **shown | {"stars": 1})
     assert Change.objects.filter(model__startswith="library").count() == 1
