@@ -27,7 +27,6 @@ from mcp_tools.modeladmin.pages import Page, get, open_page
 from mcp_tools.modeladmin.records import (
     PAGE_URL,
     ViewTool,
-    PAGE_URL,
     _record,
     cell,
     form_on,
