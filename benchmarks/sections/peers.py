@@ -77,7 +77,7 @@ def _site_finder(site: Site) -> Callable[[Row], Site]:
 
 
 def _schedule(options: Options) -> tuple[int, float]:
-    rounds, seconds = (2, 0.4) if options.quick else (9, 0.4)
+    rounds, seconds = (2, 0.4) if options.quick else (15, 0.4)
     return rounds, options.seconds or seconds
 
 
