@@ -295,9 +295,6 @@ class ReadOnlyAdmin(BaseAdmin):
 class CallList(ChangeList):
     def get_results(self, request: HttpRequest) -> None:
         super().get_results(request)
-        if isinstance(self.result_list, list):  # Keys, from get_paginator().
-            rows = self.root_queryset.filter(pk__in=self.result_list)
-            self.result_list = rows.order_by(*self.queryset.query.order_by)
         model_admin: Any = self.model_admin
         model_admin.complete(Viewer(request), list(self.result_list))
 

@@ -225,11 +225,6 @@ class ToolCallAdmin(CallAdmin):
         for call, changed in zip(calls, lines, strict=True):
             call.changed, call.is_undone = changed, reversals.is_undone(call.pk)
 
-    def get_paginator(self, request: HttpRequest, queryset: Any, *args: Any, **kwargs: Any) -> Any:
-        if finding.is_bounded(queryset):  # One query then serves both the count and the page.
-            queryset = list(queryset.values_list("pk", flat=True))
-        return super().get_paginator(request, queryset, *args, **kwargs)
-
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[ToolCall], search_term: str
     ) -> tuple[QuerySet[ToolCall], bool]:

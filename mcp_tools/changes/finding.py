@@ -10,9 +10,7 @@ from typing import Any
 from django.apps import apps
 from django.conf import settings
 from django.core.exceptions import ValidationError
-from django.db.models import Exists, F, OuterRef, Q, QuerySet, Value
-from django.db.models.functions import Least, StrIndex
-from django.db.models.lookups import Exact, GreaterThan
+from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 from django.utils.dateparse import parse_datetime, parse_time
 from django.utils.translation import gettext_lazy
@@ -49,9 +47,6 @@ _CALL = re.compile(r"(?:(\S+)\s+#|#)?([0-9]{1,18})")  # As in "change_shop_produ
 _CALL_ID = re.compile(r"[0-9a-f]{32}")
 _NOTHING = Q(pk__in=[])
 _HAS_DETAIL = ~Q(detail="", reference="")  # The condition of an index on PostgreSQL.
-# To fill a page, the database would test each call from the newest back, which reads the whole log
-# if the matches are old. With this first in the ordering, it finds them all and then sorts them.
-_UNINDEXED = F("pk") * 0
 
 
 def of_tool(label: str) -> Q:
@@ -148,7 +143,7 @@ def search(
     with_details: Q | None = None,
     visible: Visible | None = None,
 ) -> QuerySet[ToolCall]:
-    """Put `calls` in order first, as a later order_by() may be far slower.
+    """Those of `calls` that have every term of `text`, or that it names.
 
     `with_details` selects the calls whose error text and arguments may be searched.
     visible(changes, name) narrows those that a term matched. For app.Model:PK, the name is "".
@@ -156,7 +151,6 @@ def search(
     details = with_details or Q()
     table = LongTable(calls, _NAMES)
     candidates: set[int] | None = None  # The calls that the first rare term matches.
-    is_listed = False  # Whether the calls of some term, rare or not, are known by their keys.
     tests: list[Q] = []
     # The longest term is likely the rarest, and leaves few calls for the others to go through.
     for term in sorted(search_terms(text), key=len, reverse=True):
@@ -170,19 +164,16 @@ def search(
             changed = _changes().filter(_changes_to_named(term, candidates))
         if visible:
             changed = visible(changed, name)
-        is_no_help = candidates is not None or (is_listed and changed[FEW - 1 :].exists())
         # A rare term may cost a scan, which the count and the page can then share.
-        if is_no_help or (own := _values(calls.filter(in_row), "pk", FEW)) is None:
+        if candidates is not None or (own := _values(calls.filter(in_row), "pk", FEW)) is None:
             tests.append(in_row | Q(Exists(changed.filter(call=OuterRef("pk")))))
         elif (others := _values(changed, "call", MANY)) is None:
             found = ToolCall.objects.filter(pk__in=own).values("pk")
             tests.append(Q(pk__in=found.union(changed.values("call"), all=True)))
         else:
-            is_listed, keys = True, {*own, *others}
+            keys = {*own, *others}
             tests.append(among("pk", keys))
             candidates = keys if len(others) < FEW else None
-    if is_listed:
-        calls = calls.order_by(_UNINDEXED, *calls.query.order_by)
     if named := _calls_named_by(text, visible):
         return calls.filter(Q(*tests) | among("pk", named))
     return calls.filter(*tests)
@@ -215,11 +206,6 @@ def _objects_named_by(text: str) -> Q:
     return test
 
 
-def is_bounded(found: QuerySet[ToolCall]) -> bool:
-    """Whether search() has narrowed these to no more than FEW + MANY calls."""
-    return _UNINDEXED in found.query.order_by
-
-
 def _changes() -> QuerySet[Change]:
     """Only a call knows its tenant."""
     every = Change.objects.all()
@@ -238,7 +224,8 @@ def _changes_to_named(term: str, calls: set[int] | None) -> Q:
     With the keys of some `calls`, only the objects that those calls changed are looked at.
     """
     text, has_id = search_form(term), Q(object_pk=term.removeprefix("#"))
-    is_named = Q(search_text__contains=text) | has_id
+    has_text = Q(search_text__contains=text)
+    is_named = has_text | has_id
     # In the index's order, so that the database can stop at the limit.
     objects = _changes().values_list("object_pk", "model").order_by("object_pk", "model")
     if calls is not None:
@@ -246,11 +233,7 @@ def _changes_to_named(term: str, calls: set[int] | None) -> Q:
         # The database cannot tell when many calls are of one object, unless it is given the list.
         listed = _values(touched, "object_pk", FEW)
         objects = objects.filter(object_pk__in=touched if listed is None else listed)
-    # The text is tested in every row, which is quicker without LIKE and OR. Saying it twice makes
-    # PostgreSQL expect few matches, and so scan in parallel and not count on stopping early.
-    position = StrIndex("search_text", Value(text))
-    has_text = Q(GreaterThan(position, 0), Exact(Least(position, 1), 1))
-    rows = {
+    rows = {  # Apart, since an OR would keep the database from looking up the ID.
         row
         for each in (has_text, has_id)
         for row in objects.filter(each).distinct()[: MAX_OBJECTS + 1]

@@ -19,9 +19,9 @@ from mcp_tools.changes.recorder import Recorder
 from mcp_tools.changes.values import Masking
 from mcp_tools.database import watcher, write_later, write_without_waiting
 from mcp_tools.database.search import among, search_form
-from mcp_tools.database.transactions import is_doomed
+from mcp_tools.database.transactions import is_doomed, reconnecting
 from mcp_tools.database.watcher import Statement
-from mcp_tools.models import ToolCall, retries
+from mcp_tools.models import ToolCall
 from mcp_tools.models.audit import MAX_SEARCH_TEXT, Action, Change
 from mcp_tools.secrets.masking import MASK
 from mcp_tools.secrets.sealing import BrokenSeal, seal, unseal
@@ -229,7 +229,7 @@ def _store_when_free(call: ToolCall, recorder: Recorder) -> None:
             try:
                 store(call, recorder)
             except (InterfaceError, OperationalError):  # Its connection may have broken.
-                retries.reconnecting(store_again)
+                reconnecting(ToolCall, store_again)
 
     if call.pk is None:  # The call's own row is waiting, or was lost.
         write_later(call, write)
