@@ -14,6 +14,7 @@ from rest_framework.response import Response
 from mcp_tools.changes.log import changes_of
 from mcp_tools.drf import register_model, register_viewset
 from mcp_tools.models import ToolCall
+from mcp_tools.secrets.masking import MASK
 from tests.changes.conftest import _fresh_content_types, tables  # noqa: F401
 from tests.changes.models import Gauge, Label, Shelf
 from tests.drf.test_viewsets import listed, value
@@ -245,3 +246,22 @@ def test_a_read_explains_the_codes_of_a_field_that_cannot_be_set(registry, mcp, 
     register_viewset(api.TicketViewSet, actions={"list": {"serializer": Shown}}, registry=registry)
     legend = "Codes: ticket.priority (1 = Can wait; 2 = Urgent)."
     assert listed(mcp)["list_ticket"].description.endswith(legend)
+
+
+def test_a_read_only_secret_is_repeated_by_its_mask_and_cannot_be_guessed(registry, mcp, ticket):
+    class WithSecret(api.TicketSerializer):
+        api_key = s.CharField(source="owner.email", read_only=True)
+
+        class Meta:
+            model, fields = Ticket, ["id", "title", "api_key"]
+
+    register_viewset(
+        type("It", (api.TicketViewSet,), {"serializer_class": WithSecret}), registry=registry
+    )
+    shown = value(mcp.call_tool("retrieve_ticket", id=ticket.pk))
+    assert shown["api_key"] == MASK and value(mcp.call_tool("update_ticket", shown)) == shown
+    right, wrong = (
+        mcp.call_tool("update_ticket", shown | {"api_key": guess})
+        for guess in (mcp.user.email, "other")
+    )
+    assert right.is_error and text_of(right) == text_of(wrong)
