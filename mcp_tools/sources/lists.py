@@ -43,6 +43,8 @@ T = TypeVar("T")
 
 MAX_LOADING = 60  # Seconds.
 
+_BELOW = " describe_data also gives the tables below each, which are named <table>__<part>."
+
 
 def offered_lists(catalog: Catalog, registry: Registry) -> Iterator[tuple[str, Entry]]:
     """Those that may be tables, by name, whoever may use them."""
@@ -112,7 +114,7 @@ class Lists:
     def unknown_table(self, name: str, others: list[str]) -> ToolError:
         """The same words for a hidden table as for a missing one."""
         names = list(dict.fromkeys([*self.usable, *others]))
-        return ToolError(f"There is no table {quoted(name)}. {valid_names(name, names)}")
+        return ToolError(f"There is no table {quoted(name)}. {valid_names(name, names)}{_BELOW}")
 
     def open(self, name: str, purpose: str) -> Listing:
         """It counts as one call of the list."""

@@ -320,6 +320,8 @@ class Query:
         for name in sorted(table.rounded):
             yield f"{table.name}.{name} is rounded to 15 digits."
         for name, each in table.wanted_fields.items():
+            if table.types[name] == "datetime" and self._statement.ends_at_a_day(name):
+                yield f"A date alone is the start of its day. For whole days, use date({name})."
             is_free_text = table.types[name] in ("", "text") and not each.related
             if is_free_text and name.lower() in self._statement.names and self._computes():
                 values = self._database.first(table.name, name, 50)

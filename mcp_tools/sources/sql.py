@@ -25,6 +25,7 @@ from mcp_tools.protocol.errors import quoted
 MAX_SECONDS = 10
 MAX_SPACE = 2**30  # Bytes, for the tables, and again for what the query sorts.
 MAX_SQL = 20_000  # Characters.
+MAX_PATTERN = 500  # Bytes, of what is searched for in a text.
 
 NARROW = "Narrow the rows with filters, or name fewer columns."
 
@@ -38,7 +39,9 @@ _CLOCKS = {"current_date": "date", "current_time": "time", "current_timestamp": 
 _TIME_FUNCTIONS = {*_CLOCKS.values(), "julianday", "strftime", "unixepoch", "timediff"}
 _SUMS = {"sum", "total", "avg"}
 _READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_RECURSIVE, sqlite3.SQLITE_FUNCTION}
-_FORBIDDEN = {"load_extension", "fts3_tokenizer"}
+# One call of these takes time in the product of two lengths, and nothing can interrupt it.
+_SEARCHES = {"instr", "replace", "trim", "ltrim", "rtrim"}
+_FORBIDDEN = {"load_extension", "fts3_tokenizer", "json_patch", "jsonb_patch", "unhex"}
 
 # What other dialects have, and SQLite's way to do it.
 _DIALECTS = {
@@ -118,6 +121,12 @@ class Statement:
         pairs = pairwise(self.words)
         return any(b == "*" and a in ("select", "distinct", "all", ",", ".") for a, b in pairs)
 
+    def ends_at_a_day(self, column: str) -> bool:
+        """Whether it compares the column with a date in a way that misses the rest of that day."""
+        day = r"'\d{4}-\d\d-\d\d'"
+        pattern = rf"\b{re.escape(column.lower())} (?:(?:< )?= |between \S+ and ){day}"
+        return bool(re.search(pattern, " ".join(self.words)))
+
     def has_in_double_quotes(self, name: str) -> bool:
         return f'"{name.lower()}"' in self.words
 
@@ -127,9 +136,12 @@ class Statement:
         # From the right, so that what stands inside a sum has been rewritten before the sum is.
         for index, place in reversed(list(enumerate(self._places))):
             word, token, end = self.words[index], tokens[place], place
-            if word[0] == '"' and len(word) > 1:  # Or an unknown name would pass for a string.
+            is_call = self.words[index + 1 : index + 2] == ["("]
+            if is_call and word.strip("\"`[]'") in _SEARCHES:
+                new, end = self._search(index, tokens)
+            elif word[0] == '"' and len(word) > 1:  # Or an unknown name would pass for a string.
                 new = "`" + token[1:-1].replace('""', '"').replace("`", "``") + "`"
-            elif word in _SUMS and self.words[index + 1 : index + 2] == ["("]:
+            elif is_call and word in _SUMS:
                 new, end = self._sum(index, tokens, types)
             else:
                 new = self._in_local_time(index, now, "datetime" in types) or token
@@ -137,7 +149,7 @@ class Statement:
                 self._originals[new] = "".join(self._tokens[place : end + 1])
                 tokens[place : end + 1] = [new, *[""] * (end - place)]
             if len(new) > 50 * MAX_SQL:
-                raise ToolError("The sums are nested too deeply. Use WITH for the inner ones.")
+                raise ToolError("The functions are nested too deeply. Use WITH for the inner ones.")
         return "".join(tokens)
 
     def as_written(self, text: str) -> str:
@@ -176,11 +188,29 @@ class Statement:
         return ""
 
     def _closing(self, index: int) -> int:
-        """The bracket that closes the one at this index. Raises IndexError."""
+        """The bracket that closes the one at this index, or else the last word."""
         depth = 0
-        while depth := depth + (self.words[index] == "(") - (self.words[index] == ")"):
-            index += 1
-        return index
+        for at in range(index, len(self.words)):
+            if not (depth := depth + (self.words[at] == "(") - (self.words[at] == ")")):
+                break
+        return at
+
+    def _search(self, index: int, tokens: list[str]) -> tuple[str, int]:
+        """The call, with a limit on its second argument."""
+        places, close, ends = self._places, self._closing(index + 1), []
+        at = index + 2
+        while at < close:
+            ends += [at] * (self.words[at] == ",")
+            at = (self._closing(at) if self.words[at] == "(" else at) + 1
+        if not ends:
+            return tokens[places[index]], places[index]
+        start, end = places[ends[0]] + 1, places[[*ends, close][1]]
+        y = f"({''.join(tokens[start:end])})"
+        is_long = f"length(CAST({y} AS BLOB)) > {MAX_PATTERN}"
+        # It is cut as well, since a random value may be short only when it is checked.
+        limited = f"substr(CASE WHEN {is_long} THEN too_long() ELSE {y} END, 1, {MAX_PATTERN})"
+        before, after = tokens[places[index] : start], tokens[end : places[close] + 1]
+        return "".join([*before, limited, *after]), places[close]
 
     def _sum(self, index: int, tokens: list[str], types: Collection[str]) -> tuple[str, int]:
         """SQLite's own counts text as 0, and adds 0.1 to 0.2 as floats do."""
@@ -219,8 +249,9 @@ class Database:
         self._problem = ""
         db.text_factory = lambda data: data.decode(errors="replace")
         db.create_function("not_a_number", 1, self._refuse_text)
+        db.create_function("too_long", 0, self._refuse_pattern)
         db.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
-        db.setlimit(sqlite3.SQLITE_LIMIT_LIKE_PATTERN_LENGTH, 1_000)
+        db.setlimit(sqlite3.SQLITE_LIMIT_LIKE_PATTERN_LENGTH, MAX_PATTERN)
         pragmas = ["page_size = 4096", f"max_page_count = {MAX_SPACE // 4096}"]
         for pragma in (*pragmas, "journal_mode = OFF", "cache_size = -4000", "temp_store = FILE"):
             db.execute(f"PRAGMA {pragma}")
@@ -337,6 +368,10 @@ class Database:
             f"The query adds up text, such as {quoted(value)}, which would count as 0. Use a "
             "column of numbers, or take the rest out first, as in sum(replace(x, '$', ''))."
         )
+        raise ValueError
+
+    def _refuse_pattern(self) -> NoReturn:
+        self._problem = f"A text can be searched for at most {MAX_PATTERN} bytes at a time."
         raise ValueError
 
     def _explain(self, error: Exception, statement: Statement) -> NoReturn:

@@ -108,6 +108,17 @@ def test_times_and_the_clock_are_the_users_own(agent):
         assert before <= timezone.make_aware(datetime.datetime.fromisoformat(now)) <= timezone.now()
 
 
+def test_a_range_that_stops_at_midnight_is_pointed_out(shop):
+    text = f"{COUNT} WHERE listed_at BETWEEN '2026-06-01' AND '2026-07-01'"
+    assert "date(listed_at)" in shop.value("query_data", sql=text)["notice"]
+
+
+def test_searches_in_text_keep_their_meaning_and_names(shop):
+    names = ["replace(trim(' a,b'), ',', '')", "instr('x12', min(12, 13))", "rtrim('ab', NULL)"]
+    result = shop.value("query_data", sql=f"SELECT {', '.join(names)}")
+    assert result == {"columns": names, "rows": [["ab", 2, None]]}
+
+
 def test_joins_that_name_no_table_for_their_columns(shop):
     assert rows_of(shop, f"{COUNT} JOIN library_book b USING (state)") == [[16]]
     assert rows_of(shop, f"{COUNT} NATURAL JOIN (SELECT 'in' AS state)") == [[4]]
@@ -124,6 +135,7 @@ def test_joins_that_name_no_table_for_their_columns(shop):
         ("SELECT date_trunc('month', listed_at) FROM library_book", "strftime('%Y-%m', x)"),
         ("SELECT 1 FROM library_book WHERE name ILIKE 'a%'", "use LIKE"),
         ("SELECT '1'::int", "CAST"),
+        ("SELECT [trim]('a', hex(zeroblob(300)))", "at most 500 bytes"),
         ("SELECT 1; SELECT 2", "one statement"),
         ("DELETE FROM library_book", "Only a SELECT"),
         ("WITH a AS (SELECT 1) DELETE FROM library_book", "can only read"),
