@@ -83,7 +83,8 @@ def run(options: Options) -> None:
                     crowd = _crowd(folder)
     report.paragraph(
         "Three stored columns, through query_data and through values_list().iterator(). CPU is "
-        "that of the Django process, and the least of three runs. Memory is the growth of its peak."
+        "that of the Django process, and the least of three runs, or of one for a million rows. "
+        "Memory is the growth of its peak."
     )
     header = ["Database", "Table", "Rows", "Query (s)", "ORM (s)", "Ratio", "Memory (MB)"]
     report.table(header, scans)
@@ -232,29 +233,32 @@ def _fill(size: str) -> Iterator[list[str]]:
 
 
 def _scan() -> Iterator[list[str]]:
+    from mcp_tools.sources import lists, sql
     from project.shop.models import Order, Product
 
+    lists.MAX_LOADING = sql.MAX_SECONDS = 3600  # They go by the clock, and the machine may be busy.
     agent = _Agent()
     agent.call("describe_data")
     for model in (Product, Order):
-        columns, sql, _ = SCANS[table := model._meta.db_table]
+        columns, text, _ = SCANS[table := model._meta.db_table]
         rows = model.objects.order_by().values_list(*columns)
+        runs = 3 if rows.count() < 500_000 else 1
         Path("/proc/self/clear_refs").write_text("5")  # The peak starts afresh.
         before = _peak_kb()
-        ours = _least_cpu(lambda sql=sql: agent.call("query_data", sql=sql))
+        ours = _least_cpu(lambda text=text: agent.call("query_data", sql=text), runs)
         grown = (_peak_kb() - before) / 1024
-        orm = _least_cpu(lambda rows=rows: sum(1 for _ in rows.iterator()))
+        orm = _least_cpu(lambda rows=rows: sum(1 for _ in rows.iterator()), runs)
         figures = [f"{ours:.2f}", f"{orm:.2f}", f"{ours / orm:.1f}", f"{grown:.0f}"]
         yield [table, f"{rows.count():,}", *figures]
 
 
-def _least_cpu(work: Callable[..., object]) -> float:
+def _least_cpu(work: Callable[..., object], runs: int) -> float:
     def once() -> float:
         started = time.process_time()
         work()
         return time.process_time() - started
 
-    return min(once() for _ in range(3))
+    return min(once() for _ in range(runs))
 
 
 def _peak_kb() -> int:

@@ -69,7 +69,7 @@ class ViewTool(AdminTool):
         return inside_site(context, get(url_of(self.admin.admin_site, "index")), work)
 
     def read(self, key: Any, context: Context) -> JSON:
-        return open_page(context, get(self.url(key)), _record)
+        return open_page(context, get(self.url(key)), record_on)
 
 
 def form_on(page: Page) -> Any:
@@ -101,7 +101,7 @@ def names_on(admin_form: Any) -> list[Any]:
     return [name for name in names if parent is None or name != parent.name]
 
 
-def _record(page: Page) -> JSON:
+def record_on(page: Page) -> JSON:
     record = _fields(form_on(page)) | _rows(inlines_on(page))
     record.setdefault(PAGE_URL, absolute(escape_uri_path(page.request.path)))
     return record

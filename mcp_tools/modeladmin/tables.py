@@ -27,13 +27,13 @@ from mcp_tools.modeladmin.pages import Page, get, open_page
 from mcp_tools.modeladmin.records import (
     PAGE_URL,
     ViewTool,
-    _record,
     cell,
     form_on,
     inlines_on,
     key_for,
     names_on,
     plain,
+    record_on,
     related,
 )
 from mcp_tools.modeladmin.secrets import is_hash, is_secret_input
@@ -198,7 +198,7 @@ class _Opening:
 
     def _read_page(self, row: Any, page: Page) -> JSON:
         layout, admin_form = self._layout, form_on(page)
-        record = _without_noise(_record(page), layout)
+        record = _without_noise(record_on(page), layout)
         is_alike = self._rows is not None and _is_like_every_page(page, self._admin, self._rows)
         names = names_on(admin_form)
         _add_fields(layout, self._reads, admin_form.form, names, admin_form.readonly_fields, row,

@@ -2,9 +2,10 @@ import datetime
 
 import pytest
 from django.contrib import admin
+from treebeard.admin import TreeAdmin
 
 from tests.modeladmin.conftest import MOMENT
-from tests.modeladmin.library.models import Book
+from tests.modeladmin.library.models import Book, Topic
 
 
 def test_columns_are_plain_values(boss):
@@ -126,3 +127,14 @@ def test_a_row_does_not_repeat_its_name(serve):
         "id": 101,
         "name": "Atlas",
     }
+
+
+def test_a_trees_list_has_its_children(serve):
+    Topic.objects.create(name="Tools", path="0001", depth=1, numchild=1)
+    Topic.objects.create(name="Saws", path="00010001", depth=2)
+    client = serve({Topic: type("Topics", (TreeAdmin,), {"list_display": ["name"]})})
+    assert [row["name"] for row in client.value("list_library_topic")["results"]] == [
+        "Tools",
+        "Saws",
+    ]
+    assert client.value("query_data", sql="SELECT count(*) FROM library_topic")["rows"] == [[2]]

@@ -9,6 +9,7 @@ from django.contrib.contenttypes.models import ContentType
 from django.core.validators import MaxValueValidator
 from django.db import models
 from django.utils import timezone
+from treebeard.mp_tree import MP_Node
 
 from mcp_tools.models import AccessToken
 
@@ -89,6 +90,11 @@ class Terminal(Named):
     author = models.ForeignKey(Author, models.CASCADE)
     api_key = models.CharField(max_length=40)
     options = models.JSONField(default=dict, blank=True)
+
+
+class Topic(Named, MP_Node):
+    class Meta:
+        app_label = "library"
 
 
 class Patron(AbstractUser):
