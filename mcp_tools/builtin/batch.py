@@ -18,18 +18,27 @@ from django.utils.crypto import salted_hmac
 
 from mcp_tools.calls import effects, failures
 from mcp_tools.calls.access import BuiltIn, Gate, Refused
-from mcp_tools.calls.batches import REFERENCE, PartState, Summary, contents_of, look_up, substituted
+from mcp_tools.calls.batches import (
+    REFERENCE,
+    PartState,
+    Summary,
+    contents_of,
+    has_reference,
+    look_up,
+    substituted,
+)
 from mcp_tools.calls.catalog import Catalog, Entry
 from mcp_tools.calls.disclosure import Disclosure, schema_of
 from mcp_tools.calls.pipeline import ToolRun
 from mcp_tools.calls.unit import Unit
+from mcp_tools.changes import comparing
 from mcp_tools.conf import get_settings
 from mcp_tools.database import watcher
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound, Target
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.tools import Hint
-from mcp_tools.exceptions import ToolError
+from mcp_tools.exceptions import InvalidArguments, ToolError
 from mcp_tools.models import SpentState, StoredCall
 from mcp_tools.models.audit import Outcome
 from mcp_tools.models.base import primary
@@ -303,12 +312,19 @@ class Batch:
         return data_result(value)
 
     def _validate_each(self) -> list[Target]:
-        """Against the rows as they are now. What needs an earlier result has to wait for it."""
-        targets: list[Target] = []
+        """Against the rows as they are now. It gives those that an approver is to be shown."""
+        run, targets = self._run, list[Target]()
         for index, call in enumerate(self._calls):
-            if index not in self._referring:
-                with self._part(index, call.arguments, _UNCHECKED if index else "") as part:
-                    targets += part.check_in_batch(with_targets=bool(self._run.entry.approval))
+            # Without an argument that awaits a result it may be invalid, but may still name a row.
+            known = {name: each for name, each in call.arguments.items() if not has_reference(each)}
+            with (
+                self._part(index, known, _UNCHECKED if index else "") as part,
+                suppress(*[InvalidArguments] if index in self._referring else []),
+            ):
+                targets += part.check_in_batch(with_targets=bool(run.entry.approval))
+        # Those that were approved stay as they are until their turn, which may be a while.
+        for target in targets if run.is_resumed else ():
+            run.caller.in_site(partial(comparing.snapshot, [target], lock=True))
         return targets
 
     def _perform(self) -> JSON:
@@ -342,8 +358,8 @@ class Batch:
         )
         part = self._run.part(state, entry, arguments)
         try:
-            if index in self._referring:
-                filled = substituted(arguments, partial(look_up, results or {}))
+            if results is not None and index in self._referring:
+                filled = substituted(arguments, partial(look_up, results))
                 sent, got = (set(Disclosure.of(entry, x).secrets) for x in (arguments, filled))
                 if got - sent:  # The batch's log would not know to mask it.
                     raise refuse([f"A secret cannot come from {REFERENCE}. Send it as it is."])

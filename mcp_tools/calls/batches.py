@@ -90,6 +90,12 @@ def substituted(value: Any, find: Callable[[Any], Any]) -> Any:
     return {key: substituted(item, find) for key, item in value.items()}
 
 
+def has_reference(value: Any) -> bool:
+    found: list[Any] = []
+    substituted(value, found.append)
+    return bool(found)
+
+
 def look_up(results: dict[int, Any], reference: Any) -> Any:
     first, *steps = str(reference).split(".")
     value = results[int(first)]

@@ -1,6 +1,7 @@
 """run_batch and expect, through the admin."""
 
 import datetime
+import json
 
 import pytest
 from django.contrib import admin, messages
@@ -8,7 +9,9 @@ from django.contrib.admin.models import LogEntry
 
 from mcp_tools.builtin import batch
 from mcp_tools.models import StoredCall, ToolCall, ToolSetting
+from mcp_tools.testing import MCPClient
 from tests.modeladmin.library.models import Author, Book, Shelf
+from tests.site.desk.models import Member
 from tests.support.http import text_of
 
 CHANGE = "change_library_book"
@@ -84,6 +87,23 @@ def test_an_approval_shows_every_row_and_holds_them_to_that(serve, agent):
     assert prices()[:2] == [1, 2] and Book.objects.get(pk=102).author_id == 102
 
 
+def test_a_call_that_awaits_a_result_still_shows_its_approver_its_row(serve):
+    plain = type("Plain", (admin.ModelAdmin,), {"fields": ["author"]})
+    boss = serve({Book: plain, Author: admin.ModelAdmin}, {"change_*": {"approval": True}})
+    calls = [
+        {"name": "add_library_author", "arguments": {"name": "New"}},
+        {"name": CHANGE, "arguments": {"id": 102, "author": {"$result": "0.id"}}},
+        {
+            "name": "change_library_author",
+            "arguments": {"id": {"$result": "0.id"}, "name": "Newer"},
+        },
+    ]
+    call_id = boss.value("run_batch", calls=calls)["call_id"]
+    assert [row["pk"] for row in json.loads(StoredCall.objects.get().expected)] == ["102"]
+    MCPClient(Member.objects.make("other", is_superuser=True, is_staff=True)).approve(call_id)
+    assert not boss.finish(call_id).is_error and Book.objects.get(pk=102).author.name == "Newer"
+
+
 @pytest.fixture
 def atlas():
     Book.objects.filter(pk=101).update(
@@ -114,9 +134,8 @@ def test_a_value_may_be_spelt_another_way(boss, atlas):
     assert boss.value(CHANGE, id=101, stars=5, expect=None)["stars"] == 5
 
 
-@pytest.mark.parametrize(
-    "expect, problem",
-    [
+def test_a_row_that_differs_is_left_alone(boss, atlas):
+    for expect, problem in [
         ({"price": "4.01", "name": "Atlas"}, 'It now has: {"price":"4.00"}'),
         ({"notes": "1.00"}, '"1.0"'),
         ({"author": 101}, "Ann Roe"),
@@ -128,10 +147,8 @@ def test_a_value_may_be_spelt_another_way(boss, atlas):
         ({"pin": "1234"}, "holds a secret"),
         ({"pin": "0000"}, "holds a secret"),
         (["price"], "should be an object"),
-    ],
-)
-def test_a_row_that_differs_is_left_alone(boss, atlas, expect, problem):
-    assert problem in boss.failure(CHANGE, id=101, price=1, expect=expect)
+    ]:
+        assert problem in boss.failure(CHANGE, id=101, price=1, expect=expect)
     assert prices()[0] == 4
 
 
@@ -196,9 +213,8 @@ def test_the_user_confirms_the_rows_that_then_run(serve):
     assert "rate limit" in boss.failure("change_library_author", id=101, name="x")
 
 
-@pytest.mark.parametrize(
-    "sql, problem",
-    [
+def test_a_query_that_gives_no_sound_rows_runs_nothing(clerk):
+    for sql, problem in [
         (f"SELECT id, price + 1 {BOOKS}", "Unknown argument"),
         (f"SELECT id, price, price {BOOKS}", "Two columns"),
         (f"SELECT id, 'a-hidden-pin' AS pin {BOOKS}", "A secret cannot come from"),
@@ -207,11 +223,10 @@ def test_the_user_confirms_the_rows_that_then_run(serve):
             "WITH RECURSIVE n(id) AS (SELECT 1 UNION SELECT id + 1 FROM n) SELECT id FROM n",
             "over 2,000 rows",
         ),
-    ],
-)
-def test_a_query_that_gives_no_sound_rows_runs_nothing(clerk, sql, problem):
-    assert problem in clerk.failure("run_batch", name=CHANGE, sql=sql)
-    assert prices() == [4, 8, 12, 16] and "hidden-pin" not in str(ToolCall.objects.get().arguments)
+    ]:
+        assert problem in clerk.failure("run_batch", name=CHANGE, sql=sql)
+    logged = str(list(ToolCall.objects.values_list("arguments", "detail")))
+    assert prices() == [4, 8, 12, 16] and "hidden-pin" not in logged
 
 
 @pytest.mark.parametrize("setting", [{"enabled": False}, {"approval": True}])
