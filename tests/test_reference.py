@@ -36,6 +36,7 @@ INTERNAL_NAMES = {
         "PushedQuestion",
         "Reversal",
         "SpentState",
+        "StoredFile",
         "Subscription",
     },
     "mcp_tools.Registry": {

@@ -1,7 +1,7 @@
 """The queries that every call makes, with their SQL built once for each database.
 
 The ORM takes several times as long to build such a query as the database takes to answer it.
-This is the only module that uses Django's SQL compiler, which is not a documented interface.
+It uses Django's SQL compiler, which is not a documented interface.
 """
 
 import copy

@@ -1,7 +1,7 @@
 """Requests that did not come over HTTP.
 
-This is the one module that relies on how Django's middleware and DRF know a user, a CSRF check
-and a page to cache, and on how Django reads a posted form.
+It relies on how Django's middleware and DRF know a user, a CSRF check and a page to cache, and on
+how Django reads a posted form.
 """
 
 import io
