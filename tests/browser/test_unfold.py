@@ -100,7 +100,7 @@ def test_revoke_lines_up_with_history_and_a_phone_shows_whole_rows(admin):
     assert cell.evaluate("cell => cell.scrollHeight - cell.clientHeight") == 0
     admin.set_viewport_size({"width": 1280, "height": 800})
     cell.get_by_role("link").click()
-    expect_outline(admin.locator(".mcp-object-tool"))
+    expect_outline(admin.locator(".mcp-object-tool").last)
     revoke, history = (admin.get_by_role("link", name=name) for name in ("Revoke", "History"))
     assert revoke.bounding_box()["y"] == pytest.approx(history.bounding_box()["y"], abs=1)
 
