@@ -69,10 +69,11 @@ class ApprovalAdmin(StoredCallPages):
     show_facets = admin.ShowFacets.NEVER
 
     def get_list_display(self, request: HttpRequest) -> list[Any]:
-        last = "state" if _lists_decided(request) else "expires"
-        return ["name", "summary", "caller_and_client", "asked", last]
+        if _lists_decided(request):
+            return ["name", "state", "summary", "caller_and_client", "asked"]
+        return ["name", "summary", "caller_and_client", "asked", "expires"]
 
-    def get_ordering(self, request: HttpRequest) -> list[str]:
+    def get_ordering(self, request: HttpRequest) -> list[Any]:
         return ["-updated_at"] if _lists_decided(request) else ["created_at"]
 
     def has_module_permission(self, request: HttpRequest) -> bool:
@@ -157,7 +158,7 @@ class ApprovalAdmin(StoredCallPages):
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         if self.has_view_permission(request) and not request.GET:
-            others = _held_by(request.user, approvals.pending().exclude(user_id=request.user.pk))
+            others = _held_by(request.user, approvals.pending().exclude(Q(user=request.user.pk)))
             hidden = others.exclude(pk__in=list(_unhidden(others, request)))
             rows = map(approvals.rows_of, hidden[: approvals.BATCH_SIZE])
             views = Viewer(request).see(*rows, window=slice(0), rehearsed=True)

@@ -354,7 +354,7 @@ class ToolRun:
         _, second = self._rehearse(after=first)
         record.is_admitted = True
         record.finish(Outcome.REHEARSED, result)
-        return first.beside(second)
+        return first.beside(second, earlier=self.shown)
 
     def _rehearse(self, after: Rehearsal | None = None) -> tuple[JSON, Rehearsal]:
         """Raises whatever the real run would. It is discarded, so no commit hook runs."""

@@ -22,6 +22,8 @@ from mcp_tools.exceptions import ToolError
 from mcp_tools.models.audit import Action
 from mcp_tools.protocol import JSON
 
+_BESIDES_CHANGES = ("mail", "links", "varying", "began", "ended")
+
 
 @dataclass(frozen=True)
 class Rehearsal:
@@ -43,10 +45,10 @@ class Rehearsal:
     @classmethod
     def load(cls, data: JSON) -> Self:
         changes = Changes(rows=data["rows"], unlisted=data["unlisted"], complete=data["complete"])
-        return cls(changes, data.get("mail", []), data.get("links", []), data.get("varying", {}))
+        return cls(changes, **{name: data[name] for name in _BESIDES_CHANGES if name in data})
 
     def dump(self) -> JSON:
-        return {**self.changes, "mail": self.mail, "links": self.links, "varying": self.varying}
+        return {**self.changes, **{name: getattr(self, name) for name in _BESIDES_CHANGES}}
 
     def let_the_clock_move(self) -> None:
         """Before the second rehearsal. Few calls have anything that is worth the wait."""
@@ -67,13 +69,15 @@ class Rehearsal:
                         row = [table, int(key) + number]
                         cursor.execute("INSERT INTO sqlite_sequence VALUES (%s, %s)", row)
 
-    def beside(self, second: Self) -> Self:
-        """This one, knowing what varies."""
+    def beside(self, second: Self, earlier: "Rehearsal | None" = None) -> Self:
+        """This one, knowing what varies. `earlier` is what was shown before, if it waits again."""
         varying = {}
         for place, value in self._written.items():
             other = second._written.get(place, value)
             if isinstance(value, str) == isinstance(other, str):
-                made = patterns.pattern_of(text_of(value), text_of(other), self._run, second._run)
+                then = earlier and (text_of(earlier._written.get(place, value)), earlier._run)
+                texts = text_of(value), text_of(other)
+                made = patterns.pattern_of(*texts, self._run, second._run, then)
                 if patterns.blanks_in(made):
                     varying[place] = made
         return replace(self, varying=varying)

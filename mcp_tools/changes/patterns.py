@@ -58,11 +58,21 @@ def text_of(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
 
 
-def pattern_of(one: str, other: str, first: Run, second: Run) -> Pattern:
-    """Held text and blanks by turns. It begins and ends with held text, which may be empty."""
+def pattern_of(
+    one: str, other: str, first: Run, second: Run, earlier: tuple[str, Run] | None = None
+) -> Pattern:
+    """Held text and blanks by turns. It begins and ends with held text, which may be empty.
+
+    An `earlier` run may show that a time follows the clock, though it is too coarse to have moved
+    between these two.
+    """
     parts: list[Any] = [[]]
-    for ours, theirs in _aligned(_TOKEN.findall(one), _TOKEN.findall(other)):
-        if (blank := _blank(ours, theirs, first, second)) is None:
+    tokens, start = _TOKEN.findall(one), 0
+    moved = _moved_with_the_clock(tokens, first, *earlier) if earlier else {}
+    for ours, theirs in _aligned(tokens, _TOKEN.findall(other)):
+        blank = _blank(ours, theirs, first, second) or moved.get((start, ours))
+        start += len(ours)
+        if blank is None:
             parts[-1].append(ours)
         elif (
             len(parts) > 1
@@ -125,7 +135,15 @@ def _aligned(one: list[str], other: list[str]) -> Iterator[tuple[str, str]]:
     elif len(one) + len(other) > MAX_ALIGNED:
         yield from zip(one, one, strict=True)
     else:
-        for tag, a, b, c, d in SequenceMatcher(None, one, other, autojunk=False).get_opcodes():
+        steps: list[Any] = SequenceMatcher(None, one, other, autojunk=False).get_opcodes()
+        spans = [step[1:] for step in steps if step[0] != "equal"]
+        differing = "".join("".join(one[a:b] + other[c:d]) for a, b, c, d in spans)
+        if _signs(differing) and len(ours) == len(theirs) == 1:
+            # A word with random punctuation, in which whatever is the same is so by chance.
+            (a, _, c, _), (_, b, _, d) = spans[0], spans[-1]
+            same = [("equal", 0, a, 0, c), ("equal", b, len(one), d, len(other))]
+            steps = [same[0], ("replace", a, b, c, d), same[1]]
+        for tag, a, b, c, d in steps:
             if tag == "equal":
                 yield from zip(one[a:b], other[c:d], strict=True)
             else:
@@ -137,6 +155,8 @@ def _words(tokens: list[str]) -> list[list[str]]:
 
 
 def _blank(ours: str, theirs: str, first: Run, second: Run) -> Blank | None:
+    if ours == theirs and not (len(ours) > 3 and ours[0].isdigit()):  # As most are.
+        return None
     one, other = _moment(ours), _moment(theirs)
     zone = one.zone_if_now(first) if one else None
     if other and zone is not None and other.is_ahead(second, zone, zone):
@@ -147,8 +167,22 @@ def _blank(ours: str, theirs: str, first: Run, second: Run) -> Blank | None:
         return {"kind": "key", "was": ours, "rows": sorted(rows)}
     if one and other and other.is_ahead(second, *one.ahead_of(first), drift=DRIFT):
         return {"kind": "clock", "was": ours, "ahead": list(one.ahead_of(first))}
-    signs = {sign for sign in ours + theirs if not sign.isalnum() and sign not in _JOINERS}
-    return {"kind": "chance", "was": ours, "signs": "".join(sorted(signs))}
+    return {"kind": "chance", "was": ours, "signs": _signs(ours + theirs)}
+
+
+def _signs(text: str) -> str:
+    return "".join(sorted({sign for sign in text if not sign.isalnum() and sign not in _JOINERS}))
+
+
+def _moved_with_the_clock(
+    tokens: list[str], run: Run, earlier: str, then: Run
+) -> dict[tuple[int, str], Blank]:
+    moved, start = {}, 0
+    for ours, theirs in _aligned(tokens, _TOKEN.findall(earlier)):
+        if ours != theirs and (blank := _blank(ours, theirs, run, then)) and "ahead" in blank:
+            moved[start, ours] = blank
+        start += len(ours)
+    return moved
 
 
 def _shape(blank: Blank) -> str:

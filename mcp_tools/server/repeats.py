@@ -161,6 +161,7 @@ class Delivery:
     _run: ToolRun | None = None  # Until its round ends.
     _reply: JSON | None = None
     _keeper: asyncio.Task[None] | None = None
+    _has_ended: asyncio.Event  # Wakes the keeper.
     _is_lost = _is_marked = _is_sent = False
 
     def __init__(self, loop: asyncio.AbstractEventLoop | None) -> None:

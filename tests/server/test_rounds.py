@@ -59,7 +59,7 @@ def test_rounds_share_one_row(registry, mcp, connect, revision, atomic):  # noqa
     mcp.call_tool("refund", order=7)
     assert story() == ("ok", ["asked", "asked", "ok"])
     row = ToolCall.objects.get()
-    assert (row.arguments, row.started_at) == ({"order": 7}, row.rounds[0].started_at)
+    assert (row.arguments, row.started_at) == ({"order": 7}, row.rounds[-1].started_at)
     assert row.duration_ms == pytest.approx(sum(each.duration_ms for each in row.rounds))
     assert [(id, call.pk, call.outcome) for id, call in sent] == [
         (row.call_id, row.pk, outcome) for outcome in ("asked", "asked", "ok")

@@ -4,7 +4,8 @@ import os
 import secrets
 import time
 import uuid
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import django
 import pytest
@@ -18,7 +19,6 @@ from django.core.mail import EmailMessage, send_mail
 from django.db import transaction
 from django.utils import formats, timezone
 from django.utils.log import AdminEmailHandler
-from freezegun import freeze_time
 
 from mcp_tools import ToolError
 from mcp_tools.calls.rehearsal import Rehearsal
@@ -223,13 +223,20 @@ def set_source(text):
 class TestWhatVaries:
     @pytest.fixture(autouse=True)
     def later(self, monkeypatch):
-        """The clock stands still, but for a wait and for calls of this."""
-        with freeze_time("2027-01-05 10:20:30.25", auto_tick_seconds=1e-5) as clock:
-            monkeypatch.setattr(time, "sleep", clock.tick)
-            yield lambda: clock.tick(timedelta(hours=20, minutes=7, seconds=11))
+        """A clock that jumps ahead at each call of this, and in place of a rehearsal's wait."""
+        real = time.time
+        self.ahead = datetime(2027, 1, 5, 10, 20, 10, tzinfo=UTC).timestamp() - real()
+        monkeypatch.setattr(time, "time", lambda: real() + self.ahead)
+        monkeypatch.setattr(timezone, "now", lambda: datetime.fromtimestamp(time.time(), UTC))
+        clock = SimpleNamespace(time=time.time, sleep=self.wait)
+        monkeypatch.setattr("mcp_tools.calls.rehearsal.time", clock)
+        return lambda: self.wait(20 * 3600 + 7 * 60 + 11)
+
+    def wait(self, seconds):
+        self.ahead += seconds
 
     PARTS = {
-        "code": lambda: secrets.token_urlsafe(30),
+        "code": lambda: secrets.token_hex(20),
         "uuid": uuid.uuid4,
         "key": lambda: f"INV-{Tag.objects.create(name='new').pk:05}",
         "now": timezone.now,
@@ -271,6 +278,20 @@ class TestWhatVaries:
         set_source("2027-02-01 12:00:30+00:00")()
         assert approved(write, set_source(f"2027-02-01 12:00:{moved}+00:00")) == outcome
 
+    def test_a_coarse_time_is_learnt_from_one_more_wait(self, approved, later, mcp, approver):
+        def write():
+            Note.objects.create(text=f"Until {timezone.now() + timedelta(minutes=30):%H:%M}.")
+
+        assert approved(write, later) == "waits"
+        approver.approve(call_id := StoredCall.objects.get().pk)
+        later()
+        assert "awaiting_approval" not in text_of(mcp.finish(call_id)) and len(notes()) == 3
+
+    @pytest.mark.parametrize("codes", [("ab-cd", "e_f-g", "hij"), ("a#b(c", "d(e!f#g", "h@i")])
+    def test_a_random_code_may_have_punctuation(self, approved, codes):
+        each = iter(codes)
+        assert approved(lambda: Note.objects.create(text=f"Use {next(each)} now").pk) == "ran"
+
     def test_a_time_stays_as_far_ahead_of_the_clock(self, approved):
         def write():
             Note.objects.create(text=str(timezone.now() + timedelta(days=len(source()))))
@@ -298,7 +319,7 @@ class TestWhatVaries:
         @registry.tool(confirm=True, rehearse=True)
         def write():
             Note.objects.create(text=f"At {self.PARTS[part]()}.")
-            time.sleep(3)
+            self.wait(3)
 
         mcp.answers = [True]
         assert not mcp.call_tool("write").is_error and len(notes()) == 3
@@ -307,7 +328,7 @@ class TestWhatVaries:
     def test_mail_is_held_to_what_was_shown(self, approved, later, mailoutbox, where):
         def send():
             parts = dict.fromkeys(["to", "subject", "body", "html"], "same") | {where: source()}
-            body = f"{parts['body']}\nhttps://example.com/{secrets.token_urlsafe()}/"
+            body = f"{parts['body']}\nhttps://example.com/{secrets.token_hex()}/"
             to = [f"{parts['to']}@example.com"]
             send_mail(parts["subject"], body, None, to, html_message=parts["html"])
 
