@@ -103,3 +103,21 @@ def readable_name(name: str) -> str:
     """The name without the space around it, or "" if a reader would see nothing of it."""
     is_blank = all(each in _FILLERS or unicodedata.category(each) in _UNSEEN for each in name)
     return "" if is_blank else name.strip()
+
+
+def visible_json(value: Any) -> str:
+    """Text keeps its quotes, so that "1" differs from 1, and its line breaks are escapes."""
+    return "\n".join(json_lines(value))
+
+
+def visible_items(values: dict[str, Any]) -> list[tuple[str, str]]:
+    return [(visible(name), visible_json(value)) for name, value in values.items()]
+
+
+def visible_data(value: Any) -> Any:
+    """JSON data for a page that lays it out itself. Text keeps its line breaks."""
+    if isinstance(value, dict):
+        return {visible(key): visible_data(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(visible_data, value))
+    return "\n".join(map(visible, value.split("\n"))) if isinstance(value, str) else value

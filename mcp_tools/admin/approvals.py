@@ -31,8 +31,7 @@ from mcp_tools.models.base import primary
 from mcp_tools.models.stored import Status
 from mcp_tools.schemas.choices import Meanings
 from mcp_tools.stored import approvals, recovery, worker
-from mcp_tools.stored.display import visible_data, visible_items, visible_json
-from mcp_tools.text import visible
+from mcp_tools.text import visible, visible_data, visible_items, visible_json
 
 MAX_COUNT = 99  # The site's own index must not wait for a long queue to be read.
 MAX_MAIL = 50

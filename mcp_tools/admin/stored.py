@@ -27,9 +27,8 @@ from mcp_tools.models.base import primary
 from mcp_tools.models.stored import BULKY, OPEN, RETURNED_ERROR, Status
 from mcp_tools.protocol import JSON
 from mcp_tools.secrets.masking import MASK
-from mcp_tools.stored import heartbeats, lifecycle, recovery
-from mcp_tools.stored.display import visible_items
-from mcp_tools.text import visible
+from mcp_tools.stored import lifecycle, recovery
+from mcp_tools.text import visible, visible_items
 
 VIEW_CALLS = "mcp_tools.view_storedcall"
 
@@ -153,7 +152,7 @@ class StoredCallPages(CallAdmin):
             call.status,
             self.own_url("states") if call.is_open else "",
             badge(status.label, _TINTS.get(status, "")),
-            visible(heartbeats.progress_of(call)) if call.has_details else "",
+            visible(recovery.progress_of(call)) if call.has_details else "",
         )
 
 

@@ -189,7 +189,7 @@ def _shape(blank: Blank) -> str:
     if blank["kind"] == "clock":
         return f"(?i:{_TIME})"
     if signs := blank.get("signs"):
-        return rf"(?:[^{_BREAKS}]|[{re.escape(signs)}])*?"
+        return f"[^\\0{''.join(each for each in _BREAKS if each not in signs)}]*?"
     return rf"[\w{re.escape(_JOINERS)}]+?"
 
 

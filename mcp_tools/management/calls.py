@@ -24,9 +24,8 @@ from mcp_tools.models.stored import OPEN, Status
 from mcp_tools.models.tool_settings import qualified
 from mcp_tools.protocol import JSON
 from mcp_tools.server.tasks import describe
-from mcp_tools.stored import approvals, heartbeats, lifecycle, queue, recovery
-from mcp_tools.stored.display import has_error_result, visible_json
-from mcp_tools.text import visible
+from mcp_tools.stored import approvals, lifecycle, queue, recovery
+from mcp_tools.text import visible, visible_json
 
 _COPIED = [
     "outcome",
@@ -253,7 +252,7 @@ class StoredCallActions(Actions):
             self.stdout.write("The call finished.")
         elif call.status == Status.FINISHED:
             result = self._quoted(text_of(json.loads(call.result)).split("\n"))
-            if has_error_result(call):
+            if call.has_error_result:
                 raise CommandError(f"The call ran, and the tool returned an error:\n{result}")
             self.stdout.write(f"The call finished:\n{result}")
         elif call.is_open:
@@ -274,7 +273,7 @@ class StoredCallActions(Actions):
             "client": call.client,
             "token": call.token_name,
             "approver": call.approver,
-            "progress": heartbeats.progress_of(call),
+            "progress": recovery.progress_of(call),
             "message": call.message,
         }
         known = [f"{name}: {visible_json(value)}" for name, value in facts.items() if value != ""]
@@ -333,7 +332,7 @@ def _review_as_json(review: approvals.Review) -> JSON:
         "edited_since": review.mask(review.edits),
         "permission": call.permission,
         "approver": call.approver,
-        "progress": heartbeats.progress_of(call),
+        "progress": recovery.progress_of(call),
         "message": call.message,
         "created_at": call.created_at.isoformat(),
         "expires_at": call.expires_at and call.expires_at.isoformat(),

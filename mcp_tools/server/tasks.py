@@ -25,7 +25,7 @@ from mcp_tools.protocol.errors import InvalidParams, MCPError, quoted
 from mcp_tools.protocol.messages import required
 from mcp_tools.schemas.results import data_result, error_result
 from mcp_tools.server.exchange import Exchange, Later
-from mcp_tools.stored import heartbeats, lifecycle, recovery
+from mcp_tools.stored import lifecycle, recovery
 
 
 def find_own(caller: Caller, call_id: str) -> StoredCall | None:
@@ -49,7 +49,7 @@ def describe(call: StoredCall) -> str:
         case Status.QUEUED:
             return "The call is waiting for a worker."
         case Status.RUNNING:
-            progress = heartbeats.progress_of(call)
+            progress = recovery.progress_of(call)
             return f"Progress: {progress}." if progress else "The call is running."
         case Status.INPUT_REQUIRED:
             return "The call has a question for the user."

@@ -25,7 +25,7 @@ from mcp_tools.models.stored import RETURNED_ERROR, Status
 from mcp_tools.protocol import JSON, numbers
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.site.middleware import needs_site_pass
-from mcp_tools.stored import approvals, heartbeats, lifecycle, submission, tracing
+from mcp_tools.stored import approvals, lifecycle, recovery, submission, tracing
 from mcp_tools.stored.submission import fingerprint
 from mcp_tools.text import storable
 from mcp_tools.threads.timers import Timer
@@ -144,7 +144,7 @@ class StoredRun:
         self._claim = call.version
         timer = Timer(self.time_limit or float("inf"), partial(state.stop, Stop.TIMEOUT))
         try:
-            with heartbeats.beating(call, state, lambda: run.record.scrub(state.report)):
+            with recovery.beating(call, state, lambda: run.record.scrub(state.report)):
                 result = run.run()
         except Pending as pending:
             self._ask(pending)

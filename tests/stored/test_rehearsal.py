@@ -5,6 +5,7 @@ import secrets
 import time
 import uuid
 from datetime import UTC, datetime, timedelta
+from itertools import cycle
 from types import SimpleNamespace
 
 import django
@@ -239,7 +240,7 @@ class TestWhatVaries:
         "code": lambda: secrets.token_hex(20),
         "uuid": uuid.uuid4,
         "key": lambda: f"INV-{Tag.objects.create(name='new').pk:05}",
-        "now": timezone.now,
+        "now": lambda: timezone.now(),
         "second": lambda: timezone.localtime().strftime("%Y-%m-%d %H:%M:%S"),
         "on the page": lambda: formats.time_format(timezone.localtime()),
         "today": timezone.localdate,
@@ -291,6 +292,13 @@ class TestWhatVaries:
     def test_a_random_code_may_have_punctuation(self, approved, codes):
         each = iter(codes)
         assert approved(lambda: Note.objects.create(text=f"Use {next(each)} now").pk) == "ran"
+
+    def test_a_long_code_that_does_not_match_is_not_tried_in_every_way(self, approved):
+        def write():
+            Note.objects.create(text=f"{next(signs) * 60} {source()}")
+
+        signs = cycle("#!")
+        assert approved(write, set_source("plum")) == "waits"
 
     def test_a_time_stays_as_far_ahead_of_the_clock(self, approved):
         def write():
