@@ -465,7 +465,7 @@ def _differ(one: Values | None, other: Values | None) -> bool:
 
 def _same(one: Any, other: Any) -> bool:
     """It tells true from 1, and ignores the order of a JSON object's keys."""
-    return _text(one) == _text(other)
+    return one is other or _text(one) == _text(other)
 
 
 def _text(value: Any) -> str:

@@ -12,8 +12,10 @@ from django.db import connection
 from django.db.models import JSONField, Value
 from django.db.models.signals import post_delete, post_save
 
-from mcp_tools.models import Change, ToolCall
+from mcp_tools.drf import register_model
+from mcp_tools.models import Change, ToolCall, ToolSetting
 from mcp_tools.signals import rows_restored
+from mcp_tools.testing import MCPClient
 from tests.changes.models import (
     Box,
     Crate,
@@ -30,6 +32,8 @@ from tests.changes.models import (
 )
 from tests.changes.test_exact import AWKWARD
 from tests.changes.test_property import Writer, snapshot
+from tests.site.desk.models import Member, Note
+from tests.support.http import text_of
 
 pytestmark = [pytest.mark.usefixtures("tables", "storage"), pytest.mark.django_db]
 
@@ -298,3 +302,14 @@ def test_no_receiver_acts_twice(call, undo, django_capture_on_commit_callbacks):
         (rows_restored, Shelf, shelf.pk),
         (rows_restored, Label, label.pk),
     }
+
+
+def test_a_user_of_model_tools_undoes_under_the_models_permissions(registry):
+    register_model(Note, ["text"], actions=["create", "partial_update"], registry=registry)
+    ToolSetting.objects.create(registry=registry.key, name="undo_call", enabled=True)
+    user = Member.objects.make("writer", "undo_call", "add_note", "change_note")
+    (mcp := MCPClient(user, registry=registry)).call_tool("create_note", text="first")
+    assert "You may not delete it" in text_of(mcp.call_tool("undo_call", id=latest()))
+    mcp.call_tool("partial_update_note", id=Note.objects.get().pk, text="second")
+    assert "Updated 1 note" in text_of(mcp.call_tool("undo_call", id=latest()))
+    assert Note.objects.get().text == "first"
