@@ -22,9 +22,13 @@ def registered(site=site, **options):
     return registry
 
 
+def admin_tools_of(client):
+    return client.tools().keys() - client.registry.built_ins.keys()
+
+
 def test_writes_start_off_and_deletes_are_destructive(agent):
     registry = registered(models=["library.Shelf", Book], exclude=["view_*_book"])
-    assert agent("boss", registry=registry).tools().keys() == {
+    assert admin_tools_of(agent("boss", registry=registry)) == {
         "list_library_book",
         "list_library_shelf",
         "view_library_shelf",
@@ -50,7 +54,7 @@ def test_a_permission_option_adds_to_the_admins(agent):
 
 
 def test_each_user_is_listed_only_their_own_tools(agent):
-    assert agent("porter").tools().keys() == {
+    assert admin_tools_of(agent("porter")) == {
         "add_library_book",
         "add_desk_library_book",
         "add_library_shelf",
