@@ -51,6 +51,7 @@ from mcp_tools.sources.tables import (
     Reader,
     as_stored,
     can_stream,
+    has_real_secrets,
     is_stock,
     model_field,
     refuse_paging,
@@ -200,17 +201,22 @@ class _Opening:
         layout, admin_form = self._layout, form_on(page)
         record = _without_noise(record_on(page), layout)
         is_alike = self._rows is not None and _is_like_every_page(page, self._admin, self._rows)
+        # The page masks its text by the secrets that its inlines hold, too.
+        inlines = inlines_on(page)
+        has_secrets = any(has_real_secrets(each.opts.model) for each in inlines.values())
         names = names_on(admin_form)
         _add_fields(layout, self._reads, admin_form.form, names, admin_form.readonly_fields, row,
                     self._admin)  # fmt: skip
         for key, each in list(layout.fields.items()):
             if each.is_in_view and key not in record:
                 del layout.fields[key]
-            elif each.is_in_view and not (is_alike and _gives(layout, [row], key, [record])):
-                each.is_streamed, each.stored = False, None
-        for prefix, inline in inlines_on(page).items():
+            elif each.is_in_view:
+                may_repeat = has_secrets and each.type in ("", "text", "json") and not each.choices
+                if may_repeat or not (is_alike and _gives(layout, [row], key, [record])):
+                    each.is_streamed, each.stored = False, None
+        for prefix, inline in inlines.items():
             if prefix in record and prefix not in layout.fields:
-                below = _inline_layout(inline, page, record[prefix], is_alike)
+                below = _inline_layout(inline, page, record[prefix], is_alike and not has_secrets)
                 layout.fields[prefix] = Field(prefix, is_in_view=True, rows=below)
         layout.is_complete = is_alike
         return record
@@ -441,9 +447,11 @@ def _pages_its_queryset(changelist: Any, admin: Any) -> bool:
         and type(changelist.paginator) is Paginator
         and changelist.paginator.object_list is rows
     )
-    if not is_plain or _has_stock(admin, "changelist_view"):
+    is_own = not is_stock(type(changelist), ChangeList, "__init__")
+    is_own |= not _has_stock(admin, "changelist_view", "get_changelist_instance")
+    if not (is_plain and is_own):
         return is_plain
-    # A view of the site's own may have put other rows in their place, or have changed them.
+    # The site's own code may have put other rows in their place, or have changed them.
     if not isinstance(shown, QuerySet) or shown._result_cache is not None:
         return False
     limit = changelist.list_per_page if changelist.multi_page else None

@@ -264,7 +264,8 @@ def can_stream(rows: Any) -> bool:
     query = rows.query
     has_windows = any(each.contains_over_clause for each in query.annotations.values())
     is_cut = query.is_sliced or query.combinator or query.distinct_fields
-    return rows._iterable_class is ModelIterable and not (is_cut or has_windows)
+    hides_a_field = any(model_field(rows.model, name) for name in query.extra)
+    return rows._iterable_class is ModelIterable and not (is_cut or has_windows or hides_a_field)
 
 
 def model_field(model: Any, name: Any) -> Any:
@@ -335,11 +336,15 @@ def _is_bare(name: str, each: Field, model: Any) -> bool:
     return not (_may_have_secrets(model) or secret_fields(model) or _secret_holders(model))
 
 
-def _may_have_secrets(model: Any) -> bool:
+def has_real_secrets(model: Any) -> bool:
     """A user's password is stored as a hash, which nothing repeats."""
     hashes = {"password"} if issubclass(model, AbstractBaseUser) else set()
+    return any(each.name not in hashes for each in secret_fields(model))
+
+
+def _may_have_secrets(model: Any) -> bool:
     has_json = any(isinstance(each, models.JSONField) for each in model._meta.concrete_fields)
-    return has_json or any(each.name not in hashes for each in secret_fields(model))
+    return has_json or has_real_secrets(model)
 
 
 def _secret_holders(model: Any) -> list[str]:

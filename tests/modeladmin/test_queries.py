@@ -126,9 +126,8 @@ def test_joins_that_name_no_table_for_their_columns(shop):
     assert rows_of(shop, with_total) == [[1, 7]]
 
 
-@pytest.mark.parametrize(
-    ("text", "advice"),
-    [
+def test_an_error_says_what_to_do(shop):
+    for text, advice in [
         ("SELECT 1 FROM books", "Valid ones: library_author, library_book"),
         ("SELECT prize FROM library_book", "In library_book: Valid ones: id, name, price"),
         ('SELECT 1 FROM library_book WHERE state = "in"', "single quotes"),
@@ -146,10 +145,8 @@ def test_joins_that_name_no_table_for_their_columns(shop):
             "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT i FROM n",
             "LIMIT",
         ),
-    ],
-)
-def test_an_error_says_what_to_do(shop, text, advice):
-    assert advice in shop.failure("query_data", sql=text)
+    ]:
+        assert advice in shop.failure("query_data", sql=text), text
 
 
 def test_each_limit_is_an_error(shop, monkeypatch):

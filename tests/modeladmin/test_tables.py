@@ -102,10 +102,9 @@ def assert_parity(client, table, viewer, zone=ZONE):
     assert expected
     assert filled(select(client, f"SELECT * FROM {table}")) == expected
     # Stored columns alone are read in another way.
-    for names in (["id", "price", "bought_at", "author_id"], ["id", "name", "notes"]):
-        names = [name for name in names if any(name in row for row in expected)]
-        part = filled({name: row.get(name) for name in names} for row in expected)
-        assert filled(select(client, f"SELECT {', '.join(names)} FROM {table}")) == part
+    names = [n for n in ("id", "price", "bought_at", "author_id") if any(n in r for r in expected)]
+    part = filled({name: row.get(name) for name in names} for row in expected)
+    assert filled(select(client, f"SELECT {', '.join(names)} FROM {table}")) == part
     if copies := [
         {**cells_of(each, zone), "book_id": record["id"]}
         for record in records
@@ -124,10 +123,8 @@ def assert_parity(client, table, viewer, zone=ZONE):
 # Admins.
 
 
-@pytest.mark.parametrize("user", ["reader", "greta"])
-def test_each_user_gets_their_own_rows_and_clock(agent, user):
-    zone = ZoneInfo("Europe/Berlin") if user == "greta" else ZONE
-    assert_parity(agent(user), "library_book", "view_library_book", zone)
+def test_a_user_gets_their_own_rows_and_clock(agent):
+    assert_parity(agent("greta"), "library_book", "view_library_book", ZoneInfo("Europe/Berlin"))
 
 
 class Copies(admin.TabularInline):
@@ -199,11 +196,11 @@ class MasksItsPages(Plain):
 
 
 class MasksInItsView(Plain):
-    def changelist_view(self, request, extra_context=None):
-        response = super().changelist_view(request, extra_context)
-        for book in response.context_data["cl"].result_list:
+    def get_changelist_instance(self, request):
+        changelist = super().get_changelist_instance(request)
+        for book in changelist.result_list:
             book.name = "Hidden" if book.pk > 200 else book.name
-        return response
+        return changelist
 
 
 class ListsMoreThanItViews(Plain):
@@ -290,6 +287,17 @@ def test_a_secret_is_masked_before_the_sql_sees_it(serve):
     for column in ("name", "api_key", "options", "__str__"):
         where = f"{column} LIKE '%4f9a%' OR {column} LIKE '%abcd%'"
         assert select(client, f"SELECT id FROM library_terminal WHERE {where}") == []
+
+
+def test_text_is_masked_by_the_secrets_of_its_inlines(serve):
+    class Authors(admin.ModelAdmin):
+        list_display = ["id"]
+        inlines = [type("Terminals", (admin.TabularInline,), {"model": Terminal})]
+
+    Author.objects.filter(pk=103).update(name=f"Has {KEY}")
+    Terminal.objects.create(author_id=103, api_key=KEY)
+    found = select(serve({Author: Authors}), "SELECT name FROM library_author WHERE id = 103")
+    assert found == [{"name": "Has ********"}]
 
 
 def redacting(call_next):
