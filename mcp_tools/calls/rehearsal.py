@@ -75,7 +75,8 @@ class Rehearsal:
         for place, value in self._written.items():
             other = second._written.get(place, value)
             if isinstance(value, str) == isinstance(other, str):
-                then = earlier and (text_of(earlier._written.get(place, value)), earlier._run)
+                was = earlier._written.get(place, value) if earlier else value
+                then = (text_of(was), earlier._run) if earlier else None
                 texts = text_of(value), text_of(other)
                 made = patterns.pattern_of(*texts, self._run, second._run, then)
                 if patterns.blanks_in(made):
