@@ -22,6 +22,7 @@ _INSERT_ARTICLES = """
 INSERT INTO pricing_article (id, sku, name, price)
 SELECT n, 'SKU-' || n, 'Article ' || n, 1 FROM generate_series(1, %s) AS n
 """
+_COUNT_UNFINISHED = "SELECT count(*) FROM mcp_tools_storedcall WHERE status ~ 'queued|running'"
 
 
 def run(options: Options) -> None:
@@ -58,12 +59,14 @@ async def _measure(
 
     async def call(tool: str, **arguments: object) -> JSON:
         result = await client.request("tools/call", {"name": tool, "arguments": arguments})
-        while (status := value_of(result)).get("status") == "working":
-            waiting = {"call_id": status["call_id"], "wait": 30}
-            result = await client.request(
-                "tools/call", {"name": "check_call", "arguments": waiting}
-            )
-        return result
+        if (status := value_of(result)).get("status") != "working":
+            return result
+        # Not with check_call, whose cost grows with the time that a busy machine takes.
+        while site.value(_COUNT_UNFINISHED):
+            await asyncio.sleep(0.5)
+        client.close()  # The server has closed a connection that was idle for so long.
+        await client.connect()
+        return await call("check_call", call_id=status["call_id"])
 
     async def singly(ids: range, price: int) -> list[JSON]:
         return [await call(CHANGE, id=each, price=price) for each in ids]
