@@ -137,6 +137,7 @@ class Catalog:
     def __init__(self, overrides: dict[tuple[str, str], JSON]) -> None:
         self.overrides = overrides
         self._entries: dict[tuple[str, Tool], Entry] = {}
+        self._sorted: dict[str, tuple[list[Tool], list[Entry]]] = {}  # By the registry's key.
 
     def entry(self, registry: Registry, tool: Tool) -> Entry:
         if (key := (registry.key, tool)) not in self._entries:
@@ -154,8 +155,14 @@ class Catalog:
         return self.entry(registry, tool) if tool else None
 
     def entries(self, registry: Registry) -> list[Entry]:
-        """The project's own."""
-        return [self.entry(registry, registry.tools[name]) for name in sorted(registry.tools)]
+        """The project's own, by name. A listing asks once for each built-in tool."""
+        tools = list(registry.tools.values())
+        known, entries = self._sorted.get(registry.key, ([], []))
+        if known != tools:
+            by_name = sorted(tools, key=lambda tool: tool.name)
+            entries = [self.entry(registry, tool) for tool in by_name]
+            self._sorted[registry.key] = tools, entries
+        return entries.copy()
 
     def built_ins(self, registry: Registry) -> list[Entry]:
         return [self.entry(registry, tool) for tool in registry.built_ins.values()]
