@@ -129,8 +129,8 @@ def _measure(
         for number in range(rounds):
             for key in reversed(list(rows)) if number % 2 else rows:
                 results[key].append(take_turn(key, seconds))
-        for key, server in servers.items():
-            if "Traceback" in server.log():  # A failure to write an audit row fails no call.
+        for key in servers:
+            if "Traceback" in servers[key].log():  # A failure to write an audit row fails no call.
                 raise RuntimeError(f"The server of {name}/{key} logged an error.")
     return {key: Figures.median(each) for key, each in results.items()}
 
