@@ -45,13 +45,16 @@ Visible = Callable[[QuerySet[Change], str], QuerySet[Change]]
 _OBJECT = re.compile(r"(\w+\.\w+):(.+)")
 _CALL = re.compile(r"(?:(\S+)\s+#|#)?([0-9]{1,18})")  # As in "change_shop_product #412".
 _CALL_ID = re.compile(r"[0-9a-f]{32}")
+_BATCH_NAMES = ["run_batch", "mcp_run_batch"]  # With these, the index by tool still serves.
 _NOTHING = Q(pk__in=[])
 _HAS_DETAIL = ~Q(detail="", reference="")  # The condition of an index on PostgreSQL.
 
 
 def of_tool(label: str) -> Q:
+    """Its calls, and the batches that ran it."""
     registry, _, name = label.rpartition(":")
-    return Q(registry=registry or DEFAULT_KEY, tool=name)
+    in_batch = Q(tool__in=_BATCH_NAMES, tools__regex=f"(^| ){re.escape(name)}( |$)")
+    return Q(Q(tool=name) | in_batch, registry=registry or DEFAULT_KEY)
 
 
 def of_model(label: str) -> Q:

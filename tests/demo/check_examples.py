@@ -41,6 +41,7 @@ CALLS = {
     "reprice_product": ({"sku": "teapot"}, "€9.5"),
     "launch_product": (PRODUCT | {"sku": "cup"}, "Mug is on sale."),
     "set_price": ({"sku": "teapot", "price": "20.00"}, "awaiting_approval"),
+    "rename_product": ({"id": 1000, "name": "Jug"}, "Done."),
     "create_item": (PRODUCT, '"sku":"mug"'),
     "destroy_item": ({"id": 1000}, "Done."),
     "list_item": ({"search": "teapot"}, '"count":1'),

@@ -95,6 +95,8 @@ class TestAgents:
             "run_batch", name=CHANGE, rows=[{"id": 101, "price": 1}, {"id": 102, "price": 2}]
         )
         assert boss.value("undo_call", id=latest()) and (price(101), price(102)) == (4, 8)
+        assert "run_batch #" in command("calls", "--tool", f"library:{CHANGE}")
+        assert "No calls" in command("calls", "--tool", "library:change_library")
         boss.value(
             "run_batch", calls=[{"name": CHANGE, "arguments": {"id": 101, "price": 1}}, lend]
         )
