@@ -25,7 +25,7 @@ from mcp_tools.changes.log import count_changes, first_changes
 from mcp_tools.changes.undo import UNDO_CALL, Reversals, Undo, undone_by
 from mcp_tools.changes.visibility import Seen, Viewer
 from mcp_tools.declarations.context import Context
-from mcp_tools.declarations.handlers import Function
+from mcp_tools.declarations.functions import Function
 from mcp_tools.declarations.registry import Registry, by_key
 from mcp_tools.declarations.registry import registry as default_registry
 from mcp_tools.declarations.tools import APPROVE_CALL, Hint, Tool

@@ -16,7 +16,7 @@ from mcp_tools.calls.pipeline import ToolRun
 from mcp_tools.calls.state import CallState
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.context import Context
-from mcp_tools.declarations.handlers import Function
+from mcp_tools.declarations.functions import Function
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.tools import Hint
 from mcp_tools.exceptions import ToolError

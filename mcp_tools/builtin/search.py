@@ -19,7 +19,7 @@ from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.pipeline import ToolRun, find_run
 from mcp_tools.calls.state import CallState
 from mcp_tools.declarations.context import Context
-from mcp_tools.declarations.handlers import Function
+from mcp_tools.declarations.functions import Function
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.tools import Hint
 from mcp_tools.exceptions import ToolError

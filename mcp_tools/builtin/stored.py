@@ -10,7 +10,7 @@ from mcp_tools.calls import limits
 from mcp_tools.calls.access import BuiltIn, Gate
 from mcp_tools.calls.pipeline import ToolRun
 from mcp_tools.calls.state import CallState
-from mcp_tools.declarations.handlers import Function
+from mcp_tools.declarations.functions import Function
 from mcp_tools.declarations.tools import Hint
 from mcp_tools.exceptions import ToolError
 from mcp_tools.protocol import JSON

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from mcp_tools.calls.catalog import Entry
-from mcp_tools.declarations.handlers import Signature
+from mcp_tools.declarations.functions import Signature
 from mcp_tools.protocol import JSON, numbers
 from mcp_tools.protocol.schemas import choices_of, types_of
 from mcp_tools.schemas.arguments import field_for, name_for

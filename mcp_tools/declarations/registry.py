@@ -12,7 +12,7 @@ from django.dispatch import Signal
 from django.utils.module_loading import module_has_submodule
 
 from mcp_tools.conf import get_settings
-from mcp_tools.declarations.handlers import Function
+from mcp_tools.declarations.functions import Function
 from mcp_tools.declarations.resources import Completer, Prompt, Resource
 from mcp_tools.declarations.tools import Declaration, Options, Text, Tool, ToolOptions
 from mcp_tools.exceptions import DeclarationError

@@ -12,7 +12,8 @@ from typing import Any
 from django.db.models import QuerySet
 
 from mcp_tools.declarations.context import Context
-from mcp_tools.declarations.handlers import Function, blame
+from mcp_tools.declarations.functions import Function
+from mcp_tools.declarations.handlers import blame
 from mcp_tools.declarations.tools import Declaration
 from mcp_tools.files import ReturnedFile
 from mcp_tools.protocol import JSON, wire_types

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mcp_tools.declarations.handlers import Function
+from mcp_tools.declarations.functions import Function
 from mcp_tools.declarations.tools import Tool
 from mcp_tools.exceptions import DeclarationError
 from tests.support.http import text_of

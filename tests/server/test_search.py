@@ -15,7 +15,7 @@ from pydantic import Field, SecretStr
 
 import mcp_tools
 from mcp_tools import Context, Hint, Registry
-from mcp_tools.declarations.handlers import Function
+from mcp_tools.declarations.functions import Function
 from mcp_tools.declarations.tools import Tool
 from mcp_tools.exceptions import DeclarationError
 from mcp_tools.models import AccessToken, ToolCall, ToolSetting
