@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from mcp_tools.calls.middleware import Call
+from mcp_tools.calls.invocation import Call
 
 __all__ = ["Call", "run_in_site"]
 

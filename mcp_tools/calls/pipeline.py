@@ -18,7 +18,7 @@ from asgiref.sync import sync_to_async
 from django.db import transaction
 from django.utils import timezone
 
-from mcp_tools.calls import failures, handlers, limits, middleware
+from mcp_tools.calls import failures, invocation, limits
 from mcp_tools.calls.access import Gate, Refused, recheck
 from mcp_tools.calls.audit import Record, text_of
 from mcp_tools.calls.catalog import Entry
@@ -32,7 +32,6 @@ from mcp_tools.calls.unit import NO_EFFECT, Unit, databases, effect_of_rollback
 from mcp_tools.changes import comparing
 from mcp_tools.changes.data import RowChange
 from mcp_tools.changes.recorder import Recorder
-from mcp_tools.conf import get_settings
 from mcp_tools.database import watcher
 from mcp_tools.database.transactions import check_intact, configured
 from mcp_tools.declarations.handlers import Bound, Target
@@ -100,7 +99,7 @@ class ToolRun:
         wants_site = self.is_resumed or needs_site_pass()
         self._is_in_site = wants_site and not handler.has_own_request
         needs_thread = self._is_in_site or entry.is_deferrable or entry.is_rehearsed
-        self.is_async = handler.is_async and not needs_thread and middleware.can_await()
+        self.is_async = handler.is_async and not needs_thread and invocation.can_await()
 
     def run(self) -> JSON:
         try:
@@ -431,10 +430,7 @@ class ToolRun:
         self.has_run = True
         contract = self.tool.handler.contract
         with returned_by(self.tool, self.caller):
-            if get_settings().CALL_MIDDLEWARE:
-                result = middleware.run(self.state, self.tool, self.context, bound)
-            else:
-                result = handlers.invoke(self.state, bound.run, contract.tool_result)
+            result = invocation.run(self.state, self.tool, self.context, bound)
         if self._mask:
             result = self._mask.result(result, contract.output_schema)
         if result.get("isError"):
@@ -459,12 +455,8 @@ class ToolRun:
             raise
 
     async def _invoke_async(self, bound: Bound) -> JSON:
-        contract = self.tool.handler.contract
         with returned_by(self.tool, self.caller):
-            if get_settings().CALL_MIDDLEWARE:
-                result = await middleware.run_async(self.state, self.tool, self.context, bound)
-            else:
-                result = await handlers.invoke_async(bound.run, contract.tool_result)
+            result = await invocation.run_async(self.state, self.tool, self.context, bound)
         if result.get("isError"):
             raise ErrorResult(result)
         return result

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from mcp_tools.calls import failures, limits
-from mcp_tools.calls.handlers import Encode, invoke, invoke_async
+from mcp_tools.calls.invocation import Encode, invoke, invoke_async
 from mcp_tools.calls.links import returned_by
 from mcp_tools.calls.pipeline import OnThread
 from mcp_tools.calls.state import CallState, Interruptible, Stopped

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from django.utils import timezone
 from pydantic_core import from_json
 
-from mcp_tools.calls import failures, handlers, limits, middleware
+from mcp_tools.calls import failures, invocation, limits
 from mcp_tools.calls.access import Gate, recheck
 from mcp_tools.calls.catalog import Catalog, Entry
 from mcp_tools.calls.pipeline import RECHECK_AFTER
@@ -174,10 +174,7 @@ class Lists:
 
         def work(context: Context) -> JSON:
             bound = contract.bind(arguments, context)
-            if get_settings().CALL_MIDDLEWARE:
-                result = middleware.run(self.state, tool, context, bound)
-            else:
-                result = handlers.invoke(self.state, bound.run, contract.tool_result)
+            result = invocation.run(self.state, tool, context, bound)
             return self._mask.result(result, contract.output_schema)
 
         result = self.run(tool, work)

@@ -1,17 +1,20 @@
-"""CALL_MIDDLEWARE: the project's own code around each run of a tool, in the shape of Django's."""
+"""Invoking a handler and encoding its value, inside CALL_MIDDLEWARE if the project has any."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
 from asgiref.sync import sync_to_async
-from django.core.exceptions import MiddlewareNotUsed
+from django.core.exceptions import MiddlewareNotUsed, SynchronousOnlyOperation
 from django.utils.module_loading import import_string
 from mcp_types import CallToolResult
+from pydantic import BaseModel
 
-from mcp_tools.calls.handlers import invoke, invoke_async
-from mcp_tools.calls.state import CallState
+from mcp_tools.calls.state import CallState, Interruptible, Stopped
 from mcp_tools.conf import get_settings
 from mcp_tools.database.transactions import check_intact
 from mcp_tools.declarations.context import Context
@@ -21,6 +24,66 @@ from mcp_tools.protocol import JSON
 from mcp_tools.schemas.json_schema import raw_validator
 from mcp_tools.schemas.results import ready_result
 from mcp_tools.threads.coroutines import wait_for
+
+Encode = Callable[[Any], JSON]
+
+in_handler = ContextVar("in_handler", default=False)  # For what only a person may do.
+
+
+def run(state: CallState, tool: Tool, context: Context, bound: Bound) -> JSON:
+    if not (paths := get_settings().CALL_MIDDLEWARE):
+        return invoke(state, bound.run, tool.handler.contract.tool_result)
+    core = _Core(state, tool, bound)
+    return core.as_json(_sync_chain(paths)(core.call(context)))
+
+
+async def run_async(state: CallState, tool: Tool, context: Context, bound: Bound) -> JSON:
+    if not (paths := get_settings().CALL_MIDDLEWARE):
+        return await invoke_async(bound.run, tool.handler.contract.tool_result)
+    core, chain = _Core(state, tool, bound), _async_chain(paths)
+    assert chain is not None
+    return core.as_json(await chain(core.call(context)))
+
+
+def invoke(state: CallState, handler: Callable[[], Any], encode: Encode) -> JSON:
+    if state.cancelled:
+        raise Stopped
+    token = in_handler.set(True)
+    try:
+        value = handler()
+        if inspect.isawaitable(value):
+            value = wait_for(_interruptibly(state, value))
+    finally:
+        in_handler.reset(token)
+    return encode(value)
+
+
+async def invoke_async(handler: Callable[[], Any], encode: Encode) -> JSON:
+    token = in_handler.set(True)
+    try:
+        value = await handler()
+    finally:
+        in_handler.reset(token)
+    # Only what can be read twice is tried on the loop: a generator that failed half-way cannot.
+    if _is_inert(value):
+        with suppress(SynchronousOnlyOperation):  # A validator or serializer of it may query.
+            return encode(value)
+    return await sync_to_async(encode)(value)
+
+
+async def _interruptibly(state: CallState, value: Awaitable[Any]) -> Any:
+    with Interruptible(state):
+        return await value
+
+
+def _is_inert(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return all(map(_is_inert, value.values() if isinstance(value, dict) else value))
+    return value is None or isinstance(value, str | int | float | BaseModel)
+
+
+# CALL_MIDDLEWARE: the project's own code around each run of a tool, in the shape of Django's.
+
 
 Layer = Callable[["Call"], Any]
 
@@ -44,17 +107,6 @@ class Call:
 def can_await() -> bool:
     """Whether an async tool can stay on the event loop. Sync middleware needs it on a thread."""
     return _async_chain(get_settings().CALL_MIDDLEWARE) is not None
-
-
-def run(state: CallState, tool: Tool, context: Context, bound: Bound) -> JSON:
-    core = _Core(state, tool, bound)
-    return core.as_json(_sync_chain(get_settings().CALL_MIDDLEWARE)(core.call(context)))
-
-
-async def run_async(state: CallState, tool: Tool, context: Context, bound: Bound) -> JSON:
-    core, chain = _Core(state, tool, bound), _async_chain(get_settings().CALL_MIDDLEWARE)
-    assert chain is not None
-    return core.as_json(await chain(core.call(context)))
 
 
 class _Core:
