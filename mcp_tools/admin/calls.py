@@ -33,7 +33,7 @@ from mcp_tools.admin.base import (
 from mcp_tools.admin.changes import BRIEF_ROWS, briefs, present_changes
 from mcp_tools.admin.tool_lists import declared_tools
 from mcp_tools.builtin import history
-from mcp_tools.calls.history import end_unanswered
+from mcp_tools.calls.rounds import end_unanswered
 from mcp_tools.changes import finding
 from mcp_tools.changes.data import is_log
 from mcp_tools.changes.log import LOST, changes_of, count_changes, first_changes

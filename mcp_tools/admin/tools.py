@@ -28,8 +28,9 @@ from mcp_tools.admin import tool_lists
 from mcp_tools.admin.base import EditForm, QueuedAdmin, badge, pretty, queued, shown_time, tool_name
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.changes.read_only import ADVICE, NOTHING_KEPT
+from mcp_tools.checks.declarations import advise, estimate_tokens
 from mcp_tools.conf import get_settings
-from mcp_tools.declarations.tools import Tool, advise, estimate_tokens
+from mcp_tools.declarations.tools import Tool
 from mcp_tools.models import ToolCall, ToolSetting
 from mcp_tools.models.base import digest
 from mcp_tools.models.tool_settings import CALL_RULES, HINTS, INHERITED

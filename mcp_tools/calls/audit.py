@@ -14,7 +14,7 @@ from django.utils import timezone
 from django.utils.functional import SimpleLazyObject, cached_property
 from pydantic_core import to_json
 
-from mcp_tools.calls import history, limits, shared
+from mcp_tools.calls import limits, rounds, shared
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.state import CallState
 from mcp_tools.changes.log import ChangeLog
@@ -92,7 +92,7 @@ class Record:
         row = self._row(outcome, result)
         with watcher.only():
             if attempt := self._attempt(row):
-                history.add(attempt)
+                rounds.add(attempt)
             else:
                 compiled.insert(row)
             if self.changes:
@@ -180,7 +180,7 @@ class Record:
     def _store(self, row: ToolCall) -> None:
         """It never raises. The call is over, and to fail it now would invite a second run."""
         if attempt := self._attempt(row):
-            store = partial(_write, row, partial(history.add, attempt))
+            store = partial(_write, row, partial(rounds.add, attempt))
         else:
             store = partial(self._insert, row)
         if self._is_nested and not self._is_adopted and row.outcome == Outcome.CANCELLED:
@@ -189,7 +189,7 @@ class Record:
         else:
             store()
         if row.outcome == Outcome.ASKED:
-            history.sweep_now_and_then()
+            rounds.sweep_now_and_then()
 
     def _insert(self, row: ToolCall) -> None:
         if_missing = partial(shared.insert_if_missing, row)
@@ -201,7 +201,7 @@ class Record:
         if row.pk is None:
             _write(row, if_missing)
 
-    def _attempt(self, row: ToolCall) -> history.Attempt | None:
+    def _attempt(self, row: ToolCall) -> rounds.Attempt | None:
         """None for a row that stands by itself: a whole call in one round, or a rehearsal."""
         answers = self._answers
         if row.outcome == Outcome.REHEARSED or not (answers.is_continued or row.outcome in OPEN):
@@ -210,7 +210,7 @@ class Record:
         answer_by = None
         if row.outcome == Outcome.ASKED and self.can_lapse:
             answer_by = timezone.now() + timedelta(seconds=get_settings().ASK_TIMEOUT)
-        return history.Attempt(
+        return rounds.Attempt(
             row=row,
             questions=answers.rounds,
             is_admitted=self.is_admitted,

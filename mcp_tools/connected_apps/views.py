@@ -15,7 +15,7 @@ from django.views import View
 from django.views.decorators.cache import never_cache
 from django.views.decorators.clickjacking import xframe_options_deny
 
-from mcp_tools.calls.history import end_unanswered
+from mcp_tools.calls.rounds import end_unanswered
 from mcp_tools.conf import get_settings
 from mcp_tools.connected_apps import listing
 from mcp_tools.connected_apps.tokens import AlreadyIssued, TokenForm, warning_for

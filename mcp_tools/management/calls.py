@@ -11,7 +11,7 @@ from typing import Any
 from django.core.management.base import CommandError
 from django.db.models import Prefetch, QuerySet, prefetch_related_objects
 
-from mcp_tools.calls.history import end_unanswered
+from mcp_tools.calls.rounds import end_unanswered
 from mcp_tools.changes import finding
 from mcp_tools.changes.data import RowChange, as_lines, find_model
 from mcp_tools.changes.log import changes_of

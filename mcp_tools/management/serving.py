@@ -1,21 +1,36 @@
 """Running the server: its settings for clients, stdio, and removing what has expired."""
 
 import asyncio
+from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 
 from django.apps import apps
 from django.core.management.base import CommandError
 from django.db import connections
+from django.db.models import QuerySet
+from django.utils import timezone
 
-from mcp_tools.calls.history import end_unanswered
 from mcp_tools.calls.links import delete_expired
+from mcp_tools.calls.rounds import end_unanswered
+from mcp_tools.conf import get_settings
 from mcp_tools.database import PATIENCE
 from mcp_tools.declarations.registry import DEFAULT_KEY
 from mcp_tools.http import clients
 from mcp_tools.http.routes import endpoint_path, registries
 from mcp_tools.management.base import Actions, find_registry, find_user
-from mcp_tools.models.base import delete_batch
-from mcp_tools.server import cleanup
+from mcp_tools.models import (
+    Cancellation,
+    Event,
+    LostReply,
+    PushedQuestion,
+    RateCount,
+    Session,
+    SpentState,
+    ToolCall,
+)
+from mcp_tools.models.audit import Change
+from mcp_tools.models.base import delete_batch, primary
 from mcp_tools.stdio.server import StdioServer
 from mcp_tools.stdio.transport import Connection
 from mcp_tools.stored import recovery
@@ -63,12 +78,7 @@ class ServerActions(Actions):
         """Delete expired sessions, old audit rows and other leftovers. Run it daily."""
         recovery.sweep()
         end_unanswered(patience=PATIENCE)
-        stale = list(cleanup.stale_rows())
-        if apps.is_installed("oauth2_provider"):
-            from mcp_tools.oauth.grants import stale_rows
-
-            stale += stale_rows()
-        for what, rows in stale:
+        for what, rows in list(_stale_rows()):
             count = 0
             while deleted := delete_batch(rows):
                 count += deleted
@@ -92,3 +102,24 @@ def _over_stdio(key: str, username: str | None) -> str:
     if username:
         find_user(username)  # The client would report a wrong name only as a failure to start.
     return clients.stdio_settings(registry, username or clients.USER_PLACEHOLDER)
+
+
+def _stale_rows() -> Iterator[tuple[str, QuerySet[Any]]]:
+    yield "expired sessions", Session.expired()
+    yield "bus messages", Event.expired()
+    yield "unanswered questions", PushedQuestion.expired()
+    yield "cancellations", Cancellation.expired()
+    yield "spent request states and forms", SpentState.expired()
+    yield "counts of rate limits", RateCount.expired()
+    yield "lost replies", LostReply.expired()
+    yield "results of stored calls", recovery.forgotten()
+    if days := get_settings().AUDIT_RETENTION_DAYS:
+        cutoff = timezone.now() - timedelta(days=days)
+        # First, or each batch of calls would take all of its changes with it, under one lock.
+        yield "recorded changes", primary(Change).filter(call__started_at__lt=cutoff)
+        old = ToolCall.of_every_tenant().filter(started_at__lt=cutoff)
+        yield f"calls older than {days} days", old
+    if apps.is_installed("oauth2_provider"):
+        from mcp_tools.oauth import grants
+
+        yield from grants.stale_rows()

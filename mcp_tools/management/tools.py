@@ -10,8 +10,8 @@ from django.core.management.base import CommandError
 
 from mcp_tools.calls.access import Gate
 from mcp_tools.calls.catalog import Entry
+from mcp_tools.checks.declarations import advise, estimate_tokens
 from mcp_tools.declarations.registry import DEFAULT_KEY, Registry
-from mcp_tools.declarations.tools import advise, estimate_tokens
 from mcp_tools.http.routes import endpoint_path
 from mcp_tools.management.base import (
     Actions,

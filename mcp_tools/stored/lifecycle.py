@@ -18,7 +18,7 @@ from django.db import router
 from django.utils import timezone
 
 from mcp_tools import bus
-from mcp_tools.calls import history, unit
+from mcp_tools.calls import rounds, unit
 from mcp_tools.conf import get_settings
 from mcp_tools.database import writing
 from mcp_tools.models import StoredCall
@@ -91,7 +91,7 @@ def end(call: StoredCall, status: Status, outcome: Outcome, message: str, **valu
     """End a call from outside its run, and its audit row with it."""
     with writing(StoredCall):
         if has_ended := move(call, status, message=storable(message), **values):
-            history.end_call(call.pk, outcome, message, approver=call.approver)
+            rounds.end_call(call.pk, outcome, message, approver=call.approver)
     return has_ended
 
 

@@ -14,7 +14,7 @@ from django.utils import timezone
 
 from mcp_tools import Registry
 from mcp_tools.calls.state import Stop
-from mcp_tools.declarations.tools import estimate_tokens
+from mcp_tools.checks.declarations import estimate_tokens
 from mcp_tools.models import AccessToken, ToolCall, ToolSetting
 from mcp_tools.sources import queries, sql
 from mcp_tools.testing import MCPClient

@@ -11,7 +11,7 @@ from django.utils import timezone
 from mcp_types import CallToolResult, TextContent
 
 from mcp_tools import Context, ToolError, signals
-from mcp_tools.calls import history, limits
+from mcp_tools.calls import limits, rounds
 from mcp_tools.calls.audit import Record
 from mcp_tools.calls.state import CallState
 from mcp_tools.database.internals import adopt_transactions
@@ -77,7 +77,7 @@ def test_a_call_that_asks_nothing_is_one_insert(registry, mcp):
 
 @pytest.mark.parametrize("atomic", [True, False])
 def test_a_replay_is_listed_and_does_not_change_the_ending(http, declare, monkeypatch, atomic):
-    monkeypatch.setattr(history, "MAX_LISTED", 4)
+    monkeypatch.setattr(rounds, "MAX_LISTED", 4)
     declare(lambda: Note.objects.create().pk, name="refund", confirm=True, atomic=atomic)
     retry = answered(http, "refund")
     for _ in range(6):
@@ -124,7 +124,7 @@ def test_a_client_that_never_comes_back(
 ):
     declare(lambda: 1, name="refund", confirm=True)
     retry, row = answered(http, "refund"), ToolCall.objects.get()
-    history.end_unanswered()
+    rounds.end_unanswered()
     assert story() == ("asked", ["asked"])
     lapse()
     if by == "cleanup":
@@ -146,7 +146,7 @@ def test_a_client_that_never_comes_back(
 def test_an_answer_that_was_in_time_counts_though_the_row_lapsed_meanwhile(http, declare):
     declare(lambda: 1, name="refund", confirm=True)
     retry = answered(http, "refund")
-    lapse(), history.end_unanswered()
+    lapse(), rounds.end_unanswered()
     http.send("tools/call", retry)
     assert story()[0] == "ok"
 
@@ -210,7 +210,7 @@ class TestWaiting:
 
     def test_it_is_continued_with_its_approver(self, record):
         record().finish(Outcome.WAITING)
-        history.end_unanswered()
+        rounds.end_unanswered()
         later = record()
         later.approver = "boss"
         later.save_in_transaction({})
@@ -222,9 +222,9 @@ class TestWaiting:
         first = record()
         first.save_in_transaction({}, Outcome.WAITING)
         first.finish(Outcome.WAITING)
-        assert history.end_call(first.row.call_id, Outcome.DENIED, "No.", approver="boss")
-        assert not history.end_call(first.row.call_id, Outcome.CANCELLED, "Expired.")
-        assert not history.end_call("unknown", Outcome.CANCELLED, "Expired.")
+        assert rounds.end_call(first.row.call_id, Outcome.DENIED, "No.", approver="boss")
+        assert not rounds.end_call(first.row.call_id, Outcome.CANCELLED, "Expired.")
+        assert not rounds.end_call("unknown", Outcome.CANCELLED, "Expired.")
         assert story() == ("denied", ["waiting", "denied"])
         assert ToolCall.objects.values_list("detail", "approver").get() == ("No.", "boss")
 
