@@ -193,7 +193,7 @@ def _validated(annotation: Any) -> Any:
         return form_argument(annotation)
     if _is_serializer(annotation):
         # By name, as drf/ is a later layer, and needs an extra.
-        return import_string("mcp_tools.drf.arguments.serializer_argument")(annotation)
+        return import_string("mcp_tools.drf.values.serializer_argument")(annotation)
     origin, arguments = get_origin(annotation), tuple(map(_validated, get_args(annotation)))
     return (Union if origin is types.UnionType else origin)[arguments]
 

@@ -1,41 +1,35 @@
-"""An action or a serializer as a tool's flat arguments, and the way back to a request."""
+"""An action as a tool's flat arguments, and the way back to a request."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import cache, cached_property, partial
-from typing import Annotated, Any
+from functools import cached_property, partial
+from typing import Any
 
-from django.apps import apps
 from django.db import connections
 from django.utils.datastructures import MultiValueDictKeyError
-from pydantic import AfterValidator, ValidationInfo, WithJsonSchema
-from rest_framework.exceptions import ValidationError
 from rest_framework.fields import HiddenField
-from rest_framework.generics import GenericAPIView
 
 from mcp_tools.calls import effects
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound
-from mcp_tools.declarations.permissions import drf_request
 from mcp_tools.drf.actions import WRITES, Action
 from mcp_tools.drf.authentication import credential
 from mcp_tools.drf.dispatch import Payload, Refusal, Send, result_of
-from mcp_tools.drf.introspection import described_view, make_view, stand_in_contexts
+from mcp_tools.drf.introspection import described_view, make_view
 from mcp_tools.drf.openapi import inspecting
 from mcp_tools.drf.overrides import is_file, refuse_masks
 from mcp_tools.drf.query_params import BLANK, SINGLE, Parameter, is_blank, query_text
-from mcp_tools.drf.relations import related_by_tools, row_as_shown, shown_by, targets_of
+from mcp_tools.drf.relations import row_as_shown, shown_by, targets_of
 from mcp_tools.drf.schemas import Description, output_schema
-from mcp_tools.exceptions import InvalidArguments
+from mcp_tools.drf.values import NamedValues, with_uploads
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import branches, subschemas, type_of, types_of
-from mcp_tools.schemas.arguments import BLANKS, Misfit, Tidier, closest, field_for, upload
-from mcp_tools.schemas.choices import NoSuchName, Related, choice_for
-from mcp_tools.schemas.errors import MAX_SHOWN, Path, dotted, refuse, unknown_argument
+from mcp_tools.schemas.arguments import BLANKS, Tidier, closest, field_for
+from mcp_tools.schemas.choices import Related
+from mcp_tools.schemas.errors import MAX_SHOWN, Misfit, Path, dotted, refuse, unknown_argument
 from mcp_tools.schemas.json_schema import ALIASES, LABELS, RELATED, published_input, raw_validator
 from mcp_tools.sources.querydicts import Reads
 
@@ -492,7 +486,6 @@ class _Change:
 
 
 _MAX_DEPTH = 20
-_MAX_UNKNOWN = 5  # Of one argument. Each name that is not found costs a search for others.
 _SIGNATURE = re.compile(r"\?(?:\S*&)?(?:[\w-]*signature|sig)=\S*$", re.IGNORECASE)
 
 
@@ -501,116 +494,3 @@ def _unsigned(value: Any) -> Any:
     return (
         _SIGNATURE.sub("", value) if isinstance(value, str) and value.startswith("http") else value
     )
-
-
-def serializer_argument(serializer_class: Any) -> Any:
-    """A type that pydantic describes and validates by way of the serializer."""
-    for context in stand_in_contexts():
-        request = drf_request(context, "POST")
-        view: Any = GenericAPIView(request=request, swagger_fake_view=True)
-        with suppress(Exception):
-            _ = serializer_class(context={"request": request, "view": view}).fields
-            break
-    with inspecting(view, "POST") as inspector:
-        inspector.takes_names = True
-        described = serializer_class(context={"request": request, "view": view})
-        schema = inspector.describe(described, "request") or {"type": "object"}
-
-    def validate(data: Any, info: ValidationInfo) -> Any:
-        assert isinstance(info.context, Context)
-        context = info.context
-        names = NamedValues(lambda _, model: related_by_tools(context, model, shows_names=True))
-        data = with_uploads(names.resolve(data, schema), schema)
-        serializer = serializer_class(data=data, context={"request": drf_request(context, "POST")})
-        if not serializer.is_valid():
-            raise ValidationError(names.explain(serializer.errors))
-        return serializer
-
-    return Annotated[Any, AfterValidator(validate), WithJsonSchema(schema)]
-
-
-def with_uploads(value: Any, schema: JSON) -> Any:
-    """The value with an UploadedFile wherever the schema has a file."""
-
-    def convert(value: Any, option: JSON, path: Path) -> Any:
-        return upload(value) if is_file(option) else NotImplemented
-
-    return _converted(value, schema, schema, convert)
-
-
-class NamedValues:
-    """Puts a choice's value in place of its label, and a row's id in place of its name.
-
-    Text that names nothing is left for the view, which may take more than was described.
-    """
-
-    def __init__(self, related: Callable[[str, Any], Related]) -> None:
-        """`related` takes an argument's name and a model."""
-        self._related: Callable[[str, Any], Related] = cache(related)
-        # For each argument that may be refused, what could have been sent.
-        self._advice: dict[str, dict[str, None]] = defaultdict(dict)
-        self._unknown: set[str] = set()  # The arguments that are a name which was not found.
-
-    def resolve(self, arguments: Any, schema: JSON) -> Any:
-        """Raises InvalidArguments for text that could mean two things."""
-        return _converted(arguments, schema, schema, self._convert)
-
-    def explain(self, errors: Any) -> Any:
-        """A serializer's errors, with what could have been sent."""
-        if not isinstance(errors, dict):
-            return errors
-        errors = dict(errors)
-        for argument, advice in self._advice.items():
-            name = argument if argument in errors else argument.removeprefix("new_")
-            if name in errors:
-                own = errors[name] if isinstance(errors[name], list) else [errors[name]]
-                # DRF's own words for an unknown name are that it should have been an id.
-                errors[name] = [*([] if argument in self._unknown else own), *advice]
-        return errors
-
-    def _convert(self, value: Any, option: JSON, path: Path) -> Any:
-        if value == "" or isinstance(value, list) or not option.keys() & {LABELS, RELATED}:
-            return NotImplemented
-        argument = str(path[0])
-        if len(self._advice.get(argument, ())) >= _MAX_UNKNOWN:
-            return value
-        try:
-            if LABELS in option:
-                return choice_for(value, dict(option[LABELS]))
-            if isinstance(value, float) and value % 1:  # The serializer would round it.
-                raise Misfit("Input should be an id or a name.")
-            if isinstance(value, str | dict) and value != "null":
-                key = self._related(argument, apps.get_model(option[RELATED])).id_for(value)
-                return key if isinstance(key, int) else str(key)
-        except NoSuchName as unknown:
-            self._advice[argument][str(unknown)] = None
-            if RELATED in option and len(path) == 1:
-                self._unknown.add(argument)
-        return value
-
-
-def _converted(
-    value: Any, schema: Any, root: JSON, convert: Callable[[Any, JSON, Path], Any], path: Path = ()
-) -> Any:
-    """`convert` is offered each value with its schema, and gives NotImplemented to pass."""
-    options = list(branches(schema, root))
-    if isinstance(value, dict):
-        options = closest(value, options)[:1] or options
-    else:
-        kinds = {type_of(value), "number"} if type(value) is int else {type_of(value)}
-        options = [each for each in options if kinds & types_of(each)] or options
-    for option in options if value is not None else ():
-        fields, others = option.get("properties", {}), option.get("additionalProperties")
-        if isinstance(value, list) and "items" in option:
-            return [_converted(item, option["items"], root, convert, path) for item in value]
-        try:
-            if (result := convert(value, option, path)) is not NotImplemented:
-                return result
-        except Misfit as misfit:
-            raise InvalidArguments([f"{dotted(path)}: {misfit}"]) from None
-        if isinstance(value, dict) and (fields or isinstance(others, dict)):
-            return {
-                key: _converted(item, fields.get(key, others), root, convert, (*path, key))
-                for key, item in value.items()
-            }
-    return value

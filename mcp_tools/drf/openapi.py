@@ -24,7 +24,6 @@ from mcp_tools.drf.introspection import input_usage
 from mcp_tools.drf.relations import LabelField
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import map_children
-from mcp_tools.schemas.arguments import FILE_SCHEMA
 from mcp_tools.schemas.json_schema import (
     DECIMAL,
     DURATION,
@@ -39,6 +38,7 @@ from mcp_tools.schemas.json_schema import (
     plain_schema,
 )
 from mcp_tools.schemas.results import jsonable
+from mcp_tools.schemas.values import FILE_SCHEMA
 from mcp_tools.secrets.policy import is_secret_path
 
 # Each kind of field, the setting for its formats, and how to put those in words.

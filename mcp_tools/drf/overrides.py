@@ -33,10 +33,10 @@ from mcp_tools.conf import get_settings
 from mcp_tools.drf.query_params import query_text
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import branches, type_of, types_of
-from mcp_tools.schemas.arguments import FILE_SCHEMA
 from mcp_tools.schemas.errors import refuse
 from mcp_tools.schemas.json_schema import IN_FORM
 from mcp_tools.schemas.results import json_text, too_many_rows
+from mcp_tools.schemas.values import FILE_SCHEMA
 from mcp_tools.secrets.masking import MASK, has_mask, unmasked
 from mcp_tools.secrets.policy import (
     is_secret_field,

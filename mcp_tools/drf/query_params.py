@@ -18,7 +18,7 @@ from rest_framework.fields import BooleanField
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.numbers import with_digits
 from mcp_tools.protocol.schemas import branches, choices_of, types_of
-from mcp_tools.schemas.arguments import Misfit
+from mcp_tools.schemas.errors import Misfit
 from mcp_tools.schemas.json_schema import VERBATIM, raw_validator
 from mcp_tools.schemas.results import json_text
 

@@ -24,8 +24,8 @@ from mcp_tools.drf.introspection import VIEWS_OWN, Usage, list_read_by, model_of
 from mcp_tools.drf.openapi import UNDECLARED, codes_in, id_or_name
 from mcp_tools.drf.query_params import Parameter
 from mcp_tools.protocol import JSON
-from mcp_tools.schemas.arguments import FILE_SCHEMA
 from mcp_tools.schemas.json_schema import DURATION, LABELS, RELATED
+from mcp_tools.schemas.values import FILE_SCHEMA
 from mcp_tools.secrets.policy import is_secret_path
 
 

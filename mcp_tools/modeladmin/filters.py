@@ -18,9 +18,8 @@ from django.utils import dateparse, timezone
 from mcp_tools.modeladmin.describing import Outline, superuser_request, without_queries
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import described
-from mcp_tools.schemas.arguments import Misfit
 from mcp_tools.schemas.choices import Related, choice_for
-from mcp_tools.schemas.errors import FORMS
+from mcp_tools.schemas.errors import FORMS, Misfit
 from mcp_tools.schemas.forms import MAX_CHOICES, text_of
 from mcp_tools.schemas.json_schema import describe_choices
 from mcp_tools.secrets.policy import is_secret_path

@@ -22,8 +22,7 @@ from mcp_tools.modeladmin.permissions import Permissions
 from mcp_tools.modeladmin.records import cell, key_for, plain
 from mcp_tools.modeladmin.tables import AdminSource
 from mcp_tools.protocol import JSON
-from mcp_tools.schemas.arguments import Misfit
-from mcp_tools.schemas.errors import refuse
+from mcp_tools.schemas.errors import Misfit, refuse
 from mcp_tools.secrets.policy import is_secret_path
 
 T = TypeVar("T")

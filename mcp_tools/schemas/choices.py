@@ -21,7 +21,7 @@ from django.db.models import BigIntegerField, CharField, Q, QuerySet
 from pydantic_core import from_json
 
 from mcp_tools.protocol.errors import quoted
-from mcp_tools.schemas.arguments import Misfit
+from mcp_tools.schemas.errors import Misfit
 
 MAX_READ = 20_000  # Names are made in Python, so each row must be loaded to be compared.
 MAX_SHOWN = 20

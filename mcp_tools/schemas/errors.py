@@ -115,3 +115,7 @@ def _problem(details: ErrorDetails) -> str:
     path = tuple(step for step in details["loc"] if not str(step).startswith(UNSHOWN_STEP))
     advice = f". Use {FORMS[_KINDS[details['type']]]}." if details["type"] in _KINDS else ""
     return f"{dotted(path)}: {details['msg']}{advice}"
+
+
+class Misfit(Exception):
+    """The value would be made into another one."""

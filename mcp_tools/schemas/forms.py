@@ -15,8 +15,8 @@ from django.utils.translation import gettext
 
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import described
-from mcp_tools.schemas.arguments import FILE_SCHEMA
 from mcp_tools.schemas.json_schema import DECIMAL, DURATION, TIME_OF_DAY, UNZONED, describe_choices
+from mcp_tools.schemas.values import FILE_SCHEMA
 
 _BREAKS = {"br", "div", "h1", "h2", "h3", "h4", "hr", "li", "p", "tr"}
 _UNSEEN = {"script", "style"}

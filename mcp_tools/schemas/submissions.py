@@ -18,10 +18,11 @@ from django.utils.datastructures import MultiValueDict
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import quoted
 from mcp_tools.protocol.numbers import decode, encode
-from mcp_tools.schemas.arguments import Misfit, Tidier, duration, upload
+from mcp_tools.schemas.arguments import Tidier
 from mcp_tools.schemas.choices import NoSuchName, Related, choice_for, names_of, offer
-from mcp_tools.schemas.errors import FORMS, refuse
+from mcp_tools.schemas.errors import FORMS, Misfit, refuse
 from mcp_tools.schemas.forms import choices_in, field_schema, text_of, widget_of
+from mcp_tools.schemas.values import duration, upload
 
 
 def key_of(field: Any) -> Any:

@@ -26,14 +26,7 @@ from pydantic_core import (
 
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import branches
-from mcp_tools.schemas.arguments import (
-    Distance,
-    argument_distance,
-    closest,
-    is_timestamp,
-    result_distance,
-    timestamp_problem,
-)
+from mcp_tools.schemas.arguments import Distance, argument_distance, closest, result_distance
 from mcp_tools.schemas.errors import MAX_COLLECTED, OTHER_MEMBER, UNSHOWN_STEP
 from mcp_tools.schemas.generator import (
     WITH_FIELDS,
@@ -44,6 +37,7 @@ from mcp_tools.schemas.generator import (
     without_lazy_text,
 )
 from mcp_tools.schemas.json_schema import plain_schema
+from mcp_tools.schemas.values import is_timestamp, timestamp_problem
 
 T = TypeVar("T")
 Definitions = dict[str, Node]  # What each reference in a core schema stands for.
