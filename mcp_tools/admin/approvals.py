@@ -30,7 +30,7 @@ from mcp_tools.models import Approval, StoredCall, ToolCall
 from mcp_tools.models.base import primary
 from mcp_tools.models.stored import Status
 from mcp_tools.schemas.choices import Meanings
-from mcp_tools.stored import approvals, recovery, worker
+from mcp_tools.stored import approvals, recovery
 from mcp_tools.text import visible, visible_data, visible_items, visible_json
 
 MAX_COUNT = 99  # The site's own index must not wait for a long queue to be read.
@@ -289,6 +289,8 @@ def _why_it_cannot_run(review: approvals.Review, refusals: dict[Any, str]) -> st
     who = json.loads(call.caller or "{}")
     key = repr([who.get("user"), who.get("auth"), call.label, call.tools, call.fingerprint])
     if key not in refusals:
+        from mcp_tools.stored import worker  # Not at start-up, as it imports the server.
+
         refusals[key] = worker.why_it_cannot_run(call)
     return refusals[key]
 

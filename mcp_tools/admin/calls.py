@@ -32,7 +32,6 @@ from mcp_tools.admin.base import (
 )
 from mcp_tools.admin.changes import BRIEF_ROWS, briefs, present_changes
 from mcp_tools.admin.tool_lists import declared_tools
-from mcp_tools.builtin import history
 from mcp_tools.calls.rounds import end_unanswered
 from mcp_tools.changes import finding
 from mcp_tools.changes.data import is_log
@@ -316,6 +315,8 @@ class ToolCallAdmin(CallAdmin):
     @queued
     def undo_view(self, request: HttpRequest, object_id: str = "") -> HttpResponse:
         """The form names the calls that were shown, so a filter's later matches are not undone."""
+        from mcp_tools.builtin import history  # Not at start-up, as it imports the server.
+
         if not self.has_undo_permission(request):
             raise PermissionDenied
         back = self.url("toolcall_changelist")
@@ -341,6 +342,8 @@ class ToolCallAdmin(CallAdmin):
     def _preview(
         self, request: HttpRequest, keys: list[int], back: str, failure: str = ""
     ) -> HttpResponse:
+        from mcp_tools.builtin import history  # Not at start-up, as it imports the server.
+
         undo = history.preview(viewer := Viewer(request), keys)
         rows, count = undo.changes, len(undo.calls) or len(keys)
         changes = present_changes(

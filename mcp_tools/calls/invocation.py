@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -14,7 +13,7 @@ from django.utils.module_loading import import_string
 from mcp_types import CallToolResult
 from pydantic import BaseModel
 
-from mcp_tools.calls.state import CallState, Interruptible, Stopped
+from mcp_tools.calls.state import CallState, Interruptible, Stopped, in_handler
 from mcp_tools.conf import get_settings
 from mcp_tools.database.transactions import check_intact
 from mcp_tools.declarations.context import Context
@@ -26,8 +25,6 @@ from mcp_tools.schemas.results import ready_result
 from mcp_tools.threads.coroutines import wait_for
 
 Encode = Callable[[Any], JSON]
-
-in_handler = ContextVar("in_handler", default=False)  # For what only a person may do.
 
 
 def run(state: CallState, tool: Tool, context: Context, bound: Bound) -> JSON:

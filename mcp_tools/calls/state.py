@@ -4,6 +4,7 @@ import asyncio
 import enum
 import threading
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
 from django.utils.functional import cached_property
@@ -13,6 +14,8 @@ from mcp_tools.calls.callers import Caller
 from mcp_tools.declarations.questions import Question
 from mcp_tools.declarations.tools import Declaration
 from mcp_tools.protocol import JSON
+
+in_handler = ContextVar("in_handler", default=False)  # For what only a person may do.
 
 
 class Stop(enum.Enum):

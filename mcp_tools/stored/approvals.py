@@ -19,8 +19,8 @@ from django.utils import timezone
 from mcp_tools import tenants
 from mcp_tools.calls.catalog import Catalog
 from mcp_tools.calls.disclosure import Disclosure
-from mcp_tools.calls.invocation import in_handler
 from mcp_tools.calls.rehearsal import Rehearsal
+from mcp_tools.calls.state import in_handler
 from mcp_tools.changes.comparing import edits_since, new_dependants
 from mcp_tools.changes.data import RowChange, find_model, model_name
 from mcp_tools.changes.visibility import Viewer, hidden_subjects, masked
