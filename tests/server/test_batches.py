@@ -6,6 +6,7 @@ import pytest
 from django.core import mail
 from django.core.exceptions import PermissionDenied
 from django.db import transaction
+from django.utils.html import escape
 from pydantic import BaseModel, SecretStr
 
 from mcp_tools import Context, Hint, ToolError
@@ -353,3 +354,15 @@ def test_each_calls_secrets_stay_out_of_the_log(mcp, registry):
     assert "A secret cannot come from" in failure(mcp, calls=calls)
     many = [{"tree": {"pin": str(number)}} for number in range(201)]
     assert "at most 200 secrets" in failure(mcp, name="plant", rows=many)
+
+
+def test_its_approval_page_has_a_line_for_each_call(mcp, registry, client):
+    registry.tool(write, name="one", approval="desk.add_note")
+    registry.tool(write, name="other", approval="desk.change_note")
+    calls = [call("one", text="<b>a</b>"), call("other", text="b")]
+    page = f"/admin/mcp_tools/approval/{value(mcp, calls=calls)['call_id']}/change/"
+    client.force_login(Member.objects.make("half", "add_note", is_staff=True))
+    assert client.get(page).status_code != 200
+    client.force_login(Member.objects.make("both", "add_note", "change_note", is_staff=True))
+    shown = client.get(page).text
+    assert all(escape(json.dumps(each)) in shown for each in calls) and 'value="approve"' in shown
