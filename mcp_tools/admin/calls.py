@@ -165,6 +165,7 @@ class ToolCallAdmin(CallAdmin):
     readonly_fields = (
         "when",
         "name",
+        "tools",
         "result",
         "detail",
         "reference",
@@ -208,7 +209,7 @@ class ToolCallAdmin(CallAdmin):
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
         """Without the empty rows, which would push what the call changed off the screen."""
-        optional = ("detail", "reference", "token_name", "approver")
+        optional = ("tools", "detail", "reference", "token_name", "approver")
         empty = {name for name in optional if not getattr(obj, name, True)}
         if obj and not obj.rounds:
             empty.add("shown_rounds")

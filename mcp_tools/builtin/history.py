@@ -66,7 +66,7 @@ def recent_calls(
     if since:
         own = own.filter(started_at__gte=since)
     if tool:
-        own = own.filter(tool=tool)
+        own = own.filter(finding.of_tool(f"{caller.registry.key}:{tool}"))
     if before is not None:
         own = own.filter(finding.older_than(_own_call(caller, before)))
     found = list(own.order_by("-started_at", "-pk")[: MAX_CALLS + 1])

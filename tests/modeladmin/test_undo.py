@@ -96,6 +96,7 @@ class TestAgents:
         )
         assert boss.value("undo_call", id=latest()) and (price(101), price(102)) == (4, 8)
         assert "run_batch #" in command("calls", "--tool", f"library:{CHANGE}")
+        assert boss.value("recent_calls", tool=CHANGE)["calls"][0]["tool"] == "run_batch"
         assert "No calls" in command("calls", "--tool", "library:change_library")
         boss.value(
             "run_batch", calls=[{"name": CHANGE, "arguments": {"id": 101, "price": 1}}, lend]
