@@ -10,7 +10,14 @@ from mcp_tools.models import ToolCall, ToolSetting
 from tests.admin.conftest import tool_url, url
 
 LIST = "toolsetting_changelist"
-BUILT_IN = {"check_call", "cancel_call", "staff:check_call", "staff:cancel_call"}
+BUILT_IN = {
+    f"{server}{name}"
+    for server in ("", "staff:")
+    for name in (
+        *("check_call", "cancel_call", "run_batch"),
+        *("describe_data", "query_data", "recent_calls", "undo_call"),
+    )
+}
 
 
 def names(browser, **query):
@@ -69,9 +76,9 @@ def test_bulk_actions_and_reset(browser, http):
     before = http.tools()
     ToolSetting.objects.update(title="Mine", read_only=False)
     act(browser, "disable", "add_numbers", "write_note")
-    assert names(browser, state="off") == ["add_numbers", "write_note"]
+    assert set(names(browser, state="off")) - BUILT_IN == {"add_numbers", "write_note"}
     act(browser, "enable", "write_note")
-    assert names(browser, state="off") == ["add_numbers"]
+    assert set(names(browser, state="off")) - BUILT_IN == {"add_numbers"}
     listed = act(browser, "reset", *mcp_tools.registry.tools).context["listed"]
     act(browser, "reset", *mcp_tools.registry.tools, confirmed=listed)
     assert http.tools() == before
@@ -215,7 +222,7 @@ def test_the_view_only_page_shows_what_applies_and_who_decided(browser, become, 
 )
 def test_search_finds_what_the_list_shows(browser, declare, query, found):
     declare(lambda: 1, name="brew", description="From the café.", throttle="7/day")
-    assert names(browser, q=query) == found
+    assert [name for name in names(browser, q=query) if name not in BUILT_IN] == found
 
 
 def test_the_list_and_its_search_build_no_contract(browser, declare):
