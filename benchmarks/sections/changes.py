@@ -34,7 +34,7 @@ def run(options: Options) -> None:
         [
             [
                 f"{each['rows']:,}",
-                each["listed"],
+                f"{each['listed']:,}",
                 f"{each['counted']:,}",
                 f"{each['bytes'] / 1e6:.1f}",
             ]
