@@ -66,7 +66,7 @@ def test_the_tools_are_brief_and_only_for_those_with_a_list(shop, agent):
     tools = [each for each in shop.request("tools/list")["tools"] if "_data" in each["name"]]
     assert len(tools) == 2
     assert sum(map(estimate_tokens, tools)) <= 500
-    assert "query_data" not in agent("porter").tools()
+    assert "query_data" not in agent("porter", registry=shop.registry).tools()
 
 
 def test_they_start_off_beside_hand_written_tools_alone(boss):
