@@ -374,8 +374,12 @@ def _copy_values(rows: QuerySet[Any], layout: Layout, wanted: dict[str, Field], 
 
 
 def _path_of(each: Field, database: str) -> Any:
-    """The database makes a float of a decimal far sooner than Python does."""
-    column, vendor = each.stored, connections[database].vendor
+    """Django is slow to make a Decimal, or a time from SQLite's text, and neither is needed."""
+    column, connection = each.stored, connections[database]
+    vendor = connection.vendor
+    is_in_utc = settings.USE_TZ and connection.timezone_name == "UTC"
+    if each.type == "datetime" and vendor == "sqlite" and is_in_utc:
+        return Cast(column.attname, models.TextField())
     if each.type != "decimal" or each.has_id or not _fits_a_float(column):
         return column.attname
     # SQLite keeps any further digits that an update gave it, which Django then rounds away.
@@ -400,11 +404,18 @@ def _converted(values: list[Any], name: str, each: Field, sink: Sink) -> list[An
             return [None if v is None else float(v) for v in values]
         case "datetime" if settings.USE_TZ:
             # Its offset is cut off, or SQLite's date() would give the day in UTC.
-            moments = [v and v.astimezone(zone) for v in values]
+            moments = [v and (_in_utc(v) if type(v) is str else v).astimezone(zone) for v in values]
             return [v and f"{v.date().isoformat()} {v.time().isoformat()}" for v in moments]
         case "seconds":
             return [None if v is None else v.total_seconds() for v in values]
     return [None if v is None else str(v) for v in values]
+
+
+def _in_utc(text: str) -> datetime.datetime:
+    if len(text) in (19, 26) and text[-1].isdigit():  # As Django writes it.
+        return datetime.datetime.fromisoformat(f"{text}+00:00")
+    moment = datetime.datetime.fromisoformat(text)
+    return moment if moment.tzinfo else moment.replace(tzinfo=datetime.UTC)
 
 
 def is_too_exact(value: Any) -> bool:
