@@ -50,6 +50,6 @@ def test_pin_and_unpin():
     mcp("pin", "*_lamp")
     mcp("unpin", "drop_lamp")
     assert (stored(pinned=True), stored(pinned=False)) == (["add_lamp"], ["drop_lamp"])
-    assert [line.split()[0] for line in mcp("list").splitlines() if "pinned" in line] == [
+    assert [line.split()[0] for line in mcp("list").splitlines() if "(pinned)" in line] == [
         "add_lamp"
     ]

@@ -47,7 +47,7 @@ class Reader:
     def type(self, block):
         block = block.replace("path/to/clone", shlex.quote(str(ROOT)))
         block = block.replace("createsuperuser", "createsuperuser --noinput")
-        for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", block, re.M):
+        for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$).*\n)*)", block, re.M):
             if command.endswith("runserver"):
                 self.serve(f"exec {command} --noreload {self.port}")
             elif command.startswith(("source ", "export ")):
@@ -57,7 +57,7 @@ class Reader:
                 printed = self.run(command)
                 # In the output that the tutorial shows, an ellipsis stands for any text.
                 pattern = ".*".join(map(re.escape, shown.split("…")))
-                assert not shown or re.fullmatch(pattern, printed), (command, printed)
+                assert not shown or re.fullmatch(pattern, printed, re.S), (command, printed)
 
     def run(self, command):
         shell = ["bash", "-c", command]

@@ -8,7 +8,7 @@ from typing import Any
 
 from django.core.management.base import CommandError
 
-from mcp_tools.calls.access import Gate
+from mcp_tools.calls.access import BuiltIn, Gate
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.checks.declarations import advise, estimate_tokens
 from mcp_tools.declarations.registry import DEFAULT_KEY, Registry
@@ -52,6 +52,12 @@ class ToolActions(Actions):
     def handle_list(self, **options: Any) -> None:
         """List every tool, and whether it is on."""
         entries = [entry for _, entry in all_tools().values()]
+        self._list([entry for entry in entries if not isinstance(entry.tool, BuiltIn)])
+        if built_in := [entry for entry in entries if isinstance(entry.tool, BuiltIn)]:
+            self.stdout.write("\nBuilt in, and listed only to callers who have a use for them:")
+            self._list(built_in)
+
+    def _list(self, entries: list[Entry]) -> None:
         width = max((len(entry.label) for entry in entries), default=0)
         for entry in entries:
             description = str(entry.tool.description or entry.tool.handler.summary)

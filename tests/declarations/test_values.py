@@ -265,8 +265,8 @@ class Links(serializers.Serializer):
 def test_a_serializer_is_not_given_what_it_would_quietly_change(receive):
     tag = Tag.objects.create(name="a")
     assert receive(Links, {"tag": float(tag.pk)}).validated_data == {"tag": tag}
-    assert "fractional part" in receive(Links, {"tag": tag.pk + 0.9})
-    assert "fractional part" in receive(Links, {"tags": [tag.pk + 0.9]})
+    assert "an id or a name" in receive(Links, {"tag": tag.pk + 0.9})
+    assert "an id or a name" in receive(Links, {"tags": [tag.pk + 0.9]})
     assert "valid array" in receive(Links, {"tags": {str(tag.pk): 2}})
     assert "not true or false" in receive(Links, {"key": True})
     assert receive(Links, {"at": "10:00"}).validated_data == {"at": time(10)}

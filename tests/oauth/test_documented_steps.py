@@ -108,7 +108,8 @@ def test_connected_apps_works_without_oauth(tmp_path_factory):
         assert "Command line" in page.text
         form = person.fields(page) | {"withdraw": "token-1"}
         page = person.browser.post(page.url, data=form, follow_redirects=True)
-        assert "has been withdrawn" in page.text and "Command line" not in page.text
+        assert "Command line</bdi></b> has been withdrawn" in page.text
+        assert page.text.count("Command line") == 1
 
 
 def test_oauths_steps_lead_from_a_bare_url_to_a_call(tmp_path_factory):

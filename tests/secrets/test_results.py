@@ -303,7 +303,7 @@ def test_a_masked_result_fits_the_output_schema(registry, mcp, gateway, configur
     register_viewset(Links, "link", [action], registry=registry)
     link = ShareLink.objects.create(gateway=gateway)
     shown = data(mcp.call_tool(f"{action}_link", id=link.pk))
-    [tool] = mcp.list_tools()
+    [tool] = [each for each in mcp.list_tools() if each.name == f"{action}_link"]
     jsonschema.validate(shown, tool.output_schema, format_checker=jsonschema.FormatChecker())
     assert (shown.pop("id"), shown.pop("name")) == (link.pk, f"Link {MASK}")
     assert set(shown.values()) <= {MASK, None}
