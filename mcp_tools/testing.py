@@ -9,7 +9,6 @@ from django.core.signals import request_started
 from django.dispatch import receiver
 from pydantic import BaseModel
 
-from mcp_tools.builtin.stored import MAX_WAIT
 from mcp_tools.database.internals import adopt_transactions
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
@@ -72,14 +71,14 @@ class MCPClient:
         adopt_transactions()
         while True:
             worker.run(call_id)
-            result = self.call_tool(check_call, call_id=call_id, wait=MAX_WAIT)
+            before = lifecycle.fetch(call_id)
+            # Another thread may have it. To wait for its end could be to wait for an approval.
+            is_busy = before is not None and before.status in (Status.QUEUED, Status.RUNNING)
+            result = self.call_tool(check_call, call_id=call_id, wait=0.2 if is_busy else 0)
             questions += self.questions
-            call = lifecycle.fetch(call_id)
-            if (
-                result.is_error
-                or call is None
-                or call.status not in (Status.QUEUED, Status.RUNNING)
-            ):
+            after = lifecycle.fetch(call_id)
+            has_moved = before and after and before.status != after.status
+            if result.is_error or not (is_busy or has_moved):
                 self.questions = questions
                 return result
 
