@@ -13,17 +13,20 @@ import copy
 import inspect
 import logging
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial, wraps
 from io import TextIOWrapper
+from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
 from django.core.files import File
 from django.core.files.storage import FileSystemStorage, Storage
+from django.core.files.temp import NamedTemporaryFile
 from django.core.mail.backends.base import BaseEmailBackend
 from django.utils.log import AdminEmailHandler
 
@@ -45,13 +48,21 @@ class HeldFile:
     name: str
     delete: Hook | None = None
     content: Any = None  # What then takes its place, if anything.
+    is_opened: bool = False  # It was written through open(), to which a name is never taken.
+    start: int = 0  # Where what was appended begins. Others may have appended meanwhile.
 
     def apply(self) -> None:
         if self.delete:
             self.delete()
-        if self.content is not None:
-            self.storage._save(self.name, self.content)
-            self.content.close()
+        if self.content is None:
+            return
+        with self.content:
+            if self.is_opened:
+                self.content.seek(self.start)
+                with self.storage.open(self.name, "ab" if self.start else "wb") as file:
+                    shutil.copyfileobj(self.content, file)
+            else:
+                self.storage._save(self.name, self.content)
 
 
 class Effects:
@@ -234,15 +245,42 @@ def _exists(effects: Effects, exists: Any, storage: Any, /, name: str) -> Any:
 
 def _size(effects: Effects, size: Any, storage: Any, /, name: str) -> Any:
     held = effects.held(storage, name)
-    return held.content.size if held and held.content is not None else size(storage, name)
+    if held is None or held.content is None:
+        return size(storage, name)
+    return held.content.seek(0, os.SEEK_END)
 
 
 def _open(effects: Effects, open: Any, storage: Any, /, name: str, mode: str = "rb") -> Any:
     held = effects.held(storage, name)
-    if held is None or held.content is None or mode not in ("r", "rb"):
+    if not {*mode}.isdisjoint("wax+") and _place(storage, name) not in effects.new_files:
+        return _open_to_write(effects, open, storage, name, mode)
+    if held is None or held.content is None:
         return open(storage, name, mode)
     copied = _spooled(held.content, name)
-    return copied if mode == "rb" else File(TextIOWrapper(copied.file), name)
+    return copied if "b" in mode else File(TextIOWrapper(copied.file), name)
+
+
+def _open_to_write(effects: Effects, open: Any, storage: Any, name: str, mode: str) -> Any:
+    """What is written to a file that is there goes to a copy of it."""
+    place, earlier = _place(storage, name), effects.held(storage, name)
+    exists = storage.exists(name)
+    if not (earlier or exists):
+        file = _really(open, storage, name, mode)
+        effects.new_files[place] = partial(storage.delete, name)
+        return file
+    if "x" in mode and exists:
+        raise FileExistsError(name)
+    if "r" in mode and not exists:
+        raise FileNotFoundError(name)
+    content: Any = File(NamedTemporaryFile())
+    if exists and "w" not in mode:
+        with storage.open(name, "rb") as source:
+            shutil.copyfileobj(source, content)
+        content.flush()
+    start = 0 if "a" not in mode else earlier.start if earlier else content.tell()
+    delete = earlier.delete if earlier else None
+    effects.files[place] = HeldFile(storage, name, delete, content, is_opened=True, start=start)
+    return File(Path(content.name).open(mode.replace("x", "w")))
 
 
 def _spooled(content: Any, name: str) -> Any:

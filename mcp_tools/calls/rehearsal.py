@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
+from django.conf import settings
 from django.db import connections
 from django.utils.crypto import salted_hmac
 
@@ -197,7 +198,11 @@ def _as_data(message: Any) -> JSON:
     names = (
         each[0] if isinstance(each, tuple) else each.get_filename() for each in message.attachments
     )
+    headers = {name.lower(): value for name, value in message.extra_headers.items()}
+    sender = str(headers.get("from", message.from_email))
     optional = {
+        "from": "" if sender == settings.DEFAULT_FROM_EMAIL else sender,
+        "reply_to": str(headers.get("reply-to", ", ".join(map(str, message.reply_to)))),
         "html": "\n".join(str(content) for content, _kind in versions),
         "attachments": [str(name or "") for name in names],
     }

@@ -344,8 +344,17 @@ def model_of(content_type_id: Any) -> Any:
 
 
 def _overrides(admin: Any, *names: str) -> bool:
-    methods = filter(None, (getattr(admin, name, None) for name in names))
+    methods = filter(None, (_method(admin, name) for name in names))
     return any(getattr(m, "__module__", "") != "django.contrib.admin.options" for m in methods)
+
+
+def _method(admin: Any, name: str) -> Any:
+    """SimpleHistoryAdmin has view hooks of its own, which do only what Django's do."""
+    method: Any = getattr(admin, name, None)
+    if name in _VIEW_HOOKS and getattr(method, "__module__", "") == "simple_history.admin":
+        others = (kind for kind in type(admin).__mro__ if kind.__module__ != method.__module__)
+        return next(vars(kind)[name] for kind in others if name in vars(kind))
+    return method
 
 
 def asking(question: Callable[..., T], *arguments: Any) -> T | None:

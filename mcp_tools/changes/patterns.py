@@ -22,12 +22,17 @@ DRIFT = 1  # Seconds by which a database's clock may wander from ours.
 MAX_ALIGNED = 2_000  # Tokens. Aligning takes quadratic time, and what is not aligned is held.
 
 _HOUR = r"\d\d?:\d\d(?::\d\d(?:\.\d+)?)?"
+# As in a file's name or a reference, where a colon cannot stand.
+_STAMP = r"2\d{3}[_.-]?\d\d[_.-]?\d\d[T_.-]?\d\d[_.-]?\d\d[_.-]?\d\dZ?"
 _TIME = (
-    rf"\d{{4}}-\d\d-\d\d(?:[T ]{_HOUR}(?:Z|[+-]\d\d:?\d\d)?)?|{_HOUR}(?: ?[ap]\.?m\b\.?)?"
-    r"|2\d{7}[T_-]?\d{6}|[12]\d{9}(?:\.\d+)?"
+    rf"{_STAMP}|\d{{4}}-\d\d-\d\d(?:[T ]{_HOUR}(?:Z|[+-]\d\d:?\d\d)?)?"
+    rf"|{_HOUR}(?: ?[ap]\.?m\b\.?)?|[12]\d{{9}}(?:\.\d+)?"
 )
+_PREFIX = rf"[^\W\d_]+(?=(?:{_STAMP}|[12]\d{{9}})(?![^\W_]))"  # The R of R20270105102010.
 _UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
-_TOKEN = re.compile(rf"{_UUID}|(?:{_TIME})(?![^\W_])|[^\W_]+|.", re.DOTALL | re.IGNORECASE)
+_TOKEN = re.compile(
+    rf"{_UUID}|(?:{_TIME})(?![^\W_])|{_PREFIX}|[^\W_]+|.", re.DOTALL | re.IGNORECASE
+)
 _IS_TIME = re.compile(_TIME, re.IGNORECASE)
 _SIGNATURE = re.compile(r"(?=[\w-]{0,40}\d)[\w-]{27}", re.ASCII)
 _JOINERS = "-_+/"  # A random code may have any number of these, or none.
@@ -241,7 +246,9 @@ def _moment(token: str) -> _Moment | None:
         if re.fullmatch(r"\d{10}(\.\d+)?", token):
             return _Moment(float(token), 0.1 if "." in token else 1, has_zone=True)
         if has_date := ":" not in token[:3]:
-            moment = datetime.fromisoformat(re.sub(r"^(\d{8})\D?", r"\1T", token))
+            if re.fullmatch(_STAMP, token):
+                token = re.sub(r"^\d{8}", r"\g<0>T", re.sub(r"[T_.-]", "", token))
+            moment = datetime.fromisoformat(token)
         else:
             digits, half = re.findall(r"([\d:.]*\d) ?([ap]?)", token.lower())[0]
             hour, rest = digits.split(":", 1)

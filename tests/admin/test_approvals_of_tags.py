@@ -80,3 +80,26 @@ def test_it_waits_again_only_if_the_page_said_so(browser, mcp, post, call_id, is
     browser.post(address, {"decision": "approve", "version": 0})
     result = mcp.finish(call_id)
     assert not result.is_error and ("awaiting_approval" in text_of(result)) == is_tagged
+
+
+def test_a_new_row_is_seen_under_simple_historys_admin(registry, mcp, browser, become, post):
+    from simple_history.admin import SimpleHistoryAdmin
+
+    class Posts(SimpleHistoryAdmin):
+        def has_module_permission(self, request):
+            return False  # The site's URLs were made without it.
+
+    @registry.tool(approval=True, rehearse=True)
+    def add():
+        type(post).objects.create(title="Cocoa")
+
+    address = url("approval_change", start(mcp, "add"))
+    admin.site.register(type(post), Posts)
+    try:
+        become("approve_call")
+        assert "Cocoa" not in browser.get(address, follow=True).text
+        become("approve_call", "view_post")
+        page = browser.get(address, follow=True).text
+        assert "Cocoa" in page and 'value="approve"' in page
+    finally:
+        admin.site.unregister(type(post))

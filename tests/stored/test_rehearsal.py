@@ -242,6 +242,9 @@ class TestWhatVaries:
         "key": lambda: f"INV-{Tag.objects.create(name='new').pk:05}",
         "now": lambda: timezone.now(),
         "second": lambda: timezone.localtime().strftime("%Y-%m-%d %H:%M:%S"),
+        "reference": lambda: f"R{timezone.now():%Y%m%d%H%M%S}",
+        "file name": lambda: f"dump_{timezone.localtime():%Y-%m-%d_%H-%M-%S}.zip",
+        "calendar": lambda: f"{timezone.now():%Y%m%dT%H%M%SZ}",
         "on the page": lambda: formats.time_format(timezone.localtime()),
         "today": timezone.localdate,
         "expiry": lambda: (timezone.now() + timedelta(days=14)).isoformat(timespec="seconds"),
@@ -343,6 +346,15 @@ class TestWhatVaries:
         assert approved(send, set_source("plum")) == ("waits" if where else "ran")
         assert len(mailoutbox) == (0 if where else 1)
 
+    @pytest.mark.parametrize("where", ["from_email", "reply_to", "headers"])
+    def test_mail_is_held_to_its_sender(self, approved, mailoutbox, where):
+        def send():
+            address = f"{source()}@example.com"
+            given = {"from_email": address, "reply_to": [address], "headers": {"From": address}}
+            EmailMessage("Hello", to=["to@example.com"], **{where: given[where]}).send()
+
+        assert approved(send, set_source("plum")) == "waits" and not mailoutbox
+
 
 class Overwriting(FileSystemStorage):
     def get_available_name(self, name, max_length=None):
@@ -374,6 +386,32 @@ def test_a_rehearsal_leaves_the_storage_as_it_was(registry, mcp, approver, tmp_p
     approver.approve(call_id := start(mcp, "save"))
     assert not mcp.finish(call_id).is_error
     assert stored() == {"old.txt": "fresh", "new.txt": "fresh"}
+
+
+@pytest.mark.parametrize("mode, then", [("w", "ab"), ("a", "oldab"), ("r+", "abd")])
+def test_a_rehearsal_writes_to_a_copy_of_a_file_that_it_opens(
+    registry, mcp, approver, tmp_path, mode, then
+):
+    storage = FileSystemStorage(tmp_path)
+    (tmp_path / "old.txt").write_text("old")
+
+    @registry.tool(approval=True, rehearse=True)
+    def write():
+        with storage.open("old.txt", mode) as file, storage.open("new.txt", "xb") as other:
+            file.write("ab")
+            other.write(b"new")
+        with storage.open("old.txt", "a") as file:
+            file.write("!")
+        with storage.open("old.txt", "r") as file:
+            assert file.read() == f"{then}!" and storage.size("old.txt") == len(then) + 1
+
+    def stored():
+        return {path.name: path.read_text() for path in tmp_path.iterdir()}
+
+    approver.approve(call_id := start(mcp, "write"))
+    assert stored() == {"old.txt": "old"}
+    assert not mcp.finish(call_id).is_error
+    assert stored() == {"old.txt": f"{then}!", "new.txt": "new"}
 
 
 class TestHeldEffects:
