@@ -30,12 +30,14 @@ _WORD = re.compile(r"[\w-]{16,}", re.ASCII)
 _GENERATED = re.compile(  # Long and random, unlike a slug or a UUID.
     r"(?<![\w-])(?=[\w-]*[A-Z][\w-]*[a-z][\w-]*[A-Z]|[a-z]*\d[a-z\d]{20})[\w-]{24,200}", re.ASCII
 )
+_SWITCH = re.compile(r"^.{0,3}$|\b(?:true|false|null|none)\W{0,3}$", re.IGNORECASE)
 
 
 class _Fields(NamedTuple):
     secret: list[Any]
     plain_keys: list[str]  # The names of those that only sound secret.
     json: list[Any]  # Those that may have secret keys.
+    setting: tuple[Any, Any] | None  # A key, and the value of which it says whether it is secret.
 
 
 class CallMask(ResultMask):
@@ -74,6 +76,10 @@ class CallMask(ResultMask):
                 self._note_value(field, row.__dict__.get(field.attname))
             for field in fields.json:
                 self.note_json(row.__dict__.get(field.attname))
+            if fields.setting:
+                key, value = (row.__dict__.get(field.attname) for field in fields.setting)
+                if policy.names_a_secret_setting(key):
+                    self._note_setting("value", value)
 
     def look_up(self, text: str) -> None:
         """What came from a cache was loaded by another request, so the database is asked."""
@@ -99,12 +105,18 @@ class CallMask(ResultMask):
         else:
             self.note(field.name, value)
 
+    def _note_setting(self, name: str, value: Any) -> None:
+        if not _SWITCH.search(str(value)):  # As ALLOW_TOKEN is.
+            self.note(name, value)
+
     def _listen(self, statement: watcher.Statement, run: Callable[[], Any]) -> Any:
         """Instances are seen by post_init. This is for values(), update() and raw SQL."""
         result = run()
         if statement.verb == "INSERT" and policy.is_secret_model(model := statement.model):
             self._has_issued |= not is_bookkeeping(model)
-        tables = (model for model in self.fields if model._meta.db_table in statement.sql)
+        tables = [model for model in self.fields if model._meta.db_table in statement.sql]
+        if values := [each[1] for model in tables if (each := self.fields[model].setting)]:
+            self._tap_setting(statement, values)
         secret = [field for model in tables for field in self._secret_fields(model)]
         if not any(field.column in statement.sql or "*" in statement.sql for field in secret):
             return result
@@ -117,14 +129,25 @@ class CallMask(ResultMask):
                 if field in secret:
                     self._note_value(field, value)
         elif columns := dict(_secret_columns(statement, secret)):
-            self._tap(statement, columns)
+            self._tap(statement, columns, self.note)
         return result
+
+    def _tap_setting(self, statement: watcher.Statement, values: list[Any]) -> None:
+        """A setting that is asked for by its key may be loaded without it."""
+        if statement.verb == "SELECT" and statement.compiler:
+            keys = [each for each in statement.params or () if isinstance(each, str)]
+            if keys and all(map(policy.names_a_secret_setting, keys)):
+                fields = (getattr(each, "target", None) for each, *_ in statement.compiler.select)
+                columns = {index: field for index, field in enumerate(fields) if field in values}
+                self._tap(statement, columns, self._note_setting)
 
     def _secret_fields(self, model: Any) -> list[Any]:
         self.plain_keys.update(self.fields[model].plain_keys)
         return self.fields[model].secret
 
-    def _tap(self, statement: watcher.Statement, columns: dict[int, Any]) -> None:
+    def _tap(
+        self, statement: watcher.Statement, columns: dict[int, Any], note: Callable[..., None]
+    ) -> None:
         """Look at the rows as the caller fetches them from this one cursor."""
         cursor, connection = statement.cursor, statement.connection
 
@@ -134,7 +157,7 @@ class CallMask(ResultMask):
                 for row in filter(None, [found] if name == "fetchone" else found):
                     for index, field in columns.items():
                         if index < len(row):
-                            self.note(field.name, _converted(field, row[index], connection))
+                            note(field.name, _converted(field, row[index], connection))
                 return found
 
             return connection.wrap_database_errors(fetch)  # type: ignore[no-any-return]
@@ -233,8 +256,9 @@ def _watched(version: tuple[Any, ...]) -> dict[Any, _Fields]:
             if field not in secret and policy.holds_text(field) and policy.is_secret_key(field.name)
         ]
         json = [each for each in model._meta.concrete_fields if isinstance(each, JSONField)]
-        if (secret or plain_keys or json) and model._meta.app_label != "mcp_tools":
-            watched[model] = _Fields(secret, plain_keys, json)
+        fields = _Fields(secret, plain_keys, json, policy.setting_fields(model))
+        if any(fields) and model._meta.app_label != "mcp_tools":
+            watched[model] = fields
             post_init.connect(_note_instance, model)
     return watched
 

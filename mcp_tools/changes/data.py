@@ -14,7 +14,7 @@ from django.utils.translation import ngettext
 from mcp_tools.changes.values import Masking, Scrub
 from mcp_tools.models.audit import Action
 from mcp_tools.secrets.masking import MASK
-from mcp_tools.secrets.policy import is_secret_key
+from mcp_tools.secrets.policy import names_a_secret_setting
 from mcp_tools.text import visible
 
 LOG_ENTRY = "admin.LogEntry"
@@ -93,7 +93,7 @@ def shown_rows(rows: list[RowChange], masking: Masking) -> Iterator[RowChange]:
 
 def is_secret_setting(row: RowChange) -> bool:
     """Whether it is a row of a table of settings, whose key says that its `value` is secret."""
-    return any(" " not in name and is_secret_key(name) for name in row["keywords"].split("\n"))
+    return any(map(names_a_secret_setting, row["keywords"].split("\n")))
 
 
 def map_values(

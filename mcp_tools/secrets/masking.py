@@ -38,8 +38,26 @@ _ORDINARY_WORD = re.compile(
 _OWN_TOKEN = re.compile(rf"{TOKEN_PREFIX}(?=[\w-]{{0,42}}[A-Z])[\w-]{{43}}", re.ASCII)
 _USER_IN_URL = re.compile(r"(://(?:[^\s/?#:]*:)?)([^\s/?#]+)(?=@)")
 _HEADER = re.compile(r"(?:set-)?cookie|(?:proxy-)?authorization|(?:x|api)-[\w-]{1,60}", re.I)
+FOLD = r"[ \t]*+\r?\n[ \t]++(?![\w.-]{1,80}:\s)"  # A value goes on in a line that has no name.
 # The value ends where a quoted shell argument does.
-_HEADER_LINE = re.compile(rf"(?<![\w-])({_HEADER.pattern})(: *)((?:(?!['\"] -)[^\r\n])+)", re.I)
+_HEADER_LINE = re.compile(
+    rf"(?<![\w-])({_HEADER.pattern})(: *)"
+    rf"((?:(?:Bearer|Basic|Token)?{FOLD})?(?:(?!['\"] -)[^\r\n])+)",
+    re.IGNORECASE,
+)
+# Whoever has a webhook's address can post to it, as in Slack, Discord, Teams and Mattermost.
+_WEBHOOK = re.compile(
+    r"(://(?:hooks\.[\w.-]{1,200}+|[\w.:-]{1,200}+(?:/[\w.@-]{1,200}+){0,6}?"
+    r"/(?:incoming)?(?:web)?hooks?))(/[\w.@/-]{1,500}+…?)",
+    re.IGNORECASE,
+)
+# A part of its path that is no slug, number or UUID. A list's column may have cut it short.
+_CODE = re.compile(
+    r"""(?<=/) (?=[\w-]{20} | [\w-]{8,}+(?:…|\.{3}))
+    (?: (?=[\w-]*?[A-Z]) (?=[\w-]*?[a-z]) (?!(?:[A-Za-z][a-z]++[_-]?)++(?!\w)) [\w-]++
+      | (?=\w*?\d) (?=\w*?[A-Za-z]) [^\W_]++ (?![\w-]))""",
+    re.VERBOSE,
+)
 # A line of YAML, or an entry of a printed dict. In "password: This is required." nothing is secret.
 _ENTRY = re.compile(
     r"""(?P<name>^[ \t-]*+[\w.-]{1,80}|["'][\w.-]{1,80}["']):[ \t]+
@@ -177,11 +195,19 @@ def mask_own_tokens(text: str, hide: Hide = lambda secret: MASK) -> str:
     return _OWN_TOKEN.sub(lambda match: hide(match[0]), text) if TOKEN_PREFIX in text else text
 
 
+def mask_webhooks(text: str, hide: Hide = lambda secret: MASK) -> str:
+    def masked(url: re.Match[str]) -> str:
+        return url[1] + _CODE.sub(lambda code: hide(code[0]), url[2])
+
+    return _WEBHOOK.sub(masked, text) if "://" in text else text
+
+
 def mask_text(text: str, hide: Hide = lambda secret: MASK) -> str:
     """Without our own tokens, or the credentials in a URL or a header, or beside their name."""
     text = mask_own_tokens(text, hide)
     if ":" in text:
         text = _USER_IN_URL.sub(lambda match: match[1] + hide(match[2]), text)
+        text = mask_webhooks(text, hide)
         text = _HEADER_LINE.sub(
             lambda line: line[1] + line[2] + hide(line[3]) if is_secret_name(line[1]) else line[0],
             text,

@@ -30,6 +30,7 @@ _SECRET = re.compile(
             | \w*token(?<!page[ ]token) | tokens$ | [th]?otp | jwt | authori[sz]ation
             | (?:api|private|access|secret|session|signing|encryption)[ ]?keys?
             | (?:auth|service|activation|consumer|hmac|ssh)[ ]?keys?
+            | (?:master|ping|ingest|ingestion|integration|webhook)[ ]?keys?
             | dsn | connection[ ]string | (?:recovery|backup)[ ](?:key|code)s?
             | (?:smtp|imap|db|ftp)[ ]pass | (?:share|invite|invitation)[ ](?:slug|uuid|key|code)
     )\b""",
@@ -115,6 +116,18 @@ def is_secret_key(name: str) -> bool:
     """For a key in a result, or the name of a serializer's field."""
     settings = get_settings()
     return len(name) < 100 and _is_key(name, settings.SECRET_FIELDS, settings.NOT_SECRET_FIELDS)
+
+
+def setting_fields(model: Any) -> tuple[Any, Any] | None:
+    """The key and the value of a table of settings, such as django-constance's."""
+    fields = {each.name: each for each in model._meta.concrete_fields}
+    key, value = fields.get("key", fields.get("name")), fields.get("value")
+    return (key, value) if key and value and holds_text(key) and holds_text(value) else None
+
+
+def names_a_secret_setting(key: Any) -> bool:
+    """One with a space is a label, such as "Secret Santa"."""
+    return isinstance(key, str) and " " not in key and is_secret_key(key)
 
 
 def names_a_credential(view_name: str) -> bool:

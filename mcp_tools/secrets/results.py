@@ -23,7 +23,7 @@ from pydantic_core import from_json, to_json
 
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import branches, choices_of, types_of
-from mcp_tools.secrets.masking import LONG, MASK, KnownSecrets, mask_own_tokens
+from mcp_tools.secrets.masking import FOLD, LONG, MASK, KnownSecrets, mask_own_tokens, mask_webhooks
 from mcp_tools.secrets.policy import is_secret_key
 
 CHUNK = 2**24  # A file is searched in pieces of this many bytes.
@@ -47,7 +47,10 @@ _SETTING = re.compile(
 # parameters of a storage's signed link are left alone: it expires, and is what the reader came for.
 _NAME = re.compile(r"""(?<![\w.-])(?!X-Amz-|X-Goog-)([\w.-]{1,80}+)(?:["']: ?|[:=] ?)""")
 _QUOTED = re.compile(r"""["']([^"'\n…]{1,2000})""")
-_GENERATED = re.compile(r"(?:Bearer |Basic |Token )?(?=[^\s&]{0,80}\d)([\w.~+/=%-]{8,2000})")
+_GENERATED = re.compile(
+    rf"(?:(?:[>|]-?)?{FOLD})?(?:(?:Bearer|Basic|Token)(?:{FOLD}| ))?"
+    r"(?=[^\s&]{0,80}\d)([\w.~+/=%-]{8,2000})"
+)
 
 _current: ContextVar["ResultMask | None"] = ContextVar("result_mask", default=None)
 
@@ -160,6 +163,9 @@ class ResultMask:
 
     def _by_key(self, value: Any) -> Any:
         if isinstance(value, list):
+            match value:  # A header as a pair, unless it is only two names.
+                case [str(label), str(text)] if is_secret_key(label) and _GENERATED.fullmatch(text):
+                    self._hide(text)
             return [self._by_key(item) for item in value]
         if isinstance(value, str) and (":" in value or "=" in value):
             self._by_key(_parsed(value) or list(_pairs_in(value)))  # To be masked by value.
@@ -204,7 +210,7 @@ class ResultMask:
         return self._masked(value) if isinstance(value, str) else value
 
     def _masked(self, text: str) -> str:
-        text = mask_own_tokens(self._secrets().mask(text))
+        text = mask_webhooks(mask_own_tokens(self._secrets().mask(text)))
         return _PASSWORD_IN_URL.sub(rf"\1{MASK}", text) if "@" in text else text
 
     def _secrets(self) -> KnownSecrets:

@@ -39,7 +39,7 @@ from mcp_tools.schemas.errors import refuse
 from mcp_tools.schemas.forms import text_of
 from mcp_tools.schemas.results import json_text
 from mcp_tools.secrets.masking import MASK
-from mcp_tools.secrets.policy import is_secret_field, is_secret_key, secret_fields
+from mcp_tools.secrets.policy import is_secret_field, is_secret_key, secret_fields, setting_fields
 
 CHUNK = 1_000  # Rows that are read, masked and loaded at a time.
 
@@ -344,7 +344,7 @@ def has_real_secrets(model: Any) -> bool:
 
 def _may_have_secrets(model: Any) -> bool:
     has_json = any(isinstance(each, models.JSONField) for each in model._meta.concrete_fields)
-    return has_json or has_real_secrets(model)
+    return has_json or has_real_secrets(model) or bool(setting_fields(model))
 
 
 def _secret_holders(model: Any) -> list[str]:

@@ -55,4 +55,9 @@ class Use(Base):
     by = models.ForeignKey(AccessKey, models.CASCADE)
 
 
-MODELS = [Gateway, ShareLink, Webhook, AccessKey, Use]
+class Setting(Base):
+    key = models.CharField(max_length=40)
+    value = models.TextField()
+
+
+MODELS = [Gateway, ShareLink, Webhook, AccessKey, Use, Setting]

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The default scheme will be chang
 SECRET = """Site.password Site.smtp_password Site.client_secret Site.refresh_token Site.totp
 Site.apiKey Site.api_key_readonly Site.private_key Site.credentials Site.invite_code
 Site.slack_webhook_url Webhook.url AuthToken.key Credential.data Device.seed Grant.code
-EmailConfirmation.key ShareLinkBundle.slug Invitation.uuid""".split()  # noqa: SIM905
+EmailConfirmation.key ShareLinkBundle.slug Invitation.uuid Project.ping_key""".split()  # noqa: SIM905
 PLAIN = """Site.sort_key Site.public_key Site.key Site.keywords Site.secretary Site.token_type
 Site.token_url Site.api_key_id Site.api_key_prefix Site.password_changed_at Site.code Site.slug
 Token.name Device.model ShareLink.title Webhook.name TokenUsage.value""".split()  # noqa: SIM905

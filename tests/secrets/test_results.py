@@ -16,11 +16,11 @@ from django.http import HttpResponse
 from django.test.utils import CaptureQueriesContext
 from rest_framework import exceptions, serializers, viewsets
 
-from mcp_tools.drf import register_viewset
+from mcp_tools.drf import register_model, register_viewset
 from mcp_tools.models import AccessToken, ToolCall
-from mcp_tools.secrets.masking import unmasked
+from mcp_tools.secrets.masking import mask_text, unmasked
 from tests.secrets.conftest import KEY, MASK
-from tests.secrets.models import AccessKey, Gateway, ShareLink, Webhook
+from tests.secrets.models import AccessKey, Gateway, Setting, ShareLink, Webhook
 from tests.support.http import text_of
 
 rows = Gateway.objects
@@ -104,11 +104,73 @@ def test_json_inside_text_is_masked_by_key(call):
         "{{'token': '{}', 'sort_key': 'by-date-2026'}}",
         "Accept: text/html\nAuthorization: Bearer {}",
         "https://maps.example/?zoom=12345678&access_token={}&X-Amz-Credential=AKIA12345678",
+        "Authorization: Bearer\r\n {}",
+        "secrets:\n  region_eu1: on\n  password: >-\n    {}",
         "Password: unchanged. Secret: patience. token={}",
     ],
 )
 def test_a_named_secret_inside_other_text_is_masked(call, text):
     assert data(call(lambda request: {"note": text.format(KEY)})) == {"note": text.format(MASK)}
+
+
+def test_a_header_as_a_pair_is_masked(call):
+    shown = data(
+        call(lambda request: {"sent": [["X-Api-Key", KEY]], "of": ["password", "username"]})
+    )
+    assert shown == {"sent": [["X-Api-Key", MASK]], "of": ["password", "username"]}
+
+
+def test_a_webhooks_address_is_known_by_its_shape(call):
+    hooks = {
+        "https://hooks.slack.com/services/T0AB12CD3/B0AB12CD3/{}": "xKqPzRwLmNvTbYcHdJfGsAeU",
+        "https://discord.com/api/webhooks/1234567890123456789/{}?wait=1": "aB3-xY_9" * 8,
+        "Post to https://chat.example:8065/hooks/{}.": "k3j9x8w7q6p5n4m3b2v1c0z9ya",
+        "https://a.webhook.office.com/webhookb2/a@b/IncomingWebhook/{}/c": "0f" * 16,
+        "https://chat.example/hooks/{}…": "k3j9x8w7q6",
+    }
+    plain = [
+        f"https://shop.example/api/webhooks/{uuid.uuid4()}/",
+        "https://docs.example/webhooks/Getting-Started-With-Webhooks",
+        "https://docs.example/hooks/using-hooks-in-version-19",
+        f"https://git.example/commit/{'0f' * 20}",
+    ]
+    sent = [url.format(code) for url, code in hooks.items()]
+    expected = [url.format(MASK) for url in hooks]
+    assert data(call(lambda request: {"all": sent + plain})) == {"all": expected + plain}
+    assert list(map(mask_text, sent + plain)) == expected + plain
+
+
+def test_the_log_masks_a_header_that_is_folded():
+    assert mask_text("Authorization: Bearer\n abc\nTo: me") == f"Authorization: {MASK}\nTo: me"
+    assert mask_text(" Cookie: a=b\n Accept: */*") == f" Cookie: {MASK}\n Accept: */*"
+
+
+@pytest.fixture
+def options(tables, db):
+    values = {"MOTD": "Welcome", "SMTP_PASSWORD": "tulip", "ALLOW_TOKEN": "true", "DARK": "true"}
+    Setting.objects.bulk_create(Setting(key=key, value=value) for key, value in values.items())
+    return list(values)
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda key: Setting.objects.only("value").get(key=key).value,
+        lambda key: Setting.objects.values_list("value", flat=True).get(key=key),
+        lambda key: {each.key: each.value for each in Setting.objects.all()}[key],
+    ],
+)
+def test_a_setting_is_secret_if_its_key_says_so(call, options, load):
+    shown = data(call(lambda request: {"note": " ".join(map(load, options))}))
+    assert shown == {"note": f"Welcome {MASK} true true"}
+
+
+def test_a_secret_setting_cannot_be_selected_without_its_key(registry, mcp, options):
+    mcp.user.is_superuser = True
+    mcp.user.save()
+    register_model(Setting, ["id", "key", "value"], registry=registry)
+    result = mcp.call_tool("query_data", sql="SELECT upper(value) FROM setting ORDER BY id")
+    assert data(result)["rows"] == [["WELCOME"], [MASK], ["TRUE"], ["TRUE"]]
 
 
 def test_a_password_in_a_url_and_our_own_token_are_masked(call, clerk):
