@@ -198,13 +198,14 @@ class ApprovalAdmin(StoredCallPages):
         )
 
     def _names(self, meanings: Meanings) -> Iterator[dict[str, str]]:
-        for label, keys in meanings.items():
+        for target, keys in meanings.items():
+            label, _colon, column = target.partition(":")
             page = f"{label.lower().replace('.', '_')}_change"
             for name, key in keys.items():
                 yield {
                     "text": visible_json(name),
                     "row": visible(f"{capfirst(model_name(label))} {key}"),
-                    "url": admin_url(self.admin_site, page, quote(key)),
+                    "url": "" if column else admin_url(self.admin_site, page, quote(key)),
                 }
 
     def _effects(self, request: HttpRequest, call: StoredCall, with_mail: bool) -> dict[str, Any]:

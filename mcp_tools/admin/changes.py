@@ -19,6 +19,7 @@ from mcp_tools.admin.base import admin_url, badge, pretty, shown_time
 from mcp_tools.changes import data
 from mcp_tools.changes.data import FieldChange, RowChange, Unlisted
 from mcp_tools.changes.finding import ALL_CALLS
+from mcp_tools.changes.values import shared_start
 from mcp_tools.changes.visibility import Seen, Viewer, describe_hidden
 from mcp_tools.models.audit import Action
 from mcp_tools.secrets.masking import MASK
@@ -103,11 +104,21 @@ def _brief(row: RowChange, names: Names, limit: int) -> str:
 
 def _edit(field: dict[str, Any]) -> str:
     if "old" in field and "new" in field:
-        return format_html("{} → {}", _short(field["old"]), _short(field["new"]))
+        return format_html("{} → {}", *map(_short, _from_difference(field["old"], field["new"])))
     signs = ((_("added"), field["added"]), (_("removed"), field["removed"]))
     links = [(sign, _short(value)) for sign, values in signs for value in values]
     listed = format_html_join(", ", "<i>{}</i> {}", links[:BRIEF_FIELDS])
     return format_html("{}{}", listed, ", …" if links[BRIEF_FIELDS:] else "")
+
+
+def _from_difference(*sides: dict[str, Any]) -> list[dict[str, Any]]:
+    """Without a shared start that would fill the line, and so make the two look the same."""
+    texts = [side["text"] for side in sides]
+    same = shared_start(*texts)
+    is_markup = any(hasattr(text, "__html__") for text in texts)
+    if is_markup or same < BRIEF_TEXT * 3 // 4 or max(map(len, texts)) <= BRIEF_TEXT:
+        return list(sides)
+    return [{**side, "text": f"…{side['text'][same - BRIEF_TEXT // 4 :]}"} for side in sides]
 
 
 def _short(value: dict[str, Any]) -> str:

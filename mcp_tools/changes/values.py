@@ -121,7 +121,7 @@ class Masking:
         if isinstance(old, str):
             return self._excerpts(old, new)
         if isinstance(old, list):
-            same = _shared_start([*map(repr, old)], [*map(repr, new)]) if len(old) > _FEW else 0
+            same = shared_start([*map(repr, old)], [*map(repr, new)]) if len(old) > _FEW else 0
             mark = [f"[cut: {same:,} the same]"] if same else []
             old, new = [*mark, *old[same:]], [*mark, *new[same:]]
             keys: Any = range(min(len(old), len(new)))
@@ -145,7 +145,7 @@ class Masking:
 
     def _excerpts(self, old: str, new: str) -> tuple[str, str]:
         """The whole is masked first, since what marks a secret may be in the part that is cut."""
-        if max(len(old), len(new)) <= MAX_TEXT or _shared_start(old, new) < MAX_TEXT // 2:
+        if max(len(old), len(new)) <= MAX_TEXT or shared_start(old, new) < MAX_TEXT // 2:
             return old, new
         texts = [self._known.mask(text) for text in (old, new)]
         if not self._declared_only:
@@ -155,9 +155,9 @@ class Masking:
             texts = [found.mask(mask_text(text)) for text in texts]
         if texts[0] == texts[1] or MASK in (self.value(None, old), self.value(None, new)):
             return old, new
-        start = max(0, _shared_start(*texts) - MAX_TEXT)  # No secret argument is longer.
+        start = max(0, shared_start(*texts) - MAX_TEXT)  # No secret argument is longer.
         near = [self._scrubbed(text[start : start + _SEARCHED]) for text in texts]
-        skipped = max(0, _shared_start(*near) - _LEAD_IN)
+        skipped = max(0, shared_start(*near) - _LEAD_IN)
         mark = f"… [cut: {start + skipped:,} characters, the same] "
         one, other = (
             mark + part[skipped:][: MAX_TEXT // 2] + _rest(len(text) - start - skipped)
@@ -185,7 +185,7 @@ class Masking:
         return value
 
 
-def _shared_start(one: Any, other: Any) -> int:
+def shared_start(one: Any, other: Any) -> int:
     differences = (n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return next(differences, min(len(one), len(other)))
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, Union, get_args, get_origin
 
 from asgiref.sync import iscoroutinefunction
+from django.db.models import Model
 from django.forms import BaseForm, BaseModelForm
 from django.utils.module_loading import import_string
 from pydantic import (
@@ -176,6 +177,11 @@ def _is_form(annotation: Any) -> bool:
     return isinstance(annotation, type) and issubclass(annotation, BaseForm)
 
 
+def _is_row(annotation: Any) -> bool:
+    is_model = isinstance(annotation, type) and issubclass(annotation, Model)
+    return is_model and not hasattr(annotation, "__get_pydantic_core_schema__")
+
+
 def _is_serializer(annotation: Any) -> bool:
     # No class can be a serializer before their module is loaded, and loading it is slow.
     module = sys.modules.get("rest_framework.serializers")
@@ -185,10 +191,12 @@ def _is_serializer(annotation: Any) -> bool:
 
 
 def _validated(annotation: Any) -> Any:
-    """With each form and serializer in it as a type that pydantic can validate."""
-    if not mentions(annotation, _validates_itself):
+    """With each form, serializer and Django model in it as a type that pydantic can validate."""
+    if not mentions(annotation, lambda each: _validates_itself(each) or _is_row(each)):
         return annotation
     annotation = unaliased(annotation)
+    if _is_row(annotation):  # By name, as sources/ is a later layer.
+        return import_string("mcp_tools.sources.relations.row_argument")(annotation)
     if _is_form(annotation):
         return form_argument(annotation)
     if _is_serializer(annotation):
@@ -270,7 +278,9 @@ class Signature:
         try:
             values = self._adapter.validate_arguments(tidied, tidier.size, context)
         except ValidationError as error:
-            raise refuse(problems + problems_of(error)) from None
+            told = {problem.partition(": ")[0] for problem in problems}
+            more = [each for each in problems_of(error) if each.partition(": ")[0] not in told]
+            raise refuse(problems + more) from None
         if self._raw_schema is not None:
             problems += self._check_raw(self._as_validated(arguments, values))
         if problems:

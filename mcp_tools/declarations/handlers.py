@@ -100,7 +100,8 @@ def blame(location: str) -> Iterator[None]:
     except PydanticUserError as error:
         raise DeclarationError(
             f"{location}: an annotation has no JSON form. Use plain types and pydantic models, "
-            f"and take a Django instance by its id. ({error.message.splitlines()[0]})"
+            f"and take a Django instance as a parameter of its own. "
+            f"({error.message.splitlines()[0]})"
         ) from error
     except DeclarationError:
         raise

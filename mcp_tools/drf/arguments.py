@@ -39,7 +39,7 @@ class ActionContract:
         self,
         action: Action,
         send: Send,
-        related: Callable[[Context, str, Any], Related],
+        related: Callable[[Context, str, Any, Any], Related],
         describe: Callable[[], str],
     ) -> None:
         self._action, self._send, self._related = action, send, related

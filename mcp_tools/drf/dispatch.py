@@ -47,6 +47,8 @@ class Payload:
     kept: list[str] = field(
         default_factory=list
     )  # Fields left out of the body, to stay as they are.
+    # What is empty in the body, by its path, where a form has no spelling for that.
+    empties: dict[Any, Any] = field(default_factory=dict)
     has_files: bool = False
     needs_form: bool = False
     renamed_paging: dict[str, str] = field(default_factory=dict)  # Attributes for the paginator.

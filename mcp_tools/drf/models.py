@@ -149,10 +149,10 @@ class _ModelHandler(ActionHandler):
 
         return None if self.action.name in ("create", "destroy") else find
 
-    def related(self, context: Context, argument: str, model: Any) -> Related:
+    def related(self, context: Context, argument: str, model: Any, key: Any) -> Related:
         relations: list[Relation] = self.action.viewset.relations
         own = [each for each in relations if argument in (each.name, f"new_{each.name}")]
-        return own[0].related(context) if own else super().related(context, argument, model)
+        return own[0].related(context) if own else super().related(context, argument, model, key)
 
     def check(self) -> Iterator[checks.CheckMessage]:
         for relation in (each for each in self._guarded if each.needs_related):

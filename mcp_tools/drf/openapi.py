@@ -12,6 +12,7 @@ from decimal import Decimal
 from typing import Any
 
 from django.core.validators import RegexValidator, URLValidator
+from django.db.models import CharField
 from drf_spectacular.drainage import GENERATOR_STATS, has_override
 from drf_spectacular.extensions import OpenApiSerializerFieldExtension
 from drf_spectacular.openapi import AutoSchema
@@ -21,6 +22,7 @@ from rest_framework.settings import api_settings
 from rest_framework.utils import humanize_datetime
 
 from mcp_tools.drf.introspection import input_usage
+from mcp_tools.drf.overrides import companions_of
 from mcp_tools.drf.relations import LabelField
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import map_children
@@ -31,6 +33,7 @@ from mcp_tools.schemas.json_schema import (
     LABELS,
     NOTE,
     RELATED,
+    SLUG,
     UNZONED,
     VERBATIM,
     describe_choices,
@@ -76,6 +79,15 @@ def id_or_name(model: Any) -> JSON:
     return {"type": ["integer", "string"], RELATED: model._meta.label, NOTE: note}
 
 
+def slug_or_name(model: Any, slug: str) -> JSON:
+    """Nothing, unless that is a column of text which tells the rows apart."""
+    column = next((each for each in model._meta.fields if each.name == slug), None)
+    if not isinstance(column, CharField) or not column.unique or is_secret_path(model, slug):
+        return {}
+    note = f"The {model._meta.verbose_name}'s {slug}{'' if slug == 'name' else ' or name'}."
+    return {RELATED: model._meta.label, SLUG: slug, NOTE: note}
+
+
 def codes_in(serializer: Any, has_live_choices: bool, above: str = "") -> Iterator[str]:
     """What each coded value in its output means, such as "priority (1 = Low; 2 = High)"."""
     for name, field in serializer.fields.items():
@@ -101,6 +113,10 @@ def with_raw_input(serializer: Any, schema: JSON) -> JSON:
         return schema
     usage = input_usage(type(serializer))
     others: JSON = {key: {} for key in usage.keys["body"] if key not in schema["properties"]}
+    for name, field in serializer.fields.items():
+        for key in companions_of(field):
+            if key not in schema["properties"]:
+                others[key] = {NOTE: f"Goes with {name}."}
     schema = {**schema, "properties": schema["properties"] | others}
     # Not at the top, where a misspelt argument would then pass for a change that was made.
     if _is_nested(serializer) and (usage.opaque or _shares_its_input(serializer)):
@@ -296,6 +312,8 @@ class Inspector(AutoSchema):
             if takes_names and _takes_plain_id(field):
                 schema = {k: v for k, v in schema.items() if k in ("description", "nullable")}
                 schema |= id_or_name(field.queryset.model)
+        elif takes_names and _takes_plain_slug(field):
+            schema |= slug_or_name(field.queryset.model, field.slug_field)  # type: ignore[attr-defined]
         if direction == "response":
             kept = STRUCTURE if _converts(field) else {"description"}
             return {key: value for key, value in schema.items() if key in kept | {NOTE}}
@@ -444,6 +462,12 @@ def _takes_plain_id(field: Any) -> bool:
     stock = serializers.PrimaryKeyRelatedField.to_internal_value
     is_declared = has_override(field, "field")
     return type(field).to_internal_value is stock and field.pk_field is None and not is_declared
+
+
+def _takes_plain_slug(field: Any) -> bool:
+    """A subclass may create the row that it does not find."""
+    stock = serializers.SlugRelatedField.to_internal_value
+    return type(field).to_internal_value is stock and field.queryset is not None
 
 
 def _sets_a_secret(field: Any) -> bool:

@@ -4,11 +4,13 @@ It refuses a filter that it would skip, searches and sorts by no secret, and sto
 Its body reaches the serializer whole, whatever parsers the view has.
 """
 
+import copy
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, partial, reduce
+from operator import getitem
 from typing import Any
 
 from django.core.files import File
@@ -33,7 +35,7 @@ from mcp_tools.conf import get_settings
 from mcp_tools.drf.query_params import query_text
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import branches, type_of, types_of
-from mcp_tools.schemas.errors import refuse
+from mcp_tools.schemas.errors import Path, dotted, refuse
 from mcp_tools.schemas.json_schema import IN_FORM
 from mcp_tools.schemas.results import json_text, too_many_rows
 from mcp_tools.schemas.values import FILE_SCHEMA
@@ -45,6 +47,7 @@ from mcp_tools.secrets.policy import (
     is_secret_path,
 )
 from mcp_tools.site.passes import bare_response
+from mcp_tools.sources.querydicts import WatchedDict
 
 NO_COLUMN = "A secret cannot be searched, filtered or sorted by."
 _NOT_IN_A_FORM = "This API takes only forms, and a form has no way to say that this is empty."
@@ -236,6 +239,7 @@ class _ForMCP:
         payload = request.mcp_payload
         _give_parsed_body(request, payload)
         super().initial(request, *args, **kwargs)  # type: ignore[misc]
+        _refuse_emptying(self, payload.empties)
         for attribute, name in payload.renamed_paging.items():
             setattr(self.paginator, attribute, name)
         if (payload.sent or isinstance(request._data, QueryDict)) and hasattr(
@@ -311,8 +315,8 @@ def _as_form(payload: Any) -> QueryDict:
     """In the spelling that DRF's fields read: size.width, lines[0], and JSON as text."""
     form, root = QueryDict(mutable=True), payload.schema
 
-    def put(key: str, value: Any, schema: Any) -> None:
-        options = list(branches(schema, root))
+    def put(path: Path, value: Any, schema: Any) -> None:
+        key, options = dotted(path), list(branches(schema, root))
         types = frozenset().union(*map(types_of, options)) - {"null"}
         kind = schema.get(IN_FORM) if isinstance(schema, dict) else None
         is_object = types == {"object"} and not any(map(is_file, options))
@@ -320,12 +324,12 @@ def _as_form(payload: Any) -> QueryDict:
         if kind == "json":
             form[key] = json_text(value)
         elif (is_object or kind == "items") and not value:
-            raise refuse([f"{key}: {_NOT_IN_A_FORM}"])
+            payload.empties[path] = value
         elif is_object and isinstance(value, dict):
             fields = options[0].get("properties", {})
             for name, item in value.items():
                 if name in fields:
-                    put(f"{key}.{name}", item, fields[name])
+                    put((*path, name), item, fields[name])
                 else:
                     form.setlist(f"{key}.{name}", [item])
         elif is_object or (isinstance(value, dict | list) and type_of(value) not in types):
@@ -339,8 +343,22 @@ def _as_form(payload: Any) -> QueryDict:
             form[key] = json_text(value) if isinstance(value, list) else _as_form_value(value)
 
     for name, value in payload.body.items():
-        put(name, value, root.get("properties", {}).get(name))
+        put((name,), value, root.get("properties", {}).get(name))
     return form
+
+
+def _refuse_emptying(view: Any, empties: dict[Path, Any]) -> None:
+    """A form cannot empty a nested object or a list, but one that is empty may stay so."""
+    if not empties:
+        return
+    is_change = view.request.method in ("PUT", "PATCH") and hasattr(view, "get_serializer")
+    row = object_of(view) if is_change else None
+    shown = {} if row is None else view.get_serializer(row).data
+    for path, value in empties.items():
+        with suppress(LookupError, TypeError):
+            if reduce(getitem, path, shown) == value:
+                continue
+        raise refuse([f"{dotted(path)}: {_NOT_IN_A_FORM}"])
 
 
 def _as_form_value(value: Any) -> Any:
@@ -353,8 +371,12 @@ def _reading_as_sent(get_serializer: Any, payload: Any, *args: Any, **kwargs: An
     data = getattr(serializer, "initial_data", None)
     if not (isinstance(serializer, serializers.Serializer) and isinstance(data, dict)):
         return serializer
+    unspelt = {path[0] for path in payload.empties} & payload.body.keys() if payload.empties else ()
     for name, field in serializer.fields.items():
-        if name not in data:
+        _keep_companions(field, serializer.instance, data)
+        if name in unspelt:
+            _give(field, payload.body[name])
+        elif name not in data:
             if isinstance(data, QueryDict) and isinstance(field, _UNTICKED):
                 _leave_out(field)
         elif name in payload.sent and data[name] == payload.body.get(name):
@@ -363,7 +385,50 @@ def _reading_as_sent(get_serializer: Any, payload: Any, *args: Any, **kwargs: An
 
 
 def _leave_out(field: Any) -> None:
-    field.get_value = lambda data: empty
+    _give(field, empty)
+
+
+def _give(field: Any, value: Any) -> None:
+    field.get_value = lambda data: value
+
+
+def companions_of(field: Any) -> list[str]:
+    """The keys that only this field takes besides its own, as an amount takes its currency."""
+    get_value = type(field).get_value
+    if field.read_only or get_value.__module__.startswith("rest_framework."):
+        return []
+    data = WatchedDict(mutable=True)
+    data[field.field_name] = "1"
+    with suppress(Exception):
+        get_value(field, data)
+    taken = {name for name, each in field.parent.fields.items() if not each.read_only}
+    return sorted(key for key in data.reads.keys - taken if str(key).isidentifier())
+
+
+def _keep_companions(field: Any, row: Any, data: Any) -> None:
+    """Sent alone, an amount would get the default currency, and a currency would be ignored."""
+    if not isinstance(row, Model):
+        return
+    stored = {key: vars(row)[key] for key in companions_of(field) if key in vars(row)}
+    name = field.field_name
+    if not stored or not any(key in data for key in (name, *stored)):
+        return
+    if name not in data:
+        value = field.get_attribute(row)
+        if value is None:
+            if changed := [key for key in stored if key in data and data[key] != stored[key]]:
+                raise refuse([f"{changed[0]}: It can be set only along with {name}."])
+            return
+        stored[name] = field.to_representation(value)
+    get_value = field.get_value
+
+    def with_stored(sent: Any) -> Any:
+        whole = copy.copy(sent)
+        for key, value in stored.items():
+            whole.setdefault(key, value)
+        return get_value(whole)
+
+    field.get_value = with_stored
 
 
 def _keep_exact(field: Any, row: Any, sent: Any) -> None:

@@ -1,8 +1,6 @@
 """Which rows an action is about, and which related rows a caller may find by name or attach.
 
-Related rows are those that `related` gives, or else those that the caller's own tools for their
-model reach. A tool says so by having `model` and `rows_reached(context, condition, shows_names)`.
-With `shows_names`, it leaves out each row whose name says more than the tool shows of it.
+Related rows are those that `related` gives, or else those that the caller's own tools reach.
 """
 
 import copy
@@ -11,21 +9,18 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, TypeVar
 
 from django import db
-from django.core.exceptions import PermissionDenied, ValidationError
+from django.core.exceptions import ValidationError
 from django.db import models
 from django.db.models import Model, Q, QuerySet
-from django.http import Http404
 from pydantic_core import from_json, to_json
 from rest_framework import exceptions, generics, mixins, serializers
 from rest_framework.renderers import JSONRenderer
 from rest_framework.request import override_method
 
-from mcp_tools.calls.access import Gate
-from mcp_tools.calls.callers import Caller
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Target
 from mcp_tools.declarations.registry import Registry
@@ -35,8 +30,9 @@ from mcp_tools.drf.dispatch import Payload, Send, dispatch, keeping_nothing
 from mcp_tools.drf.overrides import object_of
 from mcp_tools.exceptions import ToolError
 from mcp_tools.protocol import JSON
-from mcp_tools.schemas.choices import Names, Related, names_of
+from mcp_tools.schemas.choices import Related, names_of
 from mcp_tools.secrets.results import masked
+from mcp_tools.sources.relations import caller_of, keys_reached, related_by_tools, tools_for
 
 T = TypeVar("T")
 _WORD = re.compile(r"\w+")
@@ -73,7 +69,7 @@ class Relation:
 
     @cached_property
     def tools(self) -> list[Tool]:
-        return _tools_for(self.column.related_model, self.registry)
+        return tools_for(self.column.related_model, self.registry)
 
     @property
     def is_parent(self) -> bool:
@@ -113,13 +109,13 @@ class Relation:
         return models.Q(**{f"{self.key.attname}__in": keys})
 
     def reached(self, keys: set[Any], context: Context) -> set[Any] | None:
-        return _reached(self.tools, self.key, keys, context, shows_names=False)
+        return keys_reached(self.tools, self.key, keys, context, shows_names=False)
 
     def related(self, context: Context) -> Related:
         """Its results show these rows' names."""
         model = self.column.related_model
         if not (self.rows or self.is_open):
-            return related_by_tools(context, model, shows_names=False)
+            return related_by_tools(context, model, self.key, shows_names=False)
 
         def rows(inner: Context) -> Any:
             limits = self.column.get_limit_choices_to()
@@ -150,26 +146,6 @@ class Relation:
         return f"You have no tool for {kind}, so you cannot change this."
 
 
-def related_by_tools(context: Context, model: Any, *, shows_names: bool) -> Related:
-    caller, key = _caller_of(context), model._meta.pk
-    tools = _tools_for(model, caller.registry)
-    if caller.site_request is not None:  # Leaving an inner site pass may end the outer's tenant.
-        tools = [tool for tool in tools if not tool.handler.has_own_request]
-
-    def load(condition: models.Q) -> tuple[Names, bool]:
-        if _reached(tools, key, set(), context, shows_names) is None:
-            return {}, True
-        return caller.in_site(partial(names_of, models.QuerySet(model), key, str, condition))
-
-    def readable(names: Names) -> Names:
-        keys = names and _reached(tools, key, set(names), context, shows_names)
-        return {each: name for each, name in names.items() if each in (keys or ())}
-
-    return Related(
-        key, load, lambda each: bool(_reached(tools, key, {each}, context, False)), readable
-    )
-
-
 def shows_name(row: Any, shown: Any) -> bool:
     """Whether a row's name says nothing that is not in the data shown for it."""
     known = f"{to_json(shown, fallback=str).decode()} {row._meta.verbose_name} {type(row).__name__}"
@@ -182,50 +158,8 @@ def in_site(context: Context, work: Callable[[Context], T]) -> T:
         inner.request = caller.site_request or context.request
         return work(inner)
 
-    caller = _caller_of(context)
+    caller = caller_of(context)
     return caller.in_site(with_request)
-
-
-def _caller_of(context: Context) -> Caller:
-    state: Any = context._call
-    caller: Caller = state.caller
-    return caller
-
-
-def _tools_for(model: Any, registry: Registry) -> list[Tool]:
-    """Lists come first, as they answer for many rows at once."""
-    tools = [
-        tool
-        for tool in registry.tools.values()
-        if (own := getattr(tool.handler, "model", None))
-        and own._meta.concrete_model is model._meta.concrete_model
-    ]
-    return sorted(tools, key=lambda tool: not tool.name.startswith("list"))
-
-
-def _reached(
-    tools: list[Tool], key: Any, keys: set[Any], context: Context, shows_names: bool
-) -> set[Any] | None:
-    """Which of the keys the caller's own tools reach. None if the caller has no such tool.
-
-    Each tool makes a site pass of its own, so this is never asked inside one.
-    """
-    caller = _caller_of(context)
-    found: set[Any] | None = None
-    for tool in tools:
-        rows_reached = getattr(tool.handler, "rows_reached", None)
-        # A new gate for each, as one that is asked twice takes it for a listing.
-        if not rows_reached or Gate(caller).refusal(caller.catalog.entry(caller.registry, tool)):
-            continue
-        found = found or set()
-        with suppress(PermissionDenied, Http404, ToolError):
-            if keys - found:
-                condition = models.Q((f"{key.attname}__in", keys - found))
-                rows = rows_reached(context, condition, shows_names)
-                found |= {getattr(row, key.attname) for row in rows}
-        if keys <= found:
-            break
-    return found
 
 
 class Label(str):

@@ -3,15 +3,16 @@
 import inspect
 import logging
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from django import forms
+from django.db import connections
 from django.db.models import QuerySet
 from django.urls import converters
-from django.utils.choices import flatten_choices
+from django.utils.choices import CallableChoiceIterator, flatten_choices
 from drf_spectacular.contrib.django_filters import DjangoFilterExtension
 from drf_spectacular.extensions import OpenApiFilterExtension
 from drf_spectacular.utils import OpenApiRequest, OpenApiResponse
@@ -21,10 +22,10 @@ from rest_framework.settings import api_settings
 
 from mcp_tools.drf.actions import WRITES, Action
 from mcp_tools.drf.introspection import VIEWS_OWN, Usage, list_read_by, model_of, usage_of
-from mcp_tools.drf.openapi import UNDECLARED, codes_in, id_or_name
+from mcp_tools.drf.openapi import UNDECLARED, codes_in, id_or_name, slug_or_name
 from mcp_tools.drf.query_params import Parameter
 from mcp_tools.protocol import JSON
-from mcp_tools.schemas.json_schema import DURATION, LABELS, RELATED
+from mcp_tools.schemas.json_schema import DURATION, LABELS, RELATED, SLUG
 from mcp_tools.schemas.values import FILE_SCHEMA
 from mcp_tools.secrets.policy import is_secret_path
 
@@ -181,7 +182,7 @@ def filter_parameters(backend: Any, inspector: Any, model: Any) -> list[JSON]:
         each = {**each, TRAITS: traits}
         # A range is one filter with a parameter for each end, such as price_min.
         if rule := known.get(each["name"]) or known.get(each["name"].rpartition("_")[0]):
-            each = _as_filtered(_as_list(each, rule, filterset), rule, backend)
+            each = _as_filtered(_as_list(each, rule, filterset), rule, backend, model)
         if not (model and is_secret_path(model, getattr(rule, "field_name", each["name"]))):
             parameters.append(each)
     return parameters
@@ -250,7 +251,7 @@ def _from_filterset(filterset: Any, backend: Any, inspector: Any, model: Any) ->
             yield from extension.resolve_filter_field(inspector, model, filterset, name, each)
 
 
-def _as_filtered(parameter: JSON, rule: Any, backend: Any) -> JSON:
+def _as_filtered(parameter: JSON, rule: Any, backend: Any, model: Any) -> JSON:
     is_strict = getattr(backend, "raise_exception", False)
     is_validated = is_strict and issubclass(rule.field_class, _STRICT_FIELDS)
     traits = {"origin": "filter", "is_validated": is_validated, "skips_blank": True}
@@ -259,25 +260,45 @@ def _as_filtered(parameter: JSON, rule: Any, backend: Any) -> JSON:
         schema = {**schema, DURATION: True} if schema.get("type") == "string" else schema
     if getattr(widget, "allow_multiple_selected", False) and schema.get("type") != "array":
         schema = {"type": "array", "items": schema}
-    if names := _names_for(rule):
+    if names := _names_for(rule, model):
         item = schema.get("items", schema)
-        item = names if RELATED in names else item | names
+        item = names if "type" in names else item | names
         # One value may be sent in place of a list.
-        private = {key: names[key] for key in names.keys() & {LABELS, RELATED}}
+        private = {key: names[key] for key in names.keys() & {LABELS, RELATED, SLUG}}
         schema = {**schema, "items": item, **private} if "items" in schema else item
     return {**parameter, "schema": schema, TRAITS: traits}
 
 
-def _names_for(rule: Any) -> JSON:
+def _names_for(rule: Any, model: Any) -> JSON:
     """The keywords by which a filter also takes a choice's label, or a row's name."""
     rows, choices = rule.extra.get("queryset"), rule.extra.get("choices")
     if isinstance(rows, QuerySet) and not rule.method:
-        is_by_id = rule.extra.get("to_field_name") in (None, "pk", rows.model._meta.pk.name)
-        return id_or_name(rows.model) if is_by_id else {}
+        key = rule.extra.get("to_field_name")
+        is_by_id = key in (None, "pk", rows.model._meta.pk.name)
+        return id_or_name(rows.model) if is_by_id else slug_or_name(rows.model, key)
+    if choices is None and model and not rule.method and rule.lookup_expr in ("exact", "in"):
+        from django_filters.utils import get_model_field  # Only such a rule needs the package.
+
+        choices = getattr(get_model_field(model, rule.field_name), "choices", None)
+    if isinstance(choices, CallableChoiceIterator):
+        choices = _unless_queried(choices)
     if isinstance(choices, list | tuple) and not hasattr(rule, "param_map"):  # That is an ordering.
         pairs: Any = flatten_choices(choices)
         return {LABELS: [[value, str(label)] for value, label in pairs]}
     return {}
+
+
+def _unless_queried(choices: Any) -> list[Any] | None:
+    """One schema serves every tenant, so it keeps no choices that come from the database."""
+
+    def block(*arguments: Any) -> None:
+        raise LookupError
+
+    with suppress(Exception), ExitStack() as stack:
+        for connection in connections.all():
+            stack.enter_context(connection.execute_wrapper(block))
+        return list(choices)
+    return None
 
 
 def _as_list(parameter: JSON, rule: Any, filterset: Any) -> JSON:

@@ -16,15 +16,15 @@ from mcp_tools.declarations.permissions import drf_request
 from mcp_tools.drf.introspection import stand_in_contexts
 from mcp_tools.drf.openapi import inspecting
 from mcp_tools.drf.overrides import is_file
-from mcp_tools.drf.relations import related_by_tools
 from mcp_tools.exceptions import InvalidArguments
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import branches, type_of, types_of
 from mcp_tools.schemas.arguments import closest
 from mcp_tools.schemas.choices import NoSuchName, Related, choice_for
 from mcp_tools.schemas.errors import Misfit, Path, dotted
-from mcp_tools.schemas.json_schema import LABELS, RELATED
+from mcp_tools.schemas.json_schema import LABELS, RELATED, SLUG
 from mcp_tools.schemas.values import upload
+from mcp_tools.sources.relations import related_by_tools
 
 _MAX_UNKNOWN = 5  # Of one argument. Each name that is not found costs a search for others.
 
@@ -45,7 +45,7 @@ def serializer_argument(serializer_class: Any) -> Any:
     def validate(data: Any, info: ValidationInfo) -> Any:
         assert isinstance(info.context, Context)
         context = info.context
-        names = NamedValues(lambda _, model: related_by_tools(context, model, shows_names=True))
+        names = NamedValues(lambda _, *rows: related_by_tools(context, *rows, shows_names=True))
         data = with_uploads(names.resolve(data, schema), schema)
         serializer = serializer_class(data=data, context={"request": drf_request(context, "POST")})
         if not serializer.is_valid():
@@ -70,9 +70,9 @@ class NamedValues:
     Text that names nothing is left for the view, which may take more than was described.
     """
 
-    def __init__(self, related: Callable[[str, Any], Related]) -> None:
-        """`related` takes an argument's name and a model."""
-        self._related: Callable[[str, Any], Related] = cache(related)
+    def __init__(self, related: Callable[[str, Any, Any], Related]) -> None:
+        """`related` takes an argument's name, a model, and the field that stands for a row."""
+        self._related: Callable[[str, Any, Any], Related] = cache(related)
         # For each argument that may be refused, what could have been sent.
         self._advice: dict[str, dict[str, None]] = defaultdict(dict)
         self._unknown: set[str] = set()  # The arguments that are a name which was not found.
@@ -103,16 +103,29 @@ class NamedValues:
         try:
             if LABELS in option:
                 return choice_for(value, dict(option[LABELS]))
+            model = apps.get_model(option[RELATED])
+            if SLUG in option:
+                return self._slug_for(value, argument, model, option[SLUG])
             if isinstance(value, float) and value % 1:  # The serializer would round it.
                 raise Misfit("Input should be an id or a name.")
             if isinstance(value, str | dict) and value != "null":
-                key = self._related(argument, apps.get_model(option[RELATED])).id_for(value)
+                key = self._related(argument, model, model._meta.pk).id_for(value)
                 return key if isinstance(key, int) else str(key)
         except NoSuchName as unknown:
             self._advice[argument][str(unknown)] = None
-            if RELATED in option and len(path) == 1:
+            if RELATED in option and SLUG not in option and len(path) == 1:
                 self._unknown.add(argument)
         return value
+
+    def _slug_for(self, value: Any, argument: str, model: Any, slug: str) -> Any:
+        """As with a choice's value, a slug that exists is never taken for a name."""
+        # Digits may have been meant as an id, which this field does not take.
+        if not isinstance(value, str | dict) or value == "null" or str(value).isdecimal():
+            return value
+        related = self._related(argument, model, model._meta.get_field(slug))
+        if isinstance(value, str) and ("\0" in value or related.exists(value)):
+            return value
+        return related.id_for(value)
 
 
 def _converted(

@@ -37,10 +37,11 @@ from mcp_tools.drf.introspection import (
     sign_in_problem_of,
 )
 from mcp_tools.drf.permissions import MayUse
-from mcp_tools.drf.relations import changes_one_row, related_by_tools, rows_reached
+from mcp_tools.drf.relations import changes_one_row, rows_reached
 from mcp_tools.drf.tables import ApiSource, table_for
 from mcp_tools.schemas.choices import Related
 from mcp_tools.sources.expect import expecting
+from mcp_tools.sources.relations import related_by_tools
 from mcp_tools.sources.selection import selectable
 
 _HINTS = {
@@ -187,9 +188,9 @@ class ActionHandler:
         is_read = self.action.name in ("list", "retrieve")
         return partial(rows_reached, self.action, self.model) if is_read else None
 
-    def related(self, context: Context, argument: str, model: Any) -> Related:
+    def related(self, context: Context, argument: str, model: Any, key: Any) -> Related:
         """The rows that an argument may name. A view's own choices need not be readable."""
-        return related_by_tools(context, model, shows_names=True)
+        return related_by_tools(context, model, key, shows_names=True)
 
     def send(self, context: Context, payload: Payload) -> Any:
         return dispatch(self.action, context, payload)

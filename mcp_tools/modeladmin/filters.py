@@ -101,8 +101,7 @@ def _filters(spec: Any, changelist: Any = None) -> Iterator[Filter]:
         yield _flag(path, expected[0], "")
         yield from _emptiness(field, path)
     elif isinstance(spec, admin.ChoicesFieldListFilter):
-        names = {str(key): text_of(name) for key, name in field.flatchoices if key is not None}
-        yield _any_of(_choice(path, expected[0], names, spec.title), spec)
+        yield _any_of(_choice(path, expected[0], _labels(field), spec.title), spec)
         yield from _emptiness(field, path)
     elif isinstance(spec, admin.AllValuesFieldListFilter):
         yield _any_of(_typed_in(path, expected[0], spec.title), spec)
@@ -110,8 +109,16 @@ def _filters(spec: Any, changelist: Any = None) -> Iterator[Filter]:
     elif isinstance(spec, admin.EmptyFieldListFilter):
         yield _flag(expected[0], expected[0], "Whether it is empty.")
     else:
+        # With no queryset() of its own, a value that is not a choice could only match nothing.
+        is_plain = type(spec).queryset is admin.FieldListFilter.queryset
         for name in expected:
-            yield _typed_in(name, name, spec.title)
+            is_choice = is_plain and name in (path, f"{path}__exact", f"{path}__contains")
+            yield _choice(name, name, _labels(field) if is_choice else {}, spec.title)
+
+
+def _labels(field: Any) -> dict[str, str]:
+    choices = getattr(field, "flatchoices", ())
+    return {str(key): text_of(name) for key, name in choices if key is not None}
 
 
 def _any_of(one: Filter, spec: Any = None) -> Filter:

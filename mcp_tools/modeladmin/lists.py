@@ -159,9 +159,12 @@ class ListTool(AdminTool):
         if unusable := [name for name in idle if arguments.get(name) not in (None, "")]:
             raise refuse([f"{name}: Your list does not offer this filter." for name in unusable])
         arguments = {name: value for name, value in arguments.items() if name not in idle}
-        own = dict(_OWN)
-        if not (changelist.search_fields or "search" in arguments):  # Or an error would offer it.
-            del own["search"]
+        has = {"search": changelist.search_fields, "ordering": self._sortable(changelist)}
+        lacking = {name for name in has if not has[name]}  # No error may offer these.
+        if sent := [name for name in sorted(lacking) if arguments.get(name) not in (None, "")]:
+            raise refuse([f"{name}: This list has no {name}." for name in sent])
+        arguments = {name: value for name, value in arguments.items() if name not in lacking}
+        own = {name: schema for name, schema in _OWN.items() if name not in lacking}
         arguments = tidied(arguments, {"type": "object", "properties": own | _schemas(filters)})
         query, problems = _own_query(arguments), []
         for name, value in arguments.items():
@@ -183,7 +186,7 @@ class ListTool(AdminTool):
         sortable, parts = self._sortable(changelist), []
         for part in map(str.strip, text.split(",")):
             if (name := part.removeprefix("-")) not in sortable:
-                choices = ", ".join(sortable) or "nothing"
+                choices = ", ".join(sortable)
                 raise Misfit(f"The admin cannot order by {name[:100]!r}. It orders by: {choices}.")
             sign = "-" if part.startswith("-") else ""
             parts.append(f"{sign}{sortable[name]}")

@@ -27,7 +27,7 @@ from mcp_tools.protocol import JSON
 from mcp_tools.protocol.numbers import decode
 from mcp_tools.schemas.forms import choices_in, field_schema, text_of, widget_of
 from mcp_tools.schemas.results import data_result, rows_of
-from mcp_tools.schemas.submissions import column_of, key_of
+from mcp_tools.schemas.submissions import column_of, key_of, label_of
 from mcp_tools.secrets.masking import MASK
 from mcp_tools.secrets.policy import is_secret_model, is_secret_path
 from mcp_tools.secrets.results import masked
@@ -203,7 +203,7 @@ def _initial(form: Any, name: str) -> Any:
     keys = field.prepare_value(value) if is_many else [field.prepare_value(value)]
     choices: Any = field.queryset
     rows = rows_of(choices.filter(**{f"{key_of(field).name}__in": keys}))
-    found = [related(field.prepare_value(row), field.label_from_instance(row)) for row in rows]
+    found = [related(field.prepare_value(row), label_of(field, row)) for row in rows]
     if is_many:
         return found
     # The page names only what this user may choose.

@@ -16,6 +16,7 @@ from mcp_tools.protocol import JSON
 from mcp_tools.protocol.messages import count_values
 from mcp_tools.protocol.numbers import decode, encode
 from mcp_tools.protocol.schemas import ALL_TYPES, branches, choices_of, type_of, types_of
+from mcp_tools.schemas.choices import choice_for
 from mcp_tools.schemas.errors import (
     MAX_COLLECTED,
     Misfit,
@@ -31,6 +32,7 @@ from mcp_tools.schemas.json_schema import (
     HOLDERS,
     ITEM_NAMES,
     KEYS,
+    LABELS,
 )
 from mcp_tools.schemas.values import can_mean, key_identity, tidy_scalar
 
@@ -76,6 +78,8 @@ class Tidier:
         if isinstance(value, str):
             if value == "null" and "null" in types and not can_mean(value, options):
                 return None
+            if (choice := _chosen(value, options)) != value:
+                return choice
             if "string" not in types:
                 value = self._decoded(value, types, path)
             elif len(options) == 1 and "contentSchema" in options[0]:
@@ -258,6 +262,17 @@ class Tidier:
         problems.append(problem)
         if len(problems) >= MAX_COLLECTED:
             raise refuse(self.problems + self._missing)
+
+
+def _chosen(text: str, options: list[JSON]) -> Any:
+    """The choice that has this label, where nothing but a choice is taken. Or else the text."""
+    if not text or not any(LABELS in each for each in options):
+        return text
+    choices = [each for each in options if types_of(each) != {"null"}]
+    if all(LABELS in each and CONVERTED not in each for each in choices):
+        with suppress(Misfit):  # Validation refuses it.
+            return choice_for(text, {key: name for each in choices for key, name in each[LABELS]})
+    return text
 
 
 def _as_object(option: JSON) -> JSON:

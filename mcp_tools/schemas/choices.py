@@ -26,9 +26,11 @@ from mcp_tools.schemas.errors import Misfit
 MAX_READ = 20_000  # Names are made in Python, so each row must be loaded to be compared.
 MAX_SHOWN = 20
 _ACCENTS = re.compile("[\\u0300-\\u036f]")
+_OBJECT = re.compile(r'\s*\{\s*"')
 
 Names = Mapping[Any, str]  # By id, or by a choice's value.
-Meanings = dict[str, dict[str, str]]  # For each model's label, the id that each name stood for.
+# For each model's label, the id that each name stood for. Any other key is under "label:column".
+Meanings = dict[str, dict[str, str]]
 
 _meant: ContextVar[Meanings] = ContextVar("meant")
 
@@ -51,9 +53,10 @@ def choice_for(value: Any, labels: Names) -> Any:
     """A choice's own value, or the value of the one that has this label. Raises Misfit."""
     if str(value) in map(str, labels):
         return value
-    if (found := _only(str(value), labels)) is None:
-        raise NoSuchName(offer(str(value), labels))
-    return found
+    for names in (labels, {each: str(each) for each in labels}):  # Or its value in another case.
+        if (found := _only(str(value), names)) is not None:
+            return found
+    raise NoSuchName(offer(str(value), labels))
 
 
 def offer(text: str, names: Names) -> str:
@@ -74,7 +77,7 @@ class Related:
 
     def id_for(self, value: Any) -> Any:
         """An id is left for the site to check. Raises Misfit."""
-        if isinstance(value, str) and value.startswith('{"'):  # Some clients keep to the schema.
+        if isinstance(value, str) and _OBJECT.match(value):  # Some clients keep to the schema.
             with suppress(ValueError):
                 value = from_json(value)
         if isinstance(value, dict) and value and value.keys() <= {"id", "name"}:
@@ -103,7 +106,8 @@ class Related:
             raise
 
     def _named(self, name: str) -> Any:
-        meant = _meant.get({}).setdefault(self.key.model._meta.label, {})
+        label = self.key.model._meta.label + ("" if self.key.primary_key else f":{self.key.name}")
+        meant = _meant.get({}).setdefault(label, {})
         if name in meant:
             return self.key.to_python(meant[name])
         names, is_complete = self._candidates(name)

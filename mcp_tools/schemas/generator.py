@@ -9,7 +9,7 @@ from typing import Annotated, Any, get_type_hints
 from django.db.models import Choices
 from django.utils.functional import Promise
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import core_schema
+from pydantic_core import core_schema, to_jsonable_python
 
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import described, map_children, subschemas
@@ -22,6 +22,7 @@ from mcp_tools.schemas.json_schema import (
     HOLDERS,
     ITEM_NAMES,
     KEYS,
+    LABELS,
     LOCAL_MOMENT,
     NOTE,
     TAG,
@@ -56,7 +57,14 @@ class Generator(GenerateJsonSchema):
         elif issubclass(schema["cls"], Flag):
             flags = "; ".join(f"{item.value} = {item.name}" for item in schema["members"])
             result = {key: value for key, value in result.items() if key not in ("const", "enum")}
-            result |= {"type": "integer", NOTE: f"A sum of flags ({flags})."}
+            return result | {"type": "integer", NOTE: f"A sum of flags ({flags})."}
+        # An enum with its own _missing_() decides for itself what else it takes.
+        if self.mode == "validation" and "missing" not in schema:
+            result[LABELS] = [
+                [to_jsonable_python(item.value), str(getattr(item, "label", item.name))]
+                for item in schema["members"]
+                if isinstance(item.value, str | int)
+            ]
         return result
 
     def str_schema(self, schema: core_schema.StringSchema) -> JSON:

@@ -33,9 +33,10 @@ FORM = "x-form"  # On an object: a form, which knows best what a blank means for
 VERBATIM = "x-verbatim"  # A date or time that the receiving field reads in its own way.
 LABELS = "x-labels"  # On a choice that is also taken by its label: pairs of value and label.
 RELATED = "x-related"  # On an id that is also taken by its row's name: the label of the model.
+SLUG = "x-slug"  # Beside RELATED: the column that stands for a row, in place of its id.
 IN_FORM = "x-in-form"  # How a form carries a serializer's field: as "json" text, or as "items".
 _PRIVATE = {ALIASES, CONVERTED, DECIMAL, HOLDERS, ITEM_NAMES, KEYS, UNBOUNDED, UNZONED, VERBATIM}
-_PRIVATE |= {DURATION, FORM, IN_FORM, LABELS, RELATED}
+_PRIVATE |= {DURATION, FORM, IN_FORM, LABELS, RELATED, SLUG}
 
 TIME_OF_DAY, LOCAL_MOMENT = "^[0-9]{2}:[0-9]{2}", "^[0-9]{4}-[0-9]{2}-[0-9]{2}"
 

@@ -31,11 +31,18 @@ def key_of(field: Any) -> Any:
     return options.get_field(field.to_field_name) if field.to_field_name else options.pk
 
 
+def label_of(field: Any, row: Any) -> str:
+    """A row's name among a field's choices, without the dashes that indent it in a tree."""
+    label = text_of(field.label_from_instance(row))
+    indent = re.match(r"[\W_]*\s", label)
+    return text_of(row) if indent and label[indent.end() :] == text_of(row) else label
+
+
 def _related(field: Any, findable: QuerySet[Any]) -> Related:
     key = key_of(field)
     return Related(
         key,
-        partial(names_of, findable, key, lambda row: text_of(field.label_from_instance(row))),
+        partial(names_of, findable, key, partial(label_of, field)),
         lambda value: field.queryset.filter(**{key.name: value}).exists(),
         aliases=partial(names_of, findable, key, text_of),  # A list's column has no form.
     )
@@ -76,7 +83,7 @@ def shown_value(field: Any, value: Any) -> Any:
         if isinstance(field, kind):
             return field.prepare_value(_temporal(value, parse, name))
     if isinstance(field, forms.MultiValueField):
-        if len(as_list(value)) != len(field.fields):
+        if not isinstance(value, list) or len(value) != len(field.fields):
             raise Misfit(f"Input should be an array of {len(field.fields)} values.")
         return list(map(shown_value, field.fields, value))
     if hasattr(field, "delimiter") and hasattr(field, "base_field"):
@@ -216,6 +223,8 @@ class Submission:
         elif isinstance(field, forms.ModelChoiceField):
             related = _related(field, self._findable(field))
             value = None if value in (None, "") else related.id_for(value)
+        elif (tags := _tags_in(bound, value)) is not None:
+            value = _tags_as_text(field, tags)
         else:
             value = shown_value(field, _emptied(bound) if value is None else value)
             if isinstance(value, str) and isinstance(bound.initial, list):
@@ -301,6 +310,30 @@ def keep_unsent(form: Any, blank: Any, given: Collection[str]) -> None:
             form.cleaned_data[name] = blank.initial[name]
             if not column.is_relation:
                 column.save_form_data(form.instance, blank.initial[name])
+
+
+def _tags_in(bound: Any, value: Any) -> list[str] | None:
+    """A list that was sent for a many-to-many which its form edits as text."""
+    column = column_of(bound.form, bound.name)
+    if not (column and column.many_to_many and isinstance(bound.field, forms.CharField)):
+        return None
+    if isinstance(value, str) and re.match(r'\s*\[\s*["\]]', value):
+        with suppress(ValueError):
+            value = decode(value.encode())
+    is_list = isinstance(value, list) and all(isinstance(each, str) for each in value)
+    return value if is_list else None
+
+
+def _tags_as_text(field: Any, tags: list[str]) -> str:
+    """In a spelling from which the field reads back just these."""
+    if not tags:
+        return ""
+    for text in (",".join(tags), ", ".join(f'"{tag}"' for tag in tags)):
+        with suppress(ValidationError):
+            read = field.clean(text)
+            if isinstance(read, list) and {*map(str, read)} == {tag.strip() for tag in tags}:
+                return text
+    raise Misfit("The form would not read these as they are. Leave out any quotation marks.")
 
 
 def _check_items(bound: Any, text: str) -> None:

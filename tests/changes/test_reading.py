@@ -17,7 +17,7 @@ from mcp_tools.changes import finding
 from mcp_tools.database import search
 from mcp_tools.models import ToolCall
 from mcp_tools.models.audit import Change
-from tests.changes.models import Fridge, Safe, Shelf, Shift, Slot, Sticker, Van
+from tests.changes.models import Fridge, Gauge, Safe, Shelf, Shift, Slot, Sticker, Van
 from tests.site.desk.models import Member
 
 pytestmark = [pytest.mark.usefixtures("tables"), pytest.mark.django_db]
@@ -323,3 +323,10 @@ def test_changes_expire_with_their_call(run):
     run(lambda: Shelf.objects.create(code="new").pk)
     call_command("mcp", "cleanup", stdout=StringIO())
     assert Change.objects.get().call == ToolCall.objects.get()
+
+
+@pytest.mark.parametrize("length", [60, 3_000])
+def test_the_list_shows_where_two_long_texts_differ(run, found, client, length):
+    Gauge.objects.create(text="x" * length + "before")
+    run(lambda: Gauge.objects.update(text="x" * length + "after"))
+    assert "xbefore</bdi> → <bdi>…xxxxxxxxxxafter</bdi>" in client.get(LIST).text

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.db import models
+from django.db.models import QuerySet
 from django.utils.translation import gettext_lazy
 from pydantic import BaseModel, Field
 from rest_framework.permissions import BasePermission
@@ -290,7 +291,7 @@ def test_portable_schemas_are_looser_and_validation_is_not(registry, mcp, config
 
 def untyped(since): ...
 def starred(*names: str): ...
-def instance(note: Note): ...
+def instance(notes: QuerySet[Note]): ...
 def unresolved(when: "Missing"): ...  # noqa: F821
 def fine(): ...
 async def waits(): ...
@@ -312,7 +313,7 @@ class IsOwner(BasePermission):
     [
         (untyped, {}, "parameter 'since' has no type annotation"),
         (starred, {}, "Take a list"),
-        (instance, {}, "take a Django instance by its id"),
+        (instance, {}, "take a Django instance as a parameter"),
         (unresolved, {}, "'Missing' is not defined"),
         (yields, {}, "cannot yield"),
         (header, {}, "string, integer or boolean"),

@@ -265,3 +265,58 @@ def test_a_read_only_secret_is_repeated_by_its_mask_and_cannot_be_guessed(regist
         for guess in (mcp.user.email, "other")
     )
     assert right.is_error and text_of(right) == text_of(wrong)
+
+
+def serve_shelves(registry, fields, **attributes):
+    meta = type("Meta", (), {"model": Shelf, "fields": list(fields)})
+    serializer = type("Shelves", (s.ModelSerializer,), {**fields, "Meta": meta})
+    attributes |= {"queryset": Shelf.objects.all(), "serializer_class": serializer}
+    register_viewset(type("View", (viewsets.ModelViewSet,), attributes), registry=registry)
+
+
+@pytest.mark.parametrize("parser_classes", [[parsers.JSONParser], FORMS])
+def test_a_key_that_another_field_reads_is_taken_and_kept(registry, mcp, tables, parser_classes):  # noqa: F811
+    class Amount(s.IntegerField):  # As django-money's, whose currency is a read-only field.
+        def get_value(self, data):
+            amount = super().get_value(data)
+            return amount if amount is s.empty else (amount, data.get("name", "default"))
+
+        def to_internal_value(self, data):
+            return {"stock": int(data[0]), "name": data[1]}
+
+        def to_representation(self, row):
+            return row.stock
+
+    fields = {"stock": Amount(source="*"), "name": s.ReadOnlyField()}
+    serve_shelves(registry, fields, parser_classes=parser_classes)
+    key = Shelf.objects.create(code="a", name="USD", stock=1).pk
+    for tool, sent, stored in [
+        ("update_shelf", {"stock": 1, "name": "USD"}, (1, "USD")),
+        ("partial_update_shelf", {"stock": 2}, (2, "USD")),
+        ("partial_update_shelf", {"name": "JPY"}, (2, "JPY")),
+        ("update_shelf", {"stock": 3, "name": "CHF"}, (3, "CHF")),
+    ]:
+        value(mcp.call_tool(tool, id=key, **sent))
+        assert Shelf.objects.values_list("stock", "name").get() == stored
+
+
+@pytest.mark.parametrize(
+    "field, empty, full",
+    [
+        (s.ListField(child=s.CharField()), [], ["a"]),
+        (Size(allow_null=True), {"width": 1, "marks": []}, {"width": 1, "marks": ["a"]}),
+    ],
+)
+def test_in_a_form_what_is_empty_may_stay_so(registry, mcp, tables, field, empty, full):  # noqa: F811
+    def update(self, row, data):
+        Shelf.objects.update(**data)
+        return Shelf.objects.get()
+
+    serve_shelves(registry, {"name": s.CharField(), "extra": field}, parser_classes=FORMS)
+    registry.tools["update_shelf"].handler.action.viewset.serializer_class.update = update
+    key = Shelf.objects.create(code="a", name="Old", extra=empty).pk
+    sent = {"name": "New", "extra": empty}
+    assert value(mcp.call_tool("update_shelf", id=key, **sent)) == sent
+    Shelf.objects.update(extra=full)
+    assert "takes only forms" in text_of(mcp.call_tool("update_shelf", id=key, **sent))
+    assert Shelf.objects.get().extra == full

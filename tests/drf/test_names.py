@@ -1,5 +1,6 @@
 """A related row by its name, and a choice by its label."""
 
+import enum
 import unicodedata
 
 import pytest
@@ -11,7 +12,7 @@ from mcp_tools.drf import register_api, register_model
 from mcp_tools.schemas import choices
 from tests.drf.test_relations import Projects, own_projects, register_tickets, rows  # noqa: F401
 from tests.drf.test_viewsets import value
-from tests.site.desk.models import Project, Tag, Ticket
+from tests.site.desk.models import Member, Project, Tag, Ticket
 from tests.support.http import text_of
 
 
@@ -67,6 +68,7 @@ def test_a_name_finds_one_row_that_the_caller_can_see(api, registry, mcp, change
         (mine, mine),
         ({"name": str(mine)}, digits),
         (f'{{"id": {year}}}', year),
+        (f' {{\n  "id": {mine} }}', mine),
         ({"id": cafe, "name": "Café"}, cafe),
     ]:
         assert value(change(project=sent))["project"] == meant
@@ -176,3 +178,69 @@ def test_a_withheld_name_cannot_be_guessed_by_sending_it_back(registry, change, 
     Ticket.objects.update(project=rows[2])
     assert value(change(project_name=None))["project"] == rows[2].pk
     assert text_of(change(project_name="Theirs")) == text_of(change(project_name="Wrong"))
+
+
+def by_slug(name, slug, **options):
+    model = Ticket._meta.get_field(name).related_model
+    field = serializers.SlugRelatedField(slug, queryset=model.objects.all(), **options)
+    meta = type("Meta", (), {"model": Ticket, "fields": [name]})
+    serializer = type("BySlug", (serializers.ModelSerializer,), {name: field, "Meta": meta})
+    return type("Slugs", (Tickets,), {"serializer_class": serializer})
+
+
+def test_a_relation_by_slug_takes_a_name_and_prefers_a_slug(api, registry, change, monkeypatch):
+    monkeypatch.setattr(Tag, "__str__", lambda self: self.name.replace("-", " ").strip())
+    Tag.objects.bulk_create(Tag(name=name) for name in ("dark-red", "red", "red-", "2026-"))
+    api(ticket=by_slug("tags", "name", many=True))
+    assert change(tags=["Dark red"]).is_error  # No tool shows the tags.
+    register_model(Tag, ["name"], registry=registry)
+    for sent, meant in [("dark RED", "dark-red"), ("red", "red"), ({"name": "2026"}, "2026-")]:
+        assert value(change(tags=[sent]))["tags"] == [meant]
+    assert "dark-red = dark red" in text_of(change(tags=["Dark"]))
+    assert change(tags=[2026]).is_error
+
+
+def test_a_name_does_not_give_away_a_column_that_no_tool_shows(api, registry, change, monkeypatch):
+    monkeypatch.setattr(Member, "__str__", lambda self: self.team)
+    Member.objects.make("hidden", team="green")
+    api(ticket=by_slug("owner", "email"))
+    register_model(Member, ["team"], registry=registry)
+    for name in ("green", "gre"):
+        assert "hidden@" not in text_of(change(owner=name))
+    assert value(change(owner="hidden@example.com")) == {"owner": "hidden@example.com"}
+
+
+def test_a_filter_for_several_values_takes_labels(api, mcp, rows):  # noqa: F811
+    filtered = {"filter_backends": [DjangoFilterBackend], "filterset_fields": {"priority": ["in"]}}
+    api(ticket=type("Filtered", (Tickets,), filtered))
+    assert value(mcp.call_tool("list_ticket", priority__in=["Urgent"])) == []
+    assert value(mcp.call_tool("list_ticket", priority__in=["can wait", 2]))
+
+
+def test_a_function_takes_a_row_by_its_id_or_a_name_that_is_shown(registry, mcp, rows):  # noqa: F811
+    register_model(Project, ["name"], queryset=own_projects, registry=registry)
+
+    @registry.tool
+    def move(to: Project, others: list[Project] | None = None, old: Project | None = None) -> str:
+        return " ".join(each.name for each in [to, *(others or ())]) + f" {old}"
+
+    mine = rows[1].pk
+    assert text_of(mcp.call_tool("move", to="mine", others=[mine], old="")) == "Mine Mine None"
+    assert "to: No choice that you can see" in text_of(mcp.call_tool("move", to="Theirs"))
+    assert "No project has the id" in text_of(mcp.call_tool("move", to=10**30))
+    Project.objects.create(name=str(mine), lead=mcp.user)
+    assert "the name of another" in text_of(mcp.call_tool("move", to=str(mine)))
+
+
+def test_a_function_takes_a_choice_by_its_label(registry, mcp):
+    colours = enum.Enum("Colour", {"RED": "r", "BLUE": "RED"})
+
+    @registry.tool
+    def pick(ranks: list[Ticket.Priority], colour: colours, free: colours | str = "") -> str:
+        return f"{[rank.value for rank in ranks]} {colour.name} {free}"
+
+    sent = {"ranks": ["urgent", "1"], "colour": "Blue", "free": "Blue"}
+    assert text_of(mcp.call_tool("pick", sent)) == "[2, 1] BLUE Blue"
+    assert text_of(mcp.call_tool("pick", ranks=[], colour="RED")) == "[] BLUE "  # A value wins.
+    assert mcp.call_tool("pick", ranks=["Soon"], colour="r").is_error
+    assert "x-labels" not in str(mcp.request("tools/list"))

@@ -11,8 +11,11 @@ from django.contrib import admin
 from django.contrib.admin.models import LogEntry
 from django.core.files.base import ContentFile
 
+from mcp_tools import Registry
+from mcp_tools.modeladmin import register_admin
 from mcp_tools.models import Change
 from tests.modeladmin.conftest import MOMENT
+from tests.modeladmin.library.admin import site
 from tests.modeladmin.library.models import Author, Book, Copy, Shelf, Terminal
 
 TEXTS = ["", " a ", "a\r\nb\n", '12" record', "null", "<b>x</b>", "Cafe\u0301", "{", "[1]", "0"]
@@ -196,4 +199,60 @@ def test_a_tag_that_the_form_would_split_is_kept_or_refused(serve):
     shown = boss.value("change_library_book", id=101, name="New")
     assert boss.value("change_library_book", **shown) == shown
     assert "split 'Up,high'" in boss.failure("change_library_book", id=101, shelves="Up,high,Low")
+    assert "would not read" in boss.failure("change_library_book", id=101, shelves=["x,y"])
     assert Book.objects.get(pk=101).shelves.get().code == "c"
+    for tags in (["Low", "Top one"], '["Low", "Top one"]'):
+        assert boss.value("change_library_book", id=101, shelves=tags)["shelves"] == "Low,Top one"
+
+
+def test_the_dashes_that_indent_a_tree_are_no_part_of_a_name(serve):
+    class Indented(forms.ModelChoiceField):  # As django-mptt's.
+        def label_from_instance(self, row):
+            return f"--- {row}"
+
+    class Form(forms.ModelForm):
+        author = Indented(Author.objects.all())
+
+    boss = serve({Book: type("Admin", (admin.ModelAdmin,), {"form": Form, "fields": ["author"]})})
+    author = Author.objects.create(name="Vinyl")
+    shown = boss.value("change_library_book", id=101, author=str(author))
+    assert shown["author"] == {"id": author.pk, "name": str(author)}
+
+
+def test_another_packages_filter_on_a_choice_takes_its_label(serve):
+    class Plain(admin.FieldListFilter):  # As django-countries'.
+        def expected_parameters(self):
+            return [self.field_path]
+
+        def choices(self, changelist):
+            return []
+
+    boss = serve({Book: type("Admin", (admin.ModelAdmin,), {"list_filter": [("state", Plain)]})})
+    count = Book.objects.filter(state="in").count()
+    assert boss.value("list_library_book", state="On the shelf")["count"] == count > 0
+    assert "Choose from" in boss.failure("list_library_book", state="Nowhere")
+
+
+def test_a_list_offers_only_what_it_has_and_gives_the_count_past_its_end(serve):
+    boss = serve({Book: admin.ModelAdmin})
+    assert "Valid ones: page, limit, only." in boss.failure("list_library_book", colour=1)
+    assert "no search" in boss.failure("list_library_book", colour=1, search="a")
+    count = Book.objects.count()
+    assert f"{count} rows in all" in boss.failure("list_library_book", limit=1, page=count + 1)
+
+
+@pytest.mark.parametrize("has_tools", [True, False])
+def test_a_function_finds_by_name_the_rows_that_the_admin_shows(agent, has_tools):
+    registry = Registry("functions")
+    if has_tools:
+        register_admin(site, models=[Book], registry=registry)
+
+    @registry.tool
+    def lend(book: Book) -> list[int]:
+        return [book.pk]
+
+    clerk, porter = (agent(name, registry=registry) for name in ("clerk", "porter"))
+    assert clerk.value("lend", book="atlas") == {"result": [101]}
+    assert "101 = Atlas" in clerk.failure("lend", book="Atl")
+    for name in ("atlas", "Atl"):
+        assert "Atlas" not in porter.failure("lend", book=name)
