@@ -34,9 +34,15 @@ _own_templates: "WeakKeyDictionary[ModelAdmin[Any], Any]" = WeakKeyDictionary()
 def extend(site: AdminSite) -> None:
     for model, model_admin in site._registry.items():
         is_recorded = issubclass(model, Model) and table_of(model).is_recorded
-        # django-polymorphic works its template out in a property, which cannot be set.
-        is_fixed = isinstance(getattr(type(model_admin), "object_history_template", None), property)
-        if is_recorded and not is_fixed and model_admin not in _own_templates:
+        if not is_recorded or model_admin in _own_templates:
+            continue
+        kind: Any = type(model_admin)
+        # django-polymorphic works its template out in a property, which only a subclass can hide.
+        if isinstance(own := getattr(kind, "object_history_template", None), property):
+            attributes = {"__module__": kind.__module__, "object_history_template": TEMPLATE}
+            _own_templates[model_admin] = own
+            model_admin.__class__ = type(kind)(kind.__name__, (kind,), attributes)
+        else:
             _own_templates[model_admin] = model_admin.object_history_template
             model_admin.object_history_template = TEMPLATE  # type: ignore[misc]
 
@@ -44,8 +50,8 @@ def extend(site: AdminSite) -> None:
 def render(context: dict[str, Any], request: Any) -> str:
     """The whole page, from the context that its view made."""
     model_admin = _admin_of(request, context)
-    opts = model_admin.opts
-    own = _own_templates[model_admin] or [
+    opts, own = model_admin.opts, _own_templates[model_admin]
+    own = (own.__get__(model_admin) if isinstance(own, property) else own) or [
         f"admin/{opts.app_label}/{opts.model_name}/object_history.html",
         f"admin/{opts.app_label}/object_history.html",
         "admin/object_history.html",
@@ -60,10 +66,11 @@ def render(context: dict[str, Any], request: Any) -> str:
 
 def _admin_of(request: Any, context: dict[str, Any]) -> Any:
     """A view of the site's own may use the template too, and only Django's say whose they are."""
-    if (named := getattr(request.resolver_match.func, "model_admin", None)) in list(_own_templates):
-        return named
-    model = context["opts"].model if "opts" in context else type(context["object"])
+    named = getattr(request.resolver_match.func, "model_admin", None)
+    model = context["opts"].model if "opts" in context else type(context.get("object"))
     admins = [each for each in _own_templates if each.model is model]
+    if named in (admins or list(_own_templates)):  # Or it has handed the page to an heir's admin.
+        return named
     here = request.resolver_match.namespace
     return next((each for each in admins if each.admin_site.name == here), admins[0])
 

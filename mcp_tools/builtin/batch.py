@@ -32,6 +32,7 @@ from mcp_tools.calls.disclosure import Disclosure, schema_of
 from mcp_tools.calls.pipeline import ToolRun
 from mcp_tools.calls.unit import Unit
 from mcp_tools.changes import comparing
+from mcp_tools.changes.undo import Reversals
 from mcp_tools.conf import get_settings
 from mcp_tools.database import watcher
 from mcp_tools.declarations.context import Context
@@ -39,7 +40,7 @@ from mcp_tools.declarations.handlers import Bound, Target
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.tools import Hint
 from mcp_tools.exceptions import InvalidArguments, ToolError
-from mcp_tools.models import SpentState, StoredCall
+from mcp_tools.models import Reversal, SpentState, StoredCall
 from mcp_tools.models.audit import Outcome
 from mcp_tools.models.base import primary
 from mcp_tools.models.stored import OPEN
@@ -515,10 +516,17 @@ class Key:
         if not (outcome := self._row.values_list("outcome", flat=True).first()):
             return None
         try:
-            digest, result = json.loads(unseal(outcome))
+            digest, result, call_id = json.loads(unseal(outcome))
         except BrokenSeal:
             raise ToolError("A batch has run under this key, but its result is lost.") from None
         self._check(digest)
+        # Calls have no index by that id, and those that were ever undone are few.
+        keys = set(primary(Reversal).filter(call__call_id=call_id).values_list("call", flat=True))
+        if any(map(Reversals(keys).is_undone, keys)):
+            raise ToolError(
+                "The batch with this key has run, and has been undone since. Nothing was run now. "
+                "To make its changes again, choose a new key."
+            )
         return dict(result)
 
     def status(self) -> JSON | None:
@@ -540,8 +548,9 @@ class Key:
             return SpentState.claim(self._nonce)
 
     def keep(self, result: JSON) -> None:
+        outcome = [self._digest, result, self._run.state.answers.id]
         with watcher.only():
-            self._row.update(outcome=seal(json_text([self._digest, result])))
+            self._row.update(outcome=seal(json_text(outcome)))
 
     def _check(self, digest: str) -> None:
         if digest != self._digest:

@@ -44,6 +44,7 @@ Visible = Callable[[QuerySet[Change], str], QuerySet[Change]]
 
 _OBJECT = re.compile(r"(\w+\.\w+):(.+)")
 _CALL = re.compile(r"(?:(\S+)\s+#|#)?([0-9]{1,18})")  # As in "change_shop_product #412".
+_QUOTED_NAME = re.compile(r'([^"“”„]+) ["“„].+["”“](?::.*)?')  # As in Product 12 "Teapot".
 _CALL_ID = re.compile(r"[0-9a-f]{32}")
 _BATCH_NAMES = ["run_batch", "mcp_run_batch"]  # With these, the index by tool still serves.
 _NOTHING = Q(pk__in=[])
@@ -184,7 +185,10 @@ def search(
 
 def _calls_named_by(text: str, visible: Visible | None) -> set[int]:
     """Those that the whole text names, as our pages do: by a call's heading, or an object's."""
-    text = " ".join(storable(text).replace('"', " ").split())
+    text = " ".join(storable(text).split())
+    if match := _QUOTED_NAME.fullmatch(text):
+        text = f"{match[1]}:"
+    text = " ".join(re.sub('["“”„]', " ", text).split())
     keys = {key} if (key := call_key(text)) is not None else set()
     if len(terms := text.split()) == 2 and _CALL_ID.fullmatch(terms[1]):  # A stored call's.
         keys.update(filter(None, [call_key(terms[1])]))
@@ -196,16 +200,21 @@ def _calls_named_by(text: str, visible: Visible | None) -> set[int]:
 
 
 def _objects_named_by(text: str) -> Q:
-    """As in "Product 12", "product #12" or "Updated Product 12: Teapot"."""
+    """As in "Product 12", "product #12", "Product object (12)" or "Updated Product 12: Teapot"."""
     test, actions = _NOTHING, "|".join(re.escape(str(label)) for label in Action.labels)
     folded, link = text.casefold(), re.escape(f" {ALL_CALLS}")
     for model in apps.get_models():
         meta = model._meta
         for name in {str(meta.verbose_name).casefold(), meta.model_name or "", meta.label_lower}:
             if name in folded:
-                heading = rf"(?:(?:{actions}) )?{re.escape(name)} #?([^\s:]+)(?: ?:.*|{link})?"
+                own = re.escape(name)
+                forms = (
+                    rf"(?:(?:{actions}) )?{own} (?:object \((\S+)\)|#?([^\s:]+))",
+                    rf"(?:{actions}) {own}:([^\s:]+)",  # As the command has it.
+                )
+                heading = rf"(?:{'|'.join(forms)})(?: ?:.*|{link})?"
                 if match := re.fullmatch(heading, text, re.IGNORECASE):
-                    test |= changes_to(meta.label, match[1])
+                    test |= changes_to(meta.label, next(filter(None, match.groups())))
     return test
 
 
@@ -286,6 +295,7 @@ def _row_has(term: str, table: LongTable, details: Q) -> Q:
     test = _HAS_DETAIL & (in_detail | table.contains("reference", term))
     for column in _NAMES:
         test |= table.contains(column, term)
+    test |= Q(contains("tools", term), tool__in=_BATCH_NAMES)
     # Only a call that waited has an approver, and those are few enough to go through.
     approved = CallHistory.objects.exclude(call__approver="").filter(
         contains("call__approver", term)

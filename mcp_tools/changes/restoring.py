@@ -6,8 +6,12 @@ project's code: what its save() methods and receivers did is among the changes a
 """
 
 import json
+import secrets
+import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from datetime import timedelta
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -16,7 +20,7 @@ from django.apps import apps
 from django.core.exceptions import ValidationError
 from django.db import DataError, IntegrityError, connections, router, transaction
 from django.db import models as django_models
-from django.db.models import FileField, ForeignKey, JSONField, QuerySet, Value
+from django.db.models import FileField, ForeignKey, Max, Min, QuerySet, UniqueConstraint
 from django.utils.translation import gettext as _
 
 from mcp_tools.changes.data import (
@@ -30,7 +34,7 @@ from mcp_tools.changes.data import (
 )
 from mcp_tools.changes.read_only import is_bookkeeping
 from mcp_tools.changes.rows import as_data, entries_of
-from mcp_tools.changes.statements import delete_raw, insert_raw
+from mcp_tools.changes.statements import JSON_NULL, delete_raw, insert_raw, to_save
 from mcp_tools.changes.tables import MAX_BATCH, NEVER_RECORDED, Key, Rows, Table, Values, table_of
 from mcp_tools.changes.values import Masking, exact
 from mcp_tools.secrets.masking import secrets_in
@@ -182,9 +186,12 @@ class Restoration:
             pointed = {(*prefix, convert(key[0])): place for key, place in going.items()}
             for values in self._found(connection, other, fields, list(pointed)):
                 if place := pointed.pop(_of(values, fields), None):
-                    model = other.link.model if other.link else other.model
-                    reason = _("It has gained %s that depend on it.")
-                    self._refuse(place, reason % model_name(model._meta.label, 2))
+                    link = other.link
+                    name = model_name((link.model if link else other.model)._meta.label, 2)
+                    if link and fields[0].name == link.m2m_field_name():
+                        self._refuse(place, _("Its %s have changed since.") % link.verbose_name)
+                    else:
+                        self._refuse(place, _("It has gained %s that depend on it.") % name)
 
     def _check_references(self, table: Table, places: list[Place]) -> None:
         for field in table.fields:
@@ -256,16 +263,23 @@ class Restoration:
         """A unique value has to be given up before it is taken, and MySQL defers no foreign key.
 
         So if the usual order fails, each row is tried until none is left, or none can be written.
+        Those may have swapped values, so they are given spare ones and tried once more.
         """
         # Updates come first, since a cascade in the database takes what still points at a row.
         places.sort(key=lambda each: (not self._present[each], not self._wanted[each]))
         if self._attempt(places):
             return
-        while left := [place for place in places if not self._attempt([place])]:
-            if len(left) == len(places):
-                reason = _("A constraint of the database does not allow its former values.")
-                raise NotRestored(Conflict(self._objects[left[0]], reason))
+        for place in (left := self._write_each(places)):
+            _give_up_unique_values(place, self._present[place], self._wanted[place])
+        if left := self._write_each(left):
+            reason = _("A constraint of the database does not allow its former values.")
+            raise NotRestored(Conflict(self._objects[left[0]], reason))
+
+    def _write_each(self, places: list[Place]) -> list[Place]:
+        """Gives those that cannot be written in any order."""
+        while len(left := [each for each in places if not self._attempt([each])]) < len(places):
             places = left[::-1]
+        return left
 
     def _attempt(self, places: list[Place]) -> bool:
         try:
@@ -359,7 +373,7 @@ def _replaced_a_secret(write: Write, added: set[Table]) -> bool:
     if old is None or new is None:
         return new is None and table in added and not table.link and is_secret_model(table.model)
     for field in table.fields:
-        if value := old.get(field.attname):
+        if (value := old.get(field.attname)) and value != JSON_NULL:
             if is_secret_field(field) or (field.name == "value" and is_secret_setting(write.row)):
                 return True
             is_json = isinstance(value, dict | list)
@@ -433,20 +447,73 @@ def _read(places: Iterable[Place], *, lock: bool = False) -> dict[Place, Values 
 def _write(place: Place, present: Values | None, wanted: Values | None) -> None:
     table = place.table
     every: Any = QuerySet(table.model, using=place.database)
-    own = every.filter(**dict(zip((f.attname for f in _key_fields(table)), place.key, strict=True)))
-    if (values := _written(place, wanted)) is None:
-        delete_raw(own)
+    if (written := _written(place, wanted)) is None:
+        delete_raw(_row_at(place))
         return
-    fields = [each for each in table.fields if each.attname in values]
-    for field in fields:  # Its None can only have been JSON's own null.
-        if isinstance(field, JSONField) and not field.null and values[field.attname] is None:
-            values[field.attname] = Value(None, JSONField())
+    fields = [each for each in table.fields if each.attname in written]
+    if present is not None:
+        fields = [f for f in fields if not _same(written[f.attname], present[f.attname])]
+    values = {each.attname: to_save(each, written[each.attname]) for each in fields}
     if present is None and table.link:
         every.bulk_create([table.model(**values)])
     elif present is None:
         insert_raw(every, SimpleNamespace(**values), fields)
-    elif changed := {k: v for k, v in values.items() if not _same(v, present[k])}:
-        own.update(**changed)
+    elif values:
+        _row_at(place).update(**values)
+
+
+def _row_at(place: Place) -> Any:
+    names = (each.attname for each in _key_fields(place.table))
+    every: Any = QuerySet(place.table.model, using=place.database)
+    return every.filter(**dict(zip(names, place.key, strict=True)))
+
+
+def _give_up_unique_values(place: Place, present: Values | None, wanted: Values | None) -> None:
+    """Only those that are to change, so that writing the row replaces each spare value."""
+    if present is None or wanted is None:
+        return
+    table, constraints = place.table, place.table.model._meta.constraints
+    names = {field.name for fields in table.unique_fields[1:] for field in fields}
+    names.update(*(each.fields for each in constraints if isinstance(each, UniqueConstraint)))
+    # These do not list the fields that they are about.
+    is_unknown = any(getattr(each, "expressions", ()) for each in constraints)
+    for field in table.fields:
+        is_unique = is_unknown or names & {field.name, field.attname}
+        if field.generated or not is_unique or _same(present[field.attname], wanted[field.attname]):
+            continue
+        for spare in _spare_values(place, field):
+            with suppress(IntegrityError, DataError), transaction.atomic(place.database):
+                _row_at(place).update(**{field.attname: spare})
+                break
+
+
+_ORDERED = (
+    django_models.DateField,
+    django_models.DecimalField,
+    django_models.FloatField,
+    django_models.IntegerField,
+)
+
+
+def _spare_values(place: Place, field: Any) -> Iterator[Any]:
+    """That no row is likely to have. A foreign key's is not checked until the commit."""
+    if field.null:
+        yield None
+    kind = field
+    while kind.is_relation:
+        kind = kind.target_field
+    if isinstance(kind, django_models.CharField | django_models.TextField):
+        yield from (secrets.token_hex(16)[: kind.max_length] for attempt in range(5))
+    elif isinstance(kind, django_models.UUIDField):
+        yield uuid.uuid4()
+    elif isinstance(kind, _ORDERED):
+        step: Any = timedelta(days=1) if isinstance(kind, django_models.DateField) else 1
+        every: Any = QuerySet(place.table.model, using=place.database)
+        ends = every.aggregate(last=Max(field.attname), first=Min(field.attname))
+        with suppress(OverflowError):
+            yield ends["last"] + step
+        with suppress(OverflowError):
+            yield ends["first"] - step
 
 
 def _written(place: Place, values: Values | None) -> Values | None:

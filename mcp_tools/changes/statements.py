@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from django.core.exceptions import FullResultSet
-from django.db.models import Field
+from django.db.models import Field, JSONField, Value
 from django.db.models.constants import OnConflict
 from django.db.models.expressions import Col
 from django.db.models.lookups import Exact, In
@@ -14,6 +14,10 @@ from django.db.models.sql import AND, Query
 from mcp_tools.database import watcher
 
 Sql = tuple[str, list[Any]]
+
+# Django reads JSON's null and the database's both as None. Where a column may hold either, this
+# text stands for JSON's. A real text that begins in the same way gets one more "'" at its end.
+JSON_NULL = "(JSON null)"
 
 
 class Statement:
@@ -128,13 +132,32 @@ class Columns:
         self.params = [param for _, params in selected for param in params]
         self._names = [field.attname for field in fields]
         self._converters = writer.get_converters(columns)
+        self._with_two_nulls = [n for n, field in enumerate(fields) if has_two_nulls(field)]
 
     def values(self, row: Any, connection: Any) -> dict[str, Any]:
         values = list(row)
         for index, (converters, column) in self._converters.items():
             for convert in converters:
                 values[index] = convert(values[index], column, connection)
+        for index in self._with_two_nulls:
+            if values[index] is None and row[index] is not None:
+                values[index] = JSON_NULL
+            elif isinstance(values[index], str) and values[index].startswith(JSON_NULL):
+                values[index] += "'"
         return dict(zip(self._names, values, strict=True))
+
+
+def has_two_nulls(field: Any) -> bool:
+    return isinstance(field, JSONField) and field.null
+
+
+def to_save(field: Any, value: Any) -> Any:
+    """What the ORM has to be given, to store a value that Columns has read."""
+    if has_two_nulls(field) and isinstance(value, str) and value.startswith(JSON_NULL):
+        return Value(None, JSONField()) if value == JSON_NULL else value[:-1]
+    if isinstance(field, JSONField) and value is None and not field.null:
+        return Value(None, JSONField())
+    return value
 
 
 def insert_raw(rows: Any, values: Any, fields: list[Any]) -> None:

@@ -162,7 +162,7 @@ def _is_same(expected: Any, present: Any, field: Any = None) -> bool:
             if not isinstance(decoded, str) and _is_same(decoded, present, field):
                 return True
     if isinstance(field, JSONField):
-        return bool(expected == present and isinstance(expected, bool) == isinstance(present, bool))
+        return _is_same_json(expected, present)
     if isinstance(present, list):
         return isinstance(expected, list) and _has_same_items(expected, present, field)
     if isinstance(present, dict):
@@ -182,6 +182,15 @@ def _is_same(expected: Any, present: Any, field: Any = None) -> bool:
             if one is not None and other is not None:
                 return bool(one == other)
     return False
+
+
+def _is_same_json(one: Any, other: Any) -> bool:
+    """Unlike ==, it tells true from 1."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(_is_same_json(one[k], other[k]) for k in one)
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(_is_same_json, one, other))
+    return bool(one == other and isinstance(one, bool) == isinstance(other, bool))
 
 
 def _has_same_items(expected: list[Any], present: list[Any], field: Any) -> bool:

@@ -165,22 +165,38 @@ def test_a_later_edit_of_the_same_field_is_named(call, undo):
 @pytest.mark.parametrize(
     ("make", "depend", "named"),
     [
-        (lambda: Shelf.objects.create(), lambda row: Box.objects.create(shelf=row), "boxs"),
-        (lambda: Shelf.objects.create(), lambda row: row.labels.create(), "shelfs"),
+        (
+            lambda: Shelf.objects.create(),
+            lambda row: Box.objects.create(shelf=row),
+            "gained boxs that depend",
+        ),
+        (
+            lambda: Shelf.objects.create(),
+            lambda row: row.labels.create(),
+            "Its labels have changed",
+        ),
         (
             lambda: Shelf.objects.create(),
             lambda row: Fridge(shelf_ptr=row).save_base(raw=True),
             "fridges",
         ),
-        (lambda: Van.objects.create(), lambda row: row.stickers.create(), "stickers"),
-        (lambda: Crate.objects.create(), lambda row: Crate.objects.create(inside=row), "crates"),
+        (
+            lambda: Van.objects.create(),
+            lambda row: row.stickers.create(),
+            "gained stickers that depend",
+        ),
+        (
+            lambda: Crate.objects.create(),
+            lambda row: Crate.objects.create(inside=row),
+            "gained crates that depend",
+        ),
     ],
 )
 def test_a_new_row_that_has_gained_dependants_stays(call, undo, make, depend, named):
     made = []
     first = call(lambda: made.append(make()))
     depend(made[0])
-    assert f"It has gained {named} that depend on it." in undo(first)
+    assert named in undo(first)
 
 
 def test_what_a_deleted_row_needs_must_still_be_there(call, undo):
@@ -215,7 +231,39 @@ def test_unique_values_are_given_up_before_they_are_taken(call, undo):
     )
     assert undo(shift) == "" and state() == before
     swap = call(lambda: renumber((0, 9), (1, 0), (0, 1)))
-    assert "A constraint of the database" in undo(swap)
+    assert undo(swap) == "" and state() == before
+
+
+def test_rows_whose_unique_values_cannot_be_null_swap_back(call, undo):
+    shelves = [Shelf.objects.create(code=code) for code in "abc"]
+    before = state()
+
+    def rotate():
+        for row, code in [(0, "spare"), (1, "a"), (2, "b"), (0, "c")]:
+            Shelf.objects.filter(pk=shelves[row].pk).update(code=code)
+
+    assert undo(call(rotate)) == "" and state() == before
+
+
+def test_a_swap_of_numbers_that_cannot_be_null_is_undone(call, undo, monkeypatch):
+    monkeypatch.setattr(Receipt._meta.get_field("number"), "null", False)
+    one, other = (Receipt.objects.filter(pk=Receipt.objects.create(number=n).pk) for n in (1, 2))
+    before = state()
+    swap = call(lambda: (one.update(number=3), other.update(number=1), one.update(number=2)))
+    assert undo(swap) == "" and state() == before
+
+
+@pytest.mark.parametrize("write", ["delete", *range(3)])
+def test_each_kind_of_null_comes_back_as_itself(call, undo, write):
+    values = [None, Value(None, JSONField()), "(JSON null)"]
+    keys = [Gauge.objects.create(data=each).pk for each in values]
+    every = Gauge.objects.order_by("pk")
+    assert (
+        undo(call(every.delete if write == "delete" else lambda: every.update(data=values[write])))
+        == ""
+    )
+    assert list(every.values_list("data", flat=True)) == [None, None, "(JSON null)"]
+    assert list(every.filter(data__isnull=True).values_list("pk", flat=True)) == keys[:1]
 
 
 def test_the_time_of_a_later_save_stays_and_json_null_comes_back(call, undo):
@@ -313,3 +361,11 @@ def test_a_user_of_model_tools_undoes_under_the_models_permissions(registry):
     mcp.call_tool("partial_update_note", id=Note.objects.get().pk, text="second")
     assert "Updated 1 note" in text_of(mcp.call_tool("undo_call", id=latest()))
     assert Note.objects.get().text == "first"
+
+
+def test_expect_tells_true_from_one_anywhere_in_json(registry, boss):
+    register_model(Gauge, ["data"], actions=["partial_update"], registry=registry)
+    mcp, row = MCPClient(boss, registry=registry), Gauge.objects.create(data={"a": [1]})
+    for seen, is_refused in ((True, True), (1.0, False)):
+        result = mcp.call_tool("partial_update_gauge", id=row.pk, expect={"data": {"a": [seen]}})
+        assert result.is_error == is_refused

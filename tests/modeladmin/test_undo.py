@@ -106,6 +106,14 @@ class TestAgents:
         monkeypatch.setitem(registry.tools, lend["name"], declared)
         assert boss.value("undo_call", id=latest()) and not Book.objects.filter(state="out")
 
+    def test_the_key_of_an_undone_batch_does_not_claim_success(self, boss):
+        batch = {"name": CHANGE, "rows": [{"id": 101, "price": 1}], "key": "k"}
+        first = boss.value("run_batch", **batch)
+        boss.value("undo_call", id=latest())
+        assert "has been undone since" in boss.failure("run_batch", **batch) and price() == 4
+        boss.value("undo_call", id=latest())
+        assert boss.value("run_batch", **batch) == first and price() == 1
+
     def test_it_needs_the_permission_and_the_tool(self, agent, clerk):
         clerk.value(CHANGE, id=101, price=9)
         token, _ = AccessToken.objects.issue(clerk.user, tools=["library:add_library_shelf"])
@@ -226,13 +234,18 @@ class TestStaff:
             return list(listed.result_list)
 
         browser = browse("boss")
-        for text in ("Book 101", "book #101", "Updated  Book 101: Atlas All calls that changed it"):
+        for text in (
+            *("Book 101", "book #101", "Updated  Book 101: Atlas All calls that changed it"),
+            *('Updated library.Book:101 "Atlas"', "Book 101 “Atlas”", "Book object (101)"),
+        ):
             assert found(text) == [second, first]
         for text in (str(other), f"#{other.pk}", other.call_id):
             assert found(text) == [other]
         assert found(f"Book #{other.pk}") == [] and "no call's id" in command(
             "undo", f"Book #{other.pk}", "--user", "boss"
         )
+        boss.value("run_batch", name=CHANGE, rows=[{"id": 103, "price": 9}])
+        assert [call.tool for call in found(CHANGE)] == ["run_batch", CHANGE, CHANGE]
         browser = browse("porter")
         assert found("Book 101") == []
 
@@ -254,12 +267,13 @@ class TestStaff:
         )
         assert "lend_library_book" not in browse("clerk").get(page).text
 
-    def test_an_admin_that_works_out_its_history_template_keeps_it(self, browse, settings):
+    def test_an_admin_that_works_out_its_history_template_keeps_it(self, boss, browse, settings):
         class Polymorphic(admin.ModelAdmin):
             object_history_template = property(lambda self: ["admin/object_history.html"])
 
+        boss.value(CHANGE, id=101, price=9)
         all_sites.discard(site := admin.AdminSite(name="other"))
         site.register(Book, Polymorphic), mcp_tools.admin.register(site)
         settings.ROOT_URLCONF = urls = types.ModuleType("urls")
         urls.urlpatterns = [path("", site.urls)]
-        assert browse("boss").get("/library/book/101/history/").status_code == 200
+        assert f"{CHANGE} #" in browse("boss").get("/library/book/101/history/").text
