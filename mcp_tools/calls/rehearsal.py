@@ -23,6 +23,8 @@ from mcp_tools.exceptions import ToolError
 from mcp_tools.models.audit import Action
 from mcp_tools.protocol import JSON
 
+MAX_ATTACHED = 100_000  # Characters of an attachment that an approver is shown.
+
 _BESIDES_CHANGES = ("mail", "links", "varying", "began", "ended")
 
 
@@ -198,6 +200,9 @@ def _as_data(message: Any) -> JSON:
     names = (
         each[0] if isinstance(each, tuple) else each.get_filename() for each in message.attachments
     )
+    # A binary file may have the time in it, where no pattern can find it.
+    contents = (each[1] for each in message.attachments if isinstance(each, tuple))
+    texts = (each for each in contents if isinstance(each, str) and len(each) <= MAX_ATTACHED)
     headers = {name.lower(): value for name, value in message.extra_headers.items()}
     sender = str(headers.get("from", message.from_email))
     optional = {
@@ -205,6 +210,7 @@ def _as_data(message: Any) -> JSON:
         "reply_to": str(headers.get("reply-to", ", ".join(map(str, message.reply_to)))),
         "html": "\n".join(str(content) for content, _kind in versions),
         "attachments": [str(name or "") for name in names],
+        "attached_text": "\n\n".join(texts),
     }
     return {
         "to": list(map(str, message.recipients())),

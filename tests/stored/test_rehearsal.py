@@ -346,11 +346,12 @@ class TestWhatVaries:
         assert approved(send, set_source("plum")) == ("waits" if where else "ran")
         assert len(mailoutbox) == (0 if where else 1)
 
-    @pytest.mark.parametrize("where", ["from_email", "reply_to", "headers"])
-    def test_mail_is_held_to_its_sender(self, approved, mailoutbox, where):
+    @pytest.mark.parametrize("where", ["from_email", "reply_to", "headers", "attachments"])
+    def test_mail_is_held_to_its_sender_and_attached_text(self, approved, mailoutbox, where):
         def send():
             address = f"{source()}@example.com"
             given = {"from_email": address, "reply_to": [address], "headers": {"From": address}}
+            given["attachments"] = [("to.csv", address.encode(), "text/csv")]
             EmailMessage("Hello", to=["to@example.com"], **{where: given[where]}).send()
 
         assert approved(send, set_source("plum")) == "waits" and not mailoutbox
