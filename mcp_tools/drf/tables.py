@@ -26,6 +26,7 @@ from mcp_tools.drf.relations import LabelField, is_drfs
 from mcp_tools.exceptions import ToolError
 from mcp_tools.protocol import JSON
 from mcp_tools.schemas.forms import text_of
+from mcp_tools.sources.querydicts import Reads
 from mcp_tools.sources.tables import (
     Field,
     Layout,
@@ -113,7 +114,8 @@ class _Opening:
 
     def listing(self) -> Listing:
         if self._payload is not None:
-            self._in_view(self._inspect)
+            reads = Reads()
+            self._in_view(partial(self._inspect, reads), reads)
         can_page = self._records is not None and (_has_link(self._first) or not self._is_paged)
         if not (can_page or self._can_stream):
             raise ToolError(f"{self._tool.name} is no table: its pages cannot be followed.")
@@ -149,7 +151,7 @@ class _Opening:
             seen.add(str(arguments))
             page = self._reader.call(self._tool, arguments)
 
-    def _in_view(self, work: Callable[[Any], None]) -> None:
+    def _in_view(self, work: Callable[[Any], None], reads: Reads | None = None) -> None:
         """In place of the view's handler, so once the caller has been let in."""
         assert self._payload is not None
         done, failure = list[bool](), list[BaseException]()
@@ -162,7 +164,7 @@ class _Opening:
                 failure.append(error)
             done.append(True)
 
-        payload: Payload = replace(self._payload, instead=instead, reads=None)
+        payload: Payload = replace(self._payload, instead=instead, reads=reads)
 
         def send(context: Context) -> None:
             try:
@@ -180,11 +182,13 @@ class _Opening:
     def _stream(self, work: Callable[[Any], None]) -> None:
         self._in_view(lambda view: work(view.filter_queryset(view.get_queryset())))
 
-    def _inspect(self, view: Any) -> None:
+    def _inspect(self, reads: Reads, view: Any) -> None:
         self._is_paged = view.paginator is not None
         try:
             rows = view.filter_queryset(view.get_queryset())
+            own = set(reads.keys)  # What the site's code looks for, and not the paginator.
             page = view.paginate_queryset(rows)
+            reads.keys = own
             self._is_paged = page is not None
             page = list(rows if page is None else page)
             many = view.get_serializer(page, many=True)
@@ -199,15 +203,19 @@ class _Opening:
         if self._records:
             fields = {name: each for name, each in fields.items() if name in shown or is_plain}
         layout.show = partial(self._show, is_plain)
+        turners = {getattr(view.paginator, name, "") for name in _PAGE_PARAMETERS}
+        asks_for_page = not turners.isdisjoint(reads.keys)  # It may refuse a later one.
         self._can_stream = (
             self._reader.may_stream
             and can_stream(rows)
+            and not asks_for_page
             and _makes_plain_pages(self._action, view)
+            and not _looks_at_rows(view)
             and self._records == self._reader.masked(self._show(False, page, ()))
         )
         if self._records and not self._can_stream:
             fields = {name: each for name, each in fields.items() if name in shown}
-        is_fixed = is_plain and self._can_stream and not _looks_at_rows(view)
+        is_fixed = is_plain and self._can_stream
         keys = [n for n, each in fields.items() if each.source in _key_names(layout.model)]
         self._key = keys[0] if keys else "id"
         layout.fields = _fields_of(fields, layout.model, has_key=bool(keys))

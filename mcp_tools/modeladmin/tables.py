@@ -6,6 +6,7 @@ apart, and if reading that row without its page gives the same values. Otherwise
 
 import copy
 import inspect
+import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from typing import Any
 from django import forms
 from django.contrib.admin import ModelAdmin
 from django.contrib.admin.utils import flatten_fieldsets, lookup_field
-from django.contrib.admin.views.main import ChangeList
+from django.contrib.admin.views.main import PAGE_VAR, ChangeList
 from django.core.paginator import Paginator
 from django.db.models import ForeignKey, ManyToManyField, QuerySet, prefetch_related_objects
 
@@ -125,7 +126,7 @@ class _Opening:
             count = reader.call(self._tool, self._arguments).get("count")
         query = reader.run(self._tool, partial(self._handler.query_for, self._arguments))
         found, records = self._on_list(query, self._read_list)
-        rows = self._rows
+        rows = self._rows = self._rows if self._opens_last_page(query, found) else None
         if query and not records:  # The columns are those of its other rows.
             with suppress(Failed):
                 _, records = self._on_list({}, self._read_list)
@@ -149,6 +150,20 @@ class _Opening:
 
     def _on_list(self, query: Any, read: Callable[[Page, Any], Any]) -> Any:
         return self._reader.run(self._tool, lambda c: self._handler.open(query, c, read))
+
+    def _opens_last_page(self, query: Any, count: int) -> bool:
+        """An admin's own view may keep a user to the first pages."""
+        last = math.ceil(count / self._admin.list_per_page)
+        if self._rows is None or last < 2 or _has_stock(self._admin, "changelist_view"):
+            return True
+
+        def is_alike(page: Page, changelist: Any) -> bool:
+            is_there = (changelist.page_num, changelist.result_count) == (last, count)
+            return is_there and _pages_its_queryset(changelist, self._admin)
+
+        with suppress(Failed):
+            return bool(self._on_list({**query, PAGE_VAR: [str(last)]}, is_alike))
+        return False
 
     def _pages(self) -> Iterator[list[JSON]]:
         arguments = self._arguments

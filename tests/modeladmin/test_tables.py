@@ -11,6 +11,7 @@ import pytest
 from django import forms
 from django.contrib import admin
 from django.contrib.admin.views.main import ChangeList
+from django.core.exceptions import PermissionDenied
 from django.db import connection
 from django.db.models import Count
 from django.db.models.signals import post_init
@@ -267,6 +268,18 @@ def test_a_plain_admins_rows_are_not_viewed_one_by_one(serve):
     )
 
 
+def test_an_admin_that_shows_only_its_first_page_gives_no_more(serve):
+    class Preview(Plain):
+        list_per_page = 3
+
+        def changelist_view(self, request, extra_context=None):
+            if request.GET.get("p", "1") != "1":
+                raise PermissionDenied
+            return super().changelist_view(request, extra_context)
+
+    assert serve({Book: Preview}).failure("query_data", sql="SELECT name FROM library_book")
+
+
 def test_a_computed_column_is_worked_out_only_if_it_is_named(serve):
     seen = set()
 
@@ -377,6 +390,15 @@ class ShowsMoreOfSome(Books):
             raise exceptions.PermissionDenied
 
 
+class HidesByItsFirstRow(Books):
+    class serializer_class(BookOut):
+        def get_fields(self):
+            fields = super().get_fields()
+            if self.parent and self.parent.instance and self.parent.instance[0].pk > 200:
+                del fields["price"]
+            return fields
+
+
 class ShowsOnlyTheYear(Books):
     class serializer_class(BookOut):
         bought_at = serializers.DateTimeField(format="%Y-01-01T00:00:00Z")
@@ -401,6 +423,19 @@ def api(agent, settings):
 )
 def test_an_apis_table_is_what_its_pages_show(api, viewset):
     assert_parity(api(viewset), "book", "retrieve_book")
+
+
+def test_a_page_has_the_fields_that_its_own_rows_give_it(api):
+    assert len(select(api(HidesByItsFirstRow), "SELECT id FROM book WHERE price IS NULL")) == 2
+
+
+def test_a_user_who_is_kept_to_the_first_page_gets_no_more(api):
+    class Preview(Books):
+        def check_permissions(self, request):
+            if request.query_params.get("page", "1") != "1":
+                raise exceptions.PermissionDenied("Subscribe for more.")
+
+    assert "Subscribe" in api(Preview).failure("query_data", sql="SELECT name FROM book")
 
 
 def test_a_list_whose_pages_cannot_be_followed_is_refused(api):
