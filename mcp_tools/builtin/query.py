@@ -4,7 +4,9 @@ import csv
 import io
 import re
 import unicodedata
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from tempfile import SpooledTemporaryFile
 from typing import Any, Literal, cast
 
@@ -23,12 +25,12 @@ from mcp_tools.exceptions import ToolError
 from mcp_tools.protocol import JSON, wire_types
 from mcp_tools.schemas.results import data_result, json_text
 from mcp_tools.sources.lists import Lists, is_free, needing_approval, offered_lists, source_of
+from mcp_tools.sources.mistakes import codes_of
 from mcp_tools.sources.queries import Table, querying, table_of
 from mcp_tools.sources.tables import Failed
 
 MAX_UNASKED = 8  # With no more lists than this, their columns are given at once.
 MAX_DESCRIBED = 25
-MAX_CHOICES = 30
 MAX_FILE_SIZE = 2**28
 
 _FORMULA = re.compile(r"[\s\0]*[=+\-@]|[\t\r\n]")
@@ -127,31 +129,25 @@ def _column(lists: Lists, table: Table, name: str) -> str:
         ]
         return f"{kind}, joins {' or '.join(targets)}" if targets else kind
     if each.choices and name == (each.name or each.key):
-        pairs = [f"{_literal(code)} {label}" for code, label in each.choices.items()]
-        more = f", and {len(pairs) - MAX_CHOICES:,} more" if len(pairs) > MAX_CHOICES else ""
-        return f"{kind}: {', '.join(pairs[:MAX_CHOICES])}{more}"
+        return f"{kind}: {codes_of(each.choices)}"
     return kind
-
-
-def _literal(code: Any) -> str:
-    code = getattr(code, "value", code)
-    return "'{}'".format(code.replace("'", "''")) if isinstance(code, str) else str(code)
 
 
 def _as_csv(columns: list[str], rows: Iterable[list[Any]]) -> FileResponse:
     file = SpooledTemporaryFile(2**20)  # noqa: SIM115  # The response closes it.
-    text = io.TextIOWrapper(file, "utf-8", newline="")
+    text = io.TextIOWrapper(file, "utf-8-sig", newline="")
     try:
         # All text is quoted, or a spreadsheet that splits at semicolons would find new cells.
         writer, size = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC), 0
-        writer.writerow(map(_as_text, columns))
-        for row in rows:
+        for row in chain([columns], rows):
             if (size := size + writer.writerow(map(_as_text, row))) > MAX_FILE_SIZE:
                 raise ToolError("The file is too large. Select fewer rows or columns.")
     except BaseException:
         text.close()
         raise
-    text.detach().seek(0)
+    # Excel needs the byte order mark to read UTF-8. Some programs trip on it, so ASCII has none.
+    is_ascii = text.detach().tell() == len(BOM_UTF8) + size
+    file.seek(len(BOM_UTF8) if is_ascii else 0)
     kind = "text/csv; charset=utf-8"
     return FileResponse(file, as_attachment=True, filename="query.csv", content_type=kind)
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -17,6 +18,7 @@ from mcp_tools.exceptions import ToolError
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import quoted
 from mcp_tools.schemas.results import json_text
+from mcp_tools.sources import mistakes
 from mcp_tools.sources.lists import Lists, valid_names
 from mcp_tools.sources.sql import Database, Statement, Unknown
 from mcp_tools.sources.tables import (
@@ -194,6 +196,7 @@ class Query:
         self._opened: dict[str, tuple[Table, Listing]] = {}
         self._searched: set[str] = set()  # The lists of which every row has been looked at.
         self._text = self._load()
+        self._doubts = mistakes.check(statement, list(self._loaded_columns()))
 
     @contextmanager
     def running(self) -> Iterator[tuple[list[str], Iterator[list[Any]]]]:
@@ -283,7 +286,7 @@ class Query:
         return statement.text(self._lists.now, types)
 
     def notes(self) -> JSON:
-        hidden, notices = {}, list[str]()
+        hidden, notices = {}, list(self._doubts)
         for table in self._named:
             for name, each in table.wanted_fields.items():
                 if count := table.count + table.hidden[each.key]:
@@ -316,12 +319,25 @@ class Query:
         ]
         return ToolError("\n".join(lines))
 
+    def _loaded_columns(self) -> Iterator[mistakes.Column]:
+        names = self._statement.names
+        for table in self._named:
+            for name, each in table.wanted_fields.items():
+                if name.lower() in names:
+                    is_main = name == (each.name or each.key)
+                    yield mistakes.Column(
+                        name,
+                        table.types[name],
+                        each.choices if is_main else {},
+                        self._database.first(table.name, name, 50),
+                        partial(self._database.find, table.name, name),
+                        each.id_name if is_main and each.has_id and each.has_value else "",
+                    )
+
     def _notices(self, table: Table) -> Iterator[str]:
         for name in sorted(table.rounded):
             yield f"{table.name}.{name} is rounded to 15 digits."
         for name, each in table.wanted_fields.items():
-            if table.types[name] == "datetime" and self._statement.ends_at_a_day(name):
-                yield f"A date alone is the start of its day. For whole days, use date({name})."
             is_free_text = table.types[name] in ("", "text") and not each.related
             if is_free_text and name.lower() in self._statement.names and self._computes():
                 values = self._database.first(table.name, name, 50)
@@ -334,7 +350,8 @@ class Query:
                     )
 
     def _computes(self) -> bool:
-        signs = {"*", "/", "+", "-", "<", ">", "between", "order", "min", "max", "cast", "round"}
+        signs = {"*", "/", "+", "-", "<", ">", "<=", ">=", "between", "order", "min", "max"}
+        signs |= {"cast", "round"}
         words = " ".join(self._statement.words).replace("( * )", "").split()
         return not signs.isdisjoint(words)
 

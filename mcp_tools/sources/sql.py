@@ -31,12 +31,12 @@ NARROW = "Narrow the rows with filters, or name fewer columns."
 
 _TOKEN = re.compile(
     r"""\s+ | --[^\n]* | /\*.*?(?:\*/|\Z) | '(?:[^']|'')*+' | "(?:[^"]|"")*+" | `(?:[^`]|``)*+`
-    | \[[^\]]*\] | [\w$]+ | .""",
+    | \[[^\]]*\] | \d*\.\d+ | [\w$]+ | [<>!=]= | <> | \|\| | ->>? | .""",
     re.VERBOSE | re.DOTALL,
 )
 _MOMENT = re.compile(r"'\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?::[\d.]+)?(?:Z|[+-]\d\d:\d\d)?'")
-_CLOCKS = {"current_date": "date", "current_time": "time", "current_timestamp": "datetime"}
-_TIME_FUNCTIONS = {*_CLOCKS.values(), "julianday", "strftime", "unixepoch", "timediff"}
+CLOCKS = {"current_date": "date", "current_time": "time", "current_timestamp": "datetime"}
+TIME_FUNCTIONS = {*CLOCKS.values(), "julianday", "strftime", "unixepoch", "timediff"}
 _SUMS = {"sum", "total", "avg"}
 _READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_RECURSIVE, sqlite3.SQLITE_FUNCTION}
 # One call of these takes time in the product of two lengths, and nothing can interrupt it.
@@ -52,7 +52,7 @@ _DIALECTS = {
     "interval dateadd date_add date_sub": "date(x, '-30 days') or datetime(x, '+1 month')",
     "datediff date_diff timestampdiff age": "julianday(a) - julianday(b), which is in days",
     "to_date to_timestamp str_to_date": "text such as '2025-01-31'",
-    "ilike": "LIKE, which ignores the case of ASCII letters",
+    "ilike": "LIKE, which ignores case",
     "regexp rlike regexp_like similar": "LIKE or GLOB",
     "concat concat_ws": "a || b",
     "string_agg listagg array_agg separator": "group_concat(x, ', ') or json_group_array(x)",
@@ -69,7 +69,7 @@ _DIALECTS = {
     "unnest jsonb_array_elements": "json_each(x)",
     "generate_series": "WITH RECURSIVE",
     "top fetch": "LIMIT n",
-    ":": "CAST(x AS type)",
+    ":": "date(x) for a date, and otherwise CAST(x AS type)",
 }
 _WAYS = {word: way for words, way in _DIALECTS.items() for word in words.split()}
 _KEYWORDS = {"extract", "interval", "ilike", "rlike", "similar", "separator", "top", "fetch", ":"}
@@ -121,11 +121,10 @@ class Statement:
         pairs = pairwise(self.words)
         return any(b == "*" and a in ("select", "distinct", "all", ",", ".") for a, b in pairs)
 
-    def ends_at_a_day(self, column: str) -> bool:
-        """Whether it compares the column with a date in a way that misses the rest of that day."""
-        day = r"'\d{4}-\d\d-\d\d'"
-        pattern = rf"\b{re.escape(column.lower())} (?:(?:< )?= |between \S+ and ){day}"
-        return bool(re.search(pattern, " ".join(self.words)))
+    def part(self, start: int, end: int) -> str:
+        """From one word to another, as they were written."""
+        places = self._places[max(start, 0) : end + 1]
+        return "".join(self._tokens[places[0] : places[-1] + 1]) if places else ""
 
     def has_in_double_quotes(self, name: str) -> bool:
         return f'"{name.lower()}"' in self.words
@@ -143,6 +142,8 @@ class Statement:
                 new = "`" + token[1:-1].replace('""', '"').replace("`", "``") + "`"
             elif is_call and word in _SUMS:
                 new, end = self._sum(index, tokens, types)
+            elif word == "like":
+                new, end = self._like(index)
             else:
                 new = self._in_local_time(index, now, "datetime" in types) or token
             if new != token:
@@ -160,16 +161,17 @@ class Statement:
 
     def advice(self, message: str) -> str:
         function = re.match(r"no such (?:function|table): (\w+)", message)
-        words = [function[1].lower()] if function else _KEYWORDS.intersection(self.words)
+        words = [function[1].lower()] if function else [*_KEYWORDS.intersection(self.words)]
+        words += [a for a, b in pairwise(self.words) if a in ("left", "right") and b == "("]
         ways = dict.fromkeys(_WAYS[word] for word in sorted(words) if word in _WAYS)
         return "".join(f" In SQLite, use {way}." for way in ways)
 
     def _in_local_time(self, index: int, now: datetime.datetime, reads_times: bool) -> str:
         """Stored times are the user's own, and SQLite's clock is UTC."""
         word, clock = self.words[index], f"'{now:%Y-%m-%d %H:%M:%S}'"
-        if word in _CLOCKS and self.words[index - 1] not in (".", "as"):
-            return f"{_CLOCKS[word]}({clock})"
-        if word in ("'now'", "'localtime'") and self._function_around(index) in _TIME_FUNCTIONS:
+        if word in CLOCKS and self.words[index - 1] not in (".", "as"):
+            return f"{CLOCKS[word]}( {clock})"  # The space tells it from date('now')'s.
+        if word in ("'now'", "'localtime'") and self._function_around(index) in TIME_FUNCTIONS:
             return clock if word == "'now'" else "'+0 seconds'"
         if reads_times and _MOMENT.fullmatch(word.upper()):
             with suppress(ValueError, OverflowError):
@@ -180,14 +182,18 @@ class Statement:
         return ""
 
     def _function_around(self, index: int) -> str:
+        return self.words[self.opening(index) - 1]
+
+    def opening(self, index: int) -> int:
+        """The bracket that is still open just before this index, or else the first word."""
         depth = 0
-        for at in range(index, 0, -1):
+        for at in range(index - 1, 0, -1):
             depth += (self.words[at] == ")") - (self.words[at] == "(")
             if depth < 0:
-                return self.words[at - 1]
-        return ""
+                return at
+        return 0
 
-    def _closing(self, index: int) -> int:
+    def closing(self, index: int) -> int:
         """The bracket that closes the one at this index, or else the last word."""
         depth = 0
         for at in range(index, len(self.words)):
@@ -195,13 +201,30 @@ class Statement:
                 break
         return at
 
+    def commas(self, index: int) -> list[int]:
+        """Those between the items of the bracket at this index."""
+        found, at, close = list[int](), index + 1, self.closing(index)
+        while at < close:
+            found += [at] * (self.words[at] == ",")
+            at = (self.closing(at) if self.words[at] == "(" else at) + 1
+        return found
+
+    def _like(self, index: int) -> tuple[str, int]:
+        """SQLite's own ignores the case of A to Z alone, so it would not find É by é."""
+        pattern, after = self.part(index + 1, index + 1), self.words[index + 2 : index + 3]
+        if pattern[:1] != "'" or pattern.isascii() or after in (["escape"], ["||"]):
+            return self.part(index, index), self._places[index]
+
+        def as_glob(letter: str) -> str:
+            cases = sorted(c for c in {letter, letter.lower(), letter.upper()} if len(c) == 1)
+            is_set = len(cases) > 1 or letter in "*?["
+            return f"[{''.join(cases)}]" if is_set else {"%": "*", "_": "?"}.get(letter, letter)
+
+        return f"GLOB {''.join(map(as_glob, pattern))}", self._places[index + 1]
+
     def _search(self, index: int, tokens: list[str]) -> tuple[str, int]:
         """The call, with a limit on its second argument."""
-        places, close, ends = self._places, self._closing(index + 1), []
-        at = index + 2
-        while at < close:
-            ends += [at] * (self.words[at] == ",")
-            at = (self._closing(at) if self.words[at] == "(" else at) + 1
+        places, close, ends = self._places, self.closing(index + 1), self.commas(index + 1)
         if not ends:
             return tokens[places[index]], places[index]
         start, end = places[ends[0]] + 1, places[[*ends, close][1]]
@@ -217,13 +240,13 @@ class Statement:
         words, places, name = [*self.words, "", ""], self._places, self.words[index]
         if not types or words[index - 1] in ("with", "recursive"):
             return tokens[places[index]], places[index]
-        last = close = self._closing(index + 1)
+        last = close = self.closing(index + 1)
         if words[close + 1 : close + 3] == ["as", "("]:  # A WITH table that is called "total".
             return tokens[places[index]], places[index]
         if words[last + 1 : last + 3] == ["filter", "("]:
-            last = self._closing(last + 2)
+            last = self.closing(last + 2)
         if words[last + 1] == "over":
-            last = self._closing(last + 2) if words[last + 2] == "(" else last + 2
+            last = self.closing(last + 2) if words[last + 2] == "(" else last + 2
         is_distinct = words[index + 2] == "distinct"
         start = index + 1 + (words[index + 2] in ("distinct", "all"))
         x = f"({''.join(tokens[places[start] + 1 : places[close]])})"
@@ -293,6 +316,15 @@ class Database:
     def first(self, table: str, column: str, count: int) -> list[Any]:
         sql = f"SELECT {_name(column)} FROM {_name(table)} WHERE {_name(column)} <> '' LIMIT ?"
         return [value for (value,) in self._db.execute(sql, [count])]
+
+    def find(self, table: str, column: str, text: str) -> Any:
+        """This value if a row has it, or else one that differs only in case, or else None."""
+        name = _name(column)
+        for collation in ("BINARY", "NOCASE"):
+            sql = f"SELECT {name} FROM {_name(table)} WHERE {name} = ? COLLATE {collation} LIMIT 1"
+            if row := self._db.execute(sql, [text]).fetchone():
+                return row[0]
+        return None
 
     def reads(self, statement: Statement, now: datetime.datetime) -> set[tuple[str, str]]:
         """The tables and columns that SQLite reports, without running it. Raises Unknown."""
@@ -410,7 +442,9 @@ def _free_space() -> int:
 
 
 def _shown(value: Any) -> Any:
-    if type(value) is float and math.isfinite(value):
+    if type(value) is float:
+        if math.isinf(value):  # JSON has no such number.
+            return "Infinity" if value > 0 else "-Infinity"
         # 3 * 0.1 is 0.3. A number that uses all of its digits is left as it is.
         short = float(f"{value:.13g}")
         return short if short == float(f"{value:.15g}") else value

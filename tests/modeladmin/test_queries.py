@@ -113,6 +113,64 @@ def test_a_range_that_stops_at_midnight_is_pointed_out(shop):
     assert "date(listed_at)" in shop.value("query_data", sql=text)["notice"]
 
 
+def test_what_sqlite_would_get_wrong_in_silence_is_refused(shop):
+    for condition, advice in [
+        ("strftime('%Y', listed_at) = 2026", "no number equals"),
+        ("strftime('%w', b.listed_at) NOT IN (0, 6)", "no number equals"),
+        ("CASE strftime('%w', listed_at) WHEN 0 THEN 1 END", "no number equals"),
+        ("id IN (SELECT 1 FROM (SELECT strftime('%m', 'now') m FROM library_book) WHERE 3 < m)",
+         "no number equals"),
+        ("listed_at > date('now') - 30", "'-30 days'"),
+        ("current_date - listed_at > 30", "julianday"),
+        ("CAST(listed_at AS date) = '2026-07-01'", "date(x)"),
+        ("listed_at > date('now', '-2 weeks')", "modifier '-2 weeks'"),
+        ("listed_at > date('yesterday')", "time 'yesterday'"),
+        ("strftime('%Q', listed_at) = '1'", "format '%Q'"),
+        ("listed_at BETWEEN '2026-01-01' AND '31/07/2026'", "is no date"),
+        ("date(listed_at) >= '2026-07-01 00:00:00'", "a date alone"),
+        ("author_id = 'Ann'", "holds numbers"),
+        ("state IN ('out', 'On the shelf')", "codes: 'in' On the shelf"),
+    ]:  # fmt: skip
+        assert advice in shop.failure("query_data", sql=f"{COUNT} b WHERE {condition}"), condition
+
+
+def test_what_may_be_a_slip_is_pointed_out(shop):
+    for condition, notice in [
+        ("name = 'DIARY'", "there is 'Diary'"),
+        ("state <> 'lost'", "It holds codes"),
+        ("author = 101", "author_id"),
+        ("date('now') >= listed_at", "date(listed_at)"),
+        ("lower(name) = 'émile'", "only A to Z"),
+    ]:
+        assert notice in shop.value("query_data", sql=f"{COUNT} WHERE {condition}")["notice"]
+
+
+def test_sound_sql_of_those_shapes_is_left_alone(shop):
+    for text in [
+        f"{COUNT} WHERE strftime('%s', 'now') - strftime('%s', listed_at) > 60 AND id <> '7'",
+        f"{COUNT} WHERE strftime('%Y', listed_at) + 0 > 2000 AND listed_at >= '2026-01'",
+        f"{COUNT} WHERE listed_at BETWEEN '2026-01-01' AND '2026-07-01 23:59' OR state = 'out'",
+        f"{COUNT} WHERE CASE WHEN listed_at < date('now') THEN -1 ELSE price END = 'none'",
+        f"{COUNT}, json_each('[1]') j WHERE j.id = 'a' AND library_book.id = 1",
+        "SELECT listed_at < date('now') AS late FROM library_book WHERE late + 1 = 2",
+        "SELECT * FROM (SELECT iif(price, 'Dear', '') price FROM library_book) WHERE price = 'x'",
+        "WITH t(id, price) AS (SELECT price, name FROM library_book) SELECT price = 'x' FROM t",
+        "SELECT date('1700000000', 'unixepoch', 'start of month', 'weekday 1') AS date",
+    ]:
+        assert "notice" not in shop.value("query_data", sql=text), text
+
+
+def test_like_ignores_the_case_of_any_letter(shop):
+    Book.objects.filter(pk=101).update(name="ÉMILE's [*]")
+    found = "name LIKE 'émile''_ [*%'"
+    result = shop.value("query_data", sql=f"SELECT {found} FROM library_book ORDER BY id")
+    assert result == {"columns": [found], "rows": [[1], [0], [0], [0]]}
+
+
+def test_infinity_is_a_result(shop):
+    assert rows_of(shop, "SELECT -1e999") == [["-Infinity"]]
+
+
 def test_searches_in_text_keep_their_meaning_and_names(shop):
     names = ["replace(trim(' a,b'), ',', '')", "instr('x12', min(12, 13))", "rtrim('ab', NULL)"]
     result = shop.value("query_data", sql=f"SELECT {', '.join(names)}")
@@ -196,6 +254,11 @@ def test_a_spreadsheet_takes_text_for_text(shop):
     assert '"a;=b",-103' in file.text
     found = [row[0] for row in csv.reader(io.StringIO(file.text))]
     assert found == ["'=n", "'=1+1", "' @x", "a;=b", "'-3"]
+
+
+def test_a_file_with_other_letters_says_that_it_is_utf_8(shop):
+    file = shop.call_tool("query_data", sql="SELECT 'É' AS n", format="csv").content[0].resource
+    assert file.text == '\ufeff"n"\r\n"É"\r\n'
 
 
 def test_a_files_link_lasts_while_its_lists_do(client, configure, registry, settings):
