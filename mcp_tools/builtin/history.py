@@ -2,16 +2,19 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack
 from datetime import datetime
 from functools import cache, partial
 from typing import Any, cast
 
 from django.core.exceptions import PermissionDenied
+from django.db import connections
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.translation import gettext as _
 
+from mcp_tools.builtin.api_rights import ApiRights
 from mcp_tools.calls import catalog
 from mcp_tools.calls.access import BuiltIn, Gate
 from mcp_tools.calls.audit import text_of
@@ -20,10 +23,12 @@ from mcp_tools.calls.catalog import Catalog, Entry
 from mcp_tools.calls.pipeline import ToolRun
 from mcp_tools.calls.state import CallState
 from mcp_tools.changes import finding
-from mcp_tools.changes.data import RowChange, summary
-from mcp_tools.changes.log import count_changes, first_changes
-from mcp_tools.changes.undo import UNDO_CALL, Reversals, Undo, undone_by
-from mcp_tools.changes.visibility import Seen, Viewer
+from mcp_tools.changes.data import RowChange, model_name, summary
+from mcp_tools.changes.log import count_changes, exact_changes_of, first_changes
+from mcp_tools.changes.restoring import is_left_alone
+from mcp_tools.changes.undo import UNDO_CALL, CannotUndo, Reversals, Undo, undone_by
+from mcp_tools.changes.visibility import Seen, Verdicts, Viewer
+from mcp_tools.database import atomic
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.functions import Function
 from mcp_tools.declarations.registry import Registry, by_key
@@ -72,9 +77,10 @@ def recent_calls(
     found = list(own.order_by("-started_at", "-pk")[: MAX_CALLS + 1])
     calls = found[:MAX_CALLS]
     rows, counts = first_changes(calls, MAX_ROWS // max(1, len(calls))), count_changes(calls)
+    verdicts = ApiRights(caller, ctx, {call: rows[call.pk] for call in calls}).to_see()
 
     def see() -> list[Seen]:
-        return Viewer(caller.site_request).see(*(rows[call.pk] for call in calls))
+        return Viewer(caller.site_request, verdicts).see(*(rows[call.pk] for call in calls))
 
     reversals = Reversals([call.pk for call in calls])
     result: JSON = {
@@ -95,8 +101,8 @@ def undo_call(ctx: Context, id: int) -> Any:
         id: As {recent_calls} gives it.
     """
     caller = _caller_of(ctx)
-    gate = Gate(caller)
-    for name, entry in _tools_of(_own_call(caller, id), caller.catalog):
+    gate, call = Gate(caller), _own_call(caller, id)
+    for name, entry in _tools_of(call, caller.catalog):
         if entry is None or not (entry.read_only or entry.tool.is_undoable):
             raise ToolError(
                 f"Nothing was undone. {name} may have done more than change rows, so only the "
@@ -104,7 +110,17 @@ def undo_call(ctx: Context, id: int) -> Any:
             )
         if gate.refusal(entry):
             raise PermissionDenied(f"Nothing was undone. You can no longer use {name}.")
-    return _undo(ctx, [id], lambda call, viewer: "")
+    rows = [row for row in exact_changes_of(call)["rows"] if not is_left_alone(row["model"])]
+    api = ApiRights(caller, ctx, {call: rows})
+    with ExitStack() as stack:
+        for alias in sorted(api.databases):  # So that the last refusal still takes it all back.
+            if not connections[alias].in_atomic_block:
+                stack.enter_context(atomic(alias, lambda: ctx.cancelled))
+        result = _undo(ctx, [id], lambda call, viewer: "", api.to_undo())
+        if beyond := api.out_of_reach():
+            name = model_name(beyond[0]["model"])
+            raise CannotUndo([f"It would bring back a {name} that is out of your reach now."])
+    return result
 
 
 def undo_by_staff(ctx: Context, ids: list[int]) -> Any:
@@ -138,11 +154,16 @@ def _staff_tool() -> Tool:
     return Tool(handler=_WithOwnPass(undo_by_staff), name="undo_by_staff")
 
 
-def _undo(ctx: Context, keys: list[int], refusal: Callable[[ToolCall, Viewer], str]) -> Any:
+def _undo(
+    ctx: Context,
+    keys: list[int],
+    refusal: Callable[[ToolCall, Viewer], str],
+    verdicts: Verdicts | None = None,
+) -> Any:
     caller = _caller_of(ctx)
 
     def work() -> JSON:
-        undo = Undo(keys, Viewer(caller.site_request), refusal, lock=True)
+        undo = Undo(keys, Viewer(caller.site_request, verdicts), refusal, lock=True)
         undo.perform(lambda: ctx.cancelled)
         return {
             "undone": [call.pk for call in undo.calls],

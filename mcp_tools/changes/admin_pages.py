@@ -40,6 +40,7 @@ class Row:
     is_absent: bool = False  # Deleted, or only rehearsed. Another row may have its key by now.
     absent: dict[tuple[Any, str], "Row"] = field(default_factory=dict)  # Those of the same call.
     sights: list["Sight"] = field(default_factory=list)
+    offered: Any = None  # What an API shows of it, with the `instance` and `fields` of a Sight.
     plain: list[Any] = field(default_factory=list)  # Its model's fields that are not secret.
     is_open: bool = False  # Whether they see it whole, with no admin's word.
     # For an entry of the admin's log: the instance, and the row that it is about.
@@ -48,7 +49,7 @@ class Row:
 
     @property
     def is_visible(self) -> bool:
-        return self.subject.is_visible if self.subject else self.is_open or bool(self.sights)
+        return self.subject.is_visible if self.subject else self.is_open or bool(self._shown_as)
 
     def related(self, model: Any, key: Any) -> "Row":
         if gone := self.absent.get((root_of(model), str(key))):
@@ -70,7 +71,7 @@ class Row:
             return True
         if self.subject:  # An entry's message names fields and inline rows.
             return name != "change_message" and (name != "object_repr" or self.subject.has_name)
-        return any(name in sight.fields for sight in self.sights)
+        return any(name in sight.fields for sight in self._shown_as)
 
     @cached_property
     def has_name(self) -> bool:
@@ -98,7 +99,11 @@ class Row:
 
     @property
     def _instance(self) -> Any:
-        return self.entry if self.subject else self.sights[0].instance
+        return self.entry if self.subject else self._shown_as[0].instance
+
+    @property
+    def _shown_as(self) -> list[Any]:
+        return [*self.sights, self.offered] if self.offered else self.sights
 
 
 @dataclass(eq=False)
@@ -137,7 +142,7 @@ class Page:
             with suppress(Exception):
                 classes += map(type, self.admin.get_inline_instances(self._request, None))
         for kind in dict.fromkeys(classes):
-            if _are_kin(kind.model, model):
+            if are_kin(kind.model, model):
                 inline = kind(self.admin.model, self.admin.admin_site)
                 yield Page(inline, self._request, self.may_enter, self)
 
@@ -212,9 +217,20 @@ class Page:
         inputs -= {*admin.get_readonly_fields(request, main)}
         return fields <= {*inputs, *getattr(admin, "list_editable", ())}
 
+    def locked(self, main: Any) -> set[str]:
+        """The fields that this row's own state makes read-only, as a sent invoice's amount."""
+        names = {*self.admin.get_readonly_fields(self._request, main)} if main else set()
+        if not names:
+            return names
+        try:
+            always = self.admin.get_readonly_fields(self._request, type(main)(pk=main.pk))
+        except Exception:  # It may expect a row that has its relations.
+            always = self.admin.get_readonly_fields(self._request, None)
+        return names - {*always}
+
     def comes_with(self, models: set[Any]) -> bool:
         """False for an inline whose parent is of none of these."""
-        return not self.owner or any(_are_kin(self.owner.model, each) for each in models)
+        return not self.owner or any(are_kin(self.owner.model, each) for each in models)
 
     def _under_parents(self, seen: dict[Row, Sight]) -> dict[Row, Sight | None]:
         assert self.owner is not None
@@ -225,7 +241,7 @@ class Page:
             values = vars(sight.instance)
             key = values.get(link.attname)
             kind = model_of(values.get(generic[0].attname)) if generic else owner.model
-            if key is not None and kind and _are_kin(kind, owner.model):
+            if key is not None and kind and are_kin(kind, owner.model):
                 parents[row] = row.related(owner.model, key)
         verdicts = owner.look(list(parents.values()), router.db_for_write(owner.model), by)
         sights: dict[Row, Sight | None] = {}
@@ -250,7 +266,7 @@ class Page:
         if hasattr(inline, "ct_field"):
             return [inline.ct_fk_field, inline.ct_field]
         keys = (each for each in self.model._meta.concrete_fields if each.is_relation)
-        own = (each.name for each in keys if _are_kin(each.related_model, inline.parent_model))
+        own = (each.name for each in keys if are_kin(each.related_model, inline.parent_model))
         return [inline.fk_name or next(own)]
 
     def _permits(self, sight: Sight) -> bool:
@@ -320,11 +336,11 @@ def load(queryset: Any, rows: list[Row], by: Any = None) -> dict[Row, Any]:
 
 
 def pages_among(admins: list[Page], model: Any) -> list[Page]:
-    own = [page for page in admins if _are_kin(page.model, model)]
+    own = [page for page in admins if are_kin(page.model, model)]
     return [*own, *(inline for page in admins for inline in page.inlines_of(model))]
 
 
-def _are_kin(one: Any, other: Any) -> bool:
+def are_kin(one: Any, other: Any) -> bool:
     """Whether a key means the same object in both, as in a proxy or an heir."""
     one, other = one._meta.concrete_model, other._meta.concrete_model
     return (issubclass(one, other) or issubclass(other, one)) and root_of(one) is root_of(other)

@@ -1,8 +1,9 @@
 """Who sees what: a person sees a recorded row, and a field of it, only if the site would show it.
 
 The admins that have the row's model decide, inlines too, and it is enough that one shows the row.
-A model with no admin goes by its permission. What no admin can be asked about, such as a deleted
-row under a get_queryset() that filters, is for superusers.
+A model with no admin goes by its permission, unless an API has been asked about the row. What no
+admin can be asked about, such as a deleted row under a get_queryset() that filters, is for
+superusers.
 
 Rows are asked about together, so the number of queries does not grow with theirs.
 """
@@ -63,6 +64,17 @@ class Seen(NamedTuple):
     partial: list[bool]  # For each of `rows`, whether it changed in a hidden field.
 
 
+class Verdict(NamedTuple):
+    """What an API says of one row, for someone who has no admin for its model."""
+
+    instance: Any  # None if it does not show them the row.
+    fields: set[str]
+    may_write: bool | None = None  # None if it leaves that to the model's permission.
+
+
+Verdicts = dict[tuple[str, str], Verdict]  # By the model's label and the row's key.
+
+
 def hidden_subjects(seen: Seen) -> list[str]:
     """The labels of the models whose hidden rows are more than a log's copy of another."""
     return sorted({label for action, label in seen.hidden if not is_log(find_model(label))})
@@ -84,8 +96,8 @@ def masked(shown: list[RowChange], every: list[RowChange], **options: Any) -> li
 class Viewer:
     """The user of a request that has been through the site's middleware."""
 
-    def __init__(self, request: Any) -> None:
-        self.request, self.user = request, request.user
+    def __init__(self, request: Any, verdicts: Verdicts | None = None) -> None:
+        self.request, self.user, self._verdicts = request, request.user, verdicts or {}
         self.is_superuser = is_superuser(self.user)
         self._pages: dict[Any, list[Page]] = {}
 
@@ -124,31 +136,43 @@ class Viewer:
                 names[reference] = row.name
         return names
 
+    def admins_of(self, model: Any) -> list[Page]:
+        """Those that they may enter, and that have all of its rows."""
+        return [page for page in self._pages_of(model) if page.covers(model) and page.may_enter]
+
     def may_make(self, changes: list[RowChange], *, must_see: bool) -> list[bool]:
         """Whether the site would let them add, change or delete each row, as it has yet to be.
 
         With `must_see`, all but superusers must also see the row, and be able to edit each field.
+        Without it, they are refused only a field that the row's own state has made read-only.
         """
         rows = _rows_of(changes, rehearsed=True)
         steps = [(row, _verb(each)) for row, each in zip(rows, changes, strict=True)]
         whole = {row.model for row, verb in steps if verb != "change"}
+        tags = {}
         for index, row in enumerate(rows):  # To tag an object is to change it.
             if hasattr(row.model, "tag_model") and (tagged := _tagged_by(row)):
-                steps[index] = tagged[0], "add" if tagged[0].is_absent else "change"
+                tag = row.model.tag_model(), str(vars(row.stand_in).get("tag_id")), steps[index][1]
+                steps[index] = tags[tag] = tagged[0], "add" if tagged[0].is_absent else "change"
+        # Whoever may do that may make a new tag, so one comes and goes with its link.
+        steps = [tags.get((row.model, row.pk, verb), (row, verb)) for row, verb in steps]
         self._ask(rows := [row for row, verb in steps])
         stored = _load_any([row for row in rows if self.is_superuser and not row.sights])
         is_strict = must_see and not self.is_superuser
 
         def is_allowed(row: Row, verb: str) -> bool:
-            meta = row.model._meta
-            pages = [p for p in self._pages_of(row.model) if p.covers(row.model) and p.may_enter]
+            meta, pages = row.model._meta, self.admins_of(row.model)
             if is_strict and not row.is_visible:
                 return False
             if not pages:
+                verdict = self._verdicts.get((meta.label, row.pk))
+                if verdict and verdict.may_write is not None:
+                    return verdict.may_write
                 codename = get_permission_codename(verb, meta)
                 return bool(self.user.has_perm(f"{meta.app_label}.{codename}"))
-            edited = [each["name"] for each in row.recorded if is_strict and verb == "change"]
-            needed = {name for name in edited if meta.get_field(name).editable}
+            is_edit = verb == "change" and not self.is_superuser
+            edited = {each["name"] for each in row.recorded if is_edit}
+            needed = {name for name in edited if is_strict and meta.get_field(name).editable}
             if row.sights:
                 asked = [
                     (sight.page, sight.main if sight.is_real else None) for sight in row.sights
@@ -159,6 +183,8 @@ class Viewer:
                     for page in pages
                     if self.is_superuser or (verb == "add" and page.comes_with(whole))
                 ]
+            for page, main in asked if edited else ():
+                needed |= edited & (asking(page.locked, main) or set())
             return any(asking(page.allows, verb, main, needed, whole) for page, main in asked)
 
         return [is_allowed(*step) for step in steps]
@@ -219,6 +245,9 @@ class Viewer:
             is_open = self.is_superuser if has_admin else self._has_permission(model)
             for row in group:
                 row.is_open = is_open and not (has_admin and (row.sights or row in refused))
+                if model and (verdict := self._verdicts.get((model._meta.label, row.pk))):
+                    is_shown = verdict.instance is not None and not row.is_absent
+                    row.is_open, row.offered = False, verdict if is_shown else None
         self._ask_about_tagged(rows, [row for row in rows if hasattr(row.model, "tag_model")])
 
     def _ask_about_tagged(self, rows: list[Row], links: list[Row]) -> None:

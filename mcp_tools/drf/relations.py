@@ -225,7 +225,7 @@ def targets_of(action: Action, send: Send, context: Context, payload: Payload) -
         action.is_of_viewset and not action.variables and action.name not in STANDARD_ACTIONS
     ):
         return []
-    return _found_by(find, send, context, payload)
+    return found_by(find, send, context, payload)
 
 
 def shown_by(send: Send, context: Context, payload: Payload) -> list[Any]:
@@ -242,7 +242,7 @@ def shown_by(send: Send, context: Context, payload: Payload) -> list[Any]:
                 payload.shown.append(view.get_serializer(object_of(view)).data)
         return []
 
-    _found_by(show, send, context, payload)
+    found_by(show, send, context, payload)
     rows = {"rows": from_json(JSONRenderer().render(payload.shown))}
     return list(masked({"content": [], "structuredContent": rows})["structuredContent"]["rows"])
 
@@ -263,7 +263,7 @@ def row_as_shown(action: Action, send: Send, context: Context, payload: Payload)
         return [{name: value for name, value in data.items() if name not in labels}]
 
     handlers = [getattr(action.viewset, name, None) for name in (action.name, "update")]
-    if all(map(is_drfs, handlers)) and (found := _found_by(serialized, send, context, payload)):
+    if all(map(is_drfs, handlers)) and (found := found_by(serialized, send, context, payload)):
         return dict(found[0])
     read = replace(action, name="retrieve" if action.is_of_viewset else "get", method="get")
     if hasattr(action.viewset, read.name):
@@ -301,13 +301,13 @@ def rows_reached(
         return False
 
     if action.name == "list" and not action.variables and is_drfs(action.viewset.list):
-        return _found_by(listed, lambda *given: dispatch(action, *given), context, Payload())
+        return found_by(listed, lambda *given: dispatch(action, *given), context, Payload())
     if action.name == "retrieve" and action.variables == [action.lookup[1]]:
         return list(filter(is_shown, QuerySet(model).filter(condition)[:MAX_RETRIEVED]))
     return []
 
 
-def _found_by(
+def found_by(
     find: Callable[[Any], Iterable[Any]], send: Send, context: Context, payload: Payload
 ) -> list[Any]:
     """`find` is given the view in place of its handler, so once the caller has been let in."""

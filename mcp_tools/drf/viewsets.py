@@ -38,6 +38,7 @@ from mcp_tools.drf.introspection import (
 )
 from mcp_tools.drf.permissions import MayUse
 from mcp_tools.drf.relations import changes_one_row, rows_reached
+from mcp_tools.drf.rights import Rights, rights_for
 from mcp_tools.drf.tables import ApiSource, table_for
 from mcp_tools.schemas.choices import Related
 from mcp_tools.sources.expect import expecting
@@ -187,6 +188,10 @@ class ActionHandler:
     def rows_reached(self) -> Callable[..., list[Any]] | None:
         is_read = self.action.name in ("list", "retrieve")
         return partial(rows_reached, self.action, self.model) if is_read else None
+
+    @cached_property
+    def rights(self) -> Rights | None:
+        return rights_for(self.action, self.send) if self.model else None
 
     def related(self, context: Context, argument: str, model: Any, key: Any) -> Related:
         """The rows that an argument may name. A view's own choices need not be readable."""

@@ -10,7 +10,9 @@ from django.contrib.contenttypes.models import ContentType
 from django.db import connection, models
 from django.test import modify_settings
 
+from mcp_tools.models import ToolCall, ToolSetting
 from tests.admin.conftest import url
+from tests.site.desk.models import Member
 from tests.stored.conftest import start
 from tests.support.http import text_of
 
@@ -103,3 +105,15 @@ def test_a_new_row_is_seen_under_simple_historys_admin(registry, mcp, browser, b
         assert "Cocoa" in page and 'value="approve"' in page
     finally:
         admin.site.unregister(type(post))
+
+
+def test_a_new_tag_is_undone_with_its_link(registry, mcp, post):
+    @registry.tool(undoable=True)
+    def tag():
+        post.tags.add("brewing")
+
+    ToolSetting.objects.create(registry=registry.key, name="undo_call", enabled=True)
+    mcp.user = Member.objects.make("writer", "undo_call", "change_post")
+    mcp.call_tool("tag")
+    assert "Deleted 1 tag" in text_of(mcp.call_tool("undo_call", id=ToolCall.objects.get().pk))
+    assert not post.tags.through.tag_model().objects.exists()

@@ -136,6 +136,17 @@ class TestAgents:
         clerk.value("delete_library_book", id=101)
         assert clerk.value("undo_call", id=latest()) and Copy.objects.filter(book=101)
 
+    def test_a_field_that_the_rows_state_has_locked_stays(self, clerk, monkeypatch):
+        def read_only(self, request, obj=None):
+            return ["edited_by"] * bool(obj) + ["price"] * bool(obj and obj.state == "out")
+
+        monkeypatch.setattr(BookAdmin, "get_readonly_fields", read_only)
+        clerk.value(CHANGE, id=101, price=9)  # Which also sets edited_by.
+        Book.objects.filter(pk=101).update(state="out")
+        assert "You may not change it back" in clerk.failure("undo_call", id=latest())
+        Book.objects.filter(pk=101).update(state=Book().state)
+        assert clerk.value("undo_call", id=latest()) and price() == 4
+
     def test_what_needed_approval_needs_it_again(self, clerk, boss, agent):
         rule = ToolSetting.objects.create(registry="library", name=CHANGE, approval=True)
         call_id = clerk.value(CHANGE, id=101, price=9)["call_id"]
