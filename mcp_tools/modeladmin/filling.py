@@ -27,7 +27,7 @@ from mcp_tools.modeladmin.saving import Edit, split_members
 from mcp_tools.modeladmin.secrets import is_hash, without_masks
 from mcp_tools.protocol import JSON
 from mcp_tools.schemas.forms import is_masked, key_schema, widget_of
-from mcp_tools.schemas.submissions import Submission, is_stored
+from mcp_tools.schemas.submissions import Submission, is_stored, tags_in
 from mcp_tools.secrets.policy import is_secret_model
 
 _ROWS: JSON = {"type": "array", "items": {"type": "object"}}
@@ -77,10 +77,21 @@ class FilledPage:
         shown = names_on(admin_form)
         names = [name for name in shown if name not in admin_form.readonly_fields]
         fields = editable({name: form.fields[name] for name in names if name in form.fields})
-        repeated = set()
+        repeated, carried = set(), {}
         if arguments and is_stored(form):
             repeated = sent_back(admin_form, arguments) - others.keys()
             arguments = {name: value for name, value in arguments.items() if name not in repeated}
+            for name in arguments.keys() & fields.keys():
+                if (tags := tags_in(form[name], arguments[name])) is None:
+                    continue
+                own = {str(tag): tag for tag in form[name].initial or ()}
+                if {*tags} == own.keys():
+                    repeated.add(name)
+                    del arguments[name]
+                else:  # The form's text has no way to escape a quotation mark.
+                    quoted = {tag for tag in tags if tag in own and '"' in tag}
+                    carried[name] = [own[tag] for tag in quoted]
+                    arguments[name] = [tag for tag in tags if tag not in quoted]
         arguments = without_masks(arguments, form, shown, submission, path)
         locked = [name for name in arguments if name in shown and name not in {*fields, *others}]
         submission.problems += [
@@ -107,6 +118,7 @@ class FilledPage:
                 note = f"It also keeps {len(unoffered)} that your form does not offer."
                 self.notes.append(f"{path}{bound.name}: {note}")
         self.edits[form.prefix] = Edit(form, set(given), submission, repeated)
+        self.edits[form.prefix].carried = carried
         return arguments
 
     def _keep(self, bound: Any, is_saved: bool) -> None:

@@ -40,6 +40,7 @@ class Edit:
         self.model, self.key, self.sent = type(form.instance), form.instance.pk, sent
         self.named = sent | (repeated & form.fields.keys())
         self.deletes = False
+        self.carried: dict[str, list[Any]] = {}  # Members to keep, which the form cannot post.
         self._seen = _values_of(form.instance)
         self._posted = {b.name: submission.value_for(b) for b in form if b.name not in sent}
         self._stored: dict[str, Any] = {}
@@ -60,7 +61,7 @@ class Edit:
             self._pass_over(form)
         elif row.pk == self.key:
             self._stored, self._cleaned = _values_of(row), {}
-            unoffered = {bound.name: split_members(bound)[1] for bound in form}
+            unoffered = {bound.name: split_members(bound)[1] for bound in form} | self.carried
             for bound in form:
                 # The site's own code may have put another value there.
                 if bound.name in self._posted and bound.data == self._posted[bound.name]:

@@ -223,7 +223,7 @@ class Submission:
         elif isinstance(field, forms.ModelChoiceField):
             related = _related(field, self._findable(field))
             value = None if value in (None, "") else related.id_for(value)
-        elif (tags := _tags_in(bound, value)) is not None:
+        elif (tags := tags_in(bound, value)) is not None:
             value = _tags_as_text(field, tags)
         else:
             value = shown_value(field, _emptied(bound) if value is None else value)
@@ -312,7 +312,7 @@ def keep_unsent(form: Any, blank: Any, given: Collection[str]) -> None:
                 column.save_form_data(form.instance, blank.initial[name])
 
 
-def _tags_in(bound: Any, value: Any) -> list[str] | None:
+def tags_in(bound: Any, value: Any) -> list[str] | None:
     """A list that was sent for a many-to-many which its form edits as text."""
     column = column_of(bound.form, bound.name)
     if not (column and column.many_to_many and isinstance(bound.field, forms.CharField)):
@@ -333,7 +333,7 @@ def _tags_as_text(field: Any, tags: list[str]) -> str:
             read = field.clean(text)
             if isinstance(read, list) and {*map(str, read)} == {tag.strip() for tag in tags}:
                 return text
-    raise Misfit("The form would not read these as they are. Leave out any quotation marks.")
+    raise Misfit("The form would not read these as they are. It may split a new one at a quote.")
 
 
 def _check_items(bound: Any, text: str) -> None:
@@ -346,8 +346,8 @@ def _check_items(bound: Any, text: str) -> None:
             read = field.clean(widget_of(field).format_value(field.prepare_value([item])))
             if isinstance(read, list) and len(read) > 1:
                 raise Misfit(
-                    f"The form would split {quoted(str(item))}. Take that out of the text, or "
-                    "leave the field out."
+                    f"The form would split {quoted(str(item))}. Send a list of names in place "
+                    "of the text, or leave the field out."
                 )
 
 

@@ -203,6 +203,11 @@ def test_a_tag_that_the_form_would_split_is_kept_or_refused(serve):
     assert Book.objects.get(pk=101).shelves.get().code == "c"
     for tags in (["Low", "Top one"], '["Low", "Top one"]'):
         assert boss.value("change_library_book", id=101, shelves=tags)["shelves"] == "Low,Top one"
+    shelves = Book.objects.get(pk=101).shelves
+    shelves.create(code="d", name='12" record, used')
+    for tags in (["Low", "Top one", '12" record, used'], ['12" record, used', "New"]):
+        boss.value("change_library_book", id=101, name="Newer", shelves=tags)
+        assert {shelf.name for shelf in shelves.all()} == {*tags}
 
 
 def test_the_dashes_that_indent_a_tree_are_no_part_of_a_name(serve):
