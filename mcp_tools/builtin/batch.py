@@ -53,6 +53,7 @@ from mcp_tools.schemas.arguments import BLANKS
 from mcp_tools.schemas.errors import refuse, unknown_argument
 from mcp_tools.schemas.results import data_result, json_text
 from mcp_tools.secrets.arguments import MAX_SECRETS, SecretMap
+from mcp_tools.secrets.masking import MASK
 from mcp_tools.secrets.sealing import BrokenSeal, seal, unseal
 from mcp_tools.server import tasks
 from mcp_tools.sources.expect import EXPECT, takes_expect
@@ -478,6 +479,8 @@ def _as_arguments(answer: Answer) -> list[JSON]:
     if answer.notes:  # A hidden cell, or a rounded one, must not be written back.
         doubt = json_text(answer.notes)
         raise ToolError(f"Nothing has run, as the query's values may not be exact: {doubt}")
+    if any(isinstance(cell, str) and MASK in cell for row in answer.rows for cell in row):
+        raise refuse([f"sql: It gives {MASK}, which stands for a secret. Leave that column out."])
     if twice := [name for name, count in Counter(answer.columns).items() if count > 1]:
         raise refuse([f"sql: Two columns are called {quoted(twice[0])}. Name each with AS."])
     if any(type(cell) is float and not math.isfinite(cell) for row in answer.rows for cell in row):

@@ -218,6 +218,7 @@ def test_a_query_that_gives_no_sound_rows_runs_nothing(clerk):
         (f"SELECT id, price + 1 {BOOKS}", "Unknown argument"),
         (f"SELECT id, price, price {BOOKS}", "Two columns"),
         (f"SELECT id, 'a-hidden-pin' AS pin {BOOKS}", "A secret cannot come from"),
+        (f"SELECT id, '********' || name AS name {BOOKS}", "stands for a secret"),
         ("SELECT id FROM library_patron", "There is no table"),
         (
             "WITH RECURSIVE n(id) AS (SELECT 1 UNION SELECT id + 1 FROM n) SELECT id FROM n",
