@@ -5,7 +5,7 @@ from django.db import migrations, models
 class Migration(migrations.Migration):
 
     dependencies = [
-        ('mcp_tools', '0013_batches'),
+        ('mcp_tools', '0012_batches'),
     ]
 
     operations = [

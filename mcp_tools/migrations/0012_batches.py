@@ -4,7 +4,7 @@ from django.db import migrations, models
 class Migration(migrations.Migration):
 
     dependencies = [
-        ('mcp_tools', '0012_stored_files'),
+        ('mcp_tools', '0011_stored_files'),
     ]
 
     operations = [
