@@ -332,7 +332,8 @@ class Inspector(AutoSchema):
         convert = as_input if direction == "request" else as_output
         components = self.registry.build({}).get("schemas", {})
         definitions = {name: convert(each) for name, each in components.items()}
-        return plain_schema(jsonable({**convert(schema), "$defs": definitions}))
+        # A choice may be any object, such as a time zone. Forms and serializers match it by str().
+        return plain_schema(jsonable({**convert(schema), "$defs": definitions}, fallback=str))
 
     def describe(self, serializer: Any, direction: str) -> JSON | None:
         """The schema of anything that @extend_schema takes as a request or a response."""

@@ -1,6 +1,7 @@
 """A query value is applied or refused, and never skipped."""
 
 from urllib.parse import parse_qs
+from zoneinfo import ZoneInfo
 
 import django_filters as df
 import pytest
@@ -173,6 +174,12 @@ def test_a_declared_parameter_is_checked_and_written_in_its_style(
     register_viewset(Echo, "it", registry=registry)
     result = mcp.call_tool("list_it", x=sent)
     assert (None if result.is_error else value(result)) == query
+
+
+def test_a_choice_that_is_an_object_is_offered_as_its_text(registry, mcp, tickets):
+    zones = OpenApiParameter("zone", str, enum=[ZoneInfo("Europe/Paris")])
+    register_viewset(Tickets, actions={"list": {"parameters": [zones]}}, registry=registry)
+    assert "Europe/Paris" in listed(mcp)["list_ticket"].input_schema["properties"]["zone"]["enum"]
 
 
 def test_a_filter_and_the_paginator_do_not_share_a_name(registry, mcp, tickets):
