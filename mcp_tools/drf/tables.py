@@ -1,7 +1,7 @@
 """An API's list, or a registered model's, as a table.
 
 Its first page is always fetched as its tool would. The rest is read from the view's queryset only
-if DRF's own code makes the pages, and if that way gives the same first page.
+if only DRF and Django have a hand in the pages, and if that way gives the same first page.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -26,6 +26,7 @@ from mcp_tools.drf.relations import LabelField, is_drfs
 from mcp_tools.exceptions import ToolError
 from mcp_tools.protocol import JSON
 from mcp_tools.schemas.forms import text_of
+from mcp_tools.site.middleware import own_middleware
 from mcp_tools.sources.querydicts import Reads
 from mcp_tools.sources.tables import (
     Field,
@@ -207,6 +208,7 @@ class _Opening:
         asks_for_page = not turners.isdisjoint(reads.keys)  # It may refuse a later one.
         self._can_stream = (
             self._reader.may_stream
+            and not own_middleware()  # It may refuse or rewrite any page.
             and can_stream(rows)
             and not asks_for_page
             and _makes_plain_pages(self._action, view)

@@ -24,7 +24,7 @@ from django.db.models import ForeignKey, ManyToManyField, QuerySet, prefetch_rel
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.tools import Tool
 from mcp_tools.exceptions import ToolError
-from mcp_tools.modeladmin.pages import Page, get, open_page
+from mcp_tools.modeladmin.pages import Page, get, inside_site, open_page
 from mcp_tools.modeladmin.records import (
     PAGE_URL,
     ViewTool,
@@ -43,6 +43,7 @@ from mcp_tools.schemas.choices import followed_by_str
 from mcp_tools.schemas.submissions import key_of
 from mcp_tools.secrets.masking import MASK
 from mcp_tools.secrets.policy import is_secret_path
+from mcp_tools.site.middleware import own_middleware
 from mcp_tools.sources.tables import (
     Failed,
     Field,
@@ -59,6 +60,7 @@ from mcp_tools.sources.tables import (
 )
 
 SAMPLES = 3
+MAX_ASKED = 50_000  # Rows whose URLs are sent through the middleware.
 
 Read = Callable[[list[Any]], list[Any]]  # One key's value for each of some rows.
 
@@ -146,15 +148,40 @@ class _Opening:
             records,
             view=self._view if self._viewer else None,
             stream=None if self._rows is None else stream,
+            reaches_every_view=partial(self._reaches_every_page, stream),
         )
+
+    def _reaches_every_page(self, stream: Callable[[Callable[[Any], None]], None]) -> bool:
+        """Middleware may refuse a row by its URL, so it is sent each, with no page behind it."""
+        if self._viewer is None or not own_middleware():
+            return True
+        keys: list[Any] = []
+        stream(lambda rows: keys.extend(rows.values_list("pk", flat=True)[: MAX_ASKED + 1]))
+        url_of = self._viewer.handler.url  # type: ignore[attr-defined]
+
+        def ask(some: list[Any], context: Context) -> None:
+            for key in some:
+                inside_site(context, get(url_of(key)), lambda site_pass: None)
+
+        if len(keys) > MAX_ASKED:
+            return False
+        try:
+            for start in range(0, len(keys), 100):
+                self._reader.run(self._viewer, partial(ask, keys[start : start + 100]))
+        except Failed as error:
+            if error.is_refusal:
+                return False
+            raise
+        return True
 
     def _on_list(self, query: Any, read: Callable[[Page, Any], Any]) -> Any:
         return self._reader.run(self._tool, lambda c: self._handler.open(query, c, read))
 
     def _opens_last_page(self, query: Any, count: int) -> bool:
-        """An admin's own view may keep a user to the first pages."""
+        """An admin's own view, or middleware, may keep a user to the first pages."""
         last = math.ceil(count / self._admin.list_per_page)
-        if self._rows is None or last < 2 or _has_stock(self._admin, "changelist_view"):
+        is_stock_site = _has_stock(self._admin, "changelist_view") and not own_middleware()
+        if self._rows is None or last < 2 or is_stock_site:
             return True
 
         def is_alike(page: Page, changelist: Any) -> bool:

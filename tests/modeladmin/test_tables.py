@@ -313,6 +313,28 @@ def test_text_is_masked_by_the_secrets_of_its_inlines(serve):
     assert found == [{"name": "Has ********"}]
 
 
+def guarding(get_response):
+    """Its rules are about one row, which is on no first page."""
+
+    def middleware(request):
+        if "/203/" in request.path:
+            raise PermissionDenied
+        response = get_response(request)
+        response.content = response.content.replace(b"Late", b"****")
+        return response
+
+    return middleware
+
+
+def test_a_row_that_middleware_refuses_gives_only_what_the_list_shows(serve, settings):
+    settings.MIDDLEWARE = [*settings.MIDDLEWARE, f"{__name__}.guarding"]
+    Copy.objects.create(book_id=203, name="Rare")
+    client = serve({Book: Plain})
+    assert_parity(client, "library_book", "view_library_book")
+    assert select(client, "SELECT id FROM library_book WHERE price IS NULL") == [{"id": 203}]
+    assert select(client, "SELECT id FROM library_book__copies WHERE book_id = 203") == []
+
+
 def redacting(call_next):
     def middleware(call):
         result = call_next(call)
@@ -406,6 +428,8 @@ class ShowsOnlyTheYear(Books):
 
 @pytest.fixture
 def api(agent, settings):
+    settings.MIDDLEWARE = [each for each in settings.MIDDLEWARE if each.startswith("django.")]
+
     def api(viewset):
         router, registry = routers.SimpleRouter(), Registry("api")
         router.register("books", viewset, "book")
@@ -423,6 +447,12 @@ def api(agent, settings):
 )
 def test_an_apis_table_is_what_its_pages_show(api, viewset):
     assert_parity(api(viewset), "book", "retrieve_book")
+
+
+def test_middleware_rewrites_every_page(api, settings):
+    settings.MIDDLEWARE = [*settings.MIDDLEWARE, f"{__name__}.guarding"]
+    Book.objects.filter(pk=204).update(name="Late")
+    assert select(api(Books), "SELECT name FROM book WHERE id = 204") == [{"name": "****"}]
 
 
 def test_a_page_has_the_fields_that_its_own_rows_give_it(api):
