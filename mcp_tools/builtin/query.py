@@ -119,7 +119,7 @@ def _described(lists: Lists, name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _column(lists: Lists, table: Table, name: str) -> str:
-    each, kind = table.columns[name], table.types[name] or "any"
+    each, kind = table.columns[name], table.types[name] or table.seen.get(name, "any")
     if each.related and name == each.id_name:
         model = each.related._meta.concrete_model
         targets = [

@@ -29,6 +29,7 @@ from mcp_tools.schemas.forms import text_of
 from mcp_tools.site.middleware import own_middleware
 from mcp_tools.sources.querydicts import Reads
 from mcp_tools.sources.tables import (
+    NAMES,
     Field,
     Layout,
     Listing,
@@ -228,6 +229,8 @@ class _Opening:
             # Whether a name is shown is decided afterwards, by the caller's other tools.
             relation = getattr(fields[name], "child_relation", fields[name])
             each.is_streamed = not isinstance(relation, LabelField)
+            if not (each.type or each.choices):
+                each.choices = _codes_in(self._records or [], name, layout.model, fields[name])
             each.stored = _stored(fields[name], each, layout.model) if is_fixed else None
         lookup = self._action.lookup[0]
         sources = _key_names(layout.model) if lookup == "pk" else [lookup]
@@ -417,7 +420,10 @@ def _field(name: str, field: Any, model: Any, has_key: bool) -> Field:
     if isinstance(field, serializers.Serializer):
         has_id = "id" in field.fields and not field.fields["id"].write_only
         kind = _type_of(field.fields["id"]) if has_id else ""
-        return Field(name, kind, related=other, has_id=has_id, is_nested=True)
+        has_name = is_stock(type(field), serializers.Serializer, "to_representation") and any(
+            part in NAMES and not each.write_only for part, each in field.fields.items()
+        )
+        return Field(name, kind, related=other, has_id=has_id, is_nested=True, has_name=has_name)
     if isinstance(field, serializers.ChoiceField):
         kind = "" if other else Field.of(name, column).type
         kind = "json" if isinstance(field, serializers.MultipleChoiceField) else kind
@@ -426,6 +432,14 @@ def _field(name: str, field: Any, model: Any, has_key: bool) -> Field:
         return Field.of(name, column)
     is_text = isinstance(field, serializers.StringRelatedField | serializers.FileField)
     return Field(name, "text" if is_text else _type_of(field))
+
+
+def _codes_in(records: list[JSON], key: str, model: Any, field: Any) -> dict[Any, str]:
+    """The model's choices, if a field of the site's own is seen to show their codes."""
+    choices = Field.of(key, model_field(model, field.source) if model else None).choices
+    values = [each[key] for each in records if each.get(key)]
+    codes = [each.get("value") if isinstance(each, dict) else each for each in values]
+    return choices if codes and all(each in list(choices) for each in codes) else {}
 
 
 def _item_of(field: Any) -> Any:

@@ -247,6 +247,7 @@ class Lists:
 
 
 def valid_names(wrong: str, names: list[str]) -> str:
-    if len(names) <= MAX_NAMES:
+    nearest = nearest_names(wrong, names)
+    if len(names) <= (MAX_NAMES if nearest else 3 * MAX_NAMES):  # A longer list may save a call.
         return f"Valid ones: {', '.join(names) or 'none'}."
-    return nearest_names(wrong, names) or f"describe_data gives the {len(names):,} valid ones."
+    return nearest or f"describe_data gives the {len(names):,} valid ones."

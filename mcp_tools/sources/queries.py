@@ -90,6 +90,7 @@ class Table:
         self.zone, self.mask = lists.zone, lists.mask
         self.columns: dict[str, Field] = {}  # The field that gives each.
         self.types: dict[str, str] = {}
+        self.seen: dict[str, str] = {}  # For columns of no known type, that of their first value.
         self.below: dict[str, Table] = {}  # By their key in its rows.
         self.database: Database | None = None  # Once the query has named it.
         self.wanted: list[str] | None = []  # None for every column that any row has.
@@ -117,9 +118,11 @@ class Table:
             if each.rows:
                 for item in self.below[key].items_in(value, None):
                     self.below[key].learn(item)
-            elif isinstance(value, dict):
-                for name in each.cells(value, self.zone):
+            elif isinstance(value, dict) or not each.type:
+                for name, cell in each.cells(value, self.zone).items():
                     self._add(name, each, "")
+                    if cell is not None:
+                        self.seen.setdefault(name, _type_of(cell))
 
     def items_in(self, value: Any, parent: Any) -> list[JSON]:
         """Its rows, from the list that a parent has."""
@@ -505,6 +508,12 @@ class _Loader:
             f"{names or '*'} of {self._top.name} is read a row at a time, which is limited to "
             f"{MAX_VIEWED:,} rows. Narrow the rows with filters, or name other columns."
         )
+
+
+def _type_of(cell: Any) -> str:
+    if isinstance(cell, str):
+        return "json" if cell[:1] + cell[-1:] in ("{}", "[]") else "text"
+    return {bool: "boolean", int: "integer"}.get(type(cell), "real")
 
 
 def _affinity(kind: str) -> str:

@@ -42,6 +42,7 @@ from mcp_tools.secrets.masking import MASK
 from mcp_tools.secrets.policy import is_secret_field, is_secret_key, secret_fields, setting_fields
 
 CHUNK = 1_000  # Rows that are read, masked and loaded at a time.
+NAMES = ("name", "value", "display", "title")  # The parts that may stand for a nested object.
 
 TYPES: dict[type, str] = {  # A subclass comes before its base.
     models.BooleanField: "boolean",
@@ -77,6 +78,7 @@ class Field:
     has_value: bool = True  # It gives <key>. If not, a bare value is the id.
     name: str = ""  # Its column's, if that is not the key.
     is_nested: bool = False  # It is an object, whose parts give the other columns.
+    has_name: bool = False  # One of those parts is known to give <key>.
     is_in_view: bool = False  # Only the row's own view shows it.
     is_streamed: bool = False  # The layout's show() gives it.
     stored: Any = None  # The model's field, if the value, or a relation's id, is just that.
@@ -103,7 +105,7 @@ class Field:
     def columns(self) -> dict[str, str]:
         """Those that it is known to give, with their types."""
         columns = {self.id_name: self.type} if self.has_id else {}
-        if self.has_value and not (self.is_nested and self.has_id):
+        if self.has_value and (self.has_name or not (self.is_nested and self.has_id)):
             columns[self.name or self.key] = "text" if self.has_id else self.type
         return columns
 
@@ -136,7 +138,7 @@ class Field:
             return {name: json_text(value)}
         if self.has_id and not self.has_value:  # Its class says so, but it shows something else.
             return {self.id_name: _cell(value.get("id"), self.type, zone)}
-        main = next((each for each in ("name", "value", "display", "title") if each in value), "")
+        main = next((each for each in NAMES if each in value), "")
         names = {"id": self.id_name, main: name}
         return {
             names.get(part, f"{name}__{part}"): _cell(item, "text" if part in names else "", zone)

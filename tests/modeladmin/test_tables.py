@@ -449,6 +449,32 @@ def test_an_apis_table_is_what_its_pages_show(api, viewset):
     assert_parity(api(viewset), "book", "retrieve_book")
 
 
+def test_the_outline_knows_fields_of_the_sites_own(api):
+    class Labelled(serializers.Field):
+        def to_representation(self, code):
+            return {"value": code, "label": code.title()}
+
+    class Own(Books):
+        class serializer_class(serializers.ModelSerializer):
+            state, extra = Labelled(), serializers.SerializerMethodField()
+            twin = CopyOut(read_only=True, allow_null=True)
+
+            class Meta:
+                model, fields = Book, ["id", "state", "extra", "twin"]
+
+            def get_extra(self, book):
+                return {"pages": 3}
+
+    assert api(Own).value("describe_data")["tables"]["book"] == {
+        "id": "integer",
+        "state": "text: 'in' On the shelf, 'out' Out",
+        "state__label": "text",
+        "extra": "json",
+        "twin_id": "integer",
+        "twin": "text",  # Though no row has one.
+    }
+
+
 def test_middleware_rewrites_every_page(api, settings):
     settings.MIDDLEWARE = [*settings.MIDDLEWARE, f"{__name__}.guarding"]
     Book.objects.filter(pk=204).update(name="Late")
