@@ -138,6 +138,11 @@ def test_the_guide_explains_every_option_of_a_tool():
     assert explained == FunctionToolOptions.__annotations__.keys()
 
 
+def test_every_built_in_tool_is_listed():
+    listed = {name for row in table_under(PAGE, "Built-in tools") for name in code_in(row[0])}
+    assert listed == Registry("every-built-in", listing="search").built_ins.keys()
+
+
 def test_the_actions_and_their_flags_are_the_commands():
     def flags_in(usage):
         return set(re.findall(r"--[\w-]+", usage))
