@@ -115,91 +115,7 @@ class ToolRun:
             self.slot.release()
         return self.succeed(result)
 
-    def start(self) -> JSON | None:
-        """The blocking steps that come before run_async(), whose caller releases the slot.
-
-        It gives a result only if the run has ended already.
-        """
-        try:
-            self.admit()
-            self._unit = unit = self.open_unit()
-            with unit.watching(), ExitStack() as unless_handed_on:
-                unless_handed_on.callback(unit.discard)
-                self._bound = self.prepare()
-                if not unit.has_begun:
-                    unless_handed_on.pop_all()
-                    return None
-                # A validator wrote, and its transaction cannot leave this thread.
-                result = self.conclude(self.perform(self._bound, unit), unit)
-        except BaseException as error:
-            self.slot.release()
-            return self.fail(error)
-        self.slot.release()
-        return self.succeed(result)
-
-    async def run_async(self, on_thread: OnThread) -> JSON:
-        try:
-            with self._unit.watching():
-                result = await self._perform_async(self._bound, self._unit)
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            end = partial(self.fail, error)
-        else:
-            await self.record.save_with_others(result)
-            end = partial(self.succeed, result)
-        blocks = self.record.blocks or self.has_spent or self.state.stopped
-        return await on_thread(end) if blocks else end()
-
-    def rehearse(self) -> JSON:
-        """Takes the place of run() for someone who only wants to see. It leaves `shown`."""
-        self.record.is_rehearsal = True
-        try:
-            self.admit()
-            result, self.shown = self._rehearse()
-            self.state.settle()
-        except BaseException as error:
-            return self.fail(error)
-        finally:
-            self.slot.release()
-        return self.succeed(result)
-
-    def relay(self) -> "ToolRun | JSON":
-        """Takes the place of run() for a tool that only leads to another call.
-
-        Its handler gives a function of this run, which gives the next run or a result. Only a
-        refusal of the relay itself is audited.
-        """
-        try:
-            self.authorize()
-            lead_on: Callable[[ToolRun], ToolRun | JSON] = self._validate().run()
-        except Exception as error:
-            return self.fail(error)
-        return lead_on(self)
-
-    def part(self, state: CallState, entry: Entry, arguments: JSON) -> "ToolRun":
-        """The run of one call in this batch."""
-        part = ToolRun(state, entry, arguments, self._resumed)
-        part.gate = self.gate.again()
-        part.meanings, part._is_for_approval = self.meanings, self._is_for_approval
-        return part
-
-    def run_in_batch(self) -> JSON:
-        """Takes the place of run(). The batch has its limits counted, its consent and its row."""
-        self.authorize(with_permission=not self._is_in_site)
-        with Unit.within(self.state, self.entry) as unit:
-            result = self.in_site(lambda: self._invoke(self._begin_and_validate()))
-            result = self._with_notice(result, unit.end_reading())
-            unit.commit(result)
-        return result
-
-    def check_in_batch(self, *, with_targets: bool) -> list[Target]:
-        """Only validate, ahead of the batch's confirmation or approval."""
-        with Unit.within(self.state, self.entry):
-            bound = self.in_site(self._begin_and_validate)
-            return list(bound.targets()) if with_targets else []
-
-    # The steps.
+    # The steps of run(), in order. Each is followed by its parts.
 
     def admit(self) -> None:
         """Limits are counted here, outside the unit, so that a failure does not give them back."""
@@ -235,6 +151,10 @@ class ToolRun:
             identity, give_up = self.caller.identity, lambda: self.state.cancelled
             limits.throttle_tool(entry.throttle, identity, entry.label, give_up, calls)
 
+    @cached_property
+    def _was_counted(self) -> bool:
+        return self.state.answers.continues_a_call(lambda: self.state.cancelled)
+
     def open_unit(self) -> Unit:
         entry, handler = self.entry, self.tool.handler
         unit = Unit(
@@ -269,6 +189,46 @@ class ToolRun:
             self._announce()
         return bound
 
+    def _begin(self) -> None:
+        if self._is_in_site:
+            self.authorize()
+        self.record.is_admitted = True
+        if self.streams:
+            self.state.open_stream()
+        self.state.answers.begin_run()
+
+    def _validate(self) -> Bound:
+        self.context = self.caller.context(self.state)
+        with remembering(self.meanings) if self._is_for_approval else nullcontext():
+            return self.tool.handler.contract.bind(self.arguments, self.context)
+
+    def _approve_or_defer(self, bound: Bound) -> None:
+        entry, resumed = self.entry, self._resumed
+        if entry.approval and not (resumed and resumed.approver is not None):
+            self.expected = [] if self.shown else self._snapshot(bound)
+            raise Deferred
+        if entry.is_deferred and not resumed:
+            raise Deferred
+        if self.expected:
+            present = self._snapshot(bound, lock=True)
+            if not comparing.is_unchanged(self.expected, present):
+                raise Diverged(present)
+
+    def _snapshot(self, bound: Bound, *, lock: bool = False) -> list[RowChange]:
+        targets = list(bound.targets())  # First, as it may make a site pass of its own.
+        return (
+            self.caller.in_site(partial(comparing.snapshot, targets, lock=lock)) if targets else []
+        )
+
+    def _announce(self) -> None:
+        """What a receiver writes is not the tool's doing, and its failure is not the tool's."""
+        if self.state.cancelled:
+            raise Stopped
+        with watcher.only(), ExitStack() as savepoints:
+            for alias in () if self.tool.handler.is_async else self.databases:
+                savepoints.enter_context(transaction.atomic(alias))
+            self.record.announce()
+
     def perform(self, bound: Bound, unit: Unit) -> JSON:
         if (shown := self.shown) is None:
             return self._invoke(bound)
@@ -276,6 +236,19 @@ class ToolRun:
             result = self._invoke(bound)
         if not shown.allows(Rehearsal.of(recorder.changes(), unit.effects.mail, unit.began)):
             raise Diverged
+        return result
+
+    def _invoke(self, bound: Bound) -> JSON:
+        self.has_run = True
+        contract = self.tool.handler.contract
+        with returned_by(self.tool, self.caller):
+            result = invocation.run(self.state, self.tool, self.context, bound)
+        if self._mask:
+            result = self._mask.result(result, contract.output_schema)
+        if result.get("isError"):
+            raise ErrorResult(result)
+        if self.databases:
+            check_intact()
         return result
 
     def conclude(self, result: JSON, unit: Unit) -> JSON:
@@ -287,6 +260,16 @@ class ToolRun:
         finish = partial(self._resumed.finish, result) if self._resumed else None
         self.kept = self._with_notice(result, unit.commit(result, also=finish))
         return self.kept
+
+    @property
+    def _needs_recheck(self) -> bool:
+        return self.entry.is_rechecked and timezone.now() - self.caller.checked_at > RECHECK_AFTER
+
+    def _with_notice(self, result: JSON, notice: str) -> JSON:
+        schema = self.tool.handler.contract.output_schema
+        return with_notice(result, notice, schema) if notice else result
+
+    # How it ends.
 
     def succeed(self, result: JSON) -> JSON:
         self.record.finish(Outcome.OK, result)
@@ -355,6 +338,19 @@ class ToolRun:
         record.finish(Outcome.REHEARSED, result)
         return first.beside(second, earlier=self.shown)
 
+    def rehearse(self) -> JSON:
+        """Takes the place of run() for someone who only wants to see. It leaves `shown`."""
+        self.record.is_rehearsal = True
+        try:
+            self.admit()
+            result, self.shown = self._rehearse()
+            self.state.settle()
+        except BaseException as error:
+            return self.fail(error)
+        finally:
+            self.slot.release()
+        return self.succeed(result)
+
     def _rehearse(self, after: Rehearsal | None = None) -> tuple[JSON, Rehearsal]:
         """Raises whatever the real run would. It is discarded, so no commit hook runs."""
         has_run = self.has_run
@@ -380,64 +376,43 @@ class ToolRun:
         scrub = Disclosure.of(self.entry, self.arguments).scrub
         return Recorder(is_async=self.tool.handler.is_async, scrub=scrub)
 
-    # The parts of the steps.
+    # The same steps for an async tool, with only its handler on the event loop.
 
-    def _begin(self) -> None:
-        if self._is_in_site:
-            self.authorize()
-        self.record.is_admitted = True
-        if self.streams:
-            self.state.open_stream()
-        self.state.answers.begin_run()
+    def start(self) -> JSON | None:
+        """The blocking steps that come before run_async(), whose caller releases the slot.
 
-    def _validate(self) -> Bound:
-        self.context = self.caller.context(self.state)
-        with remembering(self.meanings) if self._is_for_approval else nullcontext():
-            return self.tool.handler.contract.bind(self.arguments, self.context)
+        It gives a result only if the run has ended already.
+        """
+        try:
+            self.admit()
+            self._unit = unit = self.open_unit()
+            with unit.watching(), ExitStack() as unless_handed_on:
+                unless_handed_on.callback(unit.discard)
+                self._bound = self.prepare()
+                if not unit.has_begun:
+                    unless_handed_on.pop_all()
+                    return None
+                # A validator wrote, and its transaction cannot leave this thread.
+                result = self.conclude(self.perform(self._bound, unit), unit)
+        except BaseException as error:
+            self.slot.release()
+            return self.fail(error)
+        self.slot.release()
+        return self.succeed(result)
 
-    def _begin_and_validate(self) -> Bound:
-        self._begin()
-        return self._validate()
-
-    def _approve_or_defer(self, bound: Bound) -> None:
-        entry, resumed = self.entry, self._resumed
-        if entry.approval and not (resumed and resumed.approver is not None):
-            self.expected = [] if self.shown else self._snapshot(bound)
-            raise Deferred
-        if entry.is_deferred and not resumed:
-            raise Deferred
-        if self.expected:
-            present = self._snapshot(bound, lock=True)
-            if not comparing.is_unchanged(self.expected, present):
-                raise Diverged(present)
-
-    def _snapshot(self, bound: Bound, *, lock: bool = False) -> list[RowChange]:
-        targets = list(bound.targets())  # First, as it may make a site pass of its own.
-        return (
-            self.caller.in_site(partial(comparing.snapshot, targets, lock=lock)) if targets else []
-        )
-
-    def _announce(self) -> None:
-        """What a receiver writes is not the tool's doing, and its failure is not the tool's."""
-        if self.state.cancelled:
-            raise Stopped
-        with watcher.only(), ExitStack() as savepoints:
-            for alias in () if self.tool.handler.is_async else self.databases:
-                savepoints.enter_context(transaction.atomic(alias))
-            self.record.announce()
-
-    def _invoke(self, bound: Bound) -> JSON:
-        self.has_run = True
-        contract = self.tool.handler.contract
-        with returned_by(self.tool, self.caller):
-            result = invocation.run(self.state, self.tool, self.context, bound)
-        if self._mask:
-            result = self._mask.result(result, contract.output_schema)
-        if result.get("isError"):
-            raise ErrorResult(result)
-        if self.databases:
-            check_intact()
-        return result
+    async def run_async(self, on_thread: OnThread) -> JSON:
+        try:
+            with self._unit.watching():
+                result = await self._perform_async(self._bound, self._unit)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            end = partial(self.fail, error)
+        else:
+            await self.record.save_with_others(result)
+            end = partial(self.succeed, result)
+        blocks = self.record.blocks or self.has_spent or self.state.stopped
+        return await on_thread(end) if blocks else end()
 
     async def _perform_async(self, bound: Bound, unit: Unit) -> JSON:
         try:
@@ -461,17 +436,46 @@ class ToolRun:
             raise ErrorResult(result)
         return result
 
-    def _with_notice(self, result: JSON, notice: str) -> JSON:
-        schema = self.tool.handler.contract.output_schema
-        return with_notice(result, notice, schema) if notice else result
+    # For the tools that lead to other calls.
 
-    @cached_property
-    def _was_counted(self) -> bool:
-        return self.state.answers.continues_a_call(lambda: self.state.cancelled)
+    def relay(self) -> "ToolRun | JSON":
+        """Takes the place of run() for a tool that only leads to another call.
 
-    @property
-    def _needs_recheck(self) -> bool:
-        return self.entry.is_rechecked and timezone.now() - self.caller.checked_at > RECHECK_AFTER
+        Its handler gives a function of this run, which gives the next run or a result. Only a
+        refusal of the relay itself is audited.
+        """
+        try:
+            self.authorize()
+            lead_on: Callable[[ToolRun], ToolRun | JSON] = self._validate().run()
+        except Exception as error:
+            return self.fail(error)
+        return lead_on(self)
+
+    def part(self, state: CallState, entry: Entry, arguments: JSON) -> "ToolRun":
+        """The run of one call in this batch."""
+        part = ToolRun(state, entry, arguments, self._resumed)
+        part.gate = self.gate.again()
+        part.meanings, part._is_for_approval = self.meanings, self._is_for_approval
+        return part
+
+    def run_in_batch(self) -> JSON:
+        """Takes the place of run(). The batch has its limits counted, its consent and its row."""
+        self.authorize(with_permission=not self._is_in_site)
+        with Unit.within(self.state, self.entry) as unit:
+            result = self.in_site(lambda: self._invoke(self._begin_and_validate()))
+            result = self._with_notice(result, unit.end_reading())
+            unit.commit(result)
+        return result
+
+    def check_in_batch(self, *, with_targets: bool) -> list[Target]:
+        """Only validate, ahead of the batch's confirmation or approval."""
+        with Unit.within(self.state, self.entry):
+            bound = self.in_site(self._begin_and_validate)
+            return list(bound.targets()) if with_targets else []
+
+    def _begin_and_validate(self) -> Bound:
+        self._begin()
+        return self._validate()
 
 
 def find_run(state: CallState, name: str, arguments: JSON) -> ToolRun:
