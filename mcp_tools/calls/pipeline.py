@@ -80,21 +80,27 @@ class ToolRun:
     ) -> None:
         self.state, self.caller, self.arguments = state, state.caller, arguments
         self.entry, self.tool, self.name = entry, entry.tool, entry.tool.name
+        self.time_limit, self.streams = entry.time_limit, self.tool.streaming
+        self.has_spent = self.has_run = self.has_crashed = False
+        handler = self.tool.handler
+
+        self.gate = Gate(self.caller)
+        self.slot = limits.call_slot(self.caller.identity)
         # A relay's arguments hold another tool's, and only that one's schema tells the secrets.
         self.record = Record(state, self.name, entry, {} if self.tool.is_relay else arguments)
-        self.slot = limits.call_slot(self.caller.identity)
-        self.time_limit, self.streams = entry.time_limit, self.tool.streaming
-        covered = partial(databases, self.record.is_stored, every=bool(entry.parts))
-        self.databases = covered() if entry.is_atomic else []
+        self.databases = (
+            databases(self.record.is_stored, every=bool(entry.parts)) if entry.is_atomic else []
+        )
+        signed_in = self.caller.request.user, self.caller.auth
+        self._mask = CallMask(*signed_in) if handler.is_from_site else None
+
+        self._resumed, self.is_resumed = resumed, resumed is not None
+        self._is_for_approval = bool(entry.approval)
         # What a person is shown: a rehearsal, or else the rows that the call is aimed at.
         self.shown = resumed.shown if resumed else None
         self.expected = resumed.expected if resumed else []
         self.meanings = resumed.meanings if resumed else {}  # Of the names among its arguments.
-        self.has_spent = self.has_run = self.has_crashed = False
-        self.is_resumed, self._is_for_approval = resumed is not None, bool(entry.approval)
-        self._resumed, self.gate, handler = resumed, Gate(self.caller), self.tool.handler
-        signed_in = self.caller.request.user, self.caller.auth
-        self._mask = CallMask(*signed_in) if handler.is_from_site else None
+
         # A worker has no request of its own, so even Django's middleware has to set one up.
         wants_site = self.is_resumed or needs_site_pass()
         self._is_in_site = wants_site and not handler.has_own_request
@@ -135,7 +141,8 @@ class ToolRun:
 
     def authorize(self, *, with_permission: bool = True) -> None:
         gate, entry = self.gate, self.entry
-        if reason := gate.refusal(entry) if with_permission else gate.switch_refusal(entry):
+        reason = gate.refusal(entry) if with_permission else gate.switch_refusal(entry)
+        if reason:
             raise Refused(self.name, reason)
         if not entry.is_offered_on(self.caller.revision):
             raise Refused(self.name, "The tool is not offered on this revision.")
@@ -148,8 +155,13 @@ class ToolRun:
     def count_against(self, entry: Entry, calls: int = 1, *, is_new: bool = False) -> None:
         """A call that asks questions counts in its first round, or the first to know how many."""
         if entry.throttle and (is_new or not self._was_counted):
-            identity, give_up = self.caller.identity, lambda: self.state.cancelled
-            limits.throttle_tool(entry.throttle, identity, entry.label, give_up, calls)
+            limits.throttle_tool(
+                entry.throttle,
+                self.caller.identity,
+                entry.label,
+                lambda: self.state.cancelled,
+                calls,
+            )
 
     @cached_property
     def _was_counted(self) -> bool:
@@ -170,7 +182,7 @@ class ToolRun:
         return unit
 
     def in_site(self, work: Callable[[], T]) -> T:
-        with self._mask or ExitStack():
+        with self._mask or nullcontext():
             return self.caller.in_site(work, always=True) if self._is_in_site else work()
 
     def prepare(self) -> Bound:
@@ -216,9 +228,9 @@ class ToolRun:
 
     def _snapshot(self, bound: Bound, *, lock: bool = False) -> list[RowChange]:
         targets = list(bound.targets())  # First, as it may make a site pass of its own.
-        return (
-            self.caller.in_site(partial(comparing.snapshot, targets, lock=lock)) if targets else []
-        )
+        if not targets:
+            return []
+        return self.caller.in_site(partial(comparing.snapshot, targets, lock=lock))
 
     def _announce(self) -> None:
         """What a receiver writes is not the tool's doing, and its failure is not the tool's."""
@@ -232,9 +244,8 @@ class ToolRun:
     def perform(self, bound: Bound, unit: Unit) -> JSON:
         if (shown := self.shown) is None:
             return self._invoke(bound)
-        with self._recorder() as recorder:
-            result = self._invoke(bound)
-        if not shown.allows(Rehearsal.of(recorder.changes(), unit.effects.mail, unit.began)):
+        result, real = self._invoke_recorded(bound, unit)
+        if not shown.allows(real):
             raise Diverged
         return result
 
@@ -292,9 +303,10 @@ class ToolRun:
                 pass
             case Diverged() if self._resumed and self.entry.approval:
                 try:
-                    self.shown, self.expected = self.shown and self.preview(), error.expected
+                    self.shown = self.preview() if self.shown else None
                 except BaseException as other:
                     return self.fail(other)
+                self.expected = error.expected
                 raise Deferred from error
             case Refused():
                 record.finish(Outcome.DENIED, detail=error.reason)
@@ -359,10 +371,7 @@ class ToolRun:
             self._begin()
             if after:
                 after.skip_its_keys()
-            bound = self._validate()
-            with self._recorder() as recorder:
-                result = self._invoke(bound)
-            return result, Rehearsal.of(recorder.changes(), unit.effects.mail, unit.began)
+            return self._invoke_recorded(self._validate(), unit)
 
         self.state.is_rehearsing = True
         try:
@@ -372,9 +381,12 @@ class ToolRun:
         finally:
             self.state.is_rehearsing, self.has_run = False, has_run
 
-    def _recorder(self) -> Recorder:
+    def _invoke_recorded(self, bound: Bound, unit: Unit) -> tuple[JSON, Rehearsal]:
+        """A rehearsal and the real run are recorded alike, so that they can be compared."""
         scrub = Disclosure.of(self.entry, self.arguments).scrub
-        return Recorder(is_async=self.tool.handler.is_async, scrub=scrub)
+        with Recorder(is_async=self.tool.handler.is_async, scrub=scrub) as recorder:
+            result = self._invoke(bound)
+        return result, Rehearsal.of(recorder.changes(), unit.effects.mail, unit.began)
 
     # The same steps for an async tool, with only its handler on the event loop.
 
