@@ -40,10 +40,9 @@ from mcp_tools.declarations.handlers import Bound, Target
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.tools import Hint
 from mcp_tools.exceptions import InvalidArguments, ToolError
-from mcp_tools.models import Reversal, SpentState, StoredCall
+from mcp_tools.models import Reversal, SpentState
 from mcp_tools.models.audit import Outcome
 from mcp_tools.models.base import primary
-from mcp_tools.models.stored import OPEN
 from mcp_tools.protocol import JSON, numbers
 from mcp_tools.protocol.clients import require_tasks
 from mcp_tools.protocol.errors import quoted
@@ -58,7 +57,7 @@ from mcp_tools.secrets.sealing import BrokenSeal, seal, unseal
 from mcp_tools.server import tasks
 from mcp_tools.sources.expect import EXPECT, takes_expect
 from mcp_tools.sources.queries import Answer, Query, querying
-from mcp_tools.stored.submission import fingerprint
+from mcp_tools.stored.submission import fingerprint, open_calls
 from mcp_tools.text import storable
 
 MAX_CALLS = 2_000
@@ -535,8 +534,7 @@ class Key:
     def status(self) -> JSON | None:
         """That of the batch which waits or runs in the background under this key, if one does."""
         caller = self._run.caller
-        calls = primary(StoredCall).filter(status__in=OPEN, identity=caller.identity[:100])
-        for call in calls.filter(registry=caller.registry.key, tool=self._run.name):
+        for call in open_calls(caller).filter(registry=caller.registry.key, tool=self._run.name):
             sent = numbers.decode(call.arguments.encode() or b"{}")
             given = Batch(sent, lambda name: None)._given
             own = tasks.find_own(caller, call.pk) if given.get("key") == self._key else None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 from django.core.exceptions import PermissionDenied
 from django.db import router
+from django.db.models import QuerySet
 
 from mcp_tools.calls import callers
 from mcp_tools.calls.callers import Caller
@@ -78,9 +79,13 @@ def _row(run: ToolRun) -> StoredCall:
     )
 
 
+def open_calls(caller: Caller) -> QuerySet[StoredCall]:
+    calls: QuerySet[StoredCall] = primary(StoredCall).filter(status__in=OPEN)
+    return calls.filter(identity=storable(caller.identity, 100))
+
+
 def _check_room(caller: Caller) -> None:
-    limit = get_settings().MAX_STORED_CALLS_PER_USER
-    calls = primary(StoredCall).filter(status__in=OPEN, identity=storable(caller.identity, 100))
+    limit, calls = get_settings().MAX_STORED_CALLS_PER_USER, open_calls(caller)
     if limit is None or calls.count() < limit:
         return
     recovery.sweep(calls)

@@ -12,6 +12,7 @@ from pydantic import BaseModel, SecretStr
 from mcp_tools import Context, Hint, ToolError
 from mcp_tools.builtin import batch
 from mcp_tools.calls import catalog
+from mcp_tools.calls.callers import Caller
 from mcp_tools.models import AccessToken, StoredCall, ToolCall, ToolSetting
 from mcp_tools.testing import MCPClient, MCPError
 from tests.site.desk.models import Member, Note
@@ -226,6 +227,19 @@ def test_a_key_makes_a_retry_safe(mcp, registry, boss):
     failure(mcp, name="write", rows=rows("bad"), key="free")
     value(mcp, name="write", rows=rows("d"), key="free")
     assert notes() == ["a", "c", "d"]
+
+
+def test_a_key_finds_the_waiting_batch_of_a_caller_with_a_long_identity(mcp, registry, monkeypatch):
+    identify = Caller.__post_init__
+
+    def in_a_tenant(caller):  # A UUID and a schema's name together can outgrow the column.
+        identify(caller)
+        caller.identity += "@" + "t" * 100
+
+    monkeypatch.setattr(Caller, "__post_init__", in_a_tenant)
+    registry.tool(write, name="guarded", approval=True)
+    first, again = (value(mcp, name="guarded", rows=rows("a"), key="k") for _ in range(2))
+    assert again["call_id"] == first["call_id"] == StoredCall.objects.get().pk
 
 
 def test_one_confirmation_shows_every_call(mcp, registry):
