@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 from django.db import connections, router
-from django.db.models import Model
 from django.utils import timezone
 from django.utils.functional import SimpleLazyObject, cached_property
 from pydantic_core import to_json
@@ -241,23 +240,22 @@ class Record:
     def _row(
         self, outcome: Outcome, result: JSON | None, detail: str = "", reference: str = ""
     ) -> ToolCall:
-        caller, user = self._caller, self._caller.request.user
+        caller = self._caller
         elapsed = time.monotonic() - self._started
         note = self.note
         if caller.tables_read:
             read = f"Tables read: {', '.join(caller.tables_read)}."
             note, detail = storable(f"{note} {read}".strip()), detail and f"{read}\n{detail}"
-        credential = caller.token or getattr(caller.auth, "application", None) or ""
         return ToolCall(
             call_id=self._answers.id,
             started_at=timezone.now() - timedelta(seconds=elapsed),
             registry=caller.registry.key,
             tool=storable(self._name if self._entry else mask_text(self._name), 200),
             tools=self._entry.part_names if self._entry else "",
-            user_id=user.pk if isinstance(user, Model) else None,
-            username=storable(str(user.get_username()), 255) if user.is_authenticated else "",
+            user_id=caller.user_id,
+            username=caller.username,
             token_id=caller.token.pk if caller.token else None,
-            token_name=storable(str(credential), 255),
+            token_name=caller.token_name,
             approver=self.approver and storable(self.approver, 255),
             client=storable(caller.client.name, 200),
             revision=caller.revision.name,

@@ -37,6 +37,7 @@ from mcp_tools.protocol.revisions import REVISIONS, Revision
 from mcp_tools.site.middleware import needs_site_pass
 from mcp_tools.site.passes import SitePass
 from mcp_tools.site.requests import SiteRequest, set_user
+from mcp_tools.text import storable
 
 T = TypeVar("T")
 
@@ -77,6 +78,17 @@ class Caller:
         """None unless the user is a row."""
         user = self.request.user
         return user.pk if isinstance(user, Model) else None
+
+    @property
+    def username(self) -> str:
+        """As it is stored. It is empty for an anonymous caller."""
+        user = self.request.user
+        return storable(str(user.get_username()), 255) if user.is_authenticated else ""
+
+    @property
+    def token_name(self) -> str:
+        """As it is stored. For an OAuth token, it is the name of the application."""
+        return storable(str(self.token or getattr(self.auth, "application", None) or ""), 255)
 
     def context(self, link: Link | None = None) -> Context:
         context = Context(self.request, self.revision.name, self.client, link)
@@ -156,10 +168,15 @@ def _reloaded(row: Any) -> Any:
     return row
 
 
+def claims_of(auth: Any) -> Mapping[str, Any] | None:
+    """None unless the credential is a JWT."""
+    claims = getattr(auth, "payload", auth)  # Simple JWT wraps its claims.
+    return claims if isinstance(claims, Mapping) else None
+
+
 def _scopes_of(auth: Any) -> list[str] | None:
     """The scopes of an OAuth token or a set of JWT claims. Other credentials have no such limit."""
-    claims = getattr(auth, "payload", auth)  # Simple JWT wraps its claims.
-    if isinstance(claims, Mapping):
+    if (claims := claims_of(auth)) is not None:
         if not get_settings().AUTHORIZATION_SERVERS:  # The project's own JWTs, beside the toolkit.
             return None
         scope = claims.get("scope") or claims.get("scp") or ""
@@ -241,8 +258,7 @@ def load(text: str, registry: Registry) -> Caller | None:
 
 
 def _dump_auth(auth: Any) -> JSON:
-    claims = getattr(auth, "payload", auth)  # Simple JWT wraps its claims.
-    if isinstance(claims, Mapping):
+    if (claims := claims_of(auth)) is not None:
         return {"value": dict(claims)}
     return {"value": None} if auth is None else {"row": _reference(auth)}
 

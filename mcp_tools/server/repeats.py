@@ -11,7 +11,6 @@ import logging
 import os
 import secrets
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from contextvars import Context
 from datetime import timedelta
@@ -30,7 +29,7 @@ from mcp_tools import tenants
 from mcp_tools.calls import limits
 from mcp_tools.calls.access import Gate
 from mcp_tools.calls.audit import Record
-from mcp_tools.calls.callers import key_of
+from mcp_tools.calls.callers import claims_of, key_of
 from mcp_tools.calls.pipeline import ToolRun
 from mcp_tools.calls.state import CallState
 from mcp_tools.database import BACKLOG_GRACE, Locked, compiled, file_of, writing
@@ -43,7 +42,6 @@ from mcp_tools.schemas.results import error_result, with_notice
 from mcp_tools.server import tasks
 from mcp_tools.server.exchange import Exchange, Later
 from mcp_tools.server.runners import Runner, start_task
-from mcp_tools.server.tasks import find_own
 from mcp_tools.threads.pool import on_pool
 
 NOTICE = (
@@ -339,7 +337,7 @@ class Delivery:
 def _result_of(reply: JSON, exchange: Exchange, run: ToolRun) -> JSON | None:
     if "result" in reply:
         return with_notice(reply["result"], NOTICE, run.tool.handler.contract.output_schema)
-    call = find_own(run.caller, reply["call_id"])
+    call = tasks.find_own(run.caller, reply["call_id"])
     if call is None or call.status in (Status.FAILED, Status.CANCELLED):
         return None
     if call.status == Status.FINISHED and json.loads(call.result).get("isError"):
@@ -360,12 +358,12 @@ def _credential(exchange: Exchange) -> str:
     """A digest, or "" for a caller who cannot be told from others or has no connection to lose."""
     caller, way_in = exchange.caller, exchange.transport.network.get("network.transport")
     user, auth = caller.request.user, caller.auth
-    key, claims = key_of(auth), getattr(auth, "payload", auth)
+    key, claims = key_of(auth), claims_of(auth)
     if not way_in or not (key or user.is_authenticated):
         return ""
     if not key and isinstance(auth, Model):
         key = f"{auth._meta.label}-{auth.pk}"
-    elif not key and isinstance(claims, Mapping):  # A JWT's client outlasts each refresh.
+    elif not key and claims is not None:  # A JWT's client outlasts each refresh.
         key = f"jwt-{claims.get('client_id') or claims.get('azp')}"
     return _hash([tenants.current(), way_in, str(user.pk), key])
 

@@ -51,10 +51,9 @@ def store(run: ToolRun, reply: Callable[[StoredCall], JSON]) -> JSON:
 
 
 def _row(run: ToolRun) -> StoredCall:
-    caller, entry, user = run.caller, run.entry, run.caller.request.user
+    caller, entry = run.caller, run.entry
     status = Status.AWAITING_APPROVAL if entry.approval else Status.QUEUED
     masked = Redaction(run.arguments, entry.secrets).arguments
-    credential = caller.token or getattr(caller.auth, "application", None) or ""
     return StoredCall(
         id=run.state.answers.id,
         registry=caller.registry.key,
@@ -66,8 +65,8 @@ def _row(run: ToolRun) -> StoredCall:
         has_run=run.has_run,
         user_id=caller.user_id,
         identity=storable(caller.identity, 100),
-        username=storable(str(user.get_username()), 255) if user.is_authenticated else "",
-        token_name=storable(str(credential), 255),
+        username=caller.username,
+        token_name=caller.token_name,
         client=storable(caller.client.name, 200),
         masked_arguments=json.dumps(numbers.with_digits(masked)),
         caller=callers.dump(caller, trace=tracing.current_trace()),
