@@ -24,7 +24,7 @@ from mcp_tools.calls.state import in_handler
 from mcp_tools.changes.comparing import edits_since, new_dependants
 from mcp_tools.changes.data import RowChange, find_model, model_name
 from mcp_tools.changes.visibility import Viewer, hidden_subjects, masked
-from mcp_tools.declarations.registry import by_key
+from mcp_tools.declarations.registry import Registry, by_key
 from mcp_tools.models import StoredCall
 from mcp_tools.models.audit import Action, Outcome
 from mcp_tools.models.base import digest, primary
@@ -88,16 +88,17 @@ class Review:
 
     @cached_property
     def _disclosure(self) -> Disclosure:
-        call = self.call
-        if getattr(settings, "ROOT_URLCONF", None):
-            _ = get_resolver().url_patterns  # A registry may be made there.
-        registry, arguments = (
-            by_key.get(call.registry),
-            numbers.decode(call.arguments.encode() or b"{}"),
-        )
+        call, registry = self.call, registry_of(self.call)
+        arguments = numbers.decode(call.arguments.encode() or b"{}")
         if registry is None or (tool := registry.find_tool(call.tool)) is None:
             return Disclosure(arguments, {"format": "password"})  # Nothing says which are secret.
         return Disclosure.of(Catalog({}).entry_for(registry, tool, arguments), arguments)
+
+
+def registry_of(call: StoredCall) -> Registry | None:
+    if getattr(settings, "ROOT_URLCONF", None):
+        _ = get_resolver().url_patterns  # A registry may be made there.
+    return by_key.get(call.registry)
 
 
 def rehearsal_of(call: StoredCall) -> Rehearsal | None:

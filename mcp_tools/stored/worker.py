@@ -4,8 +4,6 @@ import json
 from functools import partial
 from typing import Any
 
-from django.conf import settings
-from django.urls import get_resolver
 from pydantic_core import to_json
 
 from mcp_tools.calls import callers
@@ -17,7 +15,6 @@ from mcp_tools.calls.state import CallState, Deferred, Stop, Stopped
 from mcp_tools.calls.unit import NO_EFFECT
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.questions import Pending
-from mcp_tools.declarations.registry import by_key
 from mcp_tools.models import StoredCall
 from mcp_tools.models.audit import Outcome
 from mcp_tools.models.base import require_tables
@@ -26,7 +23,6 @@ from mcp_tools.protocol import JSON, numbers
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.site.middleware import needs_site_pass
 from mcp_tools.stored import approvals, lifecycle, recovery, submission, tracing
-from mcp_tools.stored.submission import fingerprint
 from mcp_tools.text import storable
 from mcp_tools.threads.timers import Timer
 
@@ -69,9 +65,7 @@ def _run(call: StoredCall) -> None:
 
 
 def _restore(call: StoredCall) -> "StoredRun":
-    if getattr(settings, "ROOT_URLCONF", None):
-        _ = get_resolver().url_patterns  # A registry may be made there.
-    registry = by_key.get(call.registry)
+    registry = approvals.registry_of(call)
     if registry is None or (tool := registry.find_tool(call.tool)) is None:
         raise CannotRun("The tool was removed while the call waited.")
     if not call.caller:
@@ -83,7 +77,7 @@ def _restore(call: StoredCall) -> "StoredRun":
     arguments = numbers.decode(call.arguments.encode())
     entry = caller.catalog.entry_for(registry, tool, arguments)
     is_offered = entry.is_offered_on(caller.revision)
-    if not is_offered or call.fingerprint not in ("", fingerprint(entry.tool)):
+    if not is_offered or call.fingerprint not in ("", submission.fingerprint(entry.tool)):
         raise CannotRun("The tool was changed while the call waited. Call it again.")
     state = StoredState()
     state.caller = caller
