@@ -225,12 +225,11 @@ class Batch:
     def _check_tools(self) -> None:
         caller = self._run.caller
         for name in dict.fromkeys(self._names):
-            entry = self.entries.get(name)
-            reason = self._refusal_of(entry) if entry else "There is no such tool."
-            if reason or not (entry and entry.is_offered_on(caller.revision)):
-                refused = Refused(name, reason or "The tool is not offered on this revision.")
+            if reason := self._refusal_of(name):
+                refused = Refused(name, reason)
                 # A worker says by itself that the call may no longer run.
                 raise refused if self._run.is_resumed else failures.Explained(_refusal(refused))
+            entry = self.entries[name]
             if problem := _obstacle(entry):
                 raise ToolError(f"{name} cannot be in a batch. {problem}")
             if entry.tool.background == "required" and not self._run.is_resumed:
@@ -245,11 +244,17 @@ class Batch:
         if len(self._run.entry.approval) > 255:
             raise ToolError("These tools need too many kinds of approval. Split the batch up.")
 
-    def _refusal_of(self, entry: Entry) -> str:
+    def _refusal_of(self, name: str) -> str:
         run = self._run
+        if (entry := self.entries.get(name)) is None:
+            return "There is no such tool."
         if run.is_resumed and not entry.tool.handler.has_own_request:  # A worker has no request.
-            return run.caller.in_site(lambda: Gate(run.caller).refusal(entry), always=True)
-        return run.gate.refusal(entry)
+            reason = run.caller.in_site(lambda: Gate(run.caller).refusal(entry), always=True)
+        else:
+            reason = run.gate.refusal(entry)
+        if reason or entry.is_offered_on(run.caller.revision):
+            return reason
+        return "The tool is not offered on this revision."
 
     def _fix_rows(self) -> bool:
         """From here on it has `rows`, so what is shown and stored is what runs.
@@ -257,7 +262,7 @@ class Batch:
         Says whether they are new. After a question the query has run again, and must agree.
         """
         run = self._run
-        rows = _rows_from(run, self._given, self._entry_of_rows)
+        rows = _rows_from(run, self._given, self.entries[self._given["name"]])
         run.arguments = self._given = {**self._given, "rows": rows}
         self._calls = self._calls_in(self._given)
         if Disclosure.of(run.entry, {"rows": rows}).secrets:
@@ -268,14 +273,10 @@ class Batch:
             )
         return earlier is None
 
-    @property
-    def _entry_of_rows(self) -> Entry:
-        return self.entries[self._given["name"]]
-
     def _check_references(self) -> None:
         self._used: set[int] = set()  # The calls of whose results more than the id is needed.
-        self._referred: set[int] = set()
-        self._referring: set[int] = set()
+        self._referred: set[int] = set()  # Those whose results a later call refers to.
+        self._referring: set[int] = set()  # Those later calls.
 
         def note(index: int, call: Call, reference: Any) -> None:
             where = f"{call.path}: {REFERENCE} {quoted(str(reference))}"

@@ -104,17 +104,20 @@ def look_up(results: dict[int, Any], reference: Any) -> Any:
             value = value[step]
         elif isinstance(value, list) and step in map(str, range(len(value))):
             value = value[int(step)]
-        elif (number, step) != (0, "result") or isinstance(
-            value, dict
-        ):  # As a bare value is shown.
-            here = ".".join([first, *steps[:number]])
-            has = f"is {json_text(value)[:80]}"
-            if isinstance(value, dict | list):
-                has = (
-                    f"has {', '.join(value) if isinstance(value, dict) else f'{len(value)} items'}"
-                )
-            raise refuse([f"{REFERENCE} {quoted(str(reference))} leads nowhere: {here} {has}."])
+        elif number == 0 and step == "result" and not isinstance(value, dict):
+            continue  # A client is shown a bare value as {"result": value}.
+        else:
+            found = f"{'.'.join([first, *steps[:number]])} {_outline(value)}"
+            raise refuse([f"{REFERENCE} {quoted(str(reference))} leads nowhere: {found}."])
     return value
+
+
+def _outline(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"has {', '.join(value)}"
+    if isinstance(value, list):
+        return f"has {len(value)} items"
+    return f"is {json_text(value)[:80]}"
 
 
 def contents_of(result: JSON, entry: Entry) -> tuple[Any, list[str]]:
@@ -145,13 +148,19 @@ class Summary:
         self._notices: dict[str, list[int]] = {}
 
     def add(
-        self, index: int, entry: Entry, sent: JSON, value: Any, notices: list[str], is_used: bool
+        self,
+        index: int,
+        entry: Entry,
+        sent: JSON,
+        value: Any,
+        notices: list[str],
+        is_referred_to: bool,
     ) -> None:
         self._counts[entry.tool.name] += 1
         for notice in notices:
             self._notices.setdefault(notice, []).append(index)
         if entry.read_only:
-            if not is_used:  # Then it is there only to be seen.
+            if not is_referred_to:  # Then it is there only to be seen.
                 self._read[str(index)] = value
             return
         key = value.get("id") if isinstance(value, dict) else None
