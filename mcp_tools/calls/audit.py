@@ -51,12 +51,12 @@ logger = logging.getLogger("mcp_tools.calls")
 class Record:
     """One round of a call. There is no entry if no tool has that name."""
 
-    is_rehearsal = False  # Then that is its outcome, however it ends.
+    is_rehearsal = False  # If true, always log the outcome as REHEARSED.
     approver = ""  # The name of whoever approved the call.
     note = ""  # The detail of a call that succeeds.
     can_lapse = True  # Whether a question that it asks ends the call after ASK_TIMEOUT.
     row: ToolCall | None = None  # This round's, once it has ended. If saved, its key is the call's.
-    _was_in_batch = False
+    _has_tried_to_share = False
     _question: "threading.Lock | None" = None  # Whoever takes it ends the call left asking.
 
     def __init__(self, state: CallState, name: str, entry: Entry | None, arguments: JSON) -> None:
@@ -103,7 +103,7 @@ class Record:
         is_all = not (self.row or self._answers.is_continued or self._has_more_than_a_row)
         if self._can_share and is_all:
             self._release_thread()
-            self._was_in_batch = True
+            self._has_tried_to_share = True
             make_row = partial(self._row, Outcome.OK, result)
             self.row = await shared.insert_async(make_row, self._database)
 
@@ -195,7 +195,7 @@ class Record:
         if not self._can_share or connections[self._database].in_atomic_block:
             _write(row, partial(compiled.insert, row), if_missing)
             return
-        if not self._was_in_batch:
+        if not self._has_tried_to_share:
             shared.insert(row, self._database)
         if row.pk is None:
             _write(row, if_missing)
@@ -228,9 +228,8 @@ class Record:
     def _redaction(self) -> Redaction:
         schema = self._entry.secrets if self._entry else SecretMap({})
         request = self._caller.request
-        headers: Any = SimpleLazyObject(
-            lambda: request.headers
-        )  # Most calls have nothing to scrub.
+        # Most calls have nothing to scrub.
+        headers: Any = SimpleLazyObject(lambda: request.headers)
         return Redaction(self._arguments, schema, headers)
 
     def scrub(self, text: str) -> str:
