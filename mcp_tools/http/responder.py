@@ -254,8 +254,10 @@ class Responder:
         return await self._runner.run(authenticate_then_parse)
 
     async def _batch(self, batch: list[Message | MCPError]) -> bytes | None:
-        await self._in_session(lambda session: responses.check(REVISIONS[session.revision]))
-        return await responses.answer(batch, self._serve)
+        await self._in_session(
+            lambda session: responses.check_takes_batches(REVISIONS[session.revision])
+        )
+        return await responses.answer_batch(batch, self._serve)
 
     async def _serve(self, message: Message | None) -> bytes | None:
         """With no message, this serves the session's own stream."""

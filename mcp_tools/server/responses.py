@@ -72,12 +72,12 @@ def _forget(**kwargs: Any) -> None:
     server_info.cache_clear()
 
 
-def check(revision: Revision) -> None:
+def check_takes_batches(revision: Revision) -> None:
     if not revision.has_batches:
         raise InvalidRequest(f"Revision {revision.name} does not allow batches.")
 
 
-async def answer(
+async def answer_batch(
     batch: list[Message | MCPError], answer_one: Callable[[Message], Awaitable[bytes | None]]
 ) -> bytes | None:
     responses: list[bytes | None] = []

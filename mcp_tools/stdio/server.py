@@ -113,7 +113,7 @@ class StdioServer:
                 )
             message = parse(line, get_settings().MAX_VALUES)
             if isinstance(message, list):
-                responses.check(revision or LATEST)
+                responses.check_takes_batches(revision or LATEST)
         except MCPError as error:
             null_id = revision is not None and revision.has_null_ids
             self._pipes.write(encode_error(None, error, null_id=null_id))
@@ -130,7 +130,7 @@ class StdioServer:
         answer = partial(self._answer, deliveries)
         try:
             if isinstance(message, list):
-                response = await responses.answer(message, answer)
+                response = await responses.answer_batch(message, answer)
             else:
                 response = await answer(message)
         except MCPError as error:
