@@ -10,7 +10,7 @@ from typing import Any
 from django.apps import apps
 from django.conf import settings
 from django.core.exceptions import ValidationError
-from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery
 from django.utils import timezone
 from django.utils.dateparse import parse_datetime, parse_time
 from django.utils.translation import gettext_lazy
@@ -297,9 +297,10 @@ def _row_has(term: str, table: LongTable, details: Q) -> Q:
         test |= table.contains(column, term)
     test |= Q(contains("tools", term), tool__in=_BATCH_NAMES)
     # Only a call that waited has an approver, and those are few enough to go through.
-    approved = CallHistory.objects.exclude(call__approver="").filter(
-        contains("call__approver", term)
-    )
+    # With a join in place of the subquery, the database may choose to read every call.
+    approver = ToolCall.objects.filter(pk=OuterRef("call")).order_by().values("approver")
+    approved = CallHistory.objects.alias(approver=Subquery(approver))
+    approved = approved.filter(contains("approver", term))
     if keys := list(approved.values_list("call", flat=True)):
         test |= among("pk", keys)
     if ":" in term:

@@ -15,7 +15,7 @@ from django.urls import reverse
 
 from mcp_tools.changes import finding
 from mcp_tools.database import search
-from mcp_tools.models import ToolCall
+from mcp_tools.models import CallHistory, ToolCall
 from mcp_tools.models.audit import Change
 from tests.changes.models import Fridge, Gauge, Safe, Shelf, Shift, Slot, Sticker, Van
 from tests.site.desk.models import Member
@@ -210,6 +210,13 @@ def test_callers_are_found_however_many_there_are(found, monkeypatch, most):
     assert found(q="BÜRO") == ["sell", "buy"]
     assert found(q="%") == found(q="[a]") == found(q="ELL") == ["sell"]
     assert found(q="0FF0") == ["lend"] and found(q="z.d") == []
+
+
+def test_a_call_is_found_by_its_approver(found):
+    for tool, approver in (("buy", "Zoë"), ("sell", "ann"), ("lend", "")):
+        call = ToolCall.objects.create(tool=tool, approver=approver)
+        CallHistory.objects.create(call=call, key=tool)
+    assert found(q="ZO") == found(q="ZOË") == ["buy"]
 
 
 def test_a_term_is_in_one_column_and_in_any_script(found):
