@@ -30,7 +30,6 @@ _WORD = re.compile(r"[\w-]{16,}", re.ASCII)
 _GENERATED = re.compile(  # Long and random, unlike a slug or a UUID.
     r"(?<![\w-])(?=[\w-]*[A-Z][\w-]*[a-z][\w-]*[A-Z]|[a-z]*\d[a-z\d]{20})[\w-]{24,200}", re.ASCII
 )
-_SWITCH = re.compile(r"^.{0,3}$|\b(?:true|false|null|none)\W{0,3}$", re.IGNORECASE)
 
 
 class _Fields(NamedTuple):
@@ -106,7 +105,7 @@ class CallMask(ResultMask):
             self.note(field.name, value)
 
     def _note_setting(self, name: str, value: Any) -> None:
-        if not _SWITCH.search(str(value)):  # As ALLOW_TOKEN is.
+        if not policy.is_a_switch(value):
             self.note(name, value)
 
     def _listen(self, statement: watcher.Statement, run: Callable[[], Any]) -> Any:

@@ -17,6 +17,7 @@ from mcp_tools.changes.writes import Effect
 from mcp_tools.database import watcher
 from mcp_tools.models.audit import Action
 from mcp_tools.secrets.masking import MASK
+from mcp_tools.secrets.policy import names_a_secret_setting
 
 CELL_OVERHEAD = 40
 
@@ -189,6 +190,12 @@ def _subject(
     """`states` are its values now, and perhaps as they were. It has none if it is gone."""
     names, unique = [], []
     for values in states:
+        if table.setting:
+            key_name, value_name = (field.attname for field in table.setting)
+            if names_a_secret_setting(values.get(key_name)):
+                masking.learn_setting(values.get(value_name))
+                values = values | {value_name: MASK}
+                unique.append(values[key_name])  # is_secret_setting() looks among the keywords.
         fields = [field for field in table.model._meta.concrete_fields if field.attname in values]
         safe, texts = {}, []
         for field in fields:

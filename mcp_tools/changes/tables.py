@@ -11,6 +11,7 @@ from django.dispatch import receiver
 from mcp_tools.changes.statements import Columns, Sql, fetch
 from mcp_tools.changes.values import size_of
 from mcp_tools.conf import get_settings
+from mcp_tools.secrets.policy import setting_fields
 
 Key = tuple[Any, ...]
 Values = dict[str, Any]  # By the fields' attribute names.
@@ -60,6 +61,11 @@ class Table:
         alone = [[field] for field in self.fields if field.unique and not field.primary_key]
         groups = [[meta.get_field(name) for name in names] for names in together]
         return [self.pk_fields, *alone, *groups]
+
+    @cached_property
+    def setting(self) -> tuple[Any, Any] | None:
+        """The fields of the key and the value, if it is a table of settings."""
+        return setting_fields(self.model)
 
     @cached_property
     def database_cascades(self) -> list[Any]:

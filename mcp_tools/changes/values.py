@@ -13,7 +13,7 @@ from django.db.models import BinaryField
 
 from mcp_tools.secrets.arguments import Redaction, SecretMap
 from mcp_tools.secrets.masking import MASK, KnownSecrets, mask_text, secrets_in
-from mcp_tools.secrets.policy import is_secret_field
+from mcp_tools.secrets.policy import is_a_switch, is_secret_field
 from mcp_tools.text import MAX_DEPTH, MAX_TEXT, bounded, storable
 
 MAX_NAME = 200
@@ -86,6 +86,11 @@ class Masking:
         """A secret field's value is masked in other fields too, such as the admin's own log."""
         if self.is_secret(field) and isinstance(text := exact(value), str):
             self._known.add(text[:MAX_TEXT])
+
+    def learn_setting(self, value: Any) -> None:
+        """As learn(), for the value of a setting whose key says that it is secret."""
+        if isinstance(value, str) and not is_a_switch(value):
+            self._known.add(value[:MAX_TEXT])
 
     def learn_from_old(self, value: Any) -> None:
         """No agent chose what was there before, so what looks like a credential in it is one."""

@@ -51,6 +51,7 @@ _HOLDS_A_SECRET = re.compile(
     r"\b(?:token|key|secret|credential|device|authenticator|session|grant|confirmation)s?$"
 )
 _SHARES = re.compile(r"\b(?:share|shared|invite|invitation)\b")
+_SWITCH = re.compile(r"^.{0,3}$|\b(?:true|false|null|none)\W{0,3}$", re.IGNORECASE)
 _ENCRYPTS = re.compile(r"encrypt|cryptography|pgcrypto|fernet", re.IGNORECASE)
 
 # With these models an agent could issue itself a credential, or approve its own call.
@@ -128,6 +129,11 @@ def setting_fields(model: Any) -> tuple[Any, Any] | None:
 def names_a_secret_setting(key: Any) -> bool:
     """One with a space is a label, such as "Secret Santa"."""
     return isinstance(key, str) and " " not in key and is_secret_key(key)
+
+
+def is_a_switch(value: Any) -> bool:
+    """Such a setting's value is no secret, though its key may be ALLOW_TOKEN."""
+    return bool(_SWITCH.search(str(value)))
 
 
 def names_a_credential(view_name: str) -> bool:

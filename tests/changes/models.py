@@ -127,4 +127,12 @@ class Receipt(Base):
     copies = models.ManyToManyField("self")
 
 
-MODELS = [Label, Shelf, Fridge, Box, Slot, Safe, Crate, Sticker, Van, Shift, Gauge, Receipt]
+class Option(Base):
+    key = models.CharField(max_length=40)
+    value = models.TextField()
+
+    def __str__(self):
+        return f"{self.key} is {self.value}"
+
+
+MODELS = [Label, Shelf, Fridge, Box, Slot, Safe, Crate, Sticker, Van, Shift, Gauge, Receipt, Option]

@@ -16,7 +16,7 @@ from mcp_tools.changes.data import for_display
 from mcp_tools.changes.log import changes_of, exact_changes_of
 from mcp_tools.changes.recorder import Recorder
 from mcp_tools.models import Change, ToolCall
-from tests.changes.models import Box, Gauge, Label, Safe, Shelf, Van
+from tests.changes.models import Box, Gauge, Label, Option, Safe, Shelf, Van
 
 pytestmark = [
     pytest.mark.usefixtures("tables"),
@@ -77,6 +77,21 @@ def test_a_secret_key_is_sealed_wherever_it_goes(run, boss):
     assert rows["changes.Safe"]["pk"] == "skeleton-key"
     assert sides(rows["changes.Gauge"], "added") == {"safes": ["skeleton-key"]}
     assert sides(rows["admin.LogEntry"], "new")["object_repr"] == "skeleton-key hunter22"
+
+
+def test_a_secret_setting_is_sealed_whatever_its_row_is_called(run, boss):
+    Option.objects.create(key="SMTP_PASSWORD", value="hunter22")
+    Option.objects.create(key="MOTD", value="Welcome")
+
+    def change() -> None:
+        for option in Option.objects.order_by("pk"):
+            option.value += "!"
+            option.save()
+            LogEntry.objects.log_actions(boss.pk, [option], CHANGE)
+
+    assert run(change)["complete"]
+    assert "hunter" not in stored() and "Welcome!" in stored()
+    assert sides(exact()["rows"][0], "new") == {"value": "hunter22!"}
 
 
 def test_a_secret_that_did_not_change_is_sealed_in_the_admins_log(run, boss):
