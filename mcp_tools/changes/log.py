@@ -17,7 +17,7 @@ from django.db.models.functions import RowNumber
 from mcp_tools.changes.data import Changes, RowChange, log_labels, map_values, shown_rows
 from mcp_tools.changes.recorder import Recorder
 from mcp_tools.changes.values import Masking
-from mcp_tools.database import watcher, write_later, write_without_waiting
+from mcp_tools.database import compiled, watcher, write_later, write_without_waiting
 from mcp_tools.database.search import among, search_form
 from mcp_tools.database.transactions import is_doomed, reconnecting
 from mcp_tools.database.watcher import Statement
@@ -29,6 +29,7 @@ from mcp_tools.threads import pool
 
 LOST = "Its changes could not be recorded."
 BATCH_CHARACTERS = 500_000
+FEW = 50  # So many changes fit in one statement on any database.
 
 logger = logging.getLogger("mcp_tools")
 
@@ -138,16 +139,24 @@ def count_changes(calls: Iterable[ToolCall]) -> defaultdict[int, Counter[tuple[s
 def store(call: ToolCall, recorder: Recorder) -> None:
     """All or nothing, for a call that has been saved."""
     changes, batch, size = recorder.changes(), [], 0
-    rows = changes["rows"]
-    with watcher.only(), transaction.atomic(router.db_for_write(Change)):
+    rows, alias = changes["rows"], router.db_for_write(Change)
+    with watcher.only(), transaction.atomic(alias):
         for row, shown in zip(rows, shown_rows(rows, recorder.masking), strict=True):
             batch.append(change := _as_change(call, row, shown))
             size += 1_000 + len(change.sealed) + len(str(change.fields))
             if size > BATCH_CHARACTERS:
-                Change.objects.bulk_create(batch)
+                _insert(batch, alias)
                 batch, size = [], 0
         rest = (Change(call=call, action=Action.UNLISTED, **each) for each in changes["unlisted"])
-        Change.objects.bulk_create([*batch, *rest])
+        _insert([*batch, *rest], alias)
+
+
+def _insert(changes: list[Change], alias: str) -> None:
+    """Most calls have a few, for which bulk_create() spends most of its time on building SQL."""
+    if 0 < len(changes) <= FEW and connections[alias].features.can_return_rows_from_bulk_insert:
+        compiled.insert_all(changes, alias)
+    else:
+        Change.objects.bulk_create(changes)
 
 
 def _as_change(call: ToolCall, row: RowChange, shown: RowChange) -> Change:

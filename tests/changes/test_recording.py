@@ -248,12 +248,14 @@ def test_a_read_of_ours_that_fails_is_counted_or_else_fails_the_call(run, atomic
 
 
 @pytest.mark.parametrize("atomic", [True, False])
-def test_changes_that_cannot_be_stored_fail_no_call(registry, mcp, shelf, monkeypatch, atomic):
-    monkeypatch.setattr(Change._meta, "db_table", "not_migrated_yet")
+def test_changes_that_cannot_be_stored_fail_no_call(registry, mcp, shelf, atomic):
+    def without_table(execute, statement, *rest):
+        return execute(statement.replace("mcp_tools_change", "not_migrated_yet"), *rest)
+
     registry.tool(lambda: rename(), name="rename", atomic=atomic)
-    assert not mcp.call_tool("rename").is_error
+    with connection.execute_wrapper(without_table):
+        assert not mcp.call_tool("rename").is_error
     assert (Shelf.objects.get().name, ToolCall.objects.get().outcome) == ("Coffee", "ok")
-    monkeypatch.undo()
     call = ToolCall.objects.get()
     assert call.detail == "Its changes could not be recorded." and not changes_of(call)["complete"]
 
