@@ -21,7 +21,7 @@ from mcp_tools.admin.changes import present_changes
 from mcp_tools.admin.stored import VIEW_CALLS, StoredCallPages
 from mcp_tools.admin.tool_lists import declared_tools
 from mcp_tools.calls.rehearsal import Rehearsal
-from mcp_tools.changes.data import RowChange, as_lines, model_name
+from mcp_tools.changes.data import RowChange, model_name, row_lines
 from mcp_tools.changes.log import changes_of
 from mcp_tools.changes.patterns import Blank
 from mcp_tools.changes.visibility import Viewer, hidden_subjects
@@ -135,8 +135,7 @@ class ApprovalAdmin(StoredCallPages):
                     call.shown = json.dumps(stored.inputs["arguments"], ensure_ascii=False)
                 call.dead_end = _why_it_cannot_run(review, refusals)
                 if edited.rows:
-                    first = review.mask(edited.rows)
-                    lines = as_lines({"rows": first, "unlisted": [], "complete": True})
+                    lines = row_lines(review.mask(edited.rows))
                     call.stale = " ".join(map(str.strip, lines))
 
     def find(self, request: HttpRequest, call_id: str) -> Any:

@@ -122,12 +122,18 @@ def map_values(
 
 def as_lines(changes: Changes) -> list[str]:
     """With every value, so only for someone who may see them all. No value can start a line."""
+    notes = map(describe_unlisted, changes["unlisted"])
+    return [*row_lines(changes["rows"]), *map(visible, notes)]
+
+
+def row_lines(rows: list[RowChange]) -> list[str]:
+    """As as_lines(), for rows alone."""
     lines = []
-    for row in changes["rows"]:
+    for row in rows:
         name = f" {shown(row['name'])}" if row["name"] else ""
         lines.append(f"{Action(row['action']).label} {row['model']}:{row['pk']}{name}")
         lines += [f"  {field['name']}: {', '.join(_parts(field))}" for field in row["fields"]]
-    return [visible(line) for line in (*lines, *map(describe_unlisted, changes["unlisted"]))]
+    return list(map(visible, lines))
 
 
 def summary(counts: Counter[tuple[str, str]]) -> str:

@@ -13,7 +13,7 @@ from django.db.models import Prefetch, QuerySet, prefetch_related_objects
 
 from mcp_tools.calls.rounds import end_unanswered
 from mcp_tools.changes import finding
-from mcp_tools.changes.data import RowChange, as_lines, find_model
+from mcp_tools.changes.data import RowChange, as_lines, find_model, row_lines
 from mcp_tools.changes.log import changes_of
 from mcp_tools.database.search import MAX_TERMS, search_terms
 from mcp_tools.management.base import Actions, find_user, format_time, text_of
@@ -313,7 +313,7 @@ def _reviews(calls: QuerySet[StoredCall]) -> Iterator[approvals.Review]:
 
 
 def _lines(review: approvals.Review, rows: list[RowChange]) -> list[str]:
-    return as_lines({"rows": review.mask(rows), "unlisted": [], "complete": True})
+    return row_lines(review.mask(rows))
 
 
 def _review_as_json(review: approvals.Review) -> JSON:

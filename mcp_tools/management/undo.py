@@ -9,7 +9,7 @@ from django.http import Http404
 
 from mcp_tools.builtin import history
 from mcp_tools.changes import finding
-from mcp_tools.changes.data import as_lines
+from mcp_tools.changes.data import row_lines
 from mcp_tools.changes.undo import MAX_CALLS, CannotUndo
 from mcp_tools.changes.visibility import Viewer, describe_hidden, masked
 from mcp_tools.exceptions import ToolError
@@ -56,8 +56,7 @@ class UndoActions(Actions):
             if undo.problems:
                 raise CannotUndo(undo.problems)
             (seen,) = viewer.see(undo.changes, rehearsed=True)
-            rows = masked(seen.rows, undo.changes)
-            lines = as_lines({"rows": rows, "unlisted": [], "complete": True})
+            lines = row_lines(masked(seen.rows, undo.changes))
             heading = f"To undo: {', '.join(map(str, undo.calls))}"
             return [*undo.skipped, visible(heading), *lines, describe_hidden(seen)]
 
