@@ -7,10 +7,10 @@ The one that began to listen first is outermost.
 import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 from django.apps import apps
@@ -22,6 +22,8 @@ from django.dispatch import receiver
 from django.utils.functional import cached_property
 
 from mcp_tools.database.internals import running_compiler
+
+T = TypeVar("T")
 
 ROW_VERBS = frozenset({"INSERT", "UPDATE", "DELETE", "REPLACE", "MERGE"})
 OTHER_WRITES = frozenset({"ALTER", "COPY", "CREATE", "DROP", "GRANT", "LOAD", "RENAME", "TRUNCATE"})
@@ -127,6 +129,24 @@ def listening(listener: Listener, *, is_async: bool = False) -> Iterator[None]:
             if not _is_on_every_thread:
                 for connection in attached:
                     _detach(connection)
+
+
+def refusing_queries() -> AbstractContextManager[None]:
+    """For describing the site. One schema serves every caller, so none of it may come from rows."""
+
+    def refuse(statement: Statement, run: Callable[[], Any]) -> Any:
+        raise RuntimeError("No query is made to describe this.")
+
+    return listening(refuse)
+
+
+def without_queries(work: Callable[[], T]) -> T | None:
+    """None if it needs the database, or fails for another reason, such as having no real user."""
+    try:
+        with refusing_queries():
+            return work()
+    except Exception:
+        return None
 
 
 @contextmanager

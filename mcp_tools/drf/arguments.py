@@ -2,17 +2,17 @@
 
 import re
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-from django.db import connections
 from django.utils.datastructures import MultiValueDictKeyError
 from rest_framework.fields import HiddenField
 
 from mcp_tools.calls import effects
 from mcp_tools.conf import get_settings
+from mcp_tools.database import watcher
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound
 from mcp_tools.drf.actions import WRITES, Action
@@ -208,13 +208,11 @@ def _view_to_describe(action: Action) -> tuple[Any, bool]:
     """Also says whether building its serializer read the database."""
     statements = []
 
-    def note(execute: Callable[..., Any], sql: str, *arguments: Any) -> Any:
-        statements.append(sql)
-        return execute(sql, *arguments)
+    def note(statement: watcher.Statement, run: Callable[[], Any]) -> Any:
+        statements.append(statement)
+        return run()
 
-    with ExitStack() as stack:
-        for connection in connections.all():
-            stack.enter_context(connection.execute_wrapper(note))
+    with watcher.listening(note):
         return described_view(action), bool(statements)
 
 

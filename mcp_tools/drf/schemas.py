@@ -3,13 +3,12 @@
 import inspect
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from django import forms
-from django.db import connections
 from django.db.models import QuerySet
 from django.urls import converters
 from django.utils.choices import CallableChoiceIterator, flatten_choices
@@ -20,6 +19,7 @@ from rest_framework import filters, generics, mixins, pagination, renderers, vie
 from rest_framework.parsers import FileUploadParser, JSONParser, MultiPartParser
 from rest_framework.settings import api_settings
 
+from mcp_tools.database.watcher import without_queries
 from mcp_tools.drf.actions import WRITES, Action
 from mcp_tools.drf.introspection import VIEWS_OWN, Usage, list_read_by, model_of, usage_of
 from mcp_tools.drf.openapi import UNDECLARED, codes_in, id_or_name, slug_or_name
@@ -281,24 +281,11 @@ def _names_for(rule: Any, model: Any) -> JSON:
 
         choices = getattr(get_model_field(model, rule.field_name), "choices", None)
     if isinstance(choices, CallableChoiceIterator):
-        choices = _unless_queried(choices)
+        choices = without_queries(partial(list, choices))
     if isinstance(choices, list | tuple) and not hasattr(rule, "param_map"):  # That is an ordering.
         pairs: Any = flatten_choices(choices)
         return {LABELS: [[value, str(label)] for value, label in pairs]}
     return {}
-
-
-def _unless_queried(choices: Any) -> list[Any] | None:
-    """One schema serves every tenant, so it keeps no choices that come from the database."""
-
-    def block(*arguments: Any) -> None:
-        raise LookupError
-
-    with suppress(Exception), ExitStack() as stack:
-        for connection in connections.all():
-            stack.enter_context(connection.execute_wrapper(block))
-        return list(choices)
-    return None
 
 
 def _as_list(parameter: JSON, rule: Any, filterset: Any) -> JSON:

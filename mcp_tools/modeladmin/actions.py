@@ -16,6 +16,7 @@ from django.urls import Resolver404, get_script_prefix, resolve
 
 from mcp_tools.calls import batches, effects
 from mcp_tools.conf import get_settings
+from mcp_tools.database.watcher import without_queries
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound, Target
 from mcp_tools.declarations.tools import Hint
@@ -23,13 +24,7 @@ from mcp_tools.exceptions import ToolError
 from mcp_tools.files import ReturnedFile
 from mcp_tools.modeladmin.base import AdminTool, result_of, tidied
 from mcp_tools.modeladmin.deleting import deletion_result, doomed_on, remaining_of
-from mcp_tools.modeladmin.describing import (
-    Fields,
-    Outline,
-    editable,
-    superuser_request,
-    without_queries,
-)
+from mcp_tools.modeladmin.describing import Fields, Outline, editable, superuser_request
 from mcp_tools.modeladmin.intermediate import NEEDS_BROWSER, Step, fill_form
 from mcp_tools.modeladmin.lists import ListTool
 from mcp_tools.modeladmin.pages import Page, open_page, post

@@ -6,8 +6,8 @@ No stored user is involved, so an admin's methods may fail here. Each then has a
 import copy
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -15,10 +15,11 @@ from django import forms
 from django.contrib.admin.utils import NotRelationField, flatten_fieldsets, get_fields_from_path
 from django.contrib.auth import get_user_model
 from django.core.exceptions import FieldDoesNotExist
-from django.db import connections, router, transaction
+from django.db import router, transaction
 from django.http import HttpRequest
 from django.utils.functional import SimpleLazyObject
 
+from mcp_tools.database.watcher import refusing_queries, without_queries
 from mcp_tools.modeladmin.secrets import leads_to_secret
 from mcp_tools.schemas.forms import is_editable, with_model_limits
 from mcp_tools.secrets.policy import is_secret_model
@@ -136,7 +137,7 @@ def _formsets(admin: Any, row: Any) -> list[Any]:
 
 
 def _fixed_fields(admin: Any, row: Any) -> Fields:
-    with _refusing_queries():
+    with refusing_queries():
         return _form_fields(admin, row)
 
 
@@ -178,15 +179,6 @@ def superuser_request() -> Any:
     return request
 
 
-def without_queries(work: Callable[[], T]) -> T | None:
-    """None if it needs the database, or fails for want of a real user."""
-    try:
-        with _refusing_queries():
-            return work()
-    except Exception:
-        return None
-
-
 class _Request(HttpRequest):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -211,14 +203,3 @@ def _superuser() -> Any:
     vars(user).update(is_active=True, is_staff=True, is_superuser=True)
     user.has_perm = user.has_perms = user.has_module_perms = lambda *args, **kwargs: True
     return user
-
-
-@contextmanager
-def _refusing_queries() -> Iterator[None]:
-    def refuse(*args: Any) -> None:
-        raise RuntimeError("No query is made to describe this.")
-
-    with ExitStack() as stack:
-        for connection in connections.all():
-            stack.enter_context(connection.execute_wrapper(refuse))
-        yield

@@ -15,7 +15,8 @@ from django.db import models
 from django.http import QueryDict
 from django.utils import dateparse, timezone
 
-from mcp_tools.modeladmin.describing import Outline, superuser_request, without_queries
+from mcp_tools.database.watcher import without_queries
+from mcp_tools.modeladmin.describing import Outline, superuser_request
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import described
 from mcp_tools.schemas.choices import Related, choice_for

@@ -11,8 +11,9 @@ from django.core import checks
 from django.core.exceptions import PermissionDenied
 from django.db import Error as DatabaseError
 
+from mcp_tools.database.watcher import without_queries
 from mcp_tools.declarations.context import Context
-from mcp_tools.modeladmin.describing import superuser_request, without_queries
+from mcp_tools.modeladmin.describing import superuser_request
 from mcp_tools.modeladmin.pages import get, inside_site, url_of
 from mcp_tools.models import AccessToken
 from mcp_tools.site.passes import SitePass
