@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache, partial
 from typing import Any, TypeVar
 
 from django.db import InterfaceError, OperationalError, connections, router
+from django.db.models import QuerySet
 from django.db.transaction import TransactionManagementError
 
 from mcp_tools.database import internals, sqlite
@@ -128,6 +129,21 @@ class Transaction:
 
     def _turn(self, connection: Any) -> int:
         return self._aliases.index(connection.alias)
+
+
+def ensure_atomic(alias: str, give_up: Callable[[], bool]) -> AbstractContextManager[Any]:
+    """A transaction, unless one is open. A call's own may not cover this database."""
+    return nullcontext() if connections[alias].in_atomic_block else sqlite.atomic(alias, give_up)
+
+
+def rows_to_lock(model: Any, alias: str) -> QuerySet[Any]:
+    """Reading these locks them as an UPDATE would, so new rows may still point to them.
+
+    They are all of the table's rows, whatever the model's manager hides.
+    """
+    no_key = connections[alias].features.has_select_for_no_key_update
+    rows: QuerySet[Any] = QuerySet(model, using=alias).order_by()
+    return rows.select_for_update(no_key=no_key)
 
 
 def check_intact() -> None:

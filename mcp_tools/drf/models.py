@@ -17,6 +17,7 @@ from rest_framework.renderers import JSONRenderer
 from rest_framework.settings import api_settings
 
 from mcp_tools.calls.effects import on_discard
+from mcp_tools.database.transactions import rows_to_lock
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import blame
 from mcp_tools.declarations.registry import Registry
@@ -243,16 +244,14 @@ class _ModelTools(viewsets.ModelViewSet[Any]):
     def get_object(self) -> Any:
         """save() writes every column, so an update locks its row and then reads it again.
 
-        The lock takes in no table that `queryset` joins, and no row that is out of reach. As with
-        the UPDATE's own, new rows may still point to this one.
+        The lock takes in no table that `queryset` joins, and no row that is out of reach.
         """
         row = super().get_object()
         connection = connections[row._state.db]
         is_update = self.action in _UPDATES and not self.request.mcp_payload.instead
         if not (is_update and connection.features.has_select_for_update):
             return row
-        own: Any = models.QuerySet(type(row), using=connection.alias).filter(pk=row.pk).order_by()
-        list(own.select_for_update(no_key=connection.features.has_select_for_no_key_update))
+        list(rows_to_lock(type(row), connection.alias).filter(pk=row.pk))
         return super().get_object()
 
     def perform_create(self, serializer: Any) -> None:

@@ -2,18 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
 from django.contrib.admin.utils import quote
 from django.core.checks import CheckMessage
 from django.core.exceptions import ValidationError
-from django.db import connections, router
+from django.db import router
 from django.db.models import BigIntegerField, QuerySet
 from django.utils.choices import CallableChoiceIterator
 
-from mcp_tools.database import atomic
+from mcp_tools.database.transactions import ensure_atomic
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound, Contract, blame
 from mcp_tools.modeladmin.describing import Outline
@@ -106,12 +105,11 @@ class AdminTool(ABC):
 
     def bind(self, arguments: JSON, context: Context) -> Bound:
         bound = self.prepare(arguments, context)
+        if self.hints.get("readOnlyHint"):
+            return bound
 
         def run() -> Any:
-            # The call's own transaction may not cover this model's database.
-            alias = router.db_for_write(self.model)
-            is_covered = self.hints.get("readOnlyHint") or connections[alias].in_atomic_block
-            with nullcontext() if is_covered else atomic(alias, lambda: context.cancelled):
+            with ensure_atomic(router.db_for_write(self.model), lambda: context.cancelled):
                 return bound.run()
 
         return bound._replace(run=run)

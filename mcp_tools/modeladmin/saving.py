@@ -23,6 +23,7 @@ from django.db.models.fields.files import FieldFile
 from django.dispatch import Signal
 
 from mcp_tools.database import watcher
+from mcp_tools.database.transactions import rows_to_lock
 from mcp_tools.declarations.handlers import Target
 from mcp_tools.exceptions import ToolError
 from mcp_tools.modeladmin.pages import adjusting, hook_into
@@ -256,11 +257,9 @@ def _lock(row: Any, tables: list[Any], database: str) -> None:
     """As its UPDATEs are about to: table by table, and without shutting out foreign keys."""
     connection = connections[database]
     if connection.in_atomic_block and connection.features.has_select_for_update:
-        no_key = connection.features.has_select_for_no_key_update
         for table in tables:
-            rows: QuerySet[Any] = QuerySet(table, using=database).order_by()
-            rows = rows.filter(pk=getattr(row, table._meta.pk.attname))
-            list(rows.select_for_update(no_key=no_key).values_list("pk"))
+            key = getattr(row, table._meta.pk.attname)
+            list(rows_to_lock(table, database).filter(pk=key).values_list("pk"))
 
 
 def _tables_of(model: Any) -> list[Any]:

@@ -5,20 +5,19 @@ in between, and the comparison tells nothing that a result would not.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from datetime import datetime, time
 from decimal import Decimal, InvalidOperation
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from django.core.exceptions import FieldDoesNotExist
-from django.db import connections, router
-from django.db.models import CharField, JSONField, QuerySet, TextField
+from django.db import router
+from django.db.models import CharField, JSONField, TextField
 from django.utils import dateparse, timezone
 from pydantic_core import from_json
 
-from mcp_tools.calls.state import CallState
-from mcp_tools.database import atomic
+from mcp_tools.database.transactions import ensure_atomic, rows_to_lock
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound, Contract, Target
 from mcp_tools.exceptions import ToolError
@@ -29,6 +28,7 @@ from mcp_tools.schemas.results import data_result, json_text
 from mcp_tools.secrets.masking import MASK
 from mcp_tools.secrets.policy import is_secret_path
 from mcp_tools.secrets.results import masked
+from mcp_tools.sources.relations import caller_of
 
 EXPECT = "expect"
 
@@ -108,19 +108,11 @@ def _first(targets: list[Target]) -> Target:
 @contextmanager
 def _locked(row: Target, context: Context) -> Iterator[None]:
     """As its UPDATE would lock it. On SQLite the transaction has the one lock that there is."""
-
-    def lock() -> None:
-        features = connections[alias].features
-        no_key = features.has_select_for_no_key_update
-        rows: QuerySet[Any] = QuerySet(row.model, using=alias).filter(pk__in=row.keys).order_by()
-        # Whole rows, or the tables that a model inherits would be left out.
-        list(rows.select_for_update(no_key=no_key) if features.has_select_for_update else rows)
-
-    in_site = cast(CallState, context._link).caller.in_site  # Middleware may choose the database.
+    in_site = caller_of(context).in_site  # Middleware may choose the database.
     alias = in_site(partial(router.db_for_write, row.model))
-    is_covered = connections[alias].in_atomic_block
-    with nullcontext() if is_covered else atomic(alias, lambda: context.cancelled):
-        in_site(lock)
+    with ensure_atomic(alias, lambda: context.cancelled):
+        # Whole rows, or the tables that a model inherits would be left out.
+        in_site(lambda: list(rows_to_lock(row.model, alias).filter(pk__in=row.keys)))
         yield
 
 
