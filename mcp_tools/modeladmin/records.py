@@ -28,6 +28,7 @@ from mcp_tools.protocol.numbers import decode
 from mcp_tools.schemas.forms import choices_in, field_schema, text_of, widget_of
 from mcp_tools.schemas.results import data_result, rows_of
 from mcp_tools.schemas.submissions import column_of, key_of, label_of
+from mcp_tools.schemas.values import is_same_json
 from mcp_tools.secrets.masking import MASK
 from mcp_tools.secrets.policy import is_secret_model, is_secret_path
 from mcp_tools.secrets.results import masked
@@ -170,21 +171,12 @@ def _repeats(form: Any, name: str, sent: Any, shown: Any) -> bool:
     if isinstance(shown, dict) and isinstance(column, FileField):  # A signed URL keeps changing.
         is_shown_form = isinstance(sent, dict) and sent.keys() <= shown.keys()
         return is_shown_form and sent.get("name") == shown["name"]
-    if not _is_same(sent, shown):
+    if not is_same_json(sent, shown):
         return False
     if name in form.fields and column and not column.many_to_many:
         # A form may propose another value than the stored one, and to send that is to accept it.
         return bool(form.initial.get(name) == column.value_from_object(form.instance))
     return True
-
-
-def _is_same(one: Any, other: Any) -> bool:
-    """As JSON values, where 1 is not true."""
-    if isinstance(one, dict) and isinstance(other, dict):
-        return one.keys() == other.keys() and all(_is_same(one[key], other[key]) for key in one)
-    if isinstance(one, list) and isinstance(other, list):
-        return len(one) == len(other) and all(map(_is_same, one, other))
-    return bool(one == other) and isinstance(one, bool) == isinstance(other, bool)
 
 
 def _masked(value: Any) -> Any:

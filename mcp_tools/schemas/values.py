@@ -172,6 +172,15 @@ def key_identity(key: str, options: list[JSON], types: frozenset[str]) -> Any:
     return key
 
 
+def is_same_json(one: Any, other: Any) -> bool:
+    """Unlike ==, it tells true from 1."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(is_same_json(one[key], other[key]) for key in one)
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(is_same_json, one, other))
+    return bool(one == other) and isinstance(one, bool) == isinstance(other, bool)
+
+
 def can_mean(text: str, options: list[JSON]) -> bool:
     """Whether "" or "null" could be meant as that very text."""
     return any(_holds(text, option) for option in options)

@@ -25,6 +25,7 @@ from mcp_tools.protocol import JSON, numbers
 from mcp_tools.schemas.arguments import BLANKS
 from mcp_tools.schemas.errors import also_valid, refuse, unknown_argument
 from mcp_tools.schemas.results import data_result, json_text
+from mcp_tools.schemas.values import is_same_json
 from mcp_tools.secrets.masking import MASK
 from mcp_tools.secrets.policy import is_secret_path
 from mcp_tools.secrets.results import masked
@@ -154,7 +155,7 @@ def _is_same(expected: Any, present: Any, field: Any = None) -> bool:
             if not isinstance(decoded, str) and _is_same(decoded, present, field):
                 return True
     if isinstance(field, JSONField):
-        return _is_same_json(expected, present)
+        return is_same_json(expected, present)
     if isinstance(present, list):
         return isinstance(expected, list) and _has_same_items(expected, present, field)
     if isinstance(present, dict):
@@ -174,15 +175,6 @@ def _is_same(expected: Any, present: Any, field: Any = None) -> bool:
             if one is not None and other is not None:
                 return bool(one == other)
     return False
-
-
-def _is_same_json(one: Any, other: Any) -> bool:
-    """Unlike ==, it tells true from 1."""
-    if isinstance(one, dict) and isinstance(other, dict):
-        return one.keys() == other.keys() and all(_is_same_json(one[k], other[k]) for k in one)
-    if isinstance(one, list) and isinstance(other, list):
-        return len(one) == len(other) and all(map(_is_same_json, one, other))
-    return bool(one == other and isinstance(one, bool) == isinstance(other, bool))
 
 
 def _has_same_items(expected: list[Any], present: list[Any], field: Any) -> bool:
