@@ -7,13 +7,12 @@ import copy
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 from django import db
-from django.core.exceptions import ValidationError
 from django.db import models
 from django.db.models import Model, Q, QuerySet
 from pydantic_core import from_json, to_json
@@ -30,7 +29,7 @@ from mcp_tools.drf.dispatch import Payload, Send, dispatch, keeping_nothing
 from mcp_tools.drf.overrides import object_of
 from mcp_tools.exceptions import ToolError
 from mcp_tools.protocol import JSON
-from mcp_tools.schemas.choices import Related, names_of
+from mcp_tools.schemas.choices import Related, as_key, names_of
 from mcp_tools.secrets.results import masked
 from mcp_tools.sources.relations import caller_of, keys_reached, related_by_tools, tools_for
 
@@ -87,13 +86,8 @@ class Relation:
 
     def keys_in(self, value: Any) -> set[Any]:
         """Those among what was sent that a row could have."""
-        keys = set()
-        for item in value if isinstance(value, list | dict) else [value]:
-            with suppress(ValidationError, TypeError, ValueError, OverflowError, AttributeError):
-                key = self.key.to_python(item)
-                if not isinstance(key, int) or abs(key) <= models.BigIntegerField.MAX_BIGINT:
-                    keys.add(key)
-        return keys - {None}
+        items = value if isinstance(value, list | dict) else [value]
+        return {as_key(self.key, item) for item in items} - {None}
 
     def keys_of(self, rows: Iterable[Any]) -> set[Any]:
         return {getattr(row, self.key.attname) for row in rows if row is not None}

@@ -88,7 +88,7 @@ class Related:
                 return key if name is None else self._checked(key, str(name))
         if not _is_id_or_name(value):
             raise Misfit("Input should be an id or a name.")
-        key = self._as_key(value)
+        key = as_key(self.key, value)
         if isinstance(value, int) or isinstance(key, UUID):
             return value
         if key is not None and self.exists(key):
@@ -132,7 +132,7 @@ class Related:
 
     def _checked(self, given: Any, name: str) -> Any:
         """As results show a relation. Its name may have been edited, and its id left."""
-        if (key := self._as_key(given)) is None:
+        if (key := as_key(self.key, given)) is None:
             return given
         condition = Q((self.key.name, key))
         own = self.readable(self.load(condition)[0])
@@ -152,13 +152,6 @@ class Related:
     def _rivals(self, key: Any, name: str) -> Names:
         exact = _exact(name, self._candidates(name)[0])
         return self.readable({other: each for other, each in exact.items() if other != key})
-
-    def _as_key(self, value: Any) -> Any:
-        with suppress(ValidationError, TypeError, ValueError, AttributeError):
-            key = self.key.to_python(value)
-            if not isinstance(key, int) or abs(key) <= BigIntegerField.MAX_BIGINT:
-                return key
-        return None
 
     @cached_property
     def _all(self) -> tuple[Names, bool]:
@@ -190,6 +183,15 @@ class Related:
                 return names, True
             near = near or _near(name, names)
         return near, False
+
+
+def as_key(field: Any, value: Any) -> Any:
+    """The value as that column holds it, or None if no row could have it."""
+    with suppress(ValidationError, TypeError, ValueError, OverflowError, AttributeError):
+        key = field.to_python(value)
+        if not isinstance(key, int) or abs(key) <= BigIntegerField.MAX_BIGINT:
+            return key
+    return None
 
 
 def names_of(
