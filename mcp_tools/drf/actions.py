@@ -210,6 +210,13 @@ class Action:
         name = self.setting("lookup_field") or "pk"
         return name, self.setting("lookup_url_kwarg") or name
 
+    def lookup_text(self, row: Any) -> str:
+        """What a URL has for this row. The field may cross a relation, or end in "iexact"."""
+        value = row
+        for name in self.lookup[0].split("__"):
+            value = getattr(value, name, value)
+        return str(value)
+
     def setting(self, name: str) -> Any:
         """An attribute that the view has for this action, or None."""
         return self.own_initkwargs.get(name, getattr(self.viewset, name, None))

@@ -283,11 +283,8 @@ def rows_reached(
 
     def is_shown(row: Model) -> bool:
         with keeping_nothing(), _unless_refused():
-            field, variable = action.lookup
-            value = row
-            for name in field.split("__"):  # It may cross a relation, or end in "iexact".
-                value = getattr(value, name, value)
-            url = {variable: action.convert(variable, str(value))}
+            variable = action.lookup[1]
+            url = {variable: action.convert(variable, action.lookup_text(row))}
             response = dispatch(action, context, Payload(url=url))
             serializer = getattr(getattr(response, "data", None), "serializer", None)
             if response.status_code == 200 and getattr(serializer, "instance", row) == row:

@@ -83,11 +83,10 @@ class Rights:
     def _urls(self, row: Any, sent: list[JSON]) -> Iterator[dict[str, Any]]:
         action, own = self.action, {}
         if self.verb != "add" and action.variables:
-            (field, variable), value = action.lookup, row
-            for name in field.split("__"):  # It may cross a relation, or end in "iexact".
-                value = getattr(value, name, value)
-            # A route by hand may call its lookup something else.
-            own = {variable if variable in action.variables else action.variables[-1]: str(value)}
+            variable = action.lookup[1]
+            if variable not in action.variables:  # A route by hand may call it something else.
+                variable = action.variables[-1]
+            own = {variable: action.lookup_text(row)}
         names = [name for name in action.variables if name not in own]
         fitting = (each for each in (sent if names else [{}]) if each.keys() >= {*names})
         for values in dict.fromkeys(tuple(str(each[name]) for name in names) for each in fitting):
