@@ -16,7 +16,6 @@ from tokenize import TokenError
 from typing import Any
 
 from django import db
-from django.contrib.auth import get_user_model
 from django.contrib.auth.models import AnonymousUser
 from django.db.models import QuerySet
 from django.db.models.base import ModelBase
@@ -30,16 +29,13 @@ from mcp_tools.drf.authentication import sign_in_problem
 from mcp_tools.drf.dispatch import Payload, match_for, request_for
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.revisions import LATEST
-from mcp_tools.site.requests import make_request
+from mcp_tools.site.requests import make_request, unsaved_user
 
 
 def stand_in_contexts() -> Iterator[Context]:
     """Whom to describe a serializer for: nobody or, if it needs a user, one who is not stored."""
     yield Context(make_request(AnonymousUser()), LATEST.name, Client())
-    user: Any = get_user_model()()
-    if user.pk is None:  # A queryset refuses to filter by one with no key.
-        user.pk = 0
-    yield Context(make_request(user), LATEST.name, Client())
+    yield Context(make_request(unsaved_user()), LATEST.name, Client())
 
 
 def make_view(action: Action, context: Context, auth: Any) -> Any:

@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 
 from django import forms
 from django.contrib.admin.utils import NotRelationField, flatten_fieldsets, get_fields_from_path
-from django.contrib.auth import get_user_model
 from django.core.exceptions import FieldDoesNotExist
 from django.db import router, transaction
 from django.http import HttpRequest
@@ -23,6 +22,7 @@ from mcp_tools.database.watcher import refusing_queries, without_queries
 from mcp_tools.modeladmin.secrets import leads_to_secret
 from mcp_tools.schemas.forms import is_editable, with_model_limits
 from mcp_tools.secrets.policy import is_secret_model
+from mcp_tools.site.requests import unsaved_user
 
 T = TypeVar("T")
 Fields = dict[str, forms.Field]
@@ -197,9 +197,7 @@ class _User(SimpleLazyObject):  # type: ignore[type-arg]
 
 
 def _superuser() -> Any:
-    user: Any = get_user_model()()
-    if user.pk is None:  # A queryset refuses to filter by a user with no key.
-        user.pk = 0
+    user = unsaved_user()
     vars(user).update(is_active=True, is_staff=True, is_superuser=True)
     user.has_perm = user.has_perms = user.has_module_perms = lambda *args, **kwargs: True
     return user

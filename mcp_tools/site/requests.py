@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import quote
 
 from django.conf import settings
-from django.contrib.auth import BACKEND_SESSION_KEY
+from django.contrib.auth import BACKEND_SESSION_KEY, get_user_model
 from django.contrib.sessions.backends import signed_cookies
 from django.core.handlers.wsgi import WSGIRequest
 from django.http import HttpRequest, QueryDict
@@ -168,6 +168,14 @@ def force_authentication(request: Any, user: Any, auth: Any) -> None:
 def keep_out_of_cache(request: Any) -> None:
     """Of the site-wide one, where a response that was shaped for a tool has no place."""
     request._cache_update_cache = False
+
+
+def unsaved_user() -> Any:
+    """For describing code that expects a user."""
+    user: Any = get_user_model()()
+    if user.pk is None:  # A queryset refuses to filter by one with no key.
+        user.pk = 0
+    return user
 
 
 def make_request(user: Any, auth: Any = None, path: str | None = None) -> HttpRequest:
