@@ -44,9 +44,7 @@ class Payload:
     body: Any = None
     schema: JSON = field(default_factory=dict)  # Of the body.
     sent: JSON = field(default_factory=dict)  # A change's fields, exactly as they came.
-    kept: list[str] = field(
-        default_factory=list
-    )  # Fields left out of the body, to stay as they are.
+    kept: list[str] = field(default_factory=list)  # Left out of the body, to stay as they are.
     # What is empty in the body, by its path, where a form has no spelling for that.
     empties: dict[Any, Any] = field(default_factory=dict)
     has_files: bool = False

@@ -242,9 +242,8 @@ class _ForMCP:
         _refuse_emptying(self, payload.empties)
         for attribute, name in payload.renamed_paging.items():
             setattr(self.paginator, attribute, name)
-        if (payload.sent or isinstance(request._data, QueryDict)) and hasattr(
-            self, "get_serializer"
-        ):
+        is_form = isinstance(request._data, QueryDict)
+        if (payload.sent or is_form) and hasattr(self, "get_serializer"):
             self.get_serializer = partial(_reading_as_sent, self.get_serializer, payload)
         if (payload.kept or has_mask(payload.body)) and not payload.instead:
             self.mcp_kept = KeptValues(self, object_of(self), payload.body, payload.kept)

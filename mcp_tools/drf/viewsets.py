@@ -163,11 +163,9 @@ class ActionHandler:
     @cached_property
     def model(self) -> Any:
         """Whose rows it is about, if it is one of DRF's standard actions."""
-        return (
-            next(iter(models_of(self.action)), None)
-            if self.action.name in STANDARD_ACTIONS
-            else None
-        )
+        if self.action.name not in STANDARD_ACTIONS:
+            return None
+        return next(iter(models_of(self.action)), None)
 
     @property
     def stands_for(self) -> tuple[Any, str] | None:
