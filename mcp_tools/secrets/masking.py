@@ -25,7 +25,7 @@ Hide = Callable[[str], str]
 _DJANGO_NAMES = SafeExceptionReporterFilter.hidden_settings
 # Words are also run together, as in "apikey" and "passwordhash".
 _SECRET_WORD = re.compile(
-    r"""api | jwt | sig | bearer | sessionid | \w*(?:authori[sz]ation|authentication)
+    r"""api | jwt | psk | sig | bearer | sessionid | \w*(?:authori[sz]ation|authentication)
     | \w*(?:auth|cookie|credential|key|pass|passphrase|passwd|password|pwd|secret|signature|token)
       (?:s|code|confirm|confirmation|data|hash|header|id|string|value)?""",
     re.VERBOSE,

@@ -31,6 +31,7 @@ _SECRET = re.compile(
             | (?:api|private|access|secret|session|signing|encryption)[ ]?keys?
             | (?:auth|service|activation|consumer|hmac|ssh)[ ]?keys?
             | (?:master|ping|ingest|ingestion|integration|webhook)[ ]?keys?
+            | (?:pre)?shared[ ]?keys? | psk
             | dsn | connection[ ]string | (?:recovery|backup)[ ](?:key|code)s?
             | (?:smtp|imap|db|ftp)[ ]pass | (?:share|invite|invitation)[ ](?:slug|uuid|key|code)
     )\b""",
