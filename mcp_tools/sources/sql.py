@@ -182,7 +182,7 @@ class Statement:
         return ""
 
     def _function_around(self, index: int) -> str:
-        return self.words[self.opening(index) - 1]
+        return self.words[at - 1] if (at := self.opening(index)) else ""
 
     def opening(self, index: int) -> int:
         """The bracket that is still open just before this index, or else the first word."""

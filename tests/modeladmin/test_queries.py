@@ -167,6 +167,10 @@ def test_like_ignores_the_case_of_any_letter(shop):
     assert result == {"columns": [found], "rows": [[1], [0], [0], [0]]}
 
 
+def test_the_word_now_is_a_time_only_in_a_time_function(shop):
+    assert rows_of(shop, "SELECT 'now' AS date") == [["now"]]
+
+
 def test_infinity_is_a_result(shop):
     assert rows_of(shop, "SELECT -1e999") == [["-Infinity"]]
 
