@@ -66,7 +66,9 @@ def recent_calls(
     """
     caller = _caller_of(ctx)
     # A question that has lapsed is closed only when someone sweeps.
-    is_open = Q(outcome__in=OPEN) & ~Q(history__answer_by__lte=timezone.now())
+    is_open = Q(outcome__in=OPEN, history__isnull=False) & ~Q(
+        history__answer_by__lte=timezone.now()
+    )
     own = _own_calls(caller).filter(finding.changed_something() | is_open)
     if since:
         own = own.filter(started_at__gte=since)

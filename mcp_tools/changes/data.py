@@ -80,6 +80,9 @@ def shown_rows(rows: list[RowChange], masking: Masking) -> Iterator[RowChange]:
             masking.learn(field, change.get("old"))
             masking.learn(field, change.get("new"))
             masking.learn_from_old(change.get("old"))
+            if change["name"] == "value" and is_secret_setting(row):
+                masking.learn_setting(change.get("old"))
+                masking.learn_setting(change.get("new"))
     for row in rows:
         shown = map_values(row, masking.value, masking.pair)
         if is_secret_setting(row):

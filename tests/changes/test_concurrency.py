@@ -258,7 +258,6 @@ def test_writes_take_no_subtransactions(run, shelves):
 
 
 @on_postgres
-@pytest.mark.timeout(300)
 @pytest.mark.skipif(not find_program("mariadbd"), reason="needs MariaDB")
 def test_all_of_this_holds_on_mariadb():
     files = [f"tests/changes/test_{name}.py" for name in ("concurrency", "exact", "property")]

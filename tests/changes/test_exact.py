@@ -92,6 +92,7 @@ def test_a_secret_setting_is_sealed_whatever_its_row_is_called(run, boss):
     assert run(change)["complete"]
     assert "hunter" not in stored() and "Welcome!" in stored()
     assert sides(exact()["rows"][0], "new") == {"value": "hunter22!"}
+    assert "hunter" not in str(for_display(exact(), declared_only=True))
 
 
 def test_a_secret_that_did_not_change_is_sealed_in_the_admins_log(run, boss):

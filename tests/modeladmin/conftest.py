@@ -53,6 +53,7 @@ def library(django_db_setup, django_db_blocker):
         ),
         override_settings(ROOT_URLCONF="tests.modeladmin.urls"),
     ):
+        apps.clear_cache()  # Or other models would not know of the relations that lead to them.
         app = apps.get_app_config("library")
         models = [model for model in app.get_models() if not model._meta.proxy]
         with django_db_blocker.unblock(), connection.schema_editor() as editor:

@@ -21,7 +21,7 @@
     const SETTLING = 1000; // Milliseconds from when that page appears.
     const NEAR = 8; // Pixels. A key's click is always at 0, 0, so a held key is covered too.
     const first = JSON.parse(sessionStorage.getItem(KEY));
-    const ledHere = first !== null && Math.abs(performance.timeOrigin - first.at) < 500;
+    let ledHere = first !== null && Math.abs(performance.timeOrigin - first.at) < 500;
     let settledAt = Infinity;
     sessionStorage.removeItem(KEY);
     addEventListener("DOMContentLoaded", () => (settledAt = Date.now() + SETTLING));
@@ -34,6 +34,7 @@
             event.preventDefault();
             event.stopPropagation();
         } else {
+            ledHere = false; // They have seen this page, so their next click is meant.
             sessionStorage.setItem(KEY, JSON.stringify(click));
         }
     }
