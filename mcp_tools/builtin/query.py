@@ -197,7 +197,8 @@ TOOLS = [
         name="query_data",
         description="Count, add up, rank or join the site's data with SQL, instead of paging "
         "through lists. Each list tool is a table, named without list_, with all that you may see "
-        "of its rows. Call {describe_data} first. Times are local, as 'YYYY-MM-DD HH:MM:SS'.",
+        "of its rows. Call {describe_data} first. Times are local, as "
+        "'YYYY-MM-DD HH:MM:SS[.ffffff]'.",
         annotations=Hint.READ_ONLY | ~Hint.OPEN_WORLD,
         needs_site_tools=True,
         is_listed_for=_has_a_table,

@@ -338,6 +338,13 @@ class Query:
                     )
 
     def _notices(self, table: Table) -> Iterator[str]:
+        if not table.count:  # An empty answer, or "none has one", would look like a finding.
+            yield f"{table.name} has no rows that you may see."
+        for name, each in table.wanted_fields.items():
+            is_shown = table.count and not table.count + table.hidden[each.key]
+            is_named = name.lower() in self._statement.names
+            if is_shown and is_named and not self._database.first(table.name, name, 1):
+                yield f"{table.name}.{name} is empty on every row."
         for name in sorted(table.rounded):
             yield f"{table.name}.{name} is rounded to 15 digits."
         for name, each in table.wanted_fields.items():

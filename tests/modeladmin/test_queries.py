@@ -311,3 +311,11 @@ def test_a_query_waits_for_its_lists_approval(serve, agent):
     MCPClient(other, registry=client.registry).approve(call_id)
     assert "[[4]]" in text_of(client.finish(call_id))
     assert "no table" in agent("porter", registry=client.registry).failure("query_data", sql=COUNT)
+
+
+def test_an_answer_says_when_it_rests_on_nothing(shop):
+    Book.objects.update(state="")
+    sql = "SELECT name FROM library_book WHERE state = 'in'"
+    assert shop.value("query_data", sql=sql)["notice"].endswith("state is empty on every row.")
+    answer = shop.value("query_data", sql=sql, filters={"library_book": {"state": "out"}})
+    assert answer["notice"] == "library_book has no rows that you may see."
