@@ -26,8 +26,6 @@ FIRST = [
     "tenants/",
     "modeladmin/",
     "live/test_faults.py",
-    "oauth/test_documented_steps.py",
-    "test_docs.py",
     "live/test_truthfulness.py",
     "live/test_withdrawal.py",
     "declarations/test_costs.py",
@@ -38,7 +36,6 @@ FIRST = [
     "server/test_stopping.py",
     "transport/test_http.py",
     "live/",
-    "test_client_settings.py",
     "server/test_shared_queries.py",
     "declarations/",
 ]

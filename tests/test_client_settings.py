@@ -83,6 +83,7 @@ def test_claude_desktop_is_given_a_placeholder_without_a_user():
 
 
 @pytest.mark.parametrize("program", [["manage.py"], ["-m", "django"]])
+@pytest.mark.install
 def test_claude_desktop_can_start_the_project_from_anywhere(sites, tmp_path, program):
     with sites() as site:
         command = [sys.executable, *program, "mcp", "config", "claude-desktop"]

@@ -1,12 +1,15 @@
 import os
 import re
 
+import pytest
+
 from mcp_tools.conf import Settings
 from tests.support.docs import PAGES
 from tests.support.forks import run_python
 from tests.support.sites import ROOT
 
 
+@pytest.mark.install
 def test_the_demo_and_every_python_example_work(tmp_path):
     options = ["--ds=project.settings", "--migrations", "--noconftest", "-p", "no:cacheprovider"]
     # The other plugins load slowly.

@@ -45,11 +45,15 @@ class Pipes:
 
     def write(self, message: bytes) -> bool:
         """Says whether the client is still there. If not, the input will end."""
-        with self._lock, suppress(BrokenPipeError):
-            self._output.write(message + b"\n")
-            self._output.flush()
-            return True
-        return False
+        with self._lock:
+            if not self._output.closed:
+                try:
+                    self._output.write(message + b"\n")
+                    self._output.flush()
+                except BrokenPipeError:
+                    with suppress(BrokenPipeError):  # Or Python would try again as it exits.
+                        self._output.close()
+            return not self._output.closed
 
     def start_reading(self, on_line: Callable[[bytes | None], None], limit: int | None) -> None:
         """Gives each line to `on_line`, on this loop, and then None. A long one is cut short."""

@@ -8,6 +8,7 @@ import sys
 from contextlib import contextmanager
 
 import httpx2
+import pytest
 from django.contrib.auth.views import LoginView
 from django.core.checks import run_checks
 from django.urls import include, path
@@ -17,6 +18,8 @@ from tests.live.test_oauth import Person, sign_in_with_the_sdk
 from tests.support.docs import block_of, blocks_of
 from tests.support.forks import libraries, run_python
 from tests.support.services import free_port, wait_for_port
+
+pytestmark = pytest.mark.install
 
 ENV = {k: v for k, v in os.environ.items() if k not in ("DJANGO_SETTINGS_MODULE", "PYTHONPATH")}
 QUICK_HASHES = "PASSWORD_HASHERS = ['django.contrib.auth.hashers.MD5PasswordHasher']\n"
