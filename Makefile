@@ -59,6 +59,7 @@ lint: $(VENV)/test.stamp $(VENV)/lint.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python manage.py makemigrations --check --dry-run
+	$(BIN)/python -m benchmarks --help >/dev/null
 
 # Always from scratch, as Sphinx warns only of the pages that it rereads.
 docs: $(VENV)/docs.stamp

@@ -15,6 +15,8 @@ versions = (f"{name} {importlib.metadata.version(name)}" for name in sys.argv[1:
 print(f"Python {platform.python_version()}", *versions, sep=", ")
 """
 
+BYTES_PER_TOKEN = 4
+
 
 def progress(message: str) -> None:
     print(f"... {message}", file=sys.stderr, flush=True)

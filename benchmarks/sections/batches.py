@@ -10,9 +10,9 @@ from collections.abc import Awaitable, Callable
 from benchmarks import report
 from benchmarks.options import Options
 from benchmarks.processes import Server, serve, uvicorn
+from benchmarks.report import BYTES_PER_TOKEN
 from benchmarks.sites import ROUTER, Site, open_site
 from benchmarks.wire import JSON, Client, expect, value_of
-from mcp_tools.checks.declarations import BYTES_PER_TOKEN
 
 CHANGE, FEW, MANY = "change_pricing_article", 200, 2_000
 SINGLY, AS_ONE, AS_ONE_LARGE = f"{FEW} calls", f"A batch of {FEW}", f"A batch of {MANY:,}"

@@ -22,10 +22,10 @@ from typing import Any
 from benchmarks import ROOT, report
 from benchmarks.options import Options
 from benchmarks.processes import Server, serve, uvicorn
+from benchmarks.report import BYTES_PER_TOKEN
 from tests.support.services import Postgres
 
 ORDERS, AT_ONCE = 5_000, 10
-BYTES_PER_TOKEN = 4
 
 QUESTIONS = {
     "Revenue by month": """
