@@ -7,12 +7,13 @@ import itertools
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
 from urllib.parse import urlencode
+
+from PIL import Image
 
 from tests.browser.chromium import chromium, sign_in
 from tests.support.http import SESSION, OverSocket
@@ -198,4 +199,5 @@ if __name__ == "__main__":
         with demo(settings) as (client, password), chromium() as browser:
             for look in LOOKS:
                 photograph(browser, client, password, look, folder)
-    shutil.copy(OUTPUT / "toolsetting-list-light.png", ROOT / "docs/tools-page.png")
+    with Image.open(OUTPUT / "toolsetting-list-light.png") as whole:
+        whole.crop((0, 0, whole.width, 850)).save(ROOT / "docs/tools-page.png")
