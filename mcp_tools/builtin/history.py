@@ -43,6 +43,7 @@ from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import MCPError
 from mcp_tools.protocol.revisions import LATEST
 from mcp_tools.schemas.results import data_result
+from mcp_tools.sources.relations import caller_of
 
 MAX_CALLS = 20
 MAX_ROWS = 100  # In one result, shared among its calls.
@@ -64,7 +65,7 @@ def recent_calls(
         tool: Only calls of this tool.
         before: A call's id, to get older ones.
     """
-    caller = _caller_of(ctx)
+    caller = caller_of(ctx)
     # A question that has lapsed is closed only when someone sweeps.
     is_open = Q(outcome__in=OPEN, history__isnull=False) & ~Q(
         history__answer_by__lte=timezone.now()
@@ -102,7 +103,7 @@ def undo_call(ctx: Context, id: int) -> Any:
     Args:
         id: As {recent_calls} gives it.
     """
-    caller = _caller_of(ctx)
+    caller = caller_of(ctx)
     gate, call = Gate(caller), _own_call(caller, id)
     for name, entry in _tools_of(call, caller.catalog):
         if entry is None or not (entry.read_only or entry.tool.is_undoable):
@@ -127,7 +128,7 @@ def undo_call(ctx: Context, id: int) -> Any:
 
 def undo_by_staff(ctx: Context, ids: list[int]) -> Any:
     """Put back the rows that these calls changed."""
-    return _undo(ctx, ids, partial(_approval_refusal, _caller_of(ctx).catalog))
+    return _undo(ctx, ids, partial(_approval_refusal, caller_of(ctx).catalog))
 
 
 def preview(viewer: Viewer, keys: Collection[int]) -> Undo:
@@ -162,7 +163,7 @@ def _undo(
     refusal: Callable[[ToolCall, Viewer], str],
     verdicts: Verdicts | None = None,
 ) -> Any:
-    caller = _caller_of(ctx)
+    caller = caller_of(ctx)
 
     def work() -> JSON:
         undo = Undo(keys, Viewer(caller.site_request, verdicts), refusal, lock=True)
@@ -179,10 +180,6 @@ def _undo(
 def _structured(data: JSON) -> Any:
     """With no output schema, which every conversation would pay for."""
     return wire_types.CallToolResult.model_validate(data_result(data))
-
-
-def _caller_of(ctx: Context) -> Caller:
-    return cast(CallState, ctx._link).caller
 
 
 def _own_calls(caller: Caller) -> QuerySet[ToolCall]:

@@ -7,7 +7,7 @@ to that tool when it is called by name and not when it is called through them.
 from collections import defaultdict
 from functools import cache, partial
 from itertools import islice
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -17,7 +17,6 @@ from mcp_tools.calls.access import BuiltIn, Gate, Refused
 from mcp_tools.calls.callers import Caller
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.pipeline import ToolRun, find_run
-from mcp_tools.calls.state import CallState
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.functions import Function
 from mcp_tools.declarations.registry import Registry
@@ -30,6 +29,7 @@ from mcp_tools.protocol.numbers import decode
 from mcp_tools.protocol.revisions import LATEST, REVISIONS
 from mcp_tools.schemas.errors import refuse, unknown_argument
 from mcp_tools.schemas.results import error_result
+from mcp_tools.sources.relations import caller_of
 
 MAX_QUERY, MAX_RESULTS = 500, 25
 MAX_SUMMARY = 300
@@ -130,7 +130,7 @@ def _unknown(registry: Registry, name: str) -> str:
 
 
 def _gate_of(ctx: Context) -> Gate:
-    return Gate(cast(CallState, ctx._link).caller)
+    return Gate(caller_of(ctx))
 
 
 def _searchable(caller: Caller) -> tuple[Entry, ...]:
