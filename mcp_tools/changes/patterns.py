@@ -34,7 +34,8 @@ _TOKEN = re.compile(
     rf"{_UUID}|(?:{_TIME})(?![^\W_])|{_PREFIX}|[^\W_]+|.", re.DOTALL | re.IGNORECASE
 )
 _IS_TIME = re.compile(_TIME, re.IGNORECASE)
-_SIGNATURE = re.compile(r"(?=[\w-]{0,40}\d)[\w-]{27}", re.ASCII)
+# Unlike a long word, it has a digit, or capitals side by side among its small letters.
+_SIGNATURE = re.compile(r"(?=[\w-]{0,40}(?:\d|[a-z][A-Z]{2}))[\w-]{27}", re.ASCII)
 _JOINERS = "-_+/"  # A random code may have any number of these, or none.
 _BREAKS = ' \t\r\n"<>,'
 

@@ -1,11 +1,12 @@
 import json
 import logging
 import os
+import re
 import secrets
 import time
 import uuid
 from datetime import UTC, datetime, timedelta
-from itertools import cycle
+from itertools import count, cycle
 from types import SimpleNamespace
 
 import django
@@ -224,10 +225,12 @@ def set_source(text):
 class TestWhatVaries:
     @pytest.fixture(autouse=True)
     def later(self, monkeypatch):
-        """A clock that jumps ahead at each call of this, and in place of a rehearsal's wait."""
-        real = time.time
-        self.ahead = datetime(2027, 1, 5, 10, 20, 10, tzinfo=UTC).timestamp() - real()
-        monkeypatch.setattr(time, "time", lambda: real() + self.ahead)
+        """A clock that jumps ahead at each call of this, and in place of a rehearsal's wait.
+
+        Otherwise it only ticks when it is read, so that each run of a test signs the same times.
+        """
+        self.ahead, ticks = datetime(2027, 1, 5, 10, 20, 10, tzinfo=UTC).timestamp(), count(1)
+        monkeypatch.setattr(time, "time", lambda: self.ahead + next(ticks) / 10_000)
         monkeypatch.setattr(timezone, "now", lambda: datetime.fromtimestamp(time.time(), UTC))
         clock = SimpleNamespace(time=time.time, sleep=self.wait)
         monkeypatch.setattr("mcp_tools.calls.rehearsal.time", clock)
@@ -249,7 +252,8 @@ class TestWhatVaries:
         "today": timezone.localdate,
         "expiry": lambda: (timezone.now() + timedelta(days=14)).isoformat(timespec="seconds"),
         "epoch": lambda: int(time.time()) + 90,
-        "signature": lambda: signing.dumps("a"),
+        "signature": lambda: signing.dumps("a", key="key"),
+        "signature of letters": lambda: re.sub(r"\d", "x", signing.dumps("a", key="key")),
     }
 
     @pytest.mark.parametrize("part", PARTS)
