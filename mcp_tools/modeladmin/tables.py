@@ -1,6 +1,6 @@
 """An admin's list as a table, with what each row's page shows, and a table for each inline.
 
-A page is opened for one row. It stands for the others only if the admin's code cannot tell them
+A page is opened for one row. It stands for the others only if the site's code cannot tell them
 apart, and if reading that row without its page gives the same values. Otherwise each is viewed.
 """
 
@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cache, partial
 from typing import Any
+from urllib.parse import urlencode
 
 from django import forms
 from django.contrib.admin import ModelAdmin
@@ -24,7 +25,7 @@ from django.db.models import ForeignKey, ManyToManyField, QuerySet, prefetch_rel
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.tools import Tool
 from mcp_tools.exceptions import ToolError
-from mcp_tools.modeladmin.pages import Page, get, inside_site, open_page
+from mcp_tools.modeladmin.pages import Page, get, open_page
 from mcp_tools.modeladmin.records import (
     PAGE_URL,
     ViewTool,
@@ -44,6 +45,9 @@ from mcp_tools.schemas.submissions import key_of
 from mcp_tools.secrets.masking import MASK
 from mcp_tools.secrets.policy import is_secret_path
 from mcp_tools.site.middleware import own_middleware
+from mcp_tools.site.passes import SitePass
+from mcp_tools.site.requests import SiteRequest
+from mcp_tools.sources.querydicts import watch_query
 from mcp_tools.sources.tables import (
     Failed,
     Field,
@@ -60,7 +64,6 @@ from mcp_tools.sources.tables import (
 )
 
 SAMPLES = 3
-MAX_ASKED = 50_000  # Rows whose URLs are sent through the middleware.
 
 Read = Callable[[list[Any]], list[Any]]  # One key's value for each of some rows.
 
@@ -119,6 +122,7 @@ class _Opening:
         self._viewer = reader.find(lambda h: isinstance(h, ViewTool) and h.admin is self._admin)
         self._rows: Any = None  # The list's queryset, if it can be streamed.
         self._samples: list[Any] = []
+        self._columns: JSON = {}
         self._twin = ""
 
     def listing(self) -> Listing:
@@ -128,7 +132,7 @@ class _Opening:
             count = reader.call(self._tool, self._arguments).get("count")
         query = reader.run(self._tool, partial(self._handler.query_for, self._arguments))
         found, records = self._on_list(query, self._read_list)
-        rows = self._rows = self._rows if self._opens_last_page(query, found) else None
+        rows = self._rows = self._rows if self._are_pages_alike(query, found) else None
         if query and not records:  # The columns are those of its other rows.
             with suppress(Failed):
                 _, records = self._on_list({}, self._read_list)
@@ -148,48 +152,31 @@ class _Opening:
             records,
             view=self._view if self._viewer else None,
             stream=None if self._rows is None else stream,
-            reaches_every_view=partial(self._reaches_every_page, stream),
         )
-
-    def _reaches_every_page(self, stream: Callable[[Callable[[Any], None]], None]) -> bool:
-        """Middleware may refuse a row by its URL, so it is sent each, with no page behind it."""
-        if self._viewer is None or not own_middleware():
-            return True
-        keys: list[Any] = []
-        stream(lambda rows: keys.extend(rows.values_list("pk", flat=True)[: MAX_ASKED + 1]))
-        url_of = self._viewer.handler.url  # type: ignore[attr-defined]
-
-        def ask(some: list[Any], context: Context) -> None:
-            for key in some:
-                inside_site(context, get(url_of(key)), lambda site_pass: None)
-
-        if len(keys) > MAX_ASKED:
-            return False
-        try:
-            for start in range(0, len(keys), 100):
-                self._reader.run(self._viewer, partial(ask, keys[start : start + 100]))
-        except Failed as error:
-            if error.is_refusal:
-                return False
-            raise
-        return True
 
     def _on_list(self, query: Any, read: Callable[[Page, Any], Any]) -> Any:
         return self._reader.run(self._tool, lambda c: self._handler.open(query, c, read))
 
-    def _opens_last_page(self, query: Any, count: int) -> bool:
-        """An admin's own view, or middleware, may keep a user to the first pages."""
+    def _are_pages_alike(self, query: Any, count: int) -> bool:
+        """An admin's own view, or middleware, may refuse a later page, or show less on it."""
         last = math.ceil(count / self._admin.list_per_page)
         is_stock_site = _has_stock(self._admin, "changelist_view") and not own_middleware()
         if self._rows is None or last < 2 or is_stock_site:
             return True
+        query = {**query, PAGE_VAR: [str(last)]}
+
+        def ignores_number(context: Context) -> bool:
+            return not _middleware_reads(PAGE_VAR, self._handler.url(), query, context)
 
         def is_alike(page: Page, changelist: Any) -> bool:
-            is_there = (changelist.page_num, changelist.result_count) == (last, count)
-            return is_there and _pages_its_queryset(changelist, self._admin)
+            return (
+                (changelist.page_num, changelist.result_count) == (last, count)
+                and self._handler.columns(changelist).keys() == self._columns.keys()
+                and _pages_its_queryset(changelist, self._admin)
+            )
 
         with suppress(Failed):
-            return bool(self._on_list({**query, PAGE_VAR: [str(last)]}, is_alike))
+            return self._reader.run(self._tool, ignores_number) and self._on_list(query, is_alike)
         return False
 
     def _pages(self) -> Iterator[list[JSON]]:
@@ -211,7 +198,7 @@ class _Opening:
         self._rows = changelist.queryset if is_plain else None
         rows = changelist.queryset.order_by() if is_plain else changelist.result_list
         self._samples = list(rows[:SAMPLES])
-        columns = self._handler.columns(changelist)
+        self._columns = columns = self._handler.columns(changelist)
         self._twin = self._handler.twin_of_str(columns)
         for key, (_, name) in columns.items():
             if key not in ("id", "pk"):
@@ -502,6 +489,15 @@ def _pages_its_queryset(changelist: Any, admin: Any) -> bool:
     return is_same and shown.query.high_mark == limit
 
 
+def _middleware_reads(key: str, url: str, query: Any, context: Context) -> bool:
+    """Whether it looks at that key of the query. It is sent the URL, with no page behind it."""
+    request = SiteRequest(context.request, get(url, urlencode(query, doseq=True)))
+    request.sign_in(context.user, context.auth)
+    reads = watch_query(request)
+    SitePass(request, lambda site_pass: None).run()
+    return reads.everything or key in reads.keys
+
+
 def _has_stock(admin: Any, *names: str) -> bool:
     # What hook_into() puts on an admin only calls the method, unless it has taken another's place.
     own = [vars(admin)[name] for name in names if name in vars(admin)]
@@ -510,6 +506,8 @@ def _has_stock(admin: Any, *names: str) -> bool:
 
 
 def _is_like_every_page(page: Page, admin: Any, listed: Any) -> bool:
+    if own_middleware():  # It may refuse a page, or narrow it, by the id in its URL.
+        return False
     view = inspect.unwrap(page.request.resolver_match.func)
     if view != inspect.unwrap(admin.change_view) or not _has_stock(admin, *_PAGE_METHODS):
         return False

@@ -421,8 +421,6 @@ class _Loader:
 
     def load(self, tables: list[Table]) -> None:
         stream = self._listing.stream
-        if stream and self._streams_a_view(tables) and not self._listing.reaches_every_view():
-            self._keep_to_views()
         direct = [each for each in tables if stream and self._is_direct(each)]
 
         def copy(rows: Any) -> None:
@@ -441,18 +439,6 @@ class _Loader:
                 self._top.learn(record)
 
         self._read(None, learn)
-
-    def _streams_a_view(self, tables: list[Table]) -> bool:
-        fields = [each.above for each in tables if each.above]
-        fields += self._top.wanted_fields.values() if self._top in tables else ()
-        return any(f.is_in_view and (f.is_streamed or (f.rows and f.rows.below)) for f in fields)
-
-    def _keep_to_views(self) -> None:
-        for each in self._top.layout.fields.values():
-            if each.is_in_view:
-                each.is_streamed = False
-                if each.rows:
-                    each.rows.below = None
 
     def _is_direct(self, table: Table) -> bool:
         if table is not self._top and table.layout.below is None:

@@ -63,3 +63,27 @@ class WatchedDict(QueryDict):
 
     def __deepcopy__(self, memo: Any) -> "WatchedDict":
         return self.of(self, self.reads)
+
+
+def watch_query(request: Any) -> Reads:
+    """From now on. Code that takes the query as text, as get_full_path() does, reads all of it."""
+    reads = Reads()
+    request.GET = WatchedDict.of(request.GET, reads)
+    request.META = request.environ = _WatchedMeta(request.META, reads)
+    return reads
+
+
+class _WatchedMeta(dict[str, Any]):
+    def __init__(self, meta: dict[str, Any], reads: Reads) -> None:
+        super().__init__(meta)
+        self._reads = reads
+
+    def __getitem__(self, key: str) -> Any:
+        self._reads.everything |= key == "QUERY_STRING"
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def copy(self) -> "_WatchedMeta":
+        return _WatchedMeta(self, self._reads)

@@ -176,8 +176,6 @@ class Listing:
     view_keys: Collection[str] = ()  # Those of a listed row that view() needs, besides `key`.
     # Runs some work inside the list's own request, and gives it the list's queryset.
     stream: Callable[[Callable[[QuerySet[Any]], None]], None] | None = None
-    # Whether every row's view would be reached. It must hold before what they show is streamed.
-    reaches_every_view: Callable[[], bool] = lambda: True
 
 
 class Failed(ToolError):

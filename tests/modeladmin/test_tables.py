@@ -9,6 +9,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 from django import forms
+from django.conf import settings as django_settings
 from django.contrib import admin
 from django.contrib.admin.views.main import ChangeList
 from django.core.exceptions import PermissionDenied
@@ -48,6 +49,12 @@ def books(rows, monkeypatch):
         book.shelves.set(dice.sample(list(Shelf.objects.order_by("pk")), dice.randrange(3)))
         for number in range(dice.randrange(3)):
             Copy.objects.create(pk=book.pk * 10 + number, book=book, name=f"Copy {number}")
+
+
+@pytest.fixture
+def stock_site(settings):
+    """With no middleware of its own, which would have each row's page opened."""
+    settings.MIDDLEWARE = [each for each in settings.MIDDLEWARE if each.startswith("django.")]
 
 
 def select(client, sql, **more):
@@ -231,11 +238,11 @@ class ListsMoreThanItViews(Plain):
         ListsMoreThanItViews,
     ],
 )
-def test_an_admins_table_is_what_its_pages_show(serve, kind):
+def test_an_admins_table_is_what_its_pages_show(serve, kind, stock_site):
     assert_parity(serve({Book: kind}), "library_book", "view_library_book")
 
 
-def test_what_a_receiver_masks_stays_masked(serve):
+def test_what_a_receiver_masks_stays_masked(serve, stock_site):
     def mask(instance, **kwargs):
         instance.price = Decimal(0)
 
@@ -246,7 +253,7 @@ def test_what_a_receiver_masks_stays_masked(serve):
         post_init.disconnect(mask, Book)
 
 
-def test_hidden_cells_are_counted(serve):
+def test_hidden_cells_are_counted(serve, stock_site):
     client = serve({Book: RefusesRows})
     result = client.value("query_data", sql="SELECT count(price) FROM library_book")
     assert (result["rows"], result["hidden"]) == ([[3]], {"library_book.price": 5})
@@ -255,7 +262,7 @@ def test_hidden_cells_are_counted(serve):
     assert "no column 'slug'" in client.failure("query_data", sql="SELECT slug FROM library_book")
 
 
-def test_a_plain_admins_rows_are_not_viewed_one_by_one(serve):
+def test_a_plain_admins_rows_are_not_viewed_one_by_one(serve, stock_site):
     client, sql = serve({Book: Plain}), "SELECT * FROM library_book, library_book__copies LIMIT 1"
     Book.objects.bulk_create(Book(name="More", author_id=101) for _ in range(3))
     with CaptureQueriesContext(connection) as queries:
@@ -294,7 +301,7 @@ def test_a_computed_column_is_worked_out_only_if_it_is_named(serve):
     assert len(seen) == 8
 
 
-def test_a_secret_is_masked_before_the_sql_sees_it(serve):
+def test_a_secret_is_masked_before_the_sql_sees_it(serve, stock_site):
     Terminal.objects.create(name=f"Till {KEY}", author_id=101, api_key=KEY, options={"jwt": "abcd"})
     client = serve({Terminal: admin.ModelAdmin})
     for column in ("name", "api_key", "options", "__str__"):
@@ -302,7 +309,7 @@ def test_a_secret_is_masked_before_the_sql_sees_it(serve):
         assert select(client, f"SELECT id FROM library_terminal WHERE {where}") == []
 
 
-def test_text_is_masked_by_the_secrets_of_its_inlines(serve):
+def test_text_is_masked_by_the_secrets_of_its_inlines(serve, stock_site):
     class Authors(admin.ModelAdmin):
         list_display = ["id"]
         inlines = [type("Terminals", (admin.TabularInline,), {"model": Terminal})]
@@ -333,6 +340,67 @@ def test_a_row_that_middleware_refuses_gives_only_what_the_list_shows(serve, set
     assert_parity(client, "library_book", "view_library_book")
     assert select(client, "SELECT id FROM library_book WHERE price IS NULL") == [{"id": 203}]
     assert select(client, "SELECT id FROM library_book__copies WHERE book_id = 203") == []
+
+
+def narrowing(get_response):
+    """It lets every page open, and has one row's show less."""
+
+    def middleware(request):
+        request.is_brief = "/203/" in request.path
+        return get_response(request)
+
+    return middleware
+
+
+def test_a_page_that_middleware_narrows_gives_no_more(serve, settings):
+    class Narrowed(Plain):
+        def get_fields(self, request, obj=None):
+            return ["author"] if getattr(request, "is_brief", False) else self.fields
+
+        def get_inlines(self, request, obj):
+            return [] if getattr(request, "is_brief", False) else self.inlines
+
+    settings.MIDDLEWARE = [*settings.MIDDLEWARE, f"{__name__}.narrowing"]
+    Copy.objects.create(book_id=203, name="Rare")
+    client = serve({Book: Narrowed})
+    assert select(client, "SELECT id FROM library_book WHERE price IS NULL") == [{"id": 203}]
+    assert select(client, "SELECT id FROM library_book__copies WHERE book_id = 203") == []
+
+
+PAGE_RULES = {
+    "key": lambda request: request.GET.get("p") == "2",
+    "items": lambda request: ("p", "2") in request.GET.items(),
+    "path": lambda request: request.get_full_path().endswith("p=2"),
+    "text": lambda request: request.META.get("QUERY_STRING") == "p=2",
+    "other": lambda request: "brief" in request.GET,
+}
+
+
+def narrowing_a_list(get_response):
+    def middleware(request):
+        request.is_brief = PAGE_RULES[django_settings.PAGE_RULE](request)
+        return get_response(request)
+
+    return middleware
+
+
+@pytest.mark.parametrize("rule", PAGE_RULES)
+def test_a_list_is_paged_only_if_middleware_can_tell_its_pages_apart(serve, settings, rule):
+    opened = set()
+
+    class Narrowed(Plain):
+        list_per_page = 3
+
+        def get_list_display(self, request):
+            opened.add(request.META["QUERY_STRING"])
+            return ["name"] if getattr(request, "is_brief", False) else ["name", "stars", "state"]
+
+    settings.MIDDLEWARE = [*settings.MIDDLEWARE, f"{__name__}.narrowing_a_list"]
+    settings.PAGE_RULE = rule
+    found = select(serve({Book: Narrowed}), "SELECT count(state) n FROM library_book")
+    assert (found, "p=2" in opened) == (
+        ([{"n": 8}], False) if rule == "other" else ([{"n": 5}], True)
+    )
 
 
 def redacting(call_next):
@@ -427,9 +495,7 @@ class ShowsOnlyTheYear(Books):
 
 
 @pytest.fixture
-def api(agent, settings):
-    settings.MIDDLEWARE = [each for each in settings.MIDDLEWARE if each.startswith("django.")]
-
+def api(agent, settings, stock_site):
     def api(viewset):
         router, registry = routers.SimpleRouter(), Registry("api")
         router.register("books", viewset, "book")
@@ -479,6 +545,16 @@ def test_middleware_rewrites_every_page(api, settings):
     settings.MIDDLEWARE = [*settings.MIDDLEWARE, f"{__name__}.guarding"]
     Book.objects.filter(pk=204).update(name="Late")
     assert select(api(Books), "SELECT name FROM book WHERE id = 204") == [{"name": "****"}]
+
+
+def test_a_retrieve_that_middleware_narrows_gives_no_more(api, settings):
+    class Narrowed(Books):
+        def get_serializer_class(self):
+            is_brief = self.action == "list" or getattr(self.request, "is_brief", False)
+            return type("Brief", (CopyOut,), {}) if is_brief else BookOut
+
+    settings.MIDDLEWARE = [*settings.MIDDLEWARE, f"{__name__}.narrowing"]
+    assert select(api(Narrowed), "SELECT id FROM book WHERE price IS NULL") == [{"id": 203}]
 
 
 def test_a_page_has_the_fields_that_its_own_rows_give_it(api):
