@@ -24,6 +24,7 @@ from mcp_tools.protocol.numbers import decode, encode
 from mcp_tools.schemas.choices import NoSuchName, choice_for
 from mcp_tools.schemas.errors import Misfit, refuse, unknown_argument
 from mcp_tools.schemas.values import upload
+from mcp_tools.secrets.masking import unmasked
 
 if TYPE_CHECKING:
     from selectolax.lexbor import LexborHTMLParser as Document
@@ -227,7 +228,10 @@ class HtmlForm:
 
     def _enter(self, control: Field, value: Any, files: MultiValueDict[str, Any]) -> Field:
         if control.type != "file":
-            texts = control.texts_for(value)
+            try:
+                texts = control.texts_for(unmasked(value, control.value))
+            except ValueError as error:
+                raise Misfit(str(error)) from None
         elif value is None or value == "":
             texts = control.values
         elif self.takes_files:
