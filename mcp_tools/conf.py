@@ -53,6 +53,8 @@ class Settings(BaseModel, frozen=True):
     MAX_TEXT_LENGTH: PositiveInt = 1_000_000
     MAX_VALUES: PositiveInt = 50_000
     MAX_EMBEDDED_FILE_SIZE: NonNegativeInt = 100_000
+    MAX_UPLOAD_SIZE: PositiveInt = 100 * 2**20
+    MAX_UPLOAD_BYTES_PER_USER: PositiveInt = 2**30
     FILE_STORAGE: str = "default"
     FILE_LINK_LIFETIME: PositiveFloat = 3600
 

@@ -21,9 +21,10 @@ from mcp_tools.exceptions import ToolError
 from mcp_tools.protocol import JSON
 from mcp_tools.secrets.results import refuse_secrets_in
 
+BINARY = "application/octet-stream"
+
 _MAX_SIZE = 2**30  # A response may stream for ever, and must not fill the disk.
 _MAX_MESSAGE = 1_000  # Bytes. A longer error body is a page, not a message.
-_BINARY = "application/octet-stream"
 _IMAGES = ("image/gif", "image/jpeg", "image/png", "image/webp")  # Those that models can see.
 
 Linker = Callable[["ReturnedFile", "File[bytes]"], JSON]
@@ -45,6 +46,11 @@ def is_file(value: Any) -> bool:
     return isinstance(value, HttpResponseBase) or (isinstance(value, File) and _exists(value))
 
 
+def media_type_of(name: str) -> str:
+    guessed, compression = mimetypes.guess_type(f"./{name}")  # Or "data:…" is read as a URL.
+    return BINARY if compression else guessed or BINARY
+
+
 class ReturnedFile:
     """A File or a response, which can be read only once. A link takes its host from `request`."""
 
@@ -59,9 +65,8 @@ class ReturnedFile:
             headers = _headers_of(source)
             name = headers.get_filename()
         name = PurePosixPath(str(name or "").replace("\\", "/")).name
-        guessed, compression = mimetypes.guess_type(name)
-        fallback = _BINARY if compression else guessed or _BINARY
-        self.media_type = headers.get_content_type() if headers["Content-Type"] else fallback
+        is_stated = bool(headers["Content-Type"])
+        self.media_type = headers.get_content_type() if is_stated else media_type_of(name)
         self.name = name or f"file{mimetypes.guess_extension(self.media_type) or ''}"
         self._charset = headers.get_content_charset()
 

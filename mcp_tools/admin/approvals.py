@@ -9,8 +9,11 @@ from typing import Any
 from django import forms
 from django.contrib import admin, messages
 from django.contrib.admin.utils import quote
+from django.core.exceptions import PermissionDenied
 from django.db.models import BooleanField, ExpressionWrapper, Q, QuerySet
-from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.http import HttpRequest, HttpResponse, HttpResponseBase, HttpResponseRedirect
+from django.shortcuts import get_object_or_404
+from django.urls import URLPattern
 from django.utils.html import format_html
 from django.utils.text import Truncator, capfirst, normalize_newlines
 from django.utils.translation import gettext_lazy as _
@@ -26,7 +29,7 @@ from mcp_tools.changes.log import changes_of
 from mcp_tools.changes.patterns import Blank
 from mcp_tools.changes.visibility import Viewer, hidden_subjects
 from mcp_tools.declarations.tools import APPROVE_CALL
-from mcp_tools.models import Approval, StoredCall, ToolCall
+from mcp_tools.models import Approval, StoredCall, StoredFile, ToolCall
 from mcp_tools.models.base import primary
 from mcp_tools.models.stored import Status
 from mcp_tools.schemas.choices import Meanings
@@ -66,6 +69,10 @@ class DecidedFilter(admin.SimpleListFilter):
 class ApprovalAdmin(StoredCallPages):
     list_filter = [DecidedFilter]
     show_facets = admin.ShowFacets.NEVER
+
+    def get_urls(self) -> list[URLPattern]:
+        upload = self.route("<str:call_id>/uploads/<slug:upload_id>/", self.upload_view, "upload")
+        return [*super().get_urls(), upload]
 
     def get_list_display(self, request: HttpRequest) -> list[Any]:
         if _lists_decided(request):
@@ -180,8 +187,8 @@ class ApprovalAdmin(StoredCallPages):
         is_awaiting = call.status == Status.AWAITING_APPROVAL
         obstacle = approvals.obstacle(call, request.user, request) if is_awaiting else ""
         may_decide = is_awaiting and not obstacle
-        is_approver = may_decide or call.approver == request.user.get_username()
-        inputs = call.inputs if is_approver or call.has_details else {"answers": []}
+        sees_inputs = _sees_inputs(request, call, may_decide)
+        inputs = call.inputs if sees_inputs else {"answers": []}
         return self.render_call(
             request,
             "approval/call.html",
@@ -189,12 +196,30 @@ class ApprovalAdmin(StoredCallPages):
             inputs.get("arguments"),
             answers=list(map(visible_items, inputs["answers"])),
             names=list(self._names(inputs.get("names", {}))),
+            files=list(self._files(call)) if sees_inputs else [],
             may_decide=may_decide,
             obstacle=obstacle,
             reason=request.POST.get("reason", ""),
             max_reason_length=approvals.MAX_REASON_LENGTH,
             **self._effects(request, call, with_mail="arguments" in inputs),
         )
+
+    def upload_view(self, request: HttpRequest, call_id: str, upload_id: str) -> HttpResponseBase:
+        """A file among the call's arguments, for whoever may see those."""
+        from mcp_tools.http.downloads import attachment  # Not at start-up.
+
+        if (call := self.find(request, call_id)) is None:
+            return self.not_found(request)
+        is_awaiting = call.status == Status.AWAITING_APPROVAL
+        may_decide = is_awaiting and not approvals.obstacle(call, request.user, request)
+        if not _sees_inputs(request, call, may_decide):
+            raise PermissionDenied
+        return attachment(get_object_or_404(_uploads_of(call), pk=upload_id), request)
+
+    def _files(self, call: StoredCall) -> Iterator[dict[str, Any]]:
+        for row in _uploads_of(call):
+            url = self.own_url("upload", call.pk, row.pk)
+            yield {"row": row, "name": visible(row.name), "url": url}
 
     def _names(self, meanings: Meanings) -> Iterator[dict[str, str]]:
         for target, keys in meanings.items():
@@ -274,6 +299,14 @@ class ApprovalAdmin(StoredCallPages):
             return format_html(html, arguments, badge(_("Cannot run"), "mcp-error"), call.dead_end)
         stale = badge(_("Stale"), "mcp-invalid")
         return format_html(html, arguments, stale, Truncator(call.stale).chars(120))
+
+
+def _sees_inputs(request: HttpRequest, call: Any, may_decide: bool) -> bool:
+    return bool(may_decide or call.approver == request.user.get_username() or call.has_details)
+
+
+def _uploads_of(call: StoredCall) -> QuerySet[StoredFile]:
+    return StoredFile.of_every_tenant().filter(pk__in=call.uploads.split()).order_by("pk")
 
 
 def _lists_decided(request: HttpRequest) -> bool:

@@ -18,9 +18,10 @@ if TYPE_CHECKING:
 @cache
 def _declared() -> "list[BuiltIn]":
     # Not at start-up, as they import the server.
-    from mcp_tools.builtin import batch, history, query, search, stored
+    from mcp_tools.builtin import batch, history, query, search, stored, uploads
 
-    return [*search.TOOLS, *stored.TOOLS, *query.TOOLS, *batch.TOOLS, *history.TOOLS]
+    modules = [search, stored, query, batch, history, uploads]
+    return [tool for module in modules for tool in module.TOOLS]
 
 
 def _tools_of(registry: Registry) -> list[Tool]:

@@ -20,10 +20,12 @@ MAX_LINES = 40
 MAX_SUBJECTS = 5
 
 
-def confirm(state: CallState, entry: Entry, arguments: JSON, shown: Rehearsal | None) -> None:
+def confirm(
+    state: CallState, entry: Entry, arguments: JSON, shown: Rehearsal | None, files: list[str]
+) -> None:
     """Raises Pending until the user has answered, and Declined unless they agreed."""
     disclosure = Disclosure.of(entry, arguments)
-    message = _message(entry, disclosure.arguments)
+    message = "\n".join([_message(entry, disclosure.arguments), *files])
     if shown is None:
         question = form_question(message, None)
     else:

@@ -29,6 +29,7 @@ from mcp_tools.calls.rehearsal import Diverged, Rehearsal
 from mcp_tools.calls.secrets import CallMask
 from mcp_tools.calls.state import CallState, Deferred, Interruptible, Stop, Stopped
 from mcp_tools.calls.unit import NO_EFFECT, Unit, databases, effect_of_rollback
+from mcp_tools.calls.uploads import Uploads
 from mcp_tools.changes import comparing
 from mcp_tools.changes.data import RowChange
 from mcp_tools.changes.recorder import Recorder
@@ -66,6 +67,7 @@ class Resumption:
     shown: Rehearsal | None
     expected: list[RowChange]
     meanings: Meanings
+    uploads: list[str]  # The ids of those that it held.
     finish: Callable[[JSON], None]  # Stores the result, inside the tool's transaction.
 
 
@@ -100,6 +102,7 @@ class ToolRun:
         self.shown = resumed.shown if resumed else None
         self.expected = resumed.expected if resumed else []
         self.meanings = resumed.meanings if resumed else {}  # Of the names among its arguments.
+        self.uploads = Uploads(self.caller, resumed.uploads if resumed else None)
 
         # A worker has no request of its own, so even Django's middleware has to set one up.
         wants_site = self.is_resumed or needs_site_pass()
@@ -195,7 +198,7 @@ class ToolRun:
             self.has_spent = self.tool.handler.is_async or not self.databases
         bound = self._validate()
         if self.entry.confirm:
-            confirm(self.state, self.entry, self.arguments, self.shown)
+            confirm(self.state, self.entry, self.arguments, self.shown, self.uploads.lines())
         self._approve_or_defer(bound)
         if tool_called.receivers:
             self._announce()
@@ -211,7 +214,7 @@ class ToolRun:
 
     def _validate(self) -> Bound:
         self.context = self.caller.context(self.state)
-        with remembering(self.meanings) if self._is_for_approval else nullcontext():
+        with self.uploads, remembering(self.meanings) if self._is_for_approval else nullcontext():
             return self.tool.handler.contract.bind(self.arguments, self.context)
 
     def _approve_or_defer(self, bound: Bound) -> None:
@@ -252,7 +255,7 @@ class ToolRun:
     def _invoke(self, bound: Bound) -> JSON:
         self.has_run = True
         contract = self.tool.handler.contract
-        with returned_by(self.tool, self.caller):
+        with self.uploads, returned_by(self.tool, self.caller):
             result = invocation.run(self.state, self.tool, self.context, bound)
         if self._mask:
             result = self._mask.result(result, contract.output_schema)
@@ -263,6 +266,8 @@ class ToolRun:
         return result
 
     def conclude(self, result: JSON, unit: Unit) -> JSON:
+        if self.uploads.opened:
+            result = self.uploads.noted_in(result, self.entry)
         result = self._with_notice(result, unit.end_reading())
         if not self.databases:
             self.kept = result
@@ -442,7 +447,7 @@ class ToolRun:
             raise
 
     async def _invoke_async(self, bound: Bound) -> JSON:
-        with returned_by(self.tool, self.caller):
+        with self.uploads, returned_by(self.tool, self.caller):
             result = await invocation.run_async(self.state, self.tool, self.context, bound)
         if result.get("isError"):
             raise ErrorResult(result)
@@ -466,7 +471,7 @@ class ToolRun:
     def part(self, state: CallState, entry: Entry, arguments: JSON) -> "ToolRun":
         """The run of one call in this batch."""
         part = ToolRun(state, entry, arguments, self._resumed)
-        part.gate = self.gate.again()
+        part.gate, part.uploads = self.gate.again(), self.uploads
         part.meanings, part._is_for_approval = self.meanings, self._is_for_approval
         return part
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, Union, get_args, get_origin
 
 from asgiref.sync import iscoroutinefunction
+from django.core.files.uploadedfile import UploadedFile
 from django.db.models import Model
 from django.forms import BaseForm, BaseModelForm
 from django.utils.module_loading import import_string
@@ -28,7 +29,7 @@ from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import branches, described
 from mcp_tools.schemas import introspection
 from mcp_tools.schemas.arguments import Tidier
-from mcp_tools.schemas.errors import problems_of, refuse
+from mcp_tools.schemas.errors import Misfit, problems_of, refuse
 from mcp_tools.schemas.forms import form_schema, with_model_limits
 from mcp_tools.schemas.introspection import (
     bare,
@@ -44,6 +45,7 @@ from mcp_tools.schemas.json_schema import FORM, published_input, raw_validator
 from mcp_tools.schemas.results import Returns, with_files
 from mcp_tools.schemas.submissions import Submission, errors_of, keep_unsent
 from mcp_tools.schemas.type_adapter import Adapter
+from mcp_tools.schemas.values import FILE_SCHEMA, upload
 
 
 def form_argument(form_class: Any) -> Any:
@@ -73,6 +75,16 @@ def form_argument(form_class: Any) -> Any:
         return form
 
     return Annotated[Any, AfterValidator(validate), WithJsonSchema(schema)]
+
+
+def _file_argument() -> Any:
+    def validate(value: Any) -> "UploadedFile[Any]":
+        try:
+            return upload(value)
+        except Misfit as misfit:
+            raise ValueError(str(misfit)) from None
+
+    return Annotated[Any, AfterValidator(validate), WithJsonSchema(FILE_SCHEMA)]
 
 
 def _enabled(fields: dict[str, Any]) -> dict[str, Any]:
@@ -190,11 +202,17 @@ def _is_serializer(annotation: Any) -> bool:
     )
 
 
+def _is_from_django(annotation: Any) -> bool:
+    return annotation is UploadedFile or _validates_itself(annotation) or _is_row(annotation)
+
+
 def _validated(annotation: Any) -> Any:
-    """With each form, serializer and Django model in it as a type that pydantic can validate."""
-    if not mentions(annotation, lambda each: _validates_itself(each) or _is_row(each)):
+    """With each form, serializer, Django model and file as a type that pydantic can validate."""
+    if not mentions(annotation, _is_from_django):
         return annotation
     annotation = unaliased(annotation)
+    if annotation is UploadedFile:
+        return _file_argument()
     if _is_row(annotation):  # By name, as sources/ is a later layer.
         return import_string("mcp_tools.sources.relations.row_argument")(annotation)
     if _is_form(annotation):

@@ -46,6 +46,8 @@ class StoredCall(TenantModel):
     tool = models.CharField(_("tool"), max_length=MAX_NAME_LENGTH)
     # For a batch, the names of the tools in it, joined by spaces.
     tools = models.TextField(_("tools"), blank=True, db_default="", default="")
+    # The ids of the uploads that it names, joined by spaces. They are kept while it is open.
+    uploads = models.TextField(blank=True, db_default="", default="")
     fingerprint = models.CharField(max_length=64)  # Of the tool as it was called, if that is known.
     read_only = models.BooleanField(_("read-only"))
     is_repeatable = models.BooleanField()  # Whether a run that was killed has left nothing behind.
@@ -163,9 +165,10 @@ class Approval(StoredCall):
 
 
 class StoredFile(TenantModel):
-    """A result that was too large to embed, and is kept behind a link."""
+    """A file behind a link: a result that was too large to embed, or an upload."""
 
-    id = models.CharField(max_length=64, primary_key=True)  # A digest of the link's token.
+    # A digest of a result's token, or an upload's id.
+    id = models.CharField(max_length=64, primary_key=True)
     path = models.TextField()  # As the storage named it, which may not be as we asked.
     is_local = models.BooleanField(default=False)  # If so, the path is on the client's own disk.
     name = SealedTextField()
@@ -173,6 +176,11 @@ class StoredFile(TenantModel):
     size = models.PositiveBigIntegerField()
     grant = SealedTextField(blank=True)  # Who got it, and from which tool or prompt.
     expires_at = models.DateTimeField(db_index=True)
+
+    # An upload gets its path and size when a sender takes the link, and then its checksum.
+    owner = models.CharField(max_length=100, blank=True, db_default="", default="", db_index=True)
+    sha256 = models.CharField(max_length=64, blank=True, db_default="", default="")
+    is_used = models.BooleanField(db_default=False, default=False)  # By a call that succeeded.
 
     class Meta:
         default_permissions = ()

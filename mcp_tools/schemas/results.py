@@ -455,6 +455,21 @@ def with_notice(result: JSON, notice: str, output_schema: JSON | None = None) ->
     return result
 
 
+def with_field(result: JSON, name: str, value: Any, output_schema: JSON | None = None) -> JSON:
+    """With more to say in its JSON object. Where that has no room for it, it is a notice."""
+    addition, (first, *others) = json_text({name: value}), result["content"] or [{}]
+    text, data = first.get("text", "").strip(), result.get("structuredContent")
+    with suppress(ValueError):
+        shown = from_json(text)
+        is_refused = output_schema and raw_validator(output_schema)({**(data or {}), name: value})
+        if isinstance(shown, dict) and shown and name not in shown and not is_refused:
+            # Joined as text, so that no number is read and written again.
+            content = [{**first, "text": f"{text[:-1]},{addition[1:]}"}, *others]
+            structured = {"structuredContent": {**data, name: value}} if data else {}
+            return {**result, "content": content, **structured}
+    return with_notice(result, addition, output_schema)
+
+
 def _with_wrapped_text(result: JSON) -> JSON:
     """Without structured content, Gemini CLI parses the text into it, and rejects a non-object."""
     text = result["content"][0].get("text") if result["content"] else None

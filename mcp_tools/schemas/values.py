@@ -5,24 +5,28 @@ Throughout, `options` are the alternatives of a field's schema.
 
 import base64
 import math
-import mimetypes
 import re
 import sys
+import unicodedata
+from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from datetime import timedelta
 from decimal import Decimal, InvalidOperation
 from typing import Any
+from urllib.parse import unquote
 from uuid import UUID
 
 from django.conf import settings
-from django.core.exceptions import SuspiciousFileOperation, ValidationError
-from django.core.files.uploadedfile import SimpleUploadedFile
+from django.core.exceptions import ValidationError
+from django.core.files.uploadedfile import SimpleUploadedFile, UploadedFile
 from django.forms.utils import from_current_timezone
 from django.utils import timezone
 from django.utils.dateparse import parse_datetime, parse_duration
 from django.utils.duration import duration_iso_string
 from pydantic_core import SchemaValidator, core_schema
 
+from mcp_tools.files import media_type_of
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.numbers import LongNumber
 from mcp_tools.protocol.schemas import choices_of, types_of
@@ -40,6 +44,7 @@ from mcp_tools.schemas.json_schema import (
     UNZONED,
     VERBATIM,
 )
+from mcp_tools.text import is_unfit_for_name, readable_name
 
 # Text, numbers and booleans
 
@@ -262,13 +267,21 @@ def duration(value: Any) -> timedelta:
 FILE_SCHEMA: JSON = {
     "type": "object",
     "properties": {
-        "name": {"type": "string", "description": "The file's name, with its extension."},
-        "text": {"type": "string", "description": "A text file's content, as it is."},
+        "upload": {"type": "string", "description": "An id from request_upload."},
+        "name": {"type": "string", "description": "Or, for a small file, its name, with:"},
+        "text": {"type": "string", "description": "Its text, as it is."},
         "content": {"type": "string", "contentEncoding": "base64", "description": "Or, in base64."},
     },
-    "required": ["name"],
 }
-_NOT_A_FILE = 'A file is an object with a "name", and either its "text" or its "content" in base64.'
+MAX_FILE_NAME = 255  # Django would cut a longer one.
+
+# How the running call opens an upload, given its id and any other name for it.
+upload_opener: ContextVar[Callable[[str, str], Any]] = ContextVar("upload_opener")
+
+_NOT_A_FILE = (
+    'A file is an object with an "upload", which request_upload gives, or else with a "name", and '
+    'either its "text" or its "content" in base64.'
+)
 _NOT_BASE64 = f'{_NOT_A_FILE} This "content" is not base64.'
 _READS_AS_WORDS = (
     'Its "content" reads as plain words, so send them as "text". If it is base64, put '
@@ -276,20 +289,49 @@ _READS_AS_WORDS = (
 )
 _DATA_URL = re.compile(r"\s*data:[^,]*;base64,")
 _WORD = re.compile(r"([a-z]{0,20}([A-Z][a-z]{2,20}){0,5}|(?!AA)[A-Z]{1,20})\d{0,20}")
+_PADDING = " \ufeff\u200b\u200e\u200f\u202a\u202c"
+_QUOTES = ('""', "''", "“”", "‘’")  # noqa: RUF001
 _SHORTEST_LINE = 60  # Encoders wrap at 60, 64 or 76 characters.
 
 
-def upload(value: Any) -> SimpleUploadedFile:
-    """Raises Misfit."""
+def upload(value: Any) -> "UploadedFile[Any]":
+    """What a file argument stands for. It may query, and read from storage. Raises Misfit."""
+    if not isinstance(value, dict):
+        raise Misfit(_NOT_A_FILE)
+    key, name, text, content = parts = [value.get(each) for each in FILE_SCHEMA["properties"]]
+    if not all(isinstance(part, str | None) for part in parts):
+        raise Misfit(_NOT_A_FILE)
+    if key and not (text or content):
+        if (opener := upload_opener.get(None)) is None:
+            raise Misfit("Only a tool takes an upload.")
+        return opener(key, file_name(name) if name else "")
+    if key or not name or (text and content) or (text is None and content is None):
+        raise Misfit(_NOT_A_FILE)
+    name = file_name(name)
     try:
-        name, text, content = value["name"], value.get("text"), value.get("content")
-        if (text and content) or (text is None and content is None):
-            raise Misfit(_NOT_A_FILE)
         data = _from_base64(content) if content else (text or "").encode()
-        kind = mimetypes.guess_type(name)[0] or "application/octet-stream"
-        return SimpleUploadedFile(name, data, kind)
-    except (AttributeError, KeyError, TypeError, ValueError, SuspiciousFileOperation):
+    except UnicodeError:
         raise Misfit(_NOT_A_FILE) from None
+    return SimpleUploadedFile(name, data, media_type_of(name))
+
+
+def file_name(path: str) -> str:
+    """The last part of a path, from any system. Raises Misfit."""
+    path = unquoted(path)
+    name = re.split(r"[/\\]", unquote(path) if path.startswith("file:") else path)[-1]
+    # macOS keeps an accent apart from its letter, and Django's storages would drop it.
+    name = unicodedata.normalize("NFC", readable_name(name.strip(_PADDING)))
+    if name in ("", ".", "..") or any(map(is_unfit_for_name, name)):
+        raise Misfit("A file needs a name, such as report.pdf, with no control characters.")
+    if len(name) > MAX_FILE_NAME:
+        raise Misfit(f"A file's name has at most {MAX_FILE_NAME} characters.")
+    return name
+
+
+def unquoted(path: str) -> str:
+    """Without what copying and pasting puts around it."""
+    path = path.strip().strip(_PADDING)
+    return path[1:-1] if len(path) > 2 and path[0] + path[-1] in _QUOTES else path
 
 
 def _from_base64(content: str) -> bytes:

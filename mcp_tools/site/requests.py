@@ -9,12 +9,15 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import chain
 from typing import Any
 from urllib.parse import quote
+from weakref import finalize
 
 from django.conf import settings
 from django.contrib.auth import BACKEND_SESSION_KEY, get_user_model
 from django.contrib.sessions.backends import signed_cookies
+from django.core.files.base import ContentFile
 from django.core.handlers.wsgi import WSGIRequest
 from django.http import HttpRequest, QueryDict
 from django.urls import get_script_prefix
@@ -39,34 +42,56 @@ class Form:
         return f"{_FORMS[1]}; boundary={self.boundary}" if self.files else _FORMS[0]
 
     def body(self) -> bytes:
-        if not self.files:
-            return self.data.urlencode().encode()
+        """Empty if it has files, which may be large. A request reads those from multipart()."""
+        return b"" if self.files else self.data.urlencode().encode()
+
+    def multipart(self) -> "_Multipart":
         fields = [(name, value) for name, values in self.data.lists() for value in values]
-        parts = [self._part(name, "", value.encode()) for name, value in fields]
-        return b"".join([*parts, *self._uploads(), self._end])
+        parts = [(self._head(name, ""), ContentFile(value.encode())) for name, value in fields]
+        return _Multipart([*parts, *self._uploads()], self.boundary)
 
     def files_for(self, request: HttpRequest) -> "MultiValueDict[str, Any]":
         """Each passes through the site's upload handlers, alone, as Django counts them."""
         files: MultiValueDict[str, Any] = MultiValueDict()
         for part in self._uploads():
-            body = part + self._end
-            meta = {**request.META, "CONTENT_LENGTH": str(len(body))}
-            files.update(request.parse_file_upload(meta, io.BytesIO(body))[1])
+            body = _Multipart([part], self.boundary)
+            meta = {**request.META, "CONTENT_LENGTH": str(body.size)}
+            files.update(request.parse_file_upload(meta, io.BufferedReader(body))[1])
+        for _, uploads in files.lists():
+            for file in uploads:
+                if hasattr(file, "temporary_file_path"):  # No handler will close this request.
+                    finalize(request, file.close)
         return files
 
-    def _uploads(self) -> Iterator[bytes]:
+    def _uploads(self) -> Iterator[tuple[bytes, Any]]:
         for name, uploads in self.files.lists():
             for file in uploads:
                 rest = f"; filename*=UTF-8''{quote(file.name)}\r\nContent-Type: {file.content_type}"
-                yield self._part(name, rest, b"".join(file.chunks()))
+                yield self._head(name, rest), file
 
-    def _part(self, name: str, rest: str, content: bytes) -> bytes:
-        head = f'--{self.boundary}\r\nContent-Disposition: form-data; name="{name}"{rest}\r\n\r\n'
-        return head.encode() + content + b"\r\n"
+    def _head(self, name: str, rest: str) -> bytes:
+        disposition = f'Content-Disposition: form-data; name="{name}"{rest}'
+        return f"--{self.boundary}\r\n{disposition}\r\n\r\n".encode()
 
-    @property
-    def _end(self) -> bytes:
-        return f"--{self.boundary}--\r\n".encode()
+
+class _Multipart(io.RawIOBase):
+    """A body that is made as it is read, from the head and the file of each part."""
+
+    def __init__(self, parts: list[tuple[bytes, Any]], boundary: str) -> None:
+        end = f"--{boundary}--\r\n".encode()
+        self.size = sum(len(head) + file.size + 2 for head, file in parts) + len(end)
+        each = (chain([head], file.chunks(), [b"\r\n"]) for head, file in parts)
+        self._chunks, self._chunk = chain(chain.from_iterable(each), [end]), io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not (count := self._chunk.readinto(buffer)):
+            if (chunk := next(self._chunks, None)) is None:
+                break
+            self._chunk = io.BytesIO(chunk)
+        return count
 
 
 @dataclass(frozen=True)
@@ -112,16 +137,17 @@ class SiteRequest(WSGIRequest):
             environ["SCRIPT_NAME"] = _for_wsgi(original.path.removesuffix(original.path_info))
         else:
             body, environ = target.body, target.environ_from(environ)
+        self._form = form = target.form if target else None
+        multipart = form.multipart() if form and form.files else None
         super().__init__(
             {
                 **environ,
-                "CONTENT_LENGTH": str(len(body)),
-                "wsgi.input": io.BytesIO(body),
+                "CONTENT_LENGTH": str(multipart.size if multipart else len(body)),
+                "wsgi.input": io.BufferedReader(multipart) if multipart else io.BytesIO(body),
                 "wsgi.url_scheme": original.scheme,
             }
         )
-        self._form = target.form if target else None
-        if self._form:
+        if form and not multipart:
             self._body = body
         self._session_data: dict[str, str] = {}
         self.repeats = original if target is None else None
@@ -141,6 +167,12 @@ class SiteRequest(WSGIRequest):
             if user.is_authenticated:
                 self.META[header] = user.get_username()
                 self._session_data[BACKEND_SESSION_KEY] = "django.contrib.auth.backends.BaseBackend"
+
+    @property
+    def body(self) -> bytes:
+        if self._form and not hasattr(self, "_body"):
+            self._body = self._form.multipart().readall()
+        return super().body
 
     def _load_post_and_files(self) -> None:
         if self._form is None:

@@ -32,7 +32,10 @@ from mcp_tools.stored import queue
 from mcp_tools.text import storable
 
 _ERASED = dict.fromkeys(
-    ["caller", "arguments", "answers", "questions", "replies", "review", "rehearsal", "expected"],
+    [
+        *("caller", "arguments", "uploads", "answers", "questions", "replies"),
+        *("review", "rehearsal", "expected"),
+    ],
     "",
 )
 

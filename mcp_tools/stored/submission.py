@@ -7,7 +7,7 @@ from django.core.exceptions import PermissionDenied
 from django.db import router
 from django.db.models import QuerySet
 
-from mcp_tools.calls import callers
+from mcp_tools.calls import callers, uploads
 from mcp_tools.calls.callers import Caller
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.disclosure import Disclosure
@@ -59,6 +59,7 @@ def _row(run: ToolRun) -> StoredCall:
         registry=caller.registry.key,
         tool=run.name,
         tools=entry.part_names,
+        uploads=" ".join(uploads.named_in(run.arguments, caller)),
         fingerprint=fingerprint(run.tool),
         read_only=entry.read_only,
         is_repeatable=_is_repeatable(entry),

@@ -122,6 +122,7 @@ class StoredRun:
             shown=approvals.rehearsal_of(call) if is_approved else None,
             expected=json.loads(call.expected) if is_approved and call.expected else [],
             meanings=call.inputs.get("names", {}),
+            uploads=call.uploads.split(),
             finish=self._finish,
         )
         self._run = ToolRun(state, entry, arguments, resumed)

@@ -93,7 +93,7 @@ def sent(registry):
 
 
 def test_a_duration_is_read_as_a_functions_is(mcp, sent):
-    assert "PT1H30M" in mcp.list_tools()[0].input_schema["properties"]["lead"]["description"]
+    assert "PT1H30M" in mcp.list_tools()[-1].input_schema["properties"]["lead"]["description"]
     assert "PT1H30M" in text_of(mcp.call_tool("send", lead="1:30"))
     for lead in ("P2W", "-PT0.000001S", 90):
         mcp.call_tool("send", lead=lead)

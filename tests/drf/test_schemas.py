@@ -97,7 +97,7 @@ def test_real_output_satisfies_the_published_schema(registry, mcp, field, values
 
     register_viewset(Holders, "holder", registry=registry)
     with patched_settings({"OAS_VERSION": openapi, "COMPONENT_SPLIT_REQUEST": openapi > "3.1"}):
-        create, retrieve = mcp.list_tools()
+        create, *_, retrieve = mcp.list_tools()
     Validator.check_schema(create.input_schema)
     validator = Validator(retrieve.output_schema, format_checker=Validator.FORMAT_CHECKER)
     assert set(retrieve.output_schema["properties"]) == {"value", "link"}

@@ -121,6 +121,7 @@ def test_each_action_has_its_own_arguments_hints_and_output(register, mcp, boss)
     assert {name: set(tool.input_schema["properties"]) for name, tool in tools.items()} == {
         "retrieve": {"id", "only"},
         "destroy": {"id"},
+        "request_upload": {"name"},
         "close": {"id", "only"},
         **{key: {"id", "only", "expect", *fields} for key in ["update", "partial_update"]},
         **{key: {*filters, "only"} for key in ["list", "urgent"]},
@@ -240,7 +241,8 @@ def test_options_for_each_action(register, mcp):
         "destroy": {"permission": "desk.add_tag"},
     }
     register(api.TicketViewSet, "case", actions)
-    assert list(listed(mcp)) == ["list_case", "open"] and listed(mcp)["open"].description == "Open."
+    assert list(listed(mcp)) == ["list_case", "open", "request_upload"]
+    assert listed(mcp)["open"].description == "Open."
     mcp.answers = [True]
     mcp.call_tool("open", title="One")
     assert value(mcp.call_tool("list_case"))["results"] == [{"title": "One"}]

@@ -1,0 +1,193 @@
+"""request_upload, which brings a file to the site without its passing through the model."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+from weakref import WeakKeyDictionary
+
+from django.db.models import FileField
+
+from mcp_tools.calls import links, uploads
+from mcp_tools.calls.access import BuiltIn, Gate
+from mcp_tools.calls.callers import Caller
+from mcp_tools.calls.catalog import Entry
+from mcp_tools.declarations.context import Context
+from mcp_tools.declarations.functions import Function
+from mcp_tools.declarations.registry import Registry
+from mcp_tools.declarations.tools import Hint, Tool
+from mcp_tools.exceptions import ToolError
+from mcp_tools.protocol import JSON
+from mcp_tools.protocol.schemas import subschemas
+from mcp_tools.schemas.values import FILE_SCHEMA, unquoted
+from mcp_tools.sources.relations import caller_of
+
+_NO_LINK = 'No link can be made, as {}. Send the file as "text" or "content".'
+_NEXT = (
+    "Run the command, or give the user the url to drop the file there. "
+    'Then pass {"upload": id} as the file.'
+)
+
+_verdicts: WeakKeyDictionary[Tool, bool] = WeakKeyDictionary()
+
+
+class _WithOwnPass(Function):
+    """It asks the gate about other tools, whose site passes cannot be made inside its own."""
+
+    has_own_request = True
+
+
+def request_upload(ctx: Context, name: str) -> Any:
+    """Send a file to the site, for a tool's file argument, without writing out its content.
+
+    Args:
+        name: The file's path on your disk, or its name if the user has it.
+    """
+    caller = caller_of(ctx)
+    needs = [caller.registry.built_in_name("request_upload"), _tool_to_take_it(caller)]
+    if caller.is_local:  # There may be no web server, and the file is on this computer.
+        return _take_from_disk(ctx, caller, unquoted(name))
+    row = uploads.expect(caller, name, links.grant(caller, needs, _NO_LINK))
+    url = links.url(uploads.token_of(row), ctx.request, _NO_LINK)
+    return {
+        "upload": row.pk,
+        "name": row.name,
+        "url": url,
+        "command": f"curl -gsS --fail-with-body -T {_for_shell(unquoted(name))} {shlex.quote(url)}",
+        "max_size": uploads.room_for(row),
+        "expires": links.expiry_of(row),
+        "notice": _NEXT,
+    }
+
+
+def _for_shell(path: str) -> str:
+    if path.startswith("file:"):
+        path = _path_of(path)
+    if path.startswith("~/"):  # Quotes would keep the shell from expanding it.
+        return f"~/{shlex.quote(path[2:])}"
+    return shlex.quote("./-" if path == "-" else path)  # To curl, that is its standard input.
+
+
+# Over stdio.
+
+
+def _take_from_disk(ctx: Context, caller: Caller, name: str) -> JSON:
+    if not isinstance(ctx.client.capabilities.get("roots"), dict):
+        raise ToolError(
+            "The client shares no folders (roots), so no file can be read from this computer. "
+            'Send the file as "text" or "content".'
+        )
+    path = _inside(name, [_real(_path_of(str(root.uri))) for root in ctx.roots()])
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise ToolError(f"{path} cannot be read: {error.strerror}.") from None
+    with file:
+        row = uploads.expect(caller, name=Path(_path_of(name)).name)
+        return uploads.receive(row, file, os.fstat(file.fileno()).st_size)
+
+
+def _inside(name: str, roots: list[Path]) -> Path:
+    """Links are followed first. A file outside the roots passes for a missing one."""
+    given = os.path.expanduser(_path_of(name)) if "\0" not in name else ""
+    tried = {_real(root / given) for root in roots}
+    found = [
+        each for each in tried if any(map(each.is_relative_to, roots)) and os.path.isfile(each)
+    ]
+    if len(found) == 1:
+        return found[0]
+    problem = "Several files have" if found else "No file has"
+    raise ToolError(
+        f"{problem} this path in the client's folders: {', '.join(map(str, roots)) or 'none'}. "
+        "Give the whole path of a file in them."
+    )
+
+
+def _path_of(text: str) -> str:
+    if not text.startswith("file:"):
+        return text
+    _, host, path, *_ = urlsplit(text)
+    return url2pathname(path) if host in ("", "localhost") else f"//{host}{url2pathname(path)}"
+
+
+def _real(path: str | Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+# Who has a use for it.
+
+
+def _tool_to_take_it(caller: Caller) -> str:
+    """A link gives no room in storage to someone who could do nothing with it.
+
+    A tool that is made from the site may learn of a file field only when its page is opened.
+    """
+    gate, entries = Gate(caller), caller.catalog.entries(caller.registry)
+    possible = (each for each in entries if each.tool.handler.is_from_site and not each.read_only)
+    lacks_scope = False
+    for group in (_taking_files(gate), (each for each in possible if not gate.refusal(each))):
+        for entry in group:
+            if caller.has_scope(write=not entry.read_only):
+                return entry.tool.name
+            lacks_scope = True
+    caller.require_scope(write=lacks_scope)
+    raise ToolError("None of the tools that you may use takes a file.")
+
+
+def _taking_files(gate: Gate) -> Iterator[Entry]:
+    caller = gate.caller
+    # Under the search listing, nothing else builds every contract.
+    is_lazy = caller.registry.listing == "search"
+    for entry in caller.catalog.entries(caller.registry):
+        handler = entry.tool.handler
+        if handler.is_lazy and entry.tool.read_only:
+            continue
+        if hasattr(handler, "takes_files"):
+            takes_files = handler.takes_files
+        elif handler.is_lazy and is_lazy:
+            takes_files = _has_a_file_field(getattr(handler, "model", None))
+        elif (known := _verdicts.get(entry.tool)) is not None:
+            takes_files = known
+        else:
+            is_described = not gate.refusal(entry) and entry.is_offered_on(caller.revision)
+            takes_files = is_described and _has_a_file_argument(entry.tool)
+        if takes_files and not gate.refusal(entry):
+            yield entry
+
+
+def _has_a_file_field(model: Any) -> bool:
+    return bool(model) and any(isinstance(field, FileField) for field in model._meta.fields)
+
+
+def _has_a_file_argument(tool: Tool) -> bool:
+    if tool not in _verdicts:
+        nodes = subschemas(tool.handler.contract.input_schema)
+        _verdicts[tool] = any(node.get("properties") == FILE_SCHEMA["properties"] for node in nodes)
+    return _verdicts[tool]
+
+
+def _exists_on(registry: Registry) -> bool:
+    return any(
+        tool.handler.is_from_site or _has_a_file_argument(tool) for tool in registry.tools.values()
+    )
+
+
+def _is_listed_for(gate: Gate) -> bool:
+    caller = gate.caller
+    can_send = not caller.is_local or "roots" in caller.client.capabilities
+    return can_send and any(_taking_files(gate))
+
+
+TOOLS = [
+    BuiltIn(
+        handler=_WithOwnPass(request_upload),
+        name="request_upload",
+        # It changes nothing of the site's, and a tool that only reads may take a file.
+        annotations=Hint.READ_ONLY,
+        exists_on=_exists_on,
+        is_listed_for=_is_listed_for,
+    )
+]

@@ -1,0 +1,89 @@
+"""The view behind an upload's link: a PUT takes the file, and a GET gives a page that sends one.
+
+The link is the whole credential. No cookie counts here, so a page of any origin may send to it.
+"""
+
+from typing import Any
+
+from django.apps import apps
+from django.http import HttpRequest, HttpResponse, JsonResponse, UnreadablePostError
+from django.shortcuts import render
+from django.urls import URLPattern, path
+from django.utils.module_loading import import_string
+from django.views.decorators.cache import never_cache
+
+from mcp_tools import tenants
+from mcp_tools.calls import links, uploads
+from mcp_tools.calls.uploads import Refusal
+from mcp_tools.protocol import JSON
+from mcp_tools.site.passes import exempt
+
+_METHODS = "GET, HEAD, OPTIONS, PUT"
+_AS_IT_IS = "Send the whole file, as it is, as the body of a PUT: curl -T FILE URL"
+
+
+def upload_pattern(endpoint_route: str) -> URLPattern:
+    """It lies under the downloads' route, so a proxy or a firewall needs one rule for both."""
+    return path(f"{endpoint_route}/{links.SEGMENT}/{uploads.PREFIX}<str:rest>".lstrip("/"), upload)
+
+
+@exempt
+@never_cache
+@tenants.guarded
+def upload(request: HttpRequest, rest: str, **kwargs: Any) -> HttpResponse:
+    token = uploads.PREFIX + rest
+    if request.method == "OPTIONS":
+        response = HttpResponse(status=204)
+        response["Access-Control-Allow-Methods"] = _METHODS
+        response["Access-Control-Allow-Headers"] = "*"
+    elif request.method in ("GET", "HEAD"):
+        response = _page(request, token)
+    else:
+        try:
+            response = _json(201, _receive(request, token))
+        except Refusal as refusal:
+            response = _json(refusal.status, {"error": str(refusal)})
+    response["Allow"], response["Access-Control-Allow-Origin"] = _METHODS, "*"
+    response["Referrer-Policy"] = "no-referrer"
+    # Django would log the path of a refusal, and the link may still work.
+    response._has_been_logged = True  # type: ignore[attr-defined]
+    return response
+
+
+def _receive(request: Any, token: str) -> JSON:
+    if request.method != "PUT":
+        raise Refusal(405, _AS_IT_IS)
+    row, headers = uploads.find_link(token), request.headers
+    is_encoded = headers.get("Content-Encoding", "identity").lower() != "identity"
+    if is_encoded or request.content_type == "multipart/form-data" or "Content-Range" in headers:
+        raise Refusal(415, _AS_IT_IS)
+    length = headers.get("Content-Length", "")
+    if not (length.isascii() and length.isdecimal() and len(length) < 20):
+        raise Refusal(411, f"The request has no Content-Length. {_AS_IT_IS}")
+    try:
+        return uploads.receive(row, request, int(length), request.GET.get("name", ""))
+    except UnreadablePostError:
+        raise Refusal(400, "The transfer broke off. Send the file again.") from None
+
+
+def _page(request: HttpRequest, token: str) -> HttpResponse:
+    try:
+        row = uploads.find_link(token)
+    except Refusal as refusal:
+        return render(request, "mcp_tools/upload.html", {"error": refusal}, status=refusal.status)
+    with row.in_own_tenant():
+        context = {"name": row.name, "max_size": uploads.room_for(row), "user": links.user_of(row)}
+    return render(request, "mcp_tools/upload.html", {"upload": context})
+
+
+def _json(status: int, data: JSON) -> HttpResponse:
+    return JsonResponse(data, status=status, json_dumps_params={"ensure_ascii": False})
+
+
+def _is_for_a_link(request: HttpRequest, **kwargs: Any) -> bool:
+    *_, folder, last = f"/{request.path_info}".split("/")
+    return folder == links.SEGMENT and uploads.is_signed(last)
+
+
+if apps.is_installed("corsheaders"):  # Its middleware answers every preflight by itself.
+    import_string("corsheaders.signals.check_request_enabled").connect(_is_for_a_link)
