@@ -25,7 +25,7 @@ test: $(VENV)/test.stamp
 test-services: $(VENV)/test.stamp
 	$(BIN)/python -m tests.support.services $(PYTEST) $(PARALLEL) --migrations
 
-test-browser: $(VENV)/test.stamp
+test-browser: $(VENV)/test.stamp tests/browser/node_modules
 	$(PYTEST) -m browser
 
 test-install: $(VENV)/test.stamp
@@ -70,7 +70,7 @@ docs: $(VENV)/docs.stamp
 benchmark: $(VENV)/test.stamp
 	$(BIN)/python -m benchmarks $(ARGS)
 
-screenshots: $(VENV)/test.stamp
+screenshots: $(VENV)/test.stamp tests/browser/node_modules
 	$(BIN)/python -m tests.browser.screenshots
 
 $(BIN)/python:
@@ -81,8 +81,8 @@ $(VENV)/%.stamp: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$(EXTRAS)]' --group $* '$(DJANGO)'
 	touch $@
 
-tests/conformance/node_modules: tests/conformance/package.json
-	cd tests/conformance && npm install --no-package-lock --no-audit --no-fund
+tests/browser/node_modules tests/conformance/node_modules: %/node_modules: %/package.json
+	cd $* && npm install --no-package-lock --no-audit --no-fund
 	touch $@
 
 # An install script may start its client, so the scripts run apart, with no network.

@@ -12,6 +12,7 @@ from typing import Any, Literal, cast
 
 from django.http import FileResponse
 
+from mcp_tools.builtin import showing
 from mcp_tools.calls.access import BuiltIn, Gate
 from mcp_tools.calls.catalog import Catalog, Entry
 from mcp_tools.calls.pipeline import ToolRun
@@ -26,7 +27,7 @@ from mcp_tools.protocol import JSON, wire_types
 from mcp_tools.schemas.results import data_result, json_text
 from mcp_tools.sources.lists import Lists, is_free, needing_approval, offered_lists, source_of
 from mcp_tools.sources.mistakes import codes_of
-from mcp_tools.sources.queries import Table, querying, table_of
+from mcp_tools.sources.queries import Query, Table, querying, table_of
 from mcp_tools.sources.tables import Failed
 
 MAX_UNASKED = 8  # With no more lists than this, their columns are given at once.
@@ -65,23 +66,40 @@ def query_data(
     sql: str,
     filters: dict[str, JSON] | None = None,
     format: Literal["rows", "csv"] = "rows",
+    show: showing.Show | None = None,
 ) -> Any:
     """
     Args:
         sql: One SELECT, in SQLite's dialect.
         filters: By table, arguments of its list tool that narrow the rows first.
         format: csv gives a file, for many rows.
+        show: Show the user up to 10,000 rows, of which you may get only a few. Do not retype them.
+            For a chart, select a label and then numbers, or a label, a series and a number.
     """
+    if show and format == "csv":
+        raise ToolError("Pass show or format='csv', not both. What is shown can be downloaded.")
     state = cast(CallState, ctx._link)
     approved = needing_approval(state.caller.catalog, state.caller.registry, sql)
     with querying(state, sql, filters, approved) as query:
         if format == "rows":
-            answer = query.answer(get_settings().MAX_ROWS)
-            return _as_result({"columns": answer.columns, "rows": answer.rows, **answer.notes})
+            return wire_types.CallToolResult.model_validate(_rows_result(query, state, show))
         notes = query.notes()
         with query.running() as (columns, rows):
             file = _as_csv(columns, rows)
     return [file, json_text(notes)] if notes else file
+
+
+def _rows_result(query: Query, state: CallState, show: showing.Show | None) -> JSON:
+    limit = get_settings().MAX_ROWS
+    if not showing.is_on_show(state, state.caller.registry.built_in_name("query_data")):
+        answer, notice = query.answer(limit), "The user was shown no table or chart."
+        notes = showing.with_notice(answer.notes, notice) if show else answer.notes
+        return data_result({"columns": answer.columns, "rows": answer.rows, **notes})
+    if show:
+        answer = query.answer(max(limit, showing.MAX_SHOWN))
+    else:
+        answer = query.answer(limit, "Group them, add a LIMIT, or pass show='table'.")
+    return showing.result_with_view(answer, show)
 
 
 def _as_result(data: JSON) -> Any:
@@ -203,5 +221,8 @@ TOOLS = [
         needs_site_tools=True,
         is_listed_for=_has_a_table,
         for_call=_entry_for,
+        ui="mcp_tools/ui/query.html",
+        ui_arguments=("show",),
+        meta={"ui": {"prefersBorder": True}},
     ),
 ]

@@ -18,6 +18,7 @@ from rest_framework.exceptions import APIException
 from mcp_tools import tenants
 from mcp_tools.calls.callers import Caller
 from mcp_tools.calls.catalog import Catalog, Entry
+from mcp_tools.declarations import ui
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.resources import Prompt, Resource
@@ -48,6 +49,7 @@ class BuiltIn(Tool):
     note_for: Callable[["Gate"], str] = lambda gate: ""  # Added to its description.
     # It asks the gate about each tool that it touches, so a token need not name it.
     delegates: bool = True
+    ui_arguments: tuple[str, ...] = ()  # Those that only a client which shows views is told of.
     # It only leads to another call, which has the limits and the audit row. See ToolRun.relay().
     is_relay: bool = False
     # Gives one call its own entry, from its arguments, which nothing has checked yet.
@@ -106,17 +108,23 @@ class Gate:
             if isinstance(entry.tool, BuiltIn) and entry.tool.is_listed_for(self)
         ]
         if registry.listing == "search":
-            entries = list(filter(_is_listed_beside_search, useful + entries))
+            # A client shows the view of a tool only if it has seen the tool listed.
+            entries = [e for e in useful + entries if _is_listed_beside_search(e) or self._shows(e)]
         elif useful:
             entries = sorted(entries + useful, key=lambda entry: entry.tool.name)
         return [entry for entry in entries if not self.refusal(entry)]
 
     def encoded(self, entry: Entry, language: str | None) -> bytes | None:
         """A tool's definition as this caller is sent it."""
-        revision = self.caller.revision
-        if (note := self.note_on(entry)) and (definition := entry.definition(revision)):
-            return to_json({**definition, "description": f"{definition['description']}\n\n{note}"})
+        revision, note, has_ui = self.caller.revision, self.note_on(entry), self._shows(entry)
+        if (note or has_ui) and (definition := entry.definition(revision, has_ui=has_ui)):
+            if note:
+                definition["description"] += f"\n\n{note}"
+            return to_json(definition, fallback=str)
         return entry.encoded(revision, language)
+
+    def _shows(self, entry: Entry) -> bool:
+        return bool(entry.tool.ui) and self.caller.has_ui
 
     def note_on(self, entry: Entry) -> str:
         """What a tool's description says to this caller alone, as it names other tools."""
@@ -150,6 +158,11 @@ class Gate:
 
     def resource(self, uri: str) -> tuple[Resource, JSON]:
         """The resource at a URI, and the values of its variables."""
+        if (name := ui.tool_named_by(uri)) is not None:
+            entry = self.caller.catalog.find(self.caller.registry, name)
+            if not (entry and entry.tool.ui) or self.refusal(entry):
+                raise self.no_resource(uri)
+            return ui.resource_of(entry.tool), {}
         # The best match decides. Trying the next would let a broad template bypass a permission.
         found = self.caller.registry.find_resource(uri)
         if found is None or not self.allows(found[0]):

@@ -31,7 +31,7 @@ from mcp_tools.models import AccessToken, Session
 from mcp_tools.models.base import primary
 from mcp_tools.models.tokens import CLIENT_KEY
 from mcp_tools.protocol import JSON
-from mcp_tools.protocol.clients import Client
+from mcp_tools.protocol.clients import Client, has_ui
 from mcp_tools.protocol.errors import InsufficientScope
 from mcp_tools.protocol.revisions import REVISIONS, Revision
 from mcp_tools.site.middleware import needs_site_pass
@@ -89,6 +89,10 @@ class Caller:
     def token_name(self) -> str:
         """As it is stored. For an OAuth token, it is the name of the application."""
         return storable(str(self.token or getattr(self.auth, "application", None) or ""), 255)
+
+    @property
+    def has_ui(self) -> bool:
+        return has_ui(self.revision, self.client)
 
     def context(self, link: Link | None = None) -> Context:
         context = Context(self.request, self.revision.name, self.client, link)

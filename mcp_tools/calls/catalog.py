@@ -15,6 +15,7 @@ from pydantic_core import to_json
 
 from mcp_tools import tenants
 from mcp_tools.conf import get_settings
+from mcp_tools.declarations import ui
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.tools import APPROVE_CALL, Tool
 from mcp_tools.exceptions import DeclarationError
@@ -84,11 +85,11 @@ class Entry:
         """For an adapted entry, whose call has turned out to have nothing to do."""
         self.approval, self.confirm, self.is_deferred, self.is_rehearsed = "", False, False, False
 
-    def definition(self, revision: Revision) -> JSON | None:
+    def definition(self, revision: Revision, *, has_ui: bool = False) -> JSON | None:
         """Exactly what a client is sent, or None if this revision is not offered the tool."""
         if not self.is_offered_on(revision):
             return None
-        definition = self.tool.definition()
+        definition = ui.definition(self.tool, has_ui=has_ui)
         if self.is_deferrable:  # Its first result may be only the call's status.
             definition.pop("outputSchema", None)
         if self.hints:

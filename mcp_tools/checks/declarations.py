@@ -10,10 +10,12 @@ from django.apps import apps
 from django.conf import settings
 from django.contrib.auth import get_permission_codename
 from django.core.checks import CheckMessage, Error, Warning
+from django.template import TemplateDoesNotExist, TemplateSyntaxError
 from django.utils.translation import gettext as _
 from pydantic_core import to_json
 
 from mcp_tools.conf import get_settings
+from mcp_tools.declarations import ui
 from mcp_tools.declarations.registry import DEFAULT_KEY, Registry
 from mcp_tools.declarations.tools import Tool
 from mcp_tools.exceptions import DeclarationError
@@ -54,6 +56,13 @@ def _check(tool: Tool) -> Iterator[CheckMessage]:
             f"Some clients refuse or cut the tool name {tool.name!r}.",
             f"Use at most {MAX_NAME} ASCII letters, digits, underscores and hyphens, and no dots.",
         )
+    if tool.ui:
+        try:
+            ui.template_of(tool)
+        except (TemplateDoesNotExist, TemplateSyntaxError) as error:
+            message = f"The view of the tool {tool.name!r} cannot be loaded."
+            hint = f"Its ui= must name a valid template. {type(error).__name__}: {error}"
+            yield Error(message, hint, tool.handler.location, "mcp_tools.E030")
     if tool.handler.is_plainly_sound():  # Checks run before most commands, so they must be quick.
         return
     try:

@@ -101,6 +101,7 @@ class ToolOptions(Options, total=False):
     approval: bool | str
     rehearse: bool
     undoable: bool
+    ui: str
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -169,10 +170,12 @@ class Tool(Declaration):
     approval: bool | str = False
     rehearse: bool = False
     undoable: bool | None = None  # By default, whether it is a plain write made from the site.
+    ui: str = ""  # The template of its view.
 
     # Not options: see BuiltIn.
     delegates = False
     is_relay = False
+    ui_arguments = cast(tuple[str, ...], ())
     for_call = admit = cast(Any, None)
 
     def __post_init__(self) -> None:
@@ -186,6 +189,10 @@ class Tool(Declaration):
                 raise ValueError("throttle must be a rate such as '10/min' or '500/day'.")
             if self.timeout not in (None, -1) and not (self.timeout or 0) > 0:
                 raise ValueError("timeout must be a number of seconds, or None for no limit.")
+            if not isinstance(self.ui, str):
+                raise ValueError("ui must be the name of a template, such as 'shop/orders.html'.")
+            if self.ui and not isinstance(self.meta.get("ui", {}), Mapping):
+                raise ValueError("meta['ui'] must be a mapping, such as {'prefersBorder': True}.")
             self._check_deferral()
         super().__post_init__()
 

@@ -1,4 +1,4 @@
-"""What a client says about itself, and whether it can follow a task."""
+"""What a client says about itself, and whether it can follow a task or show a view."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
@@ -12,6 +12,7 @@ LoggingLevel = Literal[
 ]
 LOG_LEVELS: tuple[str, ...] = get_args(LoggingLevel)
 EXTENSION = "io.modelcontextprotocol/tasks"
+UI_EXTENSION, UI_TYPE = "io.modelcontextprotocol/ui", "text/html;profile=mcp-app"
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,14 @@ def read_log_level(level: Any) -> str:
 def has_tasks(revision: Revision, client: Client) -> bool:
     extensions = client.capabilities.get("extensions")
     return revision.has_tasks and isinstance(extensions, dict) and EXTENSION in extensions
+
+
+def has_ui(revision: Revision, client: Client) -> bool:
+    """Whether it has MCP Apps. A tool names its view in _meta, which the oldest revision lacks."""
+    extensions = client.capabilities.get("extensions")
+    offer = extensions.get(UI_EXTENSION) if isinstance(extensions, dict) else None
+    types = offer.get("mimeTypes") if isinstance(offer, dict) else None
+    return isinstance(types, list) and UI_TYPE in types and "_meta" not in revision.missing_fields
 
 
 def require_tasks(revision: Revision, client: Client) -> None:

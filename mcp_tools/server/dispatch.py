@@ -14,7 +14,7 @@ from mcp_tools.calls.reads import Completion, Read
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.resources import Prompt, Resource
 from mcp_tools.protocol import JSON, revisions
-from mcp_tools.protocol.clients import EXTENSION, read_log_level
+from mcp_tools.protocol.clients import EXTENSION, UI_EXTENSION, UI_TYPE, read_log_level
 from mcp_tools.protocol.errors import InvalidParams, MethodNotFound, quoted
 from mcp_tools.protocol.messages import Listing, check_size, is_id, optional, required
 from mcp_tools.protocol.numbers import decode
@@ -65,6 +65,9 @@ def _introduction(caller: Caller) -> JSON:
         capabilities.update(resources={**changes, "subscribe": caller.can_stream}, completions={})
     if caller.revision.has_tasks:  # Always, as staff may require approval of any tool.
         capabilities["extensions"] = {EXTENSION: {}}
+    if caller.has_ui:  # Views are read as resources, though none is listed.
+        capabilities.setdefault("resources", {})
+        capabilities.setdefault("extensions", {})[UI_EXTENSION] = {"mimeTypes": [UI_TYPE]}
     introduction: JSON = {"capabilities": capabilities}
     if instructions := caller.registry.instructions:
         introduction["instructions"] = instructions

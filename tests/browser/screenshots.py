@@ -1,4 +1,4 @@
-"""Photographs each page of the demo into build/screenshots, and renews the README's picture.
+"""Photographs each page of the demo into build/screenshots, and renews the README's pictures.
 
 The pictures under django-unfold go into a folder of their own.
 """
@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from urllib.parse import urlencode
 
 from PIL import Image
 
+from tests.browser.chat import Chat
 from tests.browser.chromium import chromium, sign_in
 from tests.support.http import SESSION, OverSocket
 from tests.support.services import free_port, wait_for_port
@@ -32,6 +34,31 @@ for call in ToolCall.objects.all():
     call.started_at = timezone.now() - timedelta(hours=call.pk**2 % 311)
     call.save()
 """
+SOLD = "FROM shop_order o JOIN shop_order__lines l ON l.order_id = o.id"
+QUERIES = {
+    "bar": (
+        "bar",
+        "SELECT product, sum(quantity * price) AS revenue FROM shop_order__lines "
+        "GROUP BY 1 ORDER BY 2 DESC LIMIT 8",
+    ),
+    "line": (
+        "line",
+        "SELECT strftime('%Y-%m', placed_at) AS month, category, "
+        f"sum(quantity * l.price) AS revenue {SOLD} "
+        "JOIN shop_product p ON p.id = l.product_id GROUP BY 1, 2",
+    ),
+    "two-scales": (
+        "line",
+        "SELECT date(placed_at) AS day, count(DISTINCT o.id) AS orders, "
+        f"sum(quantity * price) AS revenue {SOLD} GROUP BY 1",
+    ),
+    "losses": (
+        "bar",
+        "SELECT strftime('%Y-%m', placed_at) AS month, count(*) - lag(count(*)) OVER (ORDER BY "
+        "min(placed_at)) AS change_in_orders FROM shop_order GROUP BY 1",
+    ),
+    "table": ("table", "SELECT id, customer, status, placed_at FROM shop_order"),
+}
 
 
 @contextmanager
@@ -194,10 +221,25 @@ def photograph(browser, client, password, look, folder):
     tour_site(page, client, shoot)
 
 
+def photograph_views(browser, client, look):
+    theme, width = LOOKS[look]
+    page = browser.new_page(
+        viewport={"width": min(width, 760), "height": 900}, device_scale_factor=2
+    )
+    chat = Chat(page, f"http://127.0.0.1:{client.port}", client.token)
+    for name, (show, sql) in QUERIES.items():
+        result = chat.show("query_data", theme=theme, sql=sql, show=show)
+        assert not result.get("isError"), result
+        chat.photograph(OUTPUT / f"view-{name}-{look}.png")
+
+
 if __name__ == "__main__":
     for settings, folder in THEMES.items():
         with demo(settings) as (client, password), chromium() as browser:
             for look in LOOKS:
                 photograph(browser, client, password, look, folder)
+                if folder == OUTPUT:
+                    photograph_views(browser, client, look)
+    shutil.copy(OUTPUT / "view-bar-light.png", ROOT / "docs/chart.png")
     with Image.open(OUTPUT / "toolsetting-list-light.png") as whole:
         whole.crop((0, 0, whole.width, 850)).save(ROOT / "docs/tools-page.png")

@@ -36,6 +36,7 @@ CALLS = {
     "receive_delivery": ({"sku": "teapot", "quantity": 100}, '{"name":"Glass teapot","stock":1'),
     "summarize_order": ({"order_id": 1}, '"status":"shipped","customer":"'),
     "export_skus": ({}, "14 products."),
+    "show_orders": ({}, '"customer__name":"'),
     "count_stock": ({}, "working"),
     "check_shelves": ({}, '["'),
     "reprice_product": ({"sku": "teapot"}, "€9.5"),

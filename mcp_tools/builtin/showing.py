@@ -1,0 +1,122 @@
+"""A query's rows for a person to look at, as a table or a chart, while the model gets a few.
+
+What only the person gets goes in the result's _meta, which a client passes to the view and not to
+the model. templates/mcp_tools/ui/query.html draws it.
+"""
+
+from typing import Any, Literal
+
+from mcp_tools.calls.state import CallState
+from mcp_tools.exceptions import ToolError
+from mcp_tools.protocol import JSON
+from mcp_tools.protocol.errors import quoted
+from mcp_tools.schemas.results import data_result
+from mcp_tools.server.exchange import Exchange
+from mcp_tools.sources.queries import Answer
+
+Show = Literal["table", "bar", "line"]
+
+KEY = "django-mcp-tools/shown"
+MAX_SHOWN = 10_000
+MAX_WHOLE, SAMPLE = 25, 5  # The model gets a result of up to 25 rows whole, or else the first 5.
+MAX_BARS, MAX_SERIES = 400, 8
+
+_SHAPES = (
+    "Select a label and then a column of numbers for each series, or else a label, the name of "
+    "the series and a number."
+)
+
+
+def is_on_show(state: CallState, name: str) -> bool:
+    """Whether the result goes to a view. That of a relayed or a stored call does not."""
+    is_direct = isinstance(state, Exchange) and state.message.params.get("name") == name
+    return is_direct and state.caller.has_ui
+
+
+def result_with_view(answer: Answer, show: Show | None) -> JSON:
+    rows, count = answer.rows, len(answer.rows)
+    data: JSON = {"columns": answer.columns, "rows": rows, **answer.notes}
+    if show:
+        notice = f"The user is shown this as a {'table' if show == 'table' else show + ' chart'}."
+        if count > MAX_WHOLE:
+            # Under another key, so that neither a model nor a program takes them for the rows.
+            data = {"columns": answer.columns, "row_count": count, "first_rows": rows[:SAMPLE]}
+            notice += (
+                f" They have all {count:,} rows, and you have only the first {SAMPLE}. Conclude "
+                "nothing about the rest: query for any total, extreme or trend."
+            )
+        data |= with_notice(answer.notes, notice)
+    exact = [[_for_javascript(cell) for cell in row] for row in rows]
+    shown = {
+        "rows": exact if exact != data.get("rows") else None,  # Or the view reads the model's.
+        "chart": _chart(answer, show) if show in ("bar", "line") and rows else None,
+        "notice": answer.notes.get("notice"),
+        "hidden": answer.notes.get("hidden"),
+    }
+    return {**data_result(data), "_meta": {KEY: {k: v for k, v in shown.items() if v}}}
+
+
+def with_notice(notes: JSON, notice: str) -> JSON:
+    return {**notes, "notice": f"{notice} {notes.get('notice', '')}".strip()}
+
+
+def _for_javascript(cell: Any) -> Any:
+    """Its numbers would lose the last digits of a long id."""
+    return str(cell) if type(cell) is int and abs(cell) >= 2**53 else cell
+
+
+def _chart(answer: Answer, kind: str) -> JSON:
+    columns, rows = answer.columns, answer.rows
+    if len(columns) < 2:
+        raise ToolError(f"A chart needs at least two columns. {_SHAPES}")
+    is_long = len(columns) == 3 and any(isinstance(row[1], str) for row in rows)
+    for index in range(1 + is_long, len(columns)):
+        if texts := [row[index] for row in rows if isinstance(row[index], str)]:
+            raise ToolError(
+                f"{quoted(columns[index])} cannot be drawn, as {quoted(texts[0])} is not a number. "
+                f"{_SHAPES}"
+            )
+    count = len({row[1] for row in rows}) if is_long else len(columns) - 1
+    if count > MAX_SERIES:
+        raise ToolError(f"A chart has at most {MAX_SERIES} series, and this has {count:,}.")
+    if is_long or kind == "line":
+        _refuse_repeats(rows, 1 + is_long)
+    labels, series = _from_long(rows) if is_long else _from_wide(answer)
+    if kind == "bar" and (bars := len(labels) * len(series)) > MAX_BARS:
+        raise ToolError(
+            f"A chart has at most {MAX_BARS} bars, and this has {bars:,}. Group the rows, or show "
+            "a line or a table."
+        )
+    return {
+        "kind": kind,
+        "by": columns[0],
+        "measure": columns[2] if is_long else None,  # Which all of its series then share.
+        "labels": [_for_javascript(label) for label in labels],
+        "series": [{"name": name, "values": values} for name, values in series],
+    }
+
+
+Series = list[tuple[Any, list[Any]]]
+
+
+def _from_wide(answer: Answer) -> tuple[list[Any], Series]:
+    labels, *values = map(list, zip(*answer.rows, strict=True))
+    return labels, list(zip(answer.columns[1:], values, strict=True))
+
+
+def _from_long(rows: list[list[Any]]) -> tuple[list[Any], Series]:
+    """A pair with no row has no value. Zero would be a guess."""
+    labels = list(dict.fromkeys(label for label, _, _ in rows))
+    points: dict[Any, dict[Any, Any]] = {}
+    for label, name, value in rows:
+        points.setdefault(name, {})[label] = value
+    return labels, [(name, list(map(values.get, labels))) for name, values in points.items()]
+
+
+def _refuse_repeats(rows: list[list[Any]], width: int) -> None:
+    seen = set()
+    for row in rows:
+        if (place := tuple(row[:width])) in seen:
+            names = " and ".join(quoted(str(each)) for each in place)
+            raise ToolError(f"The chart has two values for {names}. Group the rows.")
+        seen.add(place)
