@@ -5,39 +5,27 @@ An action is one of a viewset's, or a method of any other view.
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
-from urllib.parse import unquote
 
 from django.conf import settings
 from django.db.models.base import ModelBase
-from django.urls import LocalePrefixPattern, URLPattern, URLResolver, get_resolver
-from django.urls.resolvers import RegexPattern
-from django.utils.regex_helper import normalize
+from django.urls import URLResolver, get_resolver
 from rest_framework.settings import api_settings
 from rest_framework.versioning import URLPathVersioning
 from rest_framework.views import APIView
 from rest_framework.viewsets import ViewSetMixin
 
-from mcp_tools.drf.authentication import Auth, callers_own
+from mcp_tools.drf.authentication import callers_own
 from mcp_tools.drf.overrides import subclass_for, without_handlers
+from mcp_tools.openapi.responses import Auth
+from mcp_tools.openapi.routes import Route as BaseRoute
+from mcp_tools.openapi.routes import walk
 
-# A group of a regular expression, which may hold one level of others, or a path's variable.
-_VARIABLE = re.compile(r"\(\?P<(\w+)>(?:\\.|\[[^\]]*\]|\([^()]*\)|[^()])*\)|<(?:\w+:)?(\w+)>")
 
-
-@dataclass(frozen=True, eq=False)
-class Route:
-    # Each variable's name, and the function that converts its text.
-    variables: dict[str, Any] = field(default_factory=dict)
-    defaults: dict[str, Any] = field(default_factory=dict)
-    namespaces: tuple[str, ...] = ()
-    patterns: tuple[Any, ...] = ()  # From the root URLconf down.
-    name: str | None = None
-    view: Any = None  # With its decorators. None for a viewset that is not routed.
-
+class Route(BaseRoute):
     @property
     def initkwargs(self) -> dict[str, Any]:
         return getattr(self.view, "initkwargs", {})
@@ -46,47 +34,6 @@ class Route:
     def is_decorated(self) -> bool:
         """Whether the URLconf wraps the view in more than the csrf_exempt() that DRF gives it."""
         return hasattr(getattr(self.view, "__wrapped__", None), "csrf_exempt")
-
-    @property
-    def fault(self) -> str | None:
-        """Why no path can be made for it, if so."""
-        for regex in (each.regex for each in self.patterns):
-            if regex.groups and not regex.groupindex:
-                return "Its URL has groups without names. Name them."
-            if "|" in regex.pattern and normalize(regex.pattern) == [("", [])]:
-                return "Django cannot reverse its URL. Put each | inside a named group."
-        return None
-
-    @cached_property
-    def optional(self) -> set[str]:
-        """The variables that its URL can do without."""
-        return {
-            name
-            for each in self.patterns
-            for _, needed in normalize(each.regex.pattern)
-            for name in each.regex.groupindex.keys() - needed
-        }
-
-    @cached_property
-    def template(self) -> str:
-        """Such as "api/rooms/<pk>/", however it was written, and without a language prefix."""
-        parts = [str(each) for each in self.patterns if not isinstance(each, LocalePrefixPattern)]
-        text = "".join(re.sub(r"^\^|(\$|\\Z)$", "", part) for part in parts)
-        text = _VARIABLE.sub(lambda match: f"<{match[1] or match[2]}>", text)
-        return text.replace("\\", "").replace("/?", "/")
-
-    def path(self, values: dict[str, Any]) -> str:
-        """Unquoted, and without the script prefix. Raises NoReverseMatch."""
-        return "/" + unquote(self._resolver.reverse(self.view, **values))
-
-    @cached_property
-    def _resolver(self) -> URLResolver:
-        """Of this route alone: it may have no name, or one that another route has too."""
-        *outer, last = self.patterns
-        entry: Any = URLPattern(last, self.view)
-        for pattern in reversed(outer):
-            entry = URLResolver(pattern, [entry])
-        return URLResolver(RegexPattern("^/"), [entry])
 
 
 def all_routes() -> list[Route]:
@@ -118,10 +65,11 @@ def _by_start(resolver: URLResolver) -> defaultdict[str, set[type]]:
 
 @lru_cache(maxsize=4)
 def _routes(resolver: URLResolver) -> list[Route]:
-    routes, suffix = list(_walk(resolver.url_patterns, Route())), api_settings.FORMAT_SUFFIX_KWARG
+    found = list(walk(resolver.url_patterns, Route(), _is_drf))
+    suffix = api_settings.FORMAT_SUFFIX_KWARG
     # One as_view() has one dict of these, whatever decorates it on each route.
-    plain = {id(route.initkwargs) for route in routes if suffix not in route.variables}
-    return [r for r in routes if suffix not in r.variables or id(r.initkwargs) not in plain]
+    plain = {id(route.initkwargs) for route in found if suffix not in route.variables}
+    return [r for r in found if suffix not in r.variables or id(r.initkwargs) not in plain]
 
 
 @lru_cache(maxsize=4)
@@ -131,25 +79,6 @@ def _index(resolver: URLResolver) -> defaultdict[tuple[type, str, str], list[Rou
         for method, action in getattr(route.view, "actions", {}).items():
             index[route.view.cls, action, method].append(route)
     return index
-
-
-def _walk(entries: Iterable[Any], outer: Route) -> Iterator[Route]:
-    for entry in entries:
-        is_include = isinstance(entry, URLResolver)
-        if not (is_include or _is_drf(entry.callback)):
-            continue
-        converters, patterns = entry.pattern.converters, (*outer.patterns, entry.pattern)
-        variables = outer.variables | {
-            name: converters[name].to_python if name in converters else str
-            for name in entry.pattern.regex.groupindex
-        }
-        if is_include:
-            namespaces = (*outer.namespaces, *filter(None, [entry.namespace]))
-            inner = Route(variables, outer.defaults | entry.default_kwargs, namespaces, patterns)
-            yield from _walk(entry.url_patterns, inner)
-        else:
-            defaults = outer.defaults | entry.default_args
-            yield Route(variables, defaults, outer.namespaces, patterns, entry.name, entry.callback)
 
 
 def _is_drf(view: Any) -> bool:

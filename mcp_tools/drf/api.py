@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
@@ -26,16 +26,12 @@ from mcp_tools.drf.actions import (
     declared_model,
     lead_of,
 )
-from mcp_tools.drf.authentication import (
-    Auth,
-    Authenticators,
-    authenticators_in,
-    callers_own,
-    check_auth,
-)
+from mcp_tools.drf.authentication import Authenticators, authenticators_in, callers_own, check_auth
 from mcp_tools.drf.introspection import looks_sound, models_of, sign_in_problem_of
 from mcp_tools.drf.viewsets import ActionHandler, ActionOptions, hints_for, tool_for
 from mcp_tools.exceptions import DeclarationError
+from mcp_tools.openapi.responses import Auth
+from mcp_tools.openapi.routes import shortest_names, words_of
 from mcp_tools.secrets.policy import is_secret_model
 from mcp_tools.sources.bulk import Bulk
 
@@ -177,11 +173,6 @@ def actions_at(route: Route) -> Iterator[Action]:
             yield Action(kind, basename, name, method, detail, initkwargs, found_at=route)
 
 
-def words_of(text: str) -> str:
-    """A URL's fixed parts, or its name, as part of a tool's name."""
-    return "_".join(re.findall(r"[A-Za-z0-9]+", re.sub(r"<\w+>", " ", text)))
-
-
 def _is_about_the_api(route: Route) -> bool:
     """Whether it is an index of links, or serves the API's schema."""
     kind = route.view.cls
@@ -229,18 +220,7 @@ def names_for(actions: list[Action], taken: Collection[str]) -> dict[Action, str
         )
         for action in actions
     }
-    names: dict[Action, str] = {}
-    used = set(taken)
-    for rank in zip(*choices.values(), strict=True):  # Every action's first choice, and so on.
-        wanted = {a: name for a, name in zip(choices, rank, strict=True) if a not in names}
-        counts = Counter(wanted.values())
-        names |= {a: name for a, name in wanted.items() if counts[name] == 1 and name not in used}
-        used.update(names.values())
-    for action, (*_, longest) in choices.items():  # Of two at one URL, Django serves the first.
-        if action not in names and longest not in used:
-            names[action] = longest
-            used.add(longest)
-    return names
+    return shortest_names(choices, taken)
 
 
 def _choices(action: Action, needs_label: bool, needs_method: bool) -> list[str]:

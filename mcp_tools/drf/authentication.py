@@ -6,10 +6,9 @@ a view that users can sign in to, and is anonymous to one that signs nobody in.
 
 import inspect
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from django.core.exceptions import PermissionDenied
 from django.utils.module_loading import import_string
@@ -18,8 +17,6 @@ from rest_framework.request import Request
 from rest_framework.settings import api_settings
 
 from mcp_tools.declarations.context import Context
-
-Auth = Callable[[Context], Any] | None
 
 Authenticators = Iterable[type | str]
 
@@ -33,9 +30,6 @@ _COSMETIC = {"authenticate_header", "enforce_csrf", "keyword", "www_authenticate
 _OF_ANY_CLASS = {*vars(type("Empty", (), {})), "__annotations__", "__annotate_func__"}
 _OF_ANY_CLASS |= {"__firstlineno__", "__static_attributes__", "__classdictcell__"}
 
-# One list of tools asks for each of them, and the project's function may well query.
-_known: WeakKeyDictionary[Context, dict[Auth, Any]] = WeakKeyDictionary()
-
 
 def callers_own(context: Context) -> Any:
     return context.auth
@@ -44,15 +38,6 @@ def callers_own(context: Context) -> Any:
 def check_auth(auth: Any) -> None:
     if auth is not None and not callable(auth):
         raise ValueError("auth takes None, or a function of the context.")
-
-
-def credential(auth: Auth, context: Context) -> Any:
-    if auth is None:
-        return None
-    known = _known.setdefault(context, {})
-    if auth not in known:
-        known[auth] = auth(context)
-    return known[auth]
 
 
 def note_wrong_credential(error: Exception, seen: Any) -> None:

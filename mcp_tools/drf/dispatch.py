@@ -1,4 +1,4 @@
-"""Making a call's request, putting it through the view, and reading the response as a client."""
+"""Making a call's request, and putting it through the view."""
 
 import copy
 import io
@@ -6,29 +6,27 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
-from urllib.parse import parse_qs, quote, urlsplit
+from urllib.parse import quote
 
 from django.core.exceptions import PermissionDenied
 from django.db import connections
-from django.http import Http404, HttpRequest, QueryDict
-from django.urls import NoReverseMatch, Resolver404, ResolverMatch, get_script_prefix, resolve
-from pydantic_core import from_json, to_json
-from rest_framework.exceptions import APIException
+from django.http import QueryDict
+from django.urls import NoReverseMatch, ResolverMatch, get_script_prefix
+from pydantic_core import to_json
 
 from mcp_tools.calls.effects import Effects
 from mcp_tools.changes.read_only import Guard
-from mcp_tools.conf import get_settings
 from mcp_tools.database import atomic
 from mcp_tools.database.transactions import check_intact
 from mcp_tools.declarations.context import Context
 from mcp_tools.drf.actions import Action
-from mcp_tools.drf.authentication import Adoption, credential, note_wrong_credential
-from mcp_tools.exceptions import ToolError
-from mcp_tools.files import ReturnedFile, chunks_of, error_text
+from mcp_tools.drf.authentication import Adoption, note_wrong_credential
+from mcp_tools.openapi.arguments import Parts
+from mcp_tools.openapi.responses import call_view, credential, keep_apart_in_caches, send
 from mcp_tools.protocol import JSON
-from mcp_tools.schemas.results import data_result, text_result, too_many_rows
-from mcp_tools.site.passes import SitePass, answer_to, as_sync, bare_response, refusal
+from mcp_tools.site.passes import SitePass, as_sync
 from mcp_tools.site.requests import SiteRequest, Target, force_authentication
 from mcp_tools.sources.querydicts import Reads, WatchedDict
 
@@ -36,12 +34,9 @@ _CACHED = ("headers", "accepted_types", "accepted_types_by_precedence", "_post",
 
 
 @dataclass
-class Payload:
-    """A tool's arguments, sorted into the parts of a request."""
+class Payload(Parts):
+    """With what else a view has to be told about a call."""
 
-    url: dict[str, Any] = field(default_factory=dict)
-    query: QueryDict = field(default_factory=lambda: QueryDict(mutable=True))
-    body: Any = None
     schema: JSON = field(default_factory=dict)  # Of the body.
     sent: JSON = field(default_factory=dict)  # A change's fields, exactly as they came.
     kept: list[str] = field(default_factory=list)  # Left out of the body, to stay as they are.
@@ -81,8 +76,7 @@ def request_for(
     else:
         request = _copy_of(like or context.request, target, payload.query)
         force_authentication(request, context.user, auth)
-    # A caller without this header must not share a cache that varies on it with the others.
-    request.META.setdefault("HTTP_AUTHORIZATION", f"MCP {context.user.pk}")
+    keep_apart_in_caches(request, context.user)
     request.mcp_context, request.mcp_payload = context, payload
     return request
 
@@ -121,8 +115,6 @@ def _path(action: Action, kwargs: dict[str, Any]) -> str:
 
 Send = Callable[[Context, Payload], Any]  # As dispatch(), for one action.
 
-_STATUSES: dict[type, int] = {PermissionDenied: 403, Http404: 404}
-
 
 _exchanges: ContextVar[list[tuple[Action, Payload, Any]] | None] = ContextVar("sent", default=None)
 
@@ -152,7 +144,7 @@ def _dispatch(action: Action, context: Context, payload: Payload) -> Any:
     payload.base_url = request.build_absolute_uri().partition("?")[0]
     try:
         if action.is_routed:
-            _check_url(action, request, payload)
+            action.route.check(request.path_info, payload.url, action.is_served_by)
             return _visit(action, context, payload, request)
         request.resolver_match = match = match_for(action, payload)
         kind = action.class_without_handlers if payload.instead else action.view_class
@@ -185,46 +177,14 @@ def _visit(action: Action, context: Context, payload: Payload, request: Any) -> 
         adoption = Adoption(request, action.viewset, kind, action.authenticators)
         if not action.is_served_by(request.resolver_match.func):  # By request.urlconf, say.
             raise PermissionDenied("The site's middleware sent the request to another view.")
-        try:
-            site_pass.response = _run(site_pass.view, request, context, payload)
-        except ToolError:
-            raise
-        except Exception as error:
-            site_pass.response = answer_to(error, request)
-            if site_pass.response is None:
-                site_pass.response = bare_response(_STATUSES.get(type(error), 500))
-                raise
-            return True
-        return adoption.has_happened
+        view = partial(_run, site_pass.view, request, context, payload)
+        return not call_view(site_pass, view) or adoption.has_happened
 
     site_pass = SitePass(request, work)
-    site_pass.send()
-    if site_pass.outcome.done() and site_pass.outcome.result():
-        site_pass.result()
-    elif _may_be_cached(action, site_pass.reply):
+    # A cache may stand in for a read, unless the tool shows other fields than REST does.
+    if not send(site_pass, takes_cached=action.method == "get" and not action.serializer):
         payload.reads = None
-    else:
-        raise refusal(site_pass.reply)
     return site_pass.reply
-
-
-def _may_be_cached(action: Action, response: Any) -> bool:
-    """A cache may stand in for a read, unless the tool shows other fields than REST does."""
-    is_plain_read = action.method == "get" and not action.serializer
-    is_data = response.has_header("Age") or "json" in response.get("Content-Type", "")
-    return is_plain_read and response.status_code == 200 and is_data
-
-
-def _check_url(action: Action, request: Any, payload: Payload) -> None:
-    """An id such as "export" would otherwise run another action, under this tool's name."""
-    with suppress(Resolver404):
-        match = resolve(request.path_info)
-        sent = {k: v for k, v in payload.url.items() if isinstance(v, str)}
-        if action.is_served_by(match.func) and sent.items() <= match.kwargs.items():
-            return
-    given = ", ".join(f"{name}={value!r}" for name, value in payload.url.items())
-    problem = f"The site does not route /{action.route.template} to this tool's view"
-    raise ToolError(f"{problem} for {given}." if given else f"{problem}.")
 
 
 def _run(view: Callable[[], Any], request: Any, context: Context, payload: Payload) -> Any:
@@ -244,57 +204,3 @@ def _run(view: Callable[[], Any], request: Any, context: Context, payload: Paylo
 
 def _rendered(response: Any) -> Any:
     return response.render() if hasattr(response, "render") else response
-
-
-ArgumentsFor = Callable[[dict[str, list[str]]], JSON]
-
-
-class Refusal(APIException):
-    def __init__(self, status: int, detail: Any) -> None:
-        self.status_code, self.detail = status, detail
-
-
-def result_of(response: Any, request: HttpRequest, url: str, arguments_for: ArgumentsFor) -> JSON:
-    media_type = response.get("Content-Type", "").partition(";")[0].strip()
-    if _is_file(response, media_type):
-        return {"content": [ReturnedFile(response, request).block()]}
-    content = _content_of(response)
-    is_json = content and media_type.endswith(("/json", "+json"))
-    data = from_json(content) if is_json else None
-    if response.status_code >= 400:
-        raise Refusal(response.status_code, data if is_json else error_text(response))
-    if response.has_header("Location") and response.status_code >= 300:
-        return text_result(f"See {response['Location']}")
-    if not content or response.status_code == 204:
-        return text_result("Done.")
-    if is_json:
-        if isinstance(data, list) and len(data) > get_settings().MAX_ROWS:
-            raise too_many_rows()
-        return data_result(_relink(data, url, arguments_for))
-    return text_result(content.decode(response.charset))
-
-
-def _is_file(response: Any, media_type: str) -> bool:
-    """Whether it is a download, or else something that cannot be read as text."""
-    if response.status_code >= 300 or not (response.streaming or response.content):
-        return False
-    is_text = media_type.startswith("text/") or media_type.endswith(
-        ("/json", "+json", "/xml", "+xml")
-    )
-    return response.has_header("Content-Disposition") or not is_text
-
-
-def _content_of(response: Any) -> bytes:
-    if not response.streaming and not response.has_header("Content-Encoding"):
-        return bytes(response.content)
-    return b"".join(chunks_of(response, 4 * get_settings().MAX_TEXT_LENGTH))
-
-
-def _relink(data: Any, url: str, arguments_for: ArgumentsFor, key: str = "") -> Any:
-    """A model cannot follow a URL, so each link to a page becomes the arguments for it."""
-    if isinstance(data, dict):
-        return {key: _relink(value, url, arguments_for, key) for key, value in data.items()}
-    is_page = key.startswith(("next", "prev", "first", "last"))
-    if is_page and isinstance(data, str) and data.partition("?")[0] == url:
-        return arguments_for(parse_qs(urlsplit(data).query))
-    return data

@@ -8,7 +8,6 @@ import inspect
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from decimal import Decimal
 from typing import Any
 
 from django.core.validators import RegexValidator, URLValidator
@@ -24,6 +23,7 @@ from rest_framework.utils import humanize_datetime
 from mcp_tools.drf.introspection import input_usage
 from mcp_tools.drf.overrides import companions_of
 from mcp_tools.drf.relations import LabelField
+from mcp_tools.openapi.schemas import as_input, json_schema, or_null
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import map_children
 from mcp_tools.schemas.json_schema import (
@@ -38,9 +38,7 @@ from mcp_tools.schemas.json_schema import (
     VERBATIM,
     describe_choices,
     pattern_of,
-    plain_schema,
 )
-from mcp_tools.schemas.results import jsonable
 from mcp_tools.schemas.values import FILE_SCHEMA
 from mcp_tools.secrets.policy import is_secret_path
 
@@ -189,42 +187,12 @@ def _with_formats(field: Any, schema: JSON, formats: list[str], words: str) -> J
 
 # All that an output schema keeps. Stored data need not meet the rules for new data.
 STRUCTURE = {"$ref", "allOf", "description", "items", "properties", "type", "additionalProperties"}
-_OPENAPI_ONLY = {"example", "externalDocs", "readOnly", "writeOnly", "x-spec-enum-id", "xml"}
-
-
-def as_input(schema: JSON) -> JSON:
-    node = {k: v for k, v in map_children(schema, as_input).items() if k not in _OPENAPI_ONLY}
-    for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
-        node |= {k: float(node[k]) for k in (exclusive, bound) if isinstance(node.get(k), Decimal)}
-        if isinstance(node.get(exclusive), bool) and node.pop(exclusive):
-            node[exclusive] = node.pop(bound)
-        if abs(node.get(bound, 0)) >= 2**63 - 1:  # A column's range tells the model nothing.
-            del node[bound]
-    if not node.get("description"):
-        node.pop("description", None)
-    if node.get("format") == "binary":
-        node = {key: value for key, value in node.items() if key != "format"} | FILE_SCHEMA
-    if node.get("format") == "decimal":
-        node[DECIMAL] = True
-    if "oneOf" in node:  # Spectacular's alternatives can overlap, as "anything or null" does.
-        node["anyOf"] = node.pop("oneOf")
-    if node.get("format") == "time":
-        node[NOTE] = "A time of day, as HH:MM:SS."
-    if node.get("format") in ("time", "double", "float", "int64"):
-        del node["format"]
-    return _or_null(node) if node.pop("nullable", False) else node
 
 
 def as_output(schema: JSON) -> JSON:
     """DRF writes null for any attribute that is None, and skips a field that is missing."""
     node = {k: v for k, v in schema.items() if k in STRUCTURE | {NOTE} and v not in ("", False)}
-    return map_children(node, lambda child: _or_null(as_output(child)) if child else child)
-
-
-def _or_null(node: JSON) -> JSON:
-    notes = {key: node[key] for key in ("default", "description", NOTE) if key in node}
-    rest = {key: value for key, value in node.items() if key not in notes}
-    return {"anyOf": [rest, {"type": "null"}], **notes} if rest else node
+    return map_children(node, lambda child: or_null(as_output(child)) if child else child)
 
 
 UNDECLARED: Any = object()
@@ -330,10 +298,7 @@ class Inspector(AutoSchema):
     def json_schema(self, schema: JSON, direction: str = "request") -> JSON:
         """An OpenAPI schema, with the components it refers to, as a plain JSON Schema."""
         convert = as_input if direction == "request" else as_output
-        components = self.registry.build({}).get("schemas", {})
-        definitions = {name: convert(each) for name, each in components.items()}
-        # A choice may be any object, such as a time zone. Forms and serializers match it by str().
-        return plain_schema(jsonable({**convert(schema), "$defs": definitions}, fallback=str))
+        return json_schema(schema, self.registry.build({}).get("schemas", {}), convert)
 
     def describe(self, serializer: Any, direction: str) -> JSON | None:
         """The schema of anything that @extend_schema takes as a request or a response."""

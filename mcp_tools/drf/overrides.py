@@ -32,14 +32,14 @@ from rest_framework.viewsets import ViewSetMixin
 
 from mcp_tools.calls import effects
 from mcp_tools.conf import get_settings
-from mcp_tools.drf.query_params import query_text
-from mcp_tools.protocol import JSON
+from mcp_tools.openapi.arguments import restored
+from mcp_tools.openapi.query_params import query_text
+from mcp_tools.openapi.schemas import is_file
 from mcp_tools.protocol.schemas import branches, type_of, types_of
 from mcp_tools.schemas.errors import Path, dotted, refuse
 from mcp_tools.schemas.json_schema import IN_FORM
 from mcp_tools.schemas.results import json_text, too_many_rows
-from mcp_tools.schemas.values import FILE_SCHEMA
-from mcp_tools.secrets.masking import MASK, has_mask, unmasked
+from mcp_tools.secrets.masking import MASK, has_mask
 from mcp_tools.secrets.policy import (
     is_secret_field,
     is_secret_key,
@@ -106,12 +106,6 @@ def _secrets_below(node: Any, query: Any) -> Iterator[Any]:
             yield from _secrets_below(child, query)
 
 
-def refuse_masks(body: Any) -> None:
-    """For a body that replaces no row's values."""
-    for name, value in body.items() if isinstance(body, dict) else [("data", body)]:
-        _restored(name, value, None)
-
-
 class KeptValues:
     """The body of a PUT or a PATCH, with the row's own values wherever it repeats a mask."""
 
@@ -125,7 +119,7 @@ class KeptValues:
         self._omitted = [name for name in body if body[name] == MASK and may_omit] + kept
         self._restored: set[str] = set()
         for name in (name for name in body if name not in self._omitted):
-            self.body[name] = value = _restored(name, body[name], stored.get(name))
+            self.body[name] = value = restored(name, body[name], stored.get(name))
             self._restored |= {*_texts_in(value)} - {*_texts_in(body[name])}
         self._sources = self._omitted
         if self._is_generic:
@@ -163,13 +157,6 @@ class KeptValues:
     def _omitted_values(self) -> list[Any]:
         columns = self._row._meta.fields if self._row is not None else ()
         return [each.value_from_object(self._row) for each in columns if each.name in self._sources]
-
-
-def _restored(name: str, sent: Any, stored: Any) -> Any:
-    try:
-        return unmasked(sent, stored)
-    except ValueError as error:
-        raise refuse([f"{name}: {error}"]) from None
 
 
 def _texts_in(value: Any) -> Iterator[str]:
@@ -304,10 +291,6 @@ def _give_parsed_body(request: Any, payload: Any) -> None:
     request._files = MultiValueDict(files)
     if not takes_json:
         request.META["CONTENT_TYPE"] = "multipart/form-data"
-
-
-def is_file(option: JSON) -> bool:
-    return bool(option.get("properties") == FILE_SCHEMA["properties"])
 
 
 def _as_form(payload: Any) -> QueryDict:

@@ -23,9 +23,10 @@ from mcp_tools.calls import catalog
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.drf.actions import STANDARD_ACTIONS, Action, views_beside
-from mcp_tools.drf.authentication import Adoption, credential
+from mcp_tools.drf.authentication import Adoption
 from mcp_tools.drf.dispatch import Payload, keeping_nothing, match_for, request_for
 from mcp_tools.drf.introspection import sign_in_problem_of
+from mcp_tools.openapi.responses import credential
 from mcp_tools.site.middleware import needs_site_pass
 from mcp_tools.site.passes import SitePass
 from mcp_tools.threads.coroutines import wait_for

@@ -23,7 +23,8 @@ from mcp_tools.database.watcher import without_queries
 from mcp_tools.drf.actions import WRITES, Action
 from mcp_tools.drf.introspection import VIEWS_OWN, Usage, list_read_by, model_of, usage_of
 from mcp_tools.drf.openapi import UNDECLARED, codes_in, id_or_name, slug_or_name
-from mcp_tools.drf.query_params import Parameter
+from mcp_tools.openapi.query_params import Parameter
+from mcp_tools.openapi.schemas import without_null
 from mcp_tools.protocol import JSON
 from mcp_tools.schemas.json_schema import DURATION, LABELS, RELATED, SLUG
 from mcp_tools.schemas.values import FILE_SCHEMA
@@ -117,7 +118,7 @@ class Parameters:
 
     def _parameter(self, declared: JSON, traits: dict[str, JSON]) -> Parameter:
         name, schema = declared["name"], declared.get("schema", {})
-        schema = {**_without_null(schema), "description": declared.get("description")}
+        schema = {**without_null(schema), "description": declared.get("description")}
         parameter = Parameter(
             name,
             declared["in"] == "path",
@@ -137,19 +138,6 @@ class Parameters:
 
 def listed(schema: JSON, many: bool) -> JSON:
     return {"type": "array", "items": schema} if many else dict(schema)
-
-
-def _without_null(schema: JSON) -> JSON:
-    """A query has no null, so to offer one would suggest that it finds the rows with no value."""
-    schema = {key: value for key, value in schema.items() if key != "nullable"}
-    if isinstance(schema.get("type"), list):
-        types = [name for name in schema["type"] if name != "null"]
-        schema["type"] = types[0] if len(types) == 1 else types
-    if "enum" in schema:
-        schema["enum"] = [choice for choice in schema["enum"] if choice is not None]
-    if isinstance(schema.get("items"), dict):
-        schema["items"] = _without_null(schema["items"])
-    return schema
 
 
 logger = logging.getLogger("mcp_tools")

@@ -15,15 +15,11 @@ from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.permissions import drf_request
 from mcp_tools.drf.introspection import stand_in_contexts
 from mcp_tools.drf.openapi import inspecting
-from mcp_tools.drf.overrides import is_file
-from mcp_tools.exceptions import InvalidArguments
+from mcp_tools.openapi.schemas import converted, with_uploads
 from mcp_tools.protocol import JSON
-from mcp_tools.protocol.schemas import branches, type_of, types_of
-from mcp_tools.schemas.arguments import closest
 from mcp_tools.schemas.choices import NoSuchName, Related, choice_for
-from mcp_tools.schemas.errors import Misfit, Path, dotted
+from mcp_tools.schemas.errors import Misfit, Path
 from mcp_tools.schemas.json_schema import LABELS, RELATED, SLUG
-from mcp_tools.schemas.values import upload
 from mcp_tools.sources.relations import related_by_tools
 
 _MAX_UNKNOWN = 5  # Of one argument. Each name that is not found costs a search for others.
@@ -55,15 +51,6 @@ def serializer_argument(serializer_class: Any) -> Any:
     return Annotated[Any, AfterValidator(validate), WithJsonSchema(schema)]
 
 
-def with_uploads(value: Any, schema: JSON) -> Any:
-    """The value with an UploadedFile wherever the schema has a file."""
-
-    def convert(value: Any, option: JSON, path: Path) -> Any:
-        return upload(value) if is_file(option) else NotImplemented
-
-    return _converted(value, schema, schema, convert)
-
-
 class NamedValues:
     """Puts a choice's value in place of its label, and a row's id in place of its name.
 
@@ -79,7 +66,7 @@ class NamedValues:
 
     def resolve(self, arguments: Any, schema: JSON) -> Any:
         """Raises InvalidArguments for text that could mean two things."""
-        return _converted(arguments, schema, schema, self._convert)
+        return converted(arguments, schema, schema, self._convert)
 
     def explain(self, errors: Any) -> Any:
         """A serializer's errors, with what could have been sent."""
@@ -126,30 +113,3 @@ class NamedValues:
         if isinstance(value, str) and ("\0" in value or related.exists(value)):
             return value
         return related.id_for(value)
-
-
-def _converted(
-    value: Any, schema: Any, root: JSON, convert: Callable[[Any, JSON, Path], Any], path: Path = ()
-) -> Any:
-    """`convert` is offered each value with its schema, and gives NotImplemented to pass."""
-    options = list(branches(schema, root))
-    if isinstance(value, dict):
-        options = closest(value, options)[:1] or options
-    else:
-        kinds = {type_of(value), "number"} if type(value) is int else {type_of(value)}
-        options = [each for each in options if kinds & types_of(each)] or options
-    for option in options if value is not None else ():
-        fields, others = option.get("properties", {}), option.get("additionalProperties")
-        if isinstance(value, list) and "items" in option:
-            return [_converted(item, option["items"], root, convert, path) for item in value]
-        try:
-            if (result := convert(value, option, path)) is not NotImplemented:
-                return result
-        except Misfit as misfit:
-            raise InvalidArguments([f"{dotted(path)}: {misfit}"]) from None
-        if isinstance(value, dict) and (fields or isinstance(others, dict)):
-            return {
-                key: _converted(item, fields.get(key, others), root, convert, (*path, key))
-                for key, item in value.items()
-            }
-    return value

@@ -20,13 +20,7 @@ from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
 from mcp_tools.declarations.tools import Hint, Tool, ToolOptions, hints_in
 from mcp_tools.drf.actions import STANDARD_ACTIONS, Action, lead_of
-from mcp_tools.drf.authentication import (
-    Auth,
-    Authenticators,
-    authenticators_in,
-    callers_own,
-    check_auth,
-)
+from mcp_tools.drf.authentication import Authenticators, authenticators_in, callers_own, check_auth
 from mcp_tools.drf.dispatch import Payload, dispatch
 from mcp_tools.drf.introspection import (
     api_view_function,
@@ -40,18 +34,13 @@ from mcp_tools.drf.permissions import MayUse
 from mcp_tools.drf.relations import changes_one_row, rows_reached
 from mcp_tools.drf.rights import Rights, rights_for
 from mcp_tools.drf.tables import ApiSource, table_for
+from mcp_tools.openapi.responses import Auth
+from mcp_tools.openapi.routes import HINTS
 from mcp_tools.schemas.choices import Related
 from mcp_tools.sources.expect import expecting
 from mcp_tools.sources.relations import related_by_tools
 from mcp_tools.sources.selection import selectable
 
-_HINTS = {
-    "get": Hint.READ_ONLY,
-    "post": ~Hint.READ_ONLY,
-    "put": ~Hint.READ_ONLY | Hint.DESTRUCTIVE | Hint.IDEMPOTENT,
-    "patch": ~Hint.READ_ONLY | Hint.DESTRUCTIVE,
-    "delete": ~Hint.READ_ONLY | Hint.DESTRUCTIVE | Hint.IDEMPOTENT,
-}
 _ADMIN_VERBS = {
     "list": "list",
     "retrieve": "view",
@@ -217,7 +206,7 @@ def options_by_action(actions: Actions) -> Mapping[str, ActionOptions]:
 
 
 def hints_for(action: Action) -> dict[str, Any]:
-    hints = _HINTS[action.method]
+    hints = HINTS[action.method]
     return dict(hints | ~Hint.DESTRUCTIVE if action.name == "create" else hints)
 
 
@@ -256,7 +245,7 @@ def _actions_of(viewset: Any, basename: str) -> Iterator[Action]:
     for extra in viewset.get_extra_actions():
         allowed = extra.kwargs.get("http_method_names", viewset.http_method_names)
         for method, name in extra.mapping.items():
-            if method in _HINTS and method in allowed:
+            if method in HINTS and method in allowed:
                 yield Action(
                     viewset, basename, name, method, extra.detail, extra.kwargs, extra.url_path
                 )

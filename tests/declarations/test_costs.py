@@ -8,7 +8,7 @@ import pytest
 from pydantic import AfterValidator, BaseModel, create_model
 from rest_framework import serializers
 
-from mcp_tools.drf.values import with_uploads
+from mcp_tools.openapi.schemas import with_uploads
 from tests.support.http import text_of
 
 DEPTH = 40

@@ -1,0 +1,1 @@
+"""An HTTP API's operation as a tool, whichever framework serves it."""
