@@ -57,7 +57,7 @@ class Tidier:
         self.root, self.strict, self.partial = schema, strict, partial
         self.problems: list[str] = []
         self.size = 0  # How many values validation will read, counting each further reading.
-        self._missing: list[str] = []
+        self.missing: list[str] = []  # The required keys that nested objects lack.
         self._decoded_values = self._rereadings = 0
         self._known: dict[tuple[int, ...], tuple[list[JSON], frozenset[str]]] = {}
 
@@ -152,7 +152,7 @@ class Tidier:
         if path and not self.partial:
             # Validation reports these, unless there are so many that it must not start.
             for name in _missing_from(tidied, options[0]):
-                self._note(self._missing, f"{dotted((*path, name))}: Field required")
+                self._note(self.missing, f"{dotted((*path, name))}: Field required")
         return tidied
 
     def _key(self, key: str, objects: list[JSON], path: Path) -> tuple[str, Any]:
@@ -261,7 +261,7 @@ class Tidier:
     def _note(self, problems: list[str], problem: str) -> None:
         problems.append(problem)
         if len(problems) >= MAX_COLLECTED:
-            raise refuse(self.problems + self._missing)
+            raise refuse(self.problems + self.missing)
 
 
 def _chosen(text: str, options: list[JSON]) -> Any:
@@ -329,6 +329,11 @@ def argument_distance(value: JSON, option: JSON) -> tuple[int, ...]:
                 wrong += 1
         elif not _may_fit(item, extras if field is None else field):
             misfits += 1
+        elif isinstance(item, dict) and isinstance(field, dict):  # A tag may be one level down.
+            inner = field.get("properties", {})
+            tags = [n for n in item if isinstance(inner.get(n), dict) and "const" in inner[n]]
+            right += sum(item[name] == inner[name]["const"] for name in tags)
+            wrong += sum(item[name] not in (inner[name]["const"], *BLANKS) for name in tags)
     faults = wrong + unknown + len(_missing_from(value, option))
     if faults:
         return 1, -right, faults, unknown, misfits

@@ -28,11 +28,11 @@ _FOR_WRITES = {**_SCHEMA, "description": "Return just these fields of the result
 _PAGING = {"count", "next", "previous"}
 
 
-def selectable(contract: Contract, *, is_write: bool = False) -> Contract:
-    """The contract with `only`, unless it has an argument of that name already."""
+def selectable(contract: Contract, *, is_write: bool = False, rows: str = ROWS) -> Contract:
+    """The contract with `only`, unless it has that argument already. `rows` is a page's key."""
     if ONLY in contract.input_schema.get("properties", {}):
         return contract
-    return _Selecting(contract, is_write)
+    return _Selecting(contract, is_write, rows)
 
 
 class _Outcome(NamedTuple):
@@ -41,10 +41,10 @@ class _Outcome(NamedTuple):
 
 
 class _Selecting:
-    def __init__(self, contract: Contract, is_write: bool) -> None:
+    def __init__(self, contract: Contract, is_write: bool, rows: str) -> None:
         self._contract, self._is_write, schema = contract, is_write, contract.input_schema
         self.description, self.is_recursive = contract.description, contract.is_recursive
-        self.hides_arguments = contract.hides_arguments
+        self.hides_arguments, self._rows = contract.hides_arguments, rows
         own = {ONLY: _FOR_WRITES if is_write else _SCHEMA}
         self.input_schema = {**schema, "properties": schema.get("properties", {}) | own}
         self.output_schema = contract.output_schema and _optional(contract.output_schema)
@@ -84,7 +84,8 @@ class _Selecting:
             raise refuse([f"{ONLY}: This result has no fields to choose from. Leave it out."])
         # The text, as structured content has a list wrapped in an object.
         text, *others = masked(result)["content"]
-        selected = data_result(_select(from_json(text["text"]), paths, self.output_schema))
+        data = from_json(text["text"])
+        selected = data_result(_select(data, paths, self.output_schema, self._rows))
         for block in others:
             if block["type"] == "text":
                 selected = with_notice(selected, block["text"], self.output_schema)
@@ -112,30 +113,30 @@ def _paths_in(value: Any) -> list[str]:
     return [name.strip() for name in names]
 
 
-def _select(data: Any, paths: list[str], schema: JSON | None) -> Any:
+def _select(data: Any, paths: list[str], schema: JSON | None, key: str) -> Any:
     selector = _Selector(schema or {})
-    if not _is_page(data, paths):
+    if not _is_page(data, paths, key):
         return selector.select(data, paths, [selector.root])
-    schemas = selector.fields([selector.root]).get(ROWS, [])
-    known = selector.names(_items(data[ROWS]), schemas)
+    schemas = selector.fields([selector.root]).get(key, [])
+    known = selector.names(_items(data[key]), schemas)
     # What surrounds the rows is kept anyway, and a path may well start from the top.
     in_rows = [
-        path if path.partition(".")[0] in known else path.removeprefix(f"{ROWS}.")
+        path if path.partition(".")[0] in known else path.removeprefix(f"{key}.")
         for path in paths
         if path in known or path not in data
     ]
-    rows = selector.select(data[ROWS], in_rows, schemas)
-    wants_whole_rows = ROWS in paths and ROWS not in known
-    page = {**data, ROWS: data[ROWS] if wants_whole_rows else rows}
+    rows = selector.select(data[key], in_rows, schemas)
+    wants_whole_rows = key in paths and key not in known
+    page = {**data, key: data[key] if wants_whole_rows else rows}
     for link in ("next", "previous"):
         if isinstance(page.get(link), dict):  # The arguments that fetch that page.
             page[link] = {**page[link], ONLY: paths}
     return page
 
 
-def _is_page(data: Any, paths: list[str]) -> bool:
+def _is_page(data: Any, paths: list[str], key: str) -> bool:
     """One object may have a field called "results" too."""
-    if not (isinstance(data, dict) and isinstance(data.get(ROWS), list)):
+    if not (isinstance(data, dict) and isinstance(data.get(key), list)):
         return False
     return bool(_PAGING & data.keys()) or all(p.partition(".")[0] not in data for p in paths)
 

@@ -1,0 +1,233 @@
+"""Which operations register_ninja() offers, to whom, and under whose credential."""
+
+import pytest
+from django.contrib.auth.models import AnonymousUser
+from django.contrib.sessions.models import Session
+from django.core import checks
+from django.core.exceptions import ImproperlyConfigured, PermissionDenied
+from ninja import Header, ModelSchema, Router
+from ninja.pagination import paginate
+from ninja.security import (
+    APIKeyQuery,
+    HttpBearer,
+    SessionAuth,
+    django_auth,
+    django_auth_superuser,
+)
+from ninja.streaming import SSE
+from ninja.throttling import UserRateThrottle
+
+import mcp_tools
+from mcp_tools.models import AccessToken
+from mcp_tools.ninja import register_ninja
+from mcp_tools.secrets.masking import MASK
+from mcp_tools.testing import MCPError
+from tests.drf.test_viewsets import listed, value
+from tests.ninja.test_arguments import Named, failure
+from tests.site.desk.models import Member, Note
+
+KEY = "the-own-key-of-"
+
+
+class Keys(HttpBearer):
+    def authenticate(self, request, token):
+        return Member.objects.filter(email=token.removeprefix(KEY)).first()
+
+
+class InQuery(APIKeyQuery):
+    def authenticate(self, request, key):
+        return key
+
+
+def anonymous(request):
+    return AnonymousUser()
+
+
+def bearer(email):
+    return {"Authorization": f"Bearer {KEY}{email}"}
+
+
+def guard(get_response):
+    def middleware(request):
+        if request.path.startswith("/api/closed"):
+            raise PermissionDenied
+        request.shop = "north"
+        return get_response(request)
+
+    return middleware
+
+
+@pytest.fixture
+def warnings(monkeypatch, registry):
+    def warnings():
+        monkeypatch.setattr(mcp_tools.registry, "tools", registry.tools)
+        monkeypatch.setattr(mcp_tools.registry, "left_out", registry.left_out)
+        found = checks.run_checks(tags=["mcp_tools"])
+        return {each.obj: each.hint for each in found if each.id == "mcp_tools.W015"}
+
+    return warnings
+
+
+def test_names_switches_and_options(api, serve, registry):
+    class Sessions(ModelSchema):
+        class Meta:
+            model, fields = Session, ["expire_date"]
+
+    for prefix, operation_id in [("rooms", None), ("desks", None), ("halls", "halls_index")]:
+        api.add_router(prefix, router := Router())
+
+        @router.get("/", operation_id=operation_id)
+        def index(request): ...
+
+    @api.api_operation(["GET", "POST", "HEAD"], "/both")
+    def both(request): ...
+
+    @api.get("/private", include_in_schema=False)
+    def private(request): ...
+
+    @api.get("/sessions", response=list[Sessions])
+    @paginate
+    def sessions(request): ...
+
+    @api.get("/me/api-key")
+    def mine(request): ...
+
+    @api.get("/export")
+    def export_all(request): ...
+
+    serve(writes=False, exclude=["export_*"], options={"both_p*": {"confirm": True}})
+    assert {name: tool.enabled for name, tool in registry.tools.items()} == {
+        "both_get": True,
+        "both_post": False,
+        "mine": False,
+        "index_api_rooms": True,
+        "index_api_desks": True,
+        "halls_index": True,
+    }
+    assert registry.tools["both_post"].confirm and not registry.left_out
+
+
+def test_session_callbacks_decide(api, serve, mcp, boss):
+    class Blue(SessionAuth):
+        def authenticate(self, request, key):
+            return request.user.team == "blue"
+
+    @api.post("/anyone", auth=None)
+    def anyone(request): ...
+
+    @api.post("/member", auth=[Keys(), django_auth])
+    def member(request):
+        return [request.auth.email]
+
+    @api.post("/boss", auth=django_auth_superuser)
+    def superuser(request): ...
+
+    @api.post("/blue", auth=Blue())
+    def blue(request):
+        Note.objects.create()
+
+    serve()
+    assert {*listed(mcp)} == {"anyone", "member", "blue"}
+    assert value(mcp.call_tool("member")) == ["clerk@example.com"]
+    assert failure(mcp.call_tool("blue")) == "Unauthorized" and not Note.objects.exists()
+    with pytest.raises(MCPError):
+        mcp.call_tool("superuser")
+    mcp.user = boss
+    assert not mcp.call_tool("superuser").is_error
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_headers_give_the_callers_own_credential(api, serve, mcp, clerk, boss, is_async):
+    ran, given = [], {"now": bearer(clerk.email)}
+
+    def who(request):
+        ran.append(request.auth)
+        return [request.auth.email, request.headers["Authorization"]]
+
+    async def who_async(request):
+        return who(request)
+
+    view = who_async if is_async else who
+    api.get("/who", auth=[Keys(), anonymous])(view)
+    serve(headers=lambda ctx: given["now"], options={"*": {"name": "who"}})
+    assert value(mcp.call_tool("who")) == [clerk.email, f"Bearer {MASK}"]
+    given["now"] = bearer("revoked")
+    assert "anonymous visitor" in failure(mcp.call_tool("who"))
+    given["now"] = bearer(boss.email)
+    assert "another user's" in failure(mcp.call_tool("who"))
+    given["now"] = None
+    assert listed(mcp) == {} and ran == [clerk]
+
+
+def test_over_http_the_site_runs_and_the_mcp_token_stays_behind(
+    api, serve, http, clerk, settings, monkeypatch
+):
+    monkeypatch.setattr(mcp_tools.registry, "tools", {})
+    settings.MIDDLEWARE = [*settings.MIDDLEWARE, "tests.ninja.test_api.guard"]
+    seen = []
+
+    @api.post("/note", throttle=UserRateThrottle("1/d"))
+    def note(request, body: Named):
+        seen.append(repr(request.META))
+        return [request.shop, Note.objects.create(text=body.name).text]
+
+    @api.get("/closed")
+    def closed(request): ...
+
+    serve(registry=mcp_tools.registry)
+    reader = http.but(token=AccessToken.objects.issue(clerk, "reads", read_only=True)[1])
+    assert "note" not in reader.tools()
+    assert http.text("note", name="a") == '["north","a"]' and http.token not in seen[0]
+    assert http.call("note", name="b")["isError"] and Note.objects.count() == 1
+    assert "middleware refused" in str(http.call("closed"))
+
+
+def test_the_checks_say_why_an_operation_is_not_offered(api, serve, mcp, warnings):
+    @api.get("/keys", auth=Keys())
+    def keys(request): ...
+
+    @api.get("/public", auth=[Keys(), anonymous])
+    def public(request): ...
+
+    @api.get("/query", auth=InQuery())
+    def query(request): ...
+
+    @api.get("/tenant")
+    def tenant(request, tenant: Header[str]): ...
+
+    @api.get("/events", response=SSE[Named])
+    def events(request):
+        yield
+
+    @api.post("/text", openapi_extra={"requestBody": {"content": {"text/plain": {}}}})
+    def text(request): ...
+
+    api.add_router("", router := Router())
+
+    @router.post("/keys")
+    def shadowed(request): ...
+
+    serve()
+    found = {where.rpartition(" ")[2].rpartition(".")[2]: why for where, why in warnings().items()}
+    assert {name: why[:22] for name, why in found.items()} == {
+        "public": "It does not take a ses",
+        "query": "It takes its key only ",
+        "tenant": "It needs the header or",
+        "events": "It streams its answer,",
+        "text": "Its body is text/plain",
+        "shadowed": "Django serves an earli",
+    }
+    assert "register_ninja('NinjaAPI'): keys, public" in warnings() and listed(mcp) == {}
+
+
+def test_mistakes_in_the_declaration(api, site, registry, warnings):
+    site()
+    register_ninja(api, registry=registry)
+    assert "Add its urls" in warnings()["register_ninja('NinjaAPI')"]
+    with pytest.raises(ImproperlyConfigured, match="a function of the context"):
+        register_ninja(api, headers={"Authorization": "Bearer shared"})
+    with pytest.raises(ImproperlyConfigured, match="takes a NinjaAPI"):
+        register_ninja(Router())
+    register_ninja("tests.ninja.test_api.KEY", registry=registry)
+    with pytest.raises(ImproperlyConfigured, match="not a NinjaAPI"):
+        _ = registry.tools
