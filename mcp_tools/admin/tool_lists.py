@@ -17,6 +17,7 @@ from mcp_tools.admin.overview import Usage, by_tool
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.database.search import mentions
 from mcp_tools.declarations.registry import Registry
+from mcp_tools.declarations.skills import Skill, skills_of
 from mcp_tools.declarations.tools import Tool
 from mcp_tools.http.routes import registries
 from mcp_tools.models import ToolSetting
@@ -32,7 +33,7 @@ def declared_tools() -> Declared:
     return {
         qualified(key, name): (registry, tool)
         for key, registry in registries().items()
-        for name, tool in (registry.tools | registry.built_ins).items()
+        for name, tool in (registry.tools | registry.built_ins | skills_of(registry)).items()
     }
 
 
@@ -72,6 +73,9 @@ def description_of(entry: Entry) -> str:
 
 def traits(entry: Entry) -> Iterator[tuple[Any, str, bool]]:
     """Its hints and what is enforced: a label, a badge's kind, and whether staff set it."""
+    if isinstance(entry.tool, Skill):
+        yield _("skill"), "", False
+        return
     overrides = entry.overrides
     for name, key in HINTS.items():
         label, is_overridden = label_of(name), overrides[name] is not None

@@ -30,6 +30,7 @@ from mcp_tools.calls.catalog import Entry
 from mcp_tools.changes.read_only import ADVICE, NOTHING_KEPT
 from mcp_tools.checks.declarations import advise, estimate_tokens
 from mcp_tools.conf import get_settings
+from mcp_tools.declarations.skills import MAIN, Skill
 from mcp_tools.declarations.tools import Tool
 from mcp_tools.models import ToolCall, ToolSetting
 from mcp_tools.models.base import digest
@@ -142,13 +143,28 @@ class ToolActions(QueuedAdmin):
         history: Any,
         message: Any,
     ) -> None:
-        if not (rows := list(settings)):
+        rows = list(settings)
+        if "enabled" not in values:
+            declared = tool_lists.declared_tools()
+            if skills := [row for row in rows if _is_skill(tool_lists.entry_of(row, declared))]:
+                warning = _("A skill can only be switched on or off, so %s stayed the same.")
+                self.message_user(request, warning % _named(skills), messages.WARNING)
+                rows = [row for row in rows if row not in skills]
+        if not rows:
             return
         ToolSetting.objects.filter(pk__in=[row.pk for row in rows]).update(**values)
         self.log_changes(request, rows, history)
         for key in {row.registry for row in rows}:  # Once, however many tools changed.
             tools_changed(key, router.db_for_write(ToolSetting))
         self.message_user(request, message % _named(rows))
+
+
+def _is_skill(entry: Entry | None) -> bool:
+    return entry is not None and isinstance(entry.tool, Skill)
+
+
+def _can_be_tried(entry: Entry) -> bool:
+    return not (entry.tool.is_relay or _is_skill(entry))
 
 
 def _would_switch_on(setting: ToolSetting, declared: tool_lists.Declared) -> bool:
@@ -172,11 +188,12 @@ class ToolSettingForm(EditForm):
         if entry is None or "enabled" not in self.fields:
             return
         code = in_code(entry.tool)
-        for name in ("enabled", "pinned", *HINTS):
+        for name in self.fields.keys() & {"enabled", "pinned", *HINTS}:
             inherit = gettext("Inherit (in the code: %(value)s)") % {"value": _worded(code[name])}
             choices = [("unknown", inherit), ("true", gettext("Yes")), ("false", gettext("No"))]
             self.fields[name].widget.choices = choices
-        self.fields["guidance"].widget.attrs["rows"] = 3
+        if "guidance" in self.fields:
+            self.fields["guidance"].widget.attrs["rows"] = 3
         for name in self.fields.keys() & {"title", "throttle"}:
             self.fields[name].widget.attrs["placeholder"] = code[name]
         for name in self.fields.keys() & {"confirm", "approval"}:
@@ -242,12 +259,17 @@ def attempted_writes(setting: ToolSetting) -> dict[str, Any]:
 
 
 def describe(entry: Entry) -> dict[str, Any]:
-    latest = entry.definition(LATEST)
-    told = [(name, entry.definition(revision)) for name, revision in reversed(REVISIONS.items())]
-    return {
+    facts: dict[str, Any] = {
         "location": entry.tool.handler.location,
         "rules": entry.tool.access.describe(),
         "anonymous": get_settings().ALLOW_ANONYMOUS,
+    }
+    if isinstance(skill := entry.tool, Skill):
+        text = skill.contents[MAIN].decode()
+        return facts | {"skill": {"text": text, "files": list(skill.contents)}}
+    latest = entry.definition(LATEST)
+    told = [(name, entry.definition(revision)) for name, revision in reversed(REVISIONS.items())]
+    return facts | {
         "tokens": estimate_tokens(latest) if latest else 0,
         "advice": list(advise(latest)) if latest else [],
         # Revisions that are told the same thing are shown once.
@@ -324,6 +346,8 @@ class ToolSettingAdmin(ToolActions):
         if not self.has_change_permission(request, obj):
             shown, absent = IN_EFFECT, [*absent, "shown"]
         declared: Any = super().get_fieldsets(request, obj)
+        if obj and _is_skill(obj.entry):
+            declared = [(None, {"fields": ["enabled", "shown"]})]
         fieldsets = []
         for title, options in declared:
             fields = [shown.get(name, name) for name in options["fields"] if name not in absent]
@@ -347,11 +371,13 @@ class ToolSettingAdmin(ToolActions):
             context.update(describe(setting.entry))
             if setting.entry.read_only:
                 context.update(attempted_writes(setting))
-            if self.has_try_permission(request) and not setting.entry.tool.is_relay:
+            if self.has_try_permission(request) and _can_be_tried(setting.entry):
                 context["try_url"] = self.url("toolsetting_try", setting.pk)
         if overrides_of(setting) and self.has_change_permission(request, setting):
             context["reset_url"] = self.url("toolsetting_reset", setting.pk)
-        context["calls_url"] = self.calls_url(request, registry=setting.registry, tool=setting.name)
+        if not _is_skill(setting.entry):
+            calls = {"registry": setting.registry, "tool": setting.name}
+            context["calls_url"] = self.calls_url(request, **calls)
         return super().render_change_form(request, context, *args, **kwargs)
 
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
@@ -385,7 +411,7 @@ class ToolSettingAdmin(ToolActions):
             raise PermissionDenied
         setting = self._get_or_404(request, pk)
         entry = setting.entry
-        if entry is None or entry.tool.is_relay or not entry.is_offered_on(LATEST):
+        if entry is None or not _can_be_tried(entry) or not entry.is_offered_on(LATEST):
             raise Http404
         registry, _tool = tool_lists.declared_tools()[str(setting)]
         posted = request.POST if request.method == "POST" else None
@@ -442,8 +468,8 @@ class ToolSettingAdmin(ToolActions):
         return format_html_join(" ", "{}", ([each] for each in badges))
 
     @admin.display(description=_("calls, 7 days"))
-    def calls(self, row: Any) -> int:
-        return int(row.usage.calls)
+    def calls(self, row: Any) -> int | None:
+        return None if _is_skill(row.entry) else int(row.usage.calls)
 
     @admin.display(description=_("errors"))
     def error_rate(self, row: Any) -> str | None:

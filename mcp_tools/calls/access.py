@@ -22,6 +22,7 @@ from mcp_tools.declarations import ui
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.resources import Prompt, Resource
+from mcp_tools.declarations.skills import Skill, SkillFile, locate
 from mcp_tools.declarations.tools import Declaration, Tool
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InvalidParams, MCPError, quoted
@@ -146,7 +147,11 @@ class Gate:
                 twins[key].append(caller.catalog.entry(caller.registry, tool))
         return twins
 
-    def allows(self, declaration: Prompt | Resource) -> bool:
+    def allows(self, declaration: Prompt | Resource | Skill) -> bool:
+        if isinstance(declaration, SkillFile):
+            declaration = declaration.skill
+        if isinstance(declaration, Skill):
+            return not self.refusal(self.caller.catalog.entry(self.caller.registry, declaration))
         # A token that is limited to chosen tools reaches nothing else.
         return not self._only and self._permits(declaration)
 
@@ -165,6 +170,9 @@ class Gate:
             return ui.resource_of(entry.tool), {}
         # The best match decides. Trying the next would let a broad template bypass a permission.
         found = self.caller.registry.find_resource(uri)
+        if place := locate(self.caller.registry, uri):
+            skill, path = place
+            found = (skill.files[path], {}) if path in skill.files else None
         if found is None or not self.allows(found[0]):
             raise self.no_resource(uri)
         return found

@@ -15,7 +15,7 @@ from django.utils.translation import gettext as _
 from pydantic_core import to_json
 
 from mcp_tools.conf import get_settings
-from mcp_tools.declarations import ui
+from mcp_tools.declarations import skills, ui
 from mcp_tools.declarations.registry import DEFAULT_KEY, Registry
 from mcp_tools.declarations.tools import Tool
 from mcp_tools.exceptions import DeclarationError
@@ -40,7 +40,7 @@ def check_tools(**kwargs: Any) -> list[CheckMessage]:
         for location, reason in registry.left_out.items():
             message = "It was left out of the MCP tools."
             problems.append(Warning(message, reason, location, "mcp_tools.W015"))
-    if not any(each.tools or each.resources or each.prompts for each in known):
+    if not any(e.tools or e.resources or e.prompts or skills.skills_of(e) for e in known):
         hint = "Write a function with @mcp_tools.tool in the tools.py of an installed app."
         problems.append(Warning("No MCP tools were found.", hint, id="mcp_tools.W003"))
     return problems
@@ -183,6 +183,26 @@ def check_approvals(**kwargs: Any) -> list[CheckMessage]:
         for tool in named
         if tool.approval not in known
     ]
+
+
+def check_skills(**kwargs: Any) -> list[CheckMessage]:
+    found = skills.discover()
+    problems: list[CheckMessage] = [
+        Warning("This skill was left out.", fix, str(path), "mcp_tools.W040")
+        for path, fix in found.faults.items()
+    ]
+    for skill in found.skills:
+        location = skill.handler.location
+        if skill.registry_key not in registries():
+            hint = f"There is no registry {skill.registry_key!r}. Choose from: "
+            hint += f"{', '.join(registries())}."
+            problems.append(Warning("This skill was left out.", hint, location, "mcp_tools.W040"))
+        for codename in skill.access.rules:
+            if codename not in _permissions():
+                message = f"This skill is for users with {codename!r}, which no model declares."
+                hint = "Correct its permission, or add that to a model's Meta.permissions."
+                problems.append(Warning(message, hint, location, "mcp_tools.W041"))
+    return problems
 
 
 def _cannot_queue(reason: str, hint: str) -> list[CheckMessage]:

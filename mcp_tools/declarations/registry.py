@@ -33,14 +33,18 @@ def when_loaded(step: Callable[[], None]) -> None:
         _deferred.append(step)
 
 
+def searched_apps() -> list[AppConfig]:
+    excluded = set(get_settings().EXCLUDE_APPS)
+    return [app for app in apps.get_app_configs() if not excluded & {app.name, app.label}]
+
+
 def discover() -> None:
     global _deferred
     steps: list[Callable[[], None]] = []
     _deferred = steps
     try:
-        excluded = set(get_settings().EXCLUDE_APPS)
-        for app in apps.get_app_configs():
-            if not excluded & {app.name, app.label} and module_has_submodule(app.module, "tools"):
+        for app in searched_apps():
+            if module_has_submodule(app.module, "tools"):
                 _import_tools(app)
     finally:
         _deferred = None

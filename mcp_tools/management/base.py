@@ -16,6 +16,7 @@ from django.utils import dateformat, timezone
 from mcp_tools.calls import catalog
 from mcp_tools.declarations.questions import CONFIRM, YES_OR_NO
 from mcp_tools.declarations.registry import Registry
+from mcp_tools.declarations.skills import skills_of
 from mcp_tools.http.routes import registries
 from mcp_tools.models.stored import Status
 from mcp_tools.protocol import JSON
@@ -47,12 +48,13 @@ class Actions:
 
 
 def all_tools() -> dict[str, tuple[Registry, catalog.Entry]]:
+    """All that has a switch, which skills have too."""
     snapshot = catalog.load()
-    return {
-        entry.label: (registry, entry)
-        for registry in registries().values()
-        for entry in snapshot.all_entries(registry)
-    }
+    found: dict[str, tuple[Registry, catalog.Entry]] = {}
+    for registry in registries().values():
+        skills = [snapshot.entry(registry, skill) for skill in skills_of(registry).values()]
+        found |= {each.label: (registry, each) for each in snapshot.all_entries(registry) + skills}
+    return found
 
 
 def find_tool(name: str) -> tuple[Registry, catalog.Entry]:

@@ -12,6 +12,7 @@ from mcp_tools.calls.access import BuiltIn, Gate
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.checks.declarations import advise, estimate_tokens
 from mcp_tools.declarations.registry import DEFAULT_KEY, Registry
+from mcp_tools.declarations.skills import Skill
 from mcp_tools.http.routes import endpoint_path
 from mcp_tools.management.base import (
     Actions,
@@ -52,7 +53,10 @@ class ToolActions(Actions):
     def handle_list(self, **options: Any) -> None:
         """List every tool, and whether it is on."""
         entries = [entry for _, entry in all_tools().values()]
-        self._list([entry for entry in entries if not isinstance(entry.tool, BuiltIn)])
+        self._list([entry for entry in entries if not isinstance(entry.tool, BuiltIn | Skill)])
+        if skills := [entry for entry in entries if isinstance(entry.tool, Skill)]:
+            self.stdout.write("\nSkills:")
+            self._list(skills)
         if built_in := [entry for entry in entries if isinstance(entry.tool, BuiltIn)]:
             self.stdout.write("\nBuilt in, and listed only to callers who have a use for them:")
             self._list(built_in)
@@ -76,6 +80,8 @@ class ToolActions(Actions):
         self.stdout.write(f"\nDeclared by: {entry.tool.handler.location}")
         self.stdout.write(f"State: {'on' if entry.enabled else 'off'}")
         self.stdout.write(f"Permission: {', '.join(entry.tool.access.describe()) or 'none'}")
+        if isinstance(entry.tool, Skill):
+            return
         self.stdout.write(f"Context cost: about {estimate_tokens(definition)} tokens")
         for advice in advise(definition):
             self.stdout.write(f"Advice: {advice}")
@@ -85,6 +91,8 @@ class ToolActions(Actions):
     ) -> None:
         """Call a tool as a client would, and print its result."""
         registry, entry = find_tool(name)
+        if isinstance(entry.tool, Skill):
+            raise CommandError(f"{name} is a skill, which clients read and do not call.")
         interactive = sys.stdin is not None and sys.stdin.isatty()
         capabilities: dict[str, Any] = {"extensions": {EXTENSION: {}}}
         if interactive:
@@ -165,6 +173,9 @@ def _update(names: list[str], **values: bool) -> list[Entry]:
     relays = [label for label, (_, entry) in found.items() if entry.tool.is_relay]
     if relays and values.get("approval"):
         raise CommandError(f"{relays[0]} only leads to another call. Require approval of that.")
+    skills = [label for label, (_, entry) in found.items() if isinstance(entry.tool, Skill)]
+    if skills and "enabled" not in values:
+        raise CommandError(f"{skills[0]} is a skill, which can only be switched on or off.")
     for registry, entry in found.values():
         ToolSetting.objects.update_or_create(
             registry=registry.key, name=entry.tool.name, defaults=values
@@ -181,7 +192,9 @@ def _find(pattern: str) -> list[tuple[Registry, Entry]]:
         (registry, entry)
         for label, (registry, entry) in tools.items()
         if fnmatchcase(label, pattern) and (registry.key == DEFAULT_KEY or ":" in pattern)
-        if entry.tool.name in registry.tools  # A built-in tool has to be named.
+        # A built-in tool has to be named, and a pattern for skills has to say "skills/".
+        if entry.tool.name in registry.tools
+        or (isinstance(entry.tool, Skill) and "skills/" in pattern)
     ]
     if not matches:
         raise CommandError(f"No tool matches {pattern!r}. See 'manage.py mcp list'.")

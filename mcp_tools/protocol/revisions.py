@@ -13,9 +13,12 @@ _SHARED_METHODS = frozenset(
         "completion/complete",
         "prompts/get",
         "prompts/list",
+        "resources/directory/read",
         "resources/list",
         "resources/read",
         "resources/templates/list",
+        "skills/get",
+        "skills/list",
         "tools/call",
         "tools/list",
     }

@@ -12,6 +12,7 @@ from mcp_tools.calls.callers import Caller
 from mcp_tools.calls.pipeline import ToolRun, find_run
 from mcp_tools.calls.reads import Completion, Read
 from mcp_tools.conf import get_settings
+from mcp_tools.declarations import skills
 from mcp_tools.declarations.resources import Prompt, Resource
 from mcp_tools.protocol import JSON, revisions
 from mcp_tools.protocol.clients import EXTENSION, UI_EXTENSION, UI_TYPE, read_log_level
@@ -65,6 +66,9 @@ def _introduction(caller: Caller) -> JSON:
         capabilities.update(resources={**changes, "subscribe": caller.can_stream}, completions={})
     if caller.revision.has_tasks:  # Always, as staff may require approval of any tool.
         capabilities["extensions"] = {EXTENSION: {}}
+    if skills.skills_of(caller.registry):
+        capabilities.setdefault("resources", changes)
+        capabilities.setdefault("extensions", {})[skills.EXTENSION] = {"directoryRead": True}
     if caller.has_ui:  # Views are read as resources, though none is listed.
         capabilities.setdefault("resources", {})
         capabilities.setdefault("extensions", {})[UI_EXTENSION] = {"mimeTypes": [UI_TYPE]}
@@ -100,8 +104,10 @@ def _list_prompts(exchange: Exchange, params: JSON) -> JSON:
 
 
 def _list_resources(exchange: Exchange, params: JSON) -> JSON:
-    resources = exchange.caller.registry.resources.values()
-    return {"resources": _definitions(exchange, (r for r in resources if not r.template.names))}
+    registry = exchange.caller.registry
+    resources = [each for each in registry.resources.values() if not each.template.names]
+    resources += [skill.files[skills.MAIN] for skill in skills.skills_of(registry).values()]
+    return {"resources": _definitions(exchange, resources)}
 
 
 def _list_templates(exchange: Exchange, params: JSON) -> JSON:
@@ -109,7 +115,30 @@ def _list_templates(exchange: Exchange, params: JSON) -> JSON:
     return {"resourceTemplates": _definitions(exchange, (r for r in resources if r.template.names))}
 
 
-def _definitions(exchange: Exchange, declarations: Iterable[Prompt | Resource]) -> list[JSON]:
+def _list_skills(exchange: Exchange, params: JSON) -> JSON:
+    return {"skills": _definitions(exchange, skills.skills_of(exchange.caller.registry).values())}
+
+
+def _get_skill(exchange: Exchange, params: JSON) -> JSON:
+    place = skills.locate(exchange.caller.registry, uri := required(params, "uri", str))
+    if place and place[1] == skills.MAIN and Gate(exchange.caller).allows(place[0]):
+        return {"skill": place[0].definition()}
+    raise InvalidParams(f"Unknown skill: {quoted(uri)}. Give a URI from skills/list.")
+
+
+def _read_directory(exchange: Exchange, params: JSON) -> JSON:
+    _refuse_cursor(params)
+    place = skills.locate(exchange.caller.registry, uri := required(params, "uri", str))
+    if place and Gate(exchange.caller).allows(place[0]):
+        skill, path = place
+        if children := skill.children(path.removesuffix("/")):
+            return {"resources": children}
+    raise InvalidParams(f"Unknown directory: {quoted(uri)}.")
+
+
+def _definitions(
+    exchange: Exchange, declarations: Iterable[Prompt | Resource | skills.Skill]
+) -> list[JSON]:
     _refuse_cursor(exchange.message.params)
     allowed = sorted(filter(Gate(exchange.caller).allows, declarations), key=lambda each: each.name)
     return [revisions.definition(each.definition(), exchange.caller.revision) for each in allowed]
@@ -203,11 +232,14 @@ _RESULTS: dict[str, Callable[[Exchange, JSON], Result]] = {
     "logging/setLevel": _set_log_level,
     "ping": lambda exchange, params: {},
     "prompts/list": _list_prompts,
+    "resources/directory/read": _read_directory,
     "resources/list": _list_resources,
     "resources/subscribe": _subscribe,
     "resources/templates/list": _list_templates,
     "resources/unsubscribe": _unsubscribe,
     "server/discover": _discover,
+    "skills/get": _get_skill,
+    "skills/list": _list_skills,
     "tasks/cancel": tasks.cancel,
     "tasks/get": tasks.get,
     "tasks/update": tasks.update,

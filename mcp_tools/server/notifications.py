@@ -10,6 +10,7 @@ from django.utils import timezone
 
 from mcp_tools import bus, sessions, tenants
 from mcp_tools.calls import catalog, effects
+from mcp_tools.declarations import skills
 from mcp_tools.declarations.registry import Registry, changed
 from mcp_tools.models import Session, ToolSetting
 from mcp_tools.protocol import JSON
@@ -17,6 +18,7 @@ from mcp_tools.threads import pool
 from mcp_tools.threads.coroutines import running_loop
 
 TOOLS_CHANGED = "notifications/tools/list_changed"
+RESOURCES_CHANGED = "notifications/resources/list_changed"
 
 
 def registry_topic(key: str) -> str:
@@ -43,8 +45,11 @@ def _setting_changed(*, instance: ToolSetting, using: str, **kwargs: Any) -> Non
 def tools_changed(registry_key: str, using: str) -> None:
     catalog.invalidate()
     transaction.on_commit(catalog.invalidate, using)
-    message = {"method": TOOLS_CHANGED, "params": {}}
-    bus.publish_on_commit(registry_topic(registry_key), message, using)
+    methods = [TOOLS_CHANGED]
+    if any(skill.registry_key == registry_key for skill in skills.discover().skills):
+        methods.append(RESOURCES_CHANGED)  # The switch may be a skill's.
+    for method in methods:
+        bus.publish_on_commit(registry_topic(registry_key), {"method": method, "params": {}}, using)
 
 
 @receiver(post_delete, sender=Session)

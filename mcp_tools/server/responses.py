@@ -38,10 +38,13 @@ from mcp_tools.protocol.revisions import Revision
 _CACHE_HINTS = {"ttlMs": 0, "cacheScope": "private"}
 _CACHEABLE = {
     "prompts/list",
+    "resources/directory/read",
     "resources/list",
     "resources/read",
     "resources/templates/list",
     "server/discover",
+    "skills/get",
+    "skills/list",
     "tools/list",
 }
 

@@ -67,6 +67,16 @@ def test_every_required_scenario_passes_with_no_warning(url, revision, count, tm
     print(f"{revision}: {len(required)} required scenarios pass, and {', '.join(ALSO[revision])}")
 
 
+@pytest.mark.parametrize("subject", ["directory", "enumeration", "manifest"])
+def test_each_scenario_for_skills_passes_with_no_warning(url, subject, tmp_path):
+    scenario = f"sep-2640-skills-{subject}"
+    node("conformance", "server", "--url", url, "--scenario", scenario, "-o", tmp_path)
+    (report,) = tmp_path.glob("*/checks.json")
+    checks = json.loads(report.read_text())
+    assert [check for check in checks if check["status"] in ("FAILURE", "WARNING")] == []
+    assert any(check["status"] == "SUCCESS" for check in checks)
+
+
 @pytest.mark.parametrize("revision", REVISIONS)
 def test_the_typescript_client_works_on_every_revision(url, revision):
     seen = json.loads(node("node", HERE / "drive.js", url, revision))

@@ -153,6 +153,21 @@ def test_the_demo(admin_user, client):
     assert "brewing" in agent.get_prompt("plan_restock", category="gear").messages[0].content.text
 
 
+def test_the_demos_skill_finds_what_to_reorder(admin_user):
+    from project.shop.models import Customer, Order, Product
+
+    mug = Product.objects.create(**PRODUCT | {"category": "tea", "stock": 5})
+    for status in ("paid", "refunded"):
+        order = Order.objects.create(customer=Customer.objects.first(), status=status)
+        order.lines.create(product=mug, quantity=24, price=7)
+    agent = MCPClient(admin_user)
+    sql = agent.read_resource("skill://restock/queries/cover.sql").contents[0].text
+    rows = agent.call_tool("query_data", sql=sql).structured_content["rows"]
+    assert ["mug", "Mug", "tea", 5, 2.0, 2.5, 12] in rows
+    delivery = {"id": mug.pk, "stock": 17, "expect": {"stock": 5}}
+    assert agent.call_tool("partial_update_product", delivery).structured_content["stock"] == 17
+
+
 def test_the_demos_export(admin_user):
     agent = MCPClient(admin_user)
     call_id = agent.call_tool("export_orders", status="paid").structured_content["call_id"]
