@@ -1,8 +1,7 @@
 """<action>_<model>: tick some rows of the list, and run one of its actions."""
 
 import dis
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -12,35 +11,27 @@ from django.contrib.admin.actions import delete_selected
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME, ActionForm
 from django.contrib.admin.utils import model_format_dict
 from django.core.exceptions import PermissionDenied
-from django.urls import Resolver404, get_script_prefix, resolve
 
-from mcp_tools.calls import batches, effects
+from mcp_tools.calls import effects
 from mcp_tools.conf import get_settings
 from mcp_tools.database.watcher import without_queries
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound, Target
 from mcp_tools.declarations.tools import Hint
 from mcp_tools.exceptions import ToolError
-from mcp_tools.files import ReturnedFile
-from mcp_tools.modeladmin.base import AdminTool, result_of, tidied
+from mcp_tools.modeladmin.base import AdminTool, tidied
 from mcp_tools.modeladmin.deleting import deletion_result, doomed_on, remaining_of
 from mcp_tools.modeladmin.describing import Fields, Outline, editable, superuser_request
-from mcp_tools.modeladmin.intermediate import NEEDS_BROWSER, Step, fill_form
 from mcp_tools.modeladmin.lists import ListTool
-from mcp_tools.modeladmin.pages import Page, open_page, post
+from mcp_tools.modeladmin.pages import Page, post
 from mcp_tools.modeladmin.permissions import Permissions
-from mcp_tools.modeladmin.secrets import (
-    secrets_out_of_reach,
-    without_masks,
-)
+from mcp_tools.modeladmin.secrets import without_masks
+from mcp_tools.modeladmin.steps import NEEDS_BROWSER, Ending, Steps
 from mcp_tools.protocol import JSON
-from mcp_tools.schemas.errors import refuse, unknown_argument
+from mcp_tools.schemas.errors import refuse
 from mcp_tools.schemas.forms import form_schema, key_schema, text_of
-from mcp_tools.schemas.results import text_result
 from mcp_tools.schemas.submissions import Submission, errors_of
-from mcp_tools.sources.querydicts import WatchedDict
-
-MAX_STEPS = 5
+from mcp_tools.site import requests
 
 _FILTERS: JSON = {
     "type": "object",
@@ -56,6 +47,33 @@ class _Selection:
     query: str
     submission: Submission
     unused: JSON  # The arguments that only a later page can take.
+
+    def request(self, url: str, **buttons: str) -> requests.Target:
+        data = self.submission.data.copy()
+        data.update(buttons)
+        data["select_across"] = "0"
+        data.setlist(ACTION_CHECKBOX_NAME, self.keys)
+        return post(url, data, self.submission.files, self.query)
+
+
+class _ActionSteps(Steps):
+    """Django's own page for a deletion is read from its context, which says what would go."""
+
+    doomed: JSON | None = None
+
+    def __init__(self, tool: AdminTool, context: Context, selection: _Selection) -> None:
+        super().__init__(tool, context, selection.unused)
+        self._confirmation = selection.request(tool.url(), post="yes")
+
+    def read(self, page: Page) -> Ending | requests.Target:
+        if "deletable_objects" not in page.context or page.redirect:
+            return super().read(page)
+        page.check()
+        if self.doomed:
+            raise ToolError(NEEDS_BROWSER)
+        self.doomed = doomed_on("deletable_objects", page)
+        self.check_all_used()
+        return self._confirmation
 
 
 class ActionTool(AdminTool):
@@ -130,6 +148,9 @@ class ActionTool(AdminTool):
 
     def _select(self, keys: list[Any], arguments: JSON, page: Page, changelist: Any) -> _Selection:
         blank = page.context.get("action_form")
+        if "action_form" not in page.context:  # The list was made with render().
+            blank = self.admin.action_form(auto_id=None)
+            blank.fields["action"].choices = self.admin.get_action_choices(page.request)
         if blank is None or self._name not in dict(blank.fields["action"].choices):
             raise PermissionDenied("Your list does not offer this action.")
         rows = changelist.get_queryset(page.request).filter(pk__in=keys)
@@ -156,94 +177,17 @@ class ActionTool(AdminTool):
     def _run(self, selection: _Selection, context: Context) -> JSON:
         if self._may_show_a_page:  # Only running it tells whether it can be done with these.
             effects.hold()
-        step = Step(selection.submission, {"index": "0"})
-        for _ in range(MAX_STEPS):
-            data = selection.submission.data.copy()
-            for name, values in step.submission.data.lists():
-                data.setlist(name, values)
-            data.update(step.buttons)
-            data["action"], data["select_across"] = self._name, "0"
-            data.setlist(ACTION_CHECKBOX_NAME, selection.keys)
-            target = post(step.path or self.url(), data, step.submission.files, selection.query)
-            read = partial(self._read, selection, step, context)
-            outcome = open_page(context, target, read, self._guarded, log_counts=not self._deletes)
-            if not isinstance(outcome, Step):
-                return outcome
-            step = outcome
-        raise ToolError(NEEDS_BROWSER)
-
-    @contextmanager
-    def _guarded(self, request: Any) -> Iterator[None]:
-        request.POST = WatchedDict.of(request.POST)
-        if self._deletes:  # Deleting a user takes their tokens too.
-            yield
-            return
-        if hasattr(request, "session"):
-            request.session.keys()  # Load it before its table is closed: the action may read it.
-        with secrets_out_of_reach():
-            yield
-
-    def _read(self, selection: _Selection, step: Step, context: Context, page: Page) -> JSON | Step:
-        if "deletable_objects" in page.context and not page.redirect:
-            page.check()
-            if step.doomed:
-                raise ToolError(NEEDS_BROWSER)
-            return Step(
-                step.submission, {"post": "yes"}, doomed=doomed_on("deletable_objects", page)
-            )
-        if not (page.redirect or _is_download(page.response) or page.response.status_code >= 400):
-            list_fields = set(self.admin.action_form.base_fields)
-            return fill_form(page, step, selection.unused, list_fields, context)
-        if unused := [name for name, value in selection.unused.items() if value is not None]:
-            known = self.input_schema["properties"]
-            problems = [unknown_argument((name,), known) for name in unused]
-            raise refuse([*problems, "The action was tried, and its changes and mail were undone."])
-        has_saved = page.has_saved
-        warnings = page.warnings(has_saved=has_saved, has_mailed=page.has_mailed)
-        if warnings and batches.is_in_batch():  # That is how an action says that it skipped rows.
-            raise page.refusal("")
-        if page.redirect and not _is_result_page(page) and (self._may_show_a_page or not has_saved):
-            raise ToolError(f"{NEEDS_BROWSER} It goes on at {page.response['Location']}")
-        if step.fields and not step.fields & page.request.POST.reads.keys:  # It went unread.
-            raise ToolError(NEEDS_BROWSER)
-        return self._result(selection, step, context, page, warnings if page.has_error else [])
-
-    def _result(
-        self, selection: _Selection, step: Step, context: Context, page: Page, notes: list[str]
-    ) -> JSON:
-        said = page.report()
-        if _is_download(response := page.response):
-            blocks = text_result("\n".join(said))["content"] if said else []
-            return {"content": [ReturnedFile(response, context.request).block(), *blocks]}
-        if step.doomed:
+        steps = _ActionSteps(self, context, selection)
+        steps.is_deletion, steps.may_go_on = self._deletes, self._may_show_a_page
+        ending = steps.take(selection.request(self.url(), index="0"))
+        if steps.doomed and not ending.file:
             remaining = remaining_of(self.stored_rows, selection.keys)
-            return deletion_result({"messages": said, **step.doomed}, remaining, notes)
-        return result_of({"messages": said}, notes)
+            return deletion_result(ending.data | steps.doomed, remaining, ending.notes)
+        return ending.result()
 
 
 def _extra_fields(fields: Fields) -> Fields:
     return editable({n: field for n, field in fields.items() if n not in ActionForm.base_fields})
-
-
-def _is_download(response: Any) -> bool:
-    is_page = response.get("Content-Type", "").startswith("text/html")
-    is_file = response.has_header("Content-Disposition") or not is_page
-    return response.status_code == 200 and is_file
-
-
-def _is_result_page(page: Page) -> bool:
-    """Whether a redirect leads to a list or a row, rather than to a step that is still to take."""
-    assert page.redirect is not None
-    if page.redirect.netloc not in ("", page.request.get_host()):
-        return False
-    try:
-        match = resolve("/" + page.redirect.path.removeprefix(get_script_prefix()))
-    except Resolver404:
-        return False
-    name = match.url_name or ""
-    if hasattr(match.func, "model_admin") and name.endswith(("_changelist", "_change")):
-        return True
-    return "admin" in match.app_names and name == "index"
 
 
 def actions_of(admin: Any) -> dict[str, tuple[Any, Any]]:
@@ -265,7 +209,10 @@ def actions_of(admin: Any) -> dict[str, tuple[Any, Any]]:
 
 
 def _returns_nothing(function: Any) -> bool:
-    """Whether its bytecode plainly returns None on every path, so that it shows no page."""
+    """Whether its bytecode plainly returns None on every path, so that it shows no page.
+
+    The only other way to know is to run it, and no rollback takes back a call to another service.
+    """
     if not hasattr(function, "__code__"):
         return False
     previous = None

@@ -8,7 +8,7 @@ from typing import Any
 from django.contrib.admin.utils import quote
 from django.core.checks import CheckMessage
 from django.core.exceptions import ValidationError
-from django.db import router
+from django.db import DEFAULT_DB_ALIAS, router
 from django.db.models import BigIntegerField, QuerySet
 from django.utils.choices import CallableChoiceIterator
 
@@ -109,7 +109,7 @@ class AdminTool(ABC):
             return bound
 
         def run() -> Any:
-            with ensure_atomic(router.db_for_write(self.model), lambda: context.cancelled):
+            with ensure_atomic(self.database, lambda: context.cancelled):
                 return bound.run()
 
         return bound._replace(run=run)
@@ -125,9 +125,19 @@ class AdminTool(ABC):
         return url_of(self.admin.admin_site, self.url_name, *(quote(str(each)) for each in ids))
 
     @property
+    def list_url(self) -> str:
+        """All the views of its admin are below this."""
+        name = f"{self.opts.app_label}_{self.opts.model_name}_changelist"
+        return url_of(self.admin.admin_site, name)
+
+    @property
+    def database(self) -> str:
+        return router.db_for_write(self.model) if self.model else DEFAULT_DB_ALIAS
+
+    @property
     def stored_rows(self) -> "QuerySet[Any]":
         """All of them, whatever the admin or the model's manager hides."""
-        return QuerySet(self.model, using=router.db_for_write(self.model))
+        return QuerySet(self.model, using=self.database)
 
     @property
     def id_schema(self) -> JSON:

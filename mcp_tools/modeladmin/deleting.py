@@ -1,6 +1,6 @@
 """delete_<model>: read the confirmation page, and confirm it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from django.db.models import QuerySet
 from django.http import QueryDict
 from django.utils.text import capfirst
 
+from mcp_tools.calls import effects
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound, Target
 from mcp_tools.declarations.tools import Hint
@@ -18,9 +19,11 @@ from mcp_tools.modeladmin.base import AdminTool, result_of
 from mcp_tools.modeladmin.pages import Page, get, open_page, post
 from mcp_tools.modeladmin.permissions import Permissions
 from mcp_tools.modeladmin.records import plain
+from mcp_tools.modeladmin.steps import NO_CHANGE, Steps
 from mcp_tools.protocol import JSON
 from mcp_tools.schemas.forms import text_of
 from mcp_tools.secrets.policy import secret_models
+from mcp_tools.site import requests
 
 MAX_NAMED = 100
 
@@ -40,10 +43,26 @@ class DeleteTool(AdminTool):
         return permissions.for_some_row(self.admin, "delete")
 
     def prepare(self, arguments: JSON, context: Context) -> Bound:
-        key = self.id_in(arguments)
-        doomed = open_page(context, get(self.url(key)), partial(doomed_on, "deleted_objects"))
-        run = partial(self._delete, key, doomed, context)
+        key = self.id_in({"id": arguments["id"]} if "id" in arguments else arguments)
+
+        def read(page: Page) -> Callable[[], JSON]:
+            if page.is_html and "deleted_objects" not in page.context:  # The site's own page.
+                values = {name: value for name, value in arguments.items() if name != "id"}
+                steps = Steps(self, context, values)
+                steps.is_deletion = True
+                return partial(self._confirm, key, steps, steps.start_at(page))
+            self.id_in(arguments)
+            return partial(self._delete, key, doomed_on("deleted_objects", page), context)
+
+        run = open_page(context, get(self.url(key)), read)
         return Bound(run, arguments, lambda: [Target(self.model, [key], deletes=True)])
+
+    def _confirm(self, key: Any, steps: Steps, target: requests.Target) -> JSON:
+        effects.hold()  # A further page may need a browser.
+        ending = steps.take(target)
+        if (remaining := remaining_of(self.stored_rows, [key])) and NO_CHANGE in ending.notes:
+            raise ToolError(" ".join(["The admin deleted nothing.", *ending.data["messages"]]))
+        return deletion_result(ending.data, remaining, ending.notes)
 
     def _delete(self, key: Any, doomed: JSON, context: Context) -> JSON:
         def read(page: Page) -> JSON:

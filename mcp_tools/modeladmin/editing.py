@@ -11,8 +11,9 @@ from django.core.exceptions import NON_FIELD_ERRORS, ObjectDoesNotExist, Permiss
 from django.http import Http404
 
 from mcp_tools.calls import batches, effects
+from mcp_tools.conf import get_settings
 from mcp_tools.declarations.context import Context
-from mcp_tools.declarations.handlers import Bound, Contract
+from mcp_tools.declarations.handlers import Bound, Contract, Target
 from mcp_tools.declarations.tools import Hint
 from mcp_tools.exceptions import ToolError
 from mcp_tools.modeladmin.base import AdminTool, result_of
@@ -20,14 +21,28 @@ from mcp_tools.modeladmin.describing import Fields
 from mcp_tools.modeladmin.filling import FilledPage, row_schemas
 from mcp_tools.modeladmin.pages import Page, get, open_page, post
 from mcp_tools.modeladmin.permissions import Permissions
-from mcp_tools.modeladmin.records import ViewTool, form_on, inlines_on, names_on, nested_in, plain
+from mcp_tools.modeladmin.records import (
+    PAGE_URL,
+    ViewTool,
+    form_on,
+    inlines_on,
+    is_replaced,
+    names_on,
+    nested_in,
+    plain,
+    values_on,
+)
 from mcp_tools.modeladmin.saving import Saving
+from mcp_tools.modeladmin.steps import Steps
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import described
 from mcp_tools.schemas.errors import refuse
 from mcp_tools.schemas.forms import form_schema, text_of
+from mcp_tools.schemas.results import data_result
 from mcp_tools.schemas.submissions import errors_of
+from mcp_tools.secrets.masking import MASK
 from mcp_tools.secrets.policy import is_secret_path
+from mcp_tools.secrets.results import masked
 from mcp_tools.sources.expect import expecting
 from mcp_tools.sources.selection import selectable
 
@@ -59,8 +74,16 @@ class _FormTool(AdminTool):
 
     def _prepare(self, arguments: JSON, context: Context, key: Any = None) -> Bound:
         values = {name: value for name, value in arguments.items() if key is None or name != "id"}
-        filled = open_page(context, get(self._url(key)), partial(self._fill, values))
-        return Bound(partial(self._save, filled, context, key), arguments, filled.targets)
+
+        def read(page: Page) -> Bound:
+            if is_replaced(page):
+                rows = [] if key is None else [Target(self.model, [key])]
+                bound = bind_form(self, values, context, page)
+                return bound._replace(arguments=arguments, targets=lambda: rows)
+            filled = self._fill(values, page)
+            return Bound(partial(self._save, filled, context, key), arguments, filled.targets)
+
+        return open_page(context, get(self._url(key)), read)
 
     def _url(self, key: Any) -> str:
         return self.url() if key is None else self.url(key)
@@ -83,7 +106,7 @@ class _FormTool(AdminTool):
             effects.hold()
 
         def read(page: Page) -> list[str]:
-            if problems := _errors_on(page, filled):
+            if problems := errors_on(page, filled):
                 raise refuse(problems + page.said(messages.ERROR))
             warnings = page.warnings(has_saved=page.has_saved)
             if saving.key is None:
@@ -164,6 +187,25 @@ class ChangeTool(_FormTool):
         return self._prepare(arguments, context, key)._replace(shown=shown)
 
 
+def bind_form(tool: AdminTool, arguments: JSON, context: Context, page: Page) -> Bound:
+    """For a page that the site has replaced with a form of its own."""
+    shown = masked(data_result(values_on(page, tool.model)))["structuredContent"]
+    ignored = {PAGE_URL, "notice", *get_settings().IGNORED_ARGUMENTS} - (shown.keys() - {PAGE_URL})
+    values = {
+        name: value
+        for name, value in arguments.items()
+        if name not in ignored and not (MASK in str(value) and value == shown.get(name))
+    }
+    steps = Steps(tool, context, values)
+    target = steps.start_at(page)
+
+    def run() -> JSON:
+        effects.hold()  # A further page may need a browser.
+        return steps.take(target).result()
+
+    return Bound(run, arguments)
+
+
 def _schema_of(fields: Fields, model: Any, *, is_new: bool) -> JSON:
     """The format is what keeps an argument out of the log."""
     schema = form_schema(fields, is_new=is_new)
@@ -194,7 +236,7 @@ def _foreseen_errors(page: Page, filled: FilledPage) -> list[str]:
     return problems
 
 
-def _errors_on(page: Page, filled: FilledPage) -> list[str]:
+def errors_on(page: Page, filled: FilledPage) -> list[str]:
     """Those of the page that came back from saving."""
     if "adminform" not in page.context or page.redirect:
         return []

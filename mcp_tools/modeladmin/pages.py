@@ -1,10 +1,10 @@
-"""Opening a page of the admin as the caller, and reading its template context."""
+"""Opening a page of the admin as the caller, and reading its template context or its HTML."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, cached_property, partial, wraps
+from functools import cached_property, partial
 from typing import Any, TypeVar
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
@@ -13,7 +13,6 @@ from django.contrib.messages.storage.base import BaseStorage
 from django.core.exceptions import SuspiciousOperation
 from django.db import connections
 from django.http import QueryDict
-from django.template.backends.django import Template
 from django.template.response import SimpleTemplateResponse
 from django.urls import reverse
 from django.utils import translation
@@ -30,6 +29,7 @@ from mcp_tools.models.audit import Action
 from mcp_tools.schemas.forms import text_of
 from mcp_tools.site.passes import SitePass, describe
 from mcp_tools.site.requests import Form, SiteRequest, Target
+from mcp_tools.sources.html_forms import HtmlForm, parse, read_forms
 
 T = TypeVar("T")
 Adjuster = Callable[[Any], Any]
@@ -37,7 +37,10 @@ Adjuster = Callable[[Any], Any]
 PARTLY_DONE = "Warning: Some changes were saved, but the admin also reported this:"
 ONLY_MAILED = "Warning: No row was changed, but mail was sent. The admin also reported this:"
 
-_contexts: ContextVar[list[dict[str, Any]] | None] = ContextVar("contexts", default=None)
+# The methods that see a page's context, or the part of it that tools read.
+_SEE_CONTEXT = ("render_change_form", "render_delete_form", "get_changelist_instance")
+
+_seen: ContextVar[dict[str, Any] | None] = ContextVar("seen", default=None)
 _adjusters: ContextVar[dict[str, Adjuster] | None] = ContextVar("adjusters", default=None)
 _request: ContextVar[Any] = ContextVar("request", default=None)
 
@@ -59,6 +62,40 @@ class Page:
             return None
         url = urlsplit(urljoin(quote(self.request.path), self.response["Location"]))
         return url._replace(path=unquote(url.path))
+
+    @property
+    def is_html(self) -> bool:
+        """Whether it is a page to look at, and no file, redirect or error."""
+        response = self.response
+        is_file = response.streaming or response.has_header("Content-Disposition")
+        is_html = response.get("Content-Type", "").startswith("text/html")
+        return response.status_code == 200 and is_html and not is_file
+
+    @cached_property
+    def html(self) -> str:
+        """Rendering is most of what a page costs, so a standard page is read without it."""
+        if not self.is_html:
+            return ""
+        if isinstance(self.response, SimpleTemplateResponse):
+            self.response.render()
+        return str(self.response.content.decode(self.response.charset, "replace"))
+
+    @cached_property
+    def document(self) -> Any:
+        return parse(self.html)
+
+    @cached_property
+    def forms(self) -> list[HtmlForm]:
+        return read_forms(self.html, self.request.get_full_path(), self.document)
+
+    def is_local(self, url: str) -> bool:
+        parts = urlsplit(url)
+        is_web = parts.scheme in ("", "http", "https")
+        return is_web and parts.netloc in ("", self.request.get_host())
+
+    def is_at(self, url: str) -> bool:
+        """Whether a URL on the page leads back to it."""
+        return self.is_local(url) and unquote(urlsplit(url).path) == self.request.path
 
     def said(self, lowest: int = INFO) -> list[str]:
         return [text_of(each.message) for each in self.messages if each.level >= lowest]
@@ -127,27 +164,26 @@ def open_page(
     read: Callable[[Page], T],
     during: Callable[[Any], AbstractContextManager[Any]] = nullcontext,
     *,
-    log_counts: bool = False,
+    acts: bool = False,
 ) -> T:
     """What `read` makes of the page. `during` takes the request, and wraps the view and `read`.
 
-    An add, change or delete page writes to the admin's log even if it does nothing else, so an
-    entry there is something saved only if `log_counts`.
+    `acts` is for the site's own code, which may write on a GET too. An entry in the admin's log
+    then counts as something saved. An add, change or delete page makes one whatever it did.
     """
 
     def counts(model: Any) -> bool:
-        return (log_counts or model._meta.label != "admin.LogEntry") and not is_bookkeeping(model)
+        return (acts or model._meta.label != "admin.LogEntry") and not is_bookkeeping(model)
 
     def work(site_pass: SitePass[T]) -> T:
         request = site_pass.request
         recorder = Recorder(records=counts)
-        mail_before = effects.mail_count() if target.form else None
+        may_write = acts or target.form is not None
+        mail_before = effects.mail_count() if may_write else None
         with during(request), _own_messages(request) as said:
-            with _rendered_contexts() as contexts, recorder if target.form else nullcontext():
+            with _seeing_context(request) as seen, recorder if may_write else nullcontext():
                 response = site_pass.view()
-            if isinstance(response, SimpleTemplateResponse):
-                contexts.append(response.context_data or {})
-            shown = contexts[-1] if contexts else {}
+            shown = _context_of(response, seen, is_post=target.form is not None)
             page = Page(request, response, shown, list(said), _has_changes(recorder))
             page.has_mailed = mail_before is not None and effects.mail_count() > mail_before
             if page.redirect:  # Nobody reads the HTML of any other, so it is not rendered.
@@ -193,6 +229,9 @@ def hook_into(admin: Any, *names: str) -> None:
 
     def hook(name: str, own: Any, /, *args: Any, **kwargs: Any) -> Any:
         value = (own or getattr(type(admin), name).__get__(admin))(*args, **kwargs)
+        if name in _SEE_CONTEXT and (seen := _seen.get()) is not None:
+            is_list = name == "get_changelist_instance"
+            seen.update({"cl": value} if is_list else kwargs.get("context") or args[1])
         adjust = (_adjusters.get() or {}).get(name)
         return adjust(value) if adjust else value
 
@@ -241,31 +280,21 @@ def _own_messages(request: Any) -> Iterator[BaseStorage]:
 
 
 @contextmanager
-def _rendered_contexts() -> Iterator[list[dict[str, Any]]]:
-    """In the order in which they end, so a page comes after the widgets in it."""
-    _wrap_render()
-    contexts: list[dict[str, Any]] = []
-    token = _contexts.set(contexts)
+def _seeing_context(request: Any) -> Iterator[dict[str, Any]]:
+    if admin := getattr(request.resolver_match.func, "model_admin", None):
+        hook_into(admin, *_SEE_CONTEXT)
+    seen: dict[str, Any] = {}
+    token = _seen.set(seen)
     try:
-        yield contexts
+        yield seen
     finally:
-        _contexts.reset(token)
+        _seen.reset(token)
 
 
-@cache
-def _wrap_render() -> None:
-    """A response from render() keeps only its HTML, and Django has no hook that sees its context.
-
-    It sends template_rendered only in tests, and shows a context processor only the request. For
-    any other request than ours, the wrapper reads one variable.
-    """
-    original = Template.render
-
-    @wraps(original)
-    def render(self: Any, context: Any = None, request: Any = None) -> Any:
-        text = original(self, context, request)
-        if (contexts := _contexts.get()) is not None:
-            contexts.append(context or {})
-        return text
-
-    Template.render = render  # type: ignore[method-assign]
+def _context_of(response: Any, seen: dict[str, Any], *, is_post: bool) -> dict[str, Any]:
+    """A response from render() keeps only its HTML, so that has what the admin's methods saw."""
+    if isinstance(response, SimpleTemplateResponse):
+        return response.context_data or {}
+    if is_post:  # The list is built before an action runs, whatever that goes on to show.
+        seen.pop("cl", None)
+    return seen if response.status_code == 200 else {}

@@ -20,6 +20,7 @@ from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound
 from mcp_tools.declarations.tools import Hint
 from mcp_tools.modeladmin.base import AdminTool, has_legend
+from mcp_tools.modeladmin.forms import PageForm
 from mcp_tools.modeladmin.pages import Page, absolute, get, inside_site, open_page, url_of
 from mcp_tools.modeladmin.permissions import Permissions
 from mcp_tools.modeladmin.secrets import is_hash, is_secret_input
@@ -70,7 +71,37 @@ class ViewTool(AdminTool):
         return inside_site(context, get(url_of(self.admin.admin_site, "index")), work)
 
     def read(self, key: Any, context: Context) -> JSON:
-        return open_page(context, get(self.url(key)), record_on)
+        def read(page: Page) -> JSON:
+            if is_replaced(page):
+                return {"id": plain(key)} | values_on(page, self.model)
+            return record_on(page)
+
+        return open_page(context, get(self.url(key)), read)
+
+
+def is_replaced(page: Page) -> bool:
+    """Whether the site shows a page of its own, in place of the one for a row."""
+    return page.is_html and "adminform" not in page.context
+
+
+def values_on(page: Page, model: Any = None) -> JSON:
+    """What the forms of a page that the site has replaced show, as they would take it."""
+    record: JSON = {}
+    for html in page.forms:
+        if html.method != "POST" or not page.is_at(html.action):
+            continue
+        shown = PageForm(page, html)
+        values = {name: each.value for name, each in shown.controls.items()}
+        secret = {name for name, each in shown.controls.items() if each.type == "password"}
+        for name in shown.fields:
+            values[name] = _initial(shown.form, name)
+            secret |= {name} if is_secret_input(shown.form, name) else set()
+        for name, value in values.items():
+            is_secret = name in secret or (model and is_secret_path(model, name))
+            record[name] = _masked(value) if is_secret else plain(value)
+    if not record:
+        raise page.refusal("The admin did not show a form, so this needs a browser.")
+    return record | {PAGE_URL: absolute(escape_uri_path(page.request.path))}
 
 
 def form_on(page: Page) -> Any:

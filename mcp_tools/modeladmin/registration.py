@@ -9,20 +9,25 @@ from django.db.models import Model
 from django.urls import NoReverseMatch, get_resolver, reverse
 
 from mcp_tools.adminsites import main_site, routed_sites
+from mcp_tools.declarations.handlers import blame
+from mcp_tools.declarations.permissions import Permission
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
 from mcp_tools.declarations.tools import Tool, ToolOptions
 from mcp_tools.exceptions import DeclarationError
 from mcp_tools.modeladmin.actions import ActionTool, actions_of
 from mcp_tools.modeladmin.base import AdminTool
+from mcp_tools.modeladmin.buttons import ListButtonTool, RowButtonTool
 from mcp_tools.modeladmin.deleting import DeleteTool
 from mcp_tools.modeladmin.describing import Outline
 from mcp_tools.modeladmin.editing import AddTool, ChangeTool
 from mcp_tools.modeladmin.lists import ListTool
 from mcp_tools.modeladmin.permissions import SiteAccess
 from mcp_tools.modeladmin.records import ViewTool
-from mcp_tools.secrets.policy import is_secret_model
+from mcp_tools.modeladmin.standins import ChangePageTool, ViewPageTool
+from mcp_tools.secrets.policy import is_credential_table, is_secret_model
 from mcp_tools.sources.bulk import Bulk
+from mcp_tools.sources.tables import is_stock
 
 _STANDARD = (ListTool, ViewTool, AddTool, ChangeTool, DeleteTool)
 _CREDENTIALS = "It holds credentials."
@@ -65,12 +70,12 @@ def _tools(site: Any, labels: list[str] | None, bulk: Bulk, registry: Registry) 
         if isinstance(tool.handler, AdminTool) and tool.handler.admin.admin_site.name != site.name
     }
     for label in dict.fromkeys(admins if labels is None else labels):
-        model = admins[label].model if label in admins else None
-        if reason := _reason_to_skip(model):
-            if labels is not None or reason != _CREDENTIALS:
+        if reason := _reason_to_skip(admins.get(label)):
+            is_excluded = bulk.excludes(f"list_{label.replace('.', '_')}")
+            if not is_excluded and (labels is not None or reason != _CREDENTIALS):
                 registry.left_out[f"{site.name}:{label}"] = reason
             continue
-        prefix = f"{site.name}_" if model in elsewhere else ""
+        prefix = f"{site.name}_" if admins[label].model in elsewhere else ""
         routed = _routed_pages(admins[label])
         for handler in _handlers(admins[label]):
             name = f"{handler.verb}_{prefix}{label.replace('.', '_')}"
@@ -102,27 +107,41 @@ def _routing_problem(site: Any) -> str | None:
 
 def _tool(handler: AdminTool, options: dict[str, Any], access: SiteAccess) -> Tool:
     """A permission among the options applies as well as the admin's own."""
-    rules = options.pop("permission", None) or []
-    if not isinstance(rules, list | tuple | set | frozenset):
-        rules = [rules]
+    with blame(handler.location):
+        rules = Permission(options.pop("permission", None)).rules
     return Tool(handler=handler, permission=[*rules, access.rule_for(handler)], **options)
 
 
-def _reason_to_skip(model: Any) -> str | None:
-    if model is None:
+def _reason_to_skip(model_admin: Any) -> str | None:
+    if model_admin is None:
         return "The site has no admin for it."
-    if not issubclass(model, Model):  # As django-constance registers its settings.
-        return "It is not a Django model, so its admin has no rows."
-    return _CREDENTIALS if is_secret_model(model) else None
+    model = model_admin.model
+    if not issubclass(model, Model):
+        has_page = not is_stock(type(model_admin), admin.ModelAdmin, "changelist_view")
+        return None if has_page else "It is not a Django model, so its admin has no rows."
+    if not is_secret_model(model):
+        return None
+    if is_credential_table(model):
+        return _CREDENTIALS
+    return (
+        "Its primary key counts as a secret. If it is none, list it in NOT_SECRET_FIELDS. "
+        f"Otherwise pass exclude=['*_{_label(model).replace('.', '_')}'], which ends this warning."
+    )
 
 
 def _handlers(model_admin: Any) -> Iterator[AdminTool]:
     outline = Outline(model_admin)
+    if not issubclass(model_admin.model, Model):  # As django-constance registers its settings.
+        yield from (ViewPageTool(outline), ChangePageTool(outline))
+        return
     for kind in _STANDARD:
         yield kind(outline)
     for name, (function, description) in actions_of(model_admin).items():
         verb = f"{name}_action" if any(name == kind.verb for kind in _STANDARD) else name
         yield ActionTool(outline, verb, name, function, description)
+    yield from (
+        each(outline) for each in (RowButtonTool, ListButtonTool) if each.suits(model_admin)
+    )
 
 
 def _problem(handler: AdminTool, rival: Tool | None, routed: set[str]) -> str | None:

@@ -93,7 +93,12 @@ def is_secret_model(model: Any) -> bool:
         return False
     meta = model._meta
     keys = getattr(meta, "pk_fields", [meta.pk])
-    return meta.db_table in _credential_tables() or any(map(is_secret_field, keys))
+    return is_credential_table(model) or any(map(is_secret_field, keys))
+
+
+def is_credential_table(model: Any) -> bool:
+    """Whether it is one of those that are known by name, such as DRF's tokens."""
+    return model._meta.db_table in _credential_tables()
 
 
 def secret_models() -> frozenset[Any]:

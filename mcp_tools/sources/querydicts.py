@@ -1,6 +1,6 @@
 """A request's GET or POST that notes which keys a view looks for.
 
-That tells whether a view takes an argument that no schema lists, and what an action's button is.
+That tells whether a view takes an argument that no schema lists.
 """
 
 from dataclasses import dataclass, field

@@ -12,7 +12,7 @@ from mcp_tools.models import ToolCall
 from mcp_tools.testing import MCPError
 from tests.modeladmin.library import middleware
 from tests.modeladmin.library.admin import site
-from tests.modeladmin.library.models import Author, Book, Key, Patron
+from tests.modeladmin.library.models import Author, Book, Key, Pass, Patron
 from tests.site.desk.models import Member
 
 
@@ -53,6 +53,12 @@ def test_a_permission_option_adds_to_the_admins(agent):
     assert "list_library_book" in agent("reader", registry=registry).tools()
 
 
+@pytest.mark.parametrize("permission", [False, "", "view_shelf"])
+def test_a_permission_option_that_cannot_work_is_refused(permission):
+    with pytest.raises(DeclarationError, match="permission"):
+        _ = registered(options={"*": {"permission": permission}}).tools
+
+
 def test_each_user_is_listed_only_their_own_tools(agent):
     assert admin_tools_of(agent("porter")) == {
         "add_library_book",
@@ -84,10 +90,10 @@ def test_what_cannot_be_driven_is_left_out_with_a_reason():
     unrouted.register(Author)
     registry = registered(unrouted)
     assert registry.tools == {} and "ROOT_URLCONF" in registry.left_out["AdminSite 'unrouted'"]
-    registry = registered(models=[Author, Key])
+    registry = registered(models=[Author, Pass])
     assert registry.tools == {} and registry.left_out == {
         "admin:library.author": "The site has no admin for it.",
-        "admin:library.key": "It holds credentials.",
+        "admin:library.pass": "It holds credentials.",
     }
     with pytest.raises(DeclarationError, match="models="):
         registered(Book)
@@ -144,7 +150,7 @@ def test_choices_from_the_database_are_not_published(boss):
 
 def test_an_earlier_call_keeps_its_options():
     registry = registered(models=[Book], writes=True)
-    register_admin(site, registry=registry)
+    register_admin(site, exclude=["*_library_key"], registry=registry)
     enabled = [registry.tools[f"add_library_{model}"].enabled for model in ("book", "shelf")]
     assert (enabled, registry.left_out) == ([True, False], {})
 

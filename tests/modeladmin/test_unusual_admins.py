@@ -209,8 +209,8 @@ def test_an_actions_form_may_post_to_another_view_of_its_admin(serve):
 
         def export(self, request, authors):
             form = Form(initial={"items": authors})
-            context = {"form": form, "export_url": reverse("unusual:export")}
-            return TemplateResponse(request, "admin/base.html", context)
+            context = {"form": form, "form_url": reverse("unusual:export")}
+            return TemplateResponse(request, "library/form.html", context)
 
         def download(self, request):
             form = Form(request.POST)

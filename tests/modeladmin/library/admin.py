@@ -117,9 +117,10 @@ class BookAdmin(admin.ModelAdmin):
     def move(self, request, books):
         if "cancel" in request.POST:
             return None
-        form = MoveForm(request.POST if "apply" in request.POST else None)
+        initial = {"_selected_action": request.POST.getlist("_selected_action")}
+        form = MoveForm(request.POST if "apply" in request.POST else None, initial=initial)
         if not form.is_valid():
-            return render(request, "admin/base.html", {"form": form, "title": "Move where?"})
+            return render(request, "library/form.html", {"form": form, "title": "Move where?"})
         for book in books:
             book.shelves.set([form.cleaned_data["shelf"]])
         self.message_user(request, form.cleaned_data["note"])
