@@ -128,6 +128,8 @@ class KnownSecrets:
 
     def find(self, text: str) -> Iterator[tuple[int, int]]:
         """Where each begins and ends, in order."""
+        if len(self._starts) <= _FEW and not any(each in text for each in self._starts):
+            return  # As for most text, which then needs no pattern to be compiled and run.
         start = self._next_candidate(text, 0)
         while start >= 0:
             if end := max(self._end_of_whole(text, start), self._end_of_part(text, start)):

@@ -3,7 +3,7 @@
 import re
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -97,6 +97,7 @@ class Table:
         self.count = 0
         self.hidden: Counter[str] = Counter()  # Rows, by the key that they lack.
         self.rounded: set[str] = set()
+        self.numbers: set[str] = set()  # The columns that a sum need not check.
         self._spellings: dict[str, str] = {}
         for each in list(layout.fields.values()):
             self._declare(each)
@@ -155,6 +156,9 @@ class Table:
 
     def note_rounding(self, column: str) -> None:
         self.rounded.add(column)
+
+    def note_numbers(self, column: str) -> None:
+        self.numbers.add(column)
 
     def _insert(self, columns: list[str], values: list[Any]) -> None:
         assert self.database is not None
@@ -286,7 +290,15 @@ class Query:
                 for name in table.wanted_fields:
                     if name == "id" or name.endswith("_id"):
                         self._database.index(table.name, name)
-        return statement.text(self._lists.now, types)
+        return statement.text(self._lists.now, types, self._numbers())
+
+    def _numbers(self) -> dict[str, str]:
+        """The names that stand for the same kind of number, whichever table they are taken from."""
+        kinds: dict[str, set[str]] = defaultdict(set)
+        for table in self._named:
+            for name in table.columns:
+                kinds[name.lower()].add(table.types[name] if name in table.numbers else "")
+        return {name: min(each) for name, each in kinds.items() if len(each) == 1 and all(each)}
 
     def notes(self) -> JSON:
         hidden, notices = {}, list(self._doubts)

@@ -13,7 +13,7 @@ import sqlite3
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import pairwise
 from typing import Any, NoReturn
@@ -29,6 +29,7 @@ MAX_PATTERN = 500  # Bytes, of what is searched for in a text.
 
 NARROW = "Narrow the rows with filters, or name fewer columns."
 
+_PAGE = 16_384  # Bytes.
 _TOKEN = re.compile(
     r"""\s+ | --[^\n]* | /\*.*?(?:\*/|\Z) | '(?:[^']|'')*+' | "(?:[^"]|"")*+" | `(?:[^`]|``)*+`
     | \[[^\]]*\] | \d*\.\d+ | [\w$]+ | [<>!=]= | <> | \|\| | ->>? | .""",
@@ -129,9 +130,20 @@ class Statement:
     def has_in_double_quotes(self, name: str) -> bool:
         return f'"{name.lower()}"' in self.words
 
-    def text(self, now: datetime.datetime, types: Collection[str] = ()) -> str:
-        """As SQLite is to run it, where it reads columns of these types."""
+    def text(
+        self,
+        now: datetime.datetime,
+        types: Collection[str] = (),
+        numbers: Mapping[str, str] | None = None,
+    ) -> str:
+        """As SQLite is to run it, where it reads columns of these types.
+
+        `numbers` gives the type of each column that has only integers, or only short decimals.
+        """
         tokens = list(self._tokens)
+        # An inner query, or json_each(), may give such a name to anything.
+        sources = [w for w in self.words if w in ("select", "values") or "json" in w]
+        numbers = numbers if numbers and len(sources) == 1 else {}
         # From the right, so that what stands inside a sum has been rewritten before the sum is.
         for index, place in reversed(list(enumerate(self._places))):
             word, token, end = self.words[index], tokens[place], place
@@ -141,7 +153,7 @@ class Statement:
             elif word[0] == '"' and len(word) > 1:  # Or an unknown name would pass for a string.
                 new = "`" + token[1:-1].replace('""', '"').replace("`", "``") + "`"
             elif is_call and word in _SUMS:
-                new, end = self._sum(index, tokens, types)
+                new, end = self._sum(index, tokens, types, numbers)
             elif word == "like":
                 new, end = self._like(index)
             else:
@@ -235,7 +247,9 @@ class Statement:
         before, after = tokens[places[index] : start], tokens[end : places[close] + 1]
         return "".join([*before, limited, *after]), places[close]
 
-    def _sum(self, index: int, tokens: list[str], types: Collection[str]) -> tuple[str, int]:
+    def _sum(
+        self, index: int, tokens: list[str], types: Collection[str], numbers: Mapping[str, str]
+    ) -> tuple[str, int]:
         """SQLite's own counts text as 0, and adds 0.1 to 0.2 as floats do."""
         words, places, name = [*self.words, "", ""], self._places, self.words[index]
         if not types or words[index - 1] in ("with", "recursive"):
@@ -251,13 +265,18 @@ class Statement:
         start = index + 1 + (words[index + 2] in ("distinct", "all"))
         x = f"({''.join(tokens[places[start] + 1 : places[close]])})"
         rest = "".join(tokens[places[close] + 1 : places[last] + 1])
+        inside = words[start + 1 : close]
+        is_column = len(inside) == 1 or (len(inside) == 3 and inside[1] == ".")
+        known = numbers.get(inside[-1]) if is_column else None
         is_text = f"typeof({x}) = 'text' AND {x} GLOB '*[^0-9.eE+ -]*'"
-        checked = f"CASE WHEN {is_text} THEN not_a_number({x}) ELSE {x} END"
+        checked = x if known else f"CASE WHEN {is_text} THEN not_a_number({x}) ELSE {x} END"
         plain = f"{name}({'DISTINCT ' * is_distinct}{checked}){rest}"
-        if "decimal" not in types or name == "avg" or is_distinct:
+        if "decimal" not in types or known == "integer" or name == "avg" or is_distinct:
             return plain, places[last]
         # Whole ten-thousandths add up exactly. What is finer is added apart, unless it is noise.
         whole = f"round({x} * 1e4)"
+        if known:
+            return f"({name}({whole}){rest} / 1e4)", places[last]
         finer = f"{x} - {whole} / 1e4"
         finer = f"CASE WHEN abs({finer}) > abs({x} * 1e-14) THEN {finer} END"
         exact = f"{name}({whole}){rest} / 1e4 + total({finer}){rest}"
@@ -275,7 +294,7 @@ class Database:
         db.create_function("too_long", 0, self._refuse_pattern)
         db.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
         db.setlimit(sqlite3.SQLITE_LIMIT_LIKE_PATTERN_LENGTH, MAX_PATTERN)
-        pragmas = ["page_size = 4096", f"max_page_count = {MAX_SPACE // 4096}"]
+        pragmas = [f"page_size = {_PAGE}", f"max_page_count = {MAX_SPACE // _PAGE}"]
         for pragma in (*pragmas, "journal_mode = OFF", "cache_size = -4000", "temp_store = FILE"):
             db.execute(f"PRAGMA {pragma}")
         # Their first use writes to the schema, which the authorizer would refuse.

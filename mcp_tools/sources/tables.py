@@ -11,10 +11,12 @@ import datetime
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
-from itertools import chain, islice
+from functools import reduce
+from itertools import islice
+from operator import iadd
 from typing import Any, NoReturn, Protocol
 
 from django.conf import settings
@@ -64,6 +66,9 @@ TYPES: dict[type, str] = {  # A subclass comes before its base.
 _NUMBER = re.compile(r"-?(?:0|[1-9]\d{0,14})(?:\.\d+)?")
 _MOMENT = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:[\d.]+(?:Z|[+-][\d:]+)?")
 _SIMPLE_OBJECTS = ({"name", "url"}, {"value", "label"})  # A file, and a choice.
+# PostgreSQL's bool, int8, int2, int4, text, float8 and varchar. Django or a site may load others
+# in a way of its own, which it sets up only for text.
+_ALIKE_IN_BINARY = {16, 20, 21, 23, 25, 701, 1043}
 
 
 @dataclass
@@ -225,6 +230,7 @@ class Sink(Protocol):
     def add_records(self, records: list[JSON]) -> None: ...
     def add_values(self, columns: list[str], values: list[Any]) -> None: ...
     def note_rounding(self, column: str) -> None: ...
+    def note_numbers(self, column: str) -> None: ...
 
 
 # Telling whether the site's code has a say.
@@ -359,18 +365,22 @@ def _copy_values(rows: QuerySet[Any], layout: Layout, wanted: dict[str, Field], 
     # Without its key, rows that are alike in these columns would count as one.
     extra = ["pk"] if rows.query.distinct else []
     width, values = len(names), rows.prefetch_related(None).order_by().values_list(*paths, *extra)
-    with closing(_chunks(values)) as chunks:
+    for name, each in wanted.items():
+        if _has_plain_numbers(each, rows.db):
+            sink.note_numbers(name)
+    is_simple = all(each.type == "text" or _is_ready(each) for each in wanted.values())
+    with closing(_chunks(values, in_binary=is_simple)) as chunks:
         for number, chunk in enumerate(chunks):
             if number % 20 == 0:  # It keeps each secret that it meets, and is slow to make.
                 with (mask := sink.mask()):
                     pass
-            flat = list(chain.from_iterable(chunk))
+            flat: list[Any] = reduce(iadd, chunk, [])  # Twice as quick as chain().
             if extra:
                 del flat[width :: width + 1]
             for place, (name, each) in enumerate(wanted.items()):
                 if each.type == "text":
                     flat[place::width] = mask.texts(layout.adjust_texts(flat[place::width]))
-                elif each.type not in ("integer", "real", "boolean"):
+                elif not _is_ready(each):
                     flat[place::width] = _converted(flat[place::width], name, each, sink)
             sink.add_values(names, flat)
 
@@ -386,8 +396,23 @@ def _path_of(each: Field, database: str) -> Any:
         return column.attname
     # SQLite keeps any further digits that an update gave it, which Django then rounds away.
     value = Round(column.attname, column.decimal_places) if vendor == "sqlite" else column.attname
-    # With a plain Field as its output, Django converts nothing.
-    return ExpressionWrapper(Cast(value, models.FloatField()), models.Field())
+    number = Cast(value, models.FloatField())
+    # With a plain Field as its output, Django converts nothing. MySQL's cast is still a decimal.
+    return number if vendor == "mysql" else ExpressionWrapper(number, models.Field())
+
+
+def _is_ready(each: Field) -> bool:
+    """Whether it is a number that is loaded just as it is fetched."""
+    is_float = each.type == "decimal" and _fits_a_float(each.stored)
+    return is_float or each.type in ("integer", "real", "boolean")
+
+
+def _has_plain_numbers(each: Field, database: str) -> bool:
+    """Whether the database holds it to integers, or to decimals of at most four places."""
+    column = each.stored
+    is_short = each.type == "decimal" and _is_ready(each) and column.decimal_places <= 4
+    is_whole = each.type == "integer" and connections[database].vendor != "sqlite"
+    return column.model._meta.managed and (is_short or is_whole)
 
 
 def _fits_a_float(column: Any) -> bool:
@@ -398,8 +423,6 @@ def _converted(values: list[Any], name: str, each: Field, sink: Sink) -> list[An
     """As _cell() makes them from a tool's result, but a column at a time."""
     zone = sink.zone
     match each.type:
-        case "decimal" if _fits_a_float(each.stored):
-            return values
         case "decimal":
             if any(map(is_too_exact, values)):
                 sink.note_rounding(name)
@@ -427,7 +450,7 @@ def is_too_exact(value: Any) -> bool:
     return False
 
 
-def _chunks(rows: Any) -> Any:
+def _chunks(rows: Any, *, in_binary: bool = False) -> Any:
     connection = connections[rows.db]
     if connection.vendor == "sqlite" and len(rows.model._meta.pk_fields) == 1:
         with connection.cursor() as cursor:
@@ -436,9 +459,24 @@ def _chunks(rows: Any) -> Any:
         if blocks_writers:
             yield from _ranges(rows)
             return
-    with closing(rows.iterator(CHUNK)) as every:
-        while chunk := list(islice(every, CHUNK)):
+    size = CHUNK if rows._iterable_class is ModelIterable else 2 * CHUNK
+    with closing(rows.iterator(size)) as every:
+        with connection.execute_wrapper(_in_binary) if in_binary else nullcontext():
+            chunk = list(islice(every, size))
+        while chunk:
             yield chunk
+            chunk = list(islice(every, size))
+
+
+def _in_binary(execute: Any, sql: str, params: Any, many: bool, context: JSON) -> Any:
+    """Have PostgreSQL send numbers as they are. To parse them takes two fifths of a fetch."""
+    cursor = context["cursor"].cursor
+    if hasattr(cursor, "withhold") and hasattr(cursor, "format"):  # A server-side one of psycopg 3.
+        with context["connection"].wrap_database_errors:
+            cursor.execute(sql, params, binary=True)
+        if {each.type_code for each in cursor.description} <= _ALIKE_IN_BINARY:
+            return cursor
+    return execute(sql, params, many, context)
 
 
 def _ranges(rows: Any) -> Iterator[list[Any]]:

@@ -9,6 +9,7 @@ from decimal import Decimal
 
 import pytest
 from django.contrib import admin
+from django.db import connection
 from django.urls import path
 from django.utils import timezone
 
@@ -86,6 +87,39 @@ def test_money_is_exact_in_results_and_in_conditions(shop):
     assert result["columns"][:2] == ["sum(price)", "sum(price * 3) FILTER (WHERE id > 101)"]
     running = "SELECT sum(sum(price)) OVER (ORDER BY id) = 0.3 FROM library_book GROUP BY id"
     assert rows_of(shop, running) == [[0], [0], [1]]
+
+
+def test_a_stored_number_is_summed_as_any_other_is(shop):
+    for pk, price in {101: "0.10", 102: "0.20", 103: "999999.99", 104: "-999999.99"}.items():
+        Book.objects.filter(pk=pk).update(price=Decimal(price))
+    sums = "sum({0}), total({0}), avg({0}), sum({0}) FILTER (WHERE 0), total({0}) FILTER (WHERE 0)"
+    for column in ("price", "b.price", "id"):
+        stored, other = (
+            rows_of(shop, f"SELECT {sums.format(each)} FROM library_book b WHERE id < 105")
+            for each in (column, f"{column} + 0")
+        )
+        assert repr(stored) == repr(other)
+    assert rows_of(shop, "SELECT sum(price) FROM library_book WHERE id < 105") == [[0.3]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "SELECT sum(price) FROM (SELECT name AS price, price AS own FROM library_book)",
+        "WITH t(price) AS (VALUES ('x')) SELECT sum(t.price), max(b.price) FROM t, library_book b",
+    ],
+)
+def test_text_under_the_name_of_a_number_is_not_added_up(shop, text):
+    assert "adds up text" in shop.failure("query_data", sql=text)
+
+
+@pytest.mark.skipif(connection.vendor != "postgresql", reason="It is about PostgreSQL's types.")
+def test_a_column_of_a_type_that_the_model_does_not_know_is_read_as_text(shop):
+    with connection.cursor() as cursor:
+        cursor.execute("SET CONSTRAINTS ALL IMMEDIATE")
+        cursor.execute("CREATE TYPE state AS ENUM ('in', 'out')")
+        cursor.execute("ALTER TABLE library_book ALTER state TYPE state USING state::state")
+    assert rows_of(shop, "SELECT state FROM library_book WHERE id = 101") == [["in"]]
 
 
 def test_text_is_not_added_up_as_nothing(shop):
