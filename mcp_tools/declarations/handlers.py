@@ -29,6 +29,8 @@ class Bound(NamedTuple):
     arguments: Mapping[str, Any]  # As the handler gets them, for call middleware to read.
     targets: Callable[[], Iterable[Target]] = tuple  # Asked only of a call that awaits approval.
     shown: Callable[[], JSON] = dict  # The row that it changes, as a result would show it now.
+    # What a person who confirms or approves it is shown, if its arguments would tell them nothing.
+    for_review: Callable[[], JSON] | None = None
 
 
 class Contract(Protocol):

@@ -20,6 +20,7 @@ from mcp_tools.http import clients
 from mcp_tools.http.routes import endpoint_path, registries
 from mcp_tools.management.base import Actions, find_registry, find_user
 from mcp_tools.models import (
+    BrowserState,
     Cancellation,
     Event,
     LostReply,
@@ -112,6 +113,7 @@ def _stale_rows() -> Iterator[tuple[str, QuerySet[Any]]]:
     yield "spent request states and forms", SpentState.expired()
     yield "counts of rate limits", RateCount.expired()
     yield "lost replies", LostReply.expired()
+    yield "cookies and forms of pages", BrowserState.expired()
     yield "results of stored calls", recovery.forgotten()
     if days := get_settings().AUDIT_RETENTION_DAYS:
         cutoff = timezone.now() - timedelta(days=days)

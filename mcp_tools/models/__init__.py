@@ -1,5 +1,6 @@
 from mcp_tools.models.audit import CallHistory, Change, Overview, Reversal, ToolCall
 from mcp_tools.models.coordination import (
+    BrowserState,
     Cancellation,
     Event,
     LostReply,
@@ -16,6 +17,7 @@ from mcp_tools.models.tool_settings import ToolSetting
 __all__ = [
     "AccessToken",
     "Approval",
+    "BrowserState",
     "CallHistory",
     "Cancellation",
     "Change",

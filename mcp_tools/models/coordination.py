@@ -3,7 +3,10 @@
 JSON that holds a client's text is stored escaped in a text column: jsonb refuses NUL.
 """
 
+import json
 from contextlib import nullcontext
+from datetime import timedelta
+from typing import Any
 
 from django.conf import settings
 from django.db import IntegrityError, connections, models, router, transaction
@@ -11,7 +14,7 @@ from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.declarations.registry import MAX_KEY_LENGTH
-from mcp_tools.models.base import BaseModel, Expiring
+from mcp_tools.models.base import BaseModel, Expiring, primary
 from mcp_tools.models.fields import SealedTextField
 
 FORM_LIFETIME = 7 * 86_400  # A browser sends a form again when it restores an old tab.
@@ -117,3 +120,25 @@ class LostReply(Expiring):
     digest = models.CharField(max_length=64)  # Of the tool and its arguments.
     is_running = models.BooleanField(default=True)
     reply = SealedTextField(blank=True)
+
+
+class BrowserState(Expiring):
+    """What a browser would hold for open_page: a caller's cookies, or the forms of one page."""
+
+    key = models.CharField(max_length=64, unique=True)  # A digest, which takes in the caller.
+    data = SealedTextField()
+
+    @classmethod
+    def load(cls, key: str) -> Any:
+        found = cls.live().filter(key=key).values_list("data", flat=True)
+        return next((json.loads(text) for text in found if text), None)
+
+    @classmethod
+    def start(cls, key: str, data: Any, lifetime: float) -> None:
+        cls.add(lifetime, key=key, data=json.dumps(data))
+
+    @classmethod
+    def keep(cls, key: str, data: Any, lifetime: float) -> None:
+        """In place of what it held."""
+        until = timezone.now() + timedelta(seconds=lifetime)
+        primary(cls).update_or_create({"data": json.dumps(data), "expires_at": until}, key=key)

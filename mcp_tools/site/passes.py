@@ -131,6 +131,20 @@ def answer_to(error: Exception, request: HttpRequest) -> HttpResponseBase | None
     return response if response is not None and 400 <= response.status_code < 500 else None
 
 
+def rendered(response: Any, request: HttpRequest) -> Any:
+    """A view's response once its template has run. Django would leave that until after the work."""
+    if not callable(getattr(response, "render", None)):
+        return response
+    handler: Any = _handler(frozenset())
+    for hook in handler._template_response_middleware:
+        response = hook(request, response)
+    response = response.render()
+    # As a plain response, or those hooks would run again.
+    plain = HttpResponse(response.content, status=response.status_code, charset=response.charset)
+    plain.headers, plain.cookies = response.headers, response.cookies
+    return plain
+
+
 def describe(response: HttpResponseBase) -> str:
     """What the site answered, for a message."""
     status = f"{response.status_code} {response.reason_phrase}"

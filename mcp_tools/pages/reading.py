@@ -1,0 +1,183 @@
+"""What a person sees on a page: its main content as Markdown, and its forms.
+
+Only the rendered HTML is read. A template's context holds more than its user is shown.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any
+
+from mcp_tools.sources.html_forms import (
+    CONTROLS,
+    HtmlForm,
+    base_of,
+    parse,
+    read_forms,
+    resolve,
+    words_in,
+)
+
+if TYPE_CHECKING:
+    from selectolax.lexbor import LexborNode as Node
+
+MAX_ABOUT = 120
+
+_MAIN = "main, [role=main]"
+_NAVIGATION = "nav, body > header, body > footer, [role=navigation], [role=banner], .navbar"
+_PAGING = ".pagination, [rel=next], [rel=prev], a[href*='page=']"
+_UNSEEN = "script, style, template, noscript, svg, canvas, iframe, object, datalist, .modal"
+_IN_FORMS = (
+    "form :is(label, button, .helptext, [id$=_helptext]), input, select, textarea, "
+    "button:is([type=button], [form], .close)"
+)
+_ERRORS = (
+    ".errorlist > li, .errornote, .invalid-feedback, .alert-danger, .alert-error, .error, "
+    ".has-error .help-block, .help.is-danger, [id$=_error]"
+)
+_DRAWN_BY_SCRIPT = "script, canvas, noscript, iframe"
+_ICON = re.compile(r"\b(?:icon|ic|fa|bi|glyphicon|mdi|ti)-(?!fw|solid|regular|lg|sm|\dx)([\w-]+)")
+_BLANK_LINES = re.compile(r"\n{3,}")
+
+
+@dataclass
+class ShownForm:
+    form: HtmlForm
+    about: str  # The words in or beside it, which tell it from the others.
+    is_navigation: bool
+
+
+class Page:
+    """Reading `text` takes the document apart, so the rest is read first."""
+
+    def __init__(
+        self, html: str, url: str, local: Callable[[str], str | None], *, navigation: bool = False
+    ) -> None:
+        """`local` gives the path and query of a URL that is on this site."""
+        self._document = document = parse(html)
+        self._local, self._base = local, base_of(document, url)
+        body = document.body or document.root
+        assert body is not None
+        title = document.css_first("head > title")
+        self.title = " ".join(title.text().split()) if title else ""
+        main = body.css_first(_MAIN)
+        self._root = main if main and not navigation else body
+        around = [] if navigation else body.css(_NAVIGATION)
+        if main:  # Its own tabs and menus are a part of it.
+            own = {each.mem_id for each in main.css(_NAVIGATION)} if around else ()
+            around = [each for each in around if each.mem_id not in own]
+        self._navigation = [each for each in around if not each.css_first(f"{_PAGING}, {_MAIN}")]
+        self._has_script = bool(self._root.css_first(_DRAWN_BY_SCRIPT)) or (
+            not self._root.text(strip=True) and bool(document.css_first("script"))
+        )
+        self.forms = self._shown(read_forms(html, url, document))
+
+    def errors(self) -> list[str]:
+        """What is marked up as an error, for a view that validates with no Django form."""
+        return list(dict.fromkeys(filter(None, map(words_in, self._document.css(_ERRORS)))))
+
+    @property
+    def needs_script(self) -> bool:
+        """Whether there is little on it but what a script would draw."""
+        has_forms = any(not each.is_navigation for each in self.forms)
+        return self._has_script and not has_forms and len(self.text) < 200
+
+    @cached_property
+    def text(self) -> str:
+        root = self._root
+        for node in root.css(":is(svg, i, span)[title], :is(svg, i, span)[aria-label]")[::-1]:
+            if not node.text(strip=True):
+                node.replace_with(words_in(node))
+        for node in root.css("a"):
+            self._tidy_link(node)
+        for node in root.css("img"):
+            self._tidy_image(node)
+        # A dialog is not on show, and its forms are listed anyway. Inner nodes go first.
+        for node in (*self._navigation[::-1], *root.css(f"{_UNSEEN}, {_IN_FORMS}")[::-1]):
+            node.decompose(recursive=False)
+        if "](" in (html := root.html or ""):
+            _escape_links(root)
+            html = root.html or ""
+        return _BLANK_LINES.sub("\n\n", _converter()(html)).strip()
+
+    def _shown(self, forms: list[HtmlForm]) -> list[ShownForm]:
+        if not forms:
+            return []
+        around = {form.mem_id for each in self._navigation for form in each.css("form")}
+        rows: dict[int, str] = {}
+        shown = []
+        for form, node in zip(forms, self._document.css("form"), strict=True):
+            about = _words_around(node, rows) or form.id
+            if len(about) > MAX_ABOUT:
+                about = f"{about[: MAX_ABOUT - 1].rpartition(' ')[0]} …"  # A secret is never split.
+            shown.append(ShownForm(form, about, node.mem_id in around))
+        return shown
+
+    def _tidy_link(self, node: Node) -> None:
+        attributes = node.attrs
+        href = attributes.sget("href").strip()
+        if not href or href.startswith(("#", "javascript:", "data:")):
+            node.unwrap(delete_empty=True)
+            return
+        if not href.startswith("/") or href.startswith("//"):
+            url = resolve(self._base, href)
+            attributes["href"] = self._local(url) or url
+        if not node.text(strip=True):
+            icon = _ICON.search(node.html or "")
+            node.insert_child(words_in(node) or (icon[1] if icon else "link"))
+            node.strip_tags(["img"])
+        if "title" in attributes:
+            del attributes["title"]
+
+    def _tidy_image(self, node: Node) -> None:
+        source, words = node.attrs.sget("src").strip(), node.attrs.sget("alt").strip()
+        if words and source and not source.startswith("data:"):
+            node.attrs["src"] = resolve(self._base, source)
+        else:
+            node.replace_with(words)
+
+
+def _words_around(form: Node, rows: dict[int, str]) -> str:
+    """Those of its row in a table or a list, or else its own that are not a field's."""
+    node: Node | None = form
+    for _ in range(5):
+        if (node := node.parent if node else None) and node.tag in ("tr", "li"):
+            if node.mem_id not in rows:
+                rows[node.mem_id] = _own_words(node)
+            return rows[node.mem_id]
+    return _own_words(form)
+
+
+def _own_words(node: Node) -> str:
+    copy = node.clone()
+    for each in copy.css(f"{CONTROLS}, label, a.btn, script, style, .helptext, [id$=_helptext]")[
+        ::-1
+    ]:
+        each.decompose(recursive=False)
+    return " ".join(copy.text(separator=" ").split())
+
+
+def _escape_links(root: Node) -> None:
+    """Or what the site's users wrote could pass for one of the site's own links."""
+    code = {each.mem_id for node in root.css("pre, code") for each in node.traverse(True)}
+    for node in list(root.traverse(include_text=True)):
+        if "](" in (text := node.text_content or "") and node.mem_id not in code:
+            node.replace_with(text.replace("](", "]\\("))
+
+
+@cache
+def _converter() -> Callable[[str], str]:
+    import html_to_markdown as library
+
+    settings: dict[str, Any] = {"compact_tables": True, "hidden_content": "reachable"}
+    options = library.ConversionOptions(
+        extract_metadata=False,
+        infer_dimensions=False,
+        autolinks=False,
+        preprocessing=library.PreprocessingOptions(enabled=False),
+        **settings,
+    )
+    return lambda html: library.convert(html, options).content or ""

@@ -1,0 +1,126 @@
+"""Which pages may be opened. It is asked of every request, redirect and form's action."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cache, partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from django.urls import ResolverMatch, URLResolver, get_resolver
+
+from mcp_tools.declarations.registry import Registry
+from mcp_tools.secrets.policy import names_a_credential, words_of
+from mcp_tools.sources.bulk import Bulk
+
+_SIGNS_IN = "It is about signing in, or about a credential."
+# By the module of a view, or of a class that it inherits from.
+_NEVER = {
+    "mcp_tools.": "It is one of this package's own.",
+    "django.contrib.admin.": "It is part of the admin. See register_admin().",
+    # Their own authentication would be passed over.
+    "rest_framework.": "It is part of an API. See register_api().",
+    "ninja.": "It is part of an API. See register_ninja().",
+    "django.contrib.auth.views.": _SIGNS_IN,
+    **dict.fromkeys(["allauth.", "django_otp.", "two_factor.", "social_django."], _SIGNS_IN),
+    **dict.fromkeys(["oauth2_provider.", "mozilla_django_oidc.", "djangosaml2."], _SIGNS_IN),
+}
+_ABOUT_SIGNING_IN = re.compile(
+    r"""\b(?: log\ ?(?:in|out|on|off) | sign\ ?(?:in|out|up) | sso | saml | oauth | oidc | openid
+            | passkeys? | webauthn | sudo | reauth\w* | impersonate | hijack
+            | (?:add|pair|link)\ device | change\ email | email\ change
+    )\b""",
+    re.VERBOSE,
+)
+
+
+@dataclass(frozen=True)
+class Route:
+    name: str  # With its namespaces. A view that has no name goes by its dotted path.
+    pattern: str
+    view: Any
+
+    @classmethod
+    def of(cls, namespaces: Iterable[str], name: str | None, pattern: str, view: Any) -> "Route":
+        code = _code_of(view)
+        own = name or f"{code.__module__}.{getattr(code, '__name__', type(code).__name__)}"
+        return cls(":".join([*namespaces, own]), pattern, view)
+
+    @classmethod
+    def matched(cls, match: ResolverMatch) -> "Route":
+        return cls.of(match.namespaces, match.url_name, match.route, match.func)
+
+    @property
+    def obstacle(self) -> str:
+        """Why it is never opened, whatever the patterns say, or ""."""
+        if hasattr(self.view, "admin_site") or hasattr(self.view, "model_admin"):
+            return _NEVER["django.contrib.admin."]
+        code = _code_of(self.view)
+        modules = tuple(each.__module__ for each in getattr(code, "__mro__", [code]))
+        return _obstacle(self.name, self.pattern, getattr(code, "__name__", ""), modules)
+
+    @property
+    def may_take_a_form(self) -> bool:
+        view_class = getattr(self.view, "view_class", None)
+        return view_class is None or hasattr(view_class, "post")
+
+
+def _code_of(view: Any) -> Any:
+    while isinstance(view, partial):
+        view = view.func
+    return getattr(view, "view_class", None) or getattr(view, "cls", view)
+
+
+@cache
+def _obstacle(name: str, pattern: str, code: str, modules: tuple[str, ...]) -> str:
+    if "admin" in name.split(":")[:1] and ":" in name:
+        return _NEVER["django.contrib.admin."]
+    for prefix, reason in _NEVER.items():
+        if any(f"{module}.".startswith(prefix) for module in modules):
+            return reason
+    for text in (name, code, *pattern.split("/")):
+        if names_a_credential(text) or _ABOUT_SIGNING_IN.search(" ".join(words_of(text))):
+            return _SIGNS_IN
+    return ""
+
+
+def routes() -> Iterator[Route]:
+    return _routes_in(get_resolver(), [], "")
+
+
+def _routes_in(resolver: URLResolver, namespaces: list[str], prefix: str) -> Iterator[Route]:
+    for each in resolver.url_patterns:
+        pattern = prefix + str(each.pattern).removeprefix("^")
+        if isinstance(each, URLResolver):
+            yield from _routes_in(each, [*namespaces, *filter(None, [each.namespace])], pattern)
+        else:
+            yield Route.of(namespaces, each.name, pattern, each.callback)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """One call of register_pages()."""
+
+    include: list[str]
+    bulk: Bulk
+
+    def has(self, name: str) -> bool:
+        is_included = any(fnmatchcase(name, pattern) for pattern in self.include)
+        return is_included and not self.bulk.excludes(name)
+
+
+selections: WeakKeyDictionary[Registry, list[Selection]] = WeakKeyDictionary()
+
+
+def selection_for(registry: Registry, name: str) -> Selection | None:
+    """The first that has this URL name, whose options then stand."""
+    return next((each for each in selections.get(registry, ()) if each.has(name)), None)
+
+
+def is_open(registry: Registry, name: str) -> bool:
+    return selection_for(registry, name) is not None
+
+
+def may_open(registry: Registry, route: Route) -> bool:
+    return is_open(registry, route.name) and not route.obstacle

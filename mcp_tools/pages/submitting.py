@@ -1,0 +1,253 @@
+"""Submitting a form, and finding out what the site made of it.
+
+A status does not tell: sites refuse with 200, 302, 400 and 422. So this goes by the errors of the
+forms that the view validated, by its messages, and by what it did.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+from django.contrib.messages import ERROR, WARNING
+from django.core.exceptions import PermissionDenied
+from django.db import connections
+from django.http import Http404
+
+from mcp_tools.calls import effects
+from mcp_tools.changes.data import find_model, is_log, model_name
+from mcp_tools.changes.read_only import is_bookkeeping
+from mcp_tools.changes.recorder import Recorder
+from mcp_tools.database import watcher
+from mcp_tools.exceptions import InvalidArguments, ToolError
+from mcp_tools.models.audit import Action
+from mcp_tools.pages.browser import Browser, Post, Reply, labelled
+from mcp_tools.pages.reading import Page
+from mcp_tools.pages.results import CSRF_FIELD, Handle, Presenter, values_in
+from mcp_tools.pages.rules import Route
+from mcp_tools.protocol import JSON
+from mcp_tools.schemas.errors import Misfit, refuse
+from mcp_tools.secrets.masking import MASK
+from mcp_tools.secrets.policy import is_secret_key
+from mcp_tools.secrets.results import current_mask
+from mcp_tools.site.requests import Form
+from mcp_tools.sources.bound_forms import Posted, watch_post
+from mcp_tools.sources.html_forms import Button, Field, HtmlForm
+
+_VERBS = {Action.CREATED: "added", Action.UPDATED: "changed", Action.DELETED: "deleted"}
+_CHANGED = "form: The page has changed since you opened it, so nothing was sent. Open it again."
+_UNCONFIRMED = (
+    "No row was changed, and the site gave no message. Read its reply before you take this as done."
+)
+
+
+def button_of(form: HtmlForm, wanted: str | None) -> Button | None:
+    try:
+        return form.button(wanted)
+    except Misfit as misfit:
+        raise refuse([f"button: {misfit}"]) from None
+
+
+class Submission:
+    """A form that has been filled in. Making one raises InvalidArguments, and posts nothing."""
+
+    def __init__(self, browser: Browser, handle: Handle, values: JSON, button: str | None) -> None:
+        self._browser, self._handle = browser, handle
+        browser.jar = handle.jar or browser.jar
+        self._before: Page | None = None
+        self._form = handle.form if handle.page["is_reply"] else self._fetch_again(handle.form)
+        self._values = values
+        self.filled = self._form.fill(values, button_of(self._form, button))
+
+    def _fetch_again(self, seen: HtmlForm) -> HtmlForm:
+        """So that a field which is left out keeps its present value."""
+        browser, jar = self._browser, deepcopy(self._browser.jar)
+        held = effects.Effects()  # Opening the page sent no mail the first time either.
+        held.hold()
+        try:
+            with held.collecting():
+                reply = browser.open(self._handle.page["url"])
+        finally:
+            held.drop()
+        self._before = Page(reply.html, reply.url, browser.local)
+        alike = [each.form for each in self._before.forms if _outline(each.form) == _outline(seen)]
+        same = [form for form in alike if _hidden(form) == _hidden(seen)]
+        unchanged = [f for f in same or alike if values_in(f) == self._handle.data["values"]]
+        if same and (unchanged or len(same) == 1):
+            return (unchanged or same)[0]
+        if not unchanged:
+            raise refuse([_CHANGED])
+        # A hidden field may say which row this is, so it goes as it was shown, as from a browser.
+        # Or it is a nonce, which the session of that time has.
+        browser.jar = jar
+        return replace(unchanged[0], hidden=seen.hidden)
+
+    def for_review(self) -> JSON:
+        """What a person who confirms or approves it is shown, in the page's own words."""
+        page, filled, mask = self._handle.page, self.filled, current_mask()
+        about = {
+            "page": page["url"],
+            "title": page["title"],
+            "form": self._handle.data["about"],
+            "sent to": filled.url,
+            "button": filled.button and filled.button.label,
+            "hidden fields": {name: each[-1] for name, each in _hidden(self._form).items()},
+        }
+        shown = {name: each for name, each in about.items() if each}
+        values = {
+            f"{each.label} ({name})" if each.label else name: _in_words(each, self._values[name])
+            for name, each in filled.given.items()
+        }
+        # An agent's own values are not masked by their looks, or it could choose what goes unseen.
+        return (mask.data(shown) if mask else shown) | {"values": values}
+
+    def send(self, route: Route, presenter: Presenter) -> tuple[JSON, JSON | None]:
+        """The result, and the content block of any download. Raises ToolError for a refusal."""
+        self._handle.spend()
+        browser, filled, seen = self._browser, self.filled, _Observer()
+        try:
+            form = Form(filled.data, filled.files)
+            post = Post(form, route.name, self._handle.page["url"], seen.watching)
+            reply = browser.request(filled.url, post)
+            page = self._judge(reply, seen)
+        except (ToolError, PermissionDenied, Http404) as error:
+            if seen.has_mailed:
+                raise ToolError(f"{error}\nNothing was saved, but the site sent mail.") from error
+            raise
+        result: JSON = {"changed": seen.changes}
+        if seen.has_mailed:
+            result["sent_mail"] = True
+        if not (seen.has_written or seen.has_mailed or reply.messages or reply.file):
+            result["notice"] = _UNCONFIRMED
+        messages, is_reply = reply.messages, reply.location is None
+        try:  # It is done, whatever is wrong with the page that follows.
+            if reply.location:
+                reply = browser.open(reply.location, messages)
+                page = None if reply.file else Page(reply.html, reply.url, browser.local)
+        except (ToolError, PermissionDenied, Http404) as error:
+            result["not_shown"] = [f"The page that follows. {error}"]
+        if page:
+            return result | presenter.result(reply, page, is_reply=is_reply), None
+        return result | ({"messages": labelled(messages)} if messages else {}), reply.file
+
+    def _judge(self, reply: Reply, seen: "_Observer") -> Page | None:
+        """Raises ToolError unless the site accepted it. It gives the reply's own page, if any."""
+        names = {*self._form.fields, *self.filled.data, *self.filled.given}
+        if errors := seen.posted.errors(names, of_absent_fields=not seen.has_written):
+            raise refuse(errors)
+        level = ERROR if seen.has_written or seen.has_mailed else WARNING
+        if complaints := labelled(each for each in reply.messages if each.level >= level):
+            raise ToolError("\n".join(["The site refused the form.", *complaints]))
+        status, page = reply.response.status_code, None
+        if not (reply.location or reply.file):
+            page = Page(reply.html, reply.url, self._browser.local)
+        if page and (status >= 400 or not seen.has_written):
+            earlier = self._before.errors() if self._before else self._handle.page["errors"]
+            if errors := [each for each in page.errors() if each not in earlier]:
+                raise refuse(errors)
+        reply.check()
+        if status in (307, 308):
+            raise ToolError("The site wants the form sent to another address, which was not done.")
+        if ignored := seen.posted.ignored(self._altered()):
+            problem = "The site ignored this field, so nothing was saved. Leave it out."
+            raise InvalidArguments([f"{name}: {problem}" for name in ignored])
+        is_new = page is not None and status != 204 and not self._repeats(page)
+        if not (seen.has_acted or reply.messages or reply.file or is_new):
+            where = f" It led to {reply.location.partition('?')[0]}." if reply.location else ""
+            raise ToolError(
+                "The site seems to have ignored the form: it changed nothing, and gave no "
+                f"message.{where} The form may need JavaScript. If it acts outside the database, "
+                "check whether it did before you send it again."
+            )
+        return page
+
+    def _altered(self) -> list[str]:
+        fields = self._form.fields
+        given = self.filled.given.items()
+        return [n for n, each in given if n not in fields or each.values != fields[n].values]
+
+    def _repeats(self, page: Page) -> bool:
+        """Whether it is only the form's own page again."""
+        has_form = any(_outline(each.form) == _outline(self._form) for each in page.forms)
+        return has_form and (self._before is None or page.text == self._before.text)
+
+
+def _outline(form: HtmlForm) -> tuple[Any, ...]:
+    buttons = [(each.action, each.data) for each in form.buttons]
+    return form.action, form.method, form.id, list(form.hidden), buttons
+
+
+def _hidden(form: HtmlForm) -> dict[str, list[str]]:
+    return {name: each for name, each in form.hidden.items() if name != CSRF_FIELD}
+
+
+def _in_words(field: Field, sent: Any) -> Any:
+    if field.type == "file":
+        return sent
+    if field.choices is None or field.is_tick_box:
+        return MASK if is_secret_key(field.name) and any(field.values) else field.value
+    labels = [f"{field.choices.get(each, each)} ({each})" for each in field.values if each]
+    return labels if field.is_multiple else "".join(labels)
+
+
+class _Observer:
+    """What a view does, apart from what the site's middleware does around it."""
+
+    def __init__(self) -> None:
+        self.posted = Posted()
+        self.changes: list[str] = []
+        self.has_written = False  # Even if it saved a row as it was.
+        self.has_mailed = self._has_left_a_trace = False
+
+    @property
+    def has_acted(self) -> bool:
+        return self.has_written or self.has_mailed or self._has_left_a_trace
+
+    @contextmanager
+    def watching(self, request: Any) -> Iterator[None]:
+        self.posted = watch_post(request)
+        mail, traces = effects.mail_count(), _traces(request)
+        try:
+            with Recorder(records=_counts) as recorder, watcher.listening(self._listen):
+                yield
+        finally:
+            self.has_mailed = effects.mail_count() > mail
+        self._has_left_a_trace = _traces(request) != traces
+        if not any(each.needs_rollback for each in connections.all(initialized_only=True)):
+            self.changes = _summary(recorder)
+
+    def _listen(self, statement: watcher.Statement, run: Callable[[], Any]) -> Any:
+        result, model = run(), statement.model
+        if statement.is_write and not statement.is_for_a_cache and (not model or _counts(model)):
+            is_in_vain = statement.verb in ("UPDATE", "DELETE") and statement.cursor.rowcount == 0
+            self.has_written |= not is_in_vain
+        return result
+
+
+def _counts(model: Any) -> bool:
+    return not (is_bookkeeping(model) or is_log(model))
+
+
+def _traces(request: Any) -> tuple[str, int]:
+    """A wizard keeps its steps in the session, and a task may wait for the commit."""
+    hooks = (
+        hook
+        for connection in connections.all(initialized_only=True)
+        for _, hook, _ in connection.run_on_commit
+    )
+    own = (getattr(hook, "__module__", None) or "" for hook in hooks)
+    return request.own_session.dump(), sum(not each.startswith("mcp_tools.") for each in own)
+
+
+def _summary(recorder: Recorder) -> list[str]:
+    """Only counts, as the site may show its user none of those rows' fields."""
+    changes = recorder.changes()
+    counts = Counter((row["model"], row["action"]) for row in changes["rows"])
+    lines = [
+        f"{_VERBS[Action(action)]} {count:,} {model_name(label, count)}"
+        for (label, action), count in counts.items()
+    ]
+    labels = (each["model"] for each in changes["unlisted"] if each["count"] != 0)
+    return lines + [f"wrote to {model_name(e, 2) if find_model(e) else 'rows'}" for e in labels]
