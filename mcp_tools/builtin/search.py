@@ -141,7 +141,7 @@ def _searchable(caller: Caller) -> tuple[Entry, ...]:
 def _may_find(gate: Gate, entry: Entry) -> bool:
     tool, revision = entry.tool, gate.caller.revision
     if tool.handler.is_lazy:  # To know for certain would take its contract.
-        is_offered = revision.is_at_least(REVISIONS[tool.min_revision])
+        is_offered = revision.is_at_least(REVISIONS[tool.min_revision]) and gate.is_of_use(entry)
     else:
         is_offered = entry.is_offered_on(revision)
     return is_offered and not gate.refusal(entry)

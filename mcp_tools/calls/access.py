@@ -102,18 +102,17 @@ class Gate:
     def tools(self) -> list[Entry]:
         """Those to list, in order."""
         registry, catalog = self.caller.registry, self.caller.catalog
-        entries = catalog.entries(registry)
-        useful = [
-            entry
-            for entry in catalog.built_ins(registry)
-            if isinstance(entry.tool, BuiltIn) and entry.tool.is_listed_for(self)
-        ]
+        entries = list(filter(self.is_of_use, catalog.entries(registry)))
+        useful = list(filter(self.is_of_use, catalog.built_ins(registry)))
         if registry.listing == "search":
             # A client shows the view of a tool only if it has seen the tool listed.
             entries = [e for e in useful + entries if _is_listed_beside_search(e) or self._shows(e)]
         elif useful:
             entries = sorted(entries + useful, key=lambda entry: entry.tool.name)
         return [entry for entry in entries if not self.refusal(entry)]
+
+    def is_of_use(self, entry: Entry) -> bool:
+        return not isinstance(entry.tool, BuiltIn) or entry.tool.is_listed_for(self)
 
     def encoded(self, entry: Entry, language: str | None) -> bytes | None:
         """A tool's definition as this caller is sent it."""

@@ -66,6 +66,7 @@ class Resumption:
     approver: str | None  # None unless the call is approved.
     shown: Rehearsal | None
     expected: list[RowChange]
+    reviewed: JSON | None  # The arguments, as the approver saw them.
     meanings: Meanings
     uploads: list[str]  # The ids of those that it held.
     finish: Callable[[JSON], None]  # Stores the result, inside the tool's transaction.
@@ -101,6 +102,7 @@ class ToolRun:
         # What a person is shown: a rehearsal, or else the rows that the call is aimed at.
         self.shown = resumed.shown if resumed else None
         self.expected = resumed.expected if resumed else []
+        self.reviewed = arguments  # Or what its handler gives in their place.
         self.meanings = resumed.meanings if resumed else {}  # Of the names among its arguments.
         self.uploads = Uploads(self.caller, resumed.uploads if resumed else None)
 
@@ -197,8 +199,10 @@ class ToolRun:
             # In a transaction that is open already, it rolls back with everything else.
             self.has_spent = self.tool.handler.is_async or not self.databases
         bound = self._validate()
+        if bound.for_review and (self.entry.confirm or self.entry.approval):
+            self.reviewed = bound.for_review()
         if self.entry.confirm:
-            confirm(self.state, self.entry, self.arguments, self.shown, self.uploads.lines())
+            confirm(self.state, self.entry, self.reviewed, self.shown, self.uploads.lines())
         self._approve_or_defer(bound)
         if tool_called.receivers:
             self._announce()
@@ -224,6 +228,9 @@ class ToolRun:
             raise Deferred
         if entry.is_deferred and not resumed:
             raise Deferred
+        was_shown = resumed.reviewed if resumed and entry.approval and bound.for_review else None
+        if was_shown and was_shown != Disclosure.of(entry, self.reviewed).arguments:
+            raise Diverged
         if self.expected:
             present = self._snapshot(bound, lock=True)
             if not comparing.is_unchanged(self.expected, present):

@@ -49,7 +49,7 @@ class CallMask(ResultMask):
         super().__init__()
         self._earlier, self._stack = loaded, ExitStack()
         self.cached: list[Any] = []  # What it has read from the site's caches.
-        self._has_issued = False  # A credential, of which the site may store only a hash.
+        self.has_issued = False  # A credential, of which the site may store only a hash.
 
     def __enter__(self) -> None:
         with watcher.only():
@@ -82,7 +82,7 @@ class CallMask(ResultMask):
 
     def look_up(self, text: str) -> None:
         """What came from a cache was loaded by another request, so the database is asked."""
-        for word in _GENERATED.findall(text) if self._has_issued else ():
+        for word in _GENERATED.findall(text) if self.has_issued else ():
             self.note("", word)
         words = _WORD.findall(text) if self.cached else []
         if not (generated := {word for word in words if any(map(str.isdigit, word))}):
@@ -112,7 +112,7 @@ class CallMask(ResultMask):
         """Instances are seen by post_init. This is for values(), update() and raw SQL."""
         result = run()
         if statement.verb == "INSERT" and policy.is_secret_model(model := statement.model):
-            self._has_issued |= not is_bookkeeping(model)
+            self.has_issued |= not is_bookkeeping(model)
         tables = [model for model in self.fields if model._meta.db_table in statement.sql]
         if values := [each[1] for model in tables if (each := self.fields[model].setting)]:
             self._tap_setting(statement, values)

@@ -34,6 +34,7 @@ _IN_FORMS = (
     "form :is(label, button, .helptext, [id$=_helptext]), input, select, textarea, "
     "button:is([type=button], [form], .close)"
 )
+_NOT_ITS_WORDS = f"{CONTROLS}, label, a.btn, script, style, .helptext, [id$=_helptext]"
 _ERRORS = (
     ".errorlist > li, .errornote, .invalid-feedback, .alert-danger, .alert-error, .error, "
     ".has-error .help-block, .help.is-danger, [id$=_error]"
@@ -98,6 +99,7 @@ class Page:
         # A dialog is not on show, and its forms are listed anyway. Inner nodes go first.
         for node in (*self._navigation[::-1], *root.css(f"{_UNSEEN}, {_IN_FORMS}")[::-1]):
             node.decompose(recursive=False)
+        root.unwrap_tags(["b", "strong", "summary"])  # Sites use them for looks, which cost tokens.
         if "](" in (html := root.html or ""):
             _escape_links(root)
             html = root.html or ""
@@ -153,9 +155,7 @@ def _words_around(form: Node, rows: dict[int, str]) -> str:
 
 def _own_words(node: Node) -> str:
     copy = node.clone()
-    for each in copy.css(f"{CONTROLS}, label, a.btn, script, style, .helptext, [id$=_helptext]")[
-        ::-1
-    ]:
+    for each in copy.css(_NOT_ITS_WORDS)[::-1]:
         each.decompose(recursive=False)
     return " ".join(copy.text(separator=" ").split())
 

@@ -163,7 +163,7 @@ class Presenter:
         number = str(len(self._forms) + 1)
         self._forms[number] = shown, usable
         described: JSON = {"form": f"{self._name}-{number}"}
-        if shown.about and (len(page.forms) > 1 or shown.about not in page.text):
+        if shown.about and (len(page.forms) > 1 or shown.about.split()[0] not in page.text):
             described["about"] = shown.about
         described |= form.describe()
         if "buttons" in described:
@@ -178,7 +178,8 @@ class Presenter:
     def _obstacle(self, form: HtmlForm, reply: Reply) -> str:
         if any(each.type == "password" for each in form.fields.values()):
             return "asks for a password"
-        if form.needs_script:
+        has_blanks = [""] in form.hidden.values()
+        if form.needs_script or (has_blanks and not (form.fields or form.buttons)):
             return _NEEDS_SCRIPT
         checks_csrf = any(path.endswith("CsrfViewMiddleware") for path in settings.MIDDLEWARE)
         if form.method == "POST" and checks_csrf and CSRF_FIELD not in form.hidden:

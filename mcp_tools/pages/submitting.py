@@ -17,7 +17,8 @@ from django.db import connections
 from django.http import Http404
 
 from mcp_tools.calls import effects
-from mcp_tools.changes.data import find_model, is_log, model_name
+from mcp_tools.calls.secrets import CallMask
+from mcp_tools.changes.data import Changes, find_field, find_model, is_log, model_name
 from mcp_tools.changes.read_only import is_bookkeeping
 from mcp_tools.changes.recorder import Recorder
 from mcp_tools.database import watcher
@@ -30,7 +31,7 @@ from mcp_tools.pages.rules import Route
 from mcp_tools.protocol import JSON
 from mcp_tools.schemas.errors import Misfit, refuse
 from mcp_tools.secrets.masking import MASK
-from mcp_tools.secrets.policy import is_secret_key
+from mcp_tools.secrets.policy import is_secret_field, is_secret_key
 from mcp_tools.secrets.results import current_mask
 from mcp_tools.site.requests import Form
 from mcp_tools.sources.bound_forms import Posted, watch_post
@@ -180,7 +181,12 @@ def _outline(form: HtmlForm) -> tuple[Any, ...]:
 
 
 def _hidden(form: HtmlForm) -> dict[str, list[str]]:
-    return {name: each for name, each in form.hidden.items() if name != CSRF_FIELD}
+    """Without those that only repeat what a field shows, as Django's do for a callable default."""
+    return {
+        name: each
+        for name, each in form.hidden.items()
+        if name != CSRF_FIELD and not name.startswith("initial-")
+    }
 
 
 def _in_words(field: Field, sent: Any) -> Any:
@@ -216,7 +222,10 @@ class _Observer:
             self.has_mailed = effects.mail_count() > mail
         self._has_left_a_trace = _traces(request) != traces
         if not any(each.needs_rollback for each in connections.all(initialized_only=True)):
-            self.changes = _summary(recorder)
+            changes = recorder.changes()
+            self.changes = _summary(changes)
+            if isinstance(mask := current_mask(), CallMask) and _sets_a_secret(changes):
+                mask.has_issued = True  # The site may store a hash, and show the key itself.
 
     def _listen(self, statement: watcher.Statement, run: Callable[[], Any]) -> Any:
         result, model = run(), statement.model
@@ -241,9 +250,16 @@ def _traces(request: Any) -> tuple[str, int]:
     return request.own_session.dump(), sum(not each.startswith("mcp_tools.") for each in own)
 
 
-def _summary(recorder: Recorder) -> list[str]:
+def _sets_a_secret(changes: Changes) -> bool:
+    return any(
+        each.get("new") and is_secret_field(find_field(row["model"], each["name"]))
+        for row in changes["rows"]
+        for each in row["fields"]
+    )
+
+
+def _summary(changes: Changes) -> list[str]:
     """Only counts, as the site may show its user none of those rows' fields."""
-    changes = recorder.changes()
     counts = Counter((row["model"], row["action"]) for row in changes["rows"])
     lines = [
         f"{_VERBS[Action(action)]} {count:,} {model_name(label, count)}"

@@ -71,12 +71,13 @@ class Field:
     def describe(self) -> JSON:
         """For a model to read. What is empty or usual is left out."""
         choices = {} if self.is_tick_box else self.choices or {}
+        unshown = {*self.fixed, *([] if choices.get("", "").strip("- ") else [""])}
         described = {
             "name": self.name,
             "label": "" if _is_same(self.label, self.name) else self.label,
             "type": "" if self.type in ("text", "select", "radio") else self.type,
             "value": "" if self.type == "password" else self.value,
-            "choices": {k: each for k, each in choices.items() if k and k not in self.fixed},
+            "choices": {k: each for k, each in choices.items() if k not in unshown},
             "multiple": self.is_multiple,
             "required": self.is_required,
             "read_only": self.is_read_only or self.is_disabled,
@@ -165,6 +166,7 @@ class HtmlForm:
     templates: dict[str, Field] = field(default_factory=dict)
     takes_files: bool = False
     needs_script: bool = False  # A script sends it, so its action and method say nothing.
+    has_unnamed_controls: bool = False  # Only a script can send what is typed into those.
 
     def describe(self) -> JSON:
         rows = [
@@ -176,6 +178,7 @@ class HtmlForm:
             "fields": [each.describe() for each in self.fields.values()],
             "new_rows": rows,
             "buttons": [each.label for each in self.buttons if not each.is_disabled],
+            "partly_needs_javascript": self.has_unnamed_controls,
         }
         return {key: each for key, each in described.items() if each}
 
@@ -424,8 +427,10 @@ class _Reader:
                 is_disabled,
             )
             form.buttons.append(button)
-        elif not name or kind in ("button", "reset") or (kind == "hidden" and is_disabled):
+        elif kind in ("button", "reset") or (kind == "hidden" and (is_disabled or not name)):
             return
+        elif not name:
+            form.has_unnamed_controls = True
         elif kind == "hidden" and NEW_ROW not in name:
             form.hidden.setdefault(name, []).append(value)
         else:

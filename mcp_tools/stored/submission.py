@@ -129,7 +129,7 @@ def for_approver(run: ToolRun) -> dict[str, str]:
 
 def _inputs(run: ToolRun) -> str:
     *_, replies = run.state.answers.dump()
-    arguments = Disclosure.of(run.entry, run.arguments).arguments
+    arguments = Disclosure.of(run.entry, run.reviewed).arguments
     answers = [_masked(each) for each in data_in(replies.values())]
     names = {label: each for label, each in run.meanings.items() if each}
     inputs = {"arguments": arguments, "answers": answers}

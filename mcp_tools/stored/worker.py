@@ -121,6 +121,7 @@ class StoredRun:
             approver=call.approver if is_approved else None,
             shown=approvals.rehearsal_of(call) if is_approved else None,
             expected=json.loads(call.expected) if is_approved and call.expected else [],
+            reviewed=call.inputs.get("arguments"),
             meanings=call.inputs.get("names", {}),
             uploads=call.uploads.split(),
             finish=self._finish,
