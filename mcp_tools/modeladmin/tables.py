@@ -176,7 +176,8 @@ class _Opening:
             )
 
         with suppress(Failed):
-            return self._reader.run(self._tool, ignores_number) and self._on_list(query, is_alike)
+            if self._reader.run(self._tool, ignores_number):
+                return bool(self._on_list(query, is_alike))
         return False
 
     def _pages(self) -> Iterator[list[JSON]]:
