@@ -5,6 +5,7 @@ without a look at any argument. In any doubt it is listed, and the real dispatch
 """
 
 import inspect
+from collections import defaultdict
 from collections.abc import Hashable
 from contextlib import suppress
 from contextvars import copy_context
@@ -26,6 +27,7 @@ from mcp_tools.drf.actions import STANDARD_ACTIONS, Action, views_beside
 from mcp_tools.drf.authentication import Adoption
 from mcp_tools.drf.dispatch import Payload, keeping_nothing, match_for, request_for
 from mcp_tools.drf.introspection import sign_in_problem_of
+from mcp_tools.drf.tables import table_for
 from mcp_tools.openapi.responses import credential
 from mcp_tools.site.middleware import needs_site_pass
 from mcp_tools.site.passes import SitePass
@@ -62,7 +64,8 @@ class MayUse:
         if self._has_no_sign_in:
             return False
         if self.action.is_routed and needs_site_pass():
-            return _listings.setdefault(context, _Listing()).allows(self, context)
+            listings = _listings.setdefault(context, defaultdict(_Listing))
+            return listings[self._is_table].allows(self, context)
         with keeping_nothing():
             return self.ask(context, context.request)
 
@@ -90,10 +93,15 @@ class MayUse:
         return bool(trial.looks) or not trial.is_refused
 
     def neighbours(self) -> list["MayUse"]:
-        """The rules of all the routed tools that are switched on."""
+        """The rules of the routed tools that are switched on. A query asks only about tables."""
         entries = catalog.current().entries(self._registry)
         rules = (rule for entry in entries if entry.enabled for rule in entry.tool.access.rules)
-        return [rule for rule in rules if isinstance(rule, MayUse) and rule.action.is_routed]
+        routed = (rule for rule in rules if isinstance(rule, MayUse) and rule.action.is_routed)
+        return [rule for rule in routed if rule._is_table == self._is_table]
+
+    @cached_property
+    def _is_table(self) -> bool:
+        return table_for(self.action) is not None
 
     @cached_property
     def group(self) -> Hashable:
@@ -172,7 +180,7 @@ class _Listing:
         return self.verdicts[rule]
 
 
-_listings: WeakKeyDictionary[Context, _Listing] = WeakKeyDictionary()
+_listings: WeakKeyDictionary[Context, dict[bool, _Listing]] = WeakKeyDictionary()
 
 
 def _ask_in_site(at: Action, rules: list[MayUse], context: Context) -> dict[MayUse, bool] | None:

@@ -9,7 +9,15 @@ from django.core.exceptions import ImproperlyConfigured
 from django.urls import include, path
 from django.utils.decorators import method_decorator
 from django.views.decorators.cache import cache_page
-from rest_framework import authentication, permissions, routers, throttling, views, viewsets
+from rest_framework import (
+    authentication,
+    permissions,
+    routers,
+    serializers,
+    throttling,
+    views,
+    viewsets,
+)
 from rest_framework.response import Response
 
 from mcp_tools.drf import register_api, register_model, register_viewset
@@ -48,6 +56,29 @@ def test_a_listing_asks_inside_the_site_and_runs_no_handler(tenants, serve, mcp,
     with pytest.raises(MCPError, match="Unknown tool"):
         mcp.call_tool("post_v7")
     assert handled == ["/api/v7/"]
+
+
+def test_the_tables_are_named_without_asking_about_other_tools(site_built_ins, tenants, serve, mcp):
+    asked = []
+
+    class Noting(permissions.BasePermission):
+        def has_permission(self, request, view):
+            asked.append(view.action)
+            return True
+
+    class Notes(viewsets.ModelViewSet):
+        class serializer_class(serializers.ModelSerializer):
+            class Meta:
+                model, fields = Note, ["id"]
+
+        queryset, permission_classes = Note.objects.all(), [Noting]
+
+    router = routers.SimpleRouter()
+    for number in range(9):
+        router.register(f"n{number}", type(f"Notes{number}", (Notes,), {}), f"n{number}")
+    serve(path("api/", include(router.urls)))
+    assert len(value(mcp.call_tool("describe_data"))["tables"]) == 9
+    assert asked == ["list"] * 9
 
 
 def test_a_path_without_a_tenant_does_not_answer_for_one_with(tenants, serve, mcp):
