@@ -10,6 +10,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from http.client import HTTPException
+from pathlib import Path
 
 import pytest
 
@@ -176,15 +177,14 @@ def test_clients_that_vanish_leave_nothing_behind(sites, entry):
         session = client.on(SESSION)
 
         def holdings():
-            held = json.loads(client.text("count_holdings"))
-            folder = f"/proc/{server.process.pid}/fd"
-            with suppress(FileNotFoundError):
-                return held, sum(
-                    os.readlink(f"{folder}/{fd}").startswith("socket") for fd in os.listdir(folder)
-                )
-            return held, 1000
+            held, sockets = json.loads(client.text("count_holdings")), 0
+            for link in Path(f"/proc/{server.process.pid}/fd").iterdir():
+                with suppress(FileNotFoundError):
+                    sockets += os.readlink(link).startswith("socket")
+            return Counter(held, sockets=sockets)
 
-        held, sockets = holdings()
+        # A server that is starved of time may count before the call's own watchers have started.
+        idle = holdings() | holdings() | holdings()
         for _ in range(5):
             with socket.create_connection(("127.0.0.1", server.port)) as half:
                 half.sendall(
@@ -194,7 +194,7 @@ def test_clients_that_vanish_leave_nothing_behind(sites, entry):
             streams += [client.start(tool, gate=gate.name) for tool in ("hold_sync", "hold_async")]
             for stream in (*streams, session.start("name_note")):
                 stream.close()
-        eventually(lambda: (now := holdings())[0] == held and now[1] <= sockets)
+        eventually(lambda: holdings() <= idle)
         assert site.sql("SELECT count(*) FROM mcp_tools_pushedquestion") == [0]
         assert not ON_POSTGRES or eventually(lambda: site.connections() == 0)
         assert "Traceback" not in server.log and "never retrieved" not in server.log
