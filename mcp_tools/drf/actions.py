@@ -15,14 +15,13 @@ from django.db.models.base import ModelBase
 from django.urls import URLResolver, get_resolver
 from rest_framework.settings import api_settings
 from rest_framework.versioning import URLPathVersioning
-from rest_framework.views import APIView
 from rest_framework.viewsets import ViewSetMixin
 
 from mcp_tools.drf.authentication import callers_own
 from mcp_tools.drf.overrides import subclass_for, without_handlers
 from mcp_tools.openapi.responses import Auth
 from mcp_tools.openapi.routes import Route as BaseRoute
-from mcp_tools.openapi.routes import walk
+from mcp_tools.openapi.routes import is_drf, walk
 
 
 class Route(BaseRoute):
@@ -65,7 +64,7 @@ def _by_start(resolver: URLResolver) -> defaultdict[str, set[type]]:
 
 @lru_cache(maxsize=4)
 def _routes(resolver: URLResolver) -> list[Route]:
-    found = list(walk(resolver.url_patterns, Route(), _is_drf))
+    found = list(walk(resolver.url_patterns, Route(), is_drf))
     suffix = api_settings.FORMAT_SUFFIX_KWARG
     # One as_view() has one dict of these, whatever decorates it on each route.
     plain = {id(route.initkwargs) for route in found if suffix not in route.variables}
@@ -79,11 +78,6 @@ def _index(resolver: URLResolver) -> defaultdict[tuple[type, str, str], list[Rou
         for method, action in getattr(route.view, "actions", {}).items():
             index[route.view.cls, action, method].append(route)
     return index
-
-
-def _is_drf(view: Any) -> bool:
-    kind = getattr(view, "cls", None)
-    return isinstance(kind, type) and issubclass(kind, APIView)
 
 
 # Each one's HTTP method, and whether it takes one object.

@@ -11,7 +11,6 @@ from typing import Any
 from django import db
 from django.apps import apps
 from rest_framework import generics
-from rest_framework.routers import APIRootView
 from rest_framework.viewsets import ViewSetMixin
 
 from mcp_tools.declarations.handlers import blame
@@ -31,7 +30,7 @@ from mcp_tools.drf.introspection import looks_sound, models_of, sign_in_problem_
 from mcp_tools.drf.viewsets import ActionHandler, ActionOptions, hints_for, tool_for
 from mcp_tools.exceptions import DeclarationError
 from mcp_tools.openapi.responses import Auth
-from mcp_tools.openapi.routes import shortest_names, words_of
+from mcp_tools.openapi.routes import is_about_the_api, shortest_names, words_of
 from mcp_tools.secrets.policy import is_secret_model
 from mcp_tools.sources.bulk import Bulk
 
@@ -147,7 +146,6 @@ def _is_from_database(error: BaseException | None) -> bool:
 
 
 _METHODS = ("get", "post", "put", "patch", "delete")
-_SCHEMA_PACKAGES = ("rest_framework.schemas.", "drf_spectacular.", "drf_yasg.")
 
 
 def routes_under(prefix: str) -> list[Route]:
@@ -157,7 +155,7 @@ def routes_under(prefix: str) -> list[Route]:
     return [
         route
         for route in all_routes()
-        if f"{route.template}/".startswith(start) and not _is_about_the_api(route)
+        if f"{route.template}/".startswith(start) and not is_about_the_api(route)
     ]
 
 
@@ -171,15 +169,6 @@ def actions_at(route: Route) -> Iterator[Action]:
         if name and method in allowed:
             detail = initkwargs.get("detail", STANDARD_ACTIONS.get(name, ("", False))[1])
             yield Action(kind, basename, name, method, detail, initkwargs, found_at=route)
-
-
-def _is_about_the_api(route: Route) -> bool:
-    """Whether it is an index of links, or serves the API's schema."""
-    kind = route.view.cls
-    if any(base.__module__.startswith(_SCHEMA_PACKAGES) for base in kind.__mro__):
-        return True
-    is_root = words_of(route.name or "") in ("root", "api_root") and not route.variables
-    return issubclass(kind, APIRootView) or (is_root and not hasattr(kind, "post"))
 
 
 def _basename(route: Route) -> str:

@@ -28,6 +28,8 @@ HINTS = {
     "delete": ~Hint.READ_ONLY | Hint.DESTRUCTIVE | Hint.IDEMPOTENT,
 }
 
+_SCHEMA_PACKAGES = ("rest_framework.schemas.", "drf_spectacular.", "drf_yasg.")
+
 # A group of a regular expression, which may hold one level of others, or a path's variable.
 _VARIABLE = re.compile(r"\(\?P<(\w+)>(?:\\.|\[[^\]]*\]|\([^()]*\)|[^()])*\)|<(?:\w+:)?(\w+)>")
 
@@ -118,6 +120,24 @@ def walk(entries: Iterable[Any], outer: R, is_wanted: Callable[[Any], Any]) -> I
         else:
             defaults = outer.defaults | entry.default_args
             yield replace(route, defaults=defaults, name=entry.name, view=entry.callback)
+
+
+def is_drf(view: Any) -> bool:
+    from rest_framework.views import APIView  # A site with only django-ninja never needs it.
+
+    kind = getattr(view, "cls", None)
+    return isinstance(kind, type) and issubclass(kind, APIView)
+
+
+def is_about_the_api(route: Route) -> bool:
+    """Whether a DRF view is an index of links, or serves the API's schema."""
+    from rest_framework.routers import APIRootView
+
+    kind = route.view.cls
+    if any(base.__module__.startswith(_SCHEMA_PACKAGES) for base in kind.__mro__):
+        return True
+    is_root = words_of(route.name or "") in ("root", "api_root") and not route.variables
+    return issubclass(kind, APIRootView) or (is_root and not hasattr(kind, "post"))
 
 
 def words_of(text: str) -> str:
