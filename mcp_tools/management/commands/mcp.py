@@ -9,6 +9,7 @@ from django.core.management.base import BaseCommand, CommandParser, OutputWrappe
 
 from mcp_tools import tenants
 from mcp_tools.management.calls import CallActions, StoredCallActions
+from mcp_tools.management.scan import ScanActions
 from mcp_tools.management.serving import ServerActions
 from mcp_tools.management.tokens import TokenActions
 from mcp_tools.management.tools import ToolActions
@@ -16,6 +17,7 @@ from mcp_tools.management.undo import UndoActions
 from mcp_tools.stored import queue
 
 GROUPS = [
+    ScanActions,
     ToolActions,
     StoredCallActions,
     CallActions,
