@@ -22,6 +22,7 @@ from mcp_tools.exceptions import ToolError
 from mcp_tools.modeladmin.base import AdminTool, tidied
 from mcp_tools.modeladmin.deleting import deletion_result, doomed_on, remaining_of
 from mcp_tools.modeladmin.describing import Fields, Outline, editable, superuser_request
+from mcp_tools.modeladmin.forms import PageForm
 from mcp_tools.modeladmin.lists import ListTool
 from mcp_tools.modeladmin.pages import Page, post
 from mcp_tools.modeladmin.permissions import Permissions
@@ -32,6 +33,7 @@ from mcp_tools.schemas.errors import refuse
 from mcp_tools.schemas.forms import form_schema, key_schema, text_of
 from mcp_tools.schemas.submissions import Submission, errors_of
 from mcp_tools.site import requests
+from mcp_tools.sources.html_forms import Filled
 
 _FILTERS: JSON = {
     "type": "object",
@@ -63,7 +65,15 @@ class _ActionSteps(Steps):
 
     def __init__(self, tool: AdminTool, context: Context, selection: _Selection) -> None:
         super().__init__(tool, context, selection.unused)
+        self._action = selection.submission.data["action"]
         self._confirmation = selection.request(tool.url(), post="yes")
+
+    def send(self, form: PageForm, filled: Filled, arguments: JSON, path: str) -> requests.Target:
+        target = super().send(form, filled, arguments, path)
+        others = {*filled.data.getlist("action")} - {self._action}
+        if others and target.path == self._tool.url():  # That one's switch and approval must hold.
+            raise ToolError(f"It leads to the action {min(others)}. Use that one's tool instead.")
+        return target
 
     def read(self, page: Page) -> Ending | requests.Target:
         if "deletable_objects" not in page.context or page.redirect:

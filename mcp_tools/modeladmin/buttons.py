@@ -98,6 +98,8 @@ class RowButtonTool(_ButtonTool):
         """Whether the admin has what a button would need: code to handle it, or a template."""
         if any(_further_views(admin)) or not is_stock(type(admin), ModelAdmin, "response_change"):
             return True
+        if getattr(admin, "actions_submit_line", None):  # django-unfold's, in its own template.
+            return True
         if admin.actions and not all(map(admin.get_action, admin.actions)):  # Not on the list.
             return True
         handlers = ("change_view", "changeform_view", "save_model")

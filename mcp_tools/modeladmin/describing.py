@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 from django import forms
 from django.contrib.admin.utils import NotRelationField, flatten_fieldsets, get_fields_from_path
 from django.core.exceptions import FieldDoesNotExist
-from django.db import router, transaction
+from django.db import DEFAULT_DB_ALIAS, router, transaction
+from django.db.models import Model
 from django.http import HttpRequest
 from django.utils.functional import SimpleLazyObject
 
@@ -45,6 +46,11 @@ class Outline:
     @cached_property
     def change_fields(self) -> Fields:
         return editable(self._fields(self.admin, self._rows))
+
+    @cached_property
+    def page_fields(self) -> Fields:
+        """Those of the form that an admin with no model shows in place of its list."""
+        return editable(self._first([partial(_page_fields, self.admin)]) or {})
 
     def inlines(self, *, is_new: bool, parent: Any = None) -> dict[str, tuple[Any, Fields]]:
         """Each inline and its fields, by its formset's prefix. `parent` has nested inlines."""
@@ -112,7 +118,8 @@ class Outline:
 
     def _first(self, attempts: Sequence[Callable[[], T]]) -> T | None:
         """The result of the first attempt that does not raise."""
-        alias = router.db_for_write(self.admin.model)
+        model = self.admin.model
+        alias = router.db_for_write(model) if issubclass(model, Model) else DEFAULT_DB_ALIAS
         for attempt in attempts:
             try:
                 with transaction.atomic(alias):
@@ -142,9 +149,21 @@ def _fixed_fields(admin: Any, row: Any) -> Fields:
 
 
 def _live_fields(admin: Any, row: Any) -> Fields:
-    """Choices that came from the database would go stale, and may not be every caller's to see."""
-    fields: dict[str, Any] = copy.deepcopy(_form_fields(admin, row))
     declared = {column.name for column in admin.model._meta.fields if column.choices}
+    return _without_choices(_form_fields(admin, row), declared)
+
+
+def _page_fields(admin: Any) -> Fields:
+    request = superuser_request()
+    request.META["SCRIPT_NAME"] = ""
+    context = admin.changelist_view(request).context_data
+    (form,) = (each for each in context.values() if isinstance(each, forms.BaseForm))
+    return _without_choices(form.fields, set())
+
+
+def _without_choices(original: Fields, declared: set[str]) -> Fields:
+    """Choices that came from the database would go stale, and may not be every caller's to see."""
+    fields: dict[str, Any] = copy.deepcopy(original)
     for name in fields.keys() - declared:
         if isinstance(fields[name], forms.ChoiceField) and not hasattr(fields[name], "queryset"):
             fields[name].choices = []

@@ -12,6 +12,7 @@ from mcp_tools.modeladmin.pages import get, open_page
 from mcp_tools.modeladmin.permissions import Permissions
 from mcp_tools.modeladmin.records import values_on
 from mcp_tools.protocol import JSON
+from mcp_tools.schemas.forms import form_schema
 from mcp_tools.schemas.results import data_result
 
 
@@ -56,6 +57,8 @@ class ChangePageTool(_PageTool):
         return f"{self.summary} Name each as its view tool does. One that is left out is kept."
 
     def describe_arguments(self) -> JSON:
+        if fields := self.outline.page_fields:
+            return form_schema(fields, is_new=False)
         return {"type": "object", "properties": {}, "additionalProperties": True}
 
     def is_allowed(self, permissions: Permissions) -> bool:

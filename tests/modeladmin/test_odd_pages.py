@@ -1,6 +1,7 @@
 """Pages of the site's own making: an action's further pages, buttons, and replaced pages."""
 
 import datetime
+from functools import partial
 
 import pytest
 from django import forms
@@ -109,6 +110,32 @@ def test_a_form_that_is_ignored_is_no_success(acting):
         return show(request, rows=authors, words="The ledger is closed.")
 
     assert "The ledger is closed." in acting(stall).failure("stall_library_author", ids=[101])
+
+
+def test_a_page_does_not_lead_to_another_action(acting):
+    def tidy(model_admin, request, authors):
+        request.POST = {"action": "delete_selected"}
+        return show(request, rows=authors, buttons=["post"])
+
+    assert "delete_selected" in acting(tidy).failure("tidy_library_author", ids=[103])
+    assert name_of(103) == "Old Tom"
+
+
+def test_a_view_that_redirects_is_not_taken_at_its_word(acting):
+    class Form(NameForm):
+        note = forms.CharField(required=False)
+
+    def rename(model_admin, request, authors):
+        if "apply" not in request.POST:
+            return show(request, rows=authors, form=Form())
+        if (form := NameForm(request.POST)).is_valid():
+            authors.update(name=form.cleaned_data["name"])
+        return None
+
+    failure = partial(acting(rename).failure, "rename_library_author", ids=[101])
+    assert "name: Ensure" in failure(name="Too long")
+    assert "note: The admin ignores" in failure(name="Zoe", note="Hello")
+    assert name_of() == "Ann Lee"
 
 
 def test_a_django_form_takes_values_as_in_an_add(acting):
