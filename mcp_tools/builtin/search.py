@@ -144,7 +144,7 @@ def _may_find(gate: Gate, entry: Entry) -> bool:
         is_offered = revision.is_at_least(REVISIONS[tool.min_revision]) and gate.is_of_use(entry)
     else:
         is_offered = entry.is_offered_on(revision)
-    return is_offered and not gate.refusal(entry)
+    return is_offered and not tool.is_only_for_views and not gate.refusal(entry)
 
 
 def _outline(gate: Gate) -> str:

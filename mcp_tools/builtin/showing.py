@@ -23,7 +23,7 @@ MAX_BARS, MAX_SERIES = 400, 8
 
 _SHAPES = (
     "Select a label and then a column of numbers for each series, or else a label, the name of "
-    "the series and a number."
+    "the series as text, and a number."
 )
 
 
@@ -78,7 +78,7 @@ def _chart(answer: Answer, kind: str) -> JSON:
             )
     count = len({row[1] for row in rows}) if is_long else len(columns) - 1
     if count > MAX_SERIES:
-        raise ToolError(f"A chart has at most {MAX_SERIES} series, and this has {count:,}.")
+        raise ToolError(f"A chart has at most {MAX_SERIES} series, not {count:,}. {_SHAPES}")
     if is_long or kind == "line":
         _refuse_repeats(rows, 1 + is_long)
     labels, series = _from_long(rows) if is_long else _from_wide(answer)
@@ -118,5 +118,5 @@ def _refuse_repeats(rows: list[list[Any]], width: int) -> None:
     for row in rows:
         if (place := tuple(row[:width])) in seen:
             names = " and ".join(quoted(str(each)) for each in place)
-            raise ToolError(f"The chart has two values for {names}. Group the rows.")
+            raise ToolError(f"The chart has two values for {names}. Group the rows. {_SHAPES}")
         seen.add(place)

@@ -4,17 +4,19 @@ import os
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 from weakref import WeakKeyDictionary
 
 from django.db.models import FileField
 
+from mcp_tools.builtin import dropping, showing
 from mcp_tools.calls import links, uploads
 from mcp_tools.calls.access import BuiltIn, Gate
 from mcp_tools.calls.callers import Caller
 from mcp_tools.calls.catalog import Entry
+from mcp_tools.calls.state import CallState
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.functions import Function
 from mcp_tools.declarations.registry import Registry
@@ -48,11 +50,16 @@ def request_upload(ctx: Context, name: str) -> Any:
     """
     caller = caller_of(ctx)
     needs = [caller.registry.built_in_name("request_upload"), _tool_to_take_it(caller)]
+    is_shown = showing.is_on_show(cast(CallState, ctx._link), needs[0])
     if caller.is_local:  # There may be no web server, and the file is on this computer.
+        if is_shown and "roots" not in ctx.client.capabilities:
+            row = uploads.expect(caller, name)
+            ticket = {"upload": row.pk, "name": row.name, "max_size": uploads.room_for(row)}
+            return dropping.result_with_view(ticket, caller)
         return _take_from_disk(ctx, caller, unquoted(name))
     row = uploads.expect(caller, name, links.grant(caller, needs, _NO_LINK))
     url = links.url(uploads.token_of(row), ctx.request, _NO_LINK)
-    return {
+    ticket = {
         "upload": row.pk,
         "name": row.name,
         "url": url,
@@ -61,6 +68,7 @@ def request_upload(ctx: Context, name: str) -> Any:
         "expires": links.expiry_of(row),
         "notice": _NEXT,
     }
+    return dropping.result_with_view(ticket, caller) if is_shown else ticket
 
 
 def _for_shell(path: str) -> str:
@@ -177,7 +185,7 @@ def _exists_on(registry: Registry) -> bool:
 
 def _is_listed_for(gate: Gate) -> bool:
     caller = gate.caller
-    can_send = not caller.is_local or "roots" in caller.client.capabilities
+    can_send = not caller.is_local or caller.has_ui or "roots" in caller.client.capabilities
     return can_send and any(_taking_files(gate))
 
 
@@ -189,5 +197,15 @@ TOOLS = [
         annotations=Hint.READ_ONLY,
         exists_on=_exists_on,
         is_listed_for=_is_listed_for,
-    )
+        ui="mcp_tools/ui/upload.html",
+        meta={"ui": {"prefersBorder": False}},
+    ),
+    BuiltIn(
+        handler=Function(dropping.send_upload_part),
+        name="send_upload_part",
+        annotations=Hint.READ_ONLY,
+        exists_on=_exists_on,
+        is_listed_for=_is_listed_for,
+        meta={"ui": {"visibility": ["app"]}},  # The client keeps it from the model.
+    ),
 ]

@@ -105,13 +105,15 @@ class Gate:
         entries = list(filter(self.is_of_use, catalog.entries(registry)))
         useful = list(filter(self.is_of_use, catalog.built_ins(registry)))
         if registry.listing == "search":
-            # A client shows the view of a tool only if it has seen the tool listed.
+            # A client shows a view, or passes on its calls, only for tools that it saw listed.
             entries = [e for e in useful + entries if _is_listed_beside_search(e) or self._shows(e)]
         elif useful:
             entries = sorted(entries + useful, key=lambda entry: entry.tool.name)
         return [entry for entry in entries if not self.refusal(entry)]
 
     def is_of_use(self, entry: Entry) -> bool:
+        if entry.tool.is_only_for_views and not self.caller.has_ui:
+            return False
         return not isinstance(entry.tool, BuiltIn) or entry.tool.is_listed_for(self)
 
     def encoded(self, entry: Entry, language: str | None) -> bytes | None:
@@ -124,7 +126,7 @@ class Gate:
         return entry.encoded(revision, language)
 
     def _shows(self, entry: Entry) -> bool:
-        return bool(entry.tool.ui) and self.caller.has_ui
+        return bool(entry.tool.ui or entry.tool.is_only_for_views) and self.caller.has_ui
 
     def note_on(self, entry: Entry) -> str:
         """What a tool's description says to this caller alone, as it names other tools."""

@@ -100,6 +100,16 @@ def find_link(token: str) -> StoredFile:
     return row
 
 
+def find_own(caller: Caller, key: str) -> StoredFile:
+    """As find_link(), for a caller who is signed in, and so needs only the id."""
+    row = _usable_by(caller).filter(pk=key).first() if _ID.fullmatch(key) else None
+    if row is None:
+        raise Refusal(404, _NO_LINK)
+    if row.path:
+        raise Refusal(409, _USED)
+    return row
+
+
 def _signer() -> Signer:
     return Signer(salt="mcp_tools.upload", sep=".")
 
@@ -117,7 +127,7 @@ def room_for(row: StoredFile) -> int:
 def receive(row: StoredFile, stream: IO[bytes], size: int, name: str = "") -> JSON:
     """Store `size` bytes as that upload. Raises Refusal, after which the link still works."""
     row.name = _checked(name) if name else row.name
-    _check_size(row, size)
+    check_size(row, size)
     # By way of a file: storages seek, and a transfer that breaks off must leave nothing in them.
     with TemporaryUploadedFile("upload", BINARY, size, None) as content:
         parts = iter(lambda: stream.read(min(File.DEFAULT_CHUNK_SIZE, size - content.tell())), b"")
@@ -144,7 +154,7 @@ def _store(row: StoredFile, content: "UploadedFile[Any]", checksum: str) -> None
     if not stored.filter(path="").update(path=path, size=size, expires_at=_expiry()):
         raise Refusal(409, _USED) if stored.exists() else Refusal(404, _NO_LINK)
     try:
-        _check_size(row, size)  # Again, now that it counts against the user's other transfers.
+        check_size(row, size)  # Again, now that it counts against the user's other transfers.
         _make_room(row, size)
         row.path = links.storage().save(path, content)
     except BaseException:
@@ -162,14 +172,15 @@ def _checked(name: str) -> str:
         raise Refusal(400, str(misfit)) from None
 
 
-def _check_size(row: StoredFile, size: int) -> None:
+def check_size(row: StoredFile, size: int, stored: int = 0) -> None:
+    """`stored` is how much of it counts against the user's total already."""
     limits = get_settings()
     if size <= 0:
         raise Refusal(400, "The file is empty.")
     if size > limits.MAX_UPLOAD_SIZE:
         limit = f"the limit is {limits.MAX_UPLOAD_SIZE:,} (MAX_UPLOAD_SIZE)"
         raise Refusal(413, f"The file has {size:,} bytes, and {limit}.")
-    if size > (room := room_for(row)):
+    if size > (room := room_for(row) + stored):
         raise Refusal(
             413,
             f"The file has {size:,} bytes, and your other uploads leave room for {room:,} "

@@ -212,6 +212,12 @@ class Tool(Declaration):
     def read_only(self) -> bool:
         return self.annotations.get("readOnlyHint") is True
 
+    @cached_property
+    def is_only_for_views(self) -> bool:
+        """Whether a client with MCP Apps keeps it from the model. No other has a use for it."""
+        options = self.meta.get("ui")
+        return isinstance(options, Mapping) and options.get("visibility") in (["app"], ("app",))
+
     @property
     def is_atomic(self) -> bool:
         return not self.read_only if self.atomic is None else self.atomic

@@ -231,6 +231,14 @@ def photograph_views(browser, client, look):
         result = chat.show("query_data", theme=theme, sql=sql, show=show)
         assert not result.get("isError"), result
         chat.photograph(OUTPUT / f"view-{name}-{look}.png")
+    chat.show("request_upload", theme=theme, name="price-list.pdf")
+    chat.view.get_by_role("button", name="Choose a file").wait_for()
+    chat.photograph(OUTPUT / f"view-upload-{look}.png")
+    for name, size, shows in [("refused", 0, "#status:not(:empty)"), ("done", 2**21, "#tick")]:
+        file = {"name": "Prices, 2027.pdf", "mimeType": "application/pdf", "buffer": bytes(size)}
+        chat.view.locator("#file").set_input_files(file)
+        chat.view.locator(shows).wait_for()
+        chat.photograph(OUTPUT / f"view-upload-{name}-{look}.png")
 
 
 if __name__ == "__main__":
@@ -238,8 +246,9 @@ if __name__ == "__main__":
         with demo(settings) as (client, password), chromium() as browser:
             for look in LOOKS:
                 photograph(browser, client, password, look, folder)
-                if folder == OUTPUT:
-                    photograph_views(browser, client, look)
+    with demo("tests.browser.views_demo") as (client, _), chromium() as browser:
+        for look in LOOKS:
+            photograph_views(browser, client, look)
     shutil.copy(OUTPUT / "view-bar-light.png", ROOT / "docs/chart.png")
     with Image.open(OUTPUT / "toolsetting-list-light.png") as whole:
         whole.crop((0, 0, whole.width, 850)).save(ROOT / "docs/tools-page.png")

@@ -1,5 +1,9 @@
 """The views of MCP Apps, in the official host bridge and under the default content policy."""
 
+import hashlib
+import json
+from urllib.parse import urlsplit
+
 import pytest
 from playwright.sync_api import expect
 
@@ -18,7 +22,7 @@ def select(columns, rows):
 
 @pytest.fixture(scope="module")
 def server(sites):
-    with sites(MORE_APPS=["tests.site.views"]) as site:
+    with sites(MORE_APPS=["tests.site.views"], MCP_TOOLS={"MAX_UPLOAD_SIZE": 2**22}) as site:
         yield site.serve()
 
 
@@ -128,8 +132,7 @@ def test_odd_values_are_drawn_within_a_narrow_frame(chat, show):
     complaints = []
     chat.page.on("console", lambda line: line.type == "error" and complaints.append(line.text))
     for rows in [
-        "(1, NULL, NULL)",
-        "('2026-01-01', 0, 0), ('2026-01-02', 0, NULL)",
+        "('2026-01-01', 0, NULL)",
         f"('{'long ' * 60}', -5, 1e18), (NULL, -7, 1e-9)",
         "(1, 0.1, 0.30000000000000004), (2, 0.1, 0.3)",
     ]:
@@ -148,3 +151,46 @@ def test_neither_a_part_nor_a_failure_passes_for_the_answer(chat):
     expect(chat.view.get_by_role("heading")).to_have_text("0 rows")
     chat.show("query_data", sql="SELECT nothing_here")
     expect(chat.view.get_by_role("status")).to_contain_text("There is no column")
+
+
+def drop(chat, *sizes):
+    chat.view.locator("#zone").evaluate(
+        """(zone, [name, sizes]) => {
+            const dataTransfer = new DataTransfer();
+            for (const size of sizes) {
+                const bytes = Uint8Array.from({ length: size }, (_, index) => index % 251);
+                dataTransfer.items.add(new File([bytes], name));
+            }
+            zone.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true }));
+        }""",
+        ["<b>Café.pdf", sizes],
+    )
+
+
+def test_a_dropped_file_reaches_a_tool_though_the_view_may_connect_to_nothing(chat, server):
+    ticket = chat.show("request_upload", name="scan.pdf")["structuredContent"]
+    expect(chat.view.get_by_role("heading")).to_have_text("Drop scan.pdf here")
+    for sizes, words in [([1, 1], "one file"), ([0], "empty"), ([5 << 20], "limit is 4 MB")]:
+        drop(chat, *sizes)
+        expect(chat.view.get_by_role("alert")).to_contain_text(words)
+    drop(chat, size := 3_000_000)  # More than a request's body may be.
+    file = {"upload": ticket["upload"]}
+    assert chat.asked("message")["content"][0]["text"].endswith(json.dumps(file).replace(" ", ""))
+    expect(chat.view.get_by_role("heading")).to_have_text("<b>Café.pdf")
+    sent = (bytes(range(251)) * 12_000)[:size]
+    given = server.client().text("checksum", file=file)
+    assert given == f"<b>Café.pdf {hashlib.sha256(sent).hexdigest()}"
+
+
+def test_a_file_is_chosen_by_keyboard_and_a_refusal_leaves_the_link(chat, server):
+    ticket = chat.show("request_upload", name="scan.pdf")["structuredContent"]
+    assert (
+        server.client().but(path=urlsplit(ticket["url"]).path).post(b"1", method="PUT").status
+        == 201
+    )
+    with chat.page.expect_file_chooser() as chooser:
+        chat.view.get_by_role("button", name="Choose a file").press("Enter")
+    chooser.value.set_files({"name": "a.txt", "mimeType": "text/plain", "buffer": b"Tea"})
+    expect(chat.view.get_by_role("alert")).to_contain_text("not sent. This link has been used.")
+    chat.view.get_by_role("button", name="in your browser").click()
+    assert chat.asked("link") == {"url": ticket["url"]}

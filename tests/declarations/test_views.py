@@ -99,6 +99,19 @@ def test_a_tool_with_a_view_is_listed_beside_search_for_a_client_that_shows_it(c
         assert ("stock" in [each.name for each in tools]) is is_listed
 
 
+@pytest.mark.parametrize("listing", ["all", "search"])
+def test_a_tool_for_views_alone_is_offered_to_no_model(clerk, listing):
+    (registry := Registry("served", listing=listing)).tool(
+        stock, meta={"ui": {"visibility": ["app"]}}
+    )
+    client = MCPClient(clerk, registry=registry)
+    assert "stock" not in str(client.list_tools())
+    client.capabilities = SHOWS_VIEWS
+    assert "stock" in [each.name for each in client.list_tools()]
+    if listing == "search":
+        assert "stock" not in str(client.call_tool("search_tools", query="stock"))
+
+
 @pytest.mark.parametrize("template", ["missing.html", "broken.html"])
 def test_a_template_that_cannot_be_loaded_fails_the_checks(declare, template):
     declare(stock, ui=template)

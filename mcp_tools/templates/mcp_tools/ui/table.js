@@ -10,7 +10,7 @@ function formatFor(name, values) {
   const places = [0, 2, 3, 4].find((n) => numbers.every((each) => Number(each.toFixed(n)) === each)) ?? 4;
   const isName = !places && (/(^|[_ .])(id|pk|code)$/i.test(name) || numbers.every((n) => n > 1900 && n < 2200));
   const fixed = new Intl.NumberFormat(locale, {
-    minimumFractionDigits: places, maximumFractionDigits: places, useGrouping: !isName,
+    minimumFractionDigits: places, maximumFractionDigits: places, useGrouping: !isName, signDisplay: "negative",
   });
   const tiny = new Intl.NumberFormat(locale, { maximumSignificantDigits: 4 });
   return (value) => {
