@@ -14,6 +14,7 @@ import inspect
 import logging
 import os
 import shutil
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -23,10 +24,12 @@ from io import TextIOWrapper
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from django.core.files import File
 from django.core.files.storage import FileSystemStorage, Storage
 from django.core.files.temp import NamedTemporaryFile
+from django.core.mail import EmailMessage
 from django.core.mail.backends.base import BaseEmailBackend
 from django.utils.log import AdminEmailHandler
 
@@ -38,6 +41,9 @@ Hook = Callable[[], object]
 logger = logging.getLogger("mcp_tools")
 
 _current: ContextVar["Effects | None"] = ContextVar("effects", default=None)
+# Who made each message while mail was held. A thread that is to send it has no such context.
+_authors: "WeakKeyDictionary[EmailMessage, Effects]" = WeakKeyDictionary()
+_ending = threading.Lock()
 
 
 @dataclass
@@ -69,9 +75,10 @@ class Effects:
     """Those of one unit of work."""
 
     def __init__(self) -> None:
-        self.is_holding = self.has_ended = False
+        self.is_holding = self.has_ended = self.drops_mail = False
         self.mail: list[Any] = []  # The messages that are held.
         self.sent = 0  # How many went at once, since it began to count them.
+        self.composed = 0  # How many it made, which a thread or a queue may be yet to send.
         self.files: dict[Place, HeldFile] = {}
         self.new_files: dict[Place, Hook] = {}  # How to remove each.
         self.if_kept: list[Hook] = []
@@ -90,7 +97,8 @@ class Effects:
 
     def release(self) -> bool:
         """Says whether all went well. It never raises, since the work is committed by now."""
-        self.is_holding, self.has_ended = False, True
+        with _ending:
+            self.is_holding, self.has_ended = False, True
         if self._outer:  # Which may yet be discarded.
             self._outer.if_discarded += self.if_discarded
             self._outer.new_files |= self.new_files
@@ -102,7 +110,8 @@ class Effects:
         """`with_new_files` is for when no row can be left that refers to one."""
         with _as_current(self if self.files else None):  # No hook may delete what was spared.
             _run_all(self.if_discarded)
-        self.is_holding, self.has_ended = False, True
+        with _ending:
+            self.is_holding, self.has_ended, self.drops_mail = False, True, True
         with _as_current(None):
             _run_all(list(self.new_files.values()) if with_new_files else [])
         for held in self.files.values():
@@ -129,6 +138,12 @@ def hold() -> None:
         effects.hold()
 
 
+def drop_mail() -> None:
+    """The mail that the running read holds is never to be sent, even if it succeeds."""
+    if effects := _current.get():
+        effects.drops_mail = True
+
+
 def unheld() -> AbstractContextManager[None]:
     """For our own use of storage, which is none of the call's effects."""
     return _as_current(None)
@@ -146,6 +161,12 @@ def mail_count() -> int:
     """How many messages the running call has sent or had held. Counting starts at the first ask."""
     _wrap_django()
     return effects.sent + len(effects.mail) if (effects := _current.get()) else 0
+
+
+def composed_count() -> int:
+    """As mail_count(), for the messages that it has made."""
+    _wrap_django()
+    return effects.composed if (effects := _current.get()) else 0
 
 
 def on_discard(hook: Hook) -> None:
@@ -195,8 +216,35 @@ def _send_messages(effects: Effects, send: Any, backend: Any, /, *args: Any, **k
     (messages,) = [*args, *kwargs.values()]
     copies = [_copy_of(message) for message in messages]
     effects.mail += copies
-    effects.if_kept.append(partial(backend.send_messages, copies))
+    if not effects.drops_mail:
+        effects.if_kept.append(partial(backend.send_messages, copies))
     return len(copies)
+
+
+def _send_from_afar(send: Any, backend: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Outside any call, as on a thread that a view starts so as not to wait for the mail server."""
+    messages: Any = next(iter([*args, *kwargs.values()]), None)
+    first = messages[0] if isinstance(messages, list) and messages else None
+    if isinstance(first, EmailMessage) and (author := _authors.get(first)):
+        with _ending:
+            if author.drops_mail:
+                return len(messages)
+            if not author.has_ended:
+                author.if_kept.append(partial(backend.send_messages, list(map(_copy_of, messages))))
+                return len(messages)
+    return send(backend, *args, **kwargs)
+
+
+def _noting_author(init: Any) -> Any:
+    @wraps(init)
+    def wrapper(message: Any, /, *args: Any, **kwargs: Any) -> None:
+        init(message, *args, **kwargs)
+        if (effects := _current.get()) and not _is_reporting_an_error():
+            effects.composed += 1
+            if effects.is_holding:
+                _authors[message] = effects
+
+    return wrapper
 
 
 # While a file is held, the code that asked for that finds the storage as it expects to.
@@ -318,6 +366,7 @@ def _is_reporting_an_error() -> bool:
 
 @cache
 def _wrap_django() -> None:
+    EmailMessage.__init__ = _noting_author(EmailMessage.__init__)  # type: ignore[method-assign]
     _wrap_family(BaseEmailBackend, {"send_messages": _send_messages})
     _wrap_family(
         Storage,
@@ -354,6 +403,8 @@ def _holding(method: Any, stand_in: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         effects = _current.get()
+        if effects is None and stand_in is _send_messages and _authors:
+            return _send_from_afar(method, *args, **kwargs)
         if effects is None or not (effects.is_holding or stand_in is _send_messages):
             return method(*args, **kwargs)
         return stand_in(effects, method, *args, **kwargs)

@@ -10,6 +10,7 @@ from typing import Any
 
 from django.urls import NoReverseMatch, get_script_prefix, reverse
 
+from mcp_tools.calls import effects
 from mcp_tools.calls.access import BuiltIn, Gate, Refused
 from mcp_tools.calls.pipeline import ToolRun, find_run
 from mcp_tools.declarations.context import Context
@@ -183,14 +184,17 @@ class OpenPage(PageTool):
         if path.startswith(REPLY):
             return stored_part(browser, path, int(part)), None
         url = resolve(home, path)
+        effects.drop_mail()
         reply = browser.open(url)
         browser.save()
+        said: JSON = {"messages": labelled(reply.messages)} if reply.messages else {}
+        if effects.composed_count():
+            said["notice"] = "In a browser this page sends mail. Here none was sent."
         if reply.file:
-            messages = {"messages": labelled(reply.messages)} if reply.messages else {}
-            return {"path": reply.url, **messages}, reply.file
+            return {"path": reply.url, **said}, reply.file
         with_menus = navigation or browser.local(url) == home
         page = Page(reply.html, reply.url, browser.local, navigation=with_menus)
-        return self.pages.presenter(browser).result(reply, page, int(part)), None
+        return self.pages.presenter(browser).result(reply, page, int(part)) | said, None
 
 
 class SubmitForm(PageTool):

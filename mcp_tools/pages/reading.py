@@ -96,6 +96,9 @@ class Page:
             self._tidy_link(node)
         for node in root.css("img"):
             self._tidy_image(node)
+        for node in root.css("[colspan]"):  # Markdown writes out each cell that one spans.
+            if len(node.attrs.sget("colspan")) > 1:
+                del node.attrs["colspan"]
         # A dialog is not on show, and its forms are listed anyway. Inner nodes go first.
         for node in (*self._navigation[::-1], *root.css(f"{_UNSEEN}, {_IN_FORMS}")[::-1]):
             node.decompose(recursive=False)
@@ -103,7 +106,10 @@ class Page:
         if "](" in (html := root.html or ""):
             _escape_links(root)
             html = root.html or ""
-        return _BLANK_LINES.sub("\n\n", _converter()(html)).strip()
+        written = _converter()(html)
+        is_whole = not any("depth" in str(each.kind).lower() for each in written.warnings)
+        text = written.content or "" if is_whole else root.text(separator="\n")
+        return _BLANK_LINES.sub("\n\n", text).strip()
 
     def _shown(self, forms: list[HtmlForm]) -> list[ShownForm]:
         if not forms:
@@ -169,7 +175,7 @@ def _escape_links(root: Node) -> None:
 
 
 @cache
-def _converter() -> Callable[[str], str]:
+def _converter() -> Callable[[str], Any]:
     import html_to_markdown as library
 
     settings: dict[str, Any] = {"compact_tables": True, "hidden_content": "reachable"}
@@ -180,4 +186,4 @@ def _converter() -> Callable[[str], str]:
         preprocessing=library.PreprocessingOptions(enabled=False),
         **settings,
     )
-    return lambda html: library.convert(html, options).content or ""
+    return lambda html: library.convert(html, options)

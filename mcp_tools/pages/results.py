@@ -5,7 +5,7 @@ A handle names a stored row, which only its own caller can find, and a form's pl
 
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import chain, islice, zip_longest
 
 from django.conf import settings
@@ -215,7 +215,7 @@ class Presenter:
             form = shown.form
             forms[number] = {"about": shown.about, "tools": tools, "values": values_in(form)}
             if not is_reply and all(tools.values()):  # It will be fetched again.
-                form = HtmlForm(**vars(form) | {"fields": {}, "templates": {}})
+                form = replace(form, fields={}, templates={})
             forms[number]["form"] = asdict(form)
         data: JSON = {"url": reply.url, "title": page.title, "is_reply": is_reply, "forms": forms}
         data["urlconf"] = reply.urlconf if isinstance(reply.urlconf, str) else None

@@ -33,6 +33,8 @@ _ABOUT_SIGNING_IN = re.compile(
     )\b""",
     re.VERBOSE,
 )
+# A decorator that has the user prove again who they are.
+_ASKS_AGAIN = re.compile(r"sudo|reauth|elevate_required")
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class Route:
         """Why it is never opened, whatever the patterns say, or ""."""
         if hasattr(self.view, "admin_site") or hasattr(self.view, "model_admin"):
             return _NEVER["django.contrib.admin."]
+        if any(map(_ASKS_AGAIN.search, _decorators_of(self.view))):
+            return _SIGNS_IN
         code = _code_of(self.view)
         modules = tuple(each.__module__ for each in getattr(code, "__mro__", [code]))
         return _obstacle(self.name, self.pattern, getattr(code, "__name__", ""), modules)
@@ -70,6 +74,12 @@ def _code_of(view: Any) -> Any:
     while isinstance(view, partial):
         view = view.func
     return getattr(view, "view_class", None) or getattr(view, "cls", view)
+
+
+def _decorators_of(view: Any) -> Iterator[str]:
+    while inner := getattr(view, "__wrapped__", None):
+        yield getattr(getattr(view, "__code__", None), "co_qualname", "")
+        view = inner
 
 
 @cache

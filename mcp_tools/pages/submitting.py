@@ -214,12 +214,12 @@ class _Observer:
     @contextmanager
     def watching(self, request: Any) -> Iterator[None]:
         self.posted = watch_post(request)
-        mail, traces = effects.mail_count(), _traces(request)
+        mail, traces = effects.mail_count() + effects.composed_count(), _traces(request)
         try:
             with Recorder(records=_counts) as recorder, watcher.listening(self._listen):
                 yield
         finally:
-            self.has_mailed = effects.mail_count() > mail
+            self.has_mailed = effects.mail_count() + effects.composed_count() > mail
         self._has_left_a_trace = _traces(request) != traces
         if not any(each.needs_rollback for each in connections.all(initialized_only=True)):
             changes = recorder.changes()

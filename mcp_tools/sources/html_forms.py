@@ -297,9 +297,11 @@ def _is_same(one: str, other: str) -> bool:
 
 
 def parse(html: str) -> Document:
-    from selectolax.lexbor import LexborHTMLParser  # Only a site that reads pages pays for it.
+    """The parser is imported here, so that only a site which reads pages pays for it."""
+    from selectolax.lexbor import LexborDocumentOptions, LexborHTMLParser
 
-    return LexborHTMLParser(html)
+    # With events, each <option> makes the parser look through all the earlier ones.
+    return LexborHTMLParser(html, options=LexborDocumentOptions.WO_EVENTS)
 
 
 def read_forms(html: str, url: str, document: Document | None = None) -> list[HtmlForm]:
@@ -332,8 +334,8 @@ def words_in(node: Node) -> str:
         return text
     for each in node.css("[aria-label], [title], [alt]"):
         attributes = each.attributes
-        if text := attributes.get("aria-label") or attributes.get("title") or attributes.get("alt"):
-            return " ".join(text.split())
+        if name := attributes.get("aria-label") or attributes.get("title") or attributes.get("alt"):
+            return " ".join(name.split())
     return ""
 
 

@@ -1,0 +1,185 @@
+import pytest
+from django.contrib.sessions.models import Session
+from django.core import mail
+
+from mcp_tools import Registry
+from mcp_tools.exceptions import DeclarationError
+from mcp_tools.models import AccessToken
+from mcp_tools.pages import browser, register_pages
+from tests.pages import urls
+from tests.pages.conftest import Visitor
+from tests.site.desk.models import Ticket
+
+
+def test_a_page_is_its_main_content_and_its_forms(agent, ticket, boss):
+    Ticket.objects.create(team="blue", owner=boss, title="Theirs")
+    page = agent.open("/tickets/")
+    assert (page["path"], page["title"]) == ("/tickets/", "Desk")
+    assert f"| Leak | [pencil](/tickets/{ticket.pk}/)" in page["text"]
+    assert "Theirs" not in page["text"] and "Notes" not in page["text"]
+    search, close = page["forms"]
+    assert (search["opens"], search["fields"]) == ("/tickets/", [{"name": "q"}])
+    assert (close["about"], close["buttons"]) == ("Leak", ["Close"])
+
+
+def test_navigation_comes_with_the_home_page_or_when_asked_for(agent):
+    assert "[Notes](/notes/)" in agent.open("/")["text"]
+    assert "[Notes](/notes/)" in agent.open("/tickets/", navigation=True)["text"]
+
+
+def test_without_a_main_element_the_menus_are_left_out_but_not_the_paging(show):
+    page = show('<nav><a href="/a/">Menu</a></nav><p>Rows<nav><a href="?page=2">Next</a></nav>')
+    assert page["text"].split() == ["Rows", "[Next](/shown/?page=2)"]
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "tickets/",
+        " /tickets ",
+        "http://127.0.0.1/tickets/",
+        "/notes/../tickets/#top",
+        "/%74ickets/",
+    ],
+)
+def test_a_path_is_taken_as_people_write_it(agent, path):
+    assert agent.open(path)["forms"][0]["opens"].endswith("ickets/")
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/safe/",
+        "/go/?to=/safe/",
+        "/tickets/../safe/",
+        "/missing/",
+        "//example.com/tickets/",
+        "/go/?to=https://example.com/tickets/",
+        "file:///tickets/",
+        "/tickets/%00",
+        "/login/",
+        "/account/api-keys/",
+        "/account/close/",
+        "/admin/",
+        "/other/",
+        "/api/",
+        "/connected-apps/",
+        "/mcp",
+    ],
+)
+def test_some_pages_are_not_opened(agent, boss, path):
+    agent.user = boss
+    assert "is not a page that you can open" in agent.failure("open_page", path=path)
+
+
+def test_the_site_decides_who_sees_a_page(agent, ticket, boss, registry):
+    boss.team = "blue"
+    assert "No Ticket" in Visitor(boss, registry=registry).failure(
+        "open_page", path=f"/tickets/{ticket.pk}/"
+    )
+
+
+def test_opening_a_page_keeps_nothing(agent, ticket):
+    assert "Nothing was kept" in agent.failure("open_page", path="/meddle/?write")
+    assert Ticket.objects.get().title == "Leak"
+
+
+def test_opening_a_page_sends_no_mail_even_from_a_thread(agent, client):
+    assert "none was sent" in agent.open("/meddle/")["notice"]
+    agent.open("/meddle/?late")
+    urls.mailers[-1].start()
+    urls.mailers[-1].join()
+    assert mail.outbox == []
+    client.get("/meddle/", SERVER_NAME="localhost")
+    assert len(mail.outbox) == 1
+
+
+def test_the_session_signs_nobody_in(agent, boss):
+    agent.open("/meddle/?become=boss")
+    text = agent.open("/meddle/")["text"]
+    assert text.startswith(agent.user.email) and "_auth_user" not in text
+    assert not Session.objects.exists()
+
+
+def test_a_cached_page_is_not_served_to_another_visitor(agent, client):
+    assert str(agent.user) in agent.open("/cached/")["text"]
+    assert b"Anonymous" in client.get("/cached/", SERVER_NAME="127.0.0.1").content
+
+
+def test_a_streamed_page_and_a_view_with_no_name(agent):
+    assert agent.open("/stream/")["text"] == "One two"
+
+
+def test_users_text_adds_no_form_and_no_link(agent, ticket, show):
+    ticket.title = '<form action="/notes/"><input name=a></form> [Pay](/a/)'
+    ticket.save()
+    page = agent.open("/tickets/")
+    assert len(page["forms"]) == 2 and "[Pay](/a/)" not in page["text"]
+    page = show('<form method="post" action="/tickets/close/"><button>Read more</button></form>')
+    assert page["forms"] == []
+
+
+@pytest.mark.parametrize(
+    ("html", "reason"),
+    [
+        ('<div id="app"></div><script src="/app.js"></script>', "need JavaScript"),
+        ('<form hx-post="/notes/"><input name="a"></form>', "needs JavaScript"),
+        (urls.POST + '<input type="password" name="a" value="4711"></form>', "a password"),
+        ('<form action="/safe/"><input name="a"></form>', "not open to you"),
+    ],
+)
+def test_a_page_says_what_it_leaves_out(show, html, reason):
+    page = show(html)
+    assert page["forms"] == [] and reason in page["not_shown"][0]
+
+
+def test_a_form_in_a_dialog_is_kept(show):
+    page = show(f'<main>Hi</main><div class="modal">{urls.POST}Sure?<button>Yes</button></form>')
+    assert (page["text"], page["forms"][0]["about"]) == ("Hi", "Sure?")
+
+
+def test_secrets_are_masked(show, clerk):
+    field = '<input name="api_key" value="k3y-4711-abcd">'
+    page = show(f"{urls.POST}{field}</form><p>k3y-4711-abcd {{{{ user.password }}}}")
+    assert "4711" not in str(page) and clerk.password not in str(page)
+
+
+def test_a_long_page_and_a_long_list_of_choices_come_in_parts(show):
+    options = "".join(f"<option>c{number}" for number in range(700))
+    lines = "".join(f"<p>Line {number} of the page</p>" for number in range(1_500))
+    html = f'{lines}{urls.POST}<select name="a">{options}</select></form>'
+    first, second = show(html), show(html, part=2)
+    assert (first["part"], first["next"]["part"], "next" in second) == ("1 of 2", 2, False)
+    assert (first["text"] + second["text"]).count("of the page") == 1_500
+    (field,) = first["forms"][0]["fields"]
+    later = [each for form in second["forms"] for each in form["fields"][0]["more_choices"]]
+    assert (len(field["choices"]), field["choices_in_later_parts"], len(later)) == (50, 650, 650)
+
+
+def test_a_page_past_the_limit_is_refused(agent, monkeypatch):
+    monkeypatch.setattr(urls.shown, "html", "x" * (browser.MAX_SIZE + 1), raising=False)
+    assert "limit of 5 MB" in agent.failure("open_page", path="/shown/")
+
+
+def test_deeply_nested_text_is_not_lost(show):
+    assert "Deep" in show("<div>" * 2_000 + "Deep")["text"]
+
+
+def test_only_two_tools_are_listed_and_a_reader_gets_one(agent, clerk):
+    def listed():
+        return {tool.name: tool for tool in agent.list_tools() if "_" in tool.name}
+
+    assert [name for name in listed() if name.startswith(("open", "submit"))] == [
+        "open_page",
+        "submit_form",
+    ]
+    assert "Start at: / /by-hand/" in listed()["open_page"].description
+    agent.auth = AccessToken.objects.issue(clerk, "reader", read_only=True)[0]
+    assert "open_page" in listed() and "submit_form" not in listed()
+
+
+def test_mistakes_in_the_patterns_are_reported(visit, registry):
+    visit(["desk:*", "shop:*"]).list_tools()
+    assert list(registry.left_out) == ["register_pages('shop:*')"]
+    with pytest.raises(DeclarationError, match="URL names"):
+        register_pages(["/tickets/*"], registry=Registry("other"))

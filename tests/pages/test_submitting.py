@@ -1,0 +1,173 @@
+import json
+
+import pytest
+from django.contrib.auth.models import AnonymousUser
+
+from mcp_tools.models import AccessToken, StoredCall, ToolCall
+from tests.pages import urls
+from tests.pages.conftest import Visitor
+from tests.site.desk.models import Note, Ticket
+from tests.support.http import text_of
+
+
+@pytest.fixture
+def edit(ticket):
+    return f"/tickets/{ticket.pk}/"
+
+
+def notes():
+    return list(Note.objects.order_by("pk").values_list("text", flat=True))
+
+
+def test_a_field_left_out_keeps_its_present_value(agent, edit):
+    form = agent.form(edit)
+    Ticket.objects.update(title="Edited meanwhile")
+    page = agent.submit(form, {"priority": "urgent"})
+    assert (page["path"], page["changed"]) == ("/tickets/", ["changed 1 ticket"])
+    assert page["messages"] == ["Saved Edited meanwhile."]
+    assert Ticket.objects.get().get_priority_display() == "Urgent"
+    assert ToolCall.objects.filter(tool="submit_desk_edit", changes__isnull=False).exists()
+
+
+@pytest.mark.parametrize("status", [200, 302, 400, 422])
+def test_a_forms_errors_fail_the_call_whatever_the_status(agent, edit, status):
+    form = agent.form(f"{edit}?status={status}")
+    assert "title: This field is required." in agent.refusal(form, {"title": ""})
+    assert agent.submit(form, {"title": "Drip"})["changed"]
+
+
+@pytest.mark.parametrize(
+    ("values", "problem"),
+    [
+        ({"text": "redirect"}, "seems to have ignored"),
+        ({"text": "anything"}, "seems to have ignored"),
+        ({"text": "complain"}, "Not today."),
+        ({"text": "mark"}, "Too short."),
+        ({"text": "save", "unread": "x"}, "unread: The site ignored this field"),
+        ({"text": "save", "extra": "x"}, "Unknown argument"),
+    ],
+)
+def test_what_the_site_refused_or_ignored_is_not_done(agent, values, problem):
+    assert problem in agent.refusal(agent.form("/by-hand/"), values)
+    assert notes() == []
+
+
+def test_a_reply_that_saved_nothing_says_so_and_comes_in_parts(agent):
+    page = agent.submit(agent.form("/by-hand/"), {"text": "answer"})
+    assert page["changed"] == [] and "No row was changed" in page["notice"]
+    rest = agent.open(page["next"]["path"], part=2)
+    assert (page["text"] + rest["text"]).count("A long line") == 1_000
+
+
+def test_a_handle_is_its_callers_own_and_works_once(agent, edit, clerk, boss, registry):
+    form = agent.form(edit)
+    token = AccessToken.objects.issue(clerk, "other")[0]
+    for other in (Visitor(boss, registry=registry), Visitor(auth=token, registry=registry)):
+        assert "not one of yours" in other.refusal(form)
+    agent.submit(form, {"title": "Drip"})
+    assert "submitted already" in agent.refusal(form, {"title": "Flood"})
+
+
+def test_a_rows_form_is_never_taken_for_another_rows(agent, ticket, clerk):
+    other = Ticket.objects.create(team=clerk.team, owner=clerk, title="Other")
+    forms = {each["about"]: each["form"] for each in agent.open("/tickets/")["forms"][1:]}
+    ticket.delete()
+    assert "seems to have ignored" in agent.refusal(forms["Leak"])
+    assert not Ticket.objects.get().closed
+    agent.submit(forms["Other"])
+    assert Ticket.objects.get(pk=other.pk).closed
+
+
+def test_a_nonce_in_the_session_survives_fetching_the_form_again(agent):
+    agent.submit(agent.form("/once/"))
+    assert notes() == ["Once"]
+
+
+@pytest.mark.parametrize("is_anonymous", [False, True])
+def test_a_wizard_keeps_its_session(agent, is_anonymous):
+    agent.user = AnonymousUser() if is_anonymous else agent.user
+    second = agent.submit(agent.form("/wizard/"), {"first": "One"})["forms"][0]["form"]
+    agent.submit(second, {"second": "two"})
+    assert notes() == ["One two"]
+
+
+def test_rows_of_a_formset_are_changed_added_and_deleted(agent):
+    Note.objects.bulk_create([Note(text="a"), Note(text="b")])
+    stale, form = agent.form("/notes/"), agent.form("/notes/")
+    assert "form-2-text: Ensure" in agent.refusal(form, {"form-2-text": "x" * 201})
+    values = {"form-0-text": "", "form-0-DELETE": True, "form-1-text": "B", "form-2-text": "c"}
+    agent.submit(form, values)
+    assert notes() == ["B", "c"]
+    assert "has changed" in agent.refusal(stale, {"form-0-text": "A"})
+
+
+def test_a_form_that_only_reads_works_with_a_read_only_token(agent, ticket, clerk):
+    agent.auth = AccessToken.objects.issue(clerk, "reader", read_only=True)[0]
+    search, close = agent.open("/tickets/")["forms"]
+    assert agent.submit(search["form"], {"q": "é&x"})["path"] == "/tickets/?q=%C3%A9%26x"
+    assert close["switched_off"] and "switched off" in agent.refusal(close["form"])
+
+
+def test_submissions_start_off_and_each_has_its_own_switch(visit, edit):
+    agent = visit(writes=False, options={"submit_desk_close": {"enabled": True}})
+    assert "submit_desk_edit" in agent.refusal(agent.form(edit), {"title": "Drip"})
+    assert "not sent to this page" in agent.failure("submit_desk_close", form=agent.form(edit))
+    assert agent.submit(agent.form("/tickets/", 1))["changed"] == ["changed 1 ticket"]
+
+
+def test_a_file_goes_up_and_comes_down(agent, edit):
+    agent.submit(agent.form(edit), {"attachment": {"name": "a.txt", "text": "Hello"}})
+    assert agent.call_tool("open_page", path=f"{edit}file/").content[1].resource.text == "Hello"
+    result = agent.call_tool("submit_form", form=agent.form("/by-hand/"), values={"text": "export"})
+    assert result.content[1].resource.text == "a,b\n"
+
+
+def test_a_save_stands_though_the_next_page_is_not_open(agent, edit):
+    page = agent.submit(agent.form(f"{edit}?next=/safe/"), {"title": "Drip"})
+    assert "4711" not in str(page) and "/safe/" in page["not_shown"][0]
+    assert (page["messages"], Ticket.objects.get().title) == (["Saved Drip."], "Drip")
+
+
+def test_an_approver_sees_the_page_the_labels_and_the_values(visit, edit, boss, registry):
+    agent = visit(options={"submit_*": {"approval": True}})
+    agent.submit(agent.form(edit), {"priority": "urgent", "closed": True})
+    call = StoredCall.objects.get()
+    assert call.inputs["arguments"]["page"] == edit
+    assert call.inputs["arguments"]["values"] == {
+        "Priority (priority)": "Urgent (2)",
+        "Closed (closed)": True,
+    }
+    assert not Ticket.objects.get().closed
+    Visitor(boss, registry=registry).approve(call.pk)
+    assert not agent.finish(call.pk).is_error and Ticket.objects.get().closed
+
+
+def test_an_approved_label_that_now_means_another_choice_waits_again(
+    visit, boss, registry, monkeypatch
+):
+    agent = visit(options={"submit_*": {"approval": True}})
+    html = urls.POST + '<select name="a"><option value="0">None<option value="1">Ada</select>'
+    monkeypatch.setattr(urls.shown, "html", html, raising=False)
+    agent.submit(agent.form("/shown/"), {"a": "Ada"})
+    call = StoredCall.objects.get()
+    monkeypatch.setattr(urls.shown, "html", html.replace('"1"', '"2"'))
+    Visitor(boss, registry=registry).approve(call.pk)
+    agent.finish(call.pk)
+    assert StoredCall.objects.get().inputs["arguments"]["values"] == {"a": "Ada (2)"}
+
+
+def test_a_confirmation_names_the_row_and_a_rehearsal_spends_nothing(visit, ticket):
+    agent = visit(options={"submit_*": {"confirm": True, "rehearse": True}})
+    form = agent.form("/tickets/", 1)
+    agent.answers = [True]
+    agent.submit(form)
+    assert '"form": "Leak"' in agent.questions[0]["message"] and Ticket.objects.get().closed
+
+
+def test_values_may_come_as_json_text_and_a_mask_keeps_its_secret(agent, edit, configure):
+    configure(SECRET_FIELDS=["desk.Ticket.title"])
+    (form,) = agent.open(edit)["forms"]
+    values = {each["name"]: each.get("value") for each in form["fields"]} | {"closed": True}
+    result = agent.call_tool("submit_form", form=form["form"], values=json.dumps(values))
+    assert not result.is_error and "Leak" not in text_of(result) + str(form)
+    assert Ticket.objects.filter(title="Leak", closed=True).exists()
