@@ -115,8 +115,7 @@ def test_it_lists_what_could_be_opened_without_the_database():
         ["DRF", "/partners/", "1 view", "no"],
         ["Ninja", "/public/", "1 operation", "no"],
         ["Ninja", "/private/", "1 operation", "no"],
-        ["Pages", "boats", "2 views", "no"],
-        ["Pages", "tests", "4 views", "no"],
+        ["Pages", "tests", "6 views", "no"],
     ]
     assert "install django-mcp-tools" not in text
     assert "PartnerKey" in text and '\n# register_api("partners/")\n' in text
@@ -141,9 +140,9 @@ def test_its_lines_work_when_pasted(boss):
 def test_pasting_never_widens_what_is_partly_open():
     register_pages(["boats:*"], exclude=["boats:one"])
     rows, text = scan()
-    assert ["Pages", "boats", "2 views", "partly"] in rows
+    assert ["Pages", "tests", "6 views", "partly"] in rows
     paste(text)
-    assert '# register_pages(["boats:*"])' in text
+    assert '# register_pages(["about [[]us]", "boats:*", "trip_*"])' in text
     assert not rules.is_open(mcp_tools.registry, "boats:one")
 
 

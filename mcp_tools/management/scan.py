@@ -214,8 +214,8 @@ def _ninja_apis() -> Iterator[Finding]:
             finding.notes.append(f"Give the API at {where} a name in a module, and pass its path.")
         if count := sum(each.needs_headers for each in operations):
             finding.notes.append(
-                f"For {_count(count, 'operation')}, it needs headers=, a function of the context "
-                "that gives the caller's own credential for this API."
+                f"To reach {_count(count, 'operation')} of the API at {where}, pass headers=, a "
+                "function of the context that gives the caller's own credential for it."
             )
             if count == len(operations) or finding.opened:
                 finding.arguments.append("headers=...")
@@ -234,20 +234,22 @@ def _pages() -> Iterator[Finding]:
 
 
 def _groups(routes: list[rules.Route]) -> dict[str, set[str]]:
-    """Patterns of URL names, by their namespace or else by the package that has their views."""
+    """Patterns of URL names, by the package that has their views."""
     pages = [route for route in routes if _is_for_people(route)]
     has_names = {_package_of(route) for route in pages if not _is_unnamed(route)}
     families: dict[str, dict[str, str]] = defaultdict(dict)  # The package of each URL name.
+    namespaces: dict[str, Counter[str]] = defaultdict(Counter)
     groups = defaultdict(set)
     for route in pages:
         if ":" in route.name:
-            namespace = route.name.partition(":")[0]
-            groups[namespace].add(f"{glob.escape(namespace)}:*")
+            namespaces[route.name.partition(":")[0]][_package_of(route)] += 1
         elif not _is_unnamed(route):
             first_word = re.split(r"(?<=[-_.])", route.name, maxsplit=1)[0]
             families[first_word][route.name] = _package_of(route)
         elif _package_of(route) not in has_names:  # Elsewhere, those are mostly for machines.
             groups[_package_of(route)].add(f"{_module_of(route)}.*")
+    for namespace, packages in namespaces.items():
+        groups[packages.most_common(1)[0][0]].add(f"{glob.escape(namespace)}:*")
     for first_word, family in families.items():
         if len(family) >= MIN_FAMILY:
             shared = commonpath([each.replace(".", "/") for each in family.values()])
