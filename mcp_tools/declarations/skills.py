@@ -246,7 +246,8 @@ def _parse(text: str) -> JSON:
                 return json.loads(word, parse_constant=str)
         if kind != "str":
             raise ValueError(f"{line}: put {node.value} in quotes, as clients read it differently.")
-        return node.value
+        # Unlike PyYAML, clients join a pair of \u escapes into one character.
+        return node.value.encode("utf-16", "surrogatepass").decode("utf-16")
 
     try:
         root = yaml.compose(text, yaml.SafeLoader)
@@ -256,7 +257,10 @@ def _parse(text: str) -> JSON:
             f"{f'Line {mark.line + 2}' if mark else 'The front matter'} is not valid YAML: "
             f"{problem}. Indent with spaces, and put text that has a colon in quotes."
         ) from None
-    return dict(plain(root)) if isinstance(root, yaml.MappingNode) else {}
+    try:
+        return dict(plain(root)) if isinstance(root, yaml.MappingNode) else {}
+    except RecursionError:
+        raise ValueError("Remove the alias that refers to itself.") from None
 
 
 def _check_identity(front_matter: JSON, folder: str) -> None:

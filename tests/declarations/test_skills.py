@@ -142,9 +142,9 @@ def test_it_is_the_same_however_an_editor_saved_it(write, agent, saved):
 
 def test_the_front_matter_is_passed_on_whole(write, agent):
     extra = 'hidden: True\nsize: 1e3\nmetadata:\n  since: "2026-01-01"\n  tags: [a, 2]\n  note:\n'
-    write({"triage/SKILL.md": skill(HEAD + extra)})
+    write({"triage/SKILL.md": skill(HEAD + extra + 'icon: "\\ud83c\\udf75"\n')})
     front = listed(agent)[0]["frontmatter"]
-    assert front["hidden"] is True and front["size"] == 1000
+    assert front["hidden"] is True and front["size"] == 1000 and front["icon"] == "🍵"
     assert front["metadata"] == {"since": "2026-01-01", "tags": ["a", 2], "note": None}
 
 
@@ -163,6 +163,7 @@ def test_the_front_matter_is_passed_on_whole(write, agent):
         (None, skill(f"name: triage\ndescription: {'x' * 1025}\n"), "Shorten"),
         (None, skill("name: triage\ndescription: Use when: late\n"), "Line 3 is not valid YAML"),
         (None, skill(HEAD + "updated: 2026-01-01\n"), "Line 4: put 2026-01-01 in quotes"),
+        (None, skill(HEAD + "loop: &a [*a]\n"), "Remove the alias"),
         (None, skill(HEAD + "draft: no\n"), "put no in quotes"),
         (None, skill(HEAD + "metadata:\n  a: b\nmetadata:\n"), "'metadata' is there twice"),
         (None, skill(HEAD + "permission: desk.view_ticket\n"), "under 'metadata:'"),
