@@ -72,6 +72,7 @@ _CREDENTIAL_CLASSES = (
     "allauth.socialaccount.models.SocialToken",
     "allauth.socialaccount.providers.openid.",
     "allauth.usersessions.",
+    "wagtail.models.api.APIToken",
 )
 _FORM_HOOKS = ("get_form", "get_formset", "formfield_for_dbfield")
 
@@ -210,7 +211,7 @@ def _looks_secret(field: Any, model: Any) -> bool:
     if field.choices or not holds_text(field):
         return False
     name, owner = _words(field.name), _words(model.__name__)
-    if name in {"key", "code", "data", "value", "seed", "session data"} and (
+    if name.removesuffix(" hash") in {"key", "code", "data", "value", "seed", "session data"} and (
         _HOLDS_A_SECRET.search(owner) or model._meta.db_table in _credential_tables()
     ):
         return True

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The default scheme will be chang
 
 SECRET = """Site.password Site.smtp_password Site.client_secret Site.refresh_token Site.totp
 Site.apiKey Site.api_key_readonly Site.private_key Site.credentials Site.invite_code
-Site.auth_psk Site.preshared_key Site.pre_shared_key
+Site.auth_psk Site.preshared_key Site.pre_shared_key ApiToken.key_hash
 Site.slack_webhook_url Webhook.url AuthToken.key Credential.data Device.seed Grant.code
 EmailConfirmation.key ShareLinkBundle.slug Invitation.uuid Project.ping_key""".split()  # noqa: SIM905
 PLAIN = """Site.sort_key Site.public_key Site.key Site.keywords Site.secretary Site.token_type
