@@ -230,6 +230,9 @@ def photograph_views(browser, client, look):
     for name, (show, sql) in QUERIES.items():
         result = chat.show("query_data", theme=theme, sql=sql, show=show)
         assert not result.get("isError"), result
+        if name == "line":
+            for key in ("Home", *["ArrowRight"] * 4):
+                chat.view.get_by_role("application").press(key)
         chat.photograph(OUTPUT / f"view-{name}-{look}.png")
     chat.show("request_upload", theme=theme, name="price-list.pdf")
     chat.view.get_by_role("button", name="Choose a file").wait_for()

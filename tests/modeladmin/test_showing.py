@@ -70,6 +70,21 @@ def test_the_model_is_told_when_nobody_was_shown_anything(serve):
         assert (len(told["rows"]), told["notice"]) == (30, "The user was shown no table or chart.")
 
 
+def test_a_query_that_waited_for_approval_gives_the_model_every_row(serve, agent):
+    options = {"list_library_book": {"approval": "library.view_book"}}
+    chat = serve({Book: Books}, options, capabilities=SHOWS_VIEWS)
+    sql = f"SELECT i FROM library_book, ({numbers(10)})"
+    call_id = chat.value("query_data", sql=sql, show="table")["call_id"]
+    agent("reader", registry=chat.registry).approve(call_id)
+    told = chat.finish(call_id).structured_content
+    assert (len(told["rows"]), told["notice"]) == (40, "The user was shown no table or chart.")
+
+
+def test_a_tool_that_is_made_from_the_site_can_have_a_view(serve):
+    chat = serve({Book: Books}, {"list_library_book": {"ui": "a.html"}}, capabilities=SHOWS_VIEWS)
+    assert chat.tools()["list_library_book"].meta["ui"]["resourceUri"].endswith("list_library_book")
+
+
 def test_series_are_columns_or_the_values_of_the_second(chat):
     def chart(sql):
         drawn = chat.call_tool("query_data", sql=sql, show="bar").meta[KEY]["chart"]

@@ -280,12 +280,15 @@ function plot(described) {
     choose(index);
   };
 
-  resizes?.disconnect();
-  resizes = new ResizeObserver(() => requestAnimationFrame(() => {
+  function draw() {
     if (!plots.clientWidth || plots.clientWidth === width) return;
     ruler.font = `12px ${getComputedStyle(plots).fontFamily}`;
     panels = panelsOf(chart, (width = plots.clientWidth));
-    choose(null);
-  }));
+    choose(chosen);
+  }
+
+  draw();
+  resizes?.disconnect();
+  resizes = new ResizeObserver(() => requestAnimationFrame(draw));
   resizes.observe(plots);
 }
