@@ -22,6 +22,7 @@ from mcp_tools.drf import register_viewset
 from mcp_tools.modeladmin import register_admin
 from mcp_tools.models import AccessToken, StoredFile, ToolCall, ToolSetting
 from mcp_tools.testing import MCPClient
+from mcp_tools.urls import endpoint
 from tests.site.desk import api
 from tests.site.desk.models import Member, Ticket
 from tests.stored.conftest import start
@@ -196,7 +197,8 @@ def test_of_two_senders_the_first_to_finish_has_the_link(mcp, stored):
 
 
 def test_any_origin_may_send_and_the_page_shows_names_as_text(mcp, settings):
-    settings.MIDDLEWARE += ["django.contrib.auth.middleware.LoginRequiredMiddleware"]
+    login_required = "django.contrib.auth.middleware.LoginRequiredMiddleware"
+    settings.MIDDLEWARE = [*settings.MIDDLEWARE, login_required]
     ticket = link(mcp, "<img src=x>.pdf")
     page = send(ticket, b"", method="GET")
     assert "&lt;img src=x&gt;.pdf" in page.text and "clerk@example.com" in page.text
@@ -209,6 +211,16 @@ def test_any_origin_may_send_and_the_page_shows_names_as_text(mcp, settings):
         (201, "*"),
         (409, "*"),
     ]
+
+
+def test_django_cors_headers_lets_a_preflight_through_for_a_link_alone(mcp, settings):
+    settings.INSTALLED_APPS = [*settings.INSTALLED_APPS, "corsheaders"]
+    settings.MIDDLEWARE = ["corsheaders.middleware.CorsMiddleware", *settings.MIDDLEWARE]
+    settings.ROOT_URLCONF = urls(*endpoint("mcp"))
+    asking = {"HTTP_ORIGIN": "null", "HTTP_ACCESS_CONTROL_REQUEST_METHOD": "PUT"}
+    url = link(mcp)["url"]
+    replies = [send({"url": each}, b"", method="OPTIONS", **asking) for each in (url, url[:-1])]
+    assert [each.get("Access-Control-Allow-Origin") for each in replies] == ["null", None]
 
 
 @pytest.mark.parametrize(

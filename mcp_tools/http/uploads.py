@@ -24,6 +24,8 @@ _AS_IT_IS = "Send the whole file, as it is, as the body of a PUT: curl -T FILE U
 
 def upload_pattern(endpoint_route: str) -> URLPattern:
     """It lies under the downloads' route, so a proxy or a firewall needs one rule for both."""
+    if apps.is_installed("corsheaders"):  # Its middleware answers every preflight by itself.
+        import_string("corsheaders.signals.check_request_enabled").connect(_is_for_a_link)
     return path(f"{endpoint_route}/{links.SEGMENT}/{uploads.PREFIX}<str:rest>".lstrip("/"), upload)
 
 
@@ -83,7 +85,3 @@ def _json(status: int, data: JSON) -> HttpResponse:
 def _is_for_a_link(request: HttpRequest, **kwargs: Any) -> bool:
     *_, folder, last = f"/{request.path_info}".split("/")
     return folder == links.SEGMENT and uploads.is_signed(last)
-
-
-if apps.is_installed("corsheaders"):  # Its middleware answers every preflight by itself.
-    import_string("corsheaders.signals.check_request_enabled").connect(_is_for_a_link)

@@ -101,6 +101,10 @@ class Google:
 FORMATS = {"/messages": Anthropic(), "/responses": OpenAI(), ":streamGenerateContent": Google()}
 
 
+class Own(str):
+    """The name of one of the client's own tools, such as its shell."""
+
+
 class Model(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -135,7 +139,8 @@ class Model(ThreadingHTTPServer):
         name, arguments = self.calls[turn]
         if callable(arguments):  # They depend on what the calls before it gave.
             arguments = arguments(self.results)
-        return format.call(f"call_{turn}", self.prefix + name, arguments)
+        prefix = "" if isinstance(name, Own) else self.prefix
+        return format.call(f"call_{turn}", prefix + name, arguments)
 
 
 class Handler(BaseHTTPRequestHandler):

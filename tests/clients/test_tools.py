@@ -1,11 +1,13 @@
 """Each real client, set up from `manage.py mcp config`, against a stand-in model."""
 
+import hashlib
 import json
 import re
 
 import pytest
 
 from tests.clients.attended import ATTEND
+from tests.clients.model import Own
 from tests.clients.programs import ClaudeCode, Codex, GeminiCLI, Opencode
 from tests.clients.tools import notes
 
@@ -39,7 +41,12 @@ def test_a_client_lists_reads_writes_and_is_refused(client, site, revision, unco
         ("track_parcel", {"recipient": "José", "code": "LIS-42"}),
     )
 
-    assert client.model.tools.keys() == {*notes.tools, "check_call", "cancel_call"}
+    assert client.model.tools.keys() == {
+        *notes.tools,
+        "check_call",
+        "cancel_call",
+        "request_upload",
+    }
     schema = client.model.tools["track_parcel"]
     assert schema["required"] == ["recipient", "code"]
     assert schema["properties"]["max_price"]["type"] == "number"
@@ -67,6 +74,26 @@ def value_of(text):
     """Some clients give the model a result's text, and others its structured content."""
     value = json.loads(text)
     return value["result"] if isinstance(value, dict) else value
+
+
+@pytest.mark.parametrize("kind", [ClaudeCode])
+def test_claude_code_attaches_a_file_from_its_disk(client):
+    scan, name = bytes(range(256)) * 12_000, "José's scan [1].pdf"
+    (client.project / name).write_bytes(scan)
+
+    def given(field):
+        return lambda results: {field: json.loads(results[0])[field]}
+
+    _, sent, weighed = client.converse(
+        ("request_upload", {"name": name}),
+        (Own("Bash"), given("command")),
+        ("weigh_scan", lambda results: {"scan": given("upload")(results)}),
+        options=["Bash(curl:*)"],
+    )
+
+    checksum = hashlib.sha256(scan).hexdigest()
+    assert json.loads(sent)["sha256"] == checksum
+    assert f"{name} {checksum}" in weighed
 
 
 @pytest.mark.parametrize("kind", [Codex])

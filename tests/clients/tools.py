@@ -1,9 +1,11 @@
 """Ordinary Python that real clients have stumbled over."""
 
+import hashlib
 import math
 from datetime import timedelta
 from typing import Annotated
 
+from django.core.files.uploadedfile import UploadedFile
 from pydantic import AfterValidator, AnyUrl, BaseModel, Field
 
 from mcp_tools import Hint, Registry
@@ -58,6 +60,12 @@ def track_parcel(
         tracking="https://parcels.example/?codes=LIS|42",
         insured=max_price == math.inf,
     )
+
+
+@notes.tool(annotations=Hint.READ_ONLY)
+def weigh_scan(scan: UploadedFile) -> str:
+    """Give a file's name and checksum."""
+    return f"{scan.name} {hashlib.sha256(scan.read()).hexdigest()}"
 
 
 class NewNote(BaseModel):

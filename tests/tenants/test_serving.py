@@ -184,6 +184,17 @@ def test_a_file_link_opens_only_in_its_tenant(site, north):
     assert browser(site.first, "south").get(path).status_code == 404
 
 
+def test_an_upload_arrives_and_is_used_only_in_its_tenant(site, north, south):
+    ticket = json.loads(north.text("request_upload", name="memo.txt"))
+    path, memo = urlsplit(ticket["url"]).path, {"upload": ticket["upload"]}
+    assert browser(site.first, "south").put(path, content=b"astray").status_code == 404
+    assert browser(site.first, "north").put(path, content=b"uploaded").status_code == 201
+    assert "no such upload" in text_of(south.call("import_memo", memo=memo))
+    call_id = stored(north, "import_memo", memo=memo)
+    assert north.text("check_call", call_id=call_id, wait=30) == "north"
+    assert holders(site, "uploaded") == ["north"]
+
+
 def test_try_it_streams_in_its_tenant(site):
     staff = browser(site.first, "north")
     staff.get("/admin/mcp_tools/toolsetting/")

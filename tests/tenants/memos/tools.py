@@ -3,6 +3,7 @@ from pathlib import Path
 
 from django.conf import settings
 from django.core.files.base import ContentFile
+from django.core.files.uploadedfile import UploadedFile
 from django.db import connection
 
 from mcp_tools import Context, Hint, registry, resource, tool
@@ -62,6 +63,11 @@ def read_rarely() -> str:
 @tool(annotations=Hint.READ_ONLY)
 def export_memos():
     return ContentFile(connection.schema_name.encode(), "memos.txt")
+
+
+@tool(background=True)
+def import_memo(memo: UploadedFile) -> str:
+    return write_memo(memo.read().decode())
 
 
 @resource("memos://{text}")

@@ -1,0 +1,1 @@
+"""Documents with a file, whose admin is served as tools."""
