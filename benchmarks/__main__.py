@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.options import Options
-from benchmarks.sections import admin, batches, changes, peers, questions, streams
+from benchmarks.sections import admin, batches, changes, peers, questions, streams, uploads
 from tests.support.services import find_program
 
 SECTIONS = {
@@ -17,6 +17,7 @@ SECTIONS = {
     "changes": changes.run,
     "batches": batches.run,
     "questions": questions.run,
+    "uploads": uploads.run,
 }
 PACKAGES = ["django-mcp-tools", "django", "djangorestframework", "psycopg", "uvicorn", "mcp"]
 

@@ -34,6 +34,13 @@ class Server:
     def rss_kb(self) -> int:
         return self._status("VmRSS")
 
+    def peak_kb(self) -> int:
+        return self._status("VmHWM")
+
+    def reset_peak_kb(self) -> int:
+        Path(f"/proc/{self.pid}/clear_refs").write_text("5")
+        return self.peak_kb()
+
     def threads(self) -> int:
         return self._status("Threads")
 
@@ -54,7 +61,7 @@ def serve(
 ) -> Iterator[Server]:
     port = free_port()
     profiler = ["-m", "cProfile", "-o", str(profile)] if profile else []
-    arguments = [python, *profiler, *(str(port) if part == PORT else part for part in command)]
+    arguments = [python, *profiler, *(part.replace(PORT, str(port)) for part in command)]
     with tempfile.NamedTemporaryFile(prefix="mcp-benchmark-") as log:
         process = subprocess.Popen(arguments, env=env, cwd=ROOT, stdout=log, stderr=log)
         server = Server(process.pid, port, log)

@@ -8,6 +8,7 @@ from importlib import import_module
 from pkgutil import resolve_name
 
 import pytest
+from django.core.files.uploadedfile import UploadedFile
 from django.http import HttpRequest
 
 from mcp_tools import Answer, Context, Hint, Registry
@@ -140,7 +141,12 @@ def test_the_guide_explains_every_option_of_a_tool():
 
 def test_every_built_in_tool_is_listed():
     listed = {name for row in table_under(PAGE, "Built-in tools") for name in code_in(row[0])}
-    assert listed == Registry("every-built-in", listing="search").built_ins.keys()
+    registry = Registry("every-built-in", listing="search")
+
+    @registry.tool
+    def attach(scan: UploadedFile) -> None: ...
+
+    assert listed == registry.built_ins.keys()
 
 
 def test_the_actions_and_their_flags_are_the_commands():

@@ -159,7 +159,7 @@ def test_a_link_is_signed_and_ends_with_its_time_its_token_and_its_tool(mcp, reg
     assert "expired" in send(third).json()["error"]
 
 
-def test_a_refused_transfer_leaves_nothing_and_the_link_still_works(mcp, configure, stored):
+def test_a_refused_transfer_leaves_nothing_and_the_link_still_works(mcp, configure, stored, caplog):
     configure(MAX_UPLOAD_SIZE=len(SCAN))
     ticket = link(mcp)
     assert ticket["max_size"] == len(SCAN)
@@ -176,9 +176,10 @@ def test_a_refused_transfer_leaves_nothing_and_the_link_still_works(mcp, configu
     ]:
         reply = send(ticket, **options)
         assert reply.status_code == status and words in reply.json()["error"]
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="is down"):
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Unreliable, "is_down", True)
-        send(ticket)
+        assert send(ticket).status_code == 503
+    assert "The storage is down." in caplog.text and ticket["url"][-20:] not in caplog.text
     assert not stored() and not stored(".")
     assert send(ticket, query="?name=own.png").json()["name"] == "own.png"
 
@@ -381,6 +382,14 @@ def test_admin_and_api_tools_take_it_and_say_what_they_got(office, boss, stored)
     ):
         assert value(result)["uploads"] == result.structured_content["uploads"] == [receipt]
     assert attachments() == [SCAN, SCAN] and not stored(".")
+
+
+def test_under_the_search_listing_it_is_pinned_beside_a_model_with_a_file(office, configure):
+    configure(LISTING="search")
+    assert "request_upload" in [tool.name for tool in office.list_tools()]
+    arguments = {"title": "Scan", "attachment": uploaded(office)}
+    value(office.call_tool("call_write_tool", name="create_ticket", arguments=arguments))
+    assert attachments() == [SCAN]
 
 
 def test_a_batch_takes_them_and_they_outlast_its_failure_and_its_undo(office, registry, stored):

@@ -49,9 +49,9 @@ def run(options: Options) -> None:
                 (small := Attachment(site, server, large[:SMALL])).send_and_use()
     report.heading("Uploads")
     report.paragraph(
-        f"A file of {LARGE // 10**6} MB is sent to its link, and then attached to a new row through "
-        "a `ModelAdmin`, on default settings and a storage on disk. Memory is the growth of the "
-        "worker's peak RSS over its RSS before that step."
+        f"A file of {LARGE // 10**6} MB is sent to its link, and then attached to a new row "
+        "through a `ModelAdmin`, on default settings and a storage on disk. Memory is the growth "
+        "of the worker's peak RSS over its RSS before that step."
     )
     report.table(["Server", "Sending (MB)", "CPU (s)", "Attaching (MB)", "CPU (s)"], rows)
     report.paragraph(
@@ -81,7 +81,7 @@ class Attachment:
     def use(self) -> None:
         self._call("add_scans_document", file={"upload": self._ticket["upload"]})
         name = self._site.value("SELECT file FROM scans_document ORDER BY id DESC LIMIT 1")
-        (saved := Path(self._site.folder, name)).stat()
+        saved = Path(self._site.folder, name)
         expect(saved.read_bytes() == self._content, True)
         saved.unlink()
 

@@ -11,6 +11,7 @@ import io
 import re
 import secrets
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
 from typing import IO, Any
@@ -158,7 +159,8 @@ def _store(row: StoredFile, content: "UploadedFile[Any]", checksum: str) -> None
         _make_room(row, size)
         row.path = links.storage().save(path, content)
     except BaseException:
-        links.storage().delete(path)
+        with suppress(Exception):  # It may be what has failed.
+            links.storage().delete(path)
         stored.update(path="", size=0)
         raise
     row.size, row.sha256 = size, checksum

@@ -3,6 +3,7 @@
 The link is the whole credential. No cookie counts here, so a page of any origin may send to it.
 """
 
+import logging
 from typing import Any
 
 from django.apps import apps
@@ -20,6 +21,8 @@ from mcp_tools.site.passes import exempt
 
 _METHODS = "GET, HEAD, OPTIONS, PUT"
 _AS_IT_IS = "Send the whole file, as it is, as the body of a PUT: curl -T FILE URL"
+
+logger = logging.getLogger("mcp_tools")
 
 
 def upload_pattern(endpoint_route: str) -> URLPattern:
@@ -66,6 +69,11 @@ def _receive(request: Any, token: str) -> JSON:
         return uploads.receive(row, request, int(length), request.GET.get("name", ""))
     except UnreadablePostError:
         raise Refusal(400, "The transfer broke off. Send the file again.") from None
+    except Refusal:
+        raise
+    except Exception:  # An error page would tell the sender nothing, and would report the link.
+        logger.exception("Could not store the upload %s.", row.pk)
+        raise Refusal(503, "The site could not store the file. Try again later.") from None
 
 
 def _page(request: HttpRequest, token: str) -> HttpResponse:

@@ -35,6 +35,7 @@ CALLS = {
     "count_orders": ({"city": "Nowhere"}, "0"),
     "receive_delivery": ({"sku": "teapot", "quantity": 100}, '{"name":"Glass teapot","stock":1'),
     "summarize_order": ({"order_id": 1}, '"status":"shipped","customer":"'),
+    "import_stock": ({"sheet": {"name": "a.csv", "text": "sku,stock\nteapot,7"}}, "Updated 1."),
     "export_skus": ({}, "14 products."),
     "show_orders": ({}, '"customer__name":"'),
     "count_stock": ({}, "working"),

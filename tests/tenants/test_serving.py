@@ -189,8 +189,10 @@ def test_an_upload_arrives_and_is_used_only_in_its_tenant(site, north, south):
     path, memo = urlsplit(ticket["url"]).path, {"upload": ticket["upload"]}
     assert browser(site.first, "south").put(path, content=b"astray").status_code == 404
     assert browser(site.first, "north").put(path, content=b"uploaded").status_code == 201
-    assert "no such upload" in text_of(south.call("import_memo", memo=memo))
-    call_id = stored(north, "import_memo", memo=memo)
+    gate = site.gate()
+    assert "no such upload" in text_of(south.call("import_memo", memo=memo, gate=gate.name))
+    call_id = stored(north, "import_memo", memo=memo, gate=gate.name)
+    gate.open()
     assert north.text("check_call", call_id=call_id, wait=30) == "north"
     assert holders(site, "uploaded") == ["north"]
 

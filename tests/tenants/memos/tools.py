@@ -66,8 +66,8 @@ def export_memos():
 
 
 @tool(background=True)
-def import_memo(memo: UploadedFile) -> str:
-    return write_memo(memo.read().decode())
+def import_memo(ctx: Context, memo: UploadedFile, gate: str) -> str:
+    return write_slowly(ctx, memo.read().decode(), gate)
 
 
 @resource("memos://{text}")
