@@ -131,7 +131,7 @@ def test_a_file_goes_up_once_and_reaches_a_function(mcp, stored):
 
     result = mcp.call_tool("weigh", scan=scan)
     assert value(result) == ["my scan.pdf", "application/pdf", len(SCAN), SHA256]
-    assert result.meta["mcp_tools/uploads"] == [receipt]
+    assert result.meta["django-mcp-tools/uploads"] == [receipt]
     assert value(mcp.call_tool("weigh", scan={**scan, "name": "b.png"}))[:2] == [
         "b.png",
         "image/png",

@@ -30,7 +30,7 @@ from mcp_tools.changes.undo import UNDO_CALL, CannotUndo, Reversals, Undo, undon
 from mcp_tools.changes.visibility import Seen, Verdicts, Viewer
 from mcp_tools.database import atomic
 from mcp_tools.declarations.context import Context
-from mcp_tools.declarations.functions import Function
+from mcp_tools.declarations.functions import FunctionWithOwnPass
 from mcp_tools.declarations.registry import Registry, by_key
 from mcp_tools.declarations.registry import registry as default_registry
 from mcp_tools.declarations.tools import APPROVE_CALL, Hint, Tool
@@ -47,12 +47,6 @@ from mcp_tools.sources.relations import caller_of
 
 MAX_CALLS = 20
 MAX_ROWS = 100  # In one result, shared among its calls.
-
-
-class _WithOwnPass(Function):
-    """It asks the gate about other tools, whose site passes cannot be made inside its own."""
-
-    has_own_request = True
 
 
 def recent_calls(
@@ -154,7 +148,7 @@ def perform(request: HttpRequest, keys: list[int], client: str, *, is_in_site: b
 @cache
 def _staff_tool() -> Tool:
     """It is in no registry, so no agent reaches it, and undo_call's switch is not its own."""
-    return Tool(handler=_WithOwnPass(undo_by_staff), name="undo_by_staff")
+    return Tool(handler=FunctionWithOwnPass(undo_by_staff), name="undo_by_staff")
 
 
 def _undo(
@@ -290,14 +284,14 @@ def _may_record_changes(gate: Gate) -> bool:
 
 TOOLS = [
     BuiltIn(
-        handler=_WithOwnPass(recent_calls),
+        handler=FunctionWithOwnPass(recent_calls),
         name="recent_calls",
         annotations=Hint.READ_ONLY,
         needs_site_tools=True,
         is_listed_for=_may_record_changes,
     ),
     BuiltIn(
-        handler=_WithOwnPass(undo_call),
+        handler=FunctionWithOwnPass(undo_call),
         name="undo_call",
         annotations=~Hint.READ_ONLY | Hint.DESTRUCTIVE,
         enabled=False,

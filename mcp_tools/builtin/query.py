@@ -19,7 +19,7 @@ from mcp_tools.calls.pipeline import ToolRun
 from mcp_tools.calls.state import CallState
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.context import Context
-from mcp_tools.declarations.functions import Function
+from mcp_tools.declarations.functions import FunctionWithOwnPass
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.tools import Hint
 from mcp_tools.exceptions import ToolError
@@ -197,13 +197,9 @@ def _has_a_table(gate: Gate) -> bool:
     return any(not gate.refusal(entry) for _, entry in lists)
 
 
-class _Reading(Function):
-    has_own_request = True  # Each list makes a site pass, and one cannot run inside another.
-
-
 TOOLS = [
     BuiltIn(
-        handler=_Reading(describe_data),
+        handler=FunctionWithOwnPass(describe_data),
         name="describe_data",
         description="Get the tables and columns that {query_data} reads, and today's date.",
         annotations=Hint.READ_ONLY | ~Hint.OPEN_WORLD,
@@ -211,7 +207,7 @@ TOOLS = [
         is_listed_for=_has_a_table,
     ),
     BuiltIn(
-        handler=_Reading(query_data),
+        handler=FunctionWithOwnPass(query_data),
         name="query_data",
         description="Count, add up, rank or join the site's data with SQL, instead of paging "
         "through lists. Each list tool is a table, named without list_, with all that you may see "

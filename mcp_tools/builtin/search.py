@@ -18,7 +18,7 @@ from mcp_tools.calls.callers import Caller
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.pipeline import ToolRun, find_run
 from mcp_tools.declarations.context import Context
-from mcp_tools.declarations.functions import Function
+from mcp_tools.declarations.functions import Function, FunctionWithOwnPass
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.tools import Hint
 from mcp_tools.exceptions import ToolError
@@ -165,16 +165,12 @@ def _outline(gate: Gate) -> str:
     return words and f"Their names have these words: {words}"
 
 
-class _Looking(Function):
-    has_own_request = True  # The gate makes the site passes, and one cannot run inside another.
-
-
 _declare = partial(BuiltIn, exists_on=lambda registry: registry.listing == "search")
 _call = Function(call_tool)
 
 TOOLS = [
     _declare(
-        handler=_Looking(search_tools),
+        handler=FunctionWithOwnPass(search_tools),
         name="search_tools",
         title="Search for tools",
         description="Find this site's tools, most of which are not listed. Gives the best matches "
@@ -184,7 +180,7 @@ TOOLS = [
         note_for=_outline,
     ),
     _declare(
-        handler=_Looking(describe_tool),
+        handler=FunctionWithOwnPass(describe_tool),
         name="describe_tool",
         title="Describe a tool",
         description="Get the description and arguments of a tool that {search_tools} found.",

@@ -18,13 +18,13 @@ from mcp_tools.calls.callers import Caller
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.state import CallState
 from mcp_tools.declarations.context import Context
-from mcp_tools.declarations.functions import Function
+from mcp_tools.declarations.functions import Function, FunctionWithOwnPass
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.tools import Hint, Tool
 from mcp_tools.exceptions import ToolError
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import subschemas
-from mcp_tools.schemas.values import FILE_SCHEMA, unquoted
+from mcp_tools.schemas.values import is_file, unquoted
 from mcp_tools.sources.relations import caller_of
 
 _NO_LINK = 'No link can be made, as {}. Send the file as "text" or "content".'
@@ -34,12 +34,6 @@ _NEXT = (
 )
 
 _verdicts: WeakKeyDictionary[Tool, bool] = WeakKeyDictionary()
-
-
-class _WithOwnPass(Function):
-    """It asks the gate about other tools, whose site passes cannot be made inside its own."""
-
-    has_own_request = True
 
 
 def request_upload(ctx: Context, name: str) -> Any:
@@ -146,40 +140,33 @@ def _tool_to_take_it(caller: Caller) -> str:
 
 
 def _taking_files(gate: Gate) -> Iterator[Entry]:
-    caller = gate.caller
-    # Under the search listing, nothing else builds every contract.
-    is_lazy = caller.registry.listing == "search"
-    for entry in caller.catalog.entries(caller.registry):
-        handler = entry.tool.handler
-        if handler.is_lazy and entry.tool.read_only:
-            continue
-        if hasattr(handler, "takes_files"):
-            takes_files = handler.takes_files
-        elif handler.is_lazy and is_lazy:
-            takes_files = _has_a_file_field(getattr(handler, "model", None))
-        elif (known := _verdicts.get(entry.tool)) is not None:
-            takes_files = known
-        else:
-            is_described = not gate.refusal(entry) and entry.is_offered_on(caller.revision)
-            takes_files = is_described and _has_a_file_argument(entry.tool)
-        if takes_files and not gate.refusal(entry):
-            yield entry
+    entries = gate.caller.catalog.entries(gate.caller.registry)
+    return (each for each in entries if _takes_files(each, gate) and not gate.refusal(each))
 
 
-def _has_a_file_field(model: Any) -> bool:
-    return bool(model) and any(isinstance(field, FileField) for field in model._meta.fields)
+def _takes_files(entry: Entry, gate: Gate) -> bool:
+    """It builds no contract that a listing would not."""
+    handler, caller = entry.tool.handler, gate.caller
+    if hasattr(handler, "takes_files"):
+        return bool(handler.takes_files)
+    if handler.is_lazy and caller.registry.listing == "search":
+        fields = model._meta.fields if (model := getattr(handler, "model", None)) else ()
+        return not entry.read_only and any(isinstance(each, FileField) for each in fields)
+    may_build = not handler.is_lazy or entry.tool in _verdicts
+    may_build = may_build or (not gate.refusal(entry) and entry.is_offered_on(caller.revision))
+    return may_build and _has_a_file_argument(entry.tool)
 
 
 def _has_a_file_argument(tool: Tool) -> bool:
     if tool not in _verdicts:
-        nodes = subschemas(tool.handler.contract.input_schema)
-        _verdicts[tool] = any(node.get("properties") == FILE_SCHEMA["properties"] for node in nodes)
+        _verdicts[tool] = any(map(is_file, subschemas(tool.handler.contract.input_schema)))
     return _verdicts[tool]
 
 
 def _exists_on(registry: Registry) -> bool:
     return any(
-        tool.handler.is_from_site or _has_a_file_argument(tool) for tool in registry.tools.values()
+        tool.handler.is_from_site or (not tool.handler.is_lazy and _has_a_file_argument(tool))
+        for tool in registry.tools.values()
     )
 
 
@@ -191,7 +178,7 @@ def _is_listed_for(gate: Gate) -> bool:
 
 TOOLS = [
     BuiltIn(
-        handler=_WithOwnPass(request_upload),
+        handler=FunctionWithOwnPass(request_upload),
         name="request_upload",
         # It changes nothing of the site's, and a tool that only reads may take a file.
         annotations=Hint.READ_ONLY,

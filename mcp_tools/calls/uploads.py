@@ -251,7 +251,10 @@ class Uploads:
         receipts, handler = list(self.opened.values()), entry.tool.handler
         if handler.is_from_site or entry.parts:
             return with_field(result, "uploads", receipts, handler.contract.output_schema)
-        return {**result, "_meta": {**result.get("_meta", {}), "mcp_tools/uploads": receipts}}
+        return {
+            **result,
+            "_meta": {**result.get("_meta", {}), "django-mcp-tools/uploads": receipts},
+        }
 
     def open(self, key: str, name: str) -> "UploadedFile[Any]":
         """A new copy each time, as a storage may move it. Raises Misfit."""

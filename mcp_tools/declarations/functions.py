@@ -357,3 +357,9 @@ class Function:
 
     def is_plainly_sound(self) -> bool:
         return False  # It was built at start-up, so there is nothing to spare.
+
+
+class FunctionWithOwnPass(Function):
+    """It asks about other tools, or runs them. Their site passes cannot be made inside another."""
+
+    has_own_request = True

@@ -63,6 +63,7 @@ class Handler(Protocol):
     - `table`, which makes its list a table for query_data;
     - `model`, whose rows it is about, and `rows_reached()`, which finds those that a caller sees;
     - `is_plain_write`, true if putting its rows back takes all of it back;
+    - `takes_files`, where its input schema would not tell, or is costly to build;
     - `check()`, which gives system check messages.
     """
 

@@ -25,13 +25,13 @@ from mcp_tools.drf.values import NamedValues
 from mcp_tools.openapi.arguments import Layout, refuse_masks
 from mcp_tools.openapi.query_params import BLANK, SINGLE, is_blank
 from mcp_tools.openapi.responses import Refusal, credential, result_of
-from mcp_tools.openapi.schemas import is_file
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import branches, type_of, types_of
 from mcp_tools.schemas.arguments import BLANKS, Tidier, closest, field_for
 from mcp_tools.schemas.choices import Related
 from mcp_tools.schemas.errors import MAX_SHOWN, Path, dotted, refuse, unknown_argument
 from mcp_tools.schemas.json_schema import RELATED, raw_validator
+from mcp_tools.schemas.values import is_file
 from mcp_tools.sources.querydicts import Reads
 
 _UNKNOWN_BODY = {"type": "object", "properties": {}, "additionalProperties": True}

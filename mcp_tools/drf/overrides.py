@@ -34,11 +34,11 @@ from mcp_tools.calls import effects
 from mcp_tools.conf import get_settings
 from mcp_tools.openapi.arguments import restored
 from mcp_tools.openapi.query_params import query_text
-from mcp_tools.openapi.schemas import is_file
 from mcp_tools.protocol.schemas import branches, type_of, types_of
 from mcp_tools.schemas.errors import Path, dotted, refuse
 from mcp_tools.schemas.json_schema import IN_FORM
 from mcp_tools.schemas.results import json_text, too_many_rows
+from mcp_tools.schemas.values import is_file
 from mcp_tools.secrets.masking import MASK, has_mask
 from mcp_tools.secrets.policy import (
     is_secret_field,

@@ -7,11 +7,12 @@ from typing import Any
 from django.http import QueryDict
 
 from mcp_tools.openapi.query_params import Parameter, query_text
-from mcp_tools.openapi.schemas import is_file, with_uploads
+from mcp_tools.openapi.schemas import with_uploads
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import subschemas
 from mcp_tools.schemas.errors import Misfit, refuse
 from mcp_tools.schemas.json_schema import ALIASES, LABELS, RELATED, published_input
+from mcp_tools.schemas.values import is_file
 from mcp_tools.secrets.masking import unmasked
 
 WHOLE_BODY = "data"  # The argument for a body that is not an object, such as a list.

@@ -11,7 +11,7 @@ from mcp_tools.schemas.arguments import closest
 from mcp_tools.schemas.errors import Misfit, Path, dotted
 from mcp_tools.schemas.json_schema import DECIMAL, NOTE, plain_schema
 from mcp_tools.schemas.results import jsonable
-from mcp_tools.schemas.values import FILE_SCHEMA, upload
+from mcp_tools.schemas.values import FILE_SCHEMA, is_file, upload
 
 _OPENAPI_ONLY = {"example", "externalDocs", "readOnly", "writeOnly", "x-spec-enum-id", "xml"}
 
@@ -67,10 +67,6 @@ def without_null(schema: JSON) -> JSON:
     if isinstance(schema.get("items"), dict):
         schema["items"] = without_null(schema["items"])
     return schema
-
-
-def is_file(option: JSON) -> bool:
-    return bool(option.get("properties") == FILE_SCHEMA["properties"])
 
 
 def with_uploads(value: Any, schema: JSON) -> Any:

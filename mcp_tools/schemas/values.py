@@ -294,6 +294,10 @@ _QUOTES = ('""', "''", "“”", "‘’")  # noqa: RUF001
 _SHORTEST_LINE = 60  # Encoders wrap at 60, 64 or 76 characters.
 
 
+def is_file(option: JSON) -> bool:
+    return bool(option.get("properties") == FILE_SCHEMA["properties"])
+
+
 def upload(value: Any) -> "UploadedFile[Any]":
     """What a file argument stands for. It may query, and read from storage. Raises Misfit."""
     if not isinstance(value, dict):
