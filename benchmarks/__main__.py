@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.options import Options
-from benchmarks.sections import admin, batches, changes, peers, questions, streams, uploads
+from benchmarks.sections import admin, batches, changes, peers, questions, streams, uploads, views
 from tests.support.services import find_program
 
 SECTIONS = {
@@ -18,6 +18,7 @@ SECTIONS = {
     "batches": batches.run,
     "questions": questions.run,
     "uploads": uploads.run,
+    "views": views.run,
 }
 PACKAGES = ["django-mcp-tools", "django", "djangorestframework", "psycopg", "uvicorn", "mcp"]
 
