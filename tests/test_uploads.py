@@ -7,6 +7,7 @@ import shlex
 from datetime import timedelta
 from urllib.parse import urlsplit
 
+import ninja
 import pytest
 from django.contrib.admin import AdminSite, ModelAdmin
 from django.contrib.admin.sites import all_sites
@@ -16,11 +17,14 @@ from django.core.management import call_command
 from django.test import Client
 from django.urls import include, path
 from django.utils import timezone
+from ninja.security import django_auth
 
 from mcp_tools import Context, Hint, Registry, ToolError
 from mcp_tools.drf import register_viewset
 from mcp_tools.modeladmin import register_admin
 from mcp_tools.models import AccessToken, StoredFile, ToolCall, ToolSetting
+from mcp_tools.ninja import register_ninja
+from mcp_tools.pages import register_pages
 from mcp_tools.testing import MCPClient
 from mcp_tools.urls import endpoint
 from tests.site.desk import api
@@ -382,6 +386,45 @@ def test_admin_and_api_tools_take_it_and_say_what_they_got(office, boss, stored)
     ):
         assert value(result)["uploads"] == result.structured_content["uploads"] == [receipt]
     assert attachments() == [SCAN, SCAN] and not stored(".")
+
+
+def test_a_ninja_operation_takes_it(registry, settings, clerk):
+    api = ninja.NinjaAPI(auth=django_auth)
+
+    @api.post("/scans")
+    def add_scan(request, scan: ninja.File[ninja.UploadedFile]):
+        return {"weight": weigh(scan)}
+
+    settings.ROOT_URLCONF = urls(path("api/", api.urls), *endpoint("mcp"))
+    register_ninja(api, writes=True, registry=registry)
+    mcp = MCPClient(clerk, registry=registry)
+    assert "request_upload" in [tool.name for tool in mcp.list_tools()]
+    result = value(mcp.call_tool("add_scan", scan=uploaded(mcp)))
+    assert result["weight"] == ["scan.pdf", "application/pdf", len(SCAN), SHA256]
+    assert result["uploads"][0]["sha256"] == SHA256
+
+
+@pytest.mark.parametrize("approval", [False, True])
+def test_a_pages_form_takes_it(registry, settings, clerk, boss, client, approval):
+    site = (path("", include(each)) for each in ("tests.pages.urls", "tests.site.urls"))
+    settings.ROOT_URLCONF = urls(*site)
+    register_pages(
+        "*", writes=True, options={"submit_*": {"approval": approval}}, registry=registry
+    )
+    ticket = Ticket.objects.create(team=clerk.team, owner=clerk, title="Leak")
+    mcp = MCPClient(clerk, registry=registry)
+    assert "request_upload" in [tool.name for tool in mcp.list_tools()]
+    form = value(mcp.call_tool("open_page", path=f"/tickets/{ticket.pk}/"))["forms"][0]["form"]
+    scan = uploaded(mcp)
+    result = mcp.call_tool("submit_form", form=form, values={"attachment": scan})
+    if approval:
+        call_id = value(result)["call_id"]
+        client.force_login(boss)
+        address = f"/admin/mcp_tools/approval/{call_id}/uploads/{scan['upload']}/"
+        assert client.get(address).getvalue() == SCAN
+        MCPClient(boss).approve(call_id)
+        result = mcp.finish(call_id)
+    assert value(result)["uploads"][0]["sha256"] == SHA256 and attachments() == [SCAN]
 
 
 def test_under_the_search_listing_it_is_pinned_beside_a_model_with_a_file(office, configure):
