@@ -1,0 +1,3 @@
+from mcp_tools.pages import register_pages
+
+register_pages(["product-*"], writes=True)
