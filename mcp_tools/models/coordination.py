@@ -13,6 +13,7 @@ from django.db import IntegrityError, connections, models, router, transaction
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
+from mcp_tools.database import compiled
 from mcp_tools.declarations.registry import MAX_KEY_LENGTH
 from mcp_tools.models.base import BaseModel, Expiring, primary
 from mcp_tools.models.fields import SealedTextField
@@ -130,12 +131,15 @@ class BrowserState(Expiring):
 
     @classmethod
     def load(cls, key: str) -> Any:
-        found = cls.live().filter(key=key).values_list("data", flat=True)
-        return next((json.loads(text) for text in found if text), None)
+        (row,) = compiled.lookup(cls, "key", None, router.db_for_write(cls)).find_all([key])
+        return (
+            json.loads(row.data) if row and row.data and row.expires_at > timezone.now() else None
+        )
 
     @classmethod
     def start(cls, key: str, data: Any, lifetime: float) -> None:
-        cls.add(lifetime, key=key, data=json.dumps(data))
+        """A dataclass in `data` is stored as its fields."""
+        cls.add(lifetime, key=key, data=json.dumps(data, default=vars))
 
     @classmethod
     def keep(cls, key: str, data: Any, lifetime: float) -> None:

@@ -7,7 +7,6 @@ import secrets
 import time
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from copy import deepcopy
 from dataclasses import dataclass, field
 from http.cookies import SimpleCookie
 from typing import Any
@@ -110,6 +109,9 @@ class Jar:
     cookies: dict[str, tuple[str, float | None]] = field(default_factory=dict)  # With its expiry.
     session: str = ""  # As the site serializes it.
 
+    def copy(self) -> "Jar":
+        return Jar(self.id, dict(self.cookies), self.session)
+
     def header(self) -> str:
         now = time.time()
         pairs = {
@@ -148,7 +150,7 @@ class Browser:
             self.jar = Jar(**stored)
         else:
             self.jar = Jar(salted_hmac(__name__, self.owner).hexdigest()[:32])
-        self._stored = deepcopy(self.jar)
+        self._stored = self.jar.copy()
 
     def save(self) -> None:
         if not self.is_anonymous and self.jar != self._stored:

@@ -5,7 +5,7 @@ A handle names a stored row, which only its own caller can find, and a form's pl
 
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import chain, islice, zip_longest
 
 from django.conf import settings
@@ -216,7 +216,7 @@ class Presenter:
             forms[number] = {"about": shown.about, "tools": tools, "values": values_in(form)}
             if not is_reply and all(tools.values()):  # It will be fetched again.
                 form = replace(form, fields={}, templates={})
-            forms[number]["form"] = asdict(form)
+            forms[number]["form"] = form
         data: JSON = {"url": reply.url, "title": page.title, "is_reply": is_reply, "forms": forms}
         data["urlconf"] = reply.urlconf if isinstance(reply.urlconf, str) else None
         data["errors"] = errors
@@ -224,7 +224,7 @@ class Presenter:
             mask = current_mask()
             data["parts"] = mask.data(parts) if mask else parts
         if self._browser.is_anonymous:
-            data["jar"] = vars(self._browser.jar)
+            data["jar"] = self._browser.jar
         if forms or "parts" in data:
             BrowserState.start(_key(self._browser.owner, self._name), data, LIFETIME)
 

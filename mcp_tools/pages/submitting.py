@@ -7,7 +7,6 @@ forms that the view validated, by its messages, and by what it did.
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -64,7 +63,7 @@ class Submission:
 
     def _fetch_again(self, seen: HtmlForm) -> HtmlForm:
         """So that a field which is left out keeps its present value."""
-        browser, jar = self._browser, deepcopy(self._browser.jar)
+        browser, jar = self._browser, self._browser.jar.copy()
         held = effects.Effects()  # Opening the page sent no mail the first time either.
         held.hold()
         try:
