@@ -53,6 +53,7 @@ class BuiltIn(Tool):
     ui_arguments: tuple[str, ...] = ()  # Those that only a client which shows views is told of.
     # It only leads to another call, which has the limits and the audit row. See ToolRun.relay().
     is_relay: bool = False
+    is_unlisted: bool = False  # A relay leads to it, so no client is told of it.
     # Gives one call its own entry, from its arguments, which nothing has checked yet.
     for_call: Callable[[Entry, Catalog, Registry, JSON], Entry] | None = None
     admit: Callable[[Any], None] | None = None  # Given the ToolRun, as the last step of admit().
@@ -114,7 +115,8 @@ class Gate:
     def is_of_use(self, entry: Entry) -> bool:
         if entry.tool.is_only_for_views and not self.caller.has_ui:
             return False
-        return not isinstance(entry.tool, BuiltIn) or entry.tool.is_listed_for(self)
+        tool = entry.tool
+        return not isinstance(tool, BuiltIn) or (not tool.is_unlisted and tool.is_listed_for(self))
 
     def encoded(self, entry: Entry, language: str | None) -> bytes | None:
         """A tool's definition as this caller is sent it."""

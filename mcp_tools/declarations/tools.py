@@ -175,6 +175,7 @@ class Tool(Declaration):
     # Not options: see BuiltIn.
     delegates = False
     is_relay = False
+    is_unlisted = False
     ui_arguments = cast(tuple[str, ...], ())
     for_call = admit = cast(Any, None)
 
