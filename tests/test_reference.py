@@ -28,6 +28,7 @@ MODULES = [name for name in HEADINGS if name not in CLASSES]
 INTERNAL_MODULES = {"mcp_tools.database"}
 INTERNAL_NAMES = {
     "mcp_tools.models": {
+        "BrowserState",
         "CallHistory",
         "Cancellation",
         "Event",

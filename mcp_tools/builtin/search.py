@@ -141,10 +141,15 @@ def _searchable(caller: Caller) -> tuple[Entry, ...]:
 def _may_find(gate: Gate, entry: Entry) -> bool:
     tool, revision = entry.tool, gate.caller.revision
     if tool.handler.is_lazy:  # To know for certain would take its contract.
-        is_offered = revision.is_at_least(REVISIONS[tool.min_revision]) and gate.is_of_use(entry)
+        is_offered = revision.is_at_least(REVISIONS[tool.min_revision])
     else:
         is_offered = entry.is_offered_on(revision)
-    return is_offered and not tool.is_only_for_views and not gate.refusal(entry)
+    return (
+        is_offered
+        and not tool.is_unlisted
+        and not tool.is_only_for_views
+        and not gate.refusal(entry)
+    )
 
 
 def _outline(gate: Gate) -> str:

@@ -50,7 +50,7 @@ def _check(tool: Tool) -> Iterator[CheckMessage]:
     def warn(id: str, message: str, hint: str) -> Warning:
         return Warning(message, hint, tool.handler.location, id)
 
-    if not re.fullmatch(rf"[A-Za-z0-9_-]{{1,{MAX_NAME}}}", tool.name):
+    if not (tool.is_unlisted or re.fullmatch(rf"[A-Za-z0-9_-]{{1,{MAX_NAME}}}", tool.name)):
         yield warn(
             "mcp_tools.W005",
             f"Some clients refuse or cut the tool name {tool.name!r}.",
@@ -117,7 +117,7 @@ def check_deployed_listings(**kwargs: Any) -> list[CheckMessage]:
 def _check_length(registry: Registry, *, with_lazy: bool) -> list[CheckMessage]:
     if registry.listing == "search":
         return []
-    tools = [tool for tool in registry.tools.values() if tool.enabled]
+    tools = [tool for tool in registry.tools.values() if tool.enabled and not tool.is_unlisted]
     if len(tools) > MAX_TOOLS:
         return [_warning(registry, f"has {len(tools):,} tools")]
     tokens = 0

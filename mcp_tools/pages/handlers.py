@@ -79,7 +79,7 @@ class Pages:
         return BuiltIn(
             handler=Submit(self, route.name),
             delegates=False,
-            is_listed_for=lambda gate: False,  # One for each view would crowd out the rest.
+            is_unlisted=True,  # One for each view would crowd out the rest.
             for_call=lambda entry, *rest: entry,  # In a batch, an approver would see only handles.
             admit=_outlast_approval,
             **selection.bulk.options_for(name, ~Hint.READ_ONLY | Hint.DESTRUCTIVE),
