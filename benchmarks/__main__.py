@@ -7,7 +7,17 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.options import Options
-from benchmarks.sections import admin, batches, changes, peers, questions, streams, uploads, views
+from benchmarks.sections import (
+    admin,
+    batches,
+    changes,
+    ninja,
+    peers,
+    questions,
+    streams,
+    uploads,
+    views,
+)
 from tests.support.services import find_program
 
 SECTIONS = {
@@ -17,6 +27,7 @@ SECTIONS = {
     "changes": changes.run,
     "batches": batches.run,
     "questions": questions.run,
+    "ninja": ninja.run,
     "uploads": uploads.run,
     "views": views.run,
 }

@@ -1,0 +1,1 @@
+"""The products through a django-ninja API, which is served as tools."""
