@@ -2,9 +2,11 @@ PYTHON ?= python3
 PORT ?= 8000
 VENV ?= .venv
 DJANGO ?= django
-EXTRAS := drf,oauth,otel,redis
+EXTRAS := drf,ninja,oauth,otel,pages,redis
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
+# Other people's clients and sites run with no network but loopback.
+ISOLATED := tests/clients/isolated
 # More workers than two cores need, as tests/live spends half its time waiting. Each takes a whole
 # file at a time, in the order that tests/conftest.py gives, so a file's servers start only once.
 PARALLEL ?= -n 4 --dist loadfile --no-loadscope-reorder
@@ -32,13 +34,16 @@ test-install: $(VENV)/test.stamp
 	$(PYTEST) -m install
 
 test-clients: $(VENV)/test.stamp tests/clients/node_modules/installed.stamp
-	tests/clients/isolated $(PYTEST) -m clients tests/clients
+	$(ISOLATED) $(PYTEST) -m clients tests/clients
 
-# pretalx pins Django and much else, so it has an environment of its own. It needs Python 3.13.
+# Each site pins Django and much else, so has an environment of its own. pretalx needs Python 3.13.
 test-sites:
-	$(MAKE) VENV=.venv-sites EXTRAS=drf .venv-sites/sites.stamp
-	.venv-sites/bin/python -m pytest --ds tests.sites.settings --confcutdir tests/sites \
-		tests/sites/check_pretalx.py
+	$(MAKE) VENV=.venv-pretalx EXTRAS=drf .venv-pretalx/pretalx.stamp
+	$(ISOLATED) .venv-pretalx/bin/python -m pytest --confcutdir tests/sites \
+		--ds tests.sites.conference.settings tests/sites/check_pretalx.py
+	$(MAKE) VENV=.venv-wagtail EXTRAS=ninja .venv-wagtail/wagtail.stamp
+	$(ISOLATED) .venv-wagtail/bin/python -m pytest --confcutdir tests/sites \
+		--ds tests.sites.cms.settings tests/sites/check_wagtail.py
 
 # A new environment each time, as uv would keep a version that is installed already.
 test-lowest: $(VENV)/uv.stamp
@@ -48,7 +53,7 @@ test-lowest: $(VENV)/uv.stamp
 	.venv-lowest/bin/python -m pytest $(PARALLEL) --ignore tests/live
 
 conformance: $(VENV)/test.stamp tests/conformance/node_modules
-	$(PYTEST) -m node -rP
+	$(ISOLATED) $(PYTEST) -m node -rP
 
 conformance-server: $(VENV)/test.stamp
 	$(BIN)/python -m tests.conformance.serve $(PORT)

@@ -17,7 +17,6 @@ from pretalx.person.models.auth_token import ENDPOINTS, WRITE_PERMISSIONS
 from pretalx.submission.models import Submission
 
 from mcp_tools import Registry, registry
-from mcp_tools.asgi import MCPRouter
 from mcp_tools.drf import register_api
 from mcp_tools.models import AccessToken
 from mcp_tools.secrets.masking import MASK
@@ -68,15 +67,6 @@ def users(django_db_setup, django_db_blocker):
         yield {"administrator": admin, "reviewer": reviewer, "speaker": speaker}
 
 
-@pytest.fixture(scope="session")
-def django_db_setup(django_test_environment, django_db_blocker):
-    with django_db_blocker.unblock():
-        databases = django.test.utils.setup_databases(verbosity=0, interactive=False)
-    yield
-    with django_db_blocker.unblock():
-        django.test.utils.teardown_databases(databases, verbosity=0)
-
-
 def fill_empty_lists(event):
     """pretalx's own test event has none of these, and two empty lists would prove little."""
     talk = event.submissions.filter(state="confirmed").earliest("pk")
@@ -87,12 +77,6 @@ def fill_empty_lists(event):
     event.submitter_access_codes.create()
     event.information.create(title="Arrival", text="Use the side door.")
     talk.feedback.create(review="Clear.")
-
-
-@pytest.fixture(autouse=True)
-def _router_skips_middleware(monkeypatch, settings):
-    router = partial(MCPRouter, skip_middleware=settings.MIDDLEWARE)
-    monkeypatch.setattr("tests.support.http.MCPRouter", router)
 
 
 def connect(user, way=InProcess):

@@ -16,7 +16,7 @@ from pretalx.settings import *  # noqa: E402, F403
 from pretalx.settings import CACHES, DATABASES, INSTALLED_APPS, STORAGES  # noqa: E402
 
 INSTALLED_APPS = [*INSTALLED_APPS, "mcp_tools", "tests.sites.conference"]
-ROOT_URLCONF = "tests.sites.urls"
+ROOT_URLCONF = "tests.sites.conference.urls"
 CACHES = {alias: {"BACKEND": "django.core.cache.backends.locmem.LocMemCache"} for alias in CACHES}
 EMAIL_BACKEND = "django.core.mail.backends.locmem.EmailBackend"
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
