@@ -12,7 +12,7 @@ from django.core.management import call_command
 from django.db.models import Value
 from django.db.models.functions import Concat
 from django.db.models.signals import post_save
-from django.urls import get_resolver
+from django.urls import get_resolver, path
 from rest_framework.routers import SimpleRouter
 
 import mcp_tools
@@ -64,6 +64,7 @@ def _shop(db, monkeypatch, settings):
     call_command("prepare_demo", orders=60, stdout=io.StringIO())
     for name in ("", ".api", ".models"):
         monkeypatch.setitem(sys.modules, f"shop{name}", import_module(f"project.shop{name}"))
+    monkeypatch.setitem(sys.modules, "shop.ninja_api", import_module("tests.demo.ninja_api"))
     for kind in ("tools", "resources", "prompts", "left_out"):
         monkeypatch.setattr(mcp_tools.registry, kind, dict(getattr(mcp_tools.registry, kind)))
     for signal in (approval_requested, post_save, tool_finished):
@@ -74,6 +75,8 @@ def run(page):
     module = types.ModuleType("example")
     vars(module).update(INSTALLED_APPS=[], MIDDLEWARE=[], urlpatterns=[])
     for block in blocks_of(page, "python"):
+        if "from wagtail" in block:  # tests/sites/check_wagtail.py runs it.
+            continue
         # The brackets keep inspect from reading the page as Python.
         exec(compile(block, f"<{page}>", "exec"), vars(module))
         assert vars(module).get("MCP_TOOLS", {}).keys() <= Settings.model_fields.keys()
@@ -119,6 +122,14 @@ def test_the_whole_api(admin_user, settings):
     run("docs/drf.md")
     assert '"count":1' in text_of(MCPClient(admin_user).call_tool("list_ware", search="teapot"))
     assert mcp_tools.registry.tools["destroy_ware"].confirm
+
+
+def test_the_ninja_api(admin_user, settings):
+    settings.ROOT_URLCONF = (path("v2/", sys.modules["shop.ninja_api"].api.urls),)
+    run("docs/ninja.md")
+    page = MCPClient(admin_user).call_tool("list_products", limit=1, only=["sku"])
+    assert page.structured_content == {"items": [{"sku": "assam-100"}], "count": 12}
+    assert mcp_tools.registry.tools["delete_product"].confirm
 
 
 def test_the_resource_and_the_prompt(admin_user):
