@@ -8,6 +8,7 @@ from types import ModuleType
 import pytest
 from django.contrib import admin
 from django.contrib.auth import views as auth_views
+from django.contrib.auth.decorators import login_required
 from django.contrib.auth.models import Group
 from django.core.management import call_command
 from django.http import HttpResponse
@@ -48,7 +49,10 @@ class Bearer(HttpBearer):
         return None
 
 
-public, private = NinjaAPI(urls_namespace="scan1"), NinjaAPI(urls_namespace="scan2", auth=Bearer())
+public, private = (
+    NinjaAPI(urls_namespace="scan1", docs_decorator=login_required),
+    NinjaAPI(urls_namespace="scan2", auth=Bearer()),
+)
 
 
 @public.get("/tides")

@@ -1,5 +1,6 @@
 """Which pages may be opened. It is asked of every request, redirect and form's action."""
 
+import inspect
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -71,8 +72,8 @@ class Route:
 
 
 def _code_of(view: Any) -> Any:
-    while isinstance(view, partial):
-        view = view.func
+    while isinstance(inner := inspect.unwrap(view), partial):
+        view = inner.func
     return getattr(view, "view_class", None) or getattr(view, "cls", view)
 
 
