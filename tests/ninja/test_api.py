@@ -18,10 +18,10 @@ from ninja.streaming import SSE
 from ninja.throttling import UserRateThrottle
 
 import mcp_tools
-from mcp_tools.models import AccessToken
+from mcp_tools.models import AccessToken, ToolSetting
 from mcp_tools.ninja import register_ninja
 from mcp_tools.secrets.masking import MASK
-from mcp_tools.testing import MCPError
+from mcp_tools.testing import MCPClient, MCPError
 from tests.drf.test_viewsets import listed, value
 from tests.ninja.test_arguments import Named, failure
 from tests.site.desk.models import Member, Note
@@ -180,6 +180,31 @@ def test_over_http_the_site_runs_and_the_mcp_token_stays_behind(
     assert http.text("note", name="a") == '["north","a"]' and http.token not in seen[0]
     assert http.call("note", name="b")["isError"] and Note.objects.count() == 1
     assert "middleware refused" in str(http.call("closed"))
+
+
+def test_the_core_gives_batches_rehearsed_approval_and_undo(
+    api, serve, mcp, registry, boss, site_built_ins
+):
+    @api.put("/notes/{id}")
+    def reword(request, id: int, body: Named):
+        Note.objects.filter(pk=id).update(text=body.name)
+
+    api.post("/held/{id}", operation_id="held")(reword)
+    serve(options={"reword": {"undoable": True}, "held": {"approval": True, "rehearse": True}})
+    ToolSetting.objects.create(registry=registry.key, name="undo_call", enabled=True)
+    mcp.user, note = boss, Note.objects.create(text="first")
+    rows = [{"id": note.pk, "name": "second"}, {"id": note.pk, "name": "far too long"}]
+    assert "at most 8" in failure(mcp.call_tool("run_batch", name="reword", rows=rows))
+    assert Note.objects.get().text == "first"
+    mcp.call_tool("reword", rows[0])
+    (call,) = value(mcp.call_tool("recent_calls"))["calls"]
+    assert Note.objects.get().text == "second"
+    assert not mcp.call_tool("undo_call", id=call["id"]).is_error
+    call_id = value(mcp.call_tool("held", id=note.pk, name="third"))["call_id"]
+    assert Note.objects.get().text == "first"
+    other = Member.objects.make("other", is_superuser=True, is_staff=True)
+    MCPClient(other, registry=registry).approve(call_id)
+    assert not mcp.finish(call_id).is_error and Note.objects.get().text == "third"
 
 
 def test_the_checks_say_why_an_operation_is_not_offered(api, serve, mcp, warnings):
