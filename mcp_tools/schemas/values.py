@@ -276,7 +276,7 @@ FILE_SCHEMA: JSON = {
 MAX_FILE_NAME = 255  # Django would cut a longer one.
 
 # How the running call opens an upload, given its id and any other name for it.
-upload_opener: ContextVar[Callable[[str, str], Any]] = ContextVar("upload_opener")
+upload_opener: "ContextVar[Callable[[str, str], UploadedFile[Any]]]" = ContextVar("upload_opener")
 
 _NOT_A_FILE = (
     'A file is an object with an "upload", which request_upload gives, or else with a "name", and '
