@@ -76,9 +76,10 @@ class Page:
         )
         self.forms = self._shown(read_forms(html, url, document))
 
-    def errors(self) -> list[str]:
+    def errors(self, *, only_in_forms: bool = False) -> list[str]:
         """What is marked up as an error, for a view that validates with no Django form."""
-        return list(dict.fromkeys(filter(None, map(words_in, self._document.css(_ERRORS)))))
+        found = self._document.css(f"form :is({_ERRORS})" if only_in_forms else _ERRORS)
+        return list(dict.fromkeys(filter(None, map(words_in, found))))
 
     @property
     def needs_script(self) -> bool:

@@ -38,9 +38,7 @@ from mcp_tools.sources.html_forms import Button, Field, HtmlForm
 
 _VERBS = {Action.CREATED: "added", Action.UPDATED: "changed", Action.DELETED: "deleted"}
 _CHANGED = "form: The page has changed since you opened it, so nothing was sent. Open it again."
-_UNCONFIRMED = (
-    "No row was changed, and the site gave no message. Read its reply before you take this as done."
-)
+_UNCONFIRMED = "No row was changed. Read the site's reply before you take this as done."
 
 
 def button_of(form: HtmlForm, wanted: str | None) -> Button | None:
@@ -119,7 +117,7 @@ class Submission:
         result: JSON = {"changed": seen.changes}
         if seen.has_mailed:
             result["sent_mail"] = True
-        if not (seen.has_written or seen.has_mailed or reply.messages or reply.file):
+        if not (seen.has_written or seen.has_mailed):
             result["notice"] = _UNCONFIRMED
         messages, is_reply = reply.messages, reply.location is None
         try:  # It is done, whatever is wrong with the page that follows.
@@ -127,6 +125,8 @@ class Submission:
                 reply = browser.open(reply.location, messages)
                 page = None if reply.file else Page(reply.html, reply.url, browser.local)
         except (ToolError, PermissionDenied, Http404) as error:
+            if not (seen.has_written or seen.has_mailed or messages):  # It may want a sign-in.
+                raise ToolError(f"The site saved nothing, and redirected. {error}") from error
             result["not_shown"] = [f"The page that follows. {error}"]
         if page:
             return result | presenter.result(reply, page, is_reply=is_reply), None
@@ -143,9 +143,10 @@ class Submission:
         status, page = reply.response.status_code, None
         if not (reply.location or reply.file):
             page = Page(reply.html, reply.url, self._browser.local)
-        if page and (status >= 400 or not seen.has_written):
+        if page:  # Once something is saved, an alert elsewhere on the page may be about anything.
+            marked = page.errors(only_in_forms=seen.has_written and status < 400)
             earlier = self._before.errors() if self._before else self._handle.page["errors"]
-            if errors := [each for each in page.errors() if each not in earlier]:
+            if errors := [each for each in marked if each not in earlier]:
                 raise refuse(errors)
         reply.check()
         if status in (307, 308):
@@ -153,7 +154,7 @@ class Submission:
         if ignored := seen.posted.ignored(self._altered()):
             problem = "The site ignored this field, so nothing was saved. Leave it out."
             raise InvalidArguments([f"{name}: {problem}" for name in ignored])
-        is_new = page is not None and status != 204 and not self._repeats(page)
+        is_new = page is not None and not self._repeats(page)
         if not (seen.has_acted or reply.messages or reply.file or is_new):
             where = f" It led to {reply.location.partition('?')[0]}." if reply.location else ""
             raise ToolError(
@@ -169,7 +170,9 @@ class Submission:
         return [n for n, each in given if n not in fields or each.values != fields[n].values]
 
     def _repeats(self, page: Page) -> bool:
-        """Whether it is only the form's own page again."""
+        """Whether it is blank, or only the form's own page again."""
+        if not (page.forms or page.text):
+            return True
         has_form = any(_outline(each.form) == _outline(self._form) for each in page.forms)
         return has_form and (self._before is None or page.text == self._before.text)
 

@@ -35,6 +35,15 @@ CONTROLS = "input, select, textarea, button"
 
 _LIMITS = ("min", "max", "maxlength", "pattern", "accept")
 _SCRIPTED = re.compile(r"(data-)?hx-(post|put|patch|delete)$|(@|v-on:|x-on:)submit\.prevent")
+_DATE, _TIME = r"\d{4}-\d\d-\d\d", r"\d\d?:\d\d(:\d\d(\.\d+)?)?"
+# All that a browser sends for these. A site would read 04/03/2026 or 1,234 by its own locale.
+_FORMATS = {
+    "date": (_DATE, "YYYY-MM-DD"),
+    "time": (_TIME, "HH:MM or HH:MM:SS, on the 24-hour clock"),
+    "datetime-local": (f"{_DATE}[T ]{_TIME}", "YYYY-MM-DDTHH:MM, in the page's own time zone"),
+    "month": (r"\d{4}-\d\d", "YYYY-MM"),
+    "number": (r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", "a number, with a point for decimals"),
+}
 _TICKS = {"true": True, "on": True, "yes": True, "1": True}
 _TICKS |= {"false": False, "off": False, "no": False, "0": False, "": False, "none": False}
 
@@ -97,6 +106,11 @@ class Field:
         if self.is_multiple and len(items) != len(self.values):
             raise Misfit(f"Input should be an array of {len(self.values)} values.")
         texts = list(map(self._typed, items))
+        if self.type in _FORMATS and texts != self.values:
+            pattern, advice = _FORMATS[self.type]
+            texts = [text.strip() for text in texts]
+            if not all(re.fullmatch(pattern, text, re.ASCII) for text in texts if text):
+                raise Misfit(f"Use {advice}.")
         if self.type != "textarea" and any("\n" in text or "\r" in text for text in texts):
             raise Misfit("This field holds only one line.")
         return texts

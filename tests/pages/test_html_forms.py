@@ -97,6 +97,22 @@ def test_what_a_person_could_not_enter_is_refused(name, value, problem):
         posted(ORDER, {name: value})
 
 
+@pytest.mark.parametrize(
+    ("kind", "plain", "unclear"),
+    [
+        ("date", "2026-03-04", "04/03/2026"),
+        ("datetime-local", "2026-03-04 09:30", "2026-03-04T09:30Z"),
+        ("time", "21:30", "9:30 pm"),
+        ("number", "1234.5", "1,234"),
+    ],
+)
+def test_a_typed_control_takes_only_what_a_browser_would_send(kind, plain, unclear):
+    html = f"<form><input type={kind} name=a>"
+    assert posted(html, {"a": f" {plain} "}) == {"a": [plain]}
+    with pytest.raises(InvalidArguments, match="a: Use "):
+        posted(html, {"a": unclear})
+
+
 def test_disabled_controls_are_neither_submitted_nor_offered():
     html = """<form><fieldset disabled><input name=a value=1></fieldset>
     <select name=b><option disabled>x<option>y</select>

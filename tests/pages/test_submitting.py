@@ -41,6 +41,9 @@ def test_a_forms_errors_fail_the_call_whatever_the_status(agent, edit, status):
     [
         ({"text": "redirect"}, "seems to have ignored"),
         ({"text": "anything"}, "seems to have ignored"),
+        ({"text": "blank"}, "seems to have ignored"),
+        ({"text": "sign in"}, "saved nothing"),
+        ({"text": "log"}, "Taken."),
         ({"text": "complain"}, "Not today."),
         ({"text": "mark"}, "Too short."),
         ({"text": "save", "unread": "x"}, "unread: The site ignored this field"),

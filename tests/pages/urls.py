@@ -89,6 +89,14 @@ def by_hand(request):
         case "save":
             Note.objects.create(text="Saved")
             return redirect("/tickets/")
+        case "blank":
+            return HttpResponse()
+        case "sign in":
+            request.session["next"] = request.path
+            return redirect("/login/")
+        case "log":
+            Note.objects.create(text="Tried")
+            return page(request, f'{POST}<p class="invalid-feedback">Taken.</p></form>')
         case "export":
             return HttpResponse("a,b\n", content_type="text/csv")
     return page(request, f'{error}{POST}<input name="text"><input name="unread"></form>')
