@@ -12,6 +12,7 @@ from benchmarks.sections import (
     batches,
     changes,
     ninja,
+    pages,
     peers,
     questions,
     streams,
@@ -28,6 +29,7 @@ SECTIONS = {
     "batches": batches.run,
     "questions": questions.run,
     "ninja": ninja.run,
+    "pages": pages.run,
     "uploads": uploads.run,
     "views": views.run,
 }

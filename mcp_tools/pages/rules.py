@@ -1,6 +1,5 @@
 """Which pages may be opened. It is asked of every request, redirect and form's action."""
 
-import inspect
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -72,9 +71,13 @@ class Route:
 
 
 def _code_of(view: Any) -> Any:
-    while isinstance(inner := inspect.unwrap(view), partial):
-        view = inner.func
-    return getattr(view, "view_class", None) or getattr(view, "cls", view)
+    """Its class or its function, inside any decorators and partials."""
+    while not (view_class := getattr(view, "view_class", None) or getattr(view, "cls", None)):
+        inner = view.func if isinstance(view, partial) else getattr(view, "__wrapped__", None)
+        if inner is None:
+            return view
+        view = inner
+    return view_class
 
 
 def _decorators_of(view: Any) -> Iterator[str]:

@@ -19,6 +19,7 @@ import mcp_tools
 from mcp_tools.conf import Settings
 from mcp_tools.modeladmin.base import AdminTool
 from mcp_tools.models import AccessToken
+from mcp_tools.pages.rules import selections
 from mcp_tools.signals import approval_requested, tool_finished
 from mcp_tools.testing import MCPClient
 from tests.oauth.flows import Agent
@@ -36,6 +37,8 @@ CALLS = {
     "receive_delivery": ({"sku": "teapot", "quantity": 100}, '{"name":"Glass teapot","stock":1'),
     "summarize_order": ({"order_id": 1}, '"status":"shipped","customer":"'),
     "import_stock": ({"sheet": {"name": "a.csv", "text": "sku,stock\nteapot,7"}}, "Updated 1."),
+    "open_page": ({"path": "/"}, "place_order"),
+    "submit_form": ({"form": "a-1"}, "Open the page again"),
     "export_skus": ({}, "14 products."),
     "show_orders": ({}, '"customer__name":"'),
     "count_stock": ({}, "working"),
@@ -67,6 +70,7 @@ def _shop(db, monkeypatch, settings):
     monkeypatch.setitem(sys.modules, "shop.ninja_api", import_module("tests.demo.ninja_api"))
     for kind in ("tools", "resources", "prompts", "left_out"):
         monkeypatch.setattr(mcp_tools.registry, kind, dict(getattr(mcp_tools.registry, kind)))
+    selections.pop(mcp_tools.registry, None)
     for signal in (approval_requested, post_save, tool_finished):
         monkeypatch.setattr(signal, "receivers", list(signal.receivers))
 
@@ -98,7 +102,7 @@ def test_the_examples_run_and_their_tools_work(page, admin_user, request):
     assert get_resolver(module).check() == []
     for name in sorted(mcp_tools.registry.tools.keys() - before):
         is_admins = isinstance(mcp_tools.registry.tools[name].handler, AdminTool)
-        if is_admins and not name.startswith("list_"):
+        if (is_admins and not name.startswith("list_")) or name == "submit_home":
             continue
         arguments, expected = ({}, '"count":') if is_admins else CALLS[name]
         client = MCPClient(admin_user, answers=ANSWERS.get(name, ()))

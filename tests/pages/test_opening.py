@@ -60,6 +60,7 @@ def test_a_path_is_taken_as_people_write_it(agent, path):
         "/login/",
         "/account/api-keys/",
         "/account/close/",
+        "/enter/",
         "/admin/",
         "/other/",
         "/api/",

@@ -125,6 +125,13 @@ def test_a_file_goes_up_and_comes_down(agent, edit):
     assert result.content[1].resource.text == "a,b\n"
 
 
+def test_a_file_may_be_an_upload(agent, edit, client):
+    upload = agent.call_tool("request_upload", name="scan.txt").structured_content
+    client.put(upload["url"], b"Scanned", SERVER_NAME="127.0.0.1")
+    agent.submit(agent.form(edit), {"attachment": {"upload": upload["upload"]}})
+    assert Ticket.objects.get().attachment.read() == b"Scanned"
+
+
 def test_a_save_stands_though_the_next_page_is_not_open(agent, edit):
     page = agent.submit(agent.form(f"{edit}?next=/safe/"), {"title": "Drip"})
     assert "4711" not in str(page) and "/safe/" in page["not_shown"][0]

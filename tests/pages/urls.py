@@ -1,11 +1,13 @@
 """A site of plain views, with the habits of real ones."""
 
 import threading
+from functools import partial
 
 from django import forms
 from django.contrib import messages
 from django.contrib.auth import login
 from django.contrib.auth.decorators import login_required
+from django.contrib.auth.views import LoginView
 from django.core.mail import EmailMessage
 from django.http import FileResponse, HttpResponse, StreamingHttpResponse
 from django.shortcuts import get_object_or_404, redirect
@@ -174,6 +176,7 @@ desk = [
     path("go/", lambda request: redirect(request.GET["to"]), name="go"),
     path("safe/", lambda request: HttpResponse("4711"), name="safe"),
     path("account/api-keys/", lambda request: HttpResponse("4711"), name="keys"),
+    path("enter/", login_required(partial(LoginView.as_view())), name="enter"),
     path("account/close/", require_sudo(lambda request: HttpResponse("4711")), name="leave"),
 ]
 urlpatterns = [path("", include((desk, "desk"))), *urls.urlpatterns]
