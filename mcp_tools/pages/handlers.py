@@ -200,7 +200,7 @@ class OpenPage(PageTool):
 class SubmitForm(PageTool):
     """It only leads to the call that has the form's own switch, approval and log entry."""
 
-    takes_files = True
+    is_from_site = takes_files = False  # Each is for the call that it leads to.
     summary = "Fill in a form from a page of this site, and submit it."
     input_schema = {
         "type": "object",
@@ -253,6 +253,7 @@ def _lead_to(name: str, arguments: JSON, through: ToolRun) -> ToolRun | JSON:
 
 
 class Submit(PageTool):
+    takes_files = True
     input_schema = SubmitForm.input_schema
 
     def __init__(self, pages: Pages, url_name: str) -> None:

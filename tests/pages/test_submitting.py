@@ -108,6 +108,7 @@ def test_a_form_that_only_reads_works_with_a_read_only_token(agent, ticket, cler
     agent.auth = AccessToken.objects.issue(clerk, "reader", read_only=True)[0]
     search, close = agent.open("/tickets/")["forms"]
     assert agent.submit(search["form"], {"q": "é&x"})["path"] == "/tickets/?q=%C3%A9%26x"
+    assert "request_upload" not in [tool.name for tool in agent.list_tools()]
     assert close["switched_off"] and "switched off" in agent.refusal(close["form"])
 
 
@@ -126,7 +127,7 @@ def test_a_file_goes_up_and_comes_down(agent, edit):
 
 
 def test_a_file_may_be_an_upload(agent, edit, client):
-    upload = agent.call_tool("request_upload", name="scan.txt").structured_content
+    upload = json.loads(agent.call_tool("request_upload", name="scan.txt").content[0].text)
     client.put(upload["url"], b"Scanned", SERVER_NAME="127.0.0.1")
     agent.submit(agent.form(edit), {"attachment": {"upload": upload["upload"]}})
     assert Ticket.objects.get().attachment.read() == b"Scanned"
