@@ -96,7 +96,7 @@ def labelled(messages: Iterable[Message]) -> list[str]:
     """A page shows a message's level by its colour."""
     return [
         ("Error: " if each.level >= ERROR else "Warning: " if each.level >= WARNING else "")
-        + text_of(each.message)
+        + each.message
         for each in messages
     ]
 
@@ -149,7 +149,7 @@ class Browser:
         elif stored := BrowserState.load(digest(self.owner)):
             self.jar = Jar(**stored)
         else:
-            self.jar = Jar(salted_hmac(__name__, self.owner).hexdigest()[:32])
+            self.jar = Jar(salted_hmac(__name__, self.owner, algorithm="sha256").hexdigest()[:32])
         self._stored = self.jar.copy()
 
     def save(self) -> None:
@@ -332,7 +332,8 @@ class _Messages(BaseStorage):
 
     def add(self, level: int, message: Any, extra_tags: Any = "") -> None:
         if message and int(level) >= self.level:
-            self.request.said.append(Message(level, message))  # type: ignore[attr-defined]
+            said = Message(level, text_of(message))  # Now, while the page's language is active.
+            self.request.said.append(said)  # type: ignore[attr-defined]
 
     def _get(self, *args: Any, **kwargs: Any) -> tuple[list[Any], bool]:
         return [], True

@@ -209,7 +209,7 @@ class Presenter:
         self, reply: Reply, page: Page, parts: list[JSON], is_reply: bool, errors: list[str]
     ) -> None:
         numbers = {form["form"].partition("-")[2] for each in parts for form in each["forms"]}
-        forms = {}
+        forms: dict[str, JSON] = {}
         for number in numbers:
             shown, tools = self._forms[number]
             form = shown.form

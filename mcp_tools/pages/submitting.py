@@ -14,6 +14,7 @@ from django.contrib.messages import ERROR, WARNING
 from django.core.exceptions import PermissionDenied
 from django.db import connections
 from django.http import Http404
+from django.utils import translation
 
 from mcp_tools.calls import effects
 from mcp_tools.calls.secrets import CallMask
@@ -135,7 +136,9 @@ class Submission:
     def _judge(self, reply: Reply, seen: "_Observer") -> Page | None:
         """Raises ToolError unless the site accepted it. It gives the reply's own page, if any."""
         names = {*self._form.fields, *self.filled.data, *self.filled.given}
-        if errors := seen.posted.errors(names, of_absent_fields=not seen.has_written):
+        with translation.override(seen.language):
+            errors = seen.posted.errors(names, of_absent_fields=not seen.has_written)
+        if errors:
             raise refuse(errors)
         level = ERROR if seen.has_written or seen.has_mailed else WARNING
         if complaints := labelled(each for each in reply.messages if each.level >= level):
@@ -204,7 +207,7 @@ class _Observer:
     """What a view does, apart from what the site's middleware does around it."""
 
     def __init__(self) -> None:
-        self.posted = Posted()
+        self.posted, self.language = Posted(), translation.get_language()
         self.changes: list[str] = []
         self.has_written = False  # Even if it saved a row as it was.
         self.has_mailed = self._has_left_a_trace = False
@@ -215,7 +218,7 @@ class _Observer:
 
     @contextmanager
     def watching(self, request: Any) -> Iterator[None]:
-        self.posted = watch_post(request)
+        self.posted, self.language = watch_post(request), translation.get_language()
         mail, traces = effects.mail_count() + effects.composed_count(), _traces(request)
         try:
             with Recorder(records=_counts) as recorder, watcher.listening(self._listen):

@@ -1,8 +1,10 @@
+import threading
+
 import pytest
 from django.contrib.sessions.models import Session
 from django.core import mail
 
-from mcp_tools import Registry
+from mcp_tools import Hint, Registry, ToolError
 from mcp_tools.exceptions import DeclarationError
 from mcp_tools.models import AccessToken
 from mcp_tools.pages import browser, register_pages
@@ -93,6 +95,21 @@ def test_opening_a_page_sends_no_mail_even_from_a_thread(agent, client):
     assert mail.outbox == []
     client.get("/meddle/", SERVER_NAME="localhost")
     assert len(mail.outbox) == 1
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_any_other_reads_mail_from_a_thread_waits_for_its_end(mcp, registry, fails):
+    @registry.tool(annotations=Hint.READ_ONLY)
+    def report():
+        thread = threading.Thread(target=mail.EmailMessage("Hi", to=["ada@example.com"]).send)
+        thread.start()
+        thread.join()
+        assert mail.outbox == []
+        if fails:
+            raise ToolError("No.")
+
+    assert mcp.call_tool("report").is_error == fails
+    assert len(mail.outbox) == (not fails)
 
 
 def test_the_session_signs_nobody_in(agent, boss):

@@ -3,7 +3,10 @@ import json
 import pytest
 from django.contrib.auth.models import AnonymousUser
 
+from mcp_tools import registry as default_registry
 from mcp_tools.models import AccessToken, StoredCall, ToolCall
+from mcp_tools.pages import register_pages
+from mcp_tools.pages.rules import selections
 from tests.pages import urls
 from tests.pages.conftest import Visitor
 from tests.site.desk.models import Note, Ticket
@@ -133,6 +136,24 @@ def test_a_file_may_be_an_upload(agent, edit, client):
     assert Ticket.objects.get().attachment.read() == b"Scanned"
 
 
+def test_a_form_under_another_languages_prefix(agent, settings):
+    settings.MIDDLEWARE = [*settings.MIDDLEWARE, "django.middleware.locale.LocaleMiddleware"]
+    assert "caractères" in agent.refusal(agent.form("/fr/memo/"), {"form-0-text": "x" * 201})
+    agent.submit(agent.form("/memo/"), {"form-0-text": "Hello"})
+    assert notes() == ["Hello"]
+
+
+def test_under_the_search_listing_a_forms_own_tool_is_not_found(agent, edit, configure):
+    configure(LISTING="search")
+    assert {"open_page", "submit_form"} <= {tool.name for tool in agent.list_tools()}
+    assert "submit_desk" not in text_of(agent.call_tool("search_tools", query="submit desk edit"))
+    arguments = {"form": agent.form(edit), "values": {"title": "Drip"}}
+    assert "not read-only" in agent.failure(
+        "call_read_tool", name="submit_form", arguments=arguments
+    )
+    assert not agent.call_tool("call_write_tool", name="submit_form", arguments=arguments).is_error
+
+
 def test_a_save_stands_though_the_next_page_is_not_open(agent, edit):
     page = agent.submit(agent.form(f"{edit}?next=/safe/"), {"title": "Drip"})
     assert "4711" not in str(page) and "/safe/" in page["not_shown"][0]
@@ -182,3 +203,19 @@ def test_values_may_come_as_json_text_and_a_mask_keeps_its_secret(agent, edit, c
     result = agent.call_tool("submit_form", form=form["form"], values=json.dumps(values))
     assert not result.is_error and "Leak" not in text_of(result) + str(form)
     assert Ticket.objects.filter(title="Leak", closed=True).exists()
+
+
+def test_staff_see_the_tool_and_its_approval(settings, declare, edit, clerk, boss, client):
+    settings.ROOT_URLCONF = "tests.pages.urls"
+    register_pages(["desk:edit"], options={"submit_*": {"enabled": True, "approval": True}})
+    try:
+        agent = Visitor(clerk)
+        agent.submit(agent.form(edit), {"title": "<b>Drip</b>"})
+        client.force_login(boss)
+        listing = client.get("/admin/mcp_tools/toolsetting/", SERVER_NAME="localhost").text
+        url = f"/admin/mcp_tools/approval/{StoredCall.objects.get().pk}/change/"
+        approval = client.get(url, SERVER_NAME="localhost", follow=True).text
+    finally:
+        del selections[default_registry]
+    assert "submit_desk_edit" in listing
+    assert "Title (title)" in approval and "&lt;b&gt;Drip" in approval

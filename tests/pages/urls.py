@@ -4,6 +4,7 @@ import threading
 from functools import partial
 
 from django import forms
+from django.conf.urls.i18n import i18n_patterns
 from django.contrib import messages
 from django.contrib.auth import login
 from django.contrib.auth.decorators import login_required
@@ -179,4 +180,8 @@ desk = [
     path("enter/", login_required(partial(LoginView.as_view())), name="enter"),
     path("account/close/", require_sudo(lambda request: HttpResponse("4711")), name="leave"),
 ]
-urlpatterns = [path("", include((desk, "desk"))), *urls.urlpatterns]
+urlpatterns = [
+    path("", include((desk, "desk"))),
+    *i18n_patterns(path("memo/", notes, name="memo")),
+    *urls.urlpatterns,
+]
