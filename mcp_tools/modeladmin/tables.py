@@ -196,6 +196,7 @@ class _Opening:
 
     def _read_list(self, page: Page, changelist: Any) -> tuple[int, list[JSON]]:
         is_plain = _pages_its_queryset(changelist, self._admin)
+        is_plain = is_plain and not _admin_reads(PAGE_VAR, self._admin, page.request)
         self._rows = changelist.queryset if is_plain else None
         rows = changelist.queryset.order_by() if is_plain else changelist.result_list
         self._samples = list(rows[:SAMPLES])
@@ -488,6 +489,14 @@ def _pages_its_queryset(changelist: Any, admin: Any) -> bool:
     parts = ("where", "annotations", "deferred_loading")
     is_same = all(getattr(shown.query, each) == getattr(rows.query, each) for each in parts)
     return is_same and shown.query.high_mark == limit
+
+
+def _admin_reads(key: str, admin: Any, request: Any) -> bool:
+    """Whether that key of the query has a say in a list's rows or columns."""
+    reads = watch_query(request)  # Not a copy: middleware may have kept it for a manager to read.
+    for name in ("has_view_or_change_permission", "get_queryset", "get_list_display"):
+        getattr(admin, name)(request)
+    return reads.everything or key in reads.keys
 
 
 def _middleware_reads(key: str, url: str, query: Any, context: Context) -> bool:

@@ -211,6 +211,13 @@ class MasksInItsView(Plain):
         return changelist
 
 
+class ColumnsByPage(Plain):
+    fields, inlines, list_per_page = ["name"], [], 3
+
+    def get_list_display(self, request):
+        return ["name"] if request.GET.get("p") == "2" else ["name", "price"]
+
+
 class ListsMoreThanItViews(Plain):
     class Everything(ChangeList):
         def get_queryset(self, request, exclude_parameters=None):
@@ -235,6 +242,7 @@ class ListsMoreThanItViews(Plain):
         InlineByParent,
         MasksItsPages,
         MasksInItsView,
+        ColumnsByPage,
         ListsMoreThanItViews,
     ],
 )
@@ -391,8 +399,11 @@ def test_a_list_is_paged_only_if_middleware_can_tell_its_pages_apart(serve, sett
     class Narrowed(Plain):
         list_per_page = 3
 
-        def get_list_display(self, request):
+        def get_list_filter(self, request):
             opened.add(request.META["QUERY_STRING"])
+            return []
+
+        def get_list_display(self, request):
             return ["name"] if getattr(request, "is_brief", False) else ["name", "stars", "state"]
 
     settings.MIDDLEWARE = [*settings.MIDDLEWARE, f"{__name__}.narrowing_a_list"]
