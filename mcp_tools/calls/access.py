@@ -51,7 +51,7 @@ class BuiltIn(Tool):
     # It asks the gate about each tool that it touches, so a token need not name it.
     delegates: bool = True
     ui_arguments: tuple[str, ...] = ()  # Those that only a client which shows views is told of.
-    # It only leads to another call, which has the limits and the audit row. See ToolRun.relay().
+    # It only leads to another call, its destination(), which has the limits and the audit row.
     is_relay: bool = False
     is_unlisted: bool = False  # A relay leads to it, so no client is told of it.
     # Gives one call its own entry, from its arguments, which nothing has checked yet.

@@ -462,18 +462,21 @@ class ToolRun:
 
     # For the tools that lead to other calls.
 
-    def relay(self) -> "ToolRun | JSON":
-        """Takes the place of run() for a tool that only leads to another call.
+    def destination(self) -> "ToolRun | JSON":
+        """What a client's call comes to: this run, unless its tool is a relay.
 
-        Its handler gives a function of this run, which gives the next run or a result. Only a
-        refusal of the relay itself is audited.
+        A relay's handler gives a function of this run, which gives the next run or a result. Only
+        a refusal of the relay itself is audited.
         """
+        if not self.tool.is_relay:
+            return self
         try:
             self.authorize()
             lead_on: Callable[[ToolRun], ToolRun | JSON] = self._validate().run()
         except Exception as error:
             return self.fail(error)
-        return lead_on(self)
+        found = lead_on(self)
+        return found.destination() if isinstance(found, ToolRun) else found
 
     def part(self, state: CallState, entry: Entry, arguments: JSON) -> "ToolRun":
         """The run of one call in this batch."""

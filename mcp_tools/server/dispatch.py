@@ -162,9 +162,7 @@ def arguments_in(params: JSON) -> JSON:
 
 
 def _call_tool(exchange: Exchange, params: JSON) -> Step:
-    run: ToolRun | JSON = find_run(exchange, required(params, "name", str), arguments_in(params))
-    while isinstance(run, ToolRun) and run.tool.is_relay:
-        run = run.relay()
+    run = find_run(exchange, required(params, "name", str), arguments_in(params)).destination()
     return Calling(exchange, run) if isinstance(run, ToolRun) else Ready(run)
 
 
