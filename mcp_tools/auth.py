@@ -7,8 +7,8 @@ from rest_framework.exceptions import AuthenticationFailed
 
 from mcp_tools.calls import shared
 from mcp_tools.conf import TOKEN_PREFIX
+from mcp_tools.database.rows import digest, touch
 from mcp_tools.models import AccessToken
-from mcp_tools.models.base import digest, touch
 
 __all__ = ["TokenAuthentication"]
 

@@ -26,9 +26,9 @@ from mcp_tools.calls import limits, shared
 from mcp_tools.calls.access import Gate
 from mcp_tools.calls.callers import Caller, key_of
 from mcp_tools.conf import get_settings
+from mcp_tools.database.rows import BATCH_SIZE, digest, primary, touch
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.models import Cancellation, PushedQuestion, Session, Subscription
-from mcp_tools.models.base import BATCH_SIZE, digest, primary, touch
 from mcp_tools.models.tokens import withdrawn
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InvalidParams, InvalidRequest

@@ -28,9 +28,9 @@ from mcp_tools.changes.data import RowChange, model_name, row_lines
 from mcp_tools.changes.log import changes_of
 from mcp_tools.changes.patterns import Blank
 from mcp_tools.changes.visibility import Viewer, hidden_subjects
+from mcp_tools.database.rows import primary
 from mcp_tools.declarations.tools import APPROVE_CALL
 from mcp_tools.models import Approval, StoredCall, StoredFile, ToolCall
-from mcp_tools.models.base import primary
 from mcp_tools.models.stored import Status
 from mcp_tools.schemas.choices import Meanings
 from mcp_tools.stored import approvals, recovery

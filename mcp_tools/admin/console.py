@@ -53,11 +53,11 @@ from mcp_tools.calls.pipeline import ToolRun
 from mcp_tools.changes.log import changes_of
 from mcp_tools.changes.visibility import Viewer, masked
 from mcp_tools.database import Locked
+from mcp_tools.database.rows import primary
 from mcp_tools.declarations.questions import YES_OR_NO
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.http.responder import event_reply
 from mcp_tools.models import SpentState, StoredCall, ToolCall
-from mcp_tools.models.base import primary
 from mcp_tools.models.stored import Status
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import Client

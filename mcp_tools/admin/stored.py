@@ -22,8 +22,8 @@ from django.utils.translation import gettext_lazy as _
 from mcp_tools.admin.base import NO_DETAILS, CallAdmin, badge, shown_time, time_column, tool_name
 from mcp_tools.changes.visibility import Viewer
 from mcp_tools.database import Locked
+from mcp_tools.database.rows import primary
 from mcp_tools.models import StoredCall
-from mcp_tools.models.base import primary
 from mcp_tools.models.stored import BULKY, OPEN, RETURNED_ERROR, Status
 from mcp_tools.protocol import JSON
 from mcp_tools.secrets.masking import MASK

@@ -42,8 +42,8 @@ from mcp_tools.connected_apps.tokens import (
     issue_once,
     warning_for,
 )
+from mcp_tools.database.rows import primary
 from mcp_tools.models import AccessToken
-from mcp_tools.models.base import primary
 from mcp_tools.models.tokens import MAX_DAYS
 
 EDITABLE = ["name", "expires_at", "read_only", "tools"]

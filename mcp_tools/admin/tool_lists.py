@@ -15,13 +15,13 @@ from django.utils.translation import gettext_lazy as _
 from mcp_tools.admin.base import badge
 from mcp_tools.admin.overview import Usage, by_tool
 from mcp_tools.calls.catalog import Entry
+from mcp_tools.database.rows import primary
 from mcp_tools.database.search import mentions
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.skills import Skill, skills_of
 from mcp_tools.declarations.tools import Tool
 from mcp_tools.http.routes import registries
 from mcp_tools.models import ToolSetting
-from mcp_tools.models.base import primary
 from mcp_tools.models.tool_settings import HINTS, INHERITED, IS_INHERITED, qualified
 
 Declared = dict[str, tuple[Registry, Tool]]

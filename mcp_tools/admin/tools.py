@@ -30,10 +30,10 @@ from mcp_tools.calls.catalog import Entry
 from mcp_tools.changes.read_only import ADVICE, NOTHING_KEPT
 from mcp_tools.checks.declarations import advise, estimate_tokens
 from mcp_tools.conf import get_settings
+from mcp_tools.database.rows import digest
 from mcp_tools.declarations.skills import MAIN, Skill
 from mcp_tools.declarations.tools import Tool
 from mcp_tools.models import ToolCall, ToolSetting
-from mcp_tools.models.base import digest
 from mcp_tools.models.tool_settings import CALL_RULES, HINTS, INHERITED
 from mcp_tools.protocol.revisions import LATEST, REVISIONS
 from mcp_tools.server.notifications import tools_changed

@@ -35,6 +35,7 @@ from mcp_tools.changes import comparing
 from mcp_tools.changes.undo import Reversals
 from mcp_tools.conf import get_settings
 from mcp_tools.database import watcher
+from mcp_tools.database.rows import primary
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound, Target
 from mcp_tools.declarations.registry import Registry
@@ -42,7 +43,6 @@ from mcp_tools.declarations.tools import Hint
 from mcp_tools.exceptions import InvalidArguments, ToolError
 from mcp_tools.models import Reversal, SpentState
 from mcp_tools.models.audit import Outcome
-from mcp_tools.models.base import primary
 from mcp_tools.protocol import JSON, numbers
 from mcp_tools.protocol.clients import require_tasks
 from mcp_tools.protocol.errors import quoted

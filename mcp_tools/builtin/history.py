@@ -29,6 +29,7 @@ from mcp_tools.changes.restoring import is_left_alone
 from mcp_tools.changes.undo import UNDO_CALL, CannotUndo, Reversals, Undo, undone_by
 from mcp_tools.changes.visibility import Seen, Verdicts, Viewer
 from mcp_tools.database import atomic
+from mcp_tools.database.rows import primary
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.functions import FunctionWithOwnPass
 from mcp_tools.declarations.registry import Registry, by_key
@@ -37,7 +38,6 @@ from mcp_tools.declarations.tools import APPROVE_CALL, Hint, Tool
 from mcp_tools.exceptions import ToolError
 from mcp_tools.models import ToolCall
 from mcp_tools.models.audit import OPEN, Outcome
-from mcp_tools.models.base import primary
 from mcp_tools.protocol import JSON, wire_types
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.errors import MCPError

@@ -21,7 +21,7 @@ from django.db import DEFAULT_DB_ALIAS, connections, transaction
 
 from mcp_tools import tenants
 from mcp_tools.conf import get_settings
-from mcp_tools.models.base import digest
+from mcp_tools.database.rows import digest
 from mcp_tools.protocol import JSON
 from mcp_tools.threads.coroutines import running_loop
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from django.db import ProgrammingError, connections
 
 from mcp_tools import tenants
+from mcp_tools.database.rows import primary
 from mcp_tools.models import Event
-from mcp_tools.models.base import primary
 
 if TYPE_CHECKING:
     from mcp_tools.bus import Receiver

@@ -13,10 +13,10 @@ from pydantic import ValidationError
 from mcp_tools.calls import limits
 from mcp_tools.calls.callers import Caller
 from mcp_tools.conf import get_settings
+from mcp_tools.database.rows import primary
 from mcp_tools.declarations.questions import YES_OR_NO, Answer, Pending, Question
 from mcp_tools.exceptions import ToolError
 from mcp_tools.models import SpentState
-from mcp_tools.models.base import primary
 from mcp_tools.protocol import JSON, revisions
 from mcp_tools.protocol.errors import InvalidParams, MissingCapability
 from mcp_tools.protocol.revisions import Revision

@@ -24,11 +24,11 @@ from mcp_tools import tenants
 from mcp_tools.calls import catalog
 from mcp_tools.calls.catalog import Catalog
 from mcp_tools.conf import READ_SCOPE, WRITE_SCOPE, get_settings
+from mcp_tools.database.rows import primary
 from mcp_tools.declarations.context import Context, Link
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.exceptions import ToolError
 from mcp_tools.models import AccessToken, Session
-from mcp_tools.models.base import primary
 from mcp_tools.models.tokens import CLIENT_KEY
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.clients import Client, has_ui

@@ -15,12 +15,12 @@ from pydantic_core import to_json
 
 from mcp_tools import tenants
 from mcp_tools.conf import get_settings
+from mcp_tools.database.rows import require_tables
 from mcp_tools.declarations import ui
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.tools import APPROVE_CALL, Tool
 from mcp_tools.exceptions import DeclarationError
 from mcp_tools.models import ToolSetting
-from mcp_tools.models.base import require_tables
 from mcp_tools.models.tool_settings import CALL_RULES, HINTS, INHERITED, IS_INHERITED, qualified
 from mcp_tools.protocol import JSON, revisions
 from mcp_tools.protocol.revisions import LATEST, Revision

@@ -33,8 +33,8 @@ from mcp_tools import tenants
 from mcp_tools.conf import get_settings
 from mcp_tools.database import Locked, atomic, has_one_writer, write_later
 from mcp_tools.database.internals import is_adopted
+from mcp_tools.database.rows import digest, primary
 from mcp_tools.models import RateCount, SpentState
-from mcp_tools.models.base import digest, primary
 from mcp_tools.protocol.errors import Unavailable
 from mcp_tools.threads.pool import Pool
 

@@ -31,11 +31,11 @@ from mcp_tools.calls import callers, effects
 from mcp_tools.calls.access import Gate
 from mcp_tools.calls.callers import Caller, is_oauth_token
 from mcp_tools.conf import get_settings
+from mcp_tools.database.rows import digest, is_time_to_sweep
 from mcp_tools.declarations.registry import by_key
 from mcp_tools.declarations.tools import Declaration, Tool
 from mcp_tools.exceptions import ToolError
 from mcp_tools.models import StoredCall, StoredFile
-from mcp_tools.models.base import digest, is_time_to_sweep
 from mcp_tools.models.stored import OPEN
 from mcp_tools.protocol import JSON
 from mcp_tools.text import storable

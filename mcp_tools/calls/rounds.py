@@ -13,9 +13,9 @@ from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from mcp_tools.database import PATIENCE, writing
+from mcp_tools.database.rows import is_time_to_sweep, primary
 from mcp_tools.models import CallHistory, ToolCall
 from mcp_tools.models.audit import OPEN, Outcome
-from mcp_tools.models.base import is_time_to_sweep, primary
 from mcp_tools.text import storable
 
 MAX_LISTED = 50  # A client can replay a round any number of times.

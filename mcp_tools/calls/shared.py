@@ -17,9 +17,9 @@ from django.db import Error, connections, models, router
 from django.db.models.signals import post_save, pre_save
 
 from mcp_tools.database import compiled, sqlite
+from mcp_tools.database.rows import primary, require_tables
 from mcp_tools.database.transactions import reconnecting
 from mcp_tools.models.audit import ToolCall
-from mcp_tools.models.base import primary, require_tables
 from mcp_tools.threads import pool
 
 T = TypeVar("T")

@@ -17,11 +17,11 @@ from mcp_tools.changes.recorder import MAX_ROWS
 from mcp_tools.changes.restoring import Conflict, NotRestored, Restoration, is_left_alone
 from mcp_tools.changes.visibility import Viewer, masked
 from mcp_tools.database import atomic
+from mcp_tools.database.rows import primary
 from mcp_tools.database.search import among
 from mcp_tools.exceptions import ToolError
 from mcp_tools.models import Change, Reversal, ToolCall
 from mcp_tools.models.audit import OPEN, Action
-from mcp_tools.models.base import primary
 from mcp_tools.text import storable, visible
 
 UNDO_CALL = "mcp_tools.undo_call"

@@ -8,7 +8,7 @@ from django.contrib.auth import get_user_model
 from django.db.models import Q, QuerySet
 
 from mcp_tools.connected_apps import App, tokens
-from mcp_tools.models.base import primary
+from mcp_tools.database.rows import primary
 
 
 def apps_of(users: list[Any], search: str = "") -> list[App]:

@@ -18,10 +18,10 @@ from mcp_tools.calls.access import Gate
 from mcp_tools.calls.callers import Caller
 from mcp_tools.connected_apps import App
 from mcp_tools.database import writing
+from mcp_tools.database.rows import digest, primary
 from mcp_tools.database.search import contains, search_terms
 from mcp_tools.http.routes import endpoint_path, registries
 from mcp_tools.models import AccessToken, SpentState
-from mcp_tools.models.base import digest, primary
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.revisions import LATEST
 from mcp_tools.site.requests import make_request

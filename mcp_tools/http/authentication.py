@@ -28,10 +28,10 @@ from mcp_tools.conf import (
     get_settings,
 )
 from mcp_tools.database import write_without_waiting
+from mcp_tools.database.rows import digest, primary
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.models import AccessToken, ToolCall
 from mcp_tools.models.audit import Outcome
-from mcp_tools.models.base import digest, primary
 from mcp_tools.protocol import messages
 from mcp_tools.protocol.errors import InsufficientScope, InvalidRequest, MCPError, Unauthenticated
 from mcp_tools.secrets.masking import mask_text

@@ -25,8 +25,8 @@ from django.views.decorators.http import require_safe
 
 from mcp_tools import tenants
 from mcp_tools.calls import links
+from mcp_tools.database.rows import digest
 from mcp_tools.models import StoredFile
-from mcp_tools.models.base import digest
 
 REDIRECT_LIFETIME = 60  # Seconds. We cannot withdraw a storage's own URL.
 

@@ -15,11 +15,11 @@ from mcp_tools.calls.rounds import end_unanswered
 from mcp_tools.changes import finding
 from mcp_tools.changes.data import RowChange, as_lines, find_model, row_lines
 from mcp_tools.changes.log import changes_of
+from mcp_tools.database.rows import primary
 from mcp_tools.database.search import MAX_TERMS, search_terms
 from mcp_tools.management.base import Actions, find_user, format_time, text_of
 from mcp_tools.models import StoredCall, ToolCall
 from mcp_tools.models.audit import Action, Change
-from mcp_tools.models.base import primary
 from mcp_tools.models.stored import OPEN, Status
 from mcp_tools.models.tool_settings import qualified
 from mcp_tools.protocol import JSON

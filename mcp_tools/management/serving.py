@@ -15,6 +15,7 @@ from mcp_tools.calls.links import delete_expired
 from mcp_tools.calls.rounds import end_unanswered
 from mcp_tools.conf import get_settings
 from mcp_tools.database import PATIENCE
+from mcp_tools.database.rows import delete_batch, primary
 from mcp_tools.declarations.registry import DEFAULT_KEY
 from mcp_tools.http import clients
 from mcp_tools.http.routes import endpoint_path, registries
@@ -31,7 +32,6 @@ from mcp_tools.models import (
     ToolCall,
 )
 from mcp_tools.models.audit import Change
-from mcp_tools.models.base import delete_batch, primary
 from mcp_tools.stdio.server import StdioServer
 from mcp_tools.stdio.transport import Connection
 from mcp_tools.stored import recovery

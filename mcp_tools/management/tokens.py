@@ -9,9 +9,9 @@ from django.utils import timezone
 
 from mcp_tools.connected_apps import App, listing
 from mcp_tools.connected_apps.tokens import warning_for
+from mcp_tools.database.rows import BATCH_SIZE
 from mcp_tools.management.base import Actions, find_tool, find_user, format_time
 from mcp_tools.models import AccessToken
-from mcp_tools.models.base import BATCH_SIZE
 from mcp_tools.models.tokens import MAX_DAYS
 from mcp_tools.text import visible
 

@@ -14,8 +14,9 @@ from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.database import compiled
+from mcp_tools.database.rows import primary
 from mcp_tools.declarations.registry import MAX_KEY_LENGTH
-from mcp_tools.models.base import BaseModel, Expiring, primary
+from mcp_tools.models.base import BaseModel, Expiring
 from mcp_tools.models.fields import SealedTextField
 
 FORM_LIFETIME = 7 * 86_400  # A browser sends a form again when it restores an old tab.

@@ -15,7 +15,8 @@ from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools.conf import TOKEN_PREFIX
-from mcp_tools.models.base import BaseModel, BaseQuerySet, digest
+from mcp_tools.database.rows import digest
+from mcp_tools.models.base import BaseModel, BaseQuerySet
 
 # Sent by the model that was written, with `key` and `user_id`. It is None for a deleted client.
 withdrawn = Signal()

@@ -8,8 +8,8 @@ from rest_framework.authentication import BaseAuthentication
 from rest_framework.exceptions import AuthenticationFailed
 
 from mcp_tools.auth import bearer_token
+from mcp_tools.database.rows import digest, primary, require_tables, touch
 from mcp_tools.http.routes import canonical_url
-from mcp_tools.models.base import digest, primary, require_tables, touch
 from mcp_tools.oauth.resources import normal
 
 __all__ = ["OAuthAuthentication"]

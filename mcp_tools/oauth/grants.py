@@ -16,7 +16,7 @@ from mcp_tools import bus
 from mcp_tools.calls.callers import client_key
 from mcp_tools.conf import READ_SCOPE, WRITE_SCOPE
 from mcp_tools.database import writing
-from mcp_tools.models.base import primary
+from mcp_tools.database.rows import primary
 from mcp_tools.oauth.clients import read_only
 from mcp_tools.sessions import credential_topic
 

@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from mcp_tools.calls.callers import client_key
 from mcp_tools.calls.limits import Limited
-from mcp_tools.models.base import primary
+from mcp_tools.database.rows import primary
 from mcp_tools.models.tokens import withdrawn
 from mcp_tools.oauth import clients
 from mcp_tools.protocol.errors import Unavailable

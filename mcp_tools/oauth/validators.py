@@ -10,7 +10,7 @@ from oauthlib.oauth2.rfc6749.errors import CustomOAuth2Error, InvalidGrantError
 
 from mcp_tools.conf import WRITE_SCOPE, get_settings
 from mcp_tools.database import writing
-from mcp_tools.models.base import digest, primary
+from mcp_tools.database.rows import digest, primary
 from mcp_tools.oauth import grants, resources
 from mcp_tools.oauth.clients import (
     GRANT_TYPES,

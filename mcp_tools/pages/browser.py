@@ -26,10 +26,10 @@ from django.utils.encoding import iri_to_uri
 from django.utils.http import parse_http_date_safe
 
 from mcp_tools.calls.callers import Caller, key_of
+from mcp_tools.database.rows import digest
 from mcp_tools.exceptions import ToolError
 from mcp_tools.files import ReturnedFile, chunks_of, error_text
 from mcp_tools.models import BrowserState
-from mcp_tools.models.base import digest
 from mcp_tools.pages.rules import Route, may_open
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import quoted

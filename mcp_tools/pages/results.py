@@ -13,9 +13,9 @@ from pydantic_core import to_json
 
 from mcp_tools.calls.access import Gate
 from mcp_tools.conf import get_settings
+from mcp_tools.database.rows import digest
 from mcp_tools.exceptions import ToolError
 from mcp_tools.models import BrowserState, SpentState
-from mcp_tools.models.base import digest
 from mcp_tools.pages.browser import Browser, Jar, Reply, labelled
 from mcp_tools.pages.reading import Page, ShownForm
 from mcp_tools.pages.rules import may_open

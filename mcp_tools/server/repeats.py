@@ -33,9 +33,9 @@ from mcp_tools.calls.callers import claims_of, key_of
 from mcp_tools.calls.pipeline import ToolRun
 from mcp_tools.calls.state import CallState
 from mcp_tools.database import BACKLOG_GRACE, Locked, compiled, file_of, writing
+from mcp_tools.database.rows import primary
 from mcp_tools.models import LostReply, StoredCall
 from mcp_tools.models.audit import Outcome
-from mcp_tools.models.base import primary
 from mcp_tools.models.stored import Status
 from mcp_tools.protocol import JSON, numbers
 from mcp_tools.schemas.results import error_result, with_notice

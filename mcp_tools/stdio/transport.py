@@ -10,8 +10,8 @@ from django.http import HttpRequest
 
 from mcp_tools import sessions
 from mcp_tools.calls.callers import Caller
+from mcp_tools.database.rows import primary
 from mcp_tools.declarations.registry import Registry
-from mcp_tools.models.base import primary
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import InvalidRequest, Unauthenticated
 from mcp_tools.protocol.messages import Request

@@ -24,10 +24,10 @@ from mcp_tools.calls.state import in_handler
 from mcp_tools.changes.comparing import edits_since, new_dependants
 from mcp_tools.changes.data import RowChange, find_model, model_name
 from mcp_tools.changes.visibility import Viewer, hidden_subjects, masked
+from mcp_tools.database.rows import digest, primary
 from mcp_tools.declarations.registry import Registry, by_key
 from mcp_tools.models import StoredCall
 from mcp_tools.models.audit import Action, Outcome
-from mcp_tools.models.base import digest, primary
 from mcp_tools.models.stored import Status
 from mcp_tools.protocol import JSON, numbers
 from mcp_tools.signals import approval_requested

@@ -21,9 +21,9 @@ from mcp_tools import bus
 from mcp_tools.calls import rounds, unit
 from mcp_tools.conf import get_settings
 from mcp_tools.database import writing
+from mcp_tools.database.rows import primary
 from mcp_tools.models import StoredCall
 from mcp_tools.models.audit import Outcome
-from mcp_tools.models.base import primary
 from mcp_tools.models.stored import OPEN, Status
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.numbers import with_digits

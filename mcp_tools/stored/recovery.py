@@ -19,9 +19,9 @@ from django.utils import timezone
 from mcp_tools import bus, tenants
 from mcp_tools.calls.state import CallState, Stop
 from mcp_tools.database import writing
+from mcp_tools.database.rows import is_time_to_sweep, primary
 from mcp_tools.models import Heartbeat, StoredCall
 from mcp_tools.models.audit import Outcome
-from mcp_tools.models.base import is_time_to_sweep, primary
 from mcp_tools.models.stored import BULKY, OPEN, Status
 from mcp_tools.protocol import JSON
 from mcp_tools.stored import lifecycle, queue

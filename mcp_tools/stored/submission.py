@@ -14,12 +14,12 @@ from mcp_tools.calls.disclosure import Disclosure
 from mcp_tools.calls.pipeline import ToolRun
 from mcp_tools.calls.unit import Unit, databases
 from mcp_tools.conf import get_settings
+from mcp_tools.database.rows import digest, primary
 from mcp_tools.database.transactions import configured
 from mcp_tools.declarations.questions import CONFIRM
 from mcp_tools.declarations.tools import Tool
 from mcp_tools.models import StoredCall
 from mcp_tools.models.audit import Outcome
-from mcp_tools.models.base import digest, primary
 from mcp_tools.models.stored import OPEN, Status
 from mcp_tools.protocol import JSON, numbers
 from mcp_tools.protocol.schemas import type_of

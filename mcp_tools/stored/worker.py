@@ -14,10 +14,10 @@ from mcp_tools.calls.rehearsal import Diverged
 from mcp_tools.calls.state import CallState, Deferred, Stop, Stopped
 from mcp_tools.calls.unit import NO_EFFECT
 from mcp_tools.conf import get_settings
+from mcp_tools.database.rows import require_tables
 from mcp_tools.declarations.questions import Pending
 from mcp_tools.models import StoredCall
 from mcp_tools.models.audit import Outcome
-from mcp_tools.models.base import require_tables
 from mcp_tools.models.stored import RETURNED_ERROR, Status
 from mcp_tools.protocol import JSON, numbers
 from mcp_tools.protocol.errors import MCPError

@@ -136,7 +136,7 @@ def test_a_client_that_never_comes_back(
         client.force_login(boss)
         client.get("/admin/mcp_tools/toolcall/")
     else:
-        monkeypatch.setattr("mcp_tools.models.base._next_sweeps", {})
+        monkeypatch.setattr("mcp_tools.database.rows._next_sweeps", {})
         with django_capture_on_commit_callbacks(execute=True):
             http.call("refund")
     row.refresh_from_db()

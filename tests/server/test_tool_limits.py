@@ -61,7 +61,7 @@ def test_a_refused_call_uses_nothing_up_and_a_new_period_starts_afresh(vault, mc
 @pytest.mark.parametrize("by", ["cleanup", "a new count"])
 def test_old_counts_are_deleted(vault, mcp, monkeypatch, django_capture_on_commit_callbacks, by):
     RateCount.objects.create(key="old", expires_at=timezone.now() - timedelta(seconds=1))
-    monkeypatch.setattr("mcp_tools.models.base._next_sweeps", {})
+    monkeypatch.setattr("mcp_tools.database.rows._next_sweeps", {})
     with django_capture_on_commit_callbacks(execute=by != "cleanup"):
         mcp.call_tool("open_vault")
     if by == "cleanup":

@@ -106,6 +106,6 @@ def test_an_expired_session_is_gone_and_new_ones_sweep_it_away(http, monkeypatch
     client = http.on(SESSION)
     Session.objects.update(expires_at=timezone.now())
     assert client.send("ping").status == 404
-    monkeypatch.setattr("mcp_tools.models.base._next_sweeps", {})
+    monkeypatch.setattr("mcp_tools.database.rows._next_sweeps", {})
     http.on(SESSION)
     assert Session.objects.count() == 1
