@@ -232,6 +232,10 @@ class Record:
         headers: Any = SimpleLazyObject(lambda: request.headers)
         return Redaction(self._arguments, schema, headers)
 
+    def hide(self, secret: Any) -> None:
+        """Keep a value among the arguments out of the log."""
+        self._redaction.add(secret)
+
     def scrub(self, text: str) -> str:
         """Without the secrets of the call's arguments and headers."""
         return self._redaction.scrub(text)

@@ -96,6 +96,8 @@ class ToolRun:
         )
         signed_in = self.caller.request.user, self.caller.auth
         self._mask = CallMask(*signed_in) if handler.is_from_site else None
+        if self._mask:
+            self._mask.logs.append(self.record.hide)
 
         self._resumed, self.is_resumed = resumed, resumed is not None
         self._is_for_approval = bool(entry.approval)
@@ -481,6 +483,8 @@ class ToolRun:
     def part(self, state: CallState, entry: Entry, arguments: JSON) -> "ToolRun":
         """The run of one call in this batch."""
         part = ToolRun(state, entry, arguments, self._resumed)
+        if part._mask:
+            part._mask.logs.append(self.record.hide)
         part.gate, part.uploads = self.gate.again(), self.uploads
         part.meanings, part._is_for_approval = self.meanings, self._is_for_approval
         return part

@@ -39,6 +39,14 @@ class _Fields(NamedTuple):
     setting: tuple[Any, Any] | None  # A key, and the value of which it says whether it is secret.
 
 
+def note_password(name: str, value: Any) -> None:
+    """An argument is typed into a password input, on a form that only the call has found."""
+    if value not in (None, "") and isinstance(mask := current_mask(), CallMask):
+        mask.note(name, value)
+        for hide in mask.logs:
+            hide(value)
+
+
 class CallMask(ResultMask):
     """A context manager around a call's validation and handler. It may be entered again.
 
@@ -49,6 +57,7 @@ class CallMask(ResultMask):
         super().__init__()
         self._earlier, self._stack = loaded, ExitStack()
         self.cached: list[Any] = []  # What it has read from the site's caches.
+        self.logs: list[Callable[[Any], None]] = []  # Each keeps a value out of a call's log.
         self.has_issued = False  # A credential, of which the site may store only a hash.
 
     def __enter__(self) -> None:

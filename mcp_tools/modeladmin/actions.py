@@ -167,7 +167,9 @@ class ActionTool(AdminTool):
         found = set(rows.prefetch_related(None).values_list("pk", flat=True))
         if missing := [str(key) for key in keys if key not in found]:
             problem = f"Your list has no {self.opts.verbose_name} with the id"
-            raise ToolError(f"{problem} {', '.join(missing[:20])}. Nothing was done.")
+            hint = " If it hides them, pass the filters that show them as `filters`."
+            hint *= bool(changelist.filter_specs)
+            raise ToolError(f"{problem} {', '.join(missing[:20])}. Nothing was done.{hint}")
         fields, submission = _extra_fields(blank.fields), Submission()
         later = arguments.keys() - fields.keys() if self._may_show_a_page else set()
         now = {name: value for name, value in arguments.items() if name not in later}

@@ -4,16 +4,20 @@ Only the rendered page says which there are, as they differ by user and by row. 
 GET, so it is a button too, and is followed only when the call runs.
 """
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
-from urllib.parse import unquote, urldefrag, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from django.contrib.admin import ModelAdmin
+from django.contrib.admin.utils import unquote as unquote_key
+from django.core.exceptions import PermissionDenied
 from django.template import TemplateDoesNotExist
 from django.template.loader import get_template
+from django.views.i18n import JavaScriptCatalog
 
 from mcp_tools.calls import effects
 from mcp_tools.declarations.context import Context
@@ -24,31 +28,38 @@ from mcp_tools.modeladmin.base import AdminTool, tidied
 from mcp_tools.modeladmin.editing import errors_on
 from mcp_tools.modeladmin.filling import FilledPage
 from mcp_tools.modeladmin.forms import PageForm, beyond
+from mcp_tools.modeladmin.lists import ListTool
 from mcp_tools.modeladmin.pages import Page, get, open_page
 from mcp_tools.modeladmin.permissions import Permissions
 from mcp_tools.modeladmin.records import form_on, inlines_on
 from mcp_tools.modeladmin.saving import Saving
 from mcp_tools.modeladmin.steps import (
+    LINK,
     STANDARD_PAGES,
     Choice,
     Ending,
     Steps,
     choose,
+    follow,
     is_action_menu,
     is_standard,
     last_part,
+    match_of,
+    told_apart,
     values_in,
 )
 from mcp_tools.protocol import JSON
 from mcp_tools.schemas.errors import refuse
 from mcp_tools.secrets.policy import names_a_credential, words_of
 from mcp_tools.site import requests
-from mcp_tools.sources.html_forms import Button, HtmlForm, base_of, resolve, words_in
-from mcp_tools.sources.tables import is_stock
+from mcp_tools.sources.html_forms import Button, HtmlForm
 
 _SAVES = {"_save", "_saveasnew", "_addanother", "_continue"}
 _ROW_MENU = "CHANGE_FORM-"  # Before the fields of Django 6.1's menu of actions on a row's page.
-_LINK = HtmlForm("", "GET")
+_PRESSED = "a, button, input[type=submit], input[type=image], select[onchange], template"
+_MARKUP = re.compile(r"<(?:a|button|input)\b")
+# What these add to an admin is for its history pages, its scripts or its one row, and is no button.
+_NO_BUTTONS = ("simple_history.", "solo.", "treebeard.")
 
 _ARGUMENTS: JSON = {
     "button": {"type": "string", "description": "Its label. Leave it out to be told the labels."},
@@ -65,6 +76,9 @@ class _ButtonTool(AdminTool):
         own = tidied({n: each for n, each in arguments.items() if n != "values"}, self.input_schema)
         keys = [self.primary_key(own.get("id"), "id")] if self.page == "change" else []
         press = _Press(self, context, values_in(arguments.get("values"), "values"), "values.")
+        if keys and self._may_have_list_buttons:
+            with suppress(ToolError, PermissionDenied):  # The row's own page may still open.
+                ListTool(self.outline).open({}, context, press.look_in_list, key=keys[0])
         target = open_page(context, get(self.url(*keys)), partial(press.find, own.get("button")))
 
         def run() -> JSON:
@@ -77,6 +91,10 @@ class _ButtonTool(AdminTool):
     def action_names(self) -> set[str]:
         return {*actions_of(self.admin)}
 
+    @cached_property
+    def _may_have_list_buttons(self) -> bool:
+        return _handles_list_buttons(self.admin)
+
 
 class RowButtonTool(_ButtonTool):
     verb, page = "press", "change"
@@ -84,7 +102,7 @@ class RowButtonTool(_ButtonTool):
     @property
     def summary(self) -> str:
         name = self.opts.verbose_name
-        return f"Press a button that the site has added to the admin's page for one {name}."
+        return f"Press a button that the site has added to one {name}'s admin page or list row."
 
     def describe_arguments(self) -> JSON:
         schema = self.id_schema
@@ -96,14 +114,16 @@ class RowButtonTool(_ButtonTool):
     @staticmethod
     def suits(admin: Any) -> bool:
         """Whether the admin has what a button would need: code to handle it, or a template."""
-        if any(_further_views(admin)) or not is_stock(type(admin), ModelAdmin, "response_change"):
+        if any(_further_views(admin)) or _overrides(admin, "response_change"):
+            return True
+        if _handles_list_buttons(admin) and _has_markup_in_rows(admin):
             return True
         if getattr(admin, "actions_submit_line", None):  # django-unfold's, in its own template.
             return True
         if admin.actions and not all(map(admin.get_action, admin.actions)):  # Not on the list.
             return True
         handlers = ("change_view", "changeform_view", "save_model")
-        return not is_stock(type(admin), ModelAdmin, *handlers) and _has_template(admin, "form")
+        return _overrides(admin, *handlers) and _has_template(admin, "form")
 
 
 class ListButtonTool(_ButtonTool):
@@ -122,8 +142,9 @@ class ListButtonTool(_ButtonTool):
 
     @staticmethod
     def suits(admin: Any) -> bool:
-        has_code = _further_views(admin) or not is_stock(type(admin), ModelAdmin, "changelist_view")
-        return bool(has_code) and _has_template(admin, "list")
+        if getattr(admin, "actions_list", None):  # django-unfold's, in its own template.
+            return True
+        return _handles_list_buttons(admin) and _has_template(admin, "list")
 
 
 class _Press(Steps):
@@ -131,12 +152,28 @@ class _Press(Steps):
 
     _tool: _ButtonTool
     _row: FilledPage | None = None
+    _in_list: tuple[Page, list[Choice]] | None = None
+
+    def look_in_list(self, page: Page, changelist: Any) -> None:
+        """Note the buttons inside the row, on a list that has no other."""
+        table = page.document.css_first("#result_list")
+        if table is None or len(rows := list(changelist.result_list)) != 1:
+            return
+        # A column's link may be data, and lead to the button of another row.
+        links = [(LINK, b) for b in self.links(page, table) if _names_row(b.action, rows[0].pk)]
+        inside = {node.mem_id for node in table.css(_PRESSED)}
+        _remove(node for node in page.document.css(_PRESSED) if node.mem_id not in inside)
+        self._in_list = page, [*self._buttons(page), *links]
 
     def find(self, wanted: Any, page: Page) -> requests.Target:
         """The request that pressing it makes. Raises ToolError."""
         if not page.is_html:
             raise page.refusal("The admin did not show its page.")
-        choices = _told_apart([*self._buttons(page), *self._links(page)])
+        _remove(page.document.css(f"#result_list :is({_PRESSED})"))  # Those are one row's.
+        own = [*self._buttons(page), *((LINK, b) for b in self.links(page, page.document))]
+        listing, in_list = self._in_list or (page, [])
+        in_list = [each for each in in_list if _gist(each[1]) not in {_gist(b) for _, b in own}]
+        choices = told_apart([*own, *in_list])
         usable = [choice for choice in choices if not self._objection(choice[1])]
         if not (choices if wanted else usable):
             raise ToolError("The site has added no button to this page that you could press.")
@@ -147,9 +184,11 @@ class _Press(Steps):
         if objection := self._objection(button):
             raise ToolError(objection)
         self.names, self.has_pressed = words_of(button.label), True
-        if html is _LINK:
-            url = urlsplit(button.action)
-            return get(unquote(url.path), url.query)
+        if any(form is html and each.action == button.action for form, each in in_list):
+            page = listing
+        self.referer = page.request.get_full_path()
+        if html is LINK:
+            return follow(button)
         return self._request(page, html, button)
 
     def open(self, target: requests.Target) -> Ending | requests.Target:
@@ -176,6 +215,8 @@ class _Press(Steps):
             menu = () if "index" in button.data else (_ROW_MENU.rstrip("-"),)
             html = beyond(html, form_on(page).form, [*inlines_on(page), *menu])
             html.fields.pop(f"{_ROW_MENU}action", None)
+        elif "cl" in page.context and html.id == "changelist-form":  # No action is being run.
+            html = replace(html, fields={n: f for n, f in html.fields.items() if n != "action"})
         form = PageForm(page, html)
         own = {name: self.arguments.pop(name) for name in form.names if name in self.arguments}
         if missing := form.missing(own):
@@ -188,6 +229,7 @@ class _Press(Steps):
     def _buttons(self, page: Page) -> Iterator[Choice]:
         for form in page.forms:
             is_standard_form = _is_the_rows_form(page, form) or is_action_menu(form)
+            is_standard_form |= form.id == "changelist-form"
             for button in () if form.needs_script else form.buttons:
                 if button.is_disabled:
                     continue
@@ -199,17 +241,6 @@ class _Press(Steps):
                     yield from _row_actions(form, button)
                 elif not is_standard_form or button.data.keys() - _SAVES:
                     yield form, button
-
-    def _links(self, page: Page) -> Iterator[Choice]:
-        base = base_of(page.document, page.request.get_full_path())
-        in_rows = {node.mem_id for node in page.document.css("#result_list a")}
-        for node in page.document.css("a[href]"):
-            link = node.attributes["href"] or ""
-            url = urldefrag(resolve(base, link)).url
-            # A link with a host may be data, as the one beside a URLField is.
-            is_data = node.mem_id in in_rows or urlsplit(url).netloc
-            if not is_data and self.is_own(page, url):
-                yield _LINK, Button(words_in(node) or last_part(urlsplit(url).path), url, "GET")
 
     def _objection(self, button: Button) -> str:
         """An action's switch and approval must hold, also where a button offers it."""
@@ -230,14 +261,22 @@ def _row_actions(form: HtmlForm, run: Button) -> Iterator[Choice]:
             yield form, replace(run, label=label, data=run.data | {f"{_ROW_MENU}action": name})
 
 
-def _told_apart(choices: list[Choice]) -> list[Choice]:
-    """A page may repeat its buttons, or give several the same label."""
-    found = {(b.label, b.action, repr([b.data, f.hidden])): (f, b) for f, b in choices}.values()
-    labels = [button.label for _, button in found]
-    return [
-        (form, replace(b, label=f"{b.label} ({number})") if labels.count(b.label) > 1 else b)
-        for number, (form, b) in enumerate(found, 1)
-    ]
+def _remove(nodes: Iterable[Any]) -> None:
+    for node in reversed(list(nodes)):  # One may be inside another.
+        node.decompose()
+
+
+def _gist(button: Button) -> tuple[str, str]:
+    """The same for a button that is both in the list and on the row's page."""
+    return button.label, urlsplit(button.action).path
+
+
+def _names_row(url: str, key: Any) -> bool:
+    parts = urlsplit(url)
+    match = match_of(unquote(parts.path))
+    values = [*match.args, *match.kwargs.values()] if match else []
+    values += [value for _, value in parse_qsl(parts.query)]
+    return any(str(key) in (str(each), unquote_key(str(each))) for each in values)
 
 
 def _is_the_rows_form(page: Page, form: HtmlForm) -> bool:
@@ -246,16 +285,46 @@ def _is_the_rows_form(page: Page, form: HtmlForm) -> bool:
 
 def _further_views(admin: Any) -> list[bool]:
     """For each view that it adds and that agents may use, whether its URL can name a row."""
-    if is_stock(type(admin), ModelAdmin, "get_urls"):
+    if not _overrides(admin, "get_urls"):
         return []
     prefix = f"{admin.opts.app_label}_{admin.opts.model_name}_"
     standard = {str(each.pattern) for each in ModelAdmin.get_urls(admin)}
     found = []
     for each in admin.get_urls():
         route, name = str(each.pattern), (getattr(each, "name", "") or "").removeprefix(prefix)
+        view = getattr(each, "callback", None)
+        if _is_no_button(view) or getattr(view, "view_class", None) is JavaScriptCatalog:
+            continue
         if not (route in standard or name in STANDARD_PAGES or names_a_credential(route)):
             found.append(each.pattern.regex.groups > 0 or hasattr(each, "url_patterns"))
     return found
+
+
+def _is_no_button(view: Any) -> bool:
+    """django-reversion's views for one version are reached from its lists of them."""
+    module, name = (getattr(view, each, "") or "" for each in ("__module__", "__name__"))
+    is_for_a_version = module == "reversion.admin" and name in ("recover_view", "revision_view")
+    return is_for_a_version or module.startswith(_NO_BUTTONS)
+
+
+def _overrides(admin: Any, *names: str) -> bool:
+    """Whether it has code of its own for one of these, which could handle a button."""
+    return any(
+        name in vars(kind) and kind not in ModelAdmin.__mro__ and not _is_no_button(kind)
+        for kind in type(admin).__mro__
+        for name in names
+    )
+
+
+def _handles_list_buttons(admin: Any) -> bool:
+    return bool(_further_views(admin)) or _overrides(admin, "changelist_view")
+
+
+def _has_markup_in_rows(admin: Any) -> bool:
+    """Whether a column's own code has a link or a button in it."""
+    columns = (getattr(admin, c, None) if isinstance(c, str) else c for c in admin.list_display)
+    texts = (getattr(getattr(each, "__code__", None), "co_consts", ()) for each in columns)
+    return any(_MARKUP.search(text) for each in texts for text in each if isinstance(text, str))
 
 
 def _has_template(admin: Any, page: str) -> bool:

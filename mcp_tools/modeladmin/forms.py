@@ -13,6 +13,7 @@ from typing import Any
 from django import forms
 from django.contrib.admin.helpers import AdminForm
 
+from mcp_tools.calls.secrets import note_password
 from mcp_tools.declarations.context import Context
 from mcp_tools.exceptions import ToolError
 from mcp_tools.modeladmin.describing import Fields, editable
@@ -21,7 +22,14 @@ from mcp_tools.modeladmin.secrets import is_hash, without_masks
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import MissingCapability
 from mcp_tools.protocol.schemas import described
-from mcp_tools.schemas.forms import MAX_CHOICES, choices_in, form_schema, text_of, widget_of
+from mcp_tools.schemas.forms import (
+    MAX_CHOICES,
+    choices_in,
+    form_schema,
+    is_masked,
+    text_of,
+    widget_of,
+)
 from mcp_tools.schemas.json_schema import describe_choices, published_input
 from mcp_tools.schemas.submissions import Submission, errors_of
 from mcp_tools.schemas.values import FILE_SCHEMA
@@ -64,6 +72,9 @@ class PageForm:
 
     def fill(self, arguments: JSON, button: Button, path: str = "") -> Filled:
         """Raises InvalidArguments."""
+        for name, value in arguments.items():
+            if self._is_password(name):
+                note_password(name, value)
         submission = Submission()
         plain = {n: each for n, each in arguments.items() if n in self.controls or self._is_row(n)}
         typed = {name: each for name, each in arguments.items() if name not in plain}
@@ -83,6 +94,14 @@ class PageForm:
             submission.fill([self.form[name] for name in given], given, path)
             submission.check()
         return filled
+
+    def keep_spaces(self, arguments: JSON, bound: Any) -> None:
+        """The view's form would strip a stored text that is to be kept, and then save that."""
+        if isinstance(bound, forms.BaseForm) and self.fields and bound.prefix == self.form.prefix:
+            for name in self.fields.keys() & bound.fields.keys():
+                is_kept = name not in arguments or arguments[name] == self.form[name].initial
+                if is_kept and isinstance(field := bound.fields[name], forms.CharField):
+                    field.strip = False
 
     def errors(self, posted: Posted, arguments: JSON, path: str = "") -> list[str]:
         """What the view found wrong, whether or not it shows that."""
@@ -124,6 +143,11 @@ class PageForm:
             callable(initial) or is_hash(initial) or field.widget.needs_multipart_form
         ):
             submission.show(self.form[name], initial)
+
+    def _is_password(self, name: str) -> bool:
+        if name in self.fields:
+            return is_masked(self.fields[name])
+        return name in self.controls and self.controls[name].type == "password"
 
     def _is_blank(self, name: str) -> bool:
         own = controls_of(self.form[name], self.html.fields)

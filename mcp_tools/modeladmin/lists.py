@@ -119,8 +119,12 @@ class ListTool(AdminTool):
         context: Context,
         read: Callable[[Page, Any], T],
         limit: int | None = None,
+        key: Any = None,
     ) -> T:
-        """What `read` makes of the page and its ChangeList, if that applied all of the query."""
+        """What `read` makes of the page and its ChangeList, if that applied all of the query.
+
+        With a `key`, the list has only that row.
+        """
 
         def follow(page: Page) -> T | _Redirect:
             if page.redirect is None or page.redirect.path != page.request.path:
@@ -134,6 +138,8 @@ class ListTool(AdminTool):
         adjusters: dict[str, Any] = {"get_search_fields": self._public}
         if limit:
             adjusters["get_changelist"] = partial(_with_page_size, limit)
+        if key is not None:
+            adjusters["get_queryset"] = lambda rows: rows.filter(pk=key)
         if _is_a_tree(self.admin):  # As for a search, it then lists every level and not the roots.
             adjusters["is_filtered"] = lambda value: True
         text = urlencode(query, doseq=True)

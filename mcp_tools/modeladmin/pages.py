@@ -29,11 +29,12 @@ from mcp_tools.models.audit import Action
 from mcp_tools.schemas.forms import text_of
 from mcp_tools.site.passes import SitePass, describe
 from mcp_tools.site.requests import Form, SiteRequest, Target
-from mcp_tools.sources.html_forms import HtmlForm, parse, read_forms
+from mcp_tools.sources.html_forms import HtmlForm, base_of, parse, read_forms
 
 T = TypeVar("T")
 Adjuster = Callable[[Any], Any]
 
+ADMIN_LOG = "admin.LogEntry"
 PARTLY_DONE = "Warning: Some changes were saved, but the admin also reported this:"
 ONLY_MAILED = "Warning: No row was changed, but mail was sent. The admin also reported this:"
 
@@ -55,6 +56,7 @@ class Page:
     messages: list[Any]
     has_saved: bool  # Whether a post has changed any row.
     has_mailed: bool = False
+    changed: frozenset[str] = frozenset()  # The labels of those rows' models.
 
     @cached_property
     def redirect(self) -> SplitResult | None:
@@ -87,6 +89,10 @@ class Page:
     @cached_property
     def forms(self) -> list[HtmlForm]:
         return read_forms(self.html, self.request.get_full_path(), self.document)
+
+    @cached_property
+    def base(self) -> str:
+        return base_of(self.document, self.request.get_full_path())
 
     def is_local(self, url: str) -> bool:
         parts = urlsplit(url)
@@ -173,7 +179,7 @@ def open_page(
     """
 
     def counts(model: Any) -> bool:
-        return (acts or model._meta.label != "admin.LogEntry") and not is_bookkeeping(model)
+        return (acts or model._meta.label != ADMIN_LOG) and not is_bookkeeping(model)
 
     def work(site_pass: SitePass[T]) -> T:
         request = site_pass.request
@@ -184,7 +190,8 @@ def open_page(
             with _seeing_context(request) as seen, recorder if may_write else nullcontext():
                 response = site_pass.view()
             shown = _context_of(response, seen, is_post=target.form is not None)
-            page = Page(request, response, shown, list(said), _has_changes(recorder))
+            changed = frozenset(_changed_models(recorder))
+            page = Page(request, response, shown, list(said), bool(changed), changed=changed)
             page.has_mailed = mail_before is not None and effects.mail_count() > mail_before
             if page.redirect:  # Nobody reads the HTML of any other, so it is not rendered.
                 site_pass.response = response
@@ -241,18 +248,18 @@ def hook_into(admin: Any, *names: str) -> None:
             setattr(admin, name, _Hook(hook, name, own))
 
 
-def _has_changes(recorder: Recorder) -> bool:
+def _changed_models(recorder: Recorder) -> Iterator[str]:
     """A row that was saved as it was changes only its auto_now fields, which do not count."""
     if recorder.is_empty or any(c.needs_rollback for c in connections.all(initialized_only=True)):
-        return False
+        return
     changes = recorder.changes()
     for row in changes["rows"]:
         model = find_model(row["model"])
         fields = model._meta.fields if model else ()
         stamps = {field.name for field in fields if getattr(field, "auto_now", False)}
         if row["action"] != Action.UPDATED or {each["name"] for each in row["fields"]} - stamps:
-            return True
-    return any(each["count"] != 0 for each in changes["unlisted"])
+            yield row["model"]
+    yield from (each["model"] for each in changes["unlisted"] if each["count"] != 0)
 
 
 class _Hook(partial[Any]):

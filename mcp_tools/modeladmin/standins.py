@@ -3,9 +3,11 @@
 from functools import partial
 from typing import Any
 
+from mcp_tools.calls import batches
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound
 from mcp_tools.declarations.tools import Hint
+from mcp_tools.exceptions import ToolError
 from mcp_tools.modeladmin.base import AdminTool, tidied
 from mcp_tools.modeladmin.editing import bind_form
 from mcp_tools.modeladmin.pages import get, open_page
@@ -65,4 +67,9 @@ class ChangePageTool(_PageTool):
         return bool(self.admin.has_change_permission(permissions.request))
 
     def prepare(self, arguments: JSON, context: Context) -> Bound:
+        if batches.is_in_batch():
+            raise ToolError(
+                "It cannot be in a batch, as it may keep its values where no rollback reaches. "
+                "One call of its own can change them all."
+            )
         return open_page(context, get(self.url()), partial(bind_form, self, arguments, context))

@@ -4,11 +4,13 @@ It goes only to the further views of the tool's own admin. The standard ones hav
 own, whose switches and approvals must hold.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote, urldefrag, urlsplit
 
 from django.contrib import messages
 from django.urls import Resolver404, ResolverMatch, get_script_prefix, resolve
@@ -21,17 +23,20 @@ from mcp_tools.exceptions import ToolError
 from mcp_tools.files import ReturnedFile
 from mcp_tools.modeladmin.base import AdminTool, result_of, tidied
 from mcp_tools.modeladmin.forms import PageForm, ask
-from mcp_tools.modeladmin.pages import Page, get, open_page, post
+from mcp_tools.modeladmin.pages import ADMIN_LOG, Page, get, open_page, post
 from mcp_tools.modeladmin.secrets import secrets_out_of_reach
 from mcp_tools.protocol import JSON
+from mcp_tools.protocol.errors import quoted
 from mcp_tools.schemas.errors import Misfit, refuse, unknown_argument
 from mcp_tools.schemas.results import text_result
 from mcp_tools.secrets.policy import names_a_credential, words_of
 from mcp_tools.site.requests import Target
 from mcp_tools.sources.bound_forms import Posted, watch_post
-from mcp_tools.sources.html_forms import Button, Filled, HtmlForm, words_in
+from mcp_tools.sources.html_forms import Button, Filled, HtmlForm, parse, words_in
+from mcp_tools.sources.html_forms import resolve as join
 
 MAX_STEPS = 8
+MAX_LINKS = 50  # That are offered at once, from a table.
 MAX_TEXT = 2_000  # Of a page's words, in a result or an error.
 
 BUTTON, THEN = "button", "then"
@@ -43,6 +48,7 @@ STANDARD_PAGES = ("changelist", "add", "change", "delete", "history")
 _WAYS_OUT = ("Cancel", "Back", "Go back", "Abort", "Preview", "No", "No, take me back")
 
 Choice = tuple[HtmlForm, Button]
+LINK = HtmlForm("", "GET")  # In place of the form, for a button that is a link.
 
 
 @dataclass
@@ -79,7 +85,9 @@ class Steps:
         self.arguments, self._path = dict(arguments), path
         self.names = words_of(tool.verb)  # What was asked for, so that "Cancel" may be meant.
         self.has_pressed = False
+        self.referer = quote(self._home)
         self._visited: set[str] = set()
+        self._changed: set[str] = set()
         self._session: dict[str, Any] = {}
         self._messages: list[Any] = []
         self._has_saved = self._has_mailed = False
@@ -107,6 +115,10 @@ class Steps:
         session.keys()
         if self._sent:
             self._posted = watch_post(request)
+            self._posted.adjust = partial(self._sent.form.keep_spaces, self._sent.arguments)
+        # Many a button's view ends by redirecting to it.
+        request.META["HTTP_REFERER"] = request.build_absolute_uri(self.referer)
+        vars(request).pop("headers", None)
         with nullcontext() if self.is_deletion else secrets_out_of_reach():
             yield
         self._session = dict(session.items())
@@ -133,12 +145,13 @@ class Steps:
                 raise ToolError(f"The admin did nothing with the form. {said}".strip())
         if not choices:
             page.check()
-            raise ToolError(NEEDS_BROWSER)
+            return self._pick_a_link(page)
         return self._submit(page, choices, may_ask=True)
 
     def start_at(self, page: Page) -> Target:
         """For a page that was opened to validate the call, when nobody is asked anything."""
         self._visited.add(page.request.path)
+        self.referer = page.request.get_full_path()
         if not (choices := [each for each in self._choices(page) if page.is_at(each[1].action)]):
             raise page.refusal("The admin showed no form to submit, so this needs a browser.")
         return self._submit(page, choices, may_ask=False)
@@ -154,7 +167,7 @@ class Steps:
     def is_own(self, page: Page, url: str) -> bool:
         """Whether it leads to one of the admin's further views, and one that agents may use."""
         path = unquote(urlsplit(url).path)
-        if not (page.is_local(url) and path.startswith(self._home) and (match := _match(path))):
+        if not (page.is_local(url) and path.startswith(self._home) and (match := match_of(path))):
             return False
         prefix = f"{self._tool.opts.app_label}_{self._tool.opts.model_name}_"
         name = (match.url_name or "").removeprefix(prefix)
@@ -162,6 +175,20 @@ class Steps:
             return False
         is_closed = any(map(names_a_credential, (name, last_part(path))))
         return not is_closed or names_a_credential(self._tool.verb)
+
+    def links(self, page: Page, within: Any) -> Iterator[Button]:
+        """Those in a part of the page that lead to the admin's further views."""
+        base = page.base
+        # A menu that goes where its choice says is a list of links.
+        for node in within.css("a[href], select[onchange*=location] option[value], template"):
+            if node.tag == "template":  # A script shows it, as for django-unfold's menus.
+                yield from self.links(page, parse(node.html.replace("<template", "<div", 1)))
+                continue
+            link = node.attributes["href" if node.tag == "a" else "value"] or ""
+            url = urldefrag(join(base, link)).url
+            # A link with a host may be data, as the one beside a URLField is.
+            if not urlsplit(url).netloc and self.is_own(page, url) and not page.is_at(url):
+                yield Button(words_in(node) or last_part(urlsplit(url).path), url, "GET")
 
     def check_all_used(self, *notes: str) -> None:
         if unused := [name for name, value in self.arguments.items() if value is not None]:
@@ -176,6 +203,9 @@ class Steps:
         self._has_mailed = page.has_mailed = self._has_mailed or page.has_mailed
         self._messages = page.messages = [*self._messages, *page.messages]
         self._visited.add(page.request.path)
+        self._changed |= page.changed
+        if page.is_html:
+            self.referer = page.request.get_full_path()
 
     def _check_sent(self, page: Page) -> None:
         sent, self._sent = self._sent, None
@@ -190,7 +220,7 @@ class Steps:
             raise refuse([f"{sent.path}{name}: The admin ignores this field." for name in unread])
 
     def _end(self, page: Page, *, has_more: bool = False) -> Ending:
-        self.check_all_used("It was tried, and its changes and mail were undone.")
+        self.check_all_used("It was tried, and its mail and its changes to rows were undone.")
         warnings = page.warnings(has_saved=page.has_saved, has_mailed=page.has_mailed)
         if warnings and batches.is_in_batch():  # That is how an action says that it skipped rows.
             raise page.refusal("")
@@ -200,14 +230,16 @@ class Steps:
             ending.notes += [FURTHER_FORM] if has_more else []
         elif page.response.status_code == 200:
             ending.file = ReturnedFile(page.response, self._context.request).block()
-        if self.has_pressed and not (page.has_saved or page.has_mailed):
+        # Of an admin with no rows, its history may be the only sign that it saved something.
+        changed = self._changed - {ADMIN_LOG} if self._tool.model else self._changed
+        if self.has_pressed and not (changed or page.has_mailed):
             ending.notes.append(NO_CHANGE)
         return ending
 
     def _is_result(self, page: Page) -> bool:
         """Whether its redirect leads to a list or a row, and not to a step that is left to take."""
         url = page.redirect
-        if not (url and page.is_local(url.geturl()) and (match := _match(url.path))):
+        if not (url and page.is_local(url.geturl()) and (match := match_of(url.path))):
             return False
         name = match.url_name or ""
         if hasattr(match.func, "model_admin") and name.endswith(("_changelist", "_change")):
@@ -240,6 +272,31 @@ class Steps:
                 return True
         return False
 
+    def _pick_a_link(self, page: Page) -> Target:
+        """From a table of them, such as django-reversion's of deleted rows. None is guessed."""
+        rows = () if is_standard(page) else page.document.css("#content tbody tr")
+        choices = [
+            (LINK, replace(button, label=" ".join(filter(None, map(words_in, row.css("th, td"))))))
+            for row in rows
+            if len(links := [*self.links(page, row)]) == 1
+            for button in links
+        ]
+        if self._has_acted or not (choices := told_apart(choices)):
+            raise ToolError(NEEDS_BROWSER)
+        name = self._path + BUTTON
+        if not (wanted := self.arguments.pop(BUTTON, None)):
+            if len(choices) > MAX_LINKS:
+                advice = "Send part of a row's text, to be told the labels that have it."
+                raise refuse([f"{name}: There are {len(choices):,} to choose from. {advice}"])
+            wanted = self._ask_which(page, choices)
+        near = [each for each in choices if str(wanted).casefold() in each[1].label.casefold()]
+        return follow(choose(near or choices, wanted, name)[1])
+
+    def _ask_which(self, page: Page, choices: list[Choice]) -> Any:
+        labels = [button.label for _, button in choices]
+        schema = {"type": "object", "properties": {BUTTON: {"type": "string", "enum": labels}}}
+        return ask(page, schema | {"required": [BUTTON]}, self._path, self._context)[BUTTON]
+
     def _submit(self, page: Page, choices: list[Choice], *, may_ask: bool) -> Target:
         arguments, path = self.arguments, self._path
         has_field = any(BUTTON in form.fields for form, _ in choices)
@@ -247,11 +304,10 @@ class Steps:
         # After something was done, a lone button may as well be "Undo" as "Yes".
         is_doubtful = self._has_acted and not arguments and not any(f.fields for f, _ in choices)
         if not wanted and (is_doubtful or (wanted := _default(choices)) is None):
-            labels = [button.label for _, button in choices]
             if not may_ask:
-                raise refuse([f"{path}{BUTTON}: Say which to press: {', '.join(labels)}."])
-            schema = {"type": "object", "properties": {BUTTON: {"type": "string", "enum": labels}}}
-            wanted = ask(page, schema | {"required": [BUTTON]}, path, self._context)[BUTTON]
+                labels = ", ".join(button.label for _, button in choices)
+                raise refuse([f"{path}{BUTTON}: Say which to press: {labels}."])
+            wanted = self._ask_which(page, choices)
         html, button = choose(choices, wanted, f"{path}{BUTTON}")
         form = PageForm(page, html)
         later = {} if THEN in form.names else values_in(arguments.pop(THEN, None), path + THEN)
@@ -271,8 +327,25 @@ def choose(choices: list[Choice], wanted: Any, name: str) -> Choice:
     try:
         found = HtmlForm("", "", buttons=[button for _, button in choices]).button(str(wanted))
     except Misfit as misfit:
-        raise refuse([f"{name}: {misfit}"]) from None
+        # Or the only other button would read as the one to press instead.
+        problem = f"{quoted(str(wanted))} is not one of your buttons here now. {misfit}"
+        raise refuse([f"{name}: {problem}"]) from None
     return next(choice for choice in choices if choice[1] is found)
+
+
+def follow(link: Button) -> Target:
+    url = urlsplit(link.action)
+    return get(unquote(url.path), url.query)
+
+
+def told_apart(choices: list[Choice]) -> list[Choice]:
+    """A page may repeat its buttons, or give several the same label."""
+    found = {(b.label, b.action, repr([b.data, f.hidden])): (f, b) for f, b in choices}.values()
+    counts = Counter(button.label for _, button in found)
+    return [
+        (form, replace(b, label=f"{b.label} ({number})") if counts[b.label] > 1 else b)
+        for number, (form, b) in enumerate(found, 1)
+    ]
 
 
 def values_in(value: Any, name: str) -> JSON:
@@ -315,7 +388,7 @@ def _outline(form: HtmlForm) -> Any:
     return [*form.fields], [each.data for each in form.buttons], urlsplit(form.action).path
 
 
-def _match(path: str) -> ResolverMatch | None:
+def match_of(path: str) -> ResolverMatch | None:
     try:
         return resolve("/" + path.removeprefix(get_script_prefix()))
     except Resolver404:

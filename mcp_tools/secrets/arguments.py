@@ -69,6 +69,22 @@ class Redaction:
         else:  # As when the tool's name is misspelt. Any of the values may be a secret.
             self.arguments = dict.fromkeys(map(mask_text, arguments), MASK)
 
+    def add(self, secret: Any) -> None:
+        """One of the values has turned out to be a secret, which no schema could say."""
+
+        def without(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: without(each) for key, each in value.items()}
+            if isinstance(value, list):
+                return list(map(without, value))
+            if isinstance(value, str) and value.lstrip().startswith(("{", "[")):  # JSON as text.
+                return self.scrub(value)
+            return MASK if str(value) == str(secret) else value
+
+        self._hide(secret)
+        vars(self).pop("_known", None)
+        self.arguments = without(self.arguments)
+
     def scrub(self, message: str) -> str:
         # Secrets are cut to a length beyond what is stored, so even part of a long one is caught.
         if len(message) > MAX_TEXT * 2:

@@ -5,7 +5,7 @@ Names are judged by whole words, so `apiKey` is a secret and `keywords` is not.
 
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
 from fnmatch import fnmatchcase
 from functools import cache, lru_cache
@@ -134,8 +134,10 @@ def setting_fields(model: Any) -> tuple[Any, Any] | None:
 
 
 def names_a_secret_setting(key: Any) -> bool:
-    """One with a space is a label, such as "Secret Santa"."""
-    return isinstance(key, str) and " " not in key and is_secret_key(key)
+    """By its name, or by its admin's form. A name with a space is a label: "Secret Santa"."""
+    if not isinstance(key, str):
+        return False
+    return (" " not in key and is_secret_key(key)) or key in _declared().settings
 
 
 def is_a_switch(value: Any) -> bool:
@@ -188,6 +190,7 @@ class _Declared(NamedTuple):
 
     secret: frozenset[Any]
     not_secret: frozenset[Any]
+    settings: frozenset[str]  # The keys of those that are secret, whatever they are called.
 
 
 def _is_secret(field: Any, declared: _Declared) -> bool:
@@ -259,16 +262,18 @@ def _declared() -> _Declared:
 
 @lru_cache(1)
 def _declared_in(version: tuple[Any, ...]) -> _Declared:
-    settings, secret = get_settings(), set[Any]()
+    settings, secret, keys = get_settings(), set[Any](), set[str]()
     for admin in [admin for site in all_sites for admin in site._registry.values()]:
-        if _is_model(admin.model):
-            if (inputs := _inspected.get(admin)) is None:
-                inputs = _password_inputs(admin)
-            if apps.ready:
-                _inspected[admin] = inputs
-            secret |= inputs
+        has_rows = _is_model(admin.model)
+        if (inputs := _inspected.get(admin)) is None:
+            inputs = _password_inputs(admin) if has_rows else _password_settings(admin)
+        if apps.ready:
+            _inspected[admin] = inputs
+        (secret if has_rows else keys).update(inputs)
     secret |= _fields_matching(settings.SECRET_FIELDS)
-    return _Declared(frozenset(secret), _fields_matching(settings.NOT_SECRET_FIELDS))
+    keys = {key for key in keys if not _matches(f"..{key}", settings.NOT_SECRET_FIELDS)}
+    not_secret = _fields_matching(settings.NOT_SECRET_FIELDS)
+    return _Declared(frozenset(secret), not_secret, frozenset(keys))
 
 
 def _fields_matching(patterns: tuple[str, ...]) -> frozenset[Any]:
@@ -297,6 +302,24 @@ def _password_inputs(admin: Any) -> frozenset[Any]:
     return frozenset(found)
 
 
+def _password_settings(admin: Any) -> frozenset[str]:
+    """For an admin that has a form of settings in place of a list, as django-constance's has."""
+    found: set[str] = set()
+    if not apps.ready:
+        return frozenset()
+    with _as_nobody() as request:
+        forms = [getattr(admin, "change_list_form", None)]
+        with suppress(Exception):
+            forms.append(copy(admin).get_changelist_form(request))
+        # A site's own form may need a user or a query, where the one that it extends does not.
+        for form in {base for each in forms for base in getattr(each, "__mro__", ())}:
+            fields = getattr(form, "base_fields", {})
+            with suppress(Exception):
+                fields = form(initial={}).fields
+            found |= {name for name, each in fields.items() if _is_password_input(each.widget)}
+    return frozenset(found)
+
+
 def _widgets(admin: Any) -> Iterator[tuple[str, Any]]:
     for field in admin.model._meta.concrete_fields:
         kinds = (kind for kind in type(field).__mro__ if kind in admin.formfield_overrides)
@@ -310,17 +333,11 @@ def _widgets(admin: Any) -> Iterator[tuple[str, Any]]:
 
 def _widgets_set_by_code(admin: Any) -> dict[str, Any]:
     """As far as that code runs for nobody in particular, and without a query."""
-    from django.contrib.auth.models import AnonymousUser
-
     widgets: dict[str, Any] = {}
     hooks = (getattr(admin, name) for name in _FORM_HOOKS if hasattr(admin, name))
     has_hooks = any(not getattr(hook, "__module__", "").startswith("django.") for hook in hooks)
-    request = HttpRequest()
-    request.user = AnonymousUser()
     admin = copy(admin)  # A get_form() may set attributes, which real requests must not meet.
-    with ExitStack() as stack:
-        for connection in connections.all():
-            stack.enter_context(connection.execute_wrapper(_refuse))
+    with _as_nobody() as request:
         for field in filter(holds_text, admin.model._meta.fields) if has_hooks else ():
             with suppress(Exception):
                 widgets[field.name] = admin.formfield_for_dbfield(field, request=request).widget
@@ -345,6 +362,18 @@ def _widgets_set_by_code(admin: Any) -> dict[str, Any]:
 def _is_password_input(widget: Any) -> bool:
     parts = getattr(widget, "widgets", [widget])
     return any(getattr(part, "input_type", None) == "password" for part in parts)
+
+
+@contextmanager
+def _as_nobody() -> Iterator[HttpRequest]:
+    from django.contrib.auth.models import AnonymousUser
+
+    request = HttpRequest()
+    request.user = AnonymousUser()
+    with ExitStack() as stack:
+        for connection in connections.all():
+            stack.enter_context(connection.execute_wrapper(_refuse))
+        yield request
 
 
 def _refuse(*statement: Any) -> None:

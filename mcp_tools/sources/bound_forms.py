@@ -5,7 +5,7 @@ read the request's data to be validated, and is then on the stack, in its full_c
 """
 
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +22,7 @@ class Posted(Reads):
     """What a view made of a request's POST and FILES."""
 
     forms: dict[int, Any] = field(default_factory=dict)  # And formsets, each by its id().
+    adjust: Callable[[Any], None] | None = None  # Is given each, before it cleans a value.
 
     def errors(self, names: Collection[str], *, of_absent_fields: bool = False) -> list[str]:
         """Those of the forms that have one of these controls, each after its field's HTML name.
@@ -83,4 +84,6 @@ class _Data(WatchedDict):
             if frame.f_code.co_name == "full_clean":
                 form = frame.f_locals.get("self")
                 if isinstance(form, BaseForm | BaseFormSet):
+                    if self.reads.adjust and id(form) not in self.reads.forms:
+                        self.reads.adjust(form)
                     self.reads.forms[id(form)] = form

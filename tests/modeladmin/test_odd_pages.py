@@ -6,16 +6,19 @@ from functools import partial
 import pytest
 from django import forms
 from django.contrib import admin
+from django.contrib.admin.models import CHANGE, LogEntry
 from django.contrib.admin.widgets import AdminSplitDateTime
 from django.core.mail import send_mail
+from django.http import HttpResponse
 from django.shortcuts import redirect, render
 from django.template.backends.django import Template
 from django.template.response import TemplateResponse
 from django.urls import path
+from django.utils.html import format_html
 
 from mcp_tools import Registry
 from mcp_tools.modeladmin import register_admin
-from mcp_tools.models import AccessToken
+from mcp_tools.models import AccessToken, ToolCall
 from mcp_tools.protocol.errors import MCPError
 from tests.modeladmin.library.models import Author, Book
 from tests.site.desk.models import Member
@@ -157,6 +160,36 @@ def test_a_django_form_takes_values_as_in_an_add(acting):
     assert Book.objects.get(bought_at=moment).name == "Codex"
 
 
+@pytest.mark.parametrize("respond", [render, TemplateResponse])
+def test_what_is_typed_into_a_password_input_is_not_logged(acting, respond):
+    class Form(forms.Form):
+        pin = forms.CharField(widget=forms.PasswordInput)
+
+    def unlock(model_admin, request, authors):
+        if "apply" not in request.POST:
+            return respond(request, "library/form.html", {"form": Form(), "rows": authors})
+        authors.update(name=f"Pin {request.POST['pin']}")
+        return None
+
+    boss = acting(unlock)
+    boss.value("unlock_library_author", ids=[101], pin="mellon")
+    call = ToolCall.objects.get()
+    assert (call.arguments, name_of()) == ({"ids": [101], "pin": "********"}, "Pin mellon")
+    assert call.changes.exists() and "mellon" not in str([*call.changes.values()])
+    boss.value("run_batch", name="unlock_library_author", rows=[{"ids": [102], "pin": "friend"}])
+    assert "friend" not in str(ToolCall.objects.get(tool="run_batch").arguments)
+
+
+def test_an_entry_in_the_history_alone_is_no_change(acting):
+    def update(model_admin, request, authors):
+        if "apply" not in request.POST:
+            return show(request, rows=authors)
+        LogEntry.objects.log_actions(request.user.pk, authors, CHANGE)
+        return None
+
+    assert "No row" in acting(update).value("update_library_author", ids=[101])["notice"]
+
+
 class Wizard(admin.ModelAdmin):
     actions = ["start", "divert"]
 
@@ -271,6 +304,60 @@ def test_a_link_given_values_that_nothing_takes_leaves_no_trace(serve, mailoutbo
     assert "Unknown" in boss.failure("press_library_author", id=101, button="Shout", dry_run=True)
     assert "undone" in boss.failure("press_library_author", id=101, button="Shout", values={"a": 1})
     assert (name_of(), mailoutbox) == ("Ann Lee", [])
+
+
+class RowButtons(admin.ModelAdmin):
+    list_display, list_per_page, ordering = ["name", "buttons"], 1, ["pk"]
+    change_list_template = "admin/change_list.html"
+
+    def buttons(self, author):
+        return format_html(
+            '<a href="{0}/call/Loud/">Shout</a> <a href="103/call/Data/">Website</a>'
+            '<template><a href="{0}/call/Soft/"><img></a></template>'
+            '<button name="retire" value="{0}" formnovalidate>Retire</button>',
+            author.pk,
+        )
+
+    def get_urls(self):
+        return [path("<int:pk>/call/<name>/", self.call), *super().get_urls()]
+
+    def call(self, request, pk, name):
+        Author.objects.filter(pk=pk).update(name=name)
+        return redirect(request.headers.get("Referer", "/"))
+
+    def changelist_view(self, request):
+        if "retire" not in request.POST:
+            return super().changelist_view(request)
+        Author.objects.filter(pk=request.POST["retire"]).update(is_retired=True)
+        return redirect(LIST)
+
+
+def test_the_buttons_in_a_lists_row_are_that_rows(serve):
+    boss = serve({Author: RowButtons})
+    assert boss.failure("press_library_author", id=102).endswith("'Retire', 'Shout', 'Soft'.")
+    assert "'Website' is not one" in boss.failure("press_library_author", id=102, button="Website")
+    assert "no button" in boss.failure("press_on_list_library_author")
+    for button in ("Shout", "Retire"):
+        boss.value("press_library_author", id=102, button=button)
+    rows = Author.objects.filter(pk__lt=103).order_by("pk").values_list("name", "is_retired")
+    assert [*rows] == [("Ann Lee", False), ("Loud", True)]
+
+
+def test_a_link_in_a_table_that_follows_is_chosen_and_never_guessed(serve):
+    class AuthorAdmin(RowButtons):
+        actions = ["recover"]
+
+        def recover(self, request, authors):
+            row = '<tr><th><a href="{0}/call/Back/">May</a><td>{1}</tr>'
+            rows = "".join(row.format(each.pk, each.name) for each in authors)
+            return HttpResponse(f'<div id="content"><table>{rows}</table></div>')
+
+    boss = serve({Author: AuthorAdmin}, capabilities={})
+    failure = partial(boss.failure, "recover_library_author")
+    assert '["May Ann Lee"]' in failure(ids=[101])
+    assert failure(ids=[101, 102], button="roe").endswith("press: 'May Ann Roe'.")
+    boss.value("recover_library_author", ids=[101, 102], button="May Ann Roe")
+    assert (name_of(), name_of(102)) == ("Ann Lee", "Back")
 
 
 @pytest.mark.skipif(not hasattr(admin, "ActionLocation"), reason="It came with Django 6.1.")

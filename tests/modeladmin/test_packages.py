@@ -11,8 +11,8 @@ from django.contrib.auth.models import Permission
 from django.db import connection
 from django.test import modify_settings, override_settings
 
-from mcp_tools.models import ToolCall
-from tests.modeladmin.library.models import Author
+from mcp_tools.models import Change, ToolCall
+from tests.modeladmin.library.models import Author, Book
 from tests.site.desk.models import Member
 from tests.support.http import text_of
 
@@ -24,7 +24,7 @@ SETTINGS = {
         "hidden": ["django.forms.CharField", {"widget": "django.forms.PasswordInput"}]
     },
     "CONSTANCE_CONFIG": {
-        "BANNER": ("Hello", ""),
+        "BANNER": (" Hello ", ""),
         "MAX_LOANS": (3, ""),
         "IS_OPEN": (True, ""),
         "OPENS": (OPENS, ""),
@@ -153,6 +153,15 @@ def test_object_actions_are_buttons(serve, kind):
     assert names() == ["-"] * 3
 
 
+def test_views_that_no_button_leads_to_give_no_tool(serve):
+    from simple_history.admin import SimpleHistoryAdmin
+    from treebeard.admin import TreeAdmin
+
+    boss = serve({Author: SimpleHistoryAdmin, Book: TreeAdmin})
+    names = {*boss.registry.tools}
+    assert "list_library_book" in names and not any("press" in name for name in names)
+
+
 class TestImportExport:
     @pytest.fixture
     def boss(self, serve):
@@ -200,7 +209,7 @@ class TestConstance:
 
     def test_settings_are_shown_without_their_secrets(self, boss):
         shown = boss.value("view_constance_config")
-        assert (shown["MAX_LOANS"], shown["IS_OPEN"], shown["BANNER"]) == (3, True, "Hello")
+        assert (shown["MAX_LOANS"], shown["IS_OPEN"], shown["BANNER"]) == (3, True, " Hello ")
         assert datetime.datetime.fromisoformat(shown["OPENS"]) == OPENS
         assert shown["STRIPE_API_KEY"] == shown["DOOR"] == "********"
         assert boss.registry.left_out == {}
@@ -217,6 +226,18 @@ class TestConstance:
         assert (fields["MAX_LOANS"]["type"], fields["DOOR"]["format"]) == ("integer", "password")
         boss.value("change_constance_config", DOOR="mellon")
         assert "mellon" not in str(ToolCall.objects.get().arguments)
+
+    def test_a_password_is_masked_in_recorded_changes_whatever_its_name(self, boss):
+        for password in ("mellon", "swordfish"):
+            boss.value("change_constance_config", DOOR=password, MAX_LOANS=7654)
+        recorded = str([*Change.objects.values()])
+        assert "7654" in recorded
+        assert not any(each in recorded for each in ("open sesame", "mellon", "swordfish"))
+
+    def test_a_change_is_in_no_batch_as_its_backend_may_not_roll_back(self, boss):
+        rows = [{"MAX_LOANS": 5}]
+        refusal = boss.failure("run_batch", name="change_constance_config", rows=rows)
+        assert "cannot be in a batch" in refusal and self.stored()["MAX_LOANS"] == 3
 
     def test_mistakes_are_named(self, boss):
         assert "MAX_LOANS" in boss.failure("change_constance_config", MAX_LOAN=5)
