@@ -104,7 +104,7 @@ class ToolRun:
         # What a person is shown: a rehearsal, or else the rows that the call is aimed at.
         self.shown = resumed.shown if resumed else None
         self.expected = resumed.expected if resumed else []
-        self.reviewed = arguments  # Or what its handler gives in their place.
+        self._for_review: JSON | None = None
         self.meanings = resumed.meanings if resumed else {}  # Of the names among its arguments.
         self.uploads = Uploads(self.caller, resumed.uploads if resumed else None)
 
@@ -113,6 +113,11 @@ class ToolRun:
         self._is_in_site = wants_site and not handler.has_own_request
         needs_thread = self._is_in_site or entry.is_deferrable or entry.is_rehearsed
         self.is_async = handler.is_async and not needs_thread and invocation.can_await()
+
+    @property
+    def reviewed(self) -> JSON:
+        """Its arguments, to which a batch adds its query's rows, or what its handler gives."""
+        return self.arguments if self._for_review is None else self._for_review
 
     def run(self) -> JSON:
         try:
@@ -202,7 +207,7 @@ class ToolRun:
             self.has_spent = self.tool.handler.is_async or not self.databases
         bound = self._validate()
         if bound.for_review and (self.entry.confirm or self.entry.approval):
-            self.reviewed = bound.for_review()
+            self._for_review = bound.for_review()
         if self.entry.confirm:
             confirm(self.state, self.entry, self.reviewed, self.shown, self.uploads.lines())
         self._approve_or_defer(bound)
