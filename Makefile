@@ -19,7 +19,7 @@ unexport PYTHONDONTWRITEBYTECODE
 run: $(VENV)/demo.stamp
 	$(BIN)/python manage.py migrate --verbosity 0
 	@$(BIN)/python manage.py prepare_demo --port $(PORT)
-	$(BIN)/daphne --bind 127.0.0.1 --port $(PORT) project.asgi:application
+	$(BIN)/uvicorn --host 127.0.0.1 --port $(PORT) project.asgi:application
 
 test: $(VENV)/test.stamp
 	$(PYTEST) $(PARALLEL)
