@@ -114,7 +114,8 @@ def refuse(problems: list[str]) -> InvalidArguments:
 def _problem(details: ErrorDetails) -> str:
     path = tuple(step for step in details["loc"] if not str(step).startswith(UNSHOWN_STEP))
     advice = f". Use {FORMS[_KINDS[details['type']]]}." if details["type"] in _KINDS else ""
-    return f"{dotted(path)}: {details['msg']}{advice}"
+    message = details["msg"].removeprefix("Value error, ")  # Pydantic adds that.
+    return f"{dotted(path)}: {message}{advice}"
 
 
 class Misfit(Exception):
