@@ -23,8 +23,10 @@ class MCPRouter:
         self._in_site = not self._skipped.issuperset(own_middleware())
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        if self._router.is_large_upload(scope):
+            await self._router.screen_upload(self.application, scope, receive, send)
         # The event loop needs the tenant too, for the bus, and only the view can bring it there.
-        if tenants.is_installed() or not (request := self._router.claim(scope, self._in_site)):
+        elif tenants.is_installed() or not (request := self._router.claim(scope, self._in_site)):
             await self.application(scope, receive, send)
         else:
             await self._router.serve(

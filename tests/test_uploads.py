@@ -1,10 +1,12 @@
 """request_upload, its link, and the file arguments that take an upload."""
 
+import gc
 import hashlib
 import io
 import json
 import shlex
 from datetime import timedelta
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import ninja
@@ -98,9 +100,9 @@ def send(ticket, body=SCAN, query="", method="PUT", **meta):
 
 
 def uploaded(mcp, name="scan.pdf", body=SCAN):
-    reply = send(link(mcp, name), body)
+    reply = send(ticket := link(mcp, name), body)
     assert reply.status_code == 201, reply.content
-    return {"upload": reply.json()["upload"]}
+    return {"upload": ticket["upload"]}
 
 
 def expire():
@@ -124,18 +126,19 @@ def test_a_file_goes_up_once_and_reaches_a_function(mcp, stored):
     ticket = link(mcp, "/home/ana/my scan.pdf")
     assert shlex.split(ticket["command"])[-3:] == ["-T", "/home/ana/my scan.pdf", ticket["url"]]
     scan = {"upload": ticket["upload"]}
-    assert "has not arrived" in failure(mcp.call_tool("weigh", scan=scan))
+    assert "- scan: The file has not arrived" in failure(mcp.call_tool("weigh", scan=scan))
 
     reply = send(ticket)
-    receipt = {**scan, "name": "my scan.pdf", "size": len(SCAN), "sha256": SHA256}
-    assert (reply.status_code, reply.json()) == (201, receipt)
+    arrived = {"name": "my scan.pdf", "size": len(SCAN)}
+    assert (reply.status_code, reply.json()) == (201, arrived)
     assert send(ticket, b"other").status_code == send(ticket, method="GET").status_code == 409
     (name,) = stored()
     assert name.isalnum() and name not in ticket["url"]
 
     result = mcp.call_tool("weigh", scan=scan)
     assert value(result) == ["my scan.pdf", "application/pdf", len(SCAN), SHA256]
-    assert result.meta["django-mcp-tools/uploads"] == [receipt]
+    note = result.content[-1].resource
+    assert json.loads(note.text) == {"uploads": [{**arrived, "sha256": SHA256}]}
     assert value(mcp.call_tool("weigh", scan={**scan, "name": "b.png"}))[:2] == [
         "b.png",
         "image/png",
@@ -173,6 +176,7 @@ def test_a_refused_transfer_leaves_nothing_and_the_link_still_works(mcp, configu
         (400, "Only 3 of 9", {"CONTENT_LENGTH": "9", "wsgi.input": io.BytesIO(b"abc")}),
         (400, "needs a name", {"query": "?name=a%00.pdf"}),
         (411, "Content-Length", {"CONTENT_LENGTH": ""}),
+        (411, "Content-Length", {"HTTP_TRANSFER_ENCODING": "chunked"}),
         (405, "curl -T", {"method": "POST"}),
         (415, "as it is", {"content_type": "multipart/form-data; boundary=x"}),
         (415, "as it is", {"HTTP_CONTENT_ENCODING": "gzip"}),
@@ -186,6 +190,14 @@ def test_a_refused_transfer_leaves_nothing_and_the_link_still_works(mcp, configu
     assert "The storage is down." in caplog.text and ticket["url"][-20:] not in caplog.text
     assert not stored() and not stored(".")
     assert send(ticket, query="?name=own.png").json()["name"] == "own.png"
+
+
+def test_a_refused_body_is_read_only_if_it_is_on_its_way_and_within_the_limit(mcp, configure):
+    configure(MAX_UPLOAD_SIZE=9)
+    for size, headers, read in [(9, {}, 9), (10, {}, 0), (9, {"HTTP_EXPECT": "100-continue"}, 0)]:
+        body = {"CONTENT_LENGTH": str(size), "wsgi.input": io.BytesIO(SCAN), **headers}
+        assert send({"url": link(mcp)["url"][:-1]}, **body).status_code == 404
+        assert body["wsgi.input"].tell() == read
 
 
 def test_of_two_senders_the_first_to_finish_has_the_link(mcp, stored):
@@ -250,7 +262,7 @@ def test_what_is_no_name_and_no_upload_is_refused(mcp):
     scan = uploaded(mcp)
     for sent, words in [
         ({"upload": "scan.pdf"}, "an id from request_upload"),
-        ({"upload": f"upload_{'0' * 20}"}, "no such upload"),
+        ({"upload": f"upload_{'0' * 12}"}, "no such upload"),
         ({**scan, "name": "a.txt", "text": "Tea"}, "A file is"),
         ({}, "A file is"),
         ("https://example.com/scan.pdf", "A file is"),
@@ -350,6 +362,22 @@ def test_it_waits_with_its_call_and_the_approver_can_open_it(mcp, registry, boss
     assert not stored()
 
 
+def test_the_command_shows_an_approver_each_file_and_where_it_is(mcp, registry):
+    registry.tool(attach, approval=True)
+    start(mcp, "attach", scan=(scan := uploaded(mcp)))
+    call_command("mcp", "pending", "--json", stdout=(data := io.StringIO()))
+    (file,) = json.loads(data.getvalue())[0]["uploads"]
+    assert Path(place := file.pop("path")).read_bytes() == SCAN
+    assert file == {**scan, "name": "scan.pdf", "size": len(SCAN), "sha256": SHA256}
+    call_command("mcp", "pending", stdout=(text := io.StringIO()))
+    assert text.getvalue().splitlines()[-4:] == [
+        f"  {scan['upload']} is:",
+        '  | "scan.pdf", of 153,600 bytes',
+        f"  | SHA-256 {SHA256}",
+        f"  | Kept at {place}",
+    ]
+
+
 # Each kind of tool
 
 
@@ -379,12 +407,23 @@ def office(registry, settings, boss):
 
 def test_admin_and_api_tools_take_it_and_say_what_they_got(office, boss, stored):
     scan = uploaded(office)
-    receipt = {**scan, "name": "scan.pdf", "size": len(SCAN), "sha256": SHA256}
+    receipt = {"name": "scan.pdf", "size": len(SCAN), "sha256": SHA256}
     for result in (
         office.call_tool("add_desk_ticket", owner=boss.pk, attachment=scan),
         office.call_tool("create_ticket", title="Scan", attachment=scan),
     ):
         assert value(result)["uploads"] == result.structured_content["uploads"] == [receipt]
+    assert attachments() == [SCAN, SCAN] and not stored(".")
+
+
+def test_no_temporary_copy_waits_for_the_collector(office, boss, settings, stored, request):
+    in_memory = {"BACKEND": "django.core.files.storage.InMemoryStorage"}  # It moves no file.
+    settings.STORAGES = {**settings.STORAGES, "default": in_memory}
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    value(office.call_tool("add_desk_ticket", owner=boss.pk, attachment=uploaded(office)))
+    value(office.call_tool("create_ticket", title="Scan", attachment=uploaded(office)))
+    failure(office.call_tool("add_desk_ticket", owner=0, attachment=uploaded(office)))
     assert attachments() == [SCAN, SCAN] and not stored(".")
 
 
@@ -406,8 +445,7 @@ def test_a_ninja_operation_takes_it(registry, settings, clerk):
 
 @pytest.mark.parametrize("approval", [False, True])
 def test_a_pages_form_takes_it(registry, settings, clerk, boss, client, approval):
-    site = (path("", include(each)) for each in ("tests.pages.urls", "tests.site.urls"))
-    settings.ROOT_URLCONF = urls(*site)
+    settings.ROOT_URLCONF = "tests.pages.urls"
     register_pages(
         "*", writes=True, options={"submit_*": {"approval": approval}}, registry=registry
     )

@@ -75,11 +75,12 @@ class Attachment:
         with closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
             connection.request("PUT", urlsplit(ticket["url"]).path, self._content)
             reply = connection.getresponse().read().decode()
-        expect(json.loads(reply).get("sha256"), hashlib.sha256(self._content).hexdigest())
+        expect(json.loads(reply).get("size"), len(self._content))
         self.said += ticket["command"] + reply
 
     def use(self) -> None:
-        self._call("add_scans_document", file={"upload": self._ticket["upload"]})
+        added = self._call("add_scans_document", file={"upload": self._ticket["upload"]})
+        expect(added["uploads"][0]["sha256"], hashlib.sha256(self._content).hexdigest())
         name = self._site.value("SELECT file FROM scans_document ORDER BY id DESC LIMIT 1")
         saved = Path(self._site.folder, name)
         expect(saved.read_bytes() == self._content, True)

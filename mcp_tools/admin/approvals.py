@@ -23,6 +23,7 @@ from mcp_tools.admin.base import admin_url, badge, queued, time_column
 from mcp_tools.admin.changes import present_changes
 from mcp_tools.admin.stored import VIEW_CALLS, StoredCallPages
 from mcp_tools.admin.tool_lists import declared_tools
+from mcp_tools.calls import uploads
 from mcp_tools.calls.rehearsal import Rehearsal
 from mcp_tools.changes.data import RowChange, model_name, row_lines
 from mcp_tools.changes.log import changes_of
@@ -30,7 +31,7 @@ from mcp_tools.changes.patterns import Blank
 from mcp_tools.changes.visibility import Viewer, hidden_subjects
 from mcp_tools.database.rows import primary
 from mcp_tools.declarations.tools import APPROVE_CALL
-from mcp_tools.models import Approval, StoredCall, StoredFile, ToolCall
+from mcp_tools.models import Approval, StoredCall, ToolCall
 from mcp_tools.models.stored import Status
 from mcp_tools.schemas.choices import Meanings
 from mcp_tools.stored import approvals, recovery
@@ -214,10 +215,10 @@ class ApprovalAdmin(StoredCallPages):
         may_decide = is_awaiting and not approvals.obstacle(call, request.user, request)
         if not _sees_inputs(request, call, may_decide):
             raise PermissionDenied
-        return attachment(get_object_or_404(_uploads_of(call), pk=upload_id), request)
+        return attachment(get_object_or_404(uploads.held_by(call), pk=upload_id), request)
 
     def _files(self, call: StoredCall) -> Iterator[dict[str, Any]]:
-        for row in _uploads_of(call):
+        for row in uploads.held_by(call):
             url = self.own_url("upload", call.pk, row.pk)
             yield {"row": row, "name": visible(row.name), "url": url}
 
@@ -303,10 +304,6 @@ class ApprovalAdmin(StoredCallPages):
 
 def _sees_inputs(request: HttpRequest, call: Any, may_decide: bool) -> bool:
     return bool(may_decide or call.approver == request.user.get_username() or call.has_details)
-
-
-def _uploads_of(call: StoredCall) -> QuerySet[StoredFile]:
-    return StoredFile.of_every_tenant().filter(pk__in=call.uploads.split()).order_by("pk")
 
 
 def _lists_decided(request: HttpRequest) -> bool:

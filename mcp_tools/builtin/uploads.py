@@ -17,6 +17,7 @@ from mcp_tools.calls.access import BuiltIn, Gate
 from mcp_tools.calls.callers import Caller
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.state import CallState
+from mcp_tools.conf import get_settings
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.functions import Function, FunctionWithOwnPass
 from mcp_tools.declarations.registry import Registry
@@ -28,10 +29,7 @@ from mcp_tools.schemas.values import is_file, unquoted
 from mcp_tools.sources.relations import caller_of
 
 _NO_LINK = 'No link can be made, as {}. Send the file as "text" or "content".'
-_NEXT = (
-    "Run the command, or give the user the url to drop the file there. "
-    'Then pass {"upload": id} as the file.'
-)
+_NEXT = "Run the command, or give the user the url."
 
 _verdicts: WeakKeyDictionary[Tool, bool] = WeakKeyDictionary()
 
@@ -59,7 +57,7 @@ def request_upload(ctx: Context, name: str) -> Any:
         "url": url,
         "command": f"curl -gsS --fail-with-body -T {_for_shell(unquoted(name))} {shlex.quote(url)}",
         "max_size": uploads.room_for(row),
-        "expires": links.expiry_of(row),
+        "expires_in": get_settings().FILE_LINK_LIFETIME,
         "notice": _NEXT,
     }
     return dropping.result_with_view(ticket, caller) if is_shown else ticket

@@ -83,6 +83,13 @@ def held(owner: str | None = None) -> list[str]:
     return " ".join(calls.values_list("uploads", flat=True)).split()
 
 
+def location_of(row: StoredFile) -> str:
+    """For whoever runs the site: its path on disk, or else its name in the storage."""
+    with row.in_own_tenant(), suppress(NotImplementedError):
+        return storage().path(row.path)
+    return row.path
+
+
 def delete(row: StoredFile) -> None:
     """A row stays until its file has gone, so a storage's outage leaves nothing behind."""
     with row.in_own_tenant():  # A storage may keep a folder for each tenant.
@@ -107,10 +114,6 @@ def sweep_now_and_then() -> None:
         delete_expired(SWEEP_SIZE)
 
 
-def expiry_of(row: StoredFile) -> str:
-    return f"{row.expires_at.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
-
-
 def _link(
     declaration: Declaration, caller: Caller, file: files.ReturnedFile, content: "File[bytes]"
 ) -> JSON:
@@ -123,7 +126,7 @@ def _link(
         is_local=caller.is_local,
         expires_at=timezone.now() + timedelta(seconds=get_settings().FILE_LINK_LIFETIME),
     )
-    expiry = expiry_of(row)
+    expiry = f"{row.expires_at.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
     if caller.is_local:  # There may be no web server, and its client can read this computer's disk.
         row.path = _save_locally(row.name, content)
         uri, description = Path(row.path).as_uri(), f"It is on this computer until {expiry}."

@@ -30,16 +30,18 @@ from mcp_tools.conf import get_settings
 from mcp_tools.database import watcher
 from mcp_tools.exceptions import ToolError
 from mcp_tools.files import BINARY, media_type_of
-from mcp_tools.models import StoredFile
+from mcp_tools.models import StoredCall, StoredFile
 from mcp_tools.protocol import JSON, numbers
 from mcp_tools.schemas.errors import Misfit
-from mcp_tools.schemas.results import with_field
+from mcp_tools.schemas.results import json_text, with_field
 from mcp_tools.schemas.values import file_name, upload_opener
+from mcp_tools.site.requests import at_the_end
 from mcp_tools.text import storable, visible_json
 
 PREFIX = "upload_"
 
-_ID = re.compile(f"{PREFIX}[0-9a-f]{{20}}")
+# A model reads and writes an id and a link several times, so both are short. An id is no secret.
+_ID = re.compile(f"{PREFIX}[0-9a-f]{{12}}")
 _NO_LINK = "This link has expired, or is not complete. Ask for a new one."
 _USED = "This link has been used. Ask for a new one."
 
@@ -55,7 +57,7 @@ def owner_of(caller: Caller) -> str:
 
 
 def receipt(row: StoredFile) -> JSON:
-    return {"upload": row.pk, "name": row.name, "size": row.size, "sha256": row.sha256}
+    return {"name": row.name, "size": row.size, "sha256": row.sha256}
 
 
 # The link.
@@ -64,7 +66,7 @@ def receipt(row: StoredFile) -> JSON:
 def expect(caller: Caller, name: str, grant: str = "") -> StoredFile:
     """The row of an upload that is yet to arrive."""
     row = StoredFile(
-        id=PREFIX + secrets.token_hex(10),
+        id=PREFIX + secrets.token_hex(6),
         owner=owner_of(caller),
         name=_checked(name),
         size=0,
@@ -111,8 +113,13 @@ def find_own(caller: Caller, key: str) -> StoredFile:
     return row
 
 
+class _ShortSigner(Signer):
+    def signature(self, value: bytes | str, key: bytes | str | None = None) -> str:
+        return super().signature(value, key)[:16]  # 96 bits, where each guess takes a request.
+
+
 def _signer() -> Signer:
-    return Signer(salt="mcp_tools.upload", sep=".")
+    return _ShortSigner(salt="mcp_tools.upload", sep=".")
 
 
 # Receiving the bytes.
@@ -125,10 +132,15 @@ def room_for(row: StoredFile) -> int:
     return max(0, min(limits.MAX_UPLOAD_SIZE, limits.MAX_UPLOAD_BYTES_PER_USER - _total(others)))
 
 
-def receive(row: StoredFile, stream: IO[bytes], size: int, name: str = "") -> JSON:
-    """Store `size` bytes as that upload. Raises Refusal, after which the link still works."""
+def check(row: StoredFile, size: int, name: str) -> None:
+    """What can be checked before the first byte. Raises Refusal."""
     row.name = _checked(name) if name else row.name
     check_size(row, size)
+
+
+def receive(row: StoredFile, stream: IO[bytes], size: int, name: str = "") -> JSON:
+    """Store `size` bytes as that upload. Raises Refusal, after which the link still works."""
+    check(row, size, name)
     # By way of a file: storages seek, and a transfer that breaks off must leave nothing in them.
     with TemporaryUploadedFile("upload", BINARY, size, None) as content:
         parts = iter(lambda: stream.read(min(File.DEFAULT_CHUNK_SIZE, size - content.tell())), b"")
@@ -139,7 +151,7 @@ def receive(row: StoredFile, stream: IO[bytes], size: int, name: str = "") -> JS
         with row.in_own_tenant(), effects.unheld(), watcher.only():
             _store(row, content, checksum)
     effects.on_discard(partial(_delete_if_stray, row))
-    return receipt(row)
+    return {"upload": row.pk, **receipt(row)}
 
 
 def _delete_if_stray(row: StoredFile) -> None:
@@ -222,6 +234,10 @@ def named_in(arguments: JSON, caller: Caller) -> list[str]:
     return sorted(named.intersection(arrived.values_list("pk", flat=True))) if named else []
 
 
+def held_by(call: StoredCall) -> QuerySet[StoredFile]:
+    return _rows().filter(pk__in=call.uploads.split()).order_by("pk")
+
+
 class Uploads:
     """Those of one run. Inside it, as a context manager, a file argument can name them.
 
@@ -234,10 +250,11 @@ class Uploads:
         self._tokens: list[Any] = []
 
     def __enter__(self) -> None:
-        self._tokens.append(upload_opener.set(self.open))
+        self._tokens.append((upload_opener.set(self.open), at_the_end.set(effects.afterwards)))
 
     def __exit__(self, *error: object) -> None:
-        upload_opener.reset(self._tokens.pop())
+        for token in self._tokens.pop():
+            token.var.reset(token)
 
     def lines(self) -> list[str]:
         """For whoever confirms the call, to whom an id says nothing."""
@@ -247,14 +264,13 @@ class Uploads:
         ]
 
     def noted_in(self, result: JSON, entry: Entry) -> JSON:
-        """A hand-written tool's content stays as its author chose it."""
+        """A hand-written tool's text and data stay as they are, for whatever parses them."""
         receipts, handler = list(self.opened.values()), entry.tool.handler
         if handler.is_from_site or entry.parts:
             return with_field(result, "uploads", receipts, handler.contract.output_schema)
-        return {
-            **result,
-            "_meta": {**result.get("_meta", {}), "django-mcp-tools/uploads": receipts},
-        }
+        text = json_text({"uploads": receipts})
+        note = {"uri": "mcp-tools:uploads", "mimeType": "application/json", "text": text}
+        return {**result, "content": [*result["content"], {"type": "resource", "resource": note}]}
 
     def open(self, key: str, name: str) -> "UploadedFile[Any]":
         """A new copy each time, as a storage may move it. Raises Misfit."""

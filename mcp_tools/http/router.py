@@ -1,7 +1,9 @@
-"""Serves an endpoint straight from ASGI, on a pool of threads."""
+"""Serves an endpoint straight from ASGI, on a pool of threads, and screens uploads."""
 
 import asyncio
+import inspect
 import io
+import threading
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -11,6 +13,7 @@ from django.conf import settings
 from django.core.handlers.asgi import ASGIHandler, ASGIRequest, get_script_prefix
 from django.urls import Resolver404, ResolverMatch, URLResolver, get_resolver, set_script_prefix
 
+from mcp_tools.http import uploads
 from mcp_tools.http.authentication import may_use_cookies
 from mcp_tools.http.responder import Reply, Responder
 from mcp_tools.http.routes import Endpoint
@@ -22,6 +25,8 @@ from mcp_tools.server.runners import PoolRunner
 Scope = Mapping[str, Any]
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[Mapping[str, Any]], Awaitable[None]]
+
+LINGER = 30  # Seconds for which the rest of a refused upload is read and dropped.
 
 
 def claim(scope: Scope, in_site: bool) -> ASGIRequest | None:
@@ -138,3 +143,44 @@ def _headers(reply: Reply) -> list[tuple[bytes, bytes]]:
     if reply.stream is None and reply.status != 204:
         headers.append((b"Content-Length", b"%d" % len(reply.body)))
     return headers
+
+
+# Uploads. Django's handler writes a whole body to disk before any view can refuse it.
+
+
+def is_large_upload(scope: Scope) -> bool:
+    """Whether it is for an upload's link, with a body that Django might not keep in memory."""
+    if scope["type"] != "http" or uploads.IN_PATH not in scope["path"]:
+        return False
+    headers = {name.decode("latin-1"): text.decode("latin-1") for name, text in scope["headers"]}
+    size = uploads.length_of(headers)
+    if size is not None and size <= settings.FILE_UPLOAD_MAX_MEMORY_SIZE:
+        return False
+    with suppress(Resolver404):
+        match = get_resolver().resolve(scope["path"].removeprefix(get_script_prefix(scope)))
+        return inspect.unwrap(match.func) is inspect.unwrap(uploads.upload)
+    return False
+
+
+async def screen_upload(application: Any, scope: Scope, receive: Receive, send: Send) -> None:
+    """The site gets the request without its body first, so its middleware and tenants hold."""
+    nothing: asyncio.Queue[Mapping[str, Any]] = asyncio.Queue()
+    nothing.put_nowait({"type": "http.request"})
+    reply: asyncio.Queue[Mapping[str, Any]] = asyncio.Queue()
+    admitted = threading.Event()  # Not a status, which middleware may change.
+    await application({**scope, uploads.ADMIT: admitted.set}, nothing.get, reply.put)
+    if admitted.is_set():
+        await application(scope, receive, send)
+        return
+    start, *parts = (reply.get_nowait() for _ in range(reply.qsize()))
+    body = b"".join(part.get("body", b"") for part in parts)
+    headers = [each for each in start["headers"] if each[0].lower() != b"content-length"]
+    with suppress(OSError):  # The client has gone.
+        await send({**start, "headers": [*headers, (b"content-length", b"%d" % len(body))]})
+        await send({"type": "http.response.body", "body": body, "more_body": True})
+        # Some clients read only once they have sent it all, and a closed socket tells them nothing.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LINGER):
+                while (await receive()).get("more_body"):
+                    pass
+        await send({"type": "http.response.body"})

@@ -11,6 +11,7 @@ from typing import Any
 from django.core.management.base import CommandError
 from django.db.models import Prefetch, QuerySet, prefetch_related_objects
 
+from mcp_tools.calls import links, uploads
 from mcp_tools.calls.rounds import end_unanswered
 from mcp_tools.changes import finding
 from mcp_tools.changes.data import RowChange, as_lines, find_model, row_lines
@@ -280,6 +281,10 @@ class StoredCallActions(Actions):
         lines.append(self._quoted(known))
         inputs = call.inputs
         lines += ["  Arguments:", self._quoted(visible_json(inputs["arguments"]).split("\n"))]
+        for file in _uploads_of(call):
+            about = [f"{visible_json(file['name'])}, of {file['size']:,} bytes"]
+            about += [f"SHA-256 {file['sha256']}", f"Kept at {file['path']}"]
+            lines += [f"  {file['upload']} is:", self._quoted(about)]
         if inputs["answers"]:
             lines += ["  Answers:", self._quoted(visible_json(inputs["answers"]).split("\n"))]
         if review.rehearsal:
@@ -316,6 +321,13 @@ def _lines(review: approvals.Review, rows: list[RowChange]) -> list[str]:
     return row_lines(review.mask(rows))
 
 
+def _uploads_of(call: StoredCall) -> list[JSON]:
+    return [
+        {"upload": row.pk, **uploads.receipt(row), "path": links.location_of(row)}
+        for row in uploads.held_by(call)
+    ]
+
+
 def _review_as_json(review: approvals.Review) -> JSON:
     call, rehearsal, rows = review.call, review.rehearsal, review.mask(review.rows)
     return {
@@ -327,6 +339,7 @@ def _review_as_json(review: approvals.Review) -> JSON:
         "client": call.client,
         "token_name": call.token_name,
         **call.inputs,
+        "uploads": _uploads_of(call),
         "rehearsal": rehearsal and {**rehearsal.changes, "rows": rows, "mail": review.mail},
         "aimed_at": [] if rehearsal else rows,
         "edited_since": review.mask(review.edits),

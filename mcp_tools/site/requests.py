@@ -6,7 +6,8 @@ how Django reads a posted form.
 
 import io
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import chain
@@ -27,6 +28,9 @@ from django.utils.module_loading import import_string
 from mcp_tools import tenants
 
 _FORMS = ("application/x-www-form-urlencoded", "multipart/form-data")
+
+# Takes what is to be done when the running call ends.
+at_the_end: ContextVar[Callable[[Callable[[], Any]], None]] = ContextVar("at_the_end")
 
 
 @dataclass(frozen=True)
@@ -57,10 +61,12 @@ class Form:
             body = _Multipart([part], self.boundary)
             meta = {**request.META, "CONTENT_LENGTH": str(body.size)}
             files.update(request.parse_file_upload(meta, io.BufferedReader(body))[1])
+        # No handler will close this request, and the collector may not come for a long time.
+        later = at_the_end.get(partial(finalize, request))
         for _, uploads in files.lists():
             for file in uploads:
-                if hasattr(file, "temporary_file_path"):  # No handler will close this request.
-                    finalize(request, file.close)
+                if hasattr(file, "temporary_file_path"):
+                    later(file.close)
         return files
 
     def _uploads(self) -> Iterator[tuple[bytes, Any]]:

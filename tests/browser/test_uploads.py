@@ -55,4 +55,5 @@ def test_a_person_is_told_of_each_slip_and_then_drops_the_file(page, server, tic
 def test_a_page_of_another_origin_sends_it(page, server, ticket, callback):
     page.goto(callback)
     send = "url => fetch(url, {method: 'PUT', body: new Blob(['Tea'], {type: 'image/png'})})"
-    assert page.evaluate(f"{send}.then(reply => reply.json())", ticket["url"])["sha256"] == TEA
+    assert page.evaluate(f"{send}.then(reply => reply.json())", ticket["url"])["size"] == 3
+    assert weighed(server, ticket) == f"scan.pdf {TEA}"

@@ -92,7 +92,7 @@ def test_claude_code_attaches_a_file_from_its_disk(client):
     )
 
     checksum = hashlib.sha256(scan).hexdigest()
-    assert json.loads(sent)["sha256"] == checksum
+    assert json.loads(sent)["size"] == len(scan)
     assert f"{name} {checksum}" in weighed
 
 

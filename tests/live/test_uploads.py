@@ -24,11 +24,38 @@ def site(sites, tmp_path_factory):
 
 
 def connection_to(server):
-    return closing(http.client.HTTPConnection("127.0.0.1", server.port))
+    return closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=45))
 
 
-def test_a_transfer_that_broke_off_is_made_again_and_used_on_another_worker(site):
-    asgi, wsgi = site.serve(), site.serve("wsgi")
+@pytest.fixture(scope="module")
+def asgi(site):
+    return site.serve()
+
+
+def test_the_router_refuses_a_large_body_before_it_is_sent(asgi):
+    ticket = json.loads(asgi.client().text("request_upload", name="scan.pdf"))
+    path, large = urlsplit(ticket["url"]).path, {"Content-Length": str(len(SCAN))}
+
+    def status(method, path, headers, body=None):
+        with connection_to(asgi) as connection:
+            connection.request(method, path, body, headers)
+            reply = connection.getresponse()
+            assert reply.status == 201 or json.load(reply)["error"]
+            return reply.status
+
+    assert status("PUT", path, {"Content-Length": str(ticket["max_size"] + 1)}) == 413
+    assert status("PUT", path, {"Transfer-Encoding": "chunked"}) == 411
+    assert status("PUT", f"{path}x", large) == 404
+    assert status("PUT", f"{path}?name=..", large) == 400
+    assert status("POST", path, large) == 405
+    assert status("PUT", path, {}, SCAN) == 201
+    assert status("PUT", path, large) == 409
+    # As urllib does, which reads nothing until it has sent everything.
+    assert status("PUT", path, {"Connection": "close"}, SCAN * 8) == 409
+
+
+def test_a_transfer_that_broke_off_is_made_again_and_used_on_another_worker(site, asgi):
+    wsgi = site.serve("wsgi")
     for receiver, user in ((asgi, wsgi), (wsgi, asgi)):
         ticket = json.loads(user.client().text("request_upload", name="scan.pdf"))
         path = urlsplit(ticket["url"]).path
@@ -36,7 +63,7 @@ def test_a_transfer_that_broke_off_is_made_again_and_used_on_another_worker(site
             connection.request("PUT", path, SCAN[:100], {"Content-Length": str(len(SCAN))})
         with connection_to(receiver) as connection:
             connection.request("PUT", path, SCAN)
-            assert json.load(connection.getresponse())["sha256"] == SHA256
+            assert json.load(connection.getresponse())["size"] == len(SCAN)
         scan = {"upload": ticket["upload"]}
         assert user.client().text("weigh", scan=scan) == f"scan.pdf {SHA256}"
 
