@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from django.db import transaction
-from django.db.models import DateTimeField
+from django.db.models import DateTimeField, IntegerField
 from django.db.transaction import TransactionManagementError
 
 from mcp_tools.changes.data import RowChange, find_model
@@ -36,6 +36,7 @@ _BOOKKEEPING_BASES = {
     "django.contrib.sessions.base_session.AbstractBaseSession",
     "wagtail.images.models.AbstractRendition",  # Rolling one back would leave its file behind.
 }
+_COUNTS_VIEWS = re.compile(r"views|(?:view|hit)s?_count|num_(?:\w+_)?(?:views|hits)")
 _OVERWRITES = re.compile(r"\b(?:DO UPDATE|KEY UPDATE|OR REPLACE)\b", re.IGNORECASE)
 _TEMPORARY = re.compile(r'\s*CREATE\s+TEMP\w*\s+\w+\s+(?:IF NOT EXISTS\s+)?["`]?(\w+)', re.I)
 _LOCKS = re.compile(r"\bFOR (?:NO KEY |KEY )?(?:UPDATE|SHARE)\b", re.IGNORECASE)
@@ -57,6 +58,7 @@ class _Findings:
     def __init__(self, give_up: Callable[[], bool]) -> None:
         self.give_up = give_up
         self.created: set[str] = set()  # The labels of models.
+        self.created_keys: set[str] = set()  # The primary keys of their rows.
         self.changed: set[str] = set()  # Those of models, or of their fields.
         self.temporary: set[str] = set()  # The tables that it has made for its own use.
 
@@ -115,11 +117,18 @@ def paused() -> Iterator[Callable[[], AbstractContextManager[None]]]:
         yield resumed
 
 
+def undone_keys() -> set[str]:
+    """The primary keys of the rows that the running read's site passes added, and then lost."""
+    return scope.findings.created_keys if (scope := _scope.get()) else set()
+
+
 def is_bookkeeping(model: Any, field: Any = None) -> bool:
     """Whether a read may write to this model, or else to this field of it."""
     meta, names = model._meta, []
     if field is not None:
         if isinstance(field, DateTimeField) and field.name.startswith("last_"):
+            return True
+        if isinstance(field, IntegerField) and _COUNTS_VIEWS.fullmatch(field.name):
             return True
         names.append(f"{meta.label_lower}.{field.name.lower()}")
     names += [meta.app_label.lower(), meta.label_lower]
@@ -202,7 +211,7 @@ class _Scope:
         return self.findings.refusal()
 
     def _may_commit(self) -> bool:
-        """Note what was written."""
+        """Note what was written. Rows that another scope added were undone with that scope."""
         findings, is_clean = self.findings, not self._is_in_doubt or self._has_bookkeeping
         if self._recorder:
             changes = self._recorder.changes()
@@ -211,15 +220,18 @@ class _Scope:
             for label in (each["model"] for each in changes["unlisted"]):
                 kind = findings.changed if label in self._overwritten else findings.created
                 kind.add(label or RAW_SQL)
-        return is_clean and not (findings.created or findings.changed)
+                is_clean = False
+        return is_clean and not findings.changed
 
     def _note(self, row: RowChange) -> bool:
         """False for a row that was saved as it was, which changes only its auto_now fields."""
         label, model = row["model"], find_model(row["model"])
+        if row["action"] == Action.CREATED:
+            self.findings.created.add(label)
+            self.findings.created_keys.add(str(row["pk"]))
+            return False
         if row["action"] != Action.UPDATED or model is None:
-            (
-                self.findings.created if row["action"] == Action.CREATED else self.findings.changed
-            ).add(label)
+            self.findings.changed.add(label)
             return False
         fields = [model._meta.get_field(each["name"]) for each in row["fields"]]
         others = [field for field in fields if not is_bookkeeping(model, field)]

@@ -11,11 +11,13 @@ from django.core.files.storage import default_storage
 from django.core.mail import send_mail
 from django.core.management import call_command
 from django.db import IntegrityError, connection, transaction
+from django.db.models import IntegerField
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 from pydantic import BaseModel
 
 from mcp_tools import Hint
+from mcp_tools.changes.read_only import is_bookkeeping
 from mcp_tools.models import AccessToken, ToolCall, ToolSetting
 from mcp_tools.testing import MCPClient, MCPError
 from tests.site.desk.models import Member, Note, Tag, Ticket
@@ -162,6 +164,14 @@ def test_bookkeeping_is_kept(read, clerk, settings, configure):
     assert caches["kept"].get("key") == "value" and Tag.objects.exists()
     assert read(lambda: Member.objects.update(team="green", is_staff=True)).is_error
     assert Member.objects.get().team == "blue"
+
+
+@pytest.mark.parametrize(
+    ("name", "is_kept"),
+    [("views_count", True), ("num_product_views", True), ("views_left", False), ("hits", False)],
+)
+def test_a_count_of_views_is_bookkeeping(name, is_kept):
+    assert is_bookkeeping(Note, IntegerField(name=name)) == is_kept
 
 
 def test_an_honest_read_has_no_transaction(read):
