@@ -409,10 +409,10 @@ def _refusal(error: Refused) -> failures.Failure:
 
 def _obstacle(entry: Entry) -> str:
     tool = entry.tool
-    if tool.is_relay:
-        return "Name the tool that does the work."
     if tool.for_call or tool.mirrors:  # Its rules, or a gateway's, go by one call's arguments.
         return "Call it on its own."
+    if tool.is_relay:
+        return "Name the tool that does the work."
     if not (entry.read_only or entry.is_atomic):
         return "It has no transaction, so it could not be taken back."
     return ""

@@ -3,12 +3,13 @@
 The session is kept with the cookies, and never in the site's store, so it can sign nobody in.
 """
 
+import re
 import secrets
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
-from http.cookies import SimpleCookie
+from http.cookies import Morsel
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -26,6 +27,7 @@ from django.utils.encoding import iri_to_uri
 from django.utils.http import parse_http_date_safe
 
 from mcp_tools.calls.callers import Caller, key_of
+from mcp_tools.changes.read_only import undone_keys
 from mcp_tools.database.rows import digest
 from mcp_tools.exceptions import ToolError
 from mcp_tools.files import ReturnedFile, chunks_of, error_text
@@ -47,13 +49,14 @@ _SIGN_IN_KEYS = (SESSION_KEY, BACKEND_SESSION_KEY, HASH_SESSION_KEY)
 # They describe the client's request to the endpoint, and not this one.
 _ENDPOINTS_OWN = ("HTTP_COOKIE", "HTTP_ORIGIN", "HTTP_REFERER", "HTTP_X_REQUESTED_WITH")
 
+During = Callable[[Any], AbstractContextManager[Any]]  # Takes the request, and wraps the view.
+
 
 @dataclass
 class Post:
     form: Form
     url_name: str  # The view that it may reach, whatever the middleware makes of its URL.
     referer: str
-    during: Callable[[Any], AbstractContextManager[Any]]  # Takes the request, and wraps the view.
 
 
 class Closed(PermissionDenied):
@@ -73,6 +76,7 @@ class Reply:
     messages: list[Message]
     urlconf: Any = None
     file: JSON | None = None  # The content block of a download.
+    has_new_cookie: bool = False  # From the view itself, as middleware may set one at any request.
 
     @property
     def location(self) -> str | None:
@@ -112,6 +116,9 @@ class Jar:
     def copy(self) -> "Jar":
         return Jar(self.id, dict(self.cookies), self.session)
 
+    def texts(self, names: Iterable[str]) -> dict[str, str]:
+        return {name: self.cookies[name][0] for name in names if name in self.cookies}
+
     def header(self) -> str:
         now = time.time()
         pairs = {
@@ -120,7 +127,7 @@ class Jar:
         pairs[settings.SESSION_COOKIE_NAME] = self.id
         return "; ".join(f"{name}={text}" for name, text in pairs.items())
 
-    def take(self, cookies: SimpleCookie) -> None:
+    def take(self, cookies: Mapping[str, Morsel[str]]) -> None:
         for name, cookie in cookies.items():
             until: float | None = parse_http_date_safe(cookie["expires"])
             if cookie["max-age"] != "":
@@ -179,12 +186,14 @@ class Browser:
             return Route.matched(resolve(path, urlconf or getattr(self._original, "urlconf", None)))
         return None
 
-    def open(self, url: str, said: list[Message] | None = None) -> Reply:
+    def open(
+        self, url: str, said: list[Message] | None = None, during: During | None = None
+    ) -> Reply:
         """Follows redirects, and gathers their messages. Raises for any refusal."""
         said = [] if said is None else said
         for count in range(MAX_REDIRECTS):
             try:
-                reply = self.request(url)
+                reply = self.request(url, None, during)
             except Closed as error:
                 if count:
                     words = f"The site redirected, but {error}"
@@ -198,21 +207,22 @@ class Browser:
             url = reply.location
         raise ToolError(f"The site redirected {MAX_REDIRECTS} times, and never gave a page.")
 
-    def request(self, url: str, post: Post | None = None) -> Reply:
+    def request(self, url: str, post: Post | None = None, during: During | None = None) -> Reply:
         if (local := self.local(url)) is None or "%00" in local or "\0" in local:
             raise Closed(url)
         registry, route = self.caller.registry, self.route_of(local)
         if route and not may_open(registry, route):  # Before the middleware can act on it.
             raise Closed(local)
-        request, file = self._request_for(local, post), None
+        request, file, cookies = self._request_for(local, post), None, set[str]()
 
         def work(site_pass: SitePass[None]) -> None:
             nonlocal file
             found = Route.matched(site_pass.request.resolver_match)
             if not may_open(registry, found) or (post and found.name != post.url_name):
                 raise Closed(local)
-            with post.during(site_pass.request) if post else nullcontext():
+            with during(site_pass.request) if during else nullcontext():
                 response = _answer(site_pass)
+            cookies.update(response.cookies.keys() - {settings.CSRF_COOKIE_NAME})
             # A stream's code must run here, where it has the user's tenant and time zone.
             if not response.streaming:
                 site_pass.response = response
@@ -234,7 +244,9 @@ class Browser:
             raise refusal(reply.response)
         if status in (200, 201) and not (file or _is_page(reply.response)):
             reply.file = ReturnedFile(reply.response, request).block()
+        earlier = self.jar.texts(cookies)
         self._remember(request, reply.response)
+        reply.has_new_cookie = self.jar.texts(cookies) != earlier
         return reply
 
     def _request_for(self, url: str, post: Post | None) -> "_PageRequest":
@@ -258,9 +270,21 @@ class Browser:
         return request
 
     def _remember(self, request: "_PageRequest", response: Any) -> None:
-        self.jar.take(response.cookies)
-        if request.own_session.modified:
-            self.jar.session = request.own_session.dump()
+        """But not the id of a row that was undone, such as a new cart, which another may get."""
+        cookies, session = response.cookies, request.own_session
+        self.jar.take({k: each for k, each in cookies.items() if not _names_undone(each.value)})
+        if session.modified:
+            earlier = session.load() if undone_keys() else {}
+            for key in [key for key, value in session.items() if _names_undone(value)]:
+                del session[key]
+                if key in earlier:
+                    session[key] = earlier[key]
+            self.jar.session = session.dump()
+
+
+def _names_undone(value: Any) -> bool:
+    keys = undone_keys()
+    return bool(keys) and not keys.isdisjoint(re.findall(r"[\w-]+", str(value)))
 
 
 def _answer(site_pass: SitePass[Any]) -> Any:

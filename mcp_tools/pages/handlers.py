@@ -12,6 +12,7 @@ from django.urls import NoReverseMatch, get_script_prefix, reverse
 
 from mcp_tools.calls import effects
 from mcp_tools.calls.access import BuiltIn, Gate, Refused
+from mcp_tools.calls.catalog import Entry
 from mcp_tools.calls.pipeline import ToolRun, find_run
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound, Contract
@@ -22,7 +23,7 @@ from mcp_tools.models.audit import Outcome
 from mcp_tools.pages.browser import Browser, labelled, owner_of
 from mcp_tools.pages.reading import Page
 from mcp_tools.pages.results import REPLY, Handle, Presenter, stored_part, tool_for
-from mcp_tools.pages.rules import Route, may_open, routes, selection_for, selections
+from mcp_tools.pages.rules import Route, may_open, routes, selection_for, selections, why_closed
 from mcp_tools.pages.submitting import Submission, button_of
 from mcp_tools.protocol import JSON
 from mcp_tools.schemas.arguments import Tidier
@@ -48,8 +49,7 @@ class Pages:
         registry, chosen = self.registry, selections[self.registry]
         for pattern in (pattern for each in chosen for pattern in each.include):
             if not any(fnmatchcase(route.name, pattern) for route in self.routes):
-                reason = "No page that may be opened has such a URL name."
-                registry.left_out[f"register_pages({pattern!r})"] = reason
+                registry.left_out[f"register_pages({pattern!r})"] = why_closed(pattern)
         options: JSON = {"title": "Open a page", "pinned": True}
         for selection in reversed(chosen):
             options |= selection.bulk.options_for(self.opener, Hint.READ_ONLY | ~Hint.OPEN_WORLD)
@@ -61,6 +61,7 @@ class Pages:
             annotations=~Hint.READ_ONLY | Hint.DESTRUCTIVE,
             pinned=True,
             is_relay=True,
+            for_call=_on_its_own,
             is_listed_for=self._may_submit,
         )
         taken = {*registry.tools, self.opener, self.relay}
@@ -80,7 +81,7 @@ class Pages:
             handler=Submit(self, route.name),
             delegates=False,
             is_unlisted=True,  # One for each view would crowd out the rest.
-            for_call=lambda entry, *rest: entry,  # In a batch, an approver would see only handles.
+            for_call=_on_its_own,
             admit=_outlast_approval,
             **selection.bulk.options_for(name, ~Hint.READ_ONLY | Hint.DESTRUCTIVE),
         )
@@ -99,6 +100,11 @@ class Pages:
             with suppress(NoReverseMatch):
                 paths.add(reverse(route.name))
         return sorted(paths, key=lambda path: (path.rstrip("/").count("/"), path))[:MAX_STARTS]
+
+
+def _on_its_own(entry: Entry, *rest: Any) -> Entry:
+    """A tool with `for_call` is kept out of batches, where an approver would see only handles."""
+    return entry
 
 
 def _outlast_approval(run: ToolRun) -> None:

@@ -6,11 +6,13 @@ Only the rendered HTML is read. A template's context holds more than its user is
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
+from mcp_tools.exceptions import ToolError
 from mcp_tools.sources.html_forms import (
     CONTROLS,
     HtmlForm,
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
     from selectolax.lexbor import LexborNode as Node
 
 MAX_ABOUT = 120
+MAX_DEPTH = 1_000
+FEW_TAGS = 5_000  # However these are nested, they are soon parsed.
 
 _MAIN = "main, [role=main]"
 _NAVIGATION = "nav, body > header, body > footer, [role=navigation], [role=banner], .navbar"
@@ -41,6 +45,15 @@ _ERRORS = (
 )
 _DRAWN_BY_SCRIPT = "script, canvas, noscript, iframe"
 _ICON = re.compile(r"\b(?:icon|ic|fa|bi|glyphicon|mdi|ti)-(?!fw|solid|regular|lg|sm|\dx)([\w-]+)")
+_EMPTY_ITEMS = re.compile(r"^-[ \t]*$\n?(?! )", re.MULTILINE)
+_TAG = re.compile(
+    r"<!--.*?(?:-->|\Z)|<(script|style|textarea)\b.*?(?:</\1|\Z)|<(/?)([a-z][^\s/>]*)([^>]*)",
+    re.DOTALL,
+)
+_VOID = {"area", "base", "br", "col", "embed", "hr", "img", "input", "link", "meta", "source"}
+_VOID |= {"param", "track", "wbr"}
+_END_IS_OPTIONAL = {"dd", "dt", "li", "optgroup", "option", "p", "tbody", "td", "th", "tr"}
+_INLINE = {"a", "b", "code", "em", "font", "i", "label", "small", "span", "strong", "u"}
 _BLANK_LINES = re.compile(r"\n{3,}")
 
 
@@ -58,6 +71,7 @@ class Page:
         self, html: str, url: str, local: Callable[[str], str | None], *, navigation: bool = False
     ) -> None:
         """`local` gives the path and query of a URL that is on this site."""
+        _check_depth(html)
         self._document = document = parse(html)
         self._local, self._base = local, base_of(document, url)
         body = document.body or document.root
@@ -74,6 +88,9 @@ class Page:
         self._has_script = bool(self._root.css_first(_DRAWN_BY_SCRIPT)) or (
             not self._root.text(strip=True) and bool(document.css_first("script"))
         )
+        # Most pages have scripts at their end, so those say little of a page that has some text.
+        drawn = "main script, [role=main] script, canvas, noscript, iframe"
+        self._little = 200 if self._root.css_first(drawn) else 40
         self.forms = self._shown(read_forms(html, url, document))
 
     def errors(self, *, only_in_forms: bool = False) -> list[str]:
@@ -85,7 +102,7 @@ class Page:
     def needs_script(self) -> bool:
         """Whether there is little on it but what a script would draw."""
         has_forms = any(not each.is_navigation for each in self.forms)
-        return self._has_script and not has_forms and len(self.text) < 200
+        return self._has_script and not has_forms and len(self.text) < self._little
 
     @cached_property
     def text(self) -> str:
@@ -103,6 +120,12 @@ class Page:
         # A dialog is not on show, and its forms are listed anyway. Inner nodes go first.
         for node in (*self._navigation[::-1], *root.css(f"{_UNSEEN}, {_IN_FORMS}")[::-1]):
             node.decompose(recursive=False)
+        for node in root.css("table > caption")[::-1]:  # Or its links' addresses would be escaped.
+            block = parse("<div></div>").css("div")[0]
+            for child in node.iter(include_text=True):
+                block.insert_child(child)
+            (node.parent or node).insert_before(block)
+            node.decompose(recursive=False)
         root.unwrap_tags(["b", "strong", "summary"])  # Sites use them for looks, which cost tokens.
         if "](" in (html := root.html or ""):
             _escape_links(root)
@@ -110,6 +133,8 @@ class Page:
         written = _converter()(html)
         is_whole = not any("depth" in str(each.kind).lower() for each in written.warnings)
         text = written.content or "" if is_whole else root.text(separator="\n")
+        if "```" not in text:  # Those that held only a control.
+            text = _EMPTY_ITEMS.sub("", text)
         return _BLANK_LINES.sub("\n\n", text).strip()
 
     def _shown(self, forms: list[HtmlForm]) -> list[ShownForm]:
@@ -147,6 +172,26 @@ class Page:
             node.attrs["src"] = resolve(self._base, source)
         else:
             node.replace_with(words)
+
+
+def _check_depth(html: str) -> None:
+    """Roughly, and before parsing, since the parser looks through all open elements at each tag."""
+    if html.count("<") <= FEW_TAGS:
+        return
+    stack, counts = [""], Counter[str]()
+    for _, is_end, tag, rest in _TAG.findall(html.lower()):
+        if is_end:
+            if tag == stack[-1] or (counts[tag] and tag not in _INLINE):
+                while (closed := stack.pop()) != tag:
+                    counts[closed] -= 1
+                counts[tag] -= 1
+        elif tag and tag not in _VOID and not (rest.endswith("/") and counts["svg"]):
+            if tag in _END_IS_OPTIONAL and stack[-1] in _END_IS_OPTIONAL:
+                counts[stack.pop()] -= 1
+            stack.append(tag)
+            counts[tag] += 1
+            if len(stack) > MAX_DEPTH + 1:
+                raise ToolError(f"The page's HTML is nested over {MAX_DEPTH:,} deep.")
 
 
 def _words_around(form: Node, rows: dict[int, str]) -> str:

@@ -77,6 +77,10 @@ class Handle:
         if not SpentState.claim(self.nonce, _longest_life()):
             raise refuse([_USED])
 
+    def spend_again(self) -> None:
+        """Once that transaction is rolled back."""
+        SpentState.claim(self.nonce, _longest_life())
+
 
 def _longest_life() -> float:
     return LIFETIME + get_settings().APPROVAL_TIMEOUT

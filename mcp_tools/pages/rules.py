@@ -15,6 +15,7 @@ from mcp_tools.secrets.policy import names_a_credential, words_of
 from mcp_tools.sources.bulk import Bulk
 
 _SIGNS_IN = "It is about signing in, or about a credential."
+_BY_ITS_NAME = "A word in its name or its path suggests signing in, or a credential."
 # By the module of a view, or of a class that it inherits from.
 _NEVER = {
     "mcp_tools.": "It is one of this package's own.",
@@ -55,7 +56,7 @@ class Route:
 
     @property
     def obstacle(self) -> str:
-        """Why it is never opened, whatever the patterns say, or ""."""
+        """Why no pattern with a wildcard opens it, or ""."""
         if hasattr(self.view, "admin_site") or hasattr(self.view, "model_admin"):
             return _NEVER["django.contrib.admin."]
         if any(map(_ASKS_AGAIN.search, _decorators_of(self.view))):
@@ -95,7 +96,7 @@ def _obstacle(name: str, pattern: str, code: str, modules: tuple[str, ...]) -> s
             return reason
     for text in (name, code, *pattern.split("/")):
         if names_a_credential(text) or _ABOUT_SIGNING_IN.search(" ".join(words_of(text))):
-            return _SIGNS_IN
+            return _BY_ITS_NAME
     return ""
 
 
@@ -137,4 +138,19 @@ def is_open(registry: Registry, name: str) -> bool:
 
 
 def may_open(registry: Registry, route: Route) -> bool:
-    return is_open(registry, route.name) and not route.obstacle
+    if not is_open(registry, route.name):
+        return False
+    if (obstacle := route.obstacle) == _BY_ITS_NAME:  # Only a guess, and the owner knows better.
+        return any(
+            route.name in each.include and each.has(route.name) for each in selections[registry]
+        )
+    return not obstacle
+
+
+def why_closed(pattern: str) -> str:
+    """For a pattern that opens nothing."""
+    for route in routes():
+        if fnmatchcase(route.name, pattern) and (obstacle := route.obstacle):
+            advice = " If it is about neither, name it in full." * (obstacle == _BY_ITS_NAME)
+            return f"{route.name!r} is not opened. {obstacle}{advice}"
+    return "No page that may be opened has such a URL name."

@@ -6,14 +6,14 @@ forms that the view validated, by its messages, and by what it did.
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
 from django.contrib.messages import ERROR, WARNING
 from django.core.exceptions import PermissionDenied
 from django.db import connections
-from django.http import Http404
+from django.http import Http404, QueryDict
 from django.utils import translation
 
 from mcp_tools.calls import effects
@@ -39,7 +39,9 @@ from mcp_tools.sources.html_forms import Button, Field, HtmlForm
 
 _VERBS = {Action.CREATED: "added", Action.UPDATED: "changed", Action.DELETED: "deleted"}
 _CHANGED = "form: The page has changed since you opened it, so nothing was sent. Open it again."
+_REFUSED = "The site refused the form."
 _UNCONFIRMED = "No row was changed. Read the site's reply before you take this as done."
+_LATER = "The form itself changed no row, but the page that it led to did. Read the site's reply."
 
 
 def button_of(form: HtmlForm, wanted: str | None) -> Button | None:
@@ -108,27 +110,38 @@ class Submission:
         browser, filled, seen = self._browser, self.filled, _Observer()
         try:
             form = Form(filled.data, filled.files)
-            post = Post(form, route.name, self._handle.page["url"], seen.watching)
-            reply = browser.request(filled.url, post)
+            post = Post(form, route.name, self._handle.page["url"])
+            reply = browser.request(filled.url, post, seen.watching)
             page = self._judge(reply, seen)
         except (ToolError, PermissionDenied, Http404) as error:
             if seen.has_mailed:
                 raise ToolError(f"{error}\nNothing was saved, but the site sent mail.") from error
             raise
-        result: JSON = {"changed": seen.changes}
-        if seen.has_mailed:
-            result["sent_mail"] = True
-        if not (seen.has_written or seen.has_mailed):
-            result["notice"] = _UNCONFIRMED
         messages, is_reply = reply.messages, reply.location is None
+        result: JSON = {"changed": seen.changes}
+        later: list[_Observer] = []
+
+        def watch(request: Any) -> AbstractContextManager[None]:
+            later.append(_Observer())
+            return later[-1].watching(request)
+
+        is_done = seen.has_written or seen.has_mailed
         try:  # It is done, whatever is wrong with the page that follows.
-            if reply.location:
-                reply = browser.open(reply.location, messages)
+            if reply.location:  # If it is not, the view there may be the one that does the work.
+                reply = browser.open(reply.location, messages, None if is_done else watch)
                 page = None if reply.file else Page(reply.html, reply.url, browser.local)
         except (ToolError, PermissionDenied, Http404) as error:
-            if not (seen.has_written or seen.has_mailed or messages):  # It may want a sign-in.
+            if not (is_done or messages or any(e.changes or e.has_mailed for e in later)):
+                # It may want a sign-in.
                 raise ToolError(f"The site saved nothing, and redirected. {error}") from error
             result["not_shown"] = [f"The page that follows. {error}"]
+        if any(each.has_mailed for each in (seen, *later)):
+            result["sent_mail"] = True
+        elif not is_done and (complaints := labelled(m for m in messages if m.level >= ERROR)):
+            raise ToolError("\n".join([_REFUSED, *complaints]))
+        result["changed"] += [line for each in later for line in each.changes]
+        if not is_done:
+            result["notice"] = _LATER if result["changed"] else _UNCONFIRMED
         if page:
             return result | presenter.result(reply, page, is_reply=is_reply), None
         return result | ({"messages": labelled(messages)} if messages else {}), reply.file
@@ -138,11 +151,12 @@ class Submission:
         names = {*self._form.fields, *self.filled.data, *self.filled.given}
         with translation.override(seen.language):
             errors = seen.posted.errors(names, of_absent_fields=not seen.has_written)
+            errors += seen.posted.misread(self._values)
         if errors:
             raise refuse(errors)
         level = ERROR if seen.has_written or seen.has_mailed else WARNING
         if complaints := labelled(each for each in reply.messages if each.level >= level):
-            raise ToolError("\n".join(["The site refused the form.", *complaints]))
+            raise ToolError("\n".join([_REFUSED, *complaints]))
         status, page = reply.response.status_code, None
         if not (reply.location or reply.file):
             page = Page(reply.html, reply.url, self._browser.local)
@@ -158,14 +172,23 @@ class Submission:
             problem = "The site ignored this field, so nothing was saved. Leave it out."
             raise InvalidArguments([f"{name}: {problem}" for name in ignored])
         is_new = page is not None and not self._repeats(page)
-        if not (seen.has_acted or reply.messages or reply.file or is_new):
-            where = f" It led to {reply.location.partition('?')[0]}." if reply.location else ""
-            raise ToolError(
-                "The site seems to have ignored the form: it changed nothing, and gave no "
-                f"message.{where} The form may need JavaScript. If it acts outside the database, "
-                "check whether it did before you send it again."
-            )
-        return page
+        if seen.has_acted or reply.messages or reply.file or reply.has_new_cookie or is_new:
+            return page
+        if reply.location and self._is_carried_to(reply.location):
+            return None
+        effects.afterwards(self._handle.spend_again)  # It may be done, so no retry may repeat it.
+        where = f" It led to {reply.location.partition('?')[0]}." if reply.location else ""
+        raise ToolError(
+            "Nothing shows whether the site acted on the form: it changed no row, and gave no "
+            f"message.{where} It may have ignored the form, as when that needs JavaScript, or "
+            "have acted outside the database. Check before you send it again."
+        )
+
+    def _is_carried_to(self, url: str) -> bool:
+        """Whether its values are in that query, as when a search that is posted redirects."""
+        query = QueryDict(url.partition("?")[2])
+        pairs = ((name, self.filled.given[name].values) for name in self._altered())
+        return any(any(values) and query.getlist(name) == values for name, values in pairs)
 
     def _altered(self) -> list[str]:
         fields = self._form.fields

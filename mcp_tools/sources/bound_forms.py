@@ -5,13 +5,15 @@ read the request's data to be validated, and is then on the stack, in its full_c
 """
 
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 
 from django.core.exceptions import NON_FIELD_ERRORS
 from django.forms import BaseForm, BaseFormSet
 from django.forms.formsets import DELETION_FIELD_NAME
+from django.utils.formats import sanitize_separators
 
 from mcp_tools.schemas.forms import text_of
 from mcp_tools.sources.querydicts import Reads, WatchedDict
@@ -33,6 +35,16 @@ class Posted(Reads):
         stems = {*names, *(name.rpartition("_")[0] for name in names)}  # For a MultiWidget.
         found = (_errors_of(each, stems, of_absent_fields) for each in self.forms.values())
         return list(dict.fromkeys(error for errors in found for error in errors))
+
+    def misread(self, values: Mapping[str, Any]) -> Iterator[str]:
+        """For each number whose point a localized field took to separate thousands."""
+        for form in self.forms.values():
+            for name, each in getattr(form, "fields", {}).items():
+                sent = values.get(where := form.add_prefix(name))
+                if not (each.localize and isinstance(sent, float | Decimal)):
+                    continue
+                if "." in str(sent) and "." not in (read := sanitize_separators(str(sent))):
+                    yield f"{where}: The site reads this as {read}. Send text, with a comma."
 
     def ignored(self, names: Collection[str]) -> list[str]:
         """Those that the view never looked at. One that looks at none may parse the body."""

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from textwrap import shorten
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urldefrag, urljoin
 
@@ -81,12 +82,14 @@ class Field:
         """For a model to read. What is empty or usual is left out."""
         choices = {} if self.is_tick_box else self.choices or {}
         unshown = {*self.fixed, *([] if choices.get("", "").strip("- ") else [""])}
+        choices = {key: each for key, each in choices.items() if key not in unshown}
+        is_plain = self.type == "text" or (self.type in ("select", "radio") and choices)
         described = {
             "name": self.name,
             "label": "" if _is_same(self.label, self.name) else self.label,
-            "type": "" if self.type in ("text", "select", "radio") else self.type,
-            "value": "" if self.type == "password" else self.value,
-            "choices": {k: each for k, each in choices.items() if k not in unshown},
+            "type": "" if is_plain else self.type,
+            "value": "" if self.type in ("password", "file") else self.value,
+            "choices": choices,
             "multiple": self.is_multiple,
             "required": self.is_required,
             "read_only": self.is_read_only or self.is_disabled,
@@ -364,6 +367,7 @@ class _Reader:
         self.labels: dict[int, Node] = {}
         self.legends: dict[int, Node] = {}
         self.disabled: set[int] = set()
+        self.rows: dict[int, str] = {}
         self._index(document)
 
     def _index(self, root: Document | Node) -> None:
@@ -477,7 +481,8 @@ class _Reader:
             control.is_looked_up = any("url" in key or "ajax" in key for key in keys)
         elif kind in ("checkbox", "radio"):
             value = attributes.get("value", "on") or ""
-            control.choices = {value: label or value}
+            control.label = label or self._words_of_row(node)
+            control.choices = {value: control.label or value}
             control.values = [value] * ("checked" in attributes)
             if legend := self.legends.get(node.mem_id):
                 control.label = words_in(legend).rstrip(" :*")
@@ -488,6 +493,18 @@ class _Reader:
         else:
             control.values = ["" if kind == "file" else attributes.get("value") or ""]
         return control
+
+    def _words_of_row(self, control: Node) -> str:
+        """A box that picks a table's row has no label of its own."""
+        node: Node | None = control
+        for _ in range(4):
+            if (node := node.parent if node else None) and node.tag == "tr":
+                if node.mem_id not in self.rows:
+                    text = " ".join(words_in(cell) for cell in node.iter())
+                    # Between words, so that a secret is never split.
+                    self.rows[node.mem_id] = shorten(text, 80, break_on_hyphens=False)
+                return self.rows[node.mem_id]
+        return ""
 
     def _label(self, node: Node, attributes: dict[str, Any]) -> str:
         named_by = attributes.get("aria-labelledby")

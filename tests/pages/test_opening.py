@@ -183,6 +183,57 @@ def test_deeply_nested_text_is_not_lost(show):
     assert "Deep" in show("<div>" * 2_000 + "Deep")["text"]
 
 
+@pytest.mark.parametrize("level", ["<div>", "<ul><li>", "<span><div></span>", "<div/>"])
+def test_nesting_has_a_limit(agent, monkeypatch, level):
+    monkeypatch.setattr(urls.shown, "html", level * 6_000, raising=False)
+    assert "nested over 1,000 deep" in agent.failure("open_page", path="/shown/")
+
+
+@pytest.mark.parametrize(
+    "html",
+    [
+        "<table>" + "<tr><td><span>a</td><td>b<br>" * 1_500 + "</table>",
+        "<svg>" + "<path/>" * 6_000 + "</svg>",
+        "<script>" + "<div>" * 6_000 + "</script>",
+    ],
+    ids=["table", "svg", "script"],
+)
+def test_tags_that_are_left_open_are_not_nesting(show, html):
+    assert show(f"{html}<p>End")["text"].endswith("End")
+
+
+def test_a_page_that_only_sounds_like_a_credential_opens_by_its_full_name(visit):
+    agent = visit(["desk:*", "desk:tokens", "desk:enter", "desk:leave"])
+    assert agent.open("/games/tokens/")["text"] == "Top hat"
+    for path in ("/account/api-keys/", "/enter/", "/account/close/"):
+        assert "not a page that you can open" in agent.failure("open_page", path=path)
+
+
+def test_a_pattern_that_opens_nothing_says_why(visit, registry):
+    visit(["desk:tok*"]).list_tools()
+    assert "name it in full" in registry.left_out["register_pages('desk:tok*')"]
+
+
+def test_a_short_page_with_scripts_at_its_end_is_whole(show):
+    page = show('<h1>Cart</h1><p>Your cart is empty. <a href="/">Go shopping</a><script></script>')
+    assert "not_shown" not in page
+
+
+def test_a_tables_links_and_boxes_can_be_used(show):
+    rows = "".join(
+        f'<tr><td><input type="checkbox" name="id" value="{n}"><td>{name}<td>Paid'
+        for n, name in enumerate(["Tea", "Mug"])
+    )
+    page = show(
+        f'{urls.POST}<table><caption><a href="/by-hand/">Add</a></caption>{rows}</table>'
+        '<ul><li><select name="to"></select><li>Last</ul></form>'
+    )
+    assert page["text"].startswith("[Add](/by-hand/)") and page["text"].endswith("|\n\n- Last")
+    boxes, empty = page["forms"][0]["fields"]
+    assert boxes["choices"] == {"0": "Tea Paid", "1": "Mug Paid"}
+    assert empty == {"name": "to", "type": "select"}
+
+
 def test_only_two_tools_are_listed_and_a_reader_gets_one(agent, clerk):
     def listed():
         return {tool.name: tool for tool in agent.list_tools() if "_" in tool.name}

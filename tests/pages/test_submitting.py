@@ -2,6 +2,7 @@ import json
 
 import pytest
 from django.contrib.auth.models import AnonymousUser
+from django.utils import translation
 
 from mcp_tools import registry as default_registry
 from mcp_tools.models import AccessToken, StoredCall, ToolCall
@@ -42,12 +43,13 @@ def test_a_forms_errors_fail_the_call_whatever_the_status(agent, edit, status):
 @pytest.mark.parametrize(
     ("values", "problem"),
     [
-        ({"text": "redirect"}, "seems to have ignored"),
-        ({"text": "anything"}, "seems to have ignored"),
-        ({"text": "blank"}, "seems to have ignored"),
+        ({"text": "redirect"}, "may have ignored"),
+        ({"text": "anything"}, "may have ignored"),
+        ({"text": "blank"}, "may have ignored"),
         ({"text": "sign in"}, "saved nothing"),
         ({"text": "log"}, "Taken."),
         ({"text": "complain"}, "Not today."),
+        ({"text": "later refused"}, "Declined."),
         ({"text": "mark"}, "Too short."),
         ({"text": "save", "unread": "x"}, "unread: The site ignored this field"),
         ({"text": "save", "extra": "x"}, "Unknown argument"),
@@ -56,6 +58,40 @@ def test_a_forms_errors_fail_the_call_whatever_the_status(agent, edit, status):
 def test_what_the_site_refused_or_ignored_is_not_done(agent, values, problem):
     assert problem in agent.refusal(agent.form("/by-hand/"), values)
     assert notes() == []
+
+
+def test_a_form_that_may_have_acted_elsewhere_cannot_be_retried(agent):
+    form = agent.form("/by-hand/")
+    assert "outside the database" in agent.refusal(form, {"text": "redirect"})
+    assert "submitted already" in agent.refusal(form, {"text": "redirect"})
+
+
+@pytest.mark.parametrize(
+    ("text", "path", "changed"),
+    [
+        ("cookie", "/tickets/", []),
+        ("search", "/tickets/?text=search", []),
+        ("later", "/tickets/", ["added 1 note"]),
+    ],
+)
+def test_a_form_may_act_through_its_redirect(agent, text, path, changed):
+    page = agent.submit(agent.form("/by-hand/"), {"text": text})
+    assert (page["path"], page["changed"], len(notes())) == (path, changed, len(changed))
+    assert ("No row was changed" in page["notice"]) == (not changed)
+
+
+@pytest.mark.parametrize("is_anonymous", [False, True])
+def test_a_page_that_adds_a_row_keeps_its_forms_and_forgets_that_row(agent, is_anonymous):
+    agent.user = AnonymousUser() if is_anonymous else agent.user
+    form = agent.form("/cart/")
+    Note.objects.create(text="Another's")  # On SQLite, it gets the id of the one that was undone.
+    agent.submit(form, {"text": "Tea"})
+    assert notes() == ["Another's", "Tea"]
+
+
+def test_a_form_is_refused_in_a_batch(agent, edit):
+    calls = [{"name": "submit_form", "arguments": {"form": agent.form(edit)}}]
+    assert "Call it on its own" in agent.failure("run_batch", calls=calls)
 
 
 def test_a_reply_that_saved_nothing_says_so_and_comes_in_parts(agent):
@@ -78,7 +114,7 @@ def test_a_rows_form_is_never_taken_for_another_rows(agent, ticket, clerk):
     other = Ticket.objects.create(team=clerk.team, owner=clerk, title="Other")
     forms = {each["about"]: each["form"] for each in agent.open("/tickets/")["forms"][1:]}
     ticket.delete()
-    assert "seems to have ignored" in agent.refusal(forms["Leak"])
+    assert "may have ignored" in agent.refusal(forms["Leak"])
     assert not Ticket.objects.get().closed
     agent.submit(forms["Other"])
     assert Ticket.objects.get(pk=other.pk).closed
@@ -141,6 +177,15 @@ def test_a_form_under_another_languages_prefix(agent, settings):
     assert "caractères" in agent.refusal(agent.form("/fr/memo/"), {"form-0-text": "x" * 201})
     agent.submit(agent.form("/memo/"), {"form-0-text": "Hello"})
     assert notes() == ["Hello"]
+
+
+def test_a_decimal_point_is_never_taken_to_separate_thousands(agent, settings):
+    settings.LANGUAGE_CODE, settings.USE_THOUSAND_SEPARATOR = "de", True
+    with translation.override("de"):
+        assert "reads this as 1234" in agent.refusal(agent.form("/weigh/"), {"weight": 1.234})
+        for weight in (1.5, "1,234"):
+            agent.submit(agent.form("/weigh/"), {"weight": weight})
+    assert notes() == ["1.5", "1.234"]
 
 
 def test_under_the_search_listing_a_forms_own_tool_is_not_found(agent, edit, configure):

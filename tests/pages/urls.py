@@ -100,9 +100,47 @@ def by_hand(request):
         case "log":
             Note.objects.create(text="Tried")
             return page(request, f'{POST}<p class="invalid-feedback">Taken.</p></form>')
+        case "cookie":
+            response = redirect("/tickets/")
+            response.set_cookie("theme", "dark")
+            return response
+        case "search":
+            return redirect("/tickets/?text=search")
+        case "later" | "later refused":
+            request.session["text"] = request.POST["text"]
+            return redirect("/finish/")
         case "export":
             return HttpResponse("a,b\n", content_type="text/csv")
     return page(request, f'{error}{POST}<input name="text"><input name="unread"></form>')
+
+
+def finish(request):
+    Note.objects.create(text=(text := request.session.pop("text")))
+    if "refused" in text:
+        messages.error(request, "Declined.")
+    return redirect("/tickets/")
+
+
+class WeightForm(forms.Form):
+    weight = forms.DecimalField(localize=True)
+
+
+def weigh(request):
+    if (form := WeightForm(request.POST or None)).is_valid():
+        Note.objects.create(text=form.cleaned_data["weight"])
+    return page(request, POST + "{{ form }}</form>", form=form)
+
+
+def cart(request):
+    """As a shop does, it makes a visitor's row at the first sight of them."""
+    if "cart" not in request.session:
+        request.session["cart"] = Note.objects.create(text="Empty").pk
+    note = Note.objects.get(pk=request.session["cart"])
+    request.session["visited"] = "yes"
+    if request.POST:
+        note.text = request.POST["text"]
+        note.save()
+    return page(request, f'{note.text}{POST}<input name="text"></form>')
 
 
 def wizard(request):
@@ -168,6 +206,10 @@ desk = [
     path("tickets/<int:pk>/file/", download, name="file"),
     path("notes/", notes, name="notes"),
     path("by-hand/", by_hand, name="by-hand"),
+    path("finish/", finish, name="finish"),
+    path("weigh/", weigh, name="weigh"),
+    path("cart/", cart, name="cart"),
+    path("games/tokens/", lambda request: HttpResponse("Top hat"), name="tokens"),
     path("wizard/", wizard, name="wizard"),
     path("once/", once, name="once"),
     path("shown/", shown, name="shown"),
