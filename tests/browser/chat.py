@@ -19,7 +19,7 @@ PAGE = """<!doctype html><link rel="icon" href="data:,">
 @cache
 def script():
     command = [HERE / "node_modules/.bin/esbuild", HERE / "chat.js", "--bundle", "--format=esm"]
-    return subprocess.check_output([*command, "--log-level=error"], text=True)
+    return subprocess.check_output([*command, "--minify", "--log-level=error"], text=True)
 
 
 class Chat:
@@ -29,14 +29,16 @@ class Chat:
             f"{url}/chat/": {"body": PAGE, "content_type": "text/html"},
             f"{url}/chat/script": {"body": script(), "content_type": "text/javascript"},
         }
-        self._url = url
+        self._url, self._views = url, {}
         page.route(lambda address: address != f"{url}/mcp", self._serve)
         page.goto(f"{url}/chat/")
         page.evaluate("connect", token)
 
     def show(self, tool, /, *, theme="light", offers=EVERYTHING, drops_meta=False, **arguments):
         """Call a tool and show its view. Gives the result."""
-        view = self.page.evaluate("readView", tool)
+        if tool not in self._views:  # A host may keep a view for many calls.
+            self._views[tool] = self.page.evaluate("readView", tool)
+        view = self._views[tool]
         assert "csp" not in view.get("_meta", {}).get("ui", {})
         self._files[f"{self._url}/chat/view"] = {
             "body": view["text"],

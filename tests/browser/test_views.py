@@ -91,7 +91,44 @@ def test_a_long_id_keeps_its_digits_and_a_host_that_saves_no_files_copies(chat):
     chat.view.get_by_role("button", name="Copy CSV").click()
     expect(chat.view.get_by_role("status")).to_have_text("Copied.")
     copied = chat.page.evaluate("navigator.clipboard.readText()")
-    assert copied.split() == ['"id"', "7", '"9007199254740993"']
+    assert copied.split() == ['"id"', "7", "9007199254740993"]
+
+
+def test_numbers_sort_by_size_as_text_too_and_show_no_digits_that_they_lack(chat):
+    rows = """('1.5', '€1,200.00', 'A-10', 1e300), ('-3', '€999.00', '9007199254740993', 2.5),
+              ('1.25', '-€5.00', 'A-9', 9007199254740993), ('-20', NULL, '12', -1e-20)"""
+    chat.show("query_data", sql=select("a, b, c, d", rows))
+    for name, cells in {
+        "a": ["-20", "-3", "1.25", "1.5"],
+        "b": ["-€5.00", "€999.00", "€1,200.00", "\N{EN DASH}"],
+        "c": ["12", "9007199254740993", "A-9", "A-10"],
+        "d": ["-1E-20", "2.5000", "9,007,199,254,740,993.0000", "1E300"],
+    }.items():
+        chat.view.get_by_role("button", name=name, exact=True).click()
+        expect(chat.view.locator(f"td:nth-child({'abcd'.index(name) + 1})")).to_have_text(cells)
+    chat.show("query_data", sql=select("label, n", "('a', 9007199254740993)"), show="bar")
+    expect(chat.view.locator(".value")).to_have_text("9,007,199,254,740,993")
+
+
+def test_the_end_key_reaches_the_last_row(chat):
+    chat.show("query_data", sql=f"{MANY} LIMIT 450")
+    chat.view.get_by_role("region").press("End")
+    expect(chat.view.locator("tbody tr").nth(449)).to_be_in_viewport()
+
+
+def test_a_line_is_to_scale_for_each_kind_of_label(chat):
+    for first, second, fourth in [
+        ("2026-03-01 09", "2026-03-01 10", "2026-03-01 12"),
+        ("2026/02/27", "2026/02/28", "2026/03/02"),
+        ("09:30", "10:00", "11:00"),
+        (1e-7, 2e-7, 4e-7),
+    ]:
+        rows = f"({fourth!r}, 1), (NULL, 9), ({first!r}, 2), ({second!r}, 3)"
+        chat.show("query_data", sql=select("at, n", rows), show="line")
+        expect(chat.view.locator("#notes")).to_contain_text("not on the line: 1")
+        expect(dots := chat.view.locator("circle")).to_have_count(3)
+        a, b, c = (float(each.get_attribute("cx")) for each in dots.all())
+        assert c - b == pytest.approx(2 * (b - a), abs=1)
 
 
 @pytest.mark.parametrize(("first", "second", "length"), [("b", "a", "width"), (1, 2, "height")])
@@ -134,6 +171,7 @@ def test_odd_values_are_drawn_within_a_narrow_frame(chat, show):
     for rows in [
         "('2026-01-01', 0, NULL)",
         f"('{'long ' * 60}', -5, 1e18), (NULL, -7, 1e-9)",
+        "(1, 1e-320, 1e300), (2, 2e-320, -1e300)",
         "(1, 0.1, 0.30000000000000004), (2, 0.1, 0.3)",
     ]:
         chat.show("query_data", sql=select("label, a, b", rows), show=show)
@@ -147,6 +185,9 @@ def test_neither_a_part_nor_a_failure_passes_for_the_answer(chat):
     chat.show("query_data", sql=MANY, show="table", drops_meta=True)
     expect(chat.view.get_by_role("heading")).to_have_text("Only the first 5 of 5,000 rows")
     expect(chat.view.get_by_role("button", name="CSV")).to_be_hidden()
+    assert "shown only the first 5 rows" in chat.asked("context")["content"][0]["text"]
+    chat.show("query_data", sql="SELECT 'a', 1", show="bar", drops_meta=True)
+    assert "as a table, and no chart" in chat.asked("context")["content"][0]["text"]
     chat.show("query_data", sql="SELECT 'a', 1 WHERE 0", show="bar")
     expect(chat.view.get_by_role("heading")).to_have_text("0 rows")
     chat.show("query_data", sql="SELECT nothing_here")

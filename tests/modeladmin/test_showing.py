@@ -94,6 +94,24 @@ def test_series_are_columns_or_the_values_of_the_second(chat):
     assert chart(wide) == (["Atlas", "Bestiary"], {"price": [4, 8], "n": [101, None]})
     long = "VALUES (1, 'tea', 5), (2, 'gear', -1), (2, 'tea', 0)"
     assert chart(long) == ([1, 2], {"tea": [5, 0], "gear": [None, -1]})
+    by_series = "VALUES ('Feb', 'a', 1), ('Apr', 'a', 2), ('Jan', 'b', 3), ('Feb', 'b', 4)"
+    assert chart(f"{by_series}, ('Mar', 'b', 5), ('Apr', 'b', 6), ('May', 'b', 7)") == (
+        ["Jan", "Feb", "Mar", "Apr", "May"],
+        {"a": [None, 1, None, 2, None], "b": [3, 4, 5, 6, 7]},
+    )
+
+
+def test_the_model_is_told_what_was_drawn_and_what_was_not(chat):
+    def notice(sql):
+        return chat.value("query_data", sql=sql, show="bar")["notice"]
+
+    assert "bar chart of 'year' and 'n' by 'm'" in notice("SELECT 'May' m, 2026 year, 1 n")
+    assert "bar chart of 'n' by 'm'" in notice("SELECT 'May' m, '2026' year, 1 n")
+    assert notice("SELECT 1, 2 WHERE 0") == "The user is shown only that there are no rows."
+    result = chat.call_tool("query_data", sql=numbers(3, "nullif(i, 1) AS day, i"), show="line")
+    assert result.meta[KEY]["chart"]["labels"] == [2, 3]
+    assert result.meta[KEY]["notice"] == "Rows with no 'day' are not on the line: 1."
+    assert result.structured_content["notice"].endswith(result.meta[KEY]["notice"])
 
 
 def test_what_cannot_be_drawn_is_refused(chat):
@@ -102,6 +120,10 @@ def test_what_cannot_be_drawn_is_refused(chat):
         ("bar", "SELECT name, tag FROM library_book", "is not a number"),
         ("line", "VALUES ('May', 1), ('May', 2)", "two values for 'May'"),
         ("bar", "VALUES ('May', 'a', 1), ('May', 'a', 2)", "two values for 'May' and 'a'"),
+        ("line", "VALUES ('May', 2025, 1), ('May', 2026, 2)", "CAST it AS TEXT"),
+        ("bar", "VALUES ('May', NULL)", "nothing to draw"),
+        ("line", "VALUES (NULL, 1)", "nothing to draw"),
+        ("line", "VALUES (1, -1e308), (2, 1e308)", "too large to draw"),
         ("line", numbers(9, "1, 'n' || i, i"), "at most 8 series"),
         ("bar", numbers(201, "i, i, i"), "at most 400 bars, and this has 402"),
     ]:

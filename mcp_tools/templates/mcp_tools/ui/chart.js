@@ -43,8 +43,9 @@ function multiples(low, high, step) {
 // Bars always start at zero. So does a line, unless that would flatten it.
 function valueTicks(values, count, isBar) {
   let [low, high] = [least(values), most(values)];
-  if (isBar || !(high > low) || high - low > 0.4 * Math.max(high, -low)) [low, high] = [Math.min(low, 0), Math.max(high, 0)];
-  if (low === high) high = 1;
+  const spread = (high - low) / Math.max(high, -low); // Ticks could not tell apart values as close as 1e-12.
+  if (isBar || !(spread > 1e-12 && spread <= 0.4)) [low, high] = [Math.min(low, 0), Math.max(high, 0)];
+  if (high - low < 1e-300) [low, high] = [0, 1];
   const step = roundStep((high - low) / count, values.every(Number.isInteger));
   const ticks = multiples(Math.floor(low / step) * step, Math.ceil(high / step) * step, step);
   const size = Math.max(high, -low), notation = size >= 1e15 || size < 1e-5 ? "scientific" : step >= 5000 ? "compact" : "standard";
@@ -75,8 +76,9 @@ function timeTicks(low, high, count) {
 // Where the labels lie along an axis, if they are all times, all periods or all numbers.
 function sequenceOf(labels) {
   const all = (pattern) => labels.every((label) => pattern.test(label));
-  if (all(/^\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d+)?)?)?$/)) {
-    const places = labels.map((label) => Date.parse(label.length > 10 ? label.replace(" ", "T") + "Z" : label));
+  if (all(/^\d{4}[-/]\d\d[-/]\d\d([ T]\d\d(:\d\d(:\d\d(\.\d+)?)?)?)?$/)) {
+    const inFull = (label) => label.replaceAll("/", "-").replace(" ", "T") + "0000-00-00T00:00".slice(label.length);
+    const places = labels.map((label) => Date.parse(inFull(label) + "Z"));
     if (places.every(Number.isFinite)) return { places, isTime: true };
   }
   // 2026-03 may be a month or a week, so it keeps its own text.
@@ -85,7 +87,8 @@ function sequenceOf(labels) {
     const perYear = all(/Q/) ? 4 : last > 12 || all(/W/) ? last + 1 : 12;
     return { places: parts.map(([year, n]) => year * perYear + n) };
   }
-  if (all(/^-?\d{1,15}(\.\d+)?$/)) return { places: labels.map(Number), isNumber: labels.every(isNumber) };
+  if (all(/^\d\d:\d\d$/)) return { places: labels.map((label) => label.slice(0, 2) * 60 + Number(label.slice(3))) };
+  if (all(/^-?\d{1,15}(\.\d+)?(e[-+]\d\d?)?$/)) return { places: labels.map(Number), isNumber: labels.every(isNumber) };
 }
 
 // As many of the ticks as have room, at even intervals.
@@ -176,7 +179,7 @@ function sideways({ labels }, series, width) {
   const names = isAbove ? 0 : Math.min(longest, width * 0.36) + 12, thickness = series.length > 1 ? 15 : isAbove ? 16 : 20;
   const slot = series.length * thickness + (isAbove ? 28 : 10), bottom = slot * labels.length;
   const svg = make("svg", { width, height: bottom + 24 }), values = numbersIn(series);
-  const room = (keeps) => 8 + most([0, ...series.flatMap((each) => each.values.filter(keeps).map((n) => widthOf(each.format(n))))]);
+  const room = (keeps) => 8 + most([0, ...series.flatMap((each) => each.values.map((n, i) => (keeps(n) ? widthOf(each.worded(i)) : 0)))]);
   const [low, high] = [Math.min(least(values), 0), Math.max(most(values), 0)];
   const from = names + (low < 0 ? room((n) => n < 0) : 4), to = width - room((n) => !(n < 0));
   const x = linear(low, low === high ? 1 : high, from, to);
@@ -190,11 +193,11 @@ function sideways({ labels }, series, width) {
     const name = fitted(label, isAbove ? width : names - 11), top = i * slot + (isAbove ? 22 : 5);
     if (isAbove && low < 0) svg.append(make("line", { x1: x(0), x2: x(0), y1: top - 2, y2: (i + 1) * slot - 4, class: "zero" }));
     svg.append(isAbove ? text(0, top - 10, "start", name, "label") : text(names - 10, (i + 0.5) * slot, "end", name, "label"));
-    series.forEach(({ values: { [i]: value }, style, format }, turn) => {
+    series.forEach(({ values: { [i]: value }, style, worded }, turn) => {
       const y = top + turn * thickness, length = Math.max(Math.abs(x(value) - x(0)), value ? 1 : 0), isLess = value < 0;
       const d = barPath(isLess ? x(0) - length : x(0), y + 1, length, thickness - 2, isLess ? "left" : "right");
       if (value !== null) svg.append(make("path", { class: "bar", d, style }));
-      svg.append(text(x(value) + (isLess ? -6 : 6), y + thickness / 2, isLess ? "end" : "start", format(value), "value"));
+      svg.append(text(x(value) + (isLess ? -6 : 6), y + thickness / 2, isLess ? "end" : "start", worded(i), "value"));
     });
   });
   const cursor = svg.appendChild(make("g")), centres = labels.map((_, i) => (i + 0.5) * slot);
@@ -205,8 +208,8 @@ function sideways({ labels }, series, width) {
 // The whole chart
 
 // A line runs from its earliest label to its latest. Bars keep the query's order.
-function arranged({ kind, labels, series, measure }) {
-  const isBar = kind === "bar", sequence = sequenceOf(labels), order = range(labels.length);
+function arranged({ kind, labels: given, series, measure }) {
+  const labels = exact(given), isBar = kind === "bar", sequence = sequenceOf(labels), order = range(labels.length);
   if (sequence && !isBar) order.sort((a, b) => sequence.places[a] - sequence.places[b]);
   const inOrder = (values) => order.map((index) => values[index]);
   const shared = measure && formatFor(measure, numbersIn(series));
@@ -214,12 +217,15 @@ function arranged({ kind, labels, series, measure }) {
     isBar,
     labels: inOrder(labels).map(plain),
     sequence: sequence && { ...sequence, places: inOrder(sequence.places) },
-    series: series.map(({ name, values }, turn) => ({
-      name: measure ? plain(name) : spaced(name),
-      values: inOrder(values),
-      format: shared || formatFor(name, values),
-      style: `color: var(--series-${turn})`,
-    })),
+    series: series.map(({ name, values }, turn) => {
+      const cells = inOrder(exact(values)), format = shared || formatFor(name, cells);
+      return {
+        name: measure ? plain(name) : spaced(name),
+        values: cells.map((cell) => (cell === null ? null : Number(cell))),
+        worded: (index) => format(cells[index]),
+        style: `color: var(--series-${turn})`,
+      };
+    }),
     isOneMeasure: Boolean(measure),
   };
 }
@@ -250,7 +256,7 @@ function plot(described) {
     chosen = index;
     for (const { cursor, mark } of panels) cursor.replaceChildren(...(index === null ? [] : mark(index)));
     if (index === null) return tip.replaceChildren();
-    const lines = chart.series.map((each) => make("p", {}, swatch(each), make("b", {}, each.format(each.values[index]))));
+    const lines = chart.series.map((each) => make("p", {}, swatch(each), make("b", {}, each.worded(index))));
     tip.replaceChildren(make("b", {}, make("bdi", {}, chart.labels[index])), ...lines);
     // Beside the mark, on the side that has more room.
     const [box, mark, size] = [$("chart"), panel.cursor.firstChild, tip].map((each) => each.getBoundingClientRect());

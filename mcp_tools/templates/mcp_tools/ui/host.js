@@ -24,12 +24,15 @@ window.mcp = (() => {
     events.dispatchEvent(new Event(name));
   }
 
-  // A tool with no declared shape has its JSON only in the text.
+  // Some results have their JSON only in the text. It gets the shape that structured content has.
   function opened(result) {
     const texts = (result.content ?? []).filter((each) => each.type === "text").map((each) => each.text);
     let data = result.structuredContent;
     try {
-      if (!result.isError) data ??= JSON.parse(texts[0]);
+      if (!result.isError && !data) {
+        const value = JSON.parse(texts[0]);
+        data = value && typeof value === "object" && !Array.isArray(value) ? value : { result: value };
+      }
     } catch {}
     return { ...result, data, text: texts.join("\n") };
   }

@@ -1,20 +1,29 @@
 // A table that sorts, and its CSV.
 
 const isNumber = (value) => typeof value === "number";
-// The server sends as text an integer that has more digits than a number here can hold.
-const isLongInteger = (value) => typeof value === "string" && /^-?[1-9]\d{15,18}$/.test(value);
+const isText = (value) => typeof value === "string";
+// The server sends the digits of an integer that has more than a number here can hold.
+const exact = (cells) => cells.map((cell) => (cell?.digits ? BigInt(cell.digits) : cell));
+
+// Text that is a number, as printf() or an admin's column gives it: -20.50, €1,200 or 7.5%.
+const AMOUNT = /^[-+]?\p{Sc}?\s?-?(\d{1,3}(,\d{3})+|\d+)(\.\d+)?\s?[%\p{Sc}]?$/u;
+const amountIn = (value) => (isText(value) ? Number(value.replace(/[^-\d.]/g, "") || -Infinity) : value);
 
 // One format for a column, so that its decimal points line up. An id or a year has no separators.
 function formatFor(name, values) {
   const numbers = values.filter(isNumber);
   const places = [0, 2, 3, 4].find((n) => numbers.every((each) => Number(each.toFixed(n)) === each)) ?? 4;
-  const isName = !places && (/(^|[_ .])(id|pk|code)$/i.test(name) || numbers.every((n) => n > 1900 && n < 2200));
+  const isName = !places && (/(^|[_ .])(id|pk|code)$/i.test(name) || values.every((n) => n === null || isText(n) || (n > 1900 && n < 2200)));
   const fixed = new Intl.NumberFormat(locale, {
     minimumFractionDigits: places, maximumFractionDigits: places, useGrouping: !isName, signDisplay: "negative",
   });
   const tiny = new Intl.NumberFormat(locale, { maximumSignificantDigits: 4 });
+  const vast = new Intl.NumberFormat(locale, { maximumSignificantDigits: 5, notation: "scientific" });
   return (value) => {
-    if (!isNumber(value)) return value ?? "–";
+    if (value === null || isText(value)) return value ?? "–";
+    if (!isNumber(value)) return fixed.format(value);
+    // Written out, these would be digits that the number does not have, or a long row of zeros.
+    if (Math.abs(value) >= 2 ** 53 || (value && Math.abs(value) < 1e-9)) return vast.format(value);
     return (value && places === 4 && Math.abs(value) < 0.01 ? tiny : fixed).format(value);
   };
 }
@@ -26,8 +35,8 @@ class Table {
     Object.assign(this, { frame, columns, rows, original: rows, body: make("tbody") });
     this.kinds = columns.map((name, index) => {
       const values = rows.map((row) => row[index]).filter((value) => value !== null);
-      const isNumeric = values.some(isNumber) && values.every((each) => isNumber(each) || isLongInteger(each));
-      return { format: formatFor(name, values), align: isNumeric ? "number" : "" };
+      const texts = values.filter(isText), areAmounts = texts.every((each) => !each || AMOUNT.test(each));
+      return { format: formatFor(name, values), align: values.length && !texts.length ? "number" : "", areAmounts };
     });
     this.heads = columns.map((name, index) => {
       const button = make("button", {}, name);
@@ -37,12 +46,16 @@ class Table {
     const head = make("thead", {}, make("tr", {}, ...this.heads));
     frame.replaceChildren(make("table", { "aria-rowcount": rows.length + 1 }, head, this.body));
     frame.onscroll = () => frame.scrollTop + 3 * frame.clientHeight > frame.scrollHeight && this.addRows();
+    // Before the browser scrolls, or End would stop at the last row so far.
+    frame.onkeydown = ({ key }) => {
+      if (key === "End") this.addRows(rows.length);
+    };
     this.addRows();
   }
 
-  addRows() {
+  addRows(count = Table.BATCH) {
     const start = this.body.children.length;
-    for (const row of this.rows.slice(start, start + Table.BATCH)) {
+    for (const row of this.rows.slice(start, start + count)) {
       this.body.append(make("tr", {}, ...row.map((value, index) => this.cell(value, this.kinds[index]))));
     }
   }
@@ -62,11 +75,11 @@ class Table {
     const order = { null: "ascending", ascending: "descending", descending: null }[this.heads[index].ariaSort];
     this.heads.forEach((head, each) => (head.ariaSort = each === index ? order : null));
     const collator = new Intl.Collator(locale, { numeric: true }), sign = order === "ascending" ? 1 : -1;
-    const compare = (...rows) => {
-      const [a, b] = rows.map((row) => (isLongInteger(row[index]) ? BigInt(row[index]) : row[index]));
+    const bySize = (a, b) => (a > b) - (a < b), { areAmounts } = this.kinds[index];
+    const byKind = (a, b) => (isText(a) && isText(b) ? collator.compare(a, b) : isText(a) - isText(b) || bySize(a, b));
+    const compare = ({ [index]: a }, { [index]: b }) => {
       if (a === null || b === null) return (a === null) - (b === null);
-      const [isTextA, isTextB] = [typeof a === "string", typeof b === "string"];
-      return sign * (isTextA && isTextB ? collator.compare(a, b) : isTextA - isTextB || (a > b) - (a < b));
+      return sign * ((areAmounts && bySize(amountIn(a), amountIn(b))) || byKind(a, b));
     };
     this.rows = order ? this.original.toSorted(compare) : this.original;
     this.body.replaceChildren();
@@ -77,7 +90,7 @@ class Table {
   // By the rules of the file that query_data itself gives. See _as_csv() in builtin/query.py.
   csv() {
     const field = (value) => {
-      if (isNumber(value) || (isLongInteger(value) && value < 0)) return value;
+      if (value !== null && !isText(value)) return value;
       const text = value ?? "", isFormula = /^(?:[\s\0\x1c-\x1f\x85]*[=+\-@]|[\t\r\n])/.test(text.normalize("NFKC"));
       return `"${isFormula ? "'" : ""}${text.replaceAll('"', '""')}"`;
     };
