@@ -30,7 +30,7 @@ from mcp_tools import tenants
 _FORMS = ("application/x-www-form-urlencoded", "multipart/form-data")
 
 # Takes what is to be done when the running call ends.
-at_the_end: ContextVar[Callable[[Callable[[], Any]], Any]] = ContextVar("at_the_end")
+at_the_end: ContextVar[Callable[[Callable[[], Any]], None]] = ContextVar("at_the_end")
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Form:
             meta = {**request.META, "CONTENT_LENGTH": str(body.size)}
             files.update(request.parse_file_upload(meta, io.BufferedReader(body))[1])
         # No handler will close this request, and the collector may not come for a long time.
-        later = at_the_end.get(lambda close: finalize(request, close))
+        later: Any = at_the_end.get(lambda close: finalize(request, close))
         for _, uploads in files.lists():
             for file in uploads:
                 if hasattr(file, "temporary_file_path"):
