@@ -43,7 +43,7 @@ test-sites:
 		--ds tests.sites.conference.settings tests/sites/check_pretalx.py
 	$(MAKE) VENV=.venv-wagtail EXTRAS=ninja .venv-wagtail/wagtail.stamp
 	$(ISOLATED) .venv-wagtail/bin/python -m pytest --confcutdir tests/sites \
-		--ds tests.sites.cms.settings tests/sites/check_wagtail.py
+		--ds tests.sites.cms.settings tests/sites/check_wagtail.py tests/sites/check_ninja_extra.py
 
 # A new environment each time, as uv would keep a version that is installed already.
 test-lowest: $(VENV)/uv.stamp

@@ -124,7 +124,8 @@ def error_text(response: Any) -> str:
     is_plain = not response.streaming and not response.has_header("Content-Encoding")
     if is_plain and response.status_code < 500 and getattr(response, "is_rendered", True):
         content = response.content.strip()
-        if 0 < len(content) <= _MAX_MESSAGE and not content.startswith(b"<"):
+        is_xml = response.get("Content-Type", "").startswith(("application/xml", "text/xml"))
+        if 0 < len(content) <= _MAX_MESSAGE and (is_xml or not content.startswith(b"<")):
             return str(content.decode(response.charset, "replace"))
     return str(response.reason_phrase)
 

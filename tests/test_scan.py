@@ -76,7 +76,7 @@ urlpatterns = [
     path("api-token-auth/", obtain_auth_token),
     path("schema/", get_schema_view()),
     path("public/", public.urls),
-    path("private/", private.urls),
+    path("public/v2/", private.urls),
     path("boats/", include(([path("", page, name="list"), path("1/", page, name="one")], "boats"))),
     *(path(f"{name}/", page, name=name) for name in ("trip_a", "trip_b", "trip_c", "about [us]")),
     path("trip/token/", page, name="trip_api_token"),
@@ -118,12 +118,19 @@ def test_it_lists_what_could_be_opened_without_the_database():
         ["DRF", "/harbour/api/", "1 view", "no"],
         ["DRF", "/partners/", "1 view", "no"],
         ["Ninja", "/public/", "1 operation", "no"],
-        ["Ninja", "/private/", "1 operation", "no"],
+        ["Ninja", "/public/v2/", "1 operation", "no"],
         ["Pages", "tests", "6 views", "no"],
     ]
     assert "install django-mcp-tools" not in text
     assert "PartnerKey" in text and '\n# register_api("partners/")\n' in text
     assert f'\n# register_ninja("{__name__}.private", headers=...)\n' in text
+
+
+def test_a_django_ninja_that_is_too_old_is_named(monkeypatch):
+    monkeypatch.delitem(sys.modules, "mcp_tools.ninja", raising=False)
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "1.3.0")
+    text = scan()[1]
+    assert "extras: [ninja]" in text and "django-ninja is too old" in text
 
 
 def test_its_lines_work_when_pasted(boss):
@@ -137,7 +144,7 @@ def test_its_lines_work_when_pasted(boss):
     assert agent.call_tool("open_page", path="/hook/").is_error
     assert mcp_tools.registry.left_out == {}
     rows, text = scan()
-    assert [where for _, where, _, state in rows if state != "yes"] == ["/partners/", "/private/"]
+    assert [where for _, where, _, state in rows if state != "yes"] == ["/partners/", "/public/v2/"]
     assert all(line.startswith("#") for line in text.partition(HEADING)[2].split("\n") if line)
 
 

@@ -428,7 +428,7 @@ def test_no_temporary_copy_waits_for_the_collector(office, boss, settings, store
 
 
 def test_a_ninja_operation_takes_it(registry, settings, clerk):
-    api = ninja.NinjaAPI(auth=django_auth)
+    api = ninja.NinjaAPI(auth=django_auth, urls_namespace="uploads")
 
     @api.post("/scans")
     def add_scan(request, scan: ninja.File[ninja.UploadedFile]):

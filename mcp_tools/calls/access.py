@@ -71,6 +71,7 @@ class Gate:
         self._verdicts: dict[Declaration, bool] = {}
         self._let_in: set[Declaration] = set()
         self._in_site: dict[Declaration, bool] = {}  # Those of the rules with no pass of their own.
+        self._site_refusal = ""
 
     def again(self) -> "Gate":
         """One that asks afresh, after a write. A view's own rules are left for it to apply."""
@@ -82,7 +83,9 @@ class Gate:
         """Why the caller may not use this tool, for the audit log, or "" if they may."""
         if reason := self.switch_refusal(entry):
             return reason
-        return "" if self._permits(entry.tool) else "The user lacks permission."
+        if self._permits(entry.tool):
+            return ""
+        return self._site_refusal or "The user lacks permission."
 
     def switch_refusal(self, entry: Entry) -> str:
         """As refusal(), but without running any of the site's code."""
@@ -219,7 +222,8 @@ class Gate:
 
         try:
             self._in_site |= self.caller.in_site(ask)
-        except (PermissionDenied, Http404):
+        except (PermissionDenied, Http404) as error:
+            self._site_refusal = str(error)
             self._in_site |= dict.fromkeys(declarations, False)
 
     def _all_like(self, declaration: Declaration) -> list[Declaration]:

@@ -23,7 +23,6 @@ from mcp_tools.declarations.handlers import blame
 from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.registry import registry as default_registry
 from mcp_tools.drf.dispatch import Payload
-from mcp_tools.drf.overrides import NO_COLUMN
 from mcp_tools.drf.relations import (
     Relation,
     Rows,
@@ -41,6 +40,7 @@ from mcp_tools.drf.viewsets import (
     declare_actions,
     options_by_action,
 )
+from mcp_tools.openapi.secret_lookups import NO_COLUMN
 from mcp_tools.schemas.choices import Related, followed_by_str
 from mcp_tools.secrets.policy import is_secret_field, is_secret_model, is_secret_path
 

@@ -6,7 +6,6 @@ Its body reaches the serializer whole, whatever parsers the view has.
 
 import copy
 import inspect
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, partial, reduce
@@ -15,9 +14,7 @@ from typing import Any
 
 from django.core.files import File
 from django.core.files.uploadedfile import UploadedFile
-from django.db.models import F, Model, QuerySet
-from django.db.models.expressions import Col
-from django.db.models.sql import Query
+from django.db.models import Model, QuerySet
 from django.http import QueryDict
 from django.utils.datastructures import MultiValueDict
 from pydantic_core import to_json
@@ -34,6 +31,7 @@ from mcp_tools.calls import effects
 from mcp_tools.conf import get_settings
 from mcp_tools.openapi.arguments import restored
 from mcp_tools.openapi.query_params import query_text
+from mcp_tools.openapi.secret_lookups import NO_COLUMN, secrets_in
 from mcp_tools.protocol.schemas import branches, type_of, types_of
 from mcp_tools.schemas.errors import Path, dotted, refuse
 from mcp_tools.schemas.json_schema import IN_FORM
@@ -41,15 +39,11 @@ from mcp_tools.schemas.results import json_text, too_many_rows
 from mcp_tools.schemas.values import is_file
 from mcp_tools.secrets.masking import MASK, has_mask
 from mcp_tools.secrets.policy import (
-    is_secret_field,
-    is_secret_key,
-    is_secret_model,
     is_secret_path,
 )
 from mcp_tools.site.passes import bare_response
 from mcp_tools.sources.querydicts import WatchedDict
 
-NO_COLUMN = "A secret cannot be searched, filtered or sorted by."
 _NOT_IN_A_FORM = "This API takes only forms, and a form has no way to say that this is empty."
 
 # In a form, DRF takes one of these that is missing for a box that is not ticked.
@@ -71,39 +65,14 @@ def filter_without_secrets(view: Any, queryset: Any, apply: Callable[[Any], Any]
     if searched := [name for name in fields if not is_secret_path(queryset.model, name)]:
         view.search_fields = searched
     filtered = apply(queryset)
-    if used := _secrets_in(filtered):
+    if used := secrets_in(filtered):
         query, request.GET = request.GET, QueryDict()
         with suppress(Exception):  # What the view uses whatever the arguments are tells nothing.
-            used -= _secrets_in(apply(queryset))
+            used -= secrets_in(apply(queryset))
         request.GET = query
     if used:
         raise ValidationError(NO_COLUMN)
     return filtered
-
-
-def _secrets_in(rows: Any) -> Counter[Any]:
-    if not isinstance(rows, QuerySet):
-        return Counter()
-    query = rows.query
-    terms = [F(term.lstrip("-")) if isinstance(term, str) else term for term in query.order_by]
-    return Counter(each for node in (query.where, *terms) for each in _secrets_below(node, query))
-
-
-def _secrets_below(node: Any, query: Any) -> Iterator[Any]:
-    if isinstance(node, Query):
-        yield from _secrets_below(node.where, node)
-    elif isinstance(node, F):
-        if is_secret_path(query.model, name := str(node.name)):  # type: ignore[attr-defined]
-            yield name
-        yield from _secrets_below(query.annotations.get(name), query)
-    elif isinstance(node, Col):
-        if is_secret_field(node.target) or is_secret_model(node.target.model):
-            yield node.target
-    elif hasattr(node, "get_source_expressions"):
-        if is_secret_key(key := str(getattr(node, "key_name", ""))):  # A key inside JSON.
-            yield key
-        for child in node.get_source_expressions():
-            yield from _secrets_below(child, query)
 
 
 class KeptValues:

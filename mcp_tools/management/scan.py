@@ -197,14 +197,17 @@ def _ninja_apis() -> Iterator[Finding]:
     _ = get_resolver().url_patterns  # A site that has such an API has then imported ninja.
     if "ninja.main" not in sys.modules:
         return
+    if not NINJA.is_installed:
+        note = "This site's django-ninja is too old. Install the extra, and scan again."
+        yield Finding(NINJA, "?", "?", ["..."], notes=[note], needs_work=True)
+        return
     from mcp_tools.ninja.operations import routed_operations
 
     by_api = defaultdict(list)
     for operation in routed_operations():
         by_api[operation.api].append(operation)
     for api, operations in by_api.items():
-        paths = [each.route.template.strip("/") for each in operations]
-        where = f"/{_prefix_of(commonpath(paths))}"
+        where = f"/{Route(patterns=operations[0].route.patterns[:-1]).template}"
         finding = Finding(NINJA, where, _count(len(operations), "operation"), ["..."])
         finding.attempt(api, headers=lambda context: None)
         if home := _home_of(api):

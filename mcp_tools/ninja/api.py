@@ -1,7 +1,7 @@
 """Which of an API's operations are tools, what they are called, and who is shown them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import cached_property
 
 from django.core import checks
@@ -67,11 +67,12 @@ class _API:
         if not (operations := self._operations()):
             hint = "None of its operations is routed. Add its urls to the URLconf."
             self._registry.left_out[self._location] = hint
-        choices = {each: _names_for(each) for each in operations}
+        choices = {each: _names_for(each, self._registry.tools) for each in operations}
         names, left_out = shortest_names(choices, self._registry.tools), defaultdict(list)
         for operation in operations:
             name = names.get(operation)
-            if self._bulk.excludes(name or "") or any(map(is_secret_model, operation.shown_models)):
+            is_excluded = self._bulk.excludes(name or "", *_aliases_of(operation, name))
+            if is_excluded or any(map(is_secret_model, operation.shown_models)):
                 continue
             if name is None:
                 left_out[_NAME_TAKEN].append(operation.location)
@@ -102,20 +103,28 @@ class _API:
     def _tool(self, name: str, operation: Operation) -> Tool:
         own_names = operation.function_name, words_of(operation.route.template)
         with blame(self._location):
-            options = self._bulk.options_for(name, HINTS[operation.method], *own_names)
+            options = self._bulk.options_for(
+                name, HINTS[operation.method], *own_names, aliases=_aliases_of(operation, name)
+            )
             rules = Permission(options.get("permission")).rules
             options["permission"] = [*rules, _MayUse(operation, self._headers)]
             return Tool(handler=OperationHandler(operation, self._headers), **options)
 
 
-def _names_for(operation: Operation) -> list[str]:
+def _aliases_of(operation: Operation, name: str | None) -> list[str]:
+    """A clash renames a tool, which must not free it from an exclusion or a safeguard."""
+    own = words_of(operation.function_name)
+    return [] if name == own else [own, f"{own}_"]  # So "delete_*" covers a function delete().
+
+
+def _names_for(operation: Operation, taken: Container[str]) -> list[str]:
     name, method, route = words_of(operation.function_name), operation.method, operation.route
     with_url = f"{name}_{words_of(route.template)}"
     variables = "_".join(["_by", *route.variables]) if route.variables else ""
     return [
         name,
         words_of(operation.operation_id) or name,
-        f"{name}_{method}",
+        name if name in taken else f"{name}_{method}",  # It would not tell two APIs apart.
         with_url,
         f"{with_url}{variables}_{method}",
     ]

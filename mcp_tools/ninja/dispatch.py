@@ -7,13 +7,15 @@ the project gave for that caller, but never the MCP credential.
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
+from uuid import UUID
 
 from django.contrib.auth import get_user_model
-from django.core.exceptions import PermissionDenied
+from django.core.exceptions import NON_FIELD_ERRORS, PermissionDenied
 from django.core.files import File
 from django.http import QueryDict
 from django.http.request import HttpHeaders
 from django.urls import NoReverseMatch, get_script_prefix
+from django.urls.converters import UUIDConverter
 from django.utils.datastructures import MultiValueDict
 from pydantic_core import to_json
 
@@ -32,6 +34,7 @@ from mcp_tools.openapi.responses import (
     result_of,
     send,
 )
+from mcp_tools.openapi.secret_lookups import refusing_guesses
 from mcp_tools.protocol import JSON
 from mcp_tools.schemas.arguments import BLANKS, Tidier
 from mcp_tools.schemas.errors import Misfit, dotted, refuse
@@ -53,7 +56,7 @@ class OperationContract:
             operation.method,
             described.parameters,
             described.body,
-            lambda name, text: operation.route.variables[name](text),
+            self._convert,
             needs_body=described.needs_body,
         )
         self.description, self.input_schema = operation.description, self._layout.input_schema
@@ -70,12 +73,18 @@ class OperationContract:
         form = self._form(parts.body, tidier.problems) if self._described.is_form else None
         if tidier.problems:
             raise refuse(tidier.problems)
-        refuse_masks(parts.body)
+        refuse_masks(parts.body, is_partial=self._operation.method == "patch")
         target = self._target(parts, form)
         return Bound(partial(self._call, context, arguments, parts, target), arguments)
 
     def tool_result(self, value: JSON) -> JSON:
         return value
+
+    def _convert(self, name: str, text: str) -> Any:
+        convert = self._operation.route.variables[name]
+        # django-ninja's own leaves it as text, and its URL takes only one spelling.
+        is_uuid = isinstance(getattr(convert, "__self__", None), UUIDConverter)
+        return convert(str(UUID(text)) if is_uuid else text)
 
     def _missing(self, arguments: JSON) -> list[str]:
         """The API would say so too, but only after someone had approved the call."""
@@ -124,21 +133,22 @@ class OperationContract:
             effects.hold()
         request = _request_for(operation, context, target, credential(self._headers, context))
         url = request.build_absolute_uri().partition("?")[0]
-        response = _visit(operation, request)
+        response = _visit(operation, request, arguments)
         arguments_for = partial(self._layout.arguments_for, arguments, dict(parts.query.lists()))
         try:
             return result_of(response, context.request, url, arguments_for)
         except Refusal as refusal:
-            if problems := list(self._problems_in(refusal.detail)):
+            if problems := list(self._problems_in(refusal.detail, arguments)):
                 raise refuse(problems) from None
             raise Refusal(refusal.status_code, _without_boilerplate(refusal.detail)) from None
 
-    def _problems_in(self, answer: Any) -> Iterator[str]:
+    def _problems_in(self, answer: Any, arguments: JSON) -> Iterator[str]:
         """Pydantic's errors, whichever key the API's handler has put them under."""
         for errors in answer.values() if isinstance(answer, dict) else [answer]:
             for error in errors if isinstance(errors, list) else ():
                 if isinstance(error, dict) and "msg" in error:
-                    yield f"{dotted(self._argument_at(error.get('loc') or ()))}: {error['msg']}"
+                    path = _as_sent(self._argument_at(error.get("loc") or ()), arguments, error)
+                    yield f"{dotted(path)}: {error['msg']}"
 
     def _argument_at(self, location: Any) -> tuple[Any, ...]:
         layout, (source, *path) = self._layout, location or [None]
@@ -156,6 +166,21 @@ class OperationContract:
         return (names.get(path[0], path[0]), *path[1:]) if path else ()
 
 
+def _as_sent(path: tuple[Any, ...], value: Any, error: JSON) -> tuple[Any, ...]:
+    """Without the labels that pydantic gives a union's members, which are no arguments."""
+    kept = []
+    for depth, part in enumerate(path, 1):
+        keys = range(len(value)) if isinstance(value, list) else value
+        if isinstance(keys, dict | range) and part in keys:
+            kept.append(part)
+            value = value[part]
+        elif depth == len(path) and isinstance(value, dict) and str(part).isidentifier():
+            kept += [] if part == NON_FIELD_ERRORS else [part]  # A field that was not sent.
+        elif depth == len(path) and error.get("type") == "missing":
+            kept.append(part)
+    return tuple(kept)
+
+
 def _without_boilerplate(answer: Any) -> Any:
     """A problem in the form of RFC 9457 repeats its status in three ways."""
     if isinstance(answer, dict) and answer.get("detail") and "status" in answer:
@@ -169,11 +194,12 @@ class _Request(SiteRequest):
     django-ninja sets `auth` between the callbacks and the function, and has no other hook there.
     """
 
-    is_in_view = False
+    is_in_view = is_in_callbacks = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "auth" and self.is_in_view:
             _check_identity(self.signed_in, [self.user, value])
+            self.is_in_callbacks = False
         super().__setattr__(name, value)
 
 
@@ -216,14 +242,19 @@ def _mask_credentials(operation: Operation, headers: Mapping[str, str]) -> None:
                 mask.note(name, value.rpartition(" ")[2])
 
 
-def _visit(operation: Operation, request: SiteRequest) -> Any:
+def _visit(operation: Operation, request: SiteRequest, arguments: JSON) -> Any:
     def work(site_pass: SitePass[bool]) -> bool:
         request = site_pass.request
         if not operation.is_served_by(request.resolver_match.func):  # By request.urlconf, say.
             raise PermissionDenied("The site's middleware sent the request to another view.")
-        request.is_in_view = True
+
+        def view() -> Any:
+            with refusing_guesses(arguments, is_exempt=lambda: request.is_in_callbacks):
+                return site_pass.view()
+
+        request.is_in_view, request.is_in_callbacks = True, bool(operation.callbacks)
         try:
-            call_view(site_pass, site_pass.view)
+            call_view(site_pass, view)
         finally:
             request.is_in_view = False
         return True

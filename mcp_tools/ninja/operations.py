@@ -4,6 +4,7 @@ This is the only module that uses django-ninja's private names.
 """
 
 import inspect
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -43,16 +44,34 @@ class Operation:
 
     @property
     def function_name(self) -> str:
-        return str(self._function.__name__)
+        name = str(self._function.__name__)
+        if config := getattr(self._controller, "model_config", None):
+            # django-ninja-extra calls them get_item_3cbf77, with other digits at each start.
+            return re.sub(r"_items?_[0-9a-f]{6}$", f"_{config.model._meta.model_name}", name)
+        return name
 
     @property
     def operation_id(self) -> str:
-        """Empty unless its author chose one."""
-        return self.declared.operation_id or ""
+        """Empty unless its author chose one, or it is a controller's."""
+        chosen = self.declared.operation_id or ""
+        if self._controller:
+            owner = self._controller.__name__.lower().replace("controller", "")
+            # That is django-ninja-extra's own, and ends in other digits at each start.
+            if re.fullmatch(rf"{owner}_{self._function.__name__}_[0-9a-f]{{8}}", chosen):
+                return f"{self.function_name}_{owner}"
+        return chosen
 
     @property
     def location(self) -> str:
+        if owner := self._controller:  # Its function may be inherited, or generated.
+            return f"{owner.__module__}.{owner.__qualname__}.{self.function_name}"
         return f"{self._function.__module__}.{self._function.__qualname__}"
+
+    @cached_property
+    def _controller(self) -> Any:
+        """Its class, if it is of django-ninja-extra."""
+        get = getattr(self._function, "get_route_function", None)
+        return get and get().api_controller.controller_class
 
     @property
     def _function(self) -> Any:
@@ -107,7 +126,7 @@ class Operation:
         """Why it cannot be a tool, whatever the options are."""
         if self.is_shadowed:
             return "Django serves an earlier view at its URL."
-        if self.declared.stream_format:
+        if getattr(self.declared, "stream_format", None):  # Since 1.6.
             return "It streams its answer, which may never end."
         if self.callbacks and all(isinstance(c, security.APIKeyQuery) for c in self.callbacks):
             return "It takes its key only in the query. Let it take one in a header too."

@@ -13,7 +13,7 @@ from mcp_tools.protocol.schemas import subschemas
 from mcp_tools.schemas.errors import Misfit, refuse
 from mcp_tools.schemas.json_schema import ALIASES, LABELS, RELATED, published_input
 from mcp_tools.schemas.values import is_file
-from mcp_tools.secrets.masking import unmasked
+from mcp_tools.secrets.masking import MASK, has_mask, unmasked
 
 WHOLE_BODY = "data"  # The argument for a body that is not an object, such as a list.
 LIST_BODY = "body_as_list"  # The same, where nothing tells whether the view wants an object.
@@ -186,10 +186,13 @@ def _segment(value: Any) -> str:
     return query_text(value)
 
 
-def refuse_masks(body: Any) -> None:
-    """For a body that replaces no row's values."""
-    for name, value in body.items() if isinstance(body, dict) else [("data", body)]:
-        restored(name, value, None)
+def refuse_masks(body: Any, *, is_partial: bool = False) -> None:
+    """For a body that replaces no values that are known to us."""
+    fix = "Leave the argument out, or send" if is_partial else "Send"
+    problem = f"{MASK} stands for a secret that this tool cannot fill in. {fix} a value in full."
+    values = body if isinstance(body, dict) else {WHOLE_BODY: body}
+    if problems := [f"{name}: {problem}" for name, value in values.items() if has_mask(value)]:
+        raise refuse(problems)
 
 
 def restored(name: str, sent: Any, stored: Any) -> Any:

@@ -26,6 +26,7 @@ from django.utils.datastructures import MultiValueDict
 from django.utils.module_loading import import_string
 
 from mcp_tools import tenants
+from mcp_tools.secrets.results import current_mask
 
 _FORMS = ("application/x-www-form-urlencoded", "multipart/form-data")
 
@@ -189,9 +190,17 @@ class SiteRequest(WSGIRequest):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "session" and getattr(value, "session_key", "") is None:
             # No browser would get its cookie, so a stored session would only be left behind.
-            value = signed_cookies.SessionStore()
+            value = _Session()
             value.update(self._session_data)
         super().__setattr__(name, value)
+
+
+class _Session(signed_cookies.SessionStore):
+    def save(self, must_create: bool = False) -> None:
+        """A view may sign its caller in and return the key, which a browser could then use."""
+        super().save(must_create)
+        if mask := current_mask():
+            mask.note("session_key", self.session_key)
 
 
 def set_user(request: Any, user: Any, auth: Any) -> None:

@@ -141,7 +141,7 @@ def test_a_mask_that_is_sent_back_keeps_the_value(serve, registry, mcp, gateway,
         register_model(Gateway, ["host", "api_key"], actions=[verb, "create"], registry=registry)
     value(mcp.call_tool(f"{verb}_gateway", id=gateway, host="new", api_key=MASK))
     assert mcp.call_tool(f"{verb}_gateway", id=gateway, host="x", api_key=f"{MASK}z").is_error
-    assert "not shown" in text_of(mcp.call_tool("create_gateway", host="x", api_key=MASK))
+    assert "cannot fill in" in text_of(mcp.call_tool("create_gateway", host="x", api_key=MASK))
     assert list(Gateway.objects.values_list("host", "api_key")) == [("new", KEY)]
     value(mcp.call_tool(f"{verb}_gateway", id=gateway, host="new", api_key="replaced-77"))
     assert Gateway.objects.get().api_key == "replaced-77"

@@ -8,8 +8,9 @@ from tests.drf.conftest import _only_the_apis_tools, site, site_built_ins  # noq
 
 
 @pytest.fixture
-def api():
-    return NinjaAPI(auth=django_auth)
+def api(request):
+    # Before 1.6, django-ninja refuses a namespace that the process has had already.
+    return NinjaAPI(auth=django_auth, urls_namespace=request.node.name)
 
 
 @pytest.fixture

@@ -1,11 +1,15 @@
 """Which operations register_ninja() offers, to whom, and under whose credential."""
 
 import pytest
+from django.contrib.auth import login
 from django.contrib.auth.models import AnonymousUser
 from django.contrib.sessions.models import Session
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured, PermissionDenied
-from ninja import Header, ModelSchema, Router
+from django.core.management import CommandError, call_command
+from django.http import HttpResponseForbidden
+from django.urls import path
+from ninja import Header, ModelSchema, NinjaAPI, Router
 from ninja.pagination import paginate
 from ninja.security import (
     APIKeyQuery,
@@ -14,7 +18,6 @@ from ninja.security import (
     django_auth,
     django_auth_superuser,
 )
-from ninja.streaming import SSE
 from ninja.throttling import UserRateThrottle
 
 import mcp_tools
@@ -55,6 +58,10 @@ def guard(get_response):
         return get_response(request)
 
     return middleware
+
+
+def closed(get_response):
+    return lambda request: HttpResponseForbidden("Not on this host.")
 
 
 @pytest.fixture
@@ -105,6 +112,65 @@ def test_names_switches_and_options(api, serve, registry):
         "halls_index": True,
     }
     assert registry.tools["both_post"].confirm and not registry.left_out
+
+
+def test_a_tool_that_a_clash_renames_keeps_its_exclusion_and_safeguards(api, site, registry):
+    later = NinjaAPI(urls_namespace="later")
+    for each in (api, later):
+
+        @each.delete("/pages", operation_id="pages_delete")
+        @each.delete("/notes", operation_id="notes_delete")
+        def delete(request): ...
+
+        @each.get("/export")
+        def export(request): ...
+
+        @each.get("/tides")
+        def tides(request): ...
+
+    site(path("v1/", api.urls), path("v2/", later.urls))
+    options = {"delete_*": {"approval": True, "enabled": True}, "tides": {"enabled": False}}
+    register_ninja(api, registry=registry)
+    register_ninja(later, exclude=["export"], options=options, registry=registry)
+    second = {name: tool for name, tool in registry.tools.items() if tool.handler.api is later}
+    assert {name: (bool(tool.approval), tool.enabled) for name, tool in second.items()} == {
+        "delete_v2_pages": (True, True),
+        "delete_v2_notes": (True, True),
+        "tides_v2_tides": (False, False),
+    }
+
+
+def test_an_operation_id_does_not_escape_a_safeguard(api, serve, registry):
+    @api.delete("/pages", operation_id="pages_delete")
+    @api.delete("/notes", operation_id="notes_delete")
+    def delete(request): ...
+
+    serve(writes=False, options={"delete_*": {"approval": True, "enabled": True}})
+    tool = registry.tools["pages_delete"]
+    assert tool.approval and not tool.enabled
+
+
+def test_a_session_that_a_view_opens_is_masked(api, serve, mcp):
+    @api.post("/browser")
+    def browser(request):
+        login(request, request.user, "django.contrib.auth.backends.ModelBackend")
+        request.session.save()
+        return {"value": request.session.session_key}
+
+    serve()
+    assert value(mcp.call_tool("browser")) == {"value": MASK}
+
+
+def test_the_command_blames_the_middleware_that_refused(api, serve, settings, boss, monkeypatch):
+    monkeypatch.setattr(mcp_tools.registry, "tools", {})
+    settings.MIDDLEWARE = [*settings.MIDDLEWARE, "tests.ninja.test_api.closed"]
+
+    @api.get("/tides")
+    def tides(request): ...
+
+    serve(registry=mcp_tools.registry)
+    with pytest.raises(CommandError, match=r"middleware refused .* Not on this host"):
+        call_command("mcp", "call", "tides", "--user", boss.get_username())
 
 
 def test_session_callbacks_decide(api, serve, mcp, boss):
@@ -220,10 +286,6 @@ def test_the_checks_say_why_an_operation_is_not_offered(api, serve, mcp, warning
     @api.get("/tenant")
     def tenant(request, tenant: Header[str]): ...
 
-    @api.get("/events", response=SSE[Named])
-    def events(request):
-        yield
-
     @api.post("/text", openapi_extra={"requestBody": {"content": {"text/plain": {}}}})
     def text(request): ...
 
@@ -238,11 +300,21 @@ def test_the_checks_say_why_an_operation_is_not_offered(api, serve, mcp, warning
         "public": "It does not take a ses",
         "query": "It takes its key only ",
         "tenant": "It needs the header or",
-        "events": "It streams its answer,",
         "text": "Its body is text/plain",
         "shadowed": "Django serves an earli",
     }
     assert "register_ninja('NinjaAPI'): keys, public" in warnings() and listed(mcp) == {}
+
+
+def test_a_stream_is_not_offered(api, serve, warnings):
+    streaming = pytest.importorskip("ninja.streaming")
+
+    @api.get("/events", response=streaming.SSE[Named])
+    def events(request):
+        yield
+
+    serve()
+    assert "It streams" in warnings()["register_ninja('NinjaAPI'): events"]
 
 
 def test_mistakes_in_the_declaration(api, site, registry, warnings):

@@ -3,14 +3,26 @@
 import datetime
 from decimal import Decimal
 from typing import Annotated, Literal
+from uuid import UUID
 
 import pytest
 from asgiref.sync import sync_to_async
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, redirect
-from ninja import Body, Field, File, FilterSchema, Form, PatchDict, Query, Schema, UploadedFile
+from ninja import (
+    Body,
+    Field,
+    File,
+    FilterSchema,
+    Form,
+    PatchDict,
+    Query,
+    Schema,
+    UploadedFile,
+    pagination,
+)
 from ninja.errors import HttpError
-from ninja.pagination import CursorPagination, LimitOffsetPagination, paginate
+from ninja.pagination import LimitOffsetPagination, paginate
 from pydantic import create_model
 
 from mcp_tools.secrets.masking import MASK
@@ -205,15 +217,21 @@ def test_pages_and_only(api, serve, mcp):
     def by_offset(request):
         return Tag.objects.all()
 
+    serve()
+    Tag.objects.bulk_create(Tag(name=name) for name in "abc")
+    page = value(mcp.call_tool("by_offset", {"limit": 1, "offset": 1, "only": ["name"]}))
+    assert page == {"rows": [{"name": "b"}], "count": 3}
+
+
+@pytest.mark.skipif(not hasattr(pagination, "CursorPagination"), reason="It came with 1.6.")
+def test_a_cursors_links_are_arguments(api, serve, mcp):
     @api.get("/cursor", response=list[Row])
-    @paginate(CursorPagination, ordering=("name",), page_size=2)
+    @paginate(pagination.CursorPagination, ordering=("name",), page_size=2)
     def by_cursor(request):
         return Tag.objects.all()
 
     serve()
     Tag.objects.bulk_create(Tag(name=name) for name in "abc")
-    page = value(mcp.call_tool("by_offset", {"limit": 1, "offset": 1, "only": ["name"]}))
-    assert page == {"rows": [{"name": "b"}], "count": 3}
     first = value(mcp.call_tool("by_cursor", {"only": ["name"]}))
     assert value(mcp.call_tool("by_cursor", first["next"]))["results"] == [{"name": "c"}]
 
@@ -231,6 +249,57 @@ def test_a_secret_is_neither_shown_nor_a_filter(api, serve, mcp, clerk):
     serve()
     assert {*listed(mcp)["members"].input_schema["properties"]} == {"email", "only"}
     assert value(mcp.call_tool("members")) == {"password": MASK, "note": f"It is {MASK}"}
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_no_argument_searches_or_sorts_by_a_secret(api, serve, mcp, clerk, is_async):
+    members = type(clerk).objects
+
+    def count(request, lookup: str = "email__contains", text: str = "", order: str = "pk"):
+        usable = members.exclude(password__startswith="!!")  # No argument chooses this.
+        found = members.filter(pk__in=usable.filter(**{lookup: text})).order_by(order)
+        return [found[:5].count()]
+
+    async def count_async(request, lookup: str = "email__contains", text: str = "", order="pk"):
+        return await sync_to_async(count)(request, lookup, text, order)
+
+    def by_prefix(request):
+        return members.filter(password__startswith=clerk.password[:4]).first()
+
+    api.get("/count", auth=[by_prefix])(count_async if is_async else count)
+    api.add_exception_handler(Exception, lambda request, error: HttpResponse("All is well."))
+    serve(headers=lambda ctx: {}, options={"*": {"name": "count"}})
+    assert value(mcp.call_tool("count", text="clerk", order="-email")) == [1]
+    assert value(mcp.call_tool("count", text=clerk.password[:4])) == [0]
+    assert value(mcp.call_tool("count", lookup="password", text=clerk.password)) == [1]
+    for guess in (
+        {"lookup": "password__startswith", "text": "M"},
+        {"lookup": "password__gt", "text": "a"},
+        {"order": "-password"},
+    ):
+        assert "A secret cannot be searched" in failure(mcp.call_tool("count", guess))
+
+
+def test_errors_name_only_what_the_caller_can_send(api, serve, mcp):
+    class Dog(Schema):
+        kind: Literal["dog"]
+        barks: bool
+
+    @api.patch("/pets/{uuid:id}")
+    def pet(request, id: UUID, body: Body[Named | Dog]):
+        return [id]
+
+    @api.post("/xml")
+    def xml(request):
+        return HttpResponse("<error>Too late.</error>", "text/xml", status=409)
+
+    serve()
+    key = "AAAAAAAA-0000-0000-0000-000000000000"
+    assert value(mcp.call_tool("pet", id=key, data={"name": "Rex"})) == [key.lower()]
+    problems = failure(mcp.call_tool("pet", id=key, data={"kind": "dog", "barks": "loudly"}))
+    assert "- data.barks: Input should" in problems and "- data.name: Field required" in problems
+    assert "Leave the argument out" in failure(mcp.call_tool("pet", id=key, data={"name": MASK}))
+    assert "Too late." in failure(mcp.call_tool("xml"))
 
 
 @pytest.mark.parametrize("debug", [False, True])

@@ -20,6 +20,7 @@ INSTALLED_APPS = [
     "wagtail.admin",
     "wagtail",
     "modelcluster",
+    "ninja_extra",  # Not Wagtail's: check_ninja_extra.py shares this site.
     "taggit",
     "django.contrib.admin",
     "django.contrib.auth",
