@@ -279,7 +279,8 @@ def _entry_for(entry: Entry, snapshot: Catalog, registry: Registry, arguments: J
 def _may_record_changes(gate: Gate) -> bool:
     entries = gate.caller.catalog.entries(gate.caller.registry)
     is_signed_in = gate.caller.user_id is not None
-    return is_signed_in and any(each.records_changes and not gate.refusal(each) for each in entries)
+    writes = (each for each in entries if each.records_changes and not each.tool.is_relay)
+    return is_signed_in and any(not gate.refusal(each) for each in writes)
 
 
 TOOLS = [

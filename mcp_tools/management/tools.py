@@ -8,7 +8,7 @@ from typing import Any
 
 from django.core.management.base import CommandError
 
-from mcp_tools.calls.access import BuiltIn, Gate
+from mcp_tools.calls.access import Gate
 from mcp_tools.calls.catalog import Entry
 from mcp_tools.checks.declarations import advise, estimate_tokens
 from mcp_tools.declarations.registry import DEFAULT_KEY, Registry
@@ -52,12 +52,19 @@ class ToolActions(Actions):
 
     def handle_list(self, **options: Any) -> None:
         """List every tool, and whether it is on."""
-        entries = [entry for _, entry in all_tools().values()]
-        self._list([entry for entry in entries if not isinstance(entry.tool, BuiltIn | Skill)])
-        if skills := [entry for entry in entries if isinstance(entry.tool, Skill)]:
+        own: list[Entry] = []
+        skills: list[Entry] = []
+        built_in: list[Entry] = []
+        for registry, entry in all_tools().values():
+            if isinstance(entry.tool, Skill):
+                skills.append(entry)
+            else:
+                (own if entry.tool.name in registry.tools else built_in).append(entry)
+        self._list(own)
+        if skills:
             self.stdout.write("\nSkills:")
             self._list(skills)
-        if built_in := [entry for entry in entries if isinstance(entry.tool, BuiltIn)]:
+        if built_in:
             self.stdout.write("\nBuilt in, and listed only to callers who have a use for them:")
             self._list(built_in)
 
@@ -67,7 +74,8 @@ class ToolActions(Actions):
             description = str(entry.tool.description or entry.tool.handler.summary)
             state = "on" if entry.enabled else "off"
             kind = "reads" if entry.read_only else "writes"
-            summary = ("(pinned) " if entry.pinned else "") + description.partition("\n")[0]
+            sentence = re.split(r"\n|(?<=\w\w\.) (?=[A-Z])", description)[0]
+            summary = ("(pinned) " if entry.pinned else "") + sentence
             self.stdout.write(f"{entry.label:{width}}  {state:3}  {kind:6}  {summary}".rstrip())
 
     def handle_show(self, name: str, revision: str, **options: Any) -> None:

@@ -26,7 +26,10 @@ def register_pages(
     `include` and `exclude` take patterns such as "shop:*". Those of `options` are for tools' names.
     """
     if find_spec("html_to_markdown") is None:
-        raise DeclarationError("register_pages() needs: pip install 'django-mcp-tools[pages]'")
+        raise DeclarationError(
+            "register_pages() needs html-to-markdown. "
+            "Install django-mcp-tools with its extra: [pages]."
+        )
     patterns = [include] if isinstance(include, str) else list(include)
     if not all(isinstance(each, str) and "/" not in each for each in patterns):
         raise DeclarationError("register_pages() takes URL names, such as 'shop:*', and not paths.")

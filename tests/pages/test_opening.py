@@ -1,8 +1,10 @@
+import io
 import threading
 
 import pytest
 from django.contrib.sessions.models import Session
 from django.core import mail
+from django.core.management import call_command
 
 from mcp_tools import Hint, Registry, ToolError
 from mcp_tools.exceptions import DeclarationError
@@ -252,3 +254,17 @@ def test_mistakes_in_the_patterns_are_reported(visit, registry):
     assert list(registry.left_out) == ["register_pages('shop:*')"]
     with pytest.raises(DeclarationError, match="URL names"):
         register_pages(["/tickets/*"], registry=Registry("other"))
+
+
+def test_the_command_lists_forms_among_the_sites_own_tools(visit, registry, monkeypatch):
+    monkeypatch.setattr("mcp_tools.http.routes.discovered", [registry])
+    visit(["desk:*"], writes=False)
+    call_command("mcp", "list", stdout=(output := io.StringIO()))
+    own, _, built_in = output.getvalue().partition("Built in")
+    assert f"{registry.key}:submit_desk_" in own and "submit_" not in built_in
+    assert "paging through lists.\n" in built_in  # The first sentence of query_data's.
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_recent_calls_is_listed_once_a_form_is_switched_on(visit, writes):
+    assert ("recent_calls" in [tool.name for tool in visit(writes=writes).list_tools()]) == writes
