@@ -28,7 +28,7 @@ test-services: $(VENV)/test.stamp
 	$(BIN)/python -m tests.support.services $(PYTEST) $(PARALLEL) --migrations
 
 test-browser: $(VENV)/test.stamp tests/browser/node_modules
-	$(PYTEST) -m browser
+	$(ISOLATED) $(PYTEST) -m browser
 
 test-install: $(VENV)/test.stamp
 	$(PYTEST) -m install
