@@ -441,7 +441,7 @@ def _embedded(entry: Entry, definitions: JSON) -> JSON:
             node["$ref"] = f"#/$defs/{prefix}-{reference.rpartition('/')[2]}"
         return node
 
-    schema = schema_of(entry)
+    schema = entry.with_form_arguments(schema_of(entry))
     for name, each in {**schema.get("$defs", {}), "#": schema}.items():
         definitions[f"{prefix}-{name}"] = moved(each) if isinstance(each, dict) else each
     return {"$ref": f"#/$defs/{prefix}-#"}

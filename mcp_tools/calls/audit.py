@@ -232,9 +232,8 @@ class Record:
         headers: Any = SimpleLazyObject(lambda: request.headers)
         return Redaction(self._arguments, schema, headers)
 
-    def hide(self, secret: Any) -> None:
-        """Keep a value among the arguments out of the log."""
-        self._redaction.add(secret)
+    def note_input(self, name: str, value: Any, is_password: bool) -> None:
+        self._redaction.note_input(name, value, is_password)
 
     def scrub(self, text: str) -> str:
         """Without the secrets of the call's arguments and headers."""

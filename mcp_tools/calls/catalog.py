@@ -25,7 +25,7 @@ from mcp_tools.models.tool_settings import CALL_RULES, HINTS, INHERITED, IS_INHE
 from mcp_tools.protocol import JSON, revisions
 from mcp_tools.protocol.revisions import LATEST, Revision
 from mcp_tools.protocol.schemas import portable
-from mcp_tools.secrets.arguments import SecretMap
+from mcp_tools.secrets.arguments import FORM_ARGUMENTS, SecretMap
 
 MAX_AGE = 0.9  # So that a change reaches every worker within a second.
 
@@ -128,8 +128,13 @@ class Entry:
     @cached_property
     def secrets(self) -> SecretMap:
         """Where its arguments hold secrets."""
-        is_described = self.is_offered_on(LATEST)
-        return SecretMap(self.tool.handler.contract.input_schema if is_described else {})
+        if not self.is_offered_on(LATEST):
+            return SecretMap({})
+        return SecretMap(self.with_form_arguments(self.tool.handler.contract.input_schema))
+
+    def with_form_arguments(self, schema: JSON) -> JSON:
+        names = getattr(self.tool.handler, "form_arguments", None)
+        return schema if names is None else schema | {FORM_ARGUMENTS: names}
 
 
 class Catalog:

@@ -97,7 +97,7 @@ class ToolRun:
         signed_in = self.caller.request.user, self.caller.auth
         self._mask = CallMask(*signed_in) if handler.is_from_site else None
         if self._mask:
-            self._mask.logs.append(self.record.hide)
+            self._mask.logs.append(self.record.note_input)
 
         self._resumed, self.is_resumed = resumed, resumed is not None
         self._is_for_approval = bool(entry.approval)
@@ -489,7 +489,7 @@ class ToolRun:
         """The run of one call in this batch."""
         part = ToolRun(state, entry, arguments, self._resumed)
         if part._mask:
-            part._mask.logs.append(self.record.hide)
+            part._mask.logs.append(self.record.note_input)
         part.gate, part.uploads = self.gate.again(), self.uploads
         part.meanings, part._is_for_approval = self.meanings, self._is_for_approval
         return part

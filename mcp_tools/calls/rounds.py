@@ -23,7 +23,7 @@ SWEEP_SIZE = 20
 UNANSWERED = "No answer came in time."
 
 _ENDING = ["outcome", "detail", "reference", "result_size"]
-_UPDATED = [*_ENDING, "approver", "duration_ms", "started_at"]
+_UPDATED = [*_ENDING, "approver", "arguments", "duration_ms", "started_at"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +58,8 @@ def add(attempt: Attempt) -> None:
                 call.started_at = own.started_at  # What it changed is dated by the round that did.
             for name in _ENDING:
                 setattr(call, name, getattr(own, name))
+            if own.outcome == Outcome.OK:  # Only this round has seen which values are passwords.
+                call.arguments = {n: own.arguments.get(n, v) for n, v in call.arguments.items()}
         if not is_first:
             call.approver = own.approver or call.approver
             call.duration_ms += own.duration_ms

@@ -39,12 +39,13 @@ class _Fields(NamedTuple):
     setting: tuple[Any, Any] | None  # A key, and the value of which it says whether it is secret.
 
 
-def note_password(name: str, value: Any) -> None:
-    """An argument is typed into a password input, on a form that only the call has found."""
-    if value not in (None, "") and isinstance(mask := current_mask(), CallMask):
-        mask.note(name, value)
-        for hide in mask.logs:
-            hide(value)
+def note_input(name: str, value: Any, *, is_password: bool = False) -> None:
+    """An argument goes into a form that only the call has found. Until now, its log masked it."""
+    if isinstance(mask := current_mask(), CallMask):
+        if is_password and value not in (None, ""):
+            mask.note(name, value)
+        for tell in mask.logs:
+            tell(name, value, is_password)
 
 
 class CallMask(ResultMask):
@@ -57,7 +58,7 @@ class CallMask(ResultMask):
         super().__init__()
         self._earlier, self._stack = loaded, ExitStack()
         self.cached: list[Any] = []  # What it has read from the site's caches.
-        self.logs: list[Callable[[Any], None]] = []  # Each keeps a value out of a call's log.
+        self.logs: list[Callable[[str, Any, bool], None]] = []  # Each is told of note_input().
         self.has_issued = False  # A credential, of which the site may store only a hash.
 
     def __enter__(self) -> None:

@@ -64,6 +64,7 @@ class Handler(Protocol):
     - `model`, whose rows it is about, and `rows_reached()`, which finds those that a caller sees;
     - `is_plain_write`, true if putting its rows back takes all of it back;
     - `takes_files`, where its input schema would not tell, or is costly to build;
+    - `form_arguments`, if its undeclared arguments, and these, go to forms that a call finds;
     - `check()`, which gives system check messages.
     """
 

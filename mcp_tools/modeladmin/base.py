@@ -74,6 +74,11 @@ class AdminTool(ABC):
         """Whether an agent may undo it, unless the tool's options say otherwise."""
         return self.verb in ("add", "change", "delete")
 
+    @property
+    def form_arguments(self) -> list[str] | None:
+        """Any page of a write may turn out to be a form of the site's own."""
+        return None if self.hints.get("readOnlyHint") else []
+
     @cached_property
     def contract(self) -> Contract:
         if self.hints.get("readOnlyHint"):

@@ -72,6 +72,8 @@ _ARGUMENTS: JSON = {
 
 
 class _ButtonTool(AdminTool):
+    form_arguments = ["values"]
+
     def prepare(self, arguments: JSON, context: Context) -> Bound:
         own = tidied({n: each for n, each in arguments.items() if n != "values"}, self.input_schema)
         keys = [self.primary_key(own.get("id"), "id")] if self.page == "change" else []

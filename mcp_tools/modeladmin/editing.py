@@ -11,6 +11,7 @@ from django.core.exceptions import NON_FIELD_ERRORS, ObjectDoesNotExist, Permiss
 from django.http import Http404
 
 from mcp_tools.calls import batches, effects
+from mcp_tools.calls.secrets import note_input
 from mcp_tools.conf import get_settings
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound, Contract, Target
@@ -37,7 +38,7 @@ from mcp_tools.modeladmin.steps import Steps
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import described
 from mcp_tools.schemas.errors import refuse
-from mcp_tools.schemas.forms import form_schema, text_of
+from mcp_tools.schemas.forms import form_schema, is_masked, text_of
 from mcp_tools.schemas.results import data_result
 from mcp_tools.schemas.submissions import errors_of
 from mcp_tools.secrets.masking import MASK
@@ -89,10 +90,13 @@ class _FormTool(AdminTool):
         return self.url() if key is None else self.url(key)
 
     def _fill(self, arguments: JSON, page: Page) -> FilledPage:
-        form_on(page)  # If there is no form, this raises with the admin's own message.
+        fields = form_on(page).form.fields  # If there is none, it raises in the admin's words.
         if self.page == "change" and not page.context.get("has_change_permission", True):
             raise PermissionDenied(f"You may not change this {self.opts.verbose_name}.")
         filled = FilledPage(page, arguments)
+        for name in arguments.keys() - self.input_schema["properties"].keys():  # This user's own.
+            is_password = name in fields and is_masked(fields[name])
+            note_input(name, arguments[name], is_password=is_password)
         if not batches.runs_at_once() and (problems := _foreseen_errors(page, filled)):
             raise refuse(problems)
         return filled

@@ -13,7 +13,7 @@ from typing import Any
 from django import forms
 from django.contrib.admin.helpers import AdminForm
 
-from mcp_tools.calls.secrets import note_password
+from mcp_tools.calls.secrets import note_input
 from mcp_tools.declarations.context import Context
 from mcp_tools.exceptions import ToolError
 from mcp_tools.modeladmin.describing import Fields, editable
@@ -72,9 +72,8 @@ class PageForm:
 
     def fill(self, arguments: JSON, button: Button, path: str = "") -> Filled:
         """Raises InvalidArguments."""
-        for name, value in arguments.items():
-            if self._is_password(name):
-                note_password(name, value)
+        for name in arguments.keys() & self.names:
+            note_input(name, arguments[name], is_password=self._is_password(name))
         submission = Submission()
         plain = {n: each for n, each in arguments.items() if n in self.controls or self._is_row(n)}
         typed = {name: each for name, each in arguments.items() if name not in plain}
@@ -147,7 +146,7 @@ class PageForm:
     def _is_password(self, name: str) -> bool:
         if name in self.fields:
             return is_masked(self.fields[name])
-        return name in self.controls and self.controls[name].type == "password"
+        return self.controls[name].type == "password"
 
     def _is_blank(self, name: str) -> bool:
         own = controls_of(self.form[name], self.html.fields)

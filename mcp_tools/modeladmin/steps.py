@@ -18,6 +18,7 @@ from django.utils.translation import gettext
 from django.views.generic import RedirectView
 
 from mcp_tools.calls import batches
+from mcp_tools.calls.secrets import note_input
 from mcp_tools.declarations.context import Context
 from mcp_tools.exceptions import ToolError
 from mcp_tools.files import ReturnedFile
@@ -330,6 +331,7 @@ def choose(choices: list[Choice], wanted: Any, name: str) -> Choice:
         # Or the only other button would read as the one to press instead.
         problem = f"{quoted(str(wanted))} is not one of your buttons here now. {misfit}"
         raise refuse([f"{name}: {problem}"]) from None
+    note_input(BUTTON, wanted)
     return next(choice for choice in choices if choice[1] is found)
 
 

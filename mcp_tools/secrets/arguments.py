@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote, unquote_plus
@@ -28,6 +29,8 @@ from mcp_tools.secrets.policy import is_secret_key
 from mcp_tools.text import MAX_DEPTH, MAX_TEXT, storable
 
 MAX_SECRETS = 200
+# On an object: its undeclared keys, and those listed here, go to forms that only the call finds.
+FORM_ARGUMENTS = "x-form-arguments"
 
 
 class SecretMap:
@@ -54,6 +57,14 @@ class SecretMap:
         return self._known_options[key]
 
 
+@dataclass
+class _FormArgument:
+    """It may be for a password input, so it is masked until it has gone into another kind."""
+
+    name: str
+    value: Any
+
+
 class Redaction:
     """Arguments with their secrets masked, and the means to mask those in a message too."""
 
@@ -63,16 +74,47 @@ class Redaction:
         self._schema, self._headers = schema, {} if headers is None else headers
         self._secrets: set[str] = set()
         self._values_left = self._pairs_left = get_settings().MAX_VALUES
-        self.arguments: JSON
+        self._has_form_arguments = False
+        self._plain_inputs: set[tuple[str, str]] = set()
+        self._arguments: JSON
         if schema.root:
-            self.arguments = self._visit(arguments, [schema.root], 0)
+            self._arguments = self._visit(arguments, [schema.root], 0)
         else:  # As when the tool's name is misspelt. Any of the values may be a secret.
-            self.arguments = dict.fromkeys(map(mask_text, arguments), MASK)
+            self._arguments = dict.fromkeys(map(mask_text, arguments), MASK)
 
-    def add(self, secret: Any) -> None:
-        """One of the values has turned out to be a secret, which no schema could say."""
+    @property
+    def arguments(self) -> JSON:
+        """As far as is known by now."""
+        return self._resolved(self._arguments) if self._has_form_arguments else self._arguments
 
+    def note_input(self, name: str, value: Any, is_password: bool) -> None:
+        """A value has reached its form, which tells what no schema could."""
+        if not is_password:
+            self._plain_inputs.add((name, repr(value)))
+        elif value not in (None, ""):
+            self._add(value)
+
+    def _resolved(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._resolved(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(self._resolved, value))
+        return self._if_plain(value.name, value.value) if type(value) is _FormArgument else value
+
+    def _if_plain(self, name: str, value: Any) -> Any:
+        if value is None or isinstance(value, bool) or (name, repr(value)) in self._plain_inputs:
+            return value
+        if isinstance(value, str) and value.lstrip().startswith("{"):
+            with suppress(ValueError):
+                value = from_json(value, allow_inf_nan=False)
+        if isinstance(value, dict):  # A whole form's values.
+            return {key: self._if_plain(key, each) for key, each in value.items()}
+        return MASK
+
+    def _add(self, secret: Any) -> None:
         def without(value: Any) -> Any:
+            if isinstance(value, _FormArgument):
+                return _FormArgument(value.name, without(value.value))
             if isinstance(value, dict):
                 return {key: without(each) for key, each in value.items()}
             if isinstance(value, list):
@@ -83,7 +125,7 @@ class Redaction:
 
         self._hide(secret)
         vars(self).pop("_known", None)
-        self.arguments = without(self.arguments)
+        self._arguments = without(self._arguments)
 
     def scrub(self, message: str) -> str:
         # Secrets are cut to a length beyond what is stored, so even part of a long one is caught.
@@ -155,6 +197,8 @@ class Redaction:
                 o.get("properties", {}).get(key, o.get("additionalProperties")) for o in options
             )
             masked[shown] = self._visit(item, list(filter(None, fields)), depth + 1)
+            if any(_is_for_a_form(key, option) for option in options):
+                masked[shown], self._has_form_arguments = _FormArgument(key, masked[shown]), True
         return masked
 
     def _is_misplaced(self, value: Any, options: list[JSON]) -> bool:
@@ -188,6 +232,11 @@ class Redaction:
 
 def _declares_a_secret(schema: JSON) -> bool:
     return any(node.get("format") == "password" for node in subschemas(schema))
+
+
+def _is_for_a_form(key: str, option: JSON) -> bool:
+    listed = option.get(FORM_ARGUMENTS)
+    return listed is not None and (key in listed or key not in option.get("properties", ()))
 
 
 def _is_secret(name: Any) -> bool:

@@ -1,6 +1,7 @@
 """Pages of the site's own making: an action's further pages, buttons, and replaced pages."""
 
 import datetime
+import json
 from functools import partial
 
 import pytest
@@ -18,7 +19,7 @@ from django.utils.html import format_html
 
 from mcp_tools import Registry
 from mcp_tools.modeladmin import register_admin
-from mcp_tools.models import AccessToken, ToolCall
+from mcp_tools.models import AccessToken, StoredCall, ToolCall
 from mcp_tools.protocol.errors import MCPError
 from tests.modeladmin.library.models import Author, Book
 from tests.site.desk.models import Member
@@ -178,6 +179,69 @@ def test_what_is_typed_into_a_password_input_is_not_logged(acting, respond):
     assert call.changes.exists() and "mellon" not in str([*call.changes.values()])
     boss.value("run_batch", name="unlock_library_author", rows=[{"ids": [102], "pin": "friend"}])
     assert "friend" not in str(ToolCall.objects.get(tool="run_batch").arguments)
+
+
+class TestValuesThatHaveNotReachedTheirForm:
+    VALUES = {"pin": "mellon", "why": "Locked out"}
+    MASKED = {"pin": "********", "why": "********"}
+
+    class Form(forms.Form):
+        pin = forms.CharField(widget=forms.PasswordInput)
+        why = forms.CharField()
+
+    @pytest.fixture
+    def unlocking(self, serve):
+        def unlock(request, rows=()):
+            if "apply" not in request.POST or not (form := self.Form(request.POST)).is_valid():
+                return show(request, form=self.Form(), rows=rows)
+            Author.objects.filter(pk=101).update(is_retired=form.cleaned_data == self.VALUES)
+            return redirect(LIST)
+
+        class AuthorAdmin(Buttons):
+            actions = ["unlock"]
+
+            def unlock(self, request, authors):
+                return unlock(request, authors)
+
+            def shout(self, request, pk):
+                return unlock(request)
+
+            def delete_view(self, request, object_id):
+                return unlock(request)
+
+        return partial(serve, {Author: AuthorAdmin})
+
+    def kept(self):
+        stored = StoredCall.objects.values_list("masked_arguments", flat=True)
+        return str([*ToolCall.objects.values(), *stored])
+
+    def test_they_are_masked_while_the_call_waits(self, unlocking, agent):
+        boss = unlocking({"unlock_*": {"approval": True}})
+        call_id = boss.value("unlock_library_author", ids=[101], **self.VALUES)["call_id"]
+        assert ToolCall.objects.get().arguments == {"ids": [101], **self.MASKED}
+        assert "mellon" not in self.kept()
+        assert "Locked out" in StoredCall.objects.get().review
+        Member.objects.create(email="deputy", is_staff=True, is_superuser=True)
+        agent("deputy", registry=boss.registry).approve(call_id)
+        boss.finish(call_id)
+        assert Author.objects.get(pk=101).is_retired
+        assert "mellon" not in self.kept() and "Locked out" in self.kept()
+
+    @pytest.mark.parametrize("values", [VALUES, json.dumps(VALUES)])
+    def test_they_are_masked_if_it_fails_first(self, unlocking, values):
+        boss = unlocking()
+        boss.failure("press_library_author", id=101, button="Absent", values=values)
+        boss.value("press_library_author", id=101, button="Shout", values=values)
+        logged = [call.arguments["values"] for call in ToolCall.objects.order_by("pk")]
+        assert logged == [self.MASKED, self.MASKED | {"why": "Locked out"}]
+
+    def test_so_are_those_in_a_batch_or_for_a_replaced_page(self, unlocking):
+        boss = unlocking({"delete_library_*": {"approval": True}})
+        rows = [{"ids": [999], **self.VALUES}, {"ids": [101], "then": self.VALUES}]
+        boss.failure("run_batch", name="unlock_library_author", rows=rows)
+        boss.failure("delete_library_author", id=101, pim="mellon")
+        boss.value("delete_library_author", id=101, **self.VALUES)
+        assert "mellon" not in self.kept() and "999" in self.kept()
 
 
 def test_an_entry_in_the_history_alone_is_no_change(acting):
