@@ -24,7 +24,7 @@ from mcp_tools.modeladmin.editing import AddTool, ChangeTool
 from mcp_tools.modeladmin.lists import ListTool
 from mcp_tools.modeladmin.permissions import SiteAccess
 from mcp_tools.modeladmin.records import ViewTool
-from mcp_tools.modeladmin.standins import ChangePageTool, ViewPageTool
+from mcp_tools.modeladmin.settings_pages import ChangePageTool, ViewPageTool
 from mcp_tools.secrets.policy import is_credential_table, is_secret_model
 from mcp_tools.sources.bulk import Bulk
 from mcp_tools.sources.tables import is_stock
