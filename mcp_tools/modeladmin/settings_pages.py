@@ -13,7 +13,9 @@ from mcp_tools.modeladmin.editing import bind_form
 from mcp_tools.modeladmin.pages import get, open_page
 from mcp_tools.modeladmin.permissions import Permissions
 from mcp_tools.modeladmin.records import values_on
+from mcp_tools.modeladmin.steps import THEN
 from mcp_tools.protocol import JSON
+from mcp_tools.schemas.errors import refuse, unknown_argument
 from mcp_tools.schemas.forms import form_schema
 from mcp_tools.schemas.results import data_result
 
@@ -72,4 +74,8 @@ class ChangePageTool(_PageTool):
                 "It cannot be in a batch, as it may keep its values where no rollback reaches. "
                 "One call of its own can change them all."
             )
+        fields = self.outline.page_fields
+        # No second form is expected, and to find that out would save the first for good.
+        if fields and THEN not in fields and arguments.get(THEN) is not None:
+            raise refuse([unknown_argument((THEN,), fields)])
         return open_page(context, get(self.url()), partial(bind_form, self, arguments, context))

@@ -44,6 +44,10 @@ BUTTON, THEN = "button", "then"
 NEEDS_BROWSER = "This needs a browser, so it was not done."
 NO_CHANGE = "No row was changed, and no mail was sent."
 FURTHER_FORM = f"A further form followed, and was not submitted. Its values would go in `{THEN}`."
+WAS_TRIED = (
+    "Only trying it could tell. Its mail and its changes to rows were undone, but anything that "
+    "it did outside the database stays, so check that before you repeat it."
+)
 STANDARD_PAGES = ("changelist", "add", "change", "delete", "history")
 
 _WAYS_OUT = ("Cancel", "Back", "Go back", "Abort", "Preview", "No", "No, take me back")
@@ -218,10 +222,11 @@ class Steps:
         if not (page.is_html or page.has_error) and (
             unread := sent.form.unread(self._posted, sent.arguments)
         ):
-            raise refuse([f"{sent.path}{name}: The admin ignores this field." for name in unread])
+            problems = [f"{sent.path}{name}: The admin ignores this field." for name in unread]
+            raise refuse([*problems, WAS_TRIED])
 
     def _end(self, page: Page, *, has_more: bool = False) -> Ending:
-        self.check_all_used("It was tried, and its mail and its changes to rows were undone.")
+        self.check_all_used(WAS_TRIED)
         warnings = page.warnings(has_saved=page.has_saved, has_mailed=page.has_mailed)
         if warnings and batches.is_in_batch():  # That is how an action says that it skipped rows.
             raise page.refusal("")

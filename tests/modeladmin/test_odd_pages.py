@@ -366,7 +366,8 @@ def test_a_link_that_acts_is_a_write(serve, agent, mailoutbox):
 def test_a_link_given_values_that_nothing_takes_leaves_no_trace(serve, mailoutbox):
     boss = serve({Author: Buttons})
     assert "Unknown" in boss.failure("press_library_author", id=101, button="Shout", dry_run=True)
-    assert "undone" in boss.failure("press_library_author", id=101, button="Shout", values={"a": 1})
+    failure = boss.failure("press_library_author", id=101, button="Shout", values={"a": 1})
+    assert "undone" in failure and "outside the database stays" in failure
     assert (name_of(), mailoutbox) == ("Ann Lee", [])
 
 

@@ -239,6 +239,17 @@ class TestConstance:
         refusal = boss.failure("run_batch", name="change_constance_config", rows=rows)
         assert "cannot be in a batch" in refusal and self.stored()["MAX_LOANS"] == 3
 
+    @pytest.mark.parametrize("stray", [{"then": {"a": 1}}, {"button": "Other"}, {"dry_run": True}])
+    def test_a_stray_argument_is_refused_before_anything_is_saved(self, boss, monkeypatch, stray):
+        from constance.backends.database import DatabaseBackend
+
+        saved = {}  # As in Redis, where no rollback reaches.
+        monkeypatch.setattr(DatabaseBackend, "set", saved.__setitem__)
+        assert min(stray) in boss.failure("change_constance_config", MAX_LOANS=5, **stray)
+        assert saved == {}
+        boss.value("change_constance_config", MAX_LOANS=5)
+        assert saved["MAX_LOANS"] == 5
+
     def test_mistakes_are_named(self, boss):
         assert "MAX_LOANS" in boss.failure("change_constance_config", MAX_LOAN=5)
         assert "MAX_LOANS: This field" in boss.failure("change_constance_config", MAX_LOANS=None)
