@@ -134,9 +134,14 @@ def clerk(agent):
 
 
 @pytest.fixture
-def serve(agent, settings):
+def site_class():
+    return AdminSite
+
+
+@pytest.fixture
+def serve(agent, settings, site_class):
     """The boss, on a site that has only the given admins."""
-    site = AdminSite(name="unusual")
+    site = site_class(name="unusual")
 
     def serve(admins, options=None, listing="all", **client_options):
         for model, kind in admins.items():

@@ -408,6 +408,37 @@ def test_the_buttons_in_a_lists_row_are_that_rows(serve):
     assert [*rows] == [("Ann Lee", False), ("Loud", True)]
 
 
+def test_each_choice_of_a_menu_of_links_is_a_button(serve):
+    class AuthorAdmin(RowButtons):
+        change_list_template = "library/menu.html"  # As django-admin-extra-buttons' @choice makes.
+
+    boss = serve({Author: AuthorAdmin})
+    assert boss.failure("press_on_list_library_author").endswith("press: 'Shout'.")
+    boss.value("press_on_list_library_author", button="Shout")
+    assert name_of(102) == "Loud"
+
+
+def test_a_row_that_the_list_hides_is_reached_by_the_filter_that_the_error_hints_at(serve):
+    class Retired(admin.SimpleListFilter):
+        title = parameter_name = "retired"
+
+        def lookups(self, request, model_admin):
+            return [("yes", "Yes")]
+
+        def queryset(self, request, authors):
+            return authors.filter(is_retired=self.value() == "yes")
+
+    def recall(model_admin, request, rows):
+        rows.update(name="Back")
+
+    plain = type("Admin", (admin.ModelAdmin,), {"actions": [recall]})
+    boss = serve({Author: type("Admin", (plain,), {"list_filter": [Retired]}), Book: plain})
+    assert "as `filters`" in boss.failure("recall_library_author", ids=[103])
+    assert "filters" not in boss.failure("recall_library_book", ids=[999])
+    boss.value("recall_library_author", ids=[103], filters={"retired": "yes"})
+    assert name_of(103) == "Back"
+
+
 def test_a_link_in_a_table_that_follows_is_chosen_and_never_guessed(serve):
     class AuthorAdmin(RowButtons):
         actions = ["recover"]

@@ -6,10 +6,14 @@ import json
 import pytest
 from django.apps import apps
 from django.contrib import admin
+from django.contrib.admin import helpers, options
+from django.contrib.admin.views import main
 from django.contrib.auth.management import create_permissions
 from django.contrib.auth.models import Permission
 from django.db import connection
+from django.shortcuts import redirect
 from django.test import modify_settings, override_settings
+from unfold.sites import UnfoldAdminSite
 
 from mcp_tools.models import Change, ToolCall
 from tests.modeladmin.library.models import Author, Book
@@ -160,6 +164,39 @@ def test_views_that_no_button_leads_to_give_no_tool(serve):
     boss = serve({Author: SimpleHistoryAdmin, Book: TreeAdmin})
     names = {*boss.registry.tools}
     assert "list_library_book" in names and not any("press" in name for name in names)
+
+
+@pytest.mark.parametrize("site_class", [UnfoldAdminSite])
+def test_unfolds_actions_for_a_list_and_its_rows_are_buttons(serve, settings, monkeypatch):
+    from unfold.admin import ModelAdmin
+    from unfold.decorators import action
+
+    # Its views replace these for good.
+    monkeypatch.setattr(helpers, "AdminForm", helpers.AdminForm)
+    monkeypatch.setattr(helpers, "Fieldline", helpers.Fieldline)
+    monkeypatch.setattr(main, "IGNORED_PARAMS", main.IGNORED_PARAMS)
+    monkeypatch.setattr(options, "all_valid", options.all_valid)
+    settings.TEMPLATES = [*settings.TEMPLATES]  # So that no template is cached, or stays so.
+    settings.INSTALLED_APPS = ["unfold.apps.BasicAppConfig", *settings.INSTALLED_APPS]
+
+    class AuthorAdmin(ModelAdmin):
+        actions_list, actions_row = ["hush"], ["shout"]
+
+        @action(description="Hush all")
+        def hush(self, request):
+            Author.objects.update(name="-")
+            return redirect("/unusual/library/author/")
+
+        @action(description="Shout it")
+        def shout(self, request, object_id):
+            Author.objects.filter(pk=object_id).update(name="LOUD")
+            return redirect("/unusual/library/author/")
+
+    boss = serve({Author: AuthorAdmin})
+    assert boss.failure("press_on_list_library_author").endswith("press: 'Hush all'.")
+    boss.value("press_on_list_library_author", button="Hush all")
+    boss.value("press_library_author", id=102, button="Shout it")
+    assert names() == ["-", "LOUD", "-"]
 
 
 class TestImportExport:
