@@ -69,7 +69,6 @@ class DecidedFilter(admin.SimpleListFilter):
 
 class ApprovalAdmin(StoredCallPages):
     list_filter = [DecidedFilter]
-    show_facets = admin.ShowFacets.NEVER
 
     def get_urls(self) -> list[URLPattern]:
         upload = self.route("<str:call_id>/uploads/<slug:upload_id>/", self.upload_view, "upload")

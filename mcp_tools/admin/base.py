@@ -415,12 +415,17 @@ def _queue_session(session: Any) -> None:
 THEMES = {"unfold": ["unfold.admin.ModelAdmin"], "jazzmin": []}
 
 
+def installed_theme() -> tuple[str | None, list[str]]:
+    """The project's theme, if it has one, and our stylesheets for it."""
+    theme = next(filter(apps.is_installed, THEMES), None)
+    return theme, ["mcp_tools/themes.css", f"mcp_tools/{theme}.css"] if theme else []
+
+
 def themed(model_admin: type[BaseAdmin]) -> type[BaseAdmin]:
     """The class to register: the same one, unless the project has a theme that needs more."""
-    theme = next(filter(apps.is_installed, THEMES), None)
+    theme, stylesheets = installed_theme()
     if theme is None:
         return model_admin
-    stylesheets = ["mcp_tools/themes.css", f"mcp_tools/{theme}.css"]
 
     class Themed(BaseAdmin):
         class Media:

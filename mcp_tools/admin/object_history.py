@@ -8,14 +8,13 @@ from collections import Counter
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from django.apps import apps
 from django.contrib.admin import AdminSite, ModelAdmin
 from django.db.models import Model
 from django.template import loader
 from django.utils.http import urlencode
 
 from mcp_tools import tenants
-from mcp_tools.admin.base import THEMES, admin_url, shown_time
+from mcp_tools.admin.base import admin_url, installed_theme, shown_time
 from mcp_tools.admin.changes import briefs
 from mcp_tools.changes import finding
 from mcp_tools.changes.log import first_changes
@@ -96,8 +95,7 @@ def _calls(request: Any, site: AdminSite, row: Any) -> dict[str, Any] | None:
         for call, changed in zip(calls[:MAX_CALLS], lines, strict=False)
         if changed  # Or it is of a row that had this key before, and is hidden.
     ]
-    theme = next(filter(apps.is_installed, THEMES), None)
-    stylesheets = ["mcp_tools/themes.css", f"mcp_tools/{theme}.css"] if theme else []
+    _theme, stylesheets = installed_theme()
     query = urlencode({"q": f'"{label}:{pk}"'})
     older = (
         f"{admin_url(site, 'mcp_tools_toolcall_changelist')}?{query}" if calls[MAX_CALLS:] else ""
