@@ -593,7 +593,7 @@ def _entry_for(entry: Entry, catalog: Catalog, registry: Registry, arguments: JS
 
 def _has_a_write(gate: Gate) -> bool:
     entries = gate.caller.catalog.entries(gate.caller.registry)
-    return any(each.is_atomic and not (each.read_only or gate.refusal(each)) for each in entries)
+    return any(not (each.read_only or _obstacle(each) or gate.refusal(each)) for each in entries)
 
 
 TOOLS = [

@@ -265,6 +265,14 @@ def test_the_command_lists_forms_among_the_sites_own_tools(visit, registry, monk
     assert "paging through lists.\n" in built_in  # The first sentence of query_data's.
 
 
-@pytest.mark.parametrize("writes", [False, True])
-def test_recent_calls_is_listed_once_a_form_is_switched_on(visit, writes):
-    assert ("recent_calls" in [tool.name for tool in visit(writes=writes).list_tools()]) == writes
+@pytest.mark.parametrize(
+    ("keywords", "of_use"),
+    [
+        ({"writes": False}, set()),
+        ({}, {"recent_calls"}),
+        ({"options": {"submit_desk_*": {"approval": True}}}, {"recent_calls", "check_call"}),
+    ],
+)
+def test_only_the_built_in_tools_that_serve_a_form_are_listed(visit, keywords, of_use):
+    listed = {tool.name for tool in visit(**keywords).list_tools()}
+    assert listed & {"run_batch", "recent_calls", "check_call"} == of_use
