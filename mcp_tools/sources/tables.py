@@ -167,6 +167,12 @@ class Layout:
     item: str = ""  # The key for each item, if they are related rows and not rows of its own.
     below: Callable[[QuerySet[Any]], QuerySet[Any]] | None = None  # Its rows, given its parents'.
 
+    @property
+    def secret_keys(self) -> set[str]:
+        """Those of show()'s that are named as secrets, which their model's fields may not be."""
+        texts = (each for each in self.fields.values() if each.type in ("", "text", "uuid", "json"))
+        return {each.key for each in texts if each.is_streamed and is_secret_key(each.key)}
+
 
 @dataclass
 class Listing:
@@ -308,7 +314,7 @@ def refuse_paging(arguments: JSON, names: Iterable[str]) -> None:
 
 def copy_rows(rows: QuerySet[Any], layout: Layout, wanted: dict[str, Field], sink: Sink) -> None:
     """`wanted` has the field that gives each column."""
-    if all(_is_bare(name, each, layout.model) for name, each in wanted.items()):
+    if all(_is_bare(name, each, layout) for name, each in wanted.items()):
         _copy_values(rows, layout, wanted, sink)
     else:
         for records in shown_rows(rows, layout, {each.key for each in wanted.values()}, sink):
@@ -320,7 +326,7 @@ def shown_rows(
 ) -> Iterator[list[JSON]]:
     """Each chunk is masked as a page would be, by the secrets that its own rows have."""
     assert layout.show is not None
-    holders = _secret_holders(layout.model)
+    holders, keys = _secret_holders(layout.model), {*keys, *layout.secret_keys}
     with closing(_chunks(rows.order_by())) as chunks:
         while True:
             mask = sink.mask()
@@ -332,8 +338,9 @@ def shown_rows(
             yield records
 
 
-def _is_bare(name: str, each: Field, model: Any) -> bool:
+def _is_bare(name: str, each: Field, layout: Layout) -> bool:
     """Whether the column can be copied from the database with no instance, and no other column."""
+    model = layout.model
     if each.stored is None or is_secret_key(each.key) or (each.has_id and name != each.id_name):
         return False
     if each.type not in ("text", "uuid", "integer") or each.choices:
@@ -341,7 +348,8 @@ def _is_bare(name: str, each: Field, model: Any) -> bool:
     if each.type == "integer":
         return each.has_id or each.stored.primary_key or not secret_fields(model)
     # Text may repeat a secret from elsewhere in its row, or from a row that it points to.
-    return not (_may_have_secrets(model) or secret_fields(model) or _secret_holders(model))
+    has_secrets = _may_have_secrets(model) or secret_fields(model) or layout.secret_keys
+    return not (has_secrets or _secret_holders(model))
 
 
 def has_real_secrets(model: Any) -> bool:

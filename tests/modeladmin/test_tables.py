@@ -14,7 +14,8 @@ from django.contrib import admin
 from django.contrib.admin.views.main import ChangeList
 from django.core.exceptions import PermissionDenied
 from django.db import connection
-from django.db.models import Count
+from django.db.models import Count, Value
+from django.db.models.functions import Concat
 from django.db.models.signals import post_init
 from django.test.utils import CaptureQueriesContext
 from django.urls import include, path
@@ -328,6 +329,20 @@ def test_text_is_masked_by_the_secrets_of_its_inlines(serve, stock_site):
     assert found == [{"name": "Has ********"}]
 
 
+def test_text_is_masked_by_a_column_that_only_the_admin_names_as_a_secret(serve, stock_site):
+    class Shelves(admin.ModelAdmin):
+        list_display = ["id", "name", "access_token"]
+
+        def access_token(self, shelf):
+            return KEY
+
+    Shelf.objects.filter(pk=Shelf.objects.earliest("pk").pk).update(name=f"Has {KEY}")
+    client = serve({Shelf: Shelves})
+    assert KEY not in str(client.value("list_library_shelf"))
+    sql = "SELECT name FROM library_shelf WHERE name LIKE 'Has %'"
+    assert select(client, sql) == [{"name": "Has ********"}]
+
+
 def guarding(get_response):
     """Its rules are about one row, which is on no first page."""
 
@@ -556,6 +571,22 @@ def test_middleware_rewrites_every_page(api, settings):
     settings.MIDDLEWARE = [*settings.MIDDLEWARE, f"{__name__}.guarding"]
     Book.objects.filter(pk=204).update(name="Late")
     assert select(api(Books), "SELECT name FROM book WHERE id = 204") == [{"name": "****"}]
+
+
+def test_text_is_masked_by_a_field_that_only_the_serializer_names_as_a_secret(api):
+    class Shares(Books):
+        class serializer_class(serializers.ModelSerializer):
+            access_token, link = serializers.CharField(source="name"), serializers.CharField()
+
+            class Meta:
+                model, fields = Book, ["id", "access_token", "link"]
+
+        queryset = Books.queryset.annotate(link=Concat(Value("/shared/"), "name"))
+
+    Book.objects.update(name=KEY)
+    client = api(Shares)
+    assert client.value("list_book")["results"][0]["link"] == "/shared/********"
+    assert select(client, "SELECT DISTINCT link FROM book") == [{"link": "/shared/********"}]
 
 
 def test_a_retrieve_that_middleware_narrows_gives_no_more(api, settings):
