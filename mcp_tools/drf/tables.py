@@ -324,6 +324,8 @@ def _makes_plain_pages(action: Action, view: Any) -> bool:
     kind, paginator = action.viewset, view.paginator
     if not (is_drfs(kind.list) and is_stock(kind, generics.GenericAPIView, *_VIEW_METHODS)):
         return False
+    if action.is_routed and action.route.is_decorated:  # As middleware may, it may rewrite a page.
+        return False
     if not action.is_of_viewset and kind.get.__code__.co_filename != generics.__file__:
         return False
     if not is_stock(type(view.request.accepted_renderer), JSONRenderer, "render"):

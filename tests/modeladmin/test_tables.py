@@ -1,6 +1,7 @@
 """A table holds what paging and viewing give the same user, however the site decides that."""
 
 import datetime
+import functools
 import json
 import random
 import types
@@ -522,11 +523,11 @@ class ShowsOnlyTheYear(Books):
 
 @pytest.fixture
 def api(agent, settings, stock_site):
-    def api(viewset):
+    def api(viewset, patterns=None):
         router, registry = routers.SimpleRouter(), Registry("api")
         router.register("books", viewset, "book")
         settings.ROOT_URLCONF = urls = types.ModuleType("urls")
-        urls.urlpatterns = [path("api/", include(router.urls))]
+        urls.urlpatterns = [path("api/", include(patterns or router.urls))]
         register_viewset(viewset, "book", registry=registry)
         return agent("clerk", registry=registry)
 
@@ -571,6 +572,21 @@ def test_middleware_rewrites_every_page(api, settings):
     settings.MIDDLEWARE = [*settings.MIDDLEWARE, f"{__name__}.guarding"]
     Book.objects.filter(pk=204).update(name="Late")
     assert select(api(Books), "SELECT name FROM book WHERE id = 204") == [{"name": "****"}]
+
+
+def test_a_decorator_in_the_urlconf_rewrites_every_page(api):
+    def redacted(view):
+        @functools.wraps(view)
+        def wrapper(request):
+            response = view(request).render()
+            response.content = response.content.replace(b"Late", b"****")
+            return response
+
+        return wrapper
+
+    Book.objects.filter(pk=204).update(name="Late")
+    client = api(Books, [path("books/", redacted(Books.as_view({"get": "list"})))])
+    assert select(client, "SELECT name FROM book WHERE id = 204") == [{"name": "****"}]
 
 
 def test_text_is_masked_by_a_field_that_only_the_serializer_names_as_a_secret(api):
