@@ -21,6 +21,8 @@ _LIST_BODY_SCHEMA = {
     "type": "array",
     "description": "Only if the API takes a list as its whole body, instead of named values.",
 }
+_UNKNOWN_SECRET = f"{MASK} stands for a secret that this tool cannot fill in."
+_IN_FULL = "the real value in full. Ask the user for it, and do not make one up."
 
 Query = dict[str, list[str]]
 
@@ -146,6 +148,8 @@ class Layout:
         return field in self.parameters and self.parameters[field].origin == "view"
 
     def _place(self, parameter: Parameter, value: Any, parts: Parts) -> None:
+        if self._method != "get" and has_mask(value):  # A write may store it, as it would a body.
+            raise Misfit(f"{_UNKNOWN_SECRET} Send {_IN_FULL}")
         if parameter.in_url:
             try:
                 parts.url[parameter.name] = self._convert(parameter.name, _segment(value))
@@ -189,7 +193,7 @@ def _segment(value: Any) -> str:
 def refuse_masks(body: Any, *, is_partial: bool = False) -> None:
     """For a body that replaces no values that are known to us."""
     fix = "Leave the argument out, or send" if is_partial else "Send"
-    problem = f"{MASK} stands for a secret that this tool cannot fill in. {fix} a value in full."
+    problem = f"{_UNKNOWN_SECRET} {fix} {_IN_FULL}"
     values = body if isinstance(body, dict) else {WHOLE_BODY: body}
     if problems := [f"{name}: {problem}" for name, value in values.items() if has_mask(value)]:
         raise refuse(problems)

@@ -105,6 +105,25 @@ def test_an_argument_is_applied_or_refused(api, serve, mcp, sent, problem):
     assert Tag.objects.get().name == "a"
 
 
+def test_a_mask_is_stored_from_no_part_of_a_request(api, serve, mcp):
+    @api.put("/tags/{name}")
+    def rename(request, name: str, prefix: str = "", body: Named | None = None):
+        Tag.objects.update(name=prefix + (body.name if body else name))
+
+    @api.get("/tags")
+    def find(request, name: str):
+        return Tag.objects.filter(name=name).count()
+
+    serve()
+    Tag.objects.create(name="a")
+    for argument in ("name", "prefix"):
+        problem = failure(mcp.call_tool("rename", {"name": "b", argument: MASK}))
+        assert f"{argument}: {MASK} stands for a secret" in problem
+    assert "do not make one up" in failure(mcp.call_tool("rename", name="b", new_name=MASK))
+    assert Tag.objects.get().name == "a"
+    assert text_of(mcp.call_tool("find", name=MASK)) == "0"
+
+
 def test_a_patch_sends_what_it_was_given_and_no_more(api, serve, mcp):
     class Change(Schema):
         name: str
