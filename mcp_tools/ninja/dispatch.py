@@ -135,8 +135,9 @@ class OperationContract:
         url = request.build_absolute_uri().partition("?")[0]
         response = _visit(operation, request, arguments)
         arguments_for = partial(self._layout.arguments_for, arguments, dict(parts.query.lists()))
+        if_empty = "The API answered with no content." if operation.method == "get" else "Done."
         try:
-            return result_of(response, context.request, url, arguments_for)
+            return result_of(response, context.request, url, arguments_for, if_empty=if_empty)
         except Refusal as refusal:
             if problems := list(self._problems_in(refusal.detail, arguments)):
                 raise refuse(problems) from None

@@ -78,7 +78,14 @@ class Refusal(APIException):
         self.status_code, self.detail = status, detail
 
 
-def result_of(response: Any, request: HttpRequest, url: str, arguments_for: ArgumentsFor) -> JSON:
+def result_of(
+    response: Any,
+    request: HttpRequest,
+    url: str,
+    arguments_for: ArgumentsFor,
+    *,
+    if_empty: str = "Done.",
+) -> JSON:
     media_type = response.get("Content-Type", "").partition(";")[0].strip()
     if _is_file(response, media_type):
         return {"content": [ReturnedFile(response, request).block()]}
@@ -90,7 +97,7 @@ def result_of(response: Any, request: HttpRequest, url: str, arguments_for: Argu
     if response.has_header("Location") and response.status_code >= 300:
         return text_result(f"See {response['Location']}")
     if not content or response.status_code == 204:
-        return text_result("Done.")
+        return text_result(if_empty)
     if is_json:
         if isinstance(data, list) and len(data) > get_settings().MAX_ROWS:
             raise too_many_rows()

@@ -330,6 +330,9 @@ def test_each_kind_of_response(api, serve, mcp, settings, configure, debug):
     def delete_tag(request, id: int):
         get_object_or_404(Tag, pk=id).delete()
 
+    @api.get("/next", response={204: None})
+    def next_tag(request): ...
+
     @api.get("/export")
     def export(request):
         return HttpResponse("a,b", headers={"Content-Disposition": "attachment; filename=t.csv"})
@@ -354,6 +357,7 @@ def test_each_kind_of_response(api, serve, mcp, settings, configure, debug):
     assert Tag.objects.get().name == "a"
     assert text_of(mcp.call_tool("delete_tag", {"id": tag.pk})) == "Done."
     assert failure(mcp.call_tool("delete_tag", {"id": tag.pk})).startswith("Not Found")
+    assert text_of(mcp.call_tool("next_tag")) == "The API answered with no content."
     assert "a,b" in mcp.call_tool("export").model_dump_json()
     message = failure(mcp.call_tool("crash"))
     assert "reference" in message and "inner detail" not in message
