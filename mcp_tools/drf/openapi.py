@@ -38,6 +38,7 @@ from mcp_tools.schemas.json_schema import (
     VERBATIM,
     describe_choices,
     pattern_of,
+    row_schema,
 )
 from mcp_tools.schemas.values import FILE_SCHEMA
 from mcp_tools.secrets.policy import is_secret_path
@@ -73,8 +74,7 @@ def as_accepted(field: Any, schema: JSON) -> JSON:
 
 
 def id_or_name(model: Any) -> JSON:
-    note = f"The {model._meta.verbose_name}'s id or name."
-    return {"type": ["integer", "string"], RELATED: model._meta.label, NOTE: note}
+    return {**row_schema(model), RELATED: model._meta.label}
 
 
 def slug_or_name(model: Any, slug: str) -> JSON:

@@ -22,7 +22,7 @@ from mcp_tools.protocol.schemas import described
 from mcp_tools.schemas.choices import Related, choice_for
 from mcp_tools.schemas.errors import FORMS, Misfit
 from mcp_tools.schemas.forms import MAX_CHOICES, text_of
-from mcp_tools.schemas.json_schema import describe_choices
+from mcp_tools.schemas.json_schema import describe_choices, plain_schema, row_schema
 from mcp_tools.secrets.policy import is_secret_path
 
 Query = dict[str, str | list[str]]
@@ -181,8 +181,7 @@ def _relation(field: Any, path: str, parameter: str, names: dict[Any, str]) -> I
 
         return {parameter: str(Related(key, load, names.__contains__).id_for(value))}
 
-    note = f"The {field.related_model._meta.verbose_name}'s id or name."
-    yield Filter(path, {"type": ["integer", "string"], "description": note}, query_for)
+    yield Filter(path, plain_schema(row_schema(field.related_model)), query_for)
     yield from _emptiness(field, path)
 
 

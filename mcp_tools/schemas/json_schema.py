@@ -82,6 +82,11 @@ def _requiring(tag: str, node: JSON) -> JSON:
     return node if tag in required else {**node, "required": [tag, *required]}
 
 
+def row_schema(model: Any) -> JSON:
+    """Of an argument that stands for one of the model's rows."""
+    return {"type": ["integer", "string"], NOTE: f"The {model._meta.verbose_name}'s id or name."}
+
+
 def describe_choices(choices: dict[Any, Any]) -> str:
     """The labels that say more than their values do."""
     labels = [

@@ -24,7 +24,7 @@ from mcp_tools.exceptions import ToolError
 from mcp_tools.protocol.errors import quoted
 from mcp_tools.schemas.choices import Names, Related, names_of
 from mcp_tools.schemas.errors import Misfit
-from mcp_tools.schemas.json_schema import NOTE
+from mcp_tools.schemas.json_schema import row_schema
 
 
 def row_argument(model: Any) -> Any:
@@ -46,7 +46,7 @@ def row_argument(model: Any) -> Any:
         except Misfit as misfit:
             raise PydanticCustomError("row", "{problem}", {"problem": str(misfit)}) from None
 
-    schema = {"type": ["integer", "string"], "minLength": 1, NOTE: f"The {kind}'s id or name."}
+    schema = {**row_schema(model), "minLength": 1}
     return Annotated[Any, AfterValidator(validate), WithJsonSchema(schema)]
 
 
