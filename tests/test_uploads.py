@@ -166,6 +166,15 @@ def test_a_link_is_signed_and_ends_with_its_time_its_token_and_its_tool(mcp, reg
     assert "expired" in send(third).json()["error"]
 
 
+def test_an_anonymous_callers_id_cannot_be_guessed(mcp, registry, configure):
+    configure(ALLOW_ANONYMOUS=True)
+    stranger = MCPClient(registry=registry)
+    scan = uploaded(stranger)
+    assert len(scan["upload"].removeprefix("upload_")) == 32
+    assert value(stranger.call_tool("weigh", scan=scan))[-1] == SHA256
+    assert "no such upload" in failure(mcp.call_tool("weigh", scan=scan))
+
+
 def test_a_refused_transfer_leaves_nothing_and_the_link_still_works(mcp, configure, stored, caplog):
     configure(MAX_UPLOAD_SIZE=len(SCAN))
     ticket = link(mcp)

@@ -40,8 +40,10 @@ from mcp_tools.text import storable, visible_json
 
 PREFIX = "upload_"
 
-# A model reads and writes an id and a link several times, so both are short. An id is no secret.
-_ID = re.compile(f"{PREFIX}[0-9a-f]{{12}}")
+# A model reads and writes an id and a link several times, so both are short. A user's id is no
+# secret. Anonymous callers at one address are one owner, so only their ids keep them apart.
+_USERS_DIGITS, _ANONYMOUS_DIGITS = 12, 32
+_ID = re.compile(f"{PREFIX}(?:[0-9a-f]{{{_ANONYMOUS_DIGITS}}}|[0-9a-f]{{{_USERS_DIGITS}}})")
 _NO_LINK = "This link has expired, or is not complete. Ask for a new one."
 _USED = "This link has been used. Ask for a new one."
 
@@ -65,8 +67,9 @@ def receipt(row: StoredFile) -> JSON:
 
 def expect(caller: Caller, name: str, grant: str = "") -> StoredFile:
     """The row of an upload that is yet to arrive."""
+    digits = _USERS_DIGITS if caller.request.user.is_authenticated else _ANONYMOUS_DIGITS
     row = StoredFile(
-        id=PREFIX + secrets.token_hex(6),
+        id=PREFIX + secrets.token_hex(digits // 2),
         owner=owner_of(caller),
         name=_checked(name),
         size=0,
@@ -104,7 +107,7 @@ def find_link(token: str) -> StoredFile:
 
 
 def find_own(caller: Caller, key: str) -> StoredFile:
-    """As find_link(), for a caller who is signed in, and so needs only the id."""
+    """As find_link(), for a call by its owner, who needs only the id."""
     row = _usable_by(caller).filter(pk=key).first() if _ID.fullmatch(key) else None
     if row is None:
         raise Refusal(404, _NO_LINK)
