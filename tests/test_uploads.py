@@ -13,7 +13,7 @@ import ninja
 import pytest
 from django.contrib.admin import AdminSite, ModelAdmin
 from django.contrib.admin.sites import all_sites
-from django.core.files.storage import FileSystemStorage
+from django.core.files.storage import FileSystemStorage, storages
 from django.core.files.uploadedfile import UploadedFile
 from django.core.management import call_command
 from django.test import Client
@@ -334,6 +334,20 @@ def test_it_survives_a_failure_a_question_and_a_rehearsal_until_cleanup(mcp, reg
     assert "expired" in failure(mcp.call_tool("weigh", scan=scan))
     clean_up()
     assert not stored() and not StoredFile.objects.exists() and attachments() == [SCAN]
+
+
+def test_s3_takes_and_gives_it_in_flat_memory_and_keeps_its_own_options(mcp, settings, monkeypatch):
+    settings.STORAGES = {**settings.STORAGES, "default": {"BACKEND": "tests.support.s3.InMemoryS3"}}
+    s3, used = storages["default"], []
+
+    def noting(method):
+        return lambda self, *args: used.append(self) or method(self, *args)
+
+    for name in ("_save", "_open"):
+        monkeypatch.setattr(type(s3), name, noting(getattr(type(s3), name)))
+    assert value(mcp.call_tool("weigh", scan=uploaded(mcp)))[-1] == SHA256
+    options = [(each.max_memory_size, each.transfer_config.use_threads) for each in (*used, s3)]
+    assert options[-1] == (0, True) and set(options[:-1]) == {(1_000_000, False)}
 
 
 def test_an_upload_that_the_storage_has_changed_or_lost_is_refused(mcp, stored, tmp_path):

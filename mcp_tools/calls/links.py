@@ -3,6 +3,7 @@
 They are results that are too large to embed, which http/downloads.py serves, and uploads.
 """
 
+import copy
 import json
 import logging
 import secrets
@@ -56,7 +57,28 @@ def returned_by(declaration: Declaration, caller: Caller) -> AbstractContextMana
 
 
 def storage() -> Storage:
-    return storages[get_settings().FILE_STORAGE]
+    found = storages[get_settings().FILE_STORAGE]
+    return _in_flat_memory(found) if "s3" in backends_of(found) else found
+
+
+def backends_of(storage: Storage) -> set[str]:
+    """Those of django-storages that it derives from, such as "s3". The package is optional."""
+    modules, prefix = (kind.__module__ for kind in type(storage).__mro__), "storages.backends."
+    return {each.removeprefix(prefix) for each in modules if each.startswith(prefix)}
+
+
+def _in_flat_memory(s3: Any) -> Any:
+    """An S3Storage with two of its options changed, for our own files.
+
+    By default it reads a whole file into memory, and boto3's threads each hold a part of 8 MB.
+    """
+    config = copy.copy(s3.transfer_config)
+    config.use_threads = False
+    config.preferred_transfer_client = "classic"  # The other client always uses threads.
+    own = object.__new__(type(s3))  # copy() would leave its connections behind.
+    in_memory = s3.max_memory_size or effects.MAX_IN_MEMORY
+    vars(own).update(vars(s3), transfer_config=config, max_memory_size=in_memory)
+    return own
 
 
 def new_path() -> str:

@@ -72,10 +72,10 @@ def _signed_url(storage: Any, row: StoredFile) -> str:
 
     It is empty unless the URL expires, and can give the file its name.
     """
-    modules = {kind.__module__.removeprefix("storages.backends.") for kind in type(storage).__mro__}
+    backends = links.backends_of(storage)
     disposition, kind, seconds = _disposition(row), row.media_type, REDIRECT_LIFETIME
     parameters: dict[str, Any]
-    if "s3" in modules and storage.querystring_auth:
+    if "s3" in backends and storage.querystring_auth:
         if not storage.custom_domain:
             parameters = {"ResponseContentDisposition": disposition, "ResponseContentType": kind}
         elif storage.cloudfront_signer:
@@ -86,10 +86,10 @@ def _signed_url(storage: Any, row: StoredFile) -> str:
         else:
             return ""
         return str(storage.url(row.path, parameters=parameters, expire=seconds))
-    if "gcloud" in modules and storage.querystring_auth and storage.default_acl != "publicRead":
+    if "gcloud" in backends and storage.querystring_auth and storage.default_acl != "publicRead":
         parameters = {"response_disposition": disposition, "response_type": kind}
         return str(storage.url(row.path, {**parameters, "expiration": timedelta(seconds=seconds)}))
-    if "azure_storage" in modules and storage.expiration_secs:
+    if "azure_storage" in backends and storage.expiration_secs:
         parameters = {"content_disposition": disposition, "content_type": kind}
         return str(storage.url(row.path, expire=seconds, parameters=parameters))
     return ""
