@@ -9,7 +9,7 @@ import pytest
 from django.core.management import call_command
 from django.utils import timezone
 
-from mcp_tools.models import StoredFile, ToolCall
+from mcp_tools.models import StoredFile, ToolCall, ToolSetting
 from mcp_tools.testing import MCPClient
 from tests import test_uploads
 from tests.declarations.test_views import SHOWS_VIEWS
@@ -76,6 +76,20 @@ def test_a_part_that_does_not_fit_is_refused(chat, upload, boss, registry, confi
     assert "is missing" in send(chat, upload, 1, attempt="1" * 8)
     configure(MAX_UPLOAD_SIZE=len(FILE) - 1)
     assert "MAX_UPLOAD_SIZE" in send(chat, upload, 1)
+
+
+def test_a_batch_that_is_rolled_back_leaves_no_part_in_the_storage(chat, upload, registry, stored):
+    registry.tool(test_uploads.attach)
+    ToolSetting.objects.create(registry=registry.key, name="run_batch", enabled=True)
+    part = {"upload": upload, "attempt": "0" * 8, "name": "mine.bin", "size": len(FILE)}
+    part |= {"index": 0, "content": base64.b64encode(PARTS[0]).decode()}
+    failing = {"scan": {"name": "a.txt", "text": "Tea"}, "fail": True}
+    calls = [
+        {"name": "send_upload_part", "arguments": part},
+        {"name": "attach", "arguments": failing},
+    ]
+    reply = text_of(chat.call_tool("run_batch", calls=calls))
+    assert stored() == [] and "on its own" in reply
 
 
 def test_parts_count_against_the_users_total_until_they_are_cleaned_up(

@@ -16,6 +16,7 @@ from django.db.models import QuerySet
 from pydantic import Field, NonNegativeInt, PositiveInt, SecretStr
 
 from mcp_tools.calls import effects, links, uploads
+from mcp_tools.calls.batches import PartState
 from mcp_tools.calls.callers import Caller
 from mcp_tools.database import watcher
 from mcp_tools.declarations.context import Context
@@ -55,6 +56,8 @@ def send_upload_part(
     content: SecretStr,  # So that it stays out of the audit log.
 ) -> JSON:
     """Only for the view of request_upload, which sends a dropped file in parts."""
+    if isinstance(ctx._link, PartState):  # A rollback would leave the part's file with no row.
+        raise ToolError("Call it on its own, not in a batch.")
     row, part_size = uploads.find_own(caller_of(ctx), upload), _part_size()
     try:
         part = base64.b64decode(content.get_secret_value(), validate=True)
