@@ -91,7 +91,7 @@ def query_data(
 
 def _rows_result(query: Query, state: CallState, show: showing.Show | None) -> JSON:
     limit = get_settings().MAX_ROWS
-    if not showing.is_on_show(state, state.caller.registry.built_in_name("query_data")):
+    if not state.shows_view_of(state.caller.registry.built_in_name("query_data")):
         answer, notice = query.answer(limit), "The user was shown no table or chart."
         notes = showing.with_notice(answer.notes, notice) if show else answer.notes
         return data_result({"columns": answer.columns, "rows": answer.rows, **notes})

@@ -8,12 +8,10 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any, Literal
 
-from mcp_tools.calls.state import CallState
 from mcp_tools.exceptions import ToolError
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import quoted
 from mcp_tools.schemas.results import data_result
-from mcp_tools.server.exchange import Exchange
 from mcp_tools.sources.queries import Answer
 
 Show = Literal["table", "bar", "line"]
@@ -28,12 +26,6 @@ _SHAPES = (
     "Select a label and then a column of numbers for each series, or else a label, the name of "
     "the series, and a number. If that name is a number, such as a year, CAST it AS TEXT."
 )
-
-
-def is_on_show(state: CallState, name: str) -> bool:
-    """Whether the result goes to a view. That of a relayed or a stored call does not."""
-    is_direct = isinstance(state, Exchange) and state.message.params.get("name") == name
-    return is_direct and state.caller.has_ui
 
 
 def result_with_view(answer: Answer, show: Show | None) -> JSON:

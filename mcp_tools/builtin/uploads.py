@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 from django.db.models import FileField
 
-from mcp_tools.builtin import dropping, showing
+from mcp_tools.builtin import dropping
 from mcp_tools.calls import links, uploads
 from mcp_tools.calls.access import BuiltIn, Gate
 from mcp_tools.calls.callers import Caller
@@ -41,8 +41,9 @@ def request_upload(ctx: Context, name: str) -> Any:
         name: The file's path on your disk, or its name if the user has it.
     """
     caller = caller_of(ctx)
-    needs = [caller.registry.built_in_name("request_upload"), _tool_to_take_it(caller)]
-    is_shown = showing.is_on_show(cast(CallState, ctx._link), needs[0])
+    own_name = caller.registry.built_in_name("request_upload")
+    needs = [own_name, _tool_to_take_it(caller)]
+    is_shown = cast(CallState, ctx._link).shows_view_of(own_name)
     if caller.is_local:  # There may be no web server, and the file is on this computer.
         if is_shown and "roots" not in ctx.client.capabilities:
             row = uploads.expect(caller, name)

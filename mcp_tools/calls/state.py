@@ -94,6 +94,10 @@ class CallState:
     def check_request(self, target: Declaration, arguments: JSON, *, read_only: bool) -> None:
         """Take up whatever came with the call besides its arguments. Raises MCPError."""
 
+    def shows_view_of(self, name: str) -> bool:
+        """Whether that tool's result goes to its view. A relayed or a stored call's does not."""
+        return False
+
     def open_stream(self) -> None:
         """The call is admitted, and its reply is to be a stream from the start."""
 

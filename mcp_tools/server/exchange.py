@@ -62,6 +62,9 @@ class Exchange(CallState):
         if has_state and not (self.caller.revision.has_sessions or self.answers.rounds):
             responses.take_up_state(self.answers, self.caller, self.message, read_only=read_only)
 
+    def shows_view_of(self, name: str) -> bool:
+        return self.message.params.get("name") == name and self.caller.has_ui
+
     def open_stream(self) -> None:
         if self.caller.can_stream:
             self.outbox.open()
