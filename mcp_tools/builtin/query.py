@@ -12,7 +12,7 @@ from typing import Any, Literal, cast
 
 from django.http import FileResponse
 
-from mcp_tools.builtin import showing
+from mcp_tools.builtin import charts
 from mcp_tools.calls.access import BuiltIn, Gate
 from mcp_tools.calls.catalog import Catalog, Entry
 from mcp_tools.calls.pipeline import ToolRun
@@ -66,7 +66,7 @@ def query_data(
     sql: str,
     filters: dict[str, JSON] | None = None,
     format: Literal["rows", "csv"] = "rows",
-    show: showing.Show | None = None,
+    show: charts.Show | None = None,
 ) -> Any:
     """
     Args:
@@ -89,17 +89,17 @@ def query_data(
     return [file, json_text(notes)] if notes else file
 
 
-def _rows_result(query: Query, state: CallState, show: showing.Show | None) -> JSON:
+def _rows_result(query: Query, state: CallState, show: charts.Show | None) -> JSON:
     limit = get_settings().MAX_ROWS
     if not state.shows_view_of(state.caller.registry.built_in_name("query_data")):
         answer, notice = query.answer(limit), "The user was shown no table or chart."
-        notes = showing.with_notice(answer.notes, notice) if show else answer.notes
+        notes = charts.with_notice(answer.notes, notice) if show else answer.notes
         return data_result({"columns": answer.columns, "rows": answer.rows, **notes})
     if show:
-        answer = query.answer(max(limit, showing.MAX_SHOWN))
+        answer = query.answer(max(limit, charts.MAX_SHOWN))
     else:
         answer = query.answer(limit, "Group them, add a LIMIT, or pass show='table'.")
-    return showing.result_with_view(answer, show)
+    return charts.result_with_view(answer, show)
 
 
 def _as_result(data: JSON) -> Any:

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 from django.db.models import FileField
 
-from mcp_tools.builtin import dropping
+from mcp_tools.builtin import upload_parts
 from mcp_tools.calls import links, uploads
 from mcp_tools.calls.access import BuiltIn, Gate
 from mcp_tools.calls.callers import Caller
@@ -48,7 +48,7 @@ def request_upload(ctx: Context, name: str) -> Any:
         if is_shown and "roots" not in ctx.client.capabilities:
             row = uploads.expect(caller, name)
             ticket = {"upload": row.pk, "name": row.name, "max_size": uploads.room_for(row)}
-            return dropping.result_with_view(ticket, caller)
+            return upload_parts.result_with_view(ticket, caller)
         return _take_from_disk(ctx, caller, unquoted(name))
     row = uploads.expect(caller, name, links.grant(caller, needs, _NO_LINK))
     url = links.url(uploads.token_of(row), ctx.request, _NO_LINK)
@@ -61,7 +61,7 @@ def request_upload(ctx: Context, name: str) -> Any:
         "expires_in": get_settings().FILE_LINK_LIFETIME,
         "notice": _NEXT,
     }
-    return dropping.result_with_view(ticket, caller) if is_shown else ticket
+    return upload_parts.result_with_view(ticket, caller) if is_shown else ticket
 
 
 def _for_shell(path: str) -> str:
@@ -187,7 +187,7 @@ TOOLS = [
         meta={"ui": {"prefersBorder": False}},
     ),
     BuiltIn(
-        handler=Function(dropping.send_upload_part),
+        handler=Function(upload_parts.send_upload_part),
         name="send_upload_part",
         annotations=Hint.READ_ONLY,
         exists_on=_exists_on,

@@ -1,4 +1,4 @@
-// Bar and line charts as SVG, from what builtin/showing.py has checked and arranged.
+// Bar and line charts as SVG, from what builtin/charts.py has checked and arranged.
 
 const plain = (name) => (name === null ? say("null") : String(name));
 const spaced = (name) => plain(name).replaceAll("_", " ");
