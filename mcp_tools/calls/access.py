@@ -169,19 +169,19 @@ class Gate:
 
     def resource(self, uri: str) -> tuple[Resource, JSON]:
         """The resource at a URI, and the values of its variables."""
+        registry = self.caller.registry
         if (name := ui.tool_named_by(uri)) is not None:
-            entry = self.caller.catalog.find(self.caller.registry, name)
-            if not (entry and entry.tool.ui) or self.refusal(entry):
-                raise self.no_resource(uri)
-            return ui.resource_of(entry.tool), {}
-        # The best match decides. Trying the next would let a broad template bypass a permission.
-        found = self.caller.registry.find_resource(uri)
-        if place := locate(self.caller.registry, uri):
+            entry = self.caller.catalog.find(registry, name)
+            if entry and entry.tool.ui and not self.refusal(entry):
+                return ui.resource_of(entry.tool), {}
+        elif place := locate(registry, uri):
             skill, path = place
-            found = (skill.files[path], {}) if path in skill.files else None
-        if found is None or not self.allows(found[0]):
-            raise self.no_resource(uri)
-        return found
+            if path in skill.files and self.allows(skill):
+                return skill.files[path], {}
+        # The best match decides. Trying the next would let a broad template bypass a permission.
+        elif (found := registry.find_resource(uri)) and self.allows(found[0]):
+            return found
+        raise self.no_resource(uri)
 
     def can_read(self, uri: str) -> bool:
         try:

@@ -116,7 +116,7 @@ class ToolRun:
 
     @property
     def reviewed(self) -> JSON:
-        """Its arguments, to which a batch adds its query's rows, or what its handler gives."""
+        """What a person is shown: Bound.for_review, or its arguments, to which a batch may add."""
         return self.arguments if self._for_review is None else self._for_review
 
     def run(self) -> JSON:
@@ -235,13 +235,16 @@ class ToolRun:
             raise Deferred
         if entry.is_deferred and not resumed:
             raise Deferred
-        was_shown = resumed.reviewed if resumed and entry.approval and bound.for_review else None
-        if was_shown and was_shown != Disclosure.of(entry, self.reviewed).arguments:
+        if entry.approval and bound.for_review and self._differs_from_what_was_reviewed():
             raise Diverged
         if self.expected:
             present = self._snapshot(bound, lock=True)
             if not comparing.is_unchanged(self.expected, present):
                 raise Diverged(present)
+
+    def _differs_from_what_was_reviewed(self) -> bool:
+        seen = self._resumed.reviewed if self._resumed else None
+        return bool(seen) and seen != Disclosure.of(self.entry, self.reviewed).arguments
 
     def _snapshot(self, bound: Bound, *, lock: bool = False) -> list[RowChange]:
         targets = list(bound.targets())  # First, as it may make a site pass of its own.
