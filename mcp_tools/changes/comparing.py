@@ -11,7 +11,7 @@ from django.db import connections, router
 from django.db.models import QuerySet
 
 from mcp_tools.changes.data import FieldChange, RowChange, find_field, find_model
-from mcp_tools.changes.read_only import is_bookkeeping
+from mcp_tools.changes.read_only import counts_views, is_bookkeeping
 from mcp_tools.changes.values import exact
 from mcp_tools.declarations.handlers import Target
 from mcp_tools.models.audit import Action
@@ -65,7 +65,8 @@ def links_before(rows: list[RowChange]) -> list[RowChange]:
 
 def is_incidental(field: Any) -> bool:
     """Whether it changes along with any edit, or with none."""
-    return bool(getattr(field, "auto_now", False)) or is_bookkeeping(field.model, field)
+    is_stamp = bool(getattr(field, "auto_now", False))
+    return is_stamp or counts_views(field) or is_bookkeeping(field.model, field)
 
 
 def edits_since(rows: list[RowChange]) -> list[RowChange]:

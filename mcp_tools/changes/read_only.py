@@ -10,11 +10,12 @@ from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from typing import Any
 
+from django.apps import apps
 from django.db import transaction
-from django.db.models import DateTimeField, IntegerField
+from django.db.models import DateTimeField, F, IntegerField
 from django.db.transaction import TransactionManagementError
 
-from mcp_tools.changes.data import RowChange, find_model
+from mcp_tools.changes.data import FieldChange, RowChange, find_model
 from mcp_tools.changes.recorder import Recorder
 from mcp_tools.conf import get_settings
 from mcp_tools.database import watcher
@@ -128,8 +129,6 @@ def is_bookkeeping(model: Any, field: Any = None) -> bool:
     if field is not None:
         if isinstance(field, DateTimeField) and field.name.startswith("last_"):
             return True
-        if isinstance(field, IntegerField) and _COUNTS_VIEWS.fullmatch(field.name):
-            return True
         names.append(f"{meta.label_lower}.{field.name.lower()}")
     names += [meta.app_label.lower(), meta.label_lower]
     patterns = map(str.lower, get_settings().BOOKKEEPING)
@@ -140,6 +139,11 @@ def is_bookkeeping(model: Any, field: Any = None) -> bool:
     return any(f"{base.__module__}.{base.__name__}" in _BOOKKEEPING_BASES for base in model.__mro__)
 
 
+def counts_views(field: Any) -> bool:
+    """Whether a read may add one to this field. It may be a quota, so nothing else is allowed."""
+    return isinstance(field, IntegerField) and bool(_COUNTS_VIEWS.fullmatch(field.name))
+
+
 class _Scope:
     """A stretch of a read with no middleware in it, whose writes stand or fall together."""
 
@@ -148,6 +152,7 @@ class _Scope:
         self.transaction = Transaction(configured(), findings.give_up)
         self._recorder: Recorder | None = None
         self._overwritten: set[str] = set()  # Labels, for the writes that cannot be listed.
+        self._viewed: list[tuple[RowChange, str]] = []  # With the field that counted the view.
         self._has_bookkeeping = self._is_in_doubt = self._has_ended = False
 
     def listen(self, statement: Statement, run: Callable[[], Any]) -> Any:
@@ -170,8 +175,18 @@ class _Scope:
         try:
             if self.transaction.has_begun and self._may_commit() and not has_failed:
                 self.transaction.commit()
+                return
         finally:
             self.transaction.roll_back()
+        if self._viewed and not (has_failed or self.findings.changed):
+            self._count_again()
+
+    def _count_again(self) -> None:
+        """The result is still given, so a view that was undone with a new row would be free."""
+        with watcher.only():
+            for row, name in self._viewed:
+                rows = apps.get_model(row["model"])._base_manager.using(row["database"])
+                rows.filter(pk=row["pk"]).update(**{name: F(name) + 1})
 
     def _write(self, statement: Statement, run: Callable[[], Any]) -> Any:
         model, findings = statement.model, self.findings
@@ -234,11 +249,19 @@ class _Scope:
             self.findings.changed.add(label)
             return False
         fields = [model._meta.get_field(each["name"]) for each in row["fields"]]
-        others = [field for field in fields if not is_bookkeeping(model, field)]
+        counters = [each["name"] for each in row["fields"] if _is_one_more_view(model, each)]
+        self._viewed += [(row, name) for name in counters]
+        others = [f for f in fields if not (f.name in counters or is_bookkeeping(model, f))]
         self.findings.changed |= {
             f"{label}.{field.name}" for field in others if not getattr(field, "auto_now", False)
         }
         return len(others) < len(fields)
+
+
+def _is_one_more_view(model: Any, change: FieldChange) -> bool:
+    if model._meta.is_composite_pk or not counts_views(model._meta.get_field(change["name"])):
+        return False
+    return isinstance(old := change.get("old"), int) and change.get("new") == old + 1
 
 
 @contextmanager

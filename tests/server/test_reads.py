@@ -1,5 +1,6 @@
 """A read keeps nothing."""
 
+import re
 from contextlib import suppress
 
 import pytest
@@ -11,13 +12,13 @@ from django.core.files.storage import default_storage
 from django.core.mail import send_mail
 from django.core.management import call_command
 from django.db import IntegrityError, connection, transaction
-from django.db.models import IntegerField
+from django.db.models import F, IntegerField
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 from pydantic import BaseModel
 
 from mcp_tools import Hint
-from mcp_tools.changes.read_only import is_bookkeeping
+from mcp_tools.changes.read_only import counts_views
 from mcp_tools.models import AccessToken, ToolCall, ToolSetting
 from mcp_tools.testing import MCPClient, MCPError
 from tests.site.desk.models import Member, Note, Tag, Ticket
@@ -171,7 +172,22 @@ def test_bookkeeping_is_kept(read, clerk, settings, configure):
     [("views_count", True), ("num_product_views", True), ("views_left", False), ("hits", False)],
 )
 def test_a_count_of_views_is_bookkeeping(name, is_kept):
-    assert is_bookkeeping(Note, IntegerField(name=name)) == is_kept
+    assert counts_views(IntegerField(name=name)) == is_kept
+
+
+@pytest.mark.parametrize("adds_a_row", [False, True])
+@pytest.mark.parametrize(("step", "kept"), [(1, 1), (2, 0), (-1, 0)])
+def test_a_read_counts_one_view_or_fails(read, clerk, monkeypatch, step, kept, adds_a_row):
+    monkeypatch.setattr("mcp_tools.changes.read_only._COUNTS_VIEWS", re.compile("priority"))
+    Ticket.objects.create(team=clerk.team, owner=clerk, title="Leak", priority=5)
+
+    def work():
+        Ticket.objects.update(priority=F("priority") + step)
+        if adds_a_row:
+            Note.objects.create(text="seen")
+
+    assert read(work).is_error == (not kept)
+    assert (Ticket.objects.get().priority, notes()) == (5 + kept, ["old"])
 
 
 def test_an_honest_read_has_no_transaction(read):
