@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import filterfalse
 from typing import TYPE_CHECKING, Any
 
 from mcp_tools.exceptions import ToolError
@@ -50,6 +51,8 @@ _TAG = re.compile(
     r"<!--.*?(?:-->|\Z)|<(script|style|textarea)\b.*?(?:</\1|\Z)|<(/?)([a-z][^\s/>]*)([^>]*)",
     re.DOTALL,
 )
+_TAG_NAME = re.compile(r"<(/?[a-zA-Z][^\s/>]*|!--)[^>]*")
+_CLOSED_AT_ONCE = re.compile(r" (\w+) /\1(?= )")
 _VOID = {"area", "base", "br", "col", "embed", "hr", "img", "input", "link", "meta", "source"}
 _VOID |= {"param", "track", "wbr"}
 _END_IS_OPTIONAL = {"dd", "dt", "li", "optgroup", "option", "p", "tbody", "td", "th", "tr"}
@@ -176,7 +179,7 @@ class Page:
 
 def _check_depth(html: str) -> None:
     """Roughly, and before parsing, since the parser looks through all open elements at each tag."""
-    if html.count("<") <= FEW_TAGS:
+    if html.count("<") <= FEW_TAGS or _is_plainly_shallow(html):
         return
     stack, counts = [""], Counter[str]()
     for _, is_end, tag, rest in _TAG.findall(html.lower()):
@@ -192,6 +195,19 @@ def _check_depth(html: str) -> None:
             counts[tag] += 1
             if len(stack) > MAX_DEPTH + 1:
                 raise ToolError(f"The page's HTML is nested over {MAX_DEPTH:,} deep.")
+
+
+def _is_plainly_shallow(html: str) -> bool:
+    """Whether few tags are left once the innermost elements are taken out, several times over.
+
+    That settles a long, well-formed page with no loop over its tags.
+    """
+    tags = f" {' '.join(filterfalse(_VOID.__contains__, _TAG_NAME.findall(html)))} "
+    for depth in range(10):
+        if depth + tags.count(" ") <= MAX_DEPTH:
+            return True
+        tags = _CLOSED_AT_ONCE.sub("", tags)
+    return False
 
 
 def _words_around(form: Node, rows: dict[int, str]) -> str:

@@ -185,7 +185,9 @@ def test_deeply_nested_text_is_not_lost(show):
     assert "Deep" in show("<div>" * 2_000 + "Deep")["text"]
 
 
-@pytest.mark.parametrize("level", ["<div>", "<ul><li>", "<span><div></span>", "<div/>"])
+@pytest.mark.parametrize(
+    "level", ["<div>", "<ul><li>", "<span><div></span>", "<div/>", "<div><!-- > </div> -->"]
+)
 def test_nesting_has_a_limit(agent, monkeypatch, level):
     monkeypatch.setattr(urls.shown, "html", level * 6_000, raising=False)
     assert "nested over 1,000 deep" in agent.failure("open_page", path="/shown/")
