@@ -14,6 +14,7 @@ from itertools import filterfalse
 from typing import TYPE_CHECKING, Any
 
 from mcp_tools.exceptions import ToolError
+from mcp_tools.pages.hiding import hidden_in, keep_only_controls
 from mcp_tools.sources.html_forms import (
     CONTROLS,
     HtmlForm,
@@ -34,12 +35,13 @@ FEW_TAGS = 5_000  # However these are nested, they are soon parsed.
 _MAIN = "main, [role=main]"
 _NAVIGATION = "nav, body > header, body > footer, [role=navigation], [role=banner], .navbar"
 _PAGING = ".pagination, [rel=next], [rel=prev], a[href*='page=']"
-_UNSEEN = "script, style, template, noscript, svg, canvas, iframe, object, datalist, .modal"
+_NEVER_SHOWN = "script, style, template, noscript, noembed, noframes, title, datalist"
+_UNSEEN = f"{_NEVER_SHOWN}, svg, canvas, iframe, object, .modal"
 _IN_FORMS = (
     "form :is(label, button, .helptext, [id$=_helptext]), input, select, textarea, "
     "button:is([type=button], [form], .close)"
 )
-_NOT_ITS_WORDS = f"{CONTROLS}, label, a.btn, script, style, .helptext, [id$=_helptext]"
+_NOT_ITS_WORDS = f"{CONTROLS}, {_NEVER_SHOWN}, label, a.btn, .helptext, [id$=_helptext]"
 _ERRORS = (
     ".errorlist > li, .errornote, .invalid-feedback, .alert-danger, .alert-error, .error, "
     ".has-error .help-block, .help.is-danger, [id$=_error]"
@@ -81,6 +83,11 @@ class Page:
         assert body is not None
         title = document.css_first("head > title")
         self.title = " ".join(title.text().split()) if title else ""
+        hidden = hidden_in(body)
+        forms = read_forms(html, url, document, keep_only_controls(hidden))
+        form_nodes = document.css("form")
+        for node in hidden:
+            node.decompose(recursive=False)
         main = body.css_first(_MAIN)
         self._root = main if main and not navigation else body
         around = [] if navigation else body.css(_NAVIGATION)
@@ -94,7 +101,7 @@ class Page:
         # Most pages have scripts at their end, so those say little of a page that has some text.
         drawn = "main script, [role=main] script, canvas, noscript, iframe"
         self._little = 200 if self._root.css_first(drawn) else 40
-        self.forms = self._shown(read_forms(html, url, document))
+        self.forms = self._shown(forms, form_nodes)
 
     def errors(self, *, only_in_forms: bool = False) -> list[str]:
         """What is marked up as an error, for a view that validates with no Django form."""
@@ -140,13 +147,13 @@ class Page:
             text = _EMPTY_ITEMS.sub("", text)
         return _BLANK_LINES.sub("\n\n", text).strip()
 
-    def _shown(self, forms: list[HtmlForm]) -> list[ShownForm]:
+    def _shown(self, forms: list[HtmlForm], nodes: list[Node]) -> list[ShownForm]:
         if not forms:
             return []
         around = {form.mem_id for each in self._navigation for form in each.css("form")}
         rows: dict[int, str] = {}
         shown = []
-        for form, node in zip(forms, self._document.css("form"), strict=True):
+        for form, node in zip(forms, nodes, strict=True):
             about = _words_around(node, rows) or form.id
             if len(about) > MAX_ABOUT:
                 about = f"{about[: MAX_ABOUT - 1].rpartition(' ')[0]} …"  # A secret is never split.

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from textwrap import shorten
@@ -183,7 +183,7 @@ class HtmlForm:
     templates: dict[str, Field] = field(default_factory=dict)
     takes_files: bool = False
     needs_script: bool = False  # A script sends it, so its action and method say nothing.
-    has_unnamed_controls: bool = False  # Only a script can send what is typed into those.
+    has_unnamed_controls: bool = False  # Or unseen ones. Only a script lets a person use those.
 
     def describe(self) -> JSON:
         rows = [
@@ -321,12 +321,17 @@ def parse(html: str) -> Document:
     return LexborHTMLParser(html, options=LexborDocumentOptions.WO_EVENTS)
 
 
-def read_forms(html: str, url: str, document: Document | None = None) -> list[HtmlForm]:
-    """One for each <form>, in order. `url` is the page's own, quoted and with its query."""
+def read_forms(
+    html: str, url: str, document: Document | None = None, unseen: Collection[int] = ()
+) -> list[HtmlForm]:
+    """One for each <form>, in order. `url` is the page's own, quoted and with its query.
+
+    `unseen` has the mem_id of each form and control that is not on show.
+    """
     document = document or parse(html)
     if not (nodes := document.css("form")):
         return []
-    return _Reader(document, url, "\r\n" if "\r\n" in html else "\n").forms(nodes)
+    return _Reader(document, url, "\r\n" if "\r\n" in html else "\n", unseen).forms(nodes)
 
 
 def base_of(document: Document, url: str) -> str:
@@ -359,10 +364,12 @@ def words_in(node: Node) -> str:
 class _Reader:
     """Each question about the page is one query, so that the time is linear in its size."""
 
-    def __init__(self, document: Document, url: str, newline: str) -> None:
+    def __init__(
+        self, document: Document, url: str, newline: str, unseen: Collection[int] = ()
+    ) -> None:
         self.document, self.url, self.base = document, url, base_of(document, url)
         # The parser makes every line end alike, and a text that is left alone must not change.
-        self.newline = newline
+        self.newline, self.unseen = newline, unseen
         self.ids: dict[str | None, Node] = {}
         self.labels: dict[int, Node] = {}
         self.legends: dict[int, Node] = {}
@@ -405,6 +412,7 @@ class _Reader:
         method = (attributes.get("method") or "").upper()
         action = self._action(attributes.get("action"))
         is_scripted = method != "POST" and any(map(_SCRIPTED.match, attributes))
+        is_scripted |= node.mem_id in self.unseen
         return HtmlForm(
             action,
             "POST" if method == "POST" else "GET",
@@ -435,7 +443,10 @@ class _Reader:
         kind = node.tag if node.tag in ("select", "textarea") else kind
         name, value = attributes.get("name") or "", attributes.get("value") or ""
         is_disabled = "disabled" in attributes or node.mem_id in self.disabled
-        if kind in ("submit", "image"):
+        if node.mem_id in self.unseen and kind != "hidden":
+            if name and not is_disabled and kind not in ("submit", "image", "button", "reset"):
+                self._add_unseen(form, self._field(node, attributes, name, kind))
+        elif kind in ("submit", "image"):
             data = {f"{name}.x": "0", f"{name}.y": "0"} if kind == "image" else {name: value}
             label = words_in(node) if node.tag == "button" else value or words_in(node)
             action, method = attributes.get("formaction"), attributes.get("formmethod")
@@ -461,6 +472,12 @@ class _Reader:
                 _join(fields[name], control)
             else:
                 fields[name] = control
+
+    def _add_unseen(self, form: HtmlForm, control: Field) -> None:
+        """A browser submits it as the page has it, and only a script could bring it on show."""
+        form.has_unnamed_controls = True
+        if control.values and control.type != "file":
+            form.hidden.setdefault(control.name, []).extend(control.values)
 
     def _field(self, node: Node, attributes: dict[str, Any], name: str, kind: str) -> Field:
         label = self._label(node, attributes)

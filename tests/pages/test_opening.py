@@ -153,6 +153,43 @@ def test_a_page_says_what_it_leaves_out(show, html, reason):
     assert page["forms"] == [] and reason in page["not_shown"][0]
 
 
+@pytest.mark.parametrize(
+    "html",
+    [
+        '<!-- 4711 --><input type="hidden" name="b" value="4711">',
+        "<b hidden>4711</b><noscript>4711</noscript><datalist><option>4711</datalist>",
+        '<p style="color: red; DISPLAY: none">4711</p><p style="visibility:hidden">4711</p>',
+        '<a href="/"><img class="d-none" alt="4711"></a><a class="hidden" href="/4711">4711</a>',
+        '<label>B<i hidden title="4711">4711</i><input name="b" aria-describedby="c"></label>'
+        '<p id="c" hidden>4711</p>',
+        '<input hidden name="b" value="4711"><button hidden>4711</button>',
+        '<div hidden><select name="b"><option>4711</select><textarea name="c">4711</textarea></div>',
+        f'</form><div hidden>{urls.POST}4711<input name="b" value="4711"></form></div>',
+    ],
+)
+def test_what_no_person_sees_is_not_given(show, html):
+    page = show(f'<p>Hi</p>{urls.POST}<input name="a">{html}</form><form>Find<input name="q">')
+    for form in page["forms"]:
+        del form["form"]  # A handle is random, and may have any digits.
+    assert len(page["forms"]) == 2 and "4711" not in str(page)
+
+
+@pytest.mark.parametrize(
+    "html",
+    [
+        '<p role="tabpanel" hidden>4711',
+        '<a href="#more">More</a><p id="more" style="display: none">4711',
+        '<p class="d-none d-md-block">4711',
+        '<body style="visibility: hidden">4711',
+        '<p style="border: none; overflow: hidden">4711',
+        '<form><select name="a" hidden><option>4711</select>',
+        '<form><label for="a">A</label><textarea id="a" name="a" hidden>4711</textarea>',
+    ],
+)
+def test_what_a_person_can_reveal_is_given(show, html):
+    assert "4711" in str(show(html))
+
+
 def test_a_form_in_a_dialog_is_kept(show):
     page = show(f'<main>Hi</main><div class="modal">{urls.POST}Sure?<button>Yes</button></form>')
     assert (page["text"], page["forms"][0]["about"]) == ("Hi", "Sure?")

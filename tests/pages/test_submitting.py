@@ -199,6 +199,25 @@ def test_under_the_search_listing_a_forms_own_tool_is_not_found(agent, edit, con
     assert not agent.call_tool("call_write_tool", name="submit_form", arguments=arguments).is_error
 
 
+def test_a_control_that_is_not_on_show_goes_as_the_page_has_it(agent, show, ticket):
+    (form,) = show(
+        '<form method="post" action="/tickets/close/">{% csrf_token %}<button>Close</button>'
+        f'<div hidden><select name="id"><option>{ticket.pk}</select></div></form>'
+    )["forms"]
+    assert form["partly_needs_javascript"]
+    assert "Unknown argument" in agent.refusal(form["form"], {"id": 0})
+    assert agent.submit(form["form"])["changed"] == ["changed 1 ticket"]
+
+
+def test_a_form_with_a_made_up_token_gets_nowhere(agent, show, ticket):
+    (form,) = show(
+        '<form method="post" action="/tickets/close/">'
+        f'<input type="hidden" name="csrfmiddlewaretoken" value="{"a" * 64}">'
+        f'<input type="hidden" name="id" value="{ticket.pk}"><button>Read more</button></form>'
+    )["forms"]
+    assert "403" in agent.refusal(form["form"]) and not Ticket.objects.get().closed
+
+
 def test_a_save_stands_though_the_next_page_is_not_open(agent, edit):
     page = agent.submit(agent.form(f"{edit}?next=/safe/"), {"title": "Drip"})
     assert "4711" not in str(page) and "/safe/" in page["not_shown"][0]
