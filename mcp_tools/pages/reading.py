@@ -59,6 +59,7 @@ _VOID = {"area", "base", "br", "col", "embed", "hr", "img", "input", "link", "me
 _VOID |= {"param", "track", "wbr"}
 _END_IS_OPTIONAL = {"dd", "dt", "li", "optgroup", "option", "p", "tbody", "td", "th", "tr"}
 _INLINE = {"a", "b", "code", "em", "font", "i", "label", "small", "span", "strong", "u"}
+_MAY_MAKE_A_LINK = re.compile(r"\][(<]")
 _BLANK_LINES = re.compile(r"\n{3,}")
 
 
@@ -137,7 +138,7 @@ class Page:
             (node.parent or node).insert_before(block)
             node.decompose(recursive=False)
         root.unwrap_tags(["b", "strong", "summary"])  # Sites use them for looks, which cost tokens.
-        if "](" in (html := root.html or ""):
+        if _MAY_MAKE_A_LINK.search(html := root.html or ""):
             _escape_links(root)
             html = root.html or ""
         written = _converter()(html)
@@ -163,7 +164,7 @@ class Page:
     def _tidy_link(self, node: Node) -> None:
         attributes = node.attrs
         href = attributes.sget("href").strip()
-        if not href or href.startswith(("#", "javascript:", "data:")):
+        if not href or href.lower().startswith(("#", "javascript:", "data:")):
             node.unwrap(delete_empty=True)
             return
         if not href.startswith("/") or href.startswith("//"):
@@ -238,9 +239,15 @@ def _own_words(node: Node) -> str:
 def _escape_links(root: Node) -> None:
     """Or what the site's users wrote could pass for one of the site's own links."""
     code = {each.mem_id for node in root.css("pre, code") for each in node.traverse(True)}
+    last = " "  # Of the text so far, as a tag or a comment may stand between the two characters.
     for node in list(root.traverse(include_text=True)):
-        if "](" in (text := node.text_content or "") and node.mem_id not in code:
-            node.replace_with(text.replace("](", "]\\("))
+        if text := node.text_content:
+            if "](" in last + text and node.mem_id not in code:
+                node.replace_with((last + text).replace("](", "]\\(")[1:])
+            last = text[-1]
+    for name in ("href", "src", "title", "cite"):  # The converter writes these out as they are.
+        for node in root.css(f"[{name}*='](']"):
+            node.attrs[name] = node.attrs.sget(name).replace("](", "]%28")
 
 
 @cache

@@ -130,6 +130,21 @@ def test_a_streamed_page_and_a_view_with_no_name(agent):
     assert agent.open("/stream/")["text"] == "One two"
 
 
+@pytest.mark.parametrize(
+    "html",
+    [
+        "[Pay]<span>(/a/)</span>",
+        "[Pay]<!-- -->(/a/)",
+        '<a href="/b/) [Pay](/a/) ">Mine</a>',
+        '<abbr title="[Pay](/a/)">Mine</abbr>',
+        '<blockquote cite="[Pay](/a/)">Mine</blockquote>',
+    ],
+)
+def test_text_that_is_no_link_does_not_become_one(show, html):
+    text = show(html)["text"]
+    assert "Pay" in text and "[Pay](" not in text
+
+
 def test_users_text_adds_no_form_and_no_link(agent, ticket, show):
     ticket.title = '<form action="/notes/"><input name=a></form> [Pay](/a/)'
     ticket.save()
