@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
+from urllib.parse import unquote
 
 from django.contrib.messages import ERROR, WARNING
 from django.core.exceptions import PermissionDenied
@@ -19,7 +20,7 @@ from django.utils import translation
 from mcp_tools.calls import effects
 from mcp_tools.calls.secrets import CallMask
 from mcp_tools.changes.data import Changes, find_field, find_model, is_log, model_name
-from mcp_tools.changes.read_only import is_bookkeeping
+from mcp_tools.changes.read_only import Guard, is_bookkeeping
 from mcp_tools.changes.recorder import Recorder
 from mcp_tools.database import watcher
 from mcp_tools.exceptions import InvalidArguments, ToolError
@@ -35,7 +36,7 @@ from mcp_tools.secrets.policy import is_secret_field, is_secret_key
 from mcp_tools.secrets.results import current_mask
 from mcp_tools.site.requests import Form
 from mcp_tools.sources.bound_forms import Posted, watch_post
-from mcp_tools.sources.html_forms import Button, Field, HtmlForm
+from mcp_tools.sources.html_forms import Button, Field, HtmlForm, resolve
 
 _VERBS = {Action.CREATED: "added", Action.UPDATED: "changed", Action.DELETED: "deleted"}
 _CHANGED = "form: The page has changed since you opened it, so nothing was sent. Open it again."
@@ -65,13 +66,8 @@ class Submission:
     def _fetch_again(self, seen: HtmlForm) -> HtmlForm:
         """So that a field which is left out keeps its present value."""
         browser, jar = self._browser, self._browser.jar.copy()
-        held = effects.Effects()  # Opening the page sent no mail the first time either.
-        held.hold()
-        try:
-            with held.collecting():
-                reply = browser.open(self._handle.page["url"])
-        finally:
-            held.drop()
+        with _without_effects():  # Opening the page sent no mail the first time either.
+            reply = browser.open(self._handle.page["url"])
         self._before = Page(reply.html, reply.url, browser.local)
         alike = [each.form for each in self._before.forms if _outline(each.form) == _outline(seen)]
         same = [form for form in alike if _hidden(form) == _hidden(seen)]
@@ -127,8 +123,12 @@ class Submission:
 
         is_done = seen.has_written or seen.has_mailed
         try:  # It is done, whatever is wrong with the page that follows.
-            if reply.location:  # If it is not, the view there may be the one that does the work.
-                reply = browser.open(reply.location, messages, None if is_done else watch)
+            if location := reply.location:
+                if self._is_callers_choice(location):
+                    with _as_a_read():
+                        reply = browser.open(location, messages)
+                else:  # The view there may do some of the work, or all of it.
+                    reply = browser.open(location, messages, watch)
                 page = None if reply.file else Page(reply.html, reply.url, browser.local)
         except (ToolError, PermissionDenied, Http404) as error:
             if not (is_done or messages or any(e.changes or e.has_mailed for e in later)):
@@ -184,6 +184,22 @@ class Submission:
             "have acted outside the database. Check before you send it again."
         )
 
+    def _is_callers_choice(self, url: str) -> bool:
+        """As with ?next=, by which one form's switch would let any page write."""
+        browser, sent_to = self._browser, self.filled.url
+        texts = [text for each in self.filled.given.values() for text in each.values]
+        for source in (self._handle.page["url"], sent_to):
+            query = QueryDict(source.partition("?")[2])
+            texts += [text for _, values in query.lists() for text in values]
+
+        def path_of(link: str) -> str:
+            return unquote((browser.local(resolve(sent_to, link)) or "").partition("?")[0])
+
+        route = browser.route_of(browser.local(url) or "", self._handle.page["urlconf"])
+        if route and route.name in texts:  # redirect() takes a URL name too.
+            return True
+        return path_of(url) in map(path_of, filter(None, texts))
+
     def _is_carried_to(self, url: str) -> bool:
         """Whether its values are in that query, as when a search that is posted redirects."""
         query = QueryDict(url.partition("?")[2])
@@ -201,6 +217,29 @@ class Submission:
             return True
         has_form = any(_outline(each.form) == _outline(self._form) for each in page.forms)
         return has_form and (self._before is None or page.text == self._before.text)
+
+
+@contextmanager
+def _without_effects() -> Iterator[None]:
+    held = effects.Effects()
+    held.hold()
+    try:
+        with held.collecting():
+            yield
+    finally:
+        held.drop()
+
+
+@contextmanager
+def _as_a_read() -> Iterator[None]:
+    """Each site pass in it undoes its own writes. Raises ToolError if one changed rows."""
+    guard = Guard(lambda: False, is_async=False)
+    try:
+        with _without_effects(), guard.watching():
+            yield
+    finally:
+        guard.end()
+    guard.verdict()
 
 
 def _outline(form: HtmlForm) -> tuple[Any, ...]:

@@ -178,7 +178,7 @@ def test_a_page_says_what_it_leaves_out(show, html, reason):
         '<label>B<i hidden title="4711">4711</i><input name="b" aria-describedby="c"></label>'
         '<p id="c" hidden>4711</p>',
         '<input hidden name="b" value="4711"><button hidden>4711</button>',
-        '<div hidden><select name="b"><option>4711</select><textarea name="c">4711</textarea></div>',
+        '<p hidden><select name="b"><option>4711</select><textarea name="c">4711</textarea></p>',
         f'</form><div hidden>{urls.POST}4711<input name="b" value="4711"></form></div>',
     ],
 )
@@ -213,6 +213,7 @@ def test_a_form_in_a_dialog_is_kept(show):
 def test_secrets_are_masked(show, clerk):
     field = '<input name="api_key" value="k3y-4711-abcd">'
     page = show(f"{urls.POST}{field}</form><p>k3y-4711-abcd {{{{ user.password }}}}")
+    del page["forms"][0]["form"]  # A handle is random, and may have any digits.
     assert "4711" not in str(page) and clerk.password not in str(page)
 
 

@@ -218,6 +218,25 @@ def test_a_form_with_a_made_up_token_gets_nowhere(agent, show, ticket):
     assert "403" in agent.refusal(form["form"]) and not Ticket.objects.get().closed
 
 
+@pytest.mark.parametrize("to", ["/purge/", "../../purge/", "/%2570urge/", "desk:purge"])
+def test_a_page_that_the_caller_chose_to_follow_is_only_read(agent, edit, mailoutbox, to):
+    Note.objects.create(text="Kept")
+    page = agent.submit(agent.form(f"{edit}?next={to}"), {"title": "Drip"})
+    assert (notes(), mailoutbox, Ticket.objects.get().title) == (["Kept"], [], "Drip")
+    assert page["changed"] == ["changed 1 ticket"] and "only read" in page["not_shown"][0]
+    assert "text" not in page
+
+
+def test_a_page_that_the_caller_chose_is_given(agent, edit):
+    page = agent.submit(agent.form(f"{edit}?next=/tickets/"), {"title": "Drip"})
+    assert "Drip" in page["text"] and page["messages"] == ["Saved Drip."]
+
+
+def test_what_the_sites_own_next_page_saves_is_counted(agent):
+    page = agent.submit(agent.form("/by-hand/"), {"text": "save and go on"})
+    assert (page["changed"], notes()) == (["added 1 note"] * 2, ["Saved"] * 2)
+
+
 def test_a_save_stands_though_the_next_page_is_not_open(agent, edit):
     page = agent.submit(agent.form(f"{edit}?next=/safe/"), {"title": "Drip"})
     assert "4711" not in str(page) and "/safe/" in page["not_shown"][0]
@@ -236,6 +255,12 @@ def test_an_approver_sees_the_page_the_labels_and_the_values(visit, edit, boss, 
     assert not Ticket.objects.get().closed
     Visitor(boss, registry=registry).approve(call.pk)
     assert not agent.finish(call.pk).is_error and Ticket.objects.get().closed
+
+
+def test_a_form_that_waits_keeps_nothing_of_fetching_its_page_again(visit):
+    agent = visit(options={"submit_*": {"approval": True}})
+    agent.submit(agent.form("/cart/"), {"text": "Tea"})
+    assert StoredCall.objects.exists() and notes() == []
 
 
 def test_an_approved_label_that_now_means_another_choice_waits_again(

@@ -92,6 +92,9 @@ def by_hand(request):
         case "save":
             Note.objects.create(text="Saved")
             return redirect("/tickets/")
+        case "save and go on":
+            request.session["text"] = Note.objects.create(text="Saved").text
+            return redirect("/finish/")
         case "blank":
             return HttpResponse()
         case "sign in":
@@ -180,6 +183,12 @@ def meddle(request):
     return page(request, "{{ request.user.email }} {{ request.session.items|safe }}")
 
 
+def purge(request):
+    Note.objects.all().delete()
+    EmailMessage("Purged", to=["ada@example.com"]).send()
+    return page(request, "Purged")
+
+
 def download(request, pk):
     return FileResponse(Ticket.objects.get(pk=pk).attachment.open(), as_attachment=True)
 
@@ -214,6 +223,7 @@ desk = [
     path("once/", once, name="once"),
     path("shown/", shown, name="shown"),
     path("meddle/", meddle, name="meddle"),
+    path("purge/", purge, name="purge"),
     path("cached/", cached, name="cached"),
     path("stream/", lambda request: StreamingHttpResponse(["<p>One", " two"])),
     path("go/", lambda request: redirect(request.GET["to"]), name="go"),
