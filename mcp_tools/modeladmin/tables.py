@@ -16,7 +16,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from django import forms
-from django.contrib.admin import ModelAdmin
+from django.contrib.admin import AdminSite, ModelAdmin, options
 from django.contrib.admin.utils import flatten_fieldsets, lookup_field
 from django.contrib.admin.views.main import PAGE_VAR, ChangeList
 from django.core.paginator import Paginator
@@ -195,7 +195,7 @@ class _Opening:
         return record and _without_noise(record, self._layout)
 
     def _read_list(self, page: Page, changelist: Any) -> tuple[int, list[JSON]]:
-        is_plain = _pages_its_queryset(changelist, self._admin)
+        is_plain = _pages_its_queryset(changelist, self._admin) and _is_bare(page, self._admin)
         is_plain = is_plain and not _admin_reads(PAGE_VAR, self._admin, page.request)
         self._rows = changelist.queryset if is_plain else None
         rows = changelist.queryset.order_by() if is_plain else changelist.result_list
@@ -496,6 +496,7 @@ def _admin_reads(key: str, admin: Any, request: Any) -> bool:
     reads = watch_query(request)  # Not a copy: middleware may have kept it for a manager to read.
     for name in ("has_view_or_change_permission", "get_queryset", "get_list_display"):
         getattr(admin, name)(request)
+    admin.admin_site.has_permission(request)
     return reads.everything or key in reads.keys
 
 
@@ -515,8 +516,16 @@ def _has_stock(admin: Any, *names: str) -> bool:
     return is_hooked and is_stock(type(admin), ModelAdmin, *names)
 
 
+def _is_bare(page: Page, admin: Any) -> bool:
+    """Whether only Django's own wrappers are around the page's view. Others may go by its URL."""
+    code = getattr(page.request.resolver_match.func, "__code__", None)
+    is_routed_by_django = code is not None and code.co_filename == options.__file__
+    return is_routed_by_django and is_stock(admin.admin_site.__class__, AdminSite, "admin_view")
+
+
 def _is_like_every_page(page: Page, admin: Any, listed: Any) -> bool:
-    if own_middleware():  # It may refuse a page, or narrow it, by the id in its URL.
+    # Either may refuse a page, or narrow it, by the id in its URL.
+    if own_middleware() or not _is_bare(page, admin):
         return False
     view = inspect.unwrap(page.request.resolver_match.func)
     if view != inspect.unwrap(admin.change_view) or not _has_stock(admin, *_PAGE_METHODS):
@@ -527,6 +536,7 @@ def _is_like_every_page(page: Page, admin: Any, listed: Any) -> bool:
     def ask(request: Any, row: Any) -> None:
         for name in _ROW_HOOKS:
             getattr(admin, name)(request, row)
+        admin.admin_site.has_permission(request)
         fields = flatten_fieldsets(admin.get_fieldsets(request, row))
         admin.get_form(request, row, change=True, fields=fields)
         list(admin.get_formsets_with_inlines(request, row))

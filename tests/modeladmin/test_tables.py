@@ -6,12 +6,14 @@ import json
 import random
 import types
 from decimal import Decimal
+from functools import wraps
 from zoneinfo import ZoneInfo
 
 import pytest
 from django import forms
 from django.conf import settings as django_settings
 from django.contrib import admin
+from django.contrib.admin import AdminSite
 from django.contrib.admin.views.main import ChangeList
 from django.core.exceptions import PermissionDenied
 from django.db import connection
@@ -364,6 +366,47 @@ def test_a_row_that_middleware_refuses_gives_only_what_the_list_shows(serve, set
     assert_parity(client, "library_book", "view_library_book")
     assert select(client, "SELECT id FROM library_book WHERE price IS NULL") == [{"id": 203}]
     assert select(client, "SELECT id FROM library_book__copies WHERE book_id = 203") == []
+
+
+def is_barred(request):
+    return "/203/" in request.path or request.GET.get("p") == "2"
+
+
+def barring(view):
+    @wraps(view)
+    def barred(request, *args, **kwargs):
+        if is_barred(request):
+            raise PermissionDenied
+        return view(request, *args, **kwargs)
+
+    return barred
+
+
+class BarsInItsWrapper(AdminSite):
+    def admin_view(self, view, cacheable=False):
+        return barring(super().admin_view(view, cacheable))
+
+
+class BarsByPermission(AdminSite):
+    def has_permission(self, request):
+        return not is_barred(request)
+
+
+@pytest.mark.parametrize("site_class", [AdminSite, BarsInItsWrapper, BarsByPermission])
+def test_a_page_that_is_barred_on_the_way_to_its_view_gives_nothing(serve, stock_site, site_class):
+    class Barred(Plain):
+        list_per_page = 100
+
+        def get_urls(self):
+            patterns = super().get_urls()
+            for pattern in patterns if site_class is AdminSite else ():
+                pattern.callback = barring(pattern.callback)
+            return patterns
+
+    client = serve({Book: Barred})
+    assert select(client, "SELECT id FROM library_book WHERE price IS NULL") == [{"id": 203}]
+    Barred.list_per_page = 3
+    assert client.call_tool("query_data", sql="SELECT name FROM library_book").is_error
 
 
 def narrowing(get_response):
