@@ -171,6 +171,11 @@ class Submission:
         if ignored := seen.posted.ignored(self._altered()):
             problem = "The site ignored this field, so nothing was saved. Leave it out."
             raise InvalidArguments([f"{name}: {problem}" for name in ignored])
+        if lost := seen.emptied & seen.posted.absent(names):
+            raise ToolError(
+                f"The site would have emptied {', '.join(sorted(lost))}, for which the page has no "
+                "field, so nothing was saved. The form seems to need JavaScript."
+            )
         is_new = page is not None and not self._repeats(page)
         if seen.has_acted or reply.messages or reply.file or reply.has_new_cookie or is_new:
             return page
@@ -271,6 +276,7 @@ class _Observer:
     def __init__(self) -> None:
         self.posted, self.language = Posted(), translation.get_language()
         self.changes: list[str] = []
+        self.emptied: set[str] = set()  # The names of fields that had a value.
         self.has_written = False  # Even if it saved a row as it was.
         self.has_mailed = self._has_left_a_trace = False
 
@@ -290,7 +296,7 @@ class _Observer:
         self._has_left_a_trace = _traces(request) != traces
         if not any(each.needs_rollback for each in connections.all(initialized_only=True)):
             changes = recorder.changes()
-            self.changes = _summary(changes)
+            self.changes, self.emptied = _summary(changes), _emptied(changes)
             if isinstance(mask := current_mask(), CallMask) and _sets_a_secret(changes):
                 mask.has_issued = True  # The site may store a hash, and show the key itself.
 
@@ -323,6 +329,16 @@ def _sets_a_secret(changes: Changes) -> bool:
         for row in changes["rows"]
         for each in row["fields"]
     )
+
+
+def _emptied(changes: Changes) -> set[str]:
+    return {
+        each["name"]
+        for row in changes["rows"]
+        for each in row["fields"]
+        if row["action"] == Action.UPDATED
+        and (each.get("removed") or (each.get("old") and not each.get("new")))
+    }
 
 
 def _summary(changes: Changes) -> list[str]:

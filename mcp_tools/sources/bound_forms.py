@@ -32,9 +32,22 @@ class Posted(Reads):
         A page with several forms may bind them all, so that a field which was never on this one is
         missing. Such an error is given only with `of_absent_fields`.
         """
-        stems = {*names, *(name.rpartition("_")[0] for name in names)}  # For a MultiWidget.
+        stems = _with_stems(names)
         found = (_errors_of(each, stems, of_absent_fields) for each in self.forms.values())
         return list(dict.fromkeys(error for errors in found for error in errors))
+
+    def absent(self, names: Collection[str]) -> set[str]:
+        """The fields that had no control, by their own names, of forms that have one of these."""
+        forms = [each for each in self.forms.values() if isinstance(each, BaseForm)]
+        own = {form.add_prefix(name) for form in forms for name in form.fields}
+        # A field called body_title is no part of one called body.
+        present, found = {*names, *_with_stems({*names} - own)}, set[str]()
+        for form in forms:
+            fields = form.fields
+            missing = {name for name in fields if form.add_prefix(name) not in present}
+            if len(missing) < len(fields):
+                found |= {name for name in missing if not fields[name].disabled}
+        return found
 
     def misread(self, values: Mapping[str, Any]) -> Iterator[str]:
         """For each number whose point a localized field took to separate thousands."""
@@ -60,6 +73,11 @@ def watch_post(request: Any) -> Posted:
     files.update(request.FILES)
     request.POST, request._files = _Data.of(request.POST, posted), _Data.of(files, posted)
     return posted
+
+
+def _with_stems(names: Collection[str]) -> set[str]:
+    """A MultiWidget's controls each add a suffix to their field's name."""
+    return {*names, *(name.rpartition("_")[0] for name in names)}
 
 
 def _errors_of(form: Any, names: set[str], of_absent_fields: bool) -> Iterator[str]:

@@ -209,6 +209,24 @@ def test_a_control_that_is_not_on_show_goes_as_the_page_has_it(agent, show, tick
     assert agent.submit(form["form"])["changed"] == ["changed 1 ticket"]
 
 
+@pytest.mark.parametrize("closed", [False, True])
+def test_a_field_that_the_page_lacks_is_not_emptied(agent, show, edit, closed):
+    Ticket.objects.update(closed=closed)
+    (form,) = show(
+        f'<form method="post" action="{edit}">{{% csrf_token %}}'
+        '<input name="title"><input name="priority" value="1"></form>'
+    )["forms"]
+    result = agent.call_tool("submit_form", form=form["form"], values={"title": "Drip"})
+    assert result.is_error == ("emptied closed" in text_of(result)) == closed
+    assert Ticket.objects.filter(title="Leak" if closed else "Drip", closed=closed).exists()
+
+
+def test_a_field_that_the_page_has_can_be_emptied(agent, edit):
+    Ticket.objects.update(closed=True)
+    agent.submit(agent.form(edit), {"closed": False})
+    assert not Ticket.objects.get().closed
+
+
 def test_a_form_with_a_made_up_token_gets_nowhere(agent, show, ticket):
     (form,) = show(
         '<form method="post" action="/tickets/close/">'
