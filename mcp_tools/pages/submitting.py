@@ -140,7 +140,7 @@ class Submission:
         elif not is_done and (complaints := labelled(m for m in messages if m.level >= ERROR)):
             raise ToolError("\n".join([_REFUSED, *complaints]))
         result["changed"] += [line for each in later for line in each.changes]
-        if not is_done:
+        if not is_done or not (result["changed"] or seen.has_mailed):  # Saved as it was.
             result["notice"] = _LATER if result["changed"] else _UNCONFIRMED
         if page:
             return result | presenter.result(reply, page, is_reply=is_reply), None

@@ -227,6 +227,11 @@ def test_a_field_that_the_page_has_can_be_emptied(agent, edit):
     assert not Ticket.objects.get().closed
 
 
+def test_a_row_that_is_saved_as_it_was_gets_a_notice(agent, edit):
+    page = agent.submit(agent.form(edit))
+    assert page["changed"] == [] and page["notice"].startswith("No row was changed")
+
+
 def test_a_form_with_a_made_up_token_gets_nowhere(agent, show, ticket):
     (form,) = show(
         '<form method="post" action="/tickets/close/">'
