@@ -593,7 +593,9 @@ def _entry_for(entry: Entry, catalog: Catalog, registry: Registry, arguments: JS
 
 def _has_a_write(gate: Gate) -> bool:
     entries = gate.caller.catalog.entries(gate.caller.registry)
-    return any(not (each.read_only or _obstacle(each) or gate.refusal(each)) for each in entries)
+    # Not _obstacle(), which would build each tool's schema.
+    writes = (each for each in entries if each.is_atomic and not each.read_only)
+    return any(not (e.tool.for_call or e.tool.is_relay or gate.refusal(e)) for e in writes)
 
 
 TOOLS = [

@@ -182,7 +182,13 @@ class Redaction:
                 return [value[0], self._hide(value[1])]
             items = [s for o in options for s in (o.get("items"), *o.get("prefixItems", ())) if s]
             items = list({id(each): each for each in items}.values())  # A batch repeats its own.
-            return [self._visit(item, items, depth + 1) for item in value]
+            # An object goes by its place. Anything else may be a secret in another's place.
+            places = options[0].get("prefixItems", ()) if len(options) == 1 else ()
+            own = places if len(places) == len(value) else [None] * len(value)
+            return [
+                self._visit(item, [place] if place and type(item) is dict else items, depth + 1)
+                for item, place in zip(value, own, strict=True)
+            ]
         masked, known = {}, {name for option in options for name in option.get("properties", ())}
         for key, item in value.items():
             # A misspelt or misplaced secret is still one.
