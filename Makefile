@@ -10,11 +10,13 @@ ISOLATED := tests/clients/isolated
 # More workers than two cores need, as tests/live spends half its time waiting. Each takes a whole
 # file at a time, in the order that tests/conftest.py gives, so a file's servers start only once.
 PARALLEL ?= -n 4 --dist loadfile --no-loadscope-reorder
+# These kill, starve and race real servers, which takes a while.
+FAULTS := $(patsubst %,tests/live/test_%.py,faults host_site truthfulness withdrawal)
 # Or each server that a test starts would compile the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-services test-browser test-install test-clients test-sites test-lowest \
-	conformance conformance-server lint docs benchmark screenshots
+.PHONY: run test test-faults test-services test-browser test-install test-clients test-sites \
+	test-lowest conformance conformance-server lint docs benchmark screenshots
 
 run: $(VENV)/demo.stamp
 	$(BIN)/python manage.py migrate --verbosity 0
@@ -22,7 +24,10 @@ run: $(VENV)/demo.stamp
 	$(BIN)/uvicorn --host 127.0.0.1 --port $(PORT) project.asgi:application
 
 test: $(VENV)/test.stamp
-	$(PYTEST) $(PARALLEL)
+	$(PYTEST) $(PARALLEL) $(addprefix --ignore ,$(FAULTS))
+
+test-faults: $(VENV)/test.stamp
+	$(PYTEST) $(PARALLEL) $(FAULTS)
 
 test-services: $(VENV)/test.stamp
 	$(BIN)/python -m tests.support.services $(PYTEST) $(PARALLEL) --migrations
