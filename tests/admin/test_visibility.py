@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -177,7 +178,7 @@ class TestRows:
         ]
         become(*AUDITOR)
         text = browser.get(pages[1]).text
-        assert "Leaking tap" in text and "Merger" not in text and "2031" not in text
+        assert "Leaking tap" in text and "Merger" not in text and not re.search(r"\b2031\b", text)
         assert (found("leaking"), found("merger")) == (["tool1"], [])
         assert "Merger" not in browser.get(pages[0]).text
 
@@ -225,7 +226,7 @@ class TestFields:
         become(*AUDITOR)
         text = browser.get(page).text
         assert "Urgent (2)" in text and "are left out" in text
-        assert "2031" not in text and "Merger" not in text and found("merger") == []
+        assert not re.search(r"\b2031\b", text) and "Merger" not in text and found("merger") == []
 
     def test_fields_may_differ_by_row_and_include_the_lists(self, browser, become, show, run):
         def get_fields(self, request, obj=None):

@@ -159,7 +159,7 @@ def test_users_text_adds_no_form_and_no_link(agent, ticket, show):
     [
         ('<div id="app"></div><script src="/app.js"></script>', "need JavaScript"),
         ('<form hx-post="/notes/"><input name="a"></form>', "needs JavaScript"),
-        (urls.POST + '<input type="password" name="a" value="4711"></form>', "a password"),
+        (urls.POST + '<input type="password" name="a" value="47x11"></form>', "a password"),
         ('<form action="/safe/"><input name="a"></form>', "not open to you"),
     ],
 )
@@ -171,38 +171,38 @@ def test_a_page_says_what_it_leaves_out(show, html, reason):
 @pytest.mark.parametrize(
     "html",
     [
-        '<!-- 4711 --><input type="hidden" name="b" value="4711">',
-        "<b hidden>4711</b><noscript>4711</noscript><datalist><option>4711</datalist>",
-        '<p style="color: red; DISPLAY: none">4711</p><p style="visibility:hidden">4711</p>',
-        '<a href="/"><img class="d-none" alt="4711"></a><a class="hidden" href="/4711">4711</a>',
-        '<label>B<i hidden title="4711">4711</i><input name="b" aria-describedby="c"></label>'
-        '<p id="c" hidden>4711</p>',
-        '<input hidden name="b" value="4711"><button hidden>4711</button>',
-        '<p hidden><select name="b"><option>4711</select><textarea name="c">4711</textarea></p>',
-        f'</form><div hidden>{urls.POST}4711<input name="b" value="4711"></form></div>',
+        '<!-- 47x11 --><input type="hidden" name="b" value="47x11">',
+        "<b hidden>47x11</b><noscript>47x11</noscript><datalist><option>47x11</datalist>",
+        '<p style="color: red; DISPLAY: none">47x11</p><p style="visibility:hidden">47x11</p>',
+        '<a href="/"><img class="d-none" alt="47x11"></a><a class="hidden" href="/47x11">47x11</a>',
+        '<label>B<i hidden title="47x11">47x11</i><input name="b" aria-describedby="c"></label>'
+        '<p id="c" hidden>47x11</p>',
+        '<input hidden name="b" value="47x11"><button hidden>47x11</button>',
+        '<p hidden><select name="b"><option>47x11</select><textarea name="c">47x11</textarea></p>',
+        f'</form><div hidden>{urls.POST}47x11<input name="b" value="47x11"></form></div>',
     ],
 )
 def test_what_no_person_sees_is_not_given(show, html):
     page = show(f'<p>Hi</p>{urls.POST}<input name="a">{html}</form><form>Find<input name="q">')
     for form in page["forms"]:
         del form["form"]  # A handle is random, and may have any digits.
-    assert len(page["forms"]) == 2 and "4711" not in str(page)
+    assert len(page["forms"]) == 2 and "47x11" not in str(page)
 
 
 @pytest.mark.parametrize(
     "html",
     [
-        '<p role="tabpanel" hidden>4711',
-        '<a href="#more">More</a><p id="more" style="display: none">4711',
-        '<p class="d-none d-md-block">4711',
-        '<body style="visibility: hidden">4711',
-        '<p style="border: none; overflow: hidden">4711',
-        '<form><select name="a" hidden><option>4711</select>',
-        '<form><label for="a">A</label><textarea id="a" name="a" hidden>4711</textarea>',
+        '<p role="tabpanel" hidden>47x11',
+        '<a href="#more">More</a><p id="more" style="display: none">47x11',
+        '<p class="d-none d-md-block">47x11',
+        '<body style="visibility: hidden">47x11',
+        '<p style="border: none; overflow: hidden">47x11',
+        '<form><select name="a" hidden><option>47x11</select>',
+        '<form><label for="a">A</label><textarea id="a" name="a" hidden>47x11</textarea>',
     ],
 )
 def test_what_a_person_can_reveal_is_given(show, html):
-    assert "4711" in str(show(html))
+    assert "47x11" in str(show(html))
 
 
 def test_a_form_in_a_dialog_is_kept(show):
@@ -211,10 +211,10 @@ def test_a_form_in_a_dialog_is_kept(show):
 
 
 def test_secrets_are_masked(show, clerk):
-    field = '<input name="api_key" value="k3y-4711-abcd">'
-    page = show(f"{urls.POST}{field}</form><p>k3y-4711-abcd {{{{ user.password }}}}")
+    field = '<input name="api_key" value="k3y-47x11-abcd">'
+    page = show(f"{urls.POST}{field}</form><p>k3y-47x11-abcd {{{{ user.password }}}}")
     del page["forms"][0]["form"]  # A handle is random, and may have any digits.
-    assert "4711" not in str(page) and clerk.password not in str(page)
+    assert "47x11" not in str(page) and clerk.password not in str(page)
 
 
 def test_a_long_page_and_a_long_list_of_choices_come_in_parts(show):

@@ -227,10 +227,10 @@ desk = [
     path("cached/", cached, name="cached"),
     path("stream/", lambda request: StreamingHttpResponse(["<p>One", " two"])),
     path("go/", lambda request: redirect(request.GET["to"]), name="go"),
-    path("safe/", lambda request: HttpResponse("4711"), name="safe"),
-    path("account/api-keys/", lambda request: HttpResponse("4711"), name="keys"),
+    path("safe/", lambda request: HttpResponse("47x11"), name="safe"),
+    path("account/api-keys/", lambda request: HttpResponse("47x11"), name="keys"),
     path("enter/", login_required(partial(LoginView.as_view())), name="enter"),
-    path("account/close/", require_sudo(lambda request: HttpResponse("4711")), name="leave"),
+    path("account/close/", require_sudo(lambda request: HttpResponse("47x11")), name="leave"),
 ]
 urlpatterns = [
     path("", include((desk, "desk"))),
