@@ -5,7 +5,7 @@ the search listing they are pinned.
 """
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING
 
 from mcp_tools.declarations.registry import Registry, built_in_sources
@@ -25,9 +25,15 @@ def _declared() -> "list[BuiltIn]":
 
 
 def _tools_of(registry: Registry) -> list[Tool]:
+    return _beside(registry, tuple(registry.tools.values()), registry.listing)
+
+
+@lru_cache(maxsize=32)
+def _beside(registry: Registry, own: tuple[Tool, ...], listing: str) -> list[Tool]:
+    """Kept, as it looks at each of the project's tools, and one listing asks several times."""
     names = tuple(registry.built_in_name(tool.name) for tool in _declared())
-    has_site_tools = any(tool.handler.is_from_site for tool in registry.tools.values())
-    named = _named(names, registry.listing == "search", has_site_tools)
+    has_site_tools = any(tool.handler.is_from_site for tool in own)
+    named = _named(names, listing == "search", has_site_tools)
     pairs = zip(_declared(), named, strict=True)
     return [tool for declared, tool in pairs if declared.exists_on(registry)]
 
