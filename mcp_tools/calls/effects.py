@@ -227,9 +227,11 @@ def _send_from_afar(send: Any, backend: Any, /, *args: Any, **kwargs: Any) -> An
     first = messages[0] if isinstance(messages, list) and messages else None
     if isinstance(first, EmailMessage) and (author := _authors.get(first)):
         with _ending:
+            while author.has_ended and not author.drops_mail and author._outer:
+                author = author._outer  # Such as a batch, which may yet be discarded.
             if author.drops_mail:
                 return len(messages)
-            if not author.has_ended:
+            if author.is_holding:
                 author.if_kept.append(partial(backend.send_messages, list(map(_copy_of, messages))))
                 return len(messages)
     return send(backend, *args, **kwargs)

@@ -108,8 +108,8 @@ class Unit:
         for each in self._transactions:
             each.close(will_commit=succeeded and not self._guard)
         effects = self.effects
-        held = effects.mail or effects.files or effects.new_files or effects.afterwards
-        blocks = blocks or self.has_begun or bool(held)
+        held = effects.mail or effects.if_kept or effects.files or effects.new_files
+        blocks = blocks or self.has_begun or bool(held or effects.afterwards)
         return await sync_to_async(end)() if blocks else end()
 
     def end_reading(self) -> str:

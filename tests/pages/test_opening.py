@@ -8,7 +8,7 @@ from django.core.management import call_command
 
 from mcp_tools import Hint, Registry, ToolError
 from mcp_tools.exceptions import DeclarationError
-from mcp_tools.models import AccessToken
+from mcp_tools.models import AccessToken, ToolSetting
 from mcp_tools.pages import browser, register_pages
 from tests.pages import urls
 from tests.pages.conftest import Visitor
@@ -111,6 +111,27 @@ def test_any_other_reads_mail_from_a_thread_waits_for_its_end(mcp, registry, fai
             raise ToolError("No.")
 
     assert mcp.call_tool("report").is_error == fails
+    assert len(mail.outbox) == (not fails)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_reads_late_mail_waits_for_the_batch_that_it_is_in(mcp, registry, fails):
+    threads = []
+
+    @registry.tool(annotations=Hint.READ_ONLY)
+    def report():
+        threads.append(threading.Thread(target=mail.EmailMessage(to=["ada@example.com"]).send))
+
+    @registry.tool
+    def finish():
+        threads[0].start()
+        threads[0].join()
+        if fails:
+            raise ToolError("No.")
+
+    ToolSetting.objects.create(registry=registry.key, name="run_batch", enabled=True)
+    calls = [{"name": "report"}, {"name": "finish"}]
+    assert mcp.call_tool("run_batch", calls=calls).is_error == fails
     assert len(mail.outbox) == (not fails)
 
 
