@@ -191,6 +191,7 @@ def check_skills(**kwargs: Any) -> list[CheckMessage]:
         Warning("This skill was left out.", fix, str(path), "mcp_tools.W040")
         for path, fix in found.faults.items()
     ]
+    known = _permissions() if found.skills else set()
     for skill in found.skills:
         location = skill.handler.location
         if skill.registry_key not in registries():
@@ -198,7 +199,7 @@ def check_skills(**kwargs: Any) -> list[CheckMessage]:
             hint += f"{', '.join(registries())}."
             problems.append(Warning("This skill was left out.", hint, location, "mcp_tools.W040"))
         for codename in skill.access.rules:
-            if codename not in _permissions():
+            if codename not in known:
                 message = f"This skill is for users with {codename!r}, which no model declares."
                 hint = "Correct its permission, or add that to a model's Meta.permissions."
                 problems.append(Warning(message, hint, location, "mcp_tools.W041"))

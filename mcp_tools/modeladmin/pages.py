@@ -19,7 +19,7 @@ from django.utils import translation
 from django.utils.datastructures import MultiValueDict
 
 from mcp_tools.calls import batches, effects
-from mcp_tools.changes.data import find_model
+from mcp_tools.changes.data import LOG_ENTRY, find_model
 from mcp_tools.changes.read_only import is_bookkeeping
 from mcp_tools.changes.recorder import Recorder
 from mcp_tools.declarations.context import Context
@@ -34,7 +34,6 @@ from mcp_tools.sources.html_forms import HtmlForm, base_of, parse, read_forms
 T = TypeVar("T")
 Adjuster = Callable[[Any], Any]
 
-ADMIN_LOG = "admin.LogEntry"
 PARTLY_DONE = "Warning: Some changes were saved, but the admin also reported this:"
 ONLY_MAILED = "Warning: No row was changed, but mail was sent. The admin also reported this:"
 
@@ -179,7 +178,7 @@ def open_page(
     """
 
     def counts(model: Any) -> bool:
-        return (acts or model._meta.label != ADMIN_LOG) and not is_bookkeeping(model)
+        return (acts or model._meta.label != LOG_ENTRY) and not is_bookkeeping(model)
 
     def work(site_pass: SitePass[T]) -> T:
         request = site_pass.request

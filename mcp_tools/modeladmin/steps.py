@@ -19,12 +19,13 @@ from django.views.generic import RedirectView
 
 from mcp_tools.calls import batches
 from mcp_tools.calls.secrets import note_input
+from mcp_tools.changes.data import LOG_ENTRY
 from mcp_tools.declarations.context import Context
 from mcp_tools.exceptions import ToolError
 from mcp_tools.files import ReturnedFile
 from mcp_tools.modeladmin.base import AdminTool, result_of, tidied
 from mcp_tools.modeladmin.forms import PageForm, ask
-from mcp_tools.modeladmin.pages import ADMIN_LOG, Page, get, open_page, post
+from mcp_tools.modeladmin.pages import Page, get, open_page, post
 from mcp_tools.modeladmin.secrets import secrets_out_of_reach
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import quoted
@@ -237,7 +238,7 @@ class Steps:
         elif page.response.status_code == 200:
             ending.file = ReturnedFile(page.response, self._context.request).block()
         # Of an admin with no rows, its history may be the only sign that it saved something.
-        changed = self._changed - {ADMIN_LOG} if self._tool.model else self._changed
+        changed = self._changed - {LOG_ENTRY} if self._tool.model else self._changed
         if self.has_pressed and not (changed or page.has_mailed):
             ending.notes.append(NO_CHANGE)
         return ending

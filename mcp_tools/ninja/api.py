@@ -152,7 +152,7 @@ class _MayUse:
 
 
 class OperationHandler:
-    """Describes its operation on first use, so that commands which list no tools never pay."""
+    """Describes its operation on first use, or when the system checks run."""
 
     is_async, is_lazy, is_from_site, has_own_request = False, True, True, True
 

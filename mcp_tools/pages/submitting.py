@@ -176,8 +176,9 @@ class Submission:
                 f"The site would have emptied {', '.join(sorted(lost))}, for which the page has no "
                 "field, so nothing was saved. The form seems to need JavaScript."
             )
-        is_new = page is not None and not self._repeats(page)
-        if seen.has_acted or reply.messages or reply.file or reply.has_new_cookie or is_new:
+        if seen.has_acted or reply.messages or reply.file or reply.has_new_cookie:
+            return page
+        if page is not None and not self._repeats(page):
             return page
         if reply.location and self._is_carried_to(reply.location):
             return None
