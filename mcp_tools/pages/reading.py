@@ -103,11 +103,15 @@ class Page:
         drawn = "main script, [role=main] script, canvas, noscript, iframe"
         self._little = 200 if self._root.css_first(drawn) else 40
         self.forms = self._shown(forms, form_nodes)
+        self._errors: dict[str, list[str]] = {}
 
     def errors(self, *, only_in_forms: bool = False) -> list[str]:
         """What is marked up as an error, for a view that validates with no Django form."""
-        found = self._document.css(f"form :is({_ERRORS})" if only_in_forms else _ERRORS)
-        return list(dict.fromkeys(filter(None, map(words_in, found))))
+        selector = f"form :is({_ERRORS})" if only_in_forms else _ERRORS
+        if selector not in self._errors:  # Kept, as reading `text` may take some of them out.
+            found = self._document.css(selector)
+            self._errors[selector] = list(dict.fromkeys(filter(None, map(words_in, found))))
+        return self._errors[selector]
 
     @property
     def needs_script(self) -> bool:

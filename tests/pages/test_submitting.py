@@ -331,3 +331,15 @@ def test_staff_see_the_tool_and_its_approval(settings, declare, edit, clerk, bos
         del selections[default_registry]
     assert "submit_desk_edit" in listing
     assert "Title (title)" in approval and "&lt;b&gt;Drip" in approval
+
+
+def test_a_standing_alert_does_not_fail_the_form_on_a_reply(agent, show):
+    page = show(
+        '<div class="modal"><p class="alert-danger">This cannot be undone.</p></div>'
+        '<p>Step: {{ request.POST.a }}</p>{% if request.POST.a != "last" %}'
+        + urls.POST
+        + '<input name="a"></form>{% endif %}'
+    )
+    for step in ("preview", "last"):
+        page = agent.submit(page["forms"][0]["form"], {"a": step})
+        assert f"Step: {step}" in page["text"]
