@@ -69,8 +69,19 @@ async def invoke_async(handler: Callable[[], Any], encode: Encode) -> JSON:
 
 
 async def _interruptibly(state: CallState, value: Awaitable[Any]) -> Any:
-    with Interruptible(state):
-        return await value
+    try:
+        with Interruptible(state):
+            return await value
+    finally:
+        _close_if_unstarted(value)
+
+
+def _close_if_unstarted(value: Any) -> None:
+    """With the coroutines that it was given, or each would warn that it was never awaited."""
+    if inspect.iscoroutine(value) and inspect.getcoroutinestate(value) == inspect.CORO_CREATED:
+        for argument in inspect.getcoroutinelocals(value).values():
+            _close_if_unstarted(argument)
+        value.close()
 
 
 def _is_inert(value: Any) -> bool:

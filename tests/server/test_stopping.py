@@ -3,6 +3,7 @@
 The only clock is the call's own timeout, and the tool waits until that has struck.
 """
 
+import inspect
 import threading
 
 import pytest
@@ -13,7 +14,7 @@ from pydantic import BaseModel, field_serializer
 from mcp_tools.models import ToolCall
 from mcp_tools.signals import tool_finished
 from tests.site.desk.models import Note
-from tests.support.http import Routed, text_of
+from tests.support.http import SESSION, Routed, text_of
 from tests.support.sites import eventually
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -66,3 +67,20 @@ def test_a_call_is_committed_or_timed_out_and_never_both(http, declare, caplog, 
     assert said == ('{"text":"saved"}' if commits else timed_out)
     assert Note.objects.exists() == commits
     assert ToolCall.objects.get().outcome == ("ok" if commits else "cancelled")
+
+
+def test_a_coroutine_that_is_cancelled_before_it_starts_is_closed(http, declare):
+    client, made = http.on(SESSION), []
+
+    async def write():
+        await Note.objects.acreate()
+
+    @declare
+    def start_writing():
+        made.append(write())
+        client.cancel("job")
+        return made[0]
+
+    assert "cancelled" in client.start("start_writing", id="job").refusal[2]
+    assert inspect.getcoroutinestate(made[0]) == inspect.CORO_CLOSED  # Or it would warn.
+    assert not Note.objects.exists()
