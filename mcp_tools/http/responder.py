@@ -49,9 +49,10 @@ from mcp_tools.server.repeats import Delivery
 from mcp_tools.server.request import MCPRequest
 from mcp_tools.server.runners import Runner, start_task
 from mcp_tools.server.transports import Outbox
+from mcp_tools.threads.timers import Alarm
 
 SILENCE = 15  # Seconds without a byte, after which proxies and clients start to give up.
-QUICK = 0.02  # Seconds in which most calls end. Until then, nothing else is watched.
+QUICK = 0.02  # Seconds in which most calls end. Until then, only a write is watched.
 SMALL_BODY = 8_192  # Bytes that cost less to parse than a hop to a thread does.
 REQUEST_CANCELLED = -32800
 KEEP_ALIVE = b": keep-alive\n\n"
@@ -113,13 +114,14 @@ class Responder:
         self._current: MCPRequest | None = None
         self._authenticated: HttpRequest | None = None
         self._is_disconnected = self._is_slow = False
+        self._alarm: Alarm | None = None  # A write rings it, if there is a watcher to start.
         self._grace: float | None = None  # Set once the worker is about to exit.
         self.unsent: list[Delivery] = []  # Until sending().
         self.task: asyncio.Task[bytes | None] | None = None
         self.watcher: asyncio.Task[None] | None = None  # For whoever sends the reply to cancel.
 
     async def respond(self, refusal: MCPError | None = None, watch: Watch | None = None) -> Reply:
-        """`watch` looks out for the client leaving. It is started for a slow call or a write."""
+        """`watch` looks out for the client leaving. A slow call starts it, and a write at once."""
         try:
             self._headers = check_host_and_origin(self._request)
             if refusal:
@@ -157,9 +159,14 @@ class Responder:
             return self._whole_reply(await self._answer())
         shutdown.watch(loop)
         self.task = task = start_task(self._answer(), self._runner.context)
+        (alarm := Alarm()).set()
+        self._alarm = alarm if watch else None
+        task.add_done_callback(alarm.ring_on_loop)
         try:
-            await asyncio.wait([task], timeout=QUICK)
+            await alarm.sleep(QUICK)
         finally:  # Even if the server cancels this, as the work may run on.
+            self._alarm = None
+            task.remove_done_callback(alarm.ring_on_loop)
             if not task.done():
                 self._is_slow = True
                 shutdown.register(self._shut_down)
@@ -268,6 +275,7 @@ class Responder:
         asked, handle = (message, dispatch) if message else (Request("GET", {}), listen_to_session)
         self._current = request = MCPRequest(asked, transport, self._runner, self._outbox, handle)
         self.unsent.append(request.delivery)
+        request.delivery.alarm = self._alarm
         if self._is_disconnected:
             self.disconnected()
         if self._grace is not None:

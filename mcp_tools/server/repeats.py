@@ -31,7 +31,7 @@ from mcp_tools.calls.access import Gate
 from mcp_tools.calls.audit import Record
 from mcp_tools.calls.callers import claims_of, key_of
 from mcp_tools.calls.pipeline import ToolRun
-from mcp_tools.calls.state import CallState
+from mcp_tools.calls.state import CallState, Stop, Stopped
 from mcp_tools.database import BACKLOG_GRACE, Locked, compiled, file_of, writing
 from mcp_tools.database.rows import primary
 from mcp_tools.models import LostReply, StoredCall
@@ -43,6 +43,7 @@ from mcp_tools.server import tasks
 from mcp_tools.server.exchange import Exchange, Later
 from mcp_tools.server.runners import Runner, start_task
 from mcp_tools.threads.pool import on_pool
+from mcp_tools.threads.timers import Alarm
 
 NOTICE = (
     "This is the reply to an identical earlier call, which did not reach you. Nothing was run "
@@ -108,8 +109,9 @@ class LostCall(NamedTuple):
         else:
             self._row.delete()
 
-    def reply(self) -> str:
-        return self._row.values_list("reply", flat=True).first() or ""
+    def reply(self) -> str | None:
+        """None if it has been removed."""
+        return self._row.values_list("reply", flat=True).first()
 
     def remove(self) -> bool:
         """Of all who try at once, one is told True."""
@@ -156,11 +158,12 @@ class Delivery:
     """Follows one request's reply. It has nothing to do unless that request calls a write."""
 
     call: LostCall | None = None  # What it would be stored as.
+    alarm: Alarm | None = None  # Wakes whoever has yet to look out for the client leaving.
     _run: ToolRun | None = None  # Until its round ends.
     _reply: JSON | None = None
     _keeper: asyncio.Task[None] | None = None
     _has_ended: asyncio.Event  # Wakes the keeper.
-    _is_lost = _is_marked = _is_sent = False
+    _is_lost = _is_marked = _is_repeat = _is_sent = False
 
     def __init__(self, loop: asyncio.AbstractEventLoop | None) -> None:
         self._loop = loop
@@ -176,6 +179,8 @@ class Delivery:
         self._earlier: list[LostCall] = []  # Those that this cancels if it writes.
         self._uncommitted.clear()
         self._run = run
+        if alarm := self.alarm:  # At once, as a client can leave and repeat in milliseconds.
+            alarm.ring()
         if self._is_lost:
             self.lose()
 
@@ -212,6 +217,10 @@ class Delivery:
             lost = [*_unmarked.copy(), *lost_calls(own.credential)]
             lost = [each for each in lost if each.credential == own.credential and each != own]
             same = [each for each in lost if each.digest == own.digest]
+            self._is_repeat |= bool(same)
+            if self._is_repeat and self._is_lost:  # The reply is for a client that will read it.
+                exchange.stop(Stop.CANCELLED)
+                raise Stopped
             if same and not any(map(Gate(run.caller).refusal, run.entry.parts)):
                 run.authorize()
                 run.caller.require_scope(write=True)
@@ -242,13 +251,17 @@ class Delivery:
         return result
 
     def _take(self, lost: LostCall, exchange: Exchange, run: ToolRun) -> JSON | None:
-        reply: JSON = from_json(lost.reply() or "{}")
+        """If another repeat is quicker, this waits and looks again, as that may be lost too."""
+        if (kept := lost.reply()) is None:
+            return self._wait(run)
+        reply: JSON = from_json(kept or "{}")
         if not (reply and (result := _result_of(reply, exchange, run))):
             return None
         with writing(LostReply):
-            if not lost.remove():
-                return None
-            exchange.settle()  # Or it is put back.
+            if is_taken := lost.remove():
+                exchange.settle()  # Or it is put back.
+        if not is_taken:
+            return self._wait(run)
         self._reply = reply  # In case this one is lost as well.
         # With the first call's requestState, it would pass for that call's ending.
         record = _record_apart(run) if exchange.answers.id == reply["call_id"] else run.record

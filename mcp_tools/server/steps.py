@@ -158,7 +158,7 @@ class Calling(Running):
 
         def reply(call: StoredCall) -> JSON:
             delivery.stored(call)
-            return tasks.reply_to_call(exchange, call)
+            return tasks.reply_to_call(exchange, call, wait=tasks.FIRST_WAIT)
 
         if run.entry.is_deferrable:
             run.store = partial(submission.store, reply=reply)

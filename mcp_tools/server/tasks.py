@@ -185,7 +185,7 @@ _ADVICE = {
 }
 
 
-def reply_to_call(exchange: Exchange, call: StoredCall, wait: float = FIRST_WAIT) -> JSON:
+def reply_to_call(exchange: Exchange, call: StoredCall, *, wait: float) -> JSON:
     """What a client gets for a call that has just been stored."""
     if has_tasks(exchange.caller.revision, exchange.caller.client):
         return created(call)
