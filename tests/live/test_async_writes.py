@@ -44,7 +44,7 @@ def test_a_write_that_the_transaction_cannot_follow_is_refused(site, text, tool)
 
 def test_a_timeout_rolls_back_what_its_blocking_code_goes_on_to_write(site, text):
     gate = site.gate()
-    said = text_of(site.client.call("roll_back_past_a_timeout", gate=gate.name))
+    said = text_of(gate.in_time(site.client).call("roll_back_past_a_timeout", gate=gate.name))
     gate.open()
     assert "It changed nothing." in said
     assert site.client.text("write_async", text=text) == "saved"

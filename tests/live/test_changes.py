@@ -31,10 +31,11 @@ def changes(site, name):
 def test_each_database_has_what_stands_in_it(site):
     site.client.call("write_twice", text="both")
     site.client.call("write_twice", text="failed", fail=True)
-    site.client.call("write_elsewhere_and_stall", text="stalled")
+    stalled = site.gate()
+    stalled.in_time(site.client).call("write_elsewhere_and_stall", gate=stalled.name)
     assert changes(site, "both") == ["ok default", "ok other"]
-    assert changes(site, "failed") == ["error other"]
-    assert eventually(lambda: changes(site, "stalled")) == ["cancelled other"]
+    assert eventually(lambda: changes(site, "failed")) == ["error other"]
+    assert eventually(lambda: changes(site, stalled.name)) == ["cancelled other"]
 
 
 def test_what_a_stopped_async_tool_goes_on_to_write_is_recorded(site, entry):
@@ -42,7 +43,7 @@ def test_what_a_stopped_async_tool_goes_on_to_write_is_recorded(site, entry):
     stream = client.start("write_around_a_gate", gate=left.name)
     left.reached()
     stream.close()
-    assert client.call("write_past_a_timeout", gate=late.name)["isError"]
+    assert late.in_time(client).call("write_past_a_timeout", gate=late.name)["isError"]
     assert eventually(lambda: site.outcomes(left.name)) == ["cancelled"]
     late.open()
     left.open()

@@ -17,11 +17,12 @@ from tests.support.http import META, SESSION, STATELESS, text_of
 from tests.support.services import find_program, free_port, wait_for_port
 from tests.support.sites import eventually
 
+GZIP = {"MORE_MIDDLEWARE": ["django.middleware.gzip.GZipMiddleware"]}
+
 
 @pytest.fixture(scope="module")
 def site(sites):
-    quick = {"mcp_tools.http.responder.SILENCE": 2}
-    with sites(MORE_MIDDLEWARE=["django.middleware.gzip.GZipMiddleware"], CONSTANTS=quick) as site:
+    with sites(**GZIP) as site:
         yield site
 
 
@@ -77,16 +78,22 @@ def test_progress_arrives_uncompressed_while_the_tool_runs(site, server, tool):
     assert text_of(reply.final["result"]) == gate.name
 
 
-def test_a_reply_is_json_unless_the_tool_emits_is_silent_or_declares_a_stream(site, server):
-    client, gate = server.client(), site.gate()
+def test_a_reply_is_json_unless_the_tool_emits_or_declares_a_stream(server):
+    client = server.client()
     assert not client.start("add_numbers", a=1).is_stream
     assert not client.but(headers={"Accept": "application/json"}).start("draw_picture").is_stream
     assert client.send("tools/call", {"name": "stream_tenant"}).is_stream
     assert client.but(token=None).send("tools/call", {"name": "stream_tenant"}).status == 401
-    silent = client.send("tools/call", {"name": "hold_sync", "arguments": {"gate": gate.name}})
-    assert [next(silent.lines) for _ in range(3)] == [b": keep-alive\n", b"\n", b": keep-alive\n"]
-    gate.open()
-    assert text_of(silent.final["result"]) == gate.name
+
+
+def test_the_reply_to_a_silent_tool_is_a_stream_that_is_kept_alive(sites, entry):
+    with sites(**GZIP, CONSTANTS={"mcp_tools.http.responder.SILENCE": 0.1}) as site:
+        client, gate = site.serve("daphne", entry).client(), site.gate()
+        silent = client.send("tools/call", {"name": "hold_sync", "arguments": {"gate": gate.name}})
+        lines = [next(silent.lines) for _ in range(3)]
+        assert lines == [b": keep-alive\n", b"\n", b": keep-alive\n"]
+        gate.open()
+        assert text_of(silent.final["result"]) == gate.name
 
 
 def test_log_levels_follow_the_revision(server):

@@ -135,10 +135,11 @@ def test_calls_fail_clearly_while_postgres_is_down_and_then_recover(tmp_path_fac
             for _ in range(40):
                 assert "error" in client.start("add_numbers", a=1).final
             down = client.send("tools/list")
+            eventually(lambda: load.refusals)
             postgres.start()
             load.keeps_going()
         assert (down.status, down.headers["Retry-After"]) == (503, "1")
-        assert load.refusals and all("A database error" in refusal for refusal in load.refusals)
+        assert [refusal for refusal in load.refusals if "A database error" not in refusal] == []
         load.check(site)
         site.manage("mcp", "enable", "add_numbers")
         assert next(stream)["method"] == "notifications/tools/list_changed"
@@ -183,7 +184,6 @@ def test_clients_that_vanish_leave_nothing_behind(sites, entry):
                     sockets += os.readlink(link).startswith("socket")
             return Counter(held, sockets=sockets)
 
-        # A server that is starved of time may count before the call's own watchers have started.
         idle = holdings() | holdings() | holdings()
         for _ in range(5):
             with socket.create_connection(("127.0.0.1", server.port)) as half:
@@ -195,7 +195,7 @@ def test_clients_that_vanish_leave_nothing_behind(sites, entry):
             for stream in (*streams, session.start("name_note")):
                 stream.close()
         eventually(lambda: holdings() <= idle)
-        assert site.sql("SELECT count(*) FROM mcp_tools_pushedquestion") == [0]
+        eventually(lambda: not site.sql("SELECT key FROM mcp_tools_pushedquestion"))
         assert not ON_POSTGRES or eventually(lambda: site.connections() == 0)
         assert "Traceback" not in server.log and "never retrieved" not in server.log
 
@@ -213,7 +213,8 @@ def test_a_slow_writer_holds_up_no_reader_and_no_audit_row_is_lost(sites, entry)
 
 
 def test_a_command_does_not_exit_ahead_of_its_audit_row(sites):
-    with sites() as site, ThreadPoolExecutor(1) as pool:
+    patient = {"mcp_tools.database.sqlite.BACKLOG_GRACE": 60}
+    with sites(CONSTANTS=patient) as site, ThreadPoolExecutor(1) as pool:
         gate = site.gate()
         pool.submit(site.serve().client().text, "write_then_hold", gate=gate.name)
         gate.reached()

@@ -38,7 +38,8 @@ def test_streamed_calls_through_the_view_give_their_connections_back(sites):
             with socket.create_connection(("127.0.0.1", server.port)) as connection:
                 connection.sendall(raw_call(client, tool, gate="never"))
                 time.sleep(0.015 + step * 0.0003)
-        assert page_status(server) == 302 and client.text("add_numbers", a=1) == "2"
+        assert page_status(server) == 302
+        eventually(lambda: text_of(client.call("add_numbers", a=1)) == "2")  # Once a slot is free.
         assert "Traceback" not in server.log
 
 

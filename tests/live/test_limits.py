@@ -91,6 +91,7 @@ def test_a_rollback_by_the_sites_middleware_gives_no_call_back(sites):
 
 def test_a_slow_writer_delays_a_limited_call_and_changes_no_answer(sites):
     with sites(DATABASE={} if ON_POSTGRES else {"OPTIONS": {"timeout": 0.2}}) as site:
+        site.make_only_writers_wait()
         limit(site, "add_numbers", "1/day")
         server, gate = site.serve(), site.gate()
         boss, clerk = server.client(), server.client("clerk")

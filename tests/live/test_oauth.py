@@ -38,7 +38,7 @@ class Person:
     """Signs in and consents, as someone would in a browser."""
 
     def __init__(self):
-        self.browser, self.granted = httpx2.Client(trust_env=False), []
+        self.browser, self.granted = httpx2.Client(timeout=60, trust_env=False), []
 
     async def visit(self, url):
         page = self.browser.get(url, follow_redirects=True)

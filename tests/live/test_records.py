@@ -19,10 +19,11 @@ def site(sites):
     # The worst case for the admin: messages in the session, and little patience from SQLite.
     database = {} if ON_POSTGRES else {"OPTIONS": {"timeout": 0.5}}
     with sites(
-        MCP_TOOLS={"ASK_TIMEOUT": 2, "SELF_SERVICE_TOKENS": True},
+        MCP_TOOLS={"SELF_SERVICE_TOKENS": True},
         MESSAGE_STORAGE="django.contrib.messages.storage.session.SessionStorage",
         DATABASE={"ATOMIC_REQUESTS": True, **database},
     ) as site:
+        site.make_only_writers_wait()
         site.workers = site.serve(entry="router"), site.serve(entry="view")
         yield site
 
@@ -46,11 +47,14 @@ def rows(site, client):
     return site.sql(query.format(client))
 
 
+def endings(site, client):
+    return eventually(lambda: (found := rows(site, client)) != ["asked: "] and found)
+
+
 @pytest.mark.parametrize(
     "how, worker, ending",
     [
         ("answered", 0, "ok: "),
-        ("ignored", 1, "cancelled: The user did not answer within 2 seconds."),
         ("cancelled", 0, "cancelled: The client cancelled the call."),
         ("dropped", 1, "cancelled: The client cancelled the call."),
         ("ended", 0, "cancelled: The session has ended."),
@@ -68,14 +72,20 @@ def test_a_question_has_one_ending(site, how, worker, ending):
         stream.close()
     elif how == "ended":
         client.post(b"", method="DELETE")
-    eventually(lambda: rows(site, how) != ["asked: "] and rows(site, how))
-    assert rows(site, how) == [ending]
+    assert endings(site, how) == [ending]
     stream.close()
+
+
+def test_a_question_that_is_ignored_has_one_ending(sites):
+    with sites(MCP_TOOLS={"ASK_TIMEOUT": 0.2}, DATABASE={"ATOMIC_REQUESTS": True}) as site:
+        list(site.serve(entry="view").client().but(name="ignored").on(SESSION).start("name_note"))
+        ending = "cancelled: The user did not answer within 0.2 seconds."
+        assert endings(site, "ignored") == [ending]
 
 
 def test_replays_at_once_on_two_workers_are_one_call(site):
     clients = [worker.client().but(name="replayed") for worker in site.workers]
-    for client in clients:  # So that no worker is still starting when the question expires.
+    for client in clients:  # So that neither worker is still starting when the other replays.
         client.tools()
     asked = clients[0].call("name_note")
     answer = {"action": "accept", "content": {"text": "once"}}

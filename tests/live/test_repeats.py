@@ -1,7 +1,9 @@
 """A write whose reply was lost, and the call that repeats it, among real processes."""
 
 import os
+import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from http.client import HTTPConnection
 
@@ -23,14 +25,15 @@ class Impatient(OverSocket):
     """It gives the open connection, and reads nothing."""
 
     def transmit(self, method, body, headers):
-        connection = HTTPConnection("127.0.0.1", self.port)
+        connection = HTTPConnection("127.0.0.1", self.port, timeout=60)
         connection.request(method, self.path, body, headers)
         return connection
 
 
 @pytest.fixture(scope="module")
 def site(sites):
-    with sites(**APPS) as site:
+    # A background call's client is still waiting when it leaves, however late that is.
+    with sites(**APPS, CONSTANTS={"mcp_tools.server.tasks.FIRST_WAIT": 3600}) as site:
         site.workers = {entry: site.serve(entry=entry) for entry in ("router", "view")}
         yield site
 
@@ -57,6 +60,14 @@ def replies(site):
     return site.sql("SELECT reply FROM mcp_tools_lostreply WHERE NOT is_running")
 
 
+def hang_up(connection):
+    """The server has seen it, once that has closed its own end."""
+    with closing(connection):
+        connection.sock.shutdown(socket.SHUT_WR)
+        while connection.sock.recv(65_536):
+            pass
+
+
 def leave(client, gate, tool, params=None, **arguments):
     """Call a tool, and hang up while it is at the gate."""
     params = {"name": tool, "arguments": {"gate": gate.name, **arguments}, **(params or {})}
@@ -64,7 +75,7 @@ def leave(client, gate, tool, params=None, **arguments):
         "tools/call", {**params, "_meta": {"progressToken": 1}}
     )
     gate.reached()
-    connection.close()
+    hang_up(connection)
 
 
 def lose(site, client, gate, tool="add", params=None, **arguments):
@@ -79,11 +90,25 @@ def is_replay(result):
     return NOTICE in text_of(result)
 
 
-def waiting(pool, client, gate):
-    """A repeat that is ahead of a request which has been answered."""
-    connection = Impatient(**vars(client)).start("add", gate=gate.name)
-    client.result("ping")
-    return pool.submit(lambda: connection.getresponse().read().decode())
+def held(site, client, gate, where, tool="add"):
+    """The connection of a call that has stopped between rounds, and the gate that it is at."""
+    pause = site.gate()
+    client = client.but(headers={where: pause.name})
+    connection = Impatient(**vars(client)).start(tool, gate=gate.name)
+    pause.reached()
+    return connection, pause
+
+
+def waiting(site, client, gate, tool="add"):
+    """The connection of a repeat that has found the first call running."""
+    connection, pause = held(site, client, gate, "Before-Round-2", tool)
+    pause.open()
+    return connection
+
+
+def body_of(connection):
+    with closing(connection):
+        return connection.getresponse().read().decode()
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -109,7 +134,7 @@ def test_a_repeat_gets_the_lost_reply_once_from_any_worker(
     assert reply["text"] == f"note {key}" and NOTICE in notice["text"]
     assert site.notes(gate.name) == 1
     details = "SELECT detail FROM mcp_tools_toolcall ORDER BY id DESC LIMIT 1"
-    assert "Nothing was run" in site.sql(details)[0]
+    eventually(lambda: "Nothing was run" in site.sql(details)[0])
 
     assert not is_replay(other.call(tool, stream=stream, gate=gate.name))
     assert site.notes(gate.name) == 2
@@ -128,9 +153,20 @@ def test_a_reply_that_arrives_is_not_kept(site, entry, gate, stream):
 
 def test_a_client_that_leaves_at_once_is_noticed(site, client, gate):
     gate.open()
-    Impatient(**vars(client)).start("add", gate=gate.name).close()
+    connection, pause = held(site, client, gate, "Before-Round-1")
+    hang_up(connection)
+    pause.open()
     eventually(lambda: replies(site))
     assert is_replay(client.call("add", gate=gate.name)) and site.notes(gate.name) == 1
+
+
+def test_a_write_is_watched_before_it_counts_as_slow(sites):
+    with sites(**APPS, CONSTANTS={"mcp_tools.http.responder.QUICK": 3600}) as site:
+        client, gate = site.serve().client().on(SESSION), site.gate()
+        leave(client, gate, "add")
+        repeat = waiting(site, client, gate)
+        gate.open()
+        assert NOTICE in body_of(repeat) and site.notes(gate.name) == 1
 
 
 @pytest.mark.parametrize(
@@ -146,35 +182,42 @@ def test_a_call_that_rolled_back_leaves_nothing(site, client, gate, revision, ar
 def test_repeats_wait_for_the_first_and_only_one_gets_its_reply(site, client, gate):
     leave(client, gate, "add")
     eventually(lambda: marks(site))
-    with ThreadPoolExecutor(2) as pool:
-        repeats = [
-            waiting(pool, client.but(port=worker.port), gate) for worker in site.workers.values()
-        ]
-        gate.open()
-        assert sorted(NOTICE in each.result() for each in repeats) == [False, True]
+    repeats = [waiting(site, client.but(port=each.port), gate) for each in site.workers.values()]
+    gate.open()
+    assert sorted(NOTICE in body_of(each) for each in repeats) == [False, True]
     assert site.notes(gate.name) == 2
 
 
 def test_a_repeat_that_gives_up_waiting_leaves_the_reply_for_the_next(site, client, gate):
     leave(client, gate, "add")
-    Impatient(**vars(client)).start("add", gate=gate.name).close()
-    client.result("ping")
+    hang_up(waiting(site, client, gate))
     gate.open()
     assert is_replay(client.call("add", gate=gate.name)) and site.notes(gate.name) == 1
+
+
+def test_a_repeat_whose_client_has_left_does_not_run_once_another_has_the_reply(site, client, gate):
+    leave(client, gate, "add")
+    repeat, pause = held(site, client, gate, "Before-Round-2")
+    hang_up(repeat)
+    gate.open()
+    assert is_replay(client.call("add", gate=gate.name))
+    pause.open()
+    eventually(lambda: len(site.outcomes(gate.name)) == 3)
+    assert sorted(site.outcomes(gate.name)) == ["cancelled", "ok", "ok"]
+    assert site.notes(gate.name) == 1
 
 
 def test_a_repeat_runs_if_the_first_calls_worker_died(site, client, gate):
     doomed = site.serve()
     leave(client.but(port=doomed.port), gate, "add")
     (mark,) = eventually(lambda: marks(site))
+    repeat = waiting(site, client, gate)
     doomed.kill()
     gate.open()
-    with ThreadPoolExecutor(1) as pool:
-        repeat = waiting(pool, client, gate)
-        site.sql(f"UPDATE mcp_tools_lostreply SET expires_at = {LONG_AGO}")
-        if not isinstance(mark, str):
-            os.utime(mark, (0, 0))
-        assert NOTICE not in repeat.result() and site.notes(gate.name) == 1
+    site.sql(f"UPDATE mcp_tools_lostreply SET expires_at = {LONG_AGO}")
+    if not isinstance(mark, str):
+        os.utime(mark, (0, 0))
+    assert NOTICE not in body_of(repeat) and site.notes(gate.name) == 1
     site.sql("DELETE FROM mcp_tools_lostreply")
 
 
@@ -209,7 +252,10 @@ def test_a_write_cancels_a_call_that_is_still_running(site, client, gate):
 
 def test_a_reply_that_is_lost_twice_is_kept_again(site, client, gate):
     lose(site, client, gate)
-    Impatient(**vars(client)).start("add", gate=gate.name).close()
+    repeat, pause = held(site, client, gate, "After-Round-1")
+    assert not replies(site)
+    hang_up(repeat)
+    pause.open()
     eventually(lambda: len(site.outcomes(gate.name)) == 2 and replies(site))
     assert text_of(client.call("add", gate=gate.name)).count(NOTICE) == 1
     assert site.notes(gate.name) == 1
@@ -251,7 +297,7 @@ def test_a_repeat_passes_the_gate(site, client, gate):
     finally:
         site.sql("UPDATE desk_member SET is_superuser = is_staff")
     assert is_replay(client.call("add_if_allowed", gate=gate.name))
-    assert site.outcomes(gate.name) == ["ok", "denied", "ok"]
+    eventually(lambda: sorted(site.outcomes(gate.name)) == ["denied", "ok", "ok"])
 
 
 def test_a_repeat_does_not_use_up_the_tools_limit(site, client, gate):
@@ -283,7 +329,8 @@ def test_a_call_that_asked_first_is_not_asked_again(site, client, gate, with_ans
     lose(site, client, gate, "add_if_confirmed", answer)
     params = {"name": "add_if_confirmed", "arguments": {"gate": gate.name}}
     assert is_replay(client.result("tools/call", {**params, **(answer if with_answer else {})}))
-    assert site.notes(gate.name) == 1 and site.outcomes(gate.name) == ["ok", "ok"]
+    eventually(lambda: site.outcomes(gate.name) == ["ok", "ok"])
+    assert site.notes(gate.name) == 1
 
 
 @pytest.mark.parametrize("has_tasks", [False, True])
@@ -332,17 +379,16 @@ def test_a_write_is_replayed_only_if_the_sites_middleware_commits_it(sites):
         # The client leaves during a commit hook, when the view has long returned.
         leave(client, gate := site.gate(), "add_and_linger")
         eventually(lambda: marks(site))
-        repeat = Impatient(**vars(client)).start("add_and_linger", gate=gate.name)
-        client.result("ping")
+        repeat = waiting(site, client, gate, "add_and_linger")
         gate.open()
-        assert NOTICE in repeat.getresponse().read().decode() and site.notes(gate.name) == 1
+        assert NOTICE in body_of(repeat) and site.notes(gate.name) == 1
 
         # It stays through a slow hook, so its next call is a call of its own.
         gate = site.gate()
         patient = Impatient(**vars(client)).start("add_and_linger", gate=gate.name)
         eventually(lambda: marks(site))
         gate.open()
-        assert NOTICE not in patient.getresponse().read().decode()
+        assert NOTICE not in body_of(patient)
         assert not is_replay(client.call("add_and_linger", gate=gate.name))
         assert site.notes(gate.name) == 2
 

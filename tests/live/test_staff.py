@@ -23,6 +23,7 @@ def server(sites):
     # With so little patience of SQLite's own, a write that does not wait its turn fails.
     database = {"ATOMIC_REQUESTS": True, **({} if ON_POSTGRES else {"OPTIONS": {"timeout": 1}})}
     with sites(MORE_APPS=["tests.site.office"], DATABASE=database) as site:
+        site.make_only_writers_wait()
         site.sql("INSERT INTO desk_note (text) VALUES ('Buy milk')")
         yield site.serve()
 

@@ -21,7 +21,7 @@ COMMAND = ["-m", "django", "mcp", "serve", "--user", "boss@example.com"]
 
 @pytest.fixture(scope="module")
 def site(sites):
-    with sites(**FAULTS) as site:
+    with sites(**FAULTS, CONSTANTS={"mcp_tools.server.shutdown.GRACE": 30}) as site:
         yield site
 
 
@@ -78,7 +78,9 @@ def serving(site, revision, *options):
 
 
 @pytest.mark.parametrize("mode, revision", [("legacy", SESSION), ("auto", STATELESS)])
-def test_the_official_client_calls_is_asked_and_sees_progress(site, mode, revision):
+def test_the_official_client_calls_is_asked_and_sees_progress(site, monkeypatch, mode, revision):
+    # The client's own ten seconds include the time that the server takes to start.
+    monkeypatch.setattr("mcp.client.session.DISCOVER_TIMEOUT_SECONDS", 60)
     steps = []
 
     async def answer(context, params):
@@ -123,6 +125,9 @@ def test_a_switch_is_announced(site, revision):
         if revision == STATELESS:
             pipe.send("subscriptions/listen", {"notifications": {"toolsListChanged": True}})
             assert "acknowledged" in pipe.read()["method"]
+        else:  # The session's stream says on the bus that it has opened.
+            opened = "mcp_tools_event JOIN mcp_tools_session ON topic = 'session:' || digest"
+            eventually(lambda: site.sql(f"SELECT topic FROM {opened}"))
         site.manage("mcp", "disable", "meet_sync")
         assert pipe.read()["method"] == "notifications/tools/list_changed"
     assert len(pipe.rest) == (revision == STATELESS)

@@ -130,7 +130,8 @@ def test_a_cancelled_or_overdue_run_is_told_so_and_rolls_back(site):
     failed = reaching(client, begin(client, "hasty_job", overdue), "failed")
     assert failed["statusMessage"] == "The call timed out after 0.5 seconds. It changed nothing."
     assert (site.notes(cancelled.name), site.notes(overdue.name)) == (0, 0)
-    assert site.outcomes(cancelled.name) == site.outcomes(overdue.name) == ["cancelled"]
+    for gate in (cancelled, overdue):
+        assert eventually(lambda gate=gate: site.outcomes(gate.name)) == ["cancelled"]
 
 
 def test_a_listener_hears_of_each_status(site):

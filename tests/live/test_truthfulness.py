@@ -57,14 +57,16 @@ def test_a_failed_commit_leaves_no_write_or_says_which(site, other, text, dangli
     assert ("changes to the database 'other' were saved" in text_of(result)) == stays
 
 
-def test_a_timeout_speaks_only_for_the_databases_in_the_transaction(sites, site, other, text):
-    assert "It changed nothing." in text_of(
-        site.client.call("write_elsewhere_and_stall", text=text)
-    )
-    assert other.notes(text) == 0
+def test_a_timeout_speaks_only_for_the_databases_in_the_transaction(sites, site, other):
+    def stall(client, gate):
+        said = text_of(gate.in_time(client).call("write_elsewhere_and_stall", gate=gate.name))
+        return said, other.notes(gate.name)
+
+    said, notes = stall(site.client, site.gate())
+    assert "It changed nothing." in said and notes == 0
     with sites(**FAULTS, MORE_DATABASES={"other": {"URL": other.url}}) as loose:
-        said = text_of(loose.serve().client().call("write_elsewhere_and_stall", text=text))
-    assert "may have made changes to the database 'other'" in said and other.notes(text) == 1
+        said, notes = stall(loose.serve().client(), loose.gate())
+    assert "may have made changes to the database 'other'" in said and notes == 1
 
 
 def test_a_site_with_an_empty_default_database_works(sites, other, text):
@@ -83,7 +85,8 @@ def test_a_site_with_an_empty_default_database_works(sites, other, text):
 def test_a_tool_that_never_returns_has_its_row_and_its_stack_logged(sites, entry, tool):
     with sites(**FAULTS, LOGGING=LOGGING) as site:
         server, gate = site.serve(entry=entry), site.gate()
-        assert "timed out after 0.3" in text_of(server.client().call(tool, gate=gate.name))
+        client = gate.in_time(server.client())
+        assert "timed out after 0.3" in text_of(client.call(tool, gate=gate.name))
         assert eventually(lambda: site.outcomes(gate.name)) == ["cancelled"]
         assert f"'{tool}' is past its 0.3 seconds" in server.log and f"in {tool}\n" in server.log
         gate.open()
@@ -94,7 +97,7 @@ def test_a_tool_that_never_returns_has_its_row_and_its_stack_logged(sites, entry
 def test_an_async_tool_that_blocks_the_event_loop_has_its_stack_logged(sites, entry):
     with sites(**FAULTS, LOGGING=LOGGING) as site, ThreadPoolExecutor(1) as pool:
         server, gate = site.serve(entry=entry), site.gate()
-        call = pool.submit(server.client().call, "block_the_loop", gate=gate.name)
+        call = pool.submit(gate.in_time(server.client()).call, "block_the_loop", gate=gate.name)
         try:
             eventually(lambda: "'block_the_loop' is past its 0.3 seconds" in server.log)
             assert "in block_the_loop\n" in server.log

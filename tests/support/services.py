@@ -17,8 +17,16 @@ from urllib.parse import urlsplit
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+    """It is left in TIME_WAIT, so for a minute the system gives it to nobody else.
+
+    A server can bind it all the same, as servers set SO_REUSEADDR.
+    """
+    with (
+        socket.create_server(("127.0.0.1", 0)) as probe,
+        socket.create_connection(probe.getsockname()) as client,
+    ):
+        probe.accept()[0].close()  # The end that closes first is the one that waits.
+        client.recv(1)
         return int(probe.getsockname()[1])
 
 

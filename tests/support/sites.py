@@ -7,7 +7,7 @@ import shutil
 import signal
 import sqlite3
 import time
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 
 import psycopg
 import pytest
@@ -81,7 +81,7 @@ class Sites:
 class Site:
     def __init__(self, sites, template, settings):
         self.sites, self.folder, self.servers = sites, sites.folders.mktemp("site"), []
-        self.name = f"site_{secrets.token_hex(6)}"
+        self.name, self._held = f"site_{secrets.token_hex(6)}", ExitStack()
         if sites.postgres:
             self.url = f"{sites.postgres.rpartition('/')[0]}/{self.name}"
             copy = f"TEMPLATE {template.name}" if template else ""
@@ -107,6 +107,7 @@ class Site:
         for server in self.servers:
             server.kill()
             print(server.log[-4000:])
+        self._held.close()
         if self.sites.postgres:
             self._administer(f"DROP DATABASE {self.name} WITH (FORCE)")
 
@@ -123,6 +124,15 @@ class Site:
     def create_tables(self):
         """Those that are missing, straight from the models, as with pytest's --no-migrations."""
         self.python("-m", "tests.site.create_tables")
+
+    def make_only_writers_wait(self):
+        """For a site that shortens SQLite's timeout, which any slow commit or read could outlast.
+
+        In WAL mode those hold nobody up. Nor does a close, while another connection is open.
+        """
+        if not self.sites.postgres:
+            held = self._held.enter_context(closing(sqlite3.connect(self.folder / "db.sqlite3")))
+            held.executescript("PRAGMA journal_mode = WAL; SELECT count(*) FROM desk_note")
 
     def serve(self, program="uvicorn", entry="router", options="", *, fork=True):
         self.servers.append(Server(self, program, entry, options, fork))
@@ -169,6 +179,10 @@ class Gate:
 
     def open(self):
         (self.folder / f"{self.name}.open").touch()
+
+    def in_time(self, client):
+        """A client whose call times out only once its tool is at this gate. It needs FAULTS."""
+        return client.but(headers={"Timers-Wait-For": self.name})
 
 
 class Server:

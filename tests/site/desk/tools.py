@@ -225,5 +225,6 @@ async def count_holdings() -> dict:
     """The process's tasks, and its threads other than those of a bounded pool."""
     pooled = ("mcp-worker", "mcp-timers", "mcp-backlog", "asyncio_")
     threads = [thread for thread in threading.enumerate() if not thread.name.startswith(pooled)]
-    await asyncio.sleep(0.2)  # Long enough for this call's own watchers to have started.
+    for seconds in (0.2, *[0] * 10):  # The time, and the turns, for its own watchers to start.
+        await asyncio.sleep(seconds)
     return {"tasks": len(asyncio.all_tasks()), "threads": len(threads)}

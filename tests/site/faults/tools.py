@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from asgiref.sync import sync_to_async
 from channels.db import database_sync_to_async
+from django.conf import settings
 from django.core.files.base import ContentFile
 from django.core.signals import request_finished, request_started
 from django.db import DatabaseError, connections, transaction
@@ -19,6 +20,7 @@ from django.dispatch import receiver
 from django.http import HttpRequest
 
 from mcp_tools import Context, Hint, ToolError, registry, tool
+from mcp_tools.threads.timers import Timer
 from tests.site.desk.models import Member, Note, Tag, Ticket
 from tests.site.desk.tools import is_open
 from tests.site.faults.middleware import left
@@ -35,6 +37,18 @@ _connections_made = []
 def wait_at(gate):
     while not is_open(gate):
         time.sleep(0.02)
+
+
+@receiver(request_started)
+def _hold_timers(scope=None, **kwargs):
+    """One thread fires every timer, so no time limit strikes while this keeps it busy."""
+
+    def wait_for_the_tool():
+        while not (settings.FOLDER / f"{gate.decode()}.reached").exists():
+            time.sleep(0.02)
+
+    if scope and (gate := dict(scope["headers"]).get(b"timers-wait-for")):
+        Timer(0, wait_for_the_tool)
 
 
 @tool
@@ -73,10 +87,10 @@ def _note_what_is_committed(text):
 
 
 @tool(timeout=0.5)
-def write_elsewhere_and_stall(ctx: Context, text: str) -> None:
+def write_elsewhere_and_stall(ctx: Context, gate: str) -> None:
     """Write to the other database, and outlast the timeout."""
-    Note.objects.using("other").create(text=text)
-    while not ctx.cancelled:
+    Note.objects.using("other").create(text=gate)
+    while not (is_open(gate) or ctx.cancelled):
         time.sleep(0.02)
 
 
@@ -99,9 +113,15 @@ def never_return(gate: str) -> None:
 @tool(timeout=0.3)
 async def never_return_async(gate: str) -> None:
     """Heed nothing, not even a cancellation."""
-    while not is_open(gate):
+    opening = asyncio.create_task(_wait_on_loop(gate))  # So that its own stack stays as it is.
+    while not opening.done():
         with suppress(asyncio.CancelledError):
-            await asyncio.sleep(0.02)
+            await asyncio.wait([opening])
+
+
+async def _wait_on_loop(gate):
+    while not is_open(gate):
+        await asyncio.sleep(0.02)
 
 
 @tool(timeout=0.3)
@@ -175,8 +195,7 @@ async def leave_a_task(gate: str) -> None:
     """Return, and write later."""
 
     async def later():
-        while not is_open(gate):
-            await asyncio.sleep(0.02)
+        await _wait_on_loop(gate)
         await Note.objects.acreate(text=gate)
 
     _left_running.add(asyncio.create_task(later()))

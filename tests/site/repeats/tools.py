@@ -1,10 +1,13 @@
 """Writes that a test can hold up until their client has left. Each gives its note's key."""
 
 import asyncio
+import threading
 import time
 from typing import Annotated
 
+from django.core.signals import request_finished, request_started
 from django.db import transaction
+from django.dispatch import receiver
 from pydantic import AfterValidator
 
 from mcp_tools import Context, ToolError, tool
@@ -12,11 +15,29 @@ from tests.site.desk.models import Note
 from tests.site.desk.tools import is_open
 
 failed = set()
+_thread = threading.local()
 
 
 def wait_at(gate):
     while not is_open(gate):
         time.sleep(0.02)
+
+
+@receiver(request_started)
+def _before_a_round(scope=None, **kwargs):
+    """Headers such as Before-Round-1 and After-Round-1 name gates for the request to wait at."""
+    if scope:
+        scope["round"] = number = scope.get("round", 0) + 1
+        headers = {name.decode(): text.decode() for name, text in scope["headers"]}
+        _thread.gate = headers.get(f"after-round-{number}")
+        if gate := headers.get(f"before-round-{number}"):
+            wait_at(gate)
+
+
+@receiver(request_finished)
+def _after_a_round(**kwargs):
+    if gate := vars(_thread).pop("gate", None):
+        wait_at(gate)
 
 
 def add(ctx: Context, gate: str, stream: bool = False, fail_once: bool = False) -> str:
