@@ -1,19 +1,25 @@
 import gc
 import threading
+import time
+from datetime import timedelta
+from types import SimpleNamespace
 from unittest import mock
 
+import hypothesis
 import pytest
 from django.contrib.auth.models import Permission
 from django.contrib.contenttypes.models import ContentType
 from django.core.cache import cache
+from django.core.management.color import no_style
 from django.db import connection, transaction
 from django.db.backends.signals import connection_created
 from django.dispatch import receiver
+from hypothesis.internal.conjecture import providers
 
 import mcp_tools
 from mcp_tools import Registry
 from mcp_tools.calls import catalog
-from mcp_tools.models import AccessToken
+from mcp_tools.models import AccessToken, Event
 from mcp_tools.testing import MCPClient
 from tests.site.desk.models import Member
 from tests.support.http import InProcess
@@ -39,6 +45,18 @@ FIRST = [
     "server/test_shared_queries.py",
     "declarations/",
 ]
+HAS_DATABASE = pytest.StashKey[bool]()
+
+hypothesis.settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("repeatable")
+# It would also draw on the literals of whichever of our modules the earlier tests have imported.
+mock.patch.object(providers, "_get_local_constants", providers.Constants).start()
 
 
 @receiver(connection_created)
@@ -65,8 +83,9 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="session")
-def django_db_setup(django_db_setup, django_db_blocker):
+def django_db_setup(django_db_setup, django_db_blocker, pytestconfig):
     """After a flush, put the permissions back from a copy. Django would work them out again."""
+    pytestconfig.stash[HAS_DATABASE] = True
     with django_db_blocker.unblock():
         copies = {model: list(model.objects.values_list()) for model in (ContentType, Permission)}
 
@@ -87,6 +106,44 @@ def django_db_setup(django_db_setup, django_db_blocker):
 def _fresh_caches():
     cache.clear()
     catalog.invalidate()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _fresh_keys(django_db_blocker, pytestconfig):
+    """So that a file's rows get the same keys, whichever files its worker has run before it."""
+    yield
+    if HAS_DATABASE not in pytestconfig.stash:
+        return
+    with django_db_blocker.unblock(), connection.cursor() as cursor:
+        # The bus outlives a file, and would take a new event with an old key for one it has seen.
+        tables = {*connection.introspection.table_names(cursor)} - {Event._meta.db_table}
+        if connection.vendor == "sqlite":
+            cursor.execute("DELETE FROM sqlite_sequence WHERE name <> %s", [Event._meta.db_table])
+        models = connection.introspection.installed_models(tables)
+        for statement in connection.ops.sequence_reset_sql(no_style(), models):
+            cursor.execute(statement)
+
+
+@pytest.fixture(autouse=True)
+def recheck_after():
+    """Set how long a call runs before its access is checked again. No mere pause lasts so long."""
+    with pytest.MonkeyPatch.context() as patch:
+
+        def recheck_after(seconds):
+            for module in ("calls.pipeline", "sources.lists"):
+                patch.setattr(f"mcp_tools.{module}.RECHECK_AFTER", timedelta(seconds=seconds))
+
+        recheck_after(3600)
+        yield recheck_after
+
+
+@pytest.fixture
+def advance_timers(monkeypatch):
+    """Stop the clock of the time limits. This moves it on by some seconds."""
+    readings = [time.monotonic()]
+    clock = SimpleNamespace(monotonic=lambda: readings[-1], sleep=time.sleep)
+    monkeypatch.setattr("mcp_tools.threads.timers.time", clock)
+    return lambda seconds: readings.append(readings[-1] + seconds)
 
 
 @pytest.fixture

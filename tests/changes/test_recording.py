@@ -260,6 +260,11 @@ def test_changes_that_cannot_be_stored_fail_no_call(registry, mcp, shelf, atomic
     assert call.detail == "Its changes could not be recorded." and not changes_of(call)["complete"]
 
 
+# pg_locks has the waits of the whole server, which other tests are using too.
+CANCEL_THOSE_WE_BLOCK = """SELECT pg_cancel_backend(pid) FROM pg_locks
+                           WHERE NOT granted AND pg_backend_pid() = ANY(pg_blocking_pids(pid))"""
+
+
 @on_postgres
 @committing
 @pytest.mark.parametrize("one_row", [True, False])
@@ -274,7 +279,7 @@ def test_a_wait_for_a_locked_row_ends_as_it_would_unrecorded(run, shelf, one_row
             Shelf.objects.select_for_update().get()
             has_locked.set()
             while ending == "cancel" and not cursor.rowcount > 0:
-                cursor.execute("SELECT pg_cancel_backend(pid) FROM pg_locks WHERE NOT granted")
+                cursor.execute(CANCEL_THOSE_WE_BLOCK)
             may_end.wait()
 
     def note(execute, statement, *rest):

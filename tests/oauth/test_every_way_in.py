@@ -71,13 +71,18 @@ def in_a_test(caller, method, params):
 
 def stdio(caller, method, params):
     """In this process, so lists stand in for its standard streams."""
-    written = []
+    written, pipes = [], SimpleNamespace()
 
     def start_reading(on_line, limit):
-        on_line(json.dumps(InProcess().envelope(method, params)).encode())
-        on_line(None)
+        def write(reply):
+            written.append(reply)
+            on_line(None)  # Only now, as the end of its input leaves a call just a few seconds.
+            return True
 
-    pipes = SimpleNamespace(start_reading=start_reading, write=written.append)
+        pipes.write = write
+        on_line(json.dumps(InProcess().envelope(method, params)).encode())
+
+    pipes.start_reading = start_reading
     with mock.patch("mcp_tools.stdio.server.Pipes", lambda: pipes), mock.patch("signal.signal"):
         asyncio.run(StdioServer(Connection(mcp_tools.registry, caller.user), "/mcp").serve())
     return written

@@ -48,7 +48,7 @@ NODE = {"type": "object", "properties": {"a": {"$ref": "#/$defs/Node"}}}
 REFERENCES = st.sampled_from(["#/$defs/Plain", "#/$defs/Node"])
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@settings(max_examples=300)
 @given(schemas(**{"$ref": REFERENCES}), schemas(), st.lists(VALUES, min_size=8, max_size=8))
 def test_simplifying_never_changes_which_values_are_accepted(schema, definition, values):
     schema = {**schema, "$defs": {"Plain": definition, "Node": NODE}}
@@ -60,7 +60,6 @@ def test_simplifying_never_changes_which_values_are_accepted(schema, definition,
     )
 
 
-@settings(derandomize=True, database=None, deadline=None)
 @given(schemas())
 def test_a_portable_schema_holds_nothing_that_clients_refuse(schema):
     for node in subschemas(portable(simplify(schema))):

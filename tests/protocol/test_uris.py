@@ -1,3 +1,4 @@
+import gc
 import sys
 from urllib.parse import quote, urlencode
 
@@ -10,7 +11,6 @@ from mcp_tools.protocol.uris import URITemplate
 TEXT = st.text(min_size=1).filter(lambda text: ".." not in text and text[0] not in "/\\")
 
 
-@settings(derandomize=True, database=None, deadline=None)
 @given(TEXT, TEXT, TEXT, st.dictionaries(st.sampled_from("ab"), TEXT))
 def test_a_template_reads_back_what_was_put_in(first, path, last, query):
     uri = f"x://{quote(first, safe='')}/in/{quote(path)}/{quote(last, safe='')}.json"
@@ -38,7 +38,7 @@ def test_other_uris_do_not_match(template, uri):
     assert URITemplate(template).match(uri) is None
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=30)
+@settings(max_examples=30)
 @given(st.text("a-/.", min_size=1, max_size=6))
 def test_matching_never_backtracks(unit):
     """Each step is one pass over the text, so linear time means that steps do not multiply."""
@@ -46,11 +46,13 @@ def test_matching_never_backtracks(unit):
 
     def steps(repeats):
         calls, uri = [], f"x://{unit * repeats}/end"
+        gc.disable()  # Or a collection's callbacks and finalizers would count as steps.
         sys.setprofile(lambda frame, event, function: calls.append(event))
         try:
             template.match(uri)
         finally:
             sys.setprofile(None)
+            gc.enable()
         return len(calls)
 
     steps(50)  # Compiles a pattern.

@@ -185,9 +185,10 @@ def test_an_async_tool_joins_the_transaction(mcp, registry):
     assert notes() == ["b", "c"] and ToolCall.objects.latest("pk").changes.count() == 2
 
 
-def test_a_tools_own_timeout_holds(mcp, registry):
+def test_a_tools_own_timeout_holds(mcp, registry, advance_timers):
     @registry.tool(timeout=0.01)
     def slow(ctx: Context) -> None:
+        advance_timers(0.01)
         while not ctx.cancelled:
             pass
 
@@ -308,11 +309,13 @@ def test_a_large_batch_runs_in_the_background(registry, clerk, monkeypatch):
     assert "no call" in text_of(client.call_tool("check_call", call_id=started["call_id"]))
 
 
-def test_a_worker_asks_a_permission_inside_the_middleware(mcp, registry):
+@pytest.mark.parametrize("seconds", [0, 3600])
+def test_a_worker_asks_a_permission_inside_the_middleware(mcp, registry, recheck_after, seconds):
     def has_a_session(ctx):
         return not StoredCall.objects.exists() or hasattr(ctx.request, "session")
 
     registry.tool(write, name="slow", background=True, permission=has_a_session)
+    recheck_after(seconds)
     call_id = value(mcp, name="slow", rows=rows("a"))["call_id"]
     assert mcp.finish(call_id).structured_content["calls"] == 1
 

@@ -116,12 +116,13 @@ def test_the_result_says_whether_the_commit_happened(registry, mcp, clerk):
     ]
 
 
-def test_a_sync_tool_that_outlasts_its_timeout_rolls_back(registry, mcp, configure):
+def test_a_sync_tool_that_outlasts_its_timeout_rolls_back(registry, mcp, configure, advance_timers):
     configure(TIMEOUT=0.5)
 
     @registry.tool
     def dawdle(ctx: Context):
         Note.objects.create()
+        advance_timers(0.5)
         while not ctx.cancelled:
             time.sleep(0.01)
 
@@ -133,9 +134,10 @@ def test_a_sync_tool_that_outlasts_its_timeout_rolls_back(registry, mcp, configu
 
 
 @pytest.mark.parametrize("atomic, effect", [(True, "changed nothing"), (False, "may have made")])
-def test_an_async_tool_is_cancelled_at_its_timeout(registry, mcp, atomic, effect):
+def test_an_async_tool_is_cancelled_at_its_timeout(registry, mcp, advance_timers, atomic, effect):
     @registry.tool(timeout=0.2, atomic=atomic)
     async def dawdle():
+        advance_timers(0.2)
         await asyncio.Event().wait()
 
     assert effect in text_of(mcp.call_tool("dawdle"))

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel, SecretStr
 
@@ -25,7 +25,6 @@ def test_too_many_values_are_refused_however_they_are_packed(http):
     assert http.text("draw_picture", caption='[{,\\"' * 60_000).startswith("[{,")
 
 
-@settings(derandomize=True, database=None, deadline=None)
 @given(value=JSON | st.lists(st.text('",[]{}\\ ')), indent=st.sampled_from([None, 1]))
 def test_values_are_counted_exactly(value, indent):
     def count(value):

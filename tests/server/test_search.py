@@ -154,7 +154,7 @@ SYNTAX = ['"', "'", "*", "(", ")", "^", "-", "name:", "{", "\0", " AND ", " NOT 
 
 
 @given(st.lists(st.sampled_from(SYNTAX) | st.text(max_size=5), max_size=8))
-@settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck), max_examples=60)
+@settings(suppress_health_check=list(HealthCheck), max_examples=60)
 def test_any_text_is_just_words(mcp, parts):
     assert "list_lamp" in found(mcp, "".join(parts) + " lamp", limit=25)
     found(mcp, "".join(parts) + " ")

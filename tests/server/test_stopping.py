@@ -1,6 +1,6 @@
 """The race between finishing and being stopped, with each side made to win in turn.
 
-The only clock is the call's own timeout, and the tool waits until that has struck.
+The call's time runs out at the chosen step, where the tool waits until the timeout has struck.
 """
 
 import inspect
@@ -19,18 +19,21 @@ from tests.support.sites import eventually
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
-TIMEOUT = 1.5  # Time enough to reach the chosen step, on a busy machine too.
+TIMEOUT = 1.5
 
 
 @pytest.mark.parametrize("way", ["view", "router"])
 @pytest.mark.parametrize(
     "step, commits", [("handler", False), ("encoding", False), ("row", True), ("hook", True)]
 )
-def test_a_call_is_committed_or_timed_out_and_never_both(http, declare, caplog, way, step, commits):
+def test_a_call_is_committed_or_timed_out_and_never_both(
+    http, declare, caplog, advance_timers, way, step, commits
+):
     has_ended = threading.Event()
 
     def reach(name):
         if name == step:
+            advance_timers(TIMEOUT)
             eventually(lambda: "is past its" in caplog.text)
 
     def before_row(instance, **kwargs):

@@ -229,9 +229,6 @@ HEADERS += ["Mcp-Session-Id", "Mcp-Name", "Mcp-Param-Seats"]
 
 
 @settings(
-    derandomize=True,
-    database=None,
-    deadline=None,
     max_examples=400,
     suppress_health_check=list(HealthCheck),
 )
