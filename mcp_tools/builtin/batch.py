@@ -248,10 +248,7 @@ class Batch:
         run = self._run
         if (entry := self.entries.get(name)) is None:
             return "There is no such tool."
-        if run.is_resumed and not entry.tool.handler.has_own_request:  # A worker has no request.
-            reason = run.caller.in_site(lambda: Gate(run.caller).refusal(entry), always=True)
-        else:
-            reason = run.gate.refusal(entry)
+        reason = run.gate.refusal(entry)
         if reason or entry.is_offered_on(run.caller.revision):
             return reason
         return "The tool is not offered on this revision."

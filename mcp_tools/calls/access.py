@@ -208,7 +208,8 @@ class Gate:
     def _plain_rules_allow(self, declaration: Declaration) -> bool:
         if not declaration.access.has_plain_rules:
             return True
-        if self.caller.site_request is not None or not needs_site_pass():
+        caller = self.caller
+        if caller.site_request is not None or not (caller.is_in_worker or needs_site_pass()):
             return _ask(declaration, self._context, with_own_request=False)
         if declaration not in self._in_site:
             # A call asks about one. A second question means a listing, so one pass asks about all.
@@ -221,7 +222,7 @@ class Gate:
             return {each: _ask(each, context, with_own_request=False) for each in declarations}
 
         try:
-            self._in_site |= self.caller.in_site(ask)
+            self._in_site |= self.caller.in_site(ask, always=True)
         except (PermissionDenied, Http404) as error:
             self._site_refusal = str(error)
             self._in_site |= dict.fromkeys(declarations, False)

@@ -55,6 +55,7 @@ class Caller:
     log_level: str | None = None
     can_stream: bool = True
     is_local: bool = False  # Its client runs on this computer.
+    is_in_worker: bool = False  # Its request is a copy, which no middleware has seen.
     checked_at: datetime = field(default_factory=timezone.now)
     site_request: HttpRequest | None = field(init=False, default=None)  # While in the site pass.
     # The tables that its query has read, each with the tools that its rows may have come from.

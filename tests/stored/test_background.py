@@ -19,6 +19,23 @@ class Colour(BaseModel):
     colour: str
 
 
+@pytest.mark.parametrize("throttle", [None, "5/min"])
+def test_a_slow_calls_permission_has_a_session_each_time_it_is_asked(
+    registry, mcp, recheck_after, throttle
+):
+    has_session = []
+
+    def permission(ctx):
+        has_session.append(hasattr(ctx.request, "session"))
+        return True
+
+    registry.tool(write, background=True, permission=permission, throttle=throttle)
+    call_id = start(mcp, text="a")
+    has_session.clear(), recheck_after(0)
+    worker.run(call_id)
+    assert len(has_session) > 1 and all(has_session) and notes() == ["a"]
+
+
 @pytest.mark.parametrize("revision", REVISIONS)
 def test_a_background_call_gives_its_status_and_then_its_result(registry, clerk, revision):
     registry.tool(write, background=True)
