@@ -24,10 +24,11 @@ from mcp_tools.modeladmin.records import (
     sent_back,
 )
 from mcp_tools.modeladmin.saving import Edit, split_members
-from mcp_tools.modeladmin.secrets import is_hash, without_masks
+from mcp_tools.modeladmin.secrets import without_masks
 from mcp_tools.protocol import JSON
 from mcp_tools.schemas.forms import is_masked, key_schema, widget_of
 from mcp_tools.schemas.submissions import Submission, is_stored, tags_in
+from mcp_tools.secrets.masking import is_hash
 from mcp_tools.secrets.policy import is_secret_model
 
 _ROWS: JSON = {"type": "array", "items": {"type": "object"}}

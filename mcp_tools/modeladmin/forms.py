@@ -18,7 +18,7 @@ from mcp_tools.declarations.context import Context
 from mcp_tools.exceptions import ToolError
 from mcp_tools.modeladmin.describing import Fields, editable
 from mcp_tools.modeladmin.pages import Page
-from mcp_tools.modeladmin.secrets import is_hash, without_masks
+from mcp_tools.modeladmin.secrets import without_masks
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.errors import MissingCapability
 from mcp_tools.protocol.schemas import described
@@ -33,6 +33,7 @@ from mcp_tools.schemas.forms import (
 from mcp_tools.schemas.json_schema import describe_choices, published_input
 from mcp_tools.schemas.submissions import Submission, errors_of
 from mcp_tools.schemas.values import FILE_SCHEMA
+from mcp_tools.secrets.masking import is_hash
 from mcp_tools.sources.bound_forms import Posted
 from mcp_tools.sources.html_forms import Button, Field, Filled, HtmlForm, words_in
 

@@ -123,7 +123,7 @@ class ListTool(AdminTool):
     ) -> T:
         """What `read` makes of the page and its ChangeList, if that applied all of the query.
 
-        With a `key`, the list has only that row.
+        With a `key`, the list has only that row. With a `limit` of 0, none is fetched or counted.
         """
 
         def follow(page: Page) -> T | _Redirect:
@@ -138,6 +138,8 @@ class ListTool(AdminTool):
         adjusters: dict[str, Any] = {"get_search_fields": self._public}
         if limit:
             adjusters["get_changelist"] = partial(_with_page_size, limit)
+        elif limit == 0:
+            adjusters["get_changelist"] = _without_rows
         if key is not None:
             adjusters["get_queryset"] = lambda rows: rows.filter(pk=key)
         if _is_a_tree(self.admin):  # As for a search, it then lists every level and not the roots.
@@ -255,6 +257,16 @@ def _with_page_size(limit: int, kind: Any) -> Any:
     """A ChangeList that keeps this size, whatever its constructor is given."""
     size = property(lambda self: limit, lambda self, value: None)
     return type(kind.__name__, (kind,), {"list_per_page": size})
+
+
+def _without_rows(kind: Any) -> Any:
+    def get_results(self: Any, request: Any) -> None:
+        rows = self.queryset
+        self.queryset = self.root_queryset = rows.none()
+        kind.get_results(self, request)
+        self.queryset = rows
+
+    return type(kind.__name__, (kind,), {"get_results": get_results})
 
 
 def _past_the_end(page: Page, changelist: Any) -> InvalidArguments:

@@ -17,6 +17,7 @@ from django.template.response import SimpleTemplateResponse
 from django.urls import reverse
 from django.utils import translation
 from django.utils.datastructures import MultiValueDict
+from django.utils.functional import LazyObject, SimpleLazyObject
 
 from mcp_tools.calls import batches, effects
 from mcp_tools.changes.data import LOG_ENTRY, find_model
@@ -231,10 +232,13 @@ def adjusting(admin: Any, **adjusters: Adjuster) -> Iterator[None]:
 
 
 def hook_into(admin: Any, *names: str) -> None:
-    """On this one object, and not its class. Outside adjusting(), a hook only calls the method."""
+    """On this one object, and not its class. Outside a call, a hook only calls the method."""
 
     def hook(name: str, own: Any, /, *args: Any, **kwargs: Any) -> Any:
-        value = (own or getattr(type(admin), name).__get__(admin))(*args, **kwargs)
+        call = partial(own or getattr(type(admin), name).__get__(admin), *args, **kwargs)
+        if name == "get_app_list" and _seen.get() is not None:
+            return SimpleLazyObject(call)  # It is slow, and only a rendered sidebar reads it.
+        value = call()
         if name in _SEE_CONTEXT and (seen := _seen.get()) is not None:
             is_list = name == "get_changelist_instance"
             seen.update({"cl": value} if is_list else kwargs.get("context") or args[1])
@@ -289,6 +293,8 @@ def _own_messages(request: Any) -> Iterator[BaseStorage]:
 def _seeing_context(request: Any) -> Iterator[dict[str, Any]]:
     if admin := getattr(request.resolver_match.func, "model_admin", None):
         hook_into(admin, *_SEE_CONTEXT)
+        if not isinstance(admin.admin_site, LazyObject):  # As admin.site is, given by hand.
+            hook_into(admin.admin_site, "get_app_list")
     seen: dict[str, Any] = {}
     token = _seen.set(seen)
     try:

@@ -23,14 +23,14 @@ from mcp_tools.modeladmin.base import AdminTool, has_legend
 from mcp_tools.modeladmin.forms import PageForm
 from mcp_tools.modeladmin.pages import Page, absolute, get, inside_site, open_page, url_of
 from mcp_tools.modeladmin.permissions import Permissions
-from mcp_tools.modeladmin.secrets import is_hash, is_secret_input
+from mcp_tools.modeladmin.secrets import is_secret_input
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.numbers import decode
 from mcp_tools.schemas.forms import choices_in, field_schema, text_of, widget_of
 from mcp_tools.schemas.results import data_result, rows_of
 from mcp_tools.schemas.submissions import column_of, key_of, label_of
 from mcp_tools.schemas.values import is_same_json
-from mcp_tools.secrets.masking import MASK
+from mcp_tools.secrets.masking import MASK, is_hash
 from mcp_tools.secrets.policy import is_secret_model, is_secret_path
 from mcp_tools.secrets.results import masked
 from mcp_tools.site.passes import SitePass

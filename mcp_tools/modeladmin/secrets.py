@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from django.contrib.auth.hashers import get_hashers_by_algorithm
 from django.core.exceptions import PermissionDenied
 
 from mcp_tools.database import watcher
@@ -44,12 +43,6 @@ def without_masks(
 
 def leads_to_secret(field: Any) -> bool:
     return is_secret_model(getattr(getattr(field, "queryset", None), "model", None))
-
-
-def is_hash(value: Any) -> bool:
-    if not isinstance(value, str) or value.count("$") < 2:
-        return False
-    return value.partition("$")[0] in get_hashers_by_algorithm()
 
 
 @contextmanager

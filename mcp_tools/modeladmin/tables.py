@@ -20,7 +20,7 @@ from django.contrib.admin import AdminSite, ModelAdmin, options
 from django.contrib.admin.utils import flatten_fieldsets, lookup_field
 from django.contrib.admin.views.main import PAGE_VAR, ChangeList
 from django.core.paginator import Paginator
-from django.db.models import ForeignKey, ManyToManyField, QuerySet, prefetch_related_objects
+from django.db.models import ForeignKey, ManyToManyField, prefetch_related_objects
 
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.tools import Tool
@@ -38,11 +38,10 @@ from mcp_tools.modeladmin.records import (
     record_on,
     related,
 )
-from mcp_tools.modeladmin.secrets import is_hash, is_secret_input
+from mcp_tools.modeladmin.secrets import is_secret_input
 from mcp_tools.protocol import JSON
 from mcp_tools.schemas.choices import followed_by_str
 from mcp_tools.schemas.submissions import key_of
-from mcp_tools.secrets.masking import MASK
 from mcp_tools.secrets.policy import is_secret_path
 from mcp_tools.site.middleware import own_middleware
 from mcp_tools.site.passes import SitePass
@@ -67,7 +66,8 @@ SAMPLES = 3
 
 Read = Callable[[list[Any]], list[Any]]  # One key's value for each of some rows.
 
-# What builds a row's page. Code of the site's in one of these may do anything to it.
+# What builds a list's page, and a row's. Code of the site's in one of these may do anything to it.
+_LIST_METHODS = ("changelist_view", "get_changelist_instance")
 _PAGE_METHODS = (
     "change_view",
     "changeform_view",
@@ -88,7 +88,14 @@ _FORMSET_METHODS = (
     "initial_forms",
     "initial_form_count",
 )
-# What the admin is asked about each row.
+# What the admin is asked about a list, and about each row.
+_LIST_HOOKS = (
+    "has_view_or_change_permission",
+    "get_queryset",
+    "get_list_display",
+    "get_list_filter",
+    "get_changelist",
+)
 _ROW_HOOKS = (
     "has_view_or_change_permission",
     "has_view_permission",
@@ -131,11 +138,12 @@ class _Opening:
         if not reader.may_stream:  # First, as that code may refuse it.
             count = reader.call(self._tool, self._arguments).get("count")
         query = reader.run(self._tool, partial(self._handler.query_for, self._arguments))
-        found, records = self._on_list(query, self._read_list)
+        few = SAMPLES if _has_stock(self._admin, *_LIST_METHODS) else None
+        found, records = self._on_list(query, self._read_list, few)
         rows = self._rows = self._rows if self._are_pages_alike(query, found) else None
         if query and not records:  # The columns are those of its other rows.
             with suppress(Failed):
-                _, records = self._on_list({}, self._read_list)
+                _, records = self._on_list({}, self._read_list, few)
             self._rows = rows
         if not reader.may_stream:  # What that code leaves out may be anything.
             records, self._rows = [], None
@@ -143,7 +151,7 @@ class _Opening:
         records += self._read_view()
 
         def stream(work: Callable[[Any], None]) -> None:
-            self._on_list(query, lambda page, changelist: work(changelist.queryset))
+            self._on_list(query, lambda page, changelist: work(changelist.queryset), 0)
 
         return Listing(
             layout,
@@ -154,14 +162,13 @@ class _Opening:
             stream=None if self._rows is None else stream,
         )
 
-    def _on_list(self, query: Any, read: Callable[[Page, Any], Any]) -> Any:
-        return self._reader.run(self._tool, lambda c: self._handler.open(query, c, read))
+    def _on_list(self, query: Any, read: Callable[[Page, Any], Any], limit: int | None) -> Any:
+        return self._reader.run(self._tool, lambda c: self._handler.open(query, c, read, limit))
 
     def _are_pages_alike(self, query: Any, count: int) -> bool:
-        """An admin's own view, or middleware, may refuse a later page, or show less on it."""
+        """Middleware may refuse a later page, or show less on it."""
         last = math.ceil(count / self._admin.list_per_page)
-        is_stock_site = _has_stock(self._admin, "changelist_view") and not own_middleware()
-        if self._rows is None or last < 2 or is_stock_site:
+        if self._rows is None or last < 2 or not own_middleware():
             return True
         query = {**query, PAGE_VAR: [str(last)]}
 
@@ -177,7 +184,7 @@ class _Opening:
 
         with suppress(Failed):
             if self._reader.run(self._tool, ignores_number):
-                return bool(self._on_list(query, is_alike))
+                return bool(self._on_list(query, is_alike, None))
         return False
 
     def _pages(self) -> Iterator[list[JSON]]:
@@ -195,18 +202,20 @@ class _Opening:
         return record and _without_noise(record, self._layout)
 
     def _read_list(self, page: Page, changelist: Any) -> tuple[int, list[JSON]]:
-        is_plain = _pages_its_queryset(changelist, self._admin) and _is_bare(page, self._admin)
-        is_plain = is_plain and not _admin_reads(PAGE_VAR, self._admin, page.request)
-        self._rows = changelist.queryset if is_plain else None
-        rows = changelist.queryset.order_by() if is_plain else changelist.result_list
-        self._samples = list(rows[:SAMPLES])
+        reads = watch_query(page.request)  # Not a copy: the site's code may have kept the request.
+        self._samples = list(changelist.result_list[:SAMPLES])
         self._columns = columns = self._handler.columns(changelist)
         self._twin = self._handler.twin_of_str(columns)
         for key, (_, name) in columns.items():
             if key not in ("id", "pk"):
                 self._layout.fields[key] = _cell_field(key, name, self._admin, self._samples)
                 self._reads[key] = partial(_cells, name, self._admin)
-        return changelist.result_count, _show(self._reads, self._samples, self._reads)
+        records = _show(self._reads, self._samples, self._reads)
+        if is_plain := _pages_its_queryset(changelist, self._admin) and _is_bare(page, self._admin):
+            _ask_again(changelist, page.request)
+        goes_by_page = reads.everything or PAGE_VAR in reads.keys
+        self._rows = changelist.queryset if is_plain and not goes_by_page else None
+        return changelist.result_count, records
 
     def _read_view(self) -> list[JSON]:
         """The record of the first row that the caller may view, if one of the samples is that."""
@@ -258,24 +267,12 @@ def _layout_of(model: Any, reads: dict[str, Read]) -> Layout:
     own = replace(Field.of("id", key), has_id=False, related=None, is_streamed=True)
     own.stored = as_stored(model, key)
     reads["id"] = lambda rows: [plain(row.pk) for row in rows]
-    return Layout(
-        model,
-        {"id": own},
-        partial(_show, reads),
-        field_for=partial(_field_for, model),
-        adjust_texts=_without_hashes,
-    )
+    return Layout(model, {"id": own}, partial(_show, reads), field_for=partial(_field_for, model))
 
 
 def _show(reads: dict[str, Read], rows: list[Any], keys: Collection[str]) -> list[JSON]:
     columns = [reads[key](rows) for key in keys]
     return [dict(zip(keys, values, strict=True)) for values in zip(*columns, strict=True)]
-
-
-def _without_hashes(texts: list[Any]) -> list[Any]:
-    if "$" not in "".join(filter(None, texts)):
-        return texts
-    return [MASK if is_hash(text) else text for text in texts]
 
 
 def _without_noise(record: JSON, layout: Layout) -> JSON:
@@ -471,33 +468,22 @@ def _rows_below(rows: Any, key: Any, parents: Any) -> Any:
 
 
 def _pages_its_queryset(changelist: Any, admin: Any) -> bool:
-    rows, shown = changelist.queryset, changelist.result_list
-    is_plain = (
-        can_stream(rows)
-        and is_stock(type(changelist), ChangeList, "get_results")
+    return (
+        can_stream(changelist.queryset)
+        and _has_stock(admin, *_LIST_METHODS)
+        and is_stock(type(changelist), ChangeList, "__init__", "get_results")
         and type(changelist.paginator) is Paginator
-        and changelist.paginator.object_list is rows
+        and changelist.paginator.object_list is changelist.queryset
     )
-    is_own = not is_stock(type(changelist), ChangeList, "__init__")
-    is_own |= not _has_stock(admin, "changelist_view", "get_changelist_instance")
-    if not (is_plain and is_own):
-        return is_plain
-    # The site's own code may have put other rows in their place, or have changed them.
-    if not isinstance(shown, QuerySet) or shown._result_cache is not None:
-        return False
-    limit = changelist.list_per_page if changelist.multi_page else None
-    parts = ("where", "annotations", "deferred_loading")
-    is_same = all(getattr(shown.query, each) == getattr(rows.query, each) for each in parts)
-    return is_same and shown.query.high_mark == limit
 
 
-def _admin_reads(key: str, admin: Any, request: Any) -> bool:
-    """Whether that key of the query has a say in a list's rows or columns."""
-    reads = watch_query(request)  # Not a copy: middleware may have kept it for a manager to read.
-    for name in ("has_view_or_change_permission", "get_queryset", "get_list_display"):
+def _ask_again(changelist: Any, request: Any) -> None:
+    """All that has a say in a list's rows or columns, to see what it reads of the request."""
+    admin = changelist.model_admin
+    for name in _LIST_HOOKS:
         getattr(admin, name)(request)
     admin.admin_site.has_permission(request)
-    return reads.everything or key in reads.keys
+    changelist.get_queryset(request)  # With its filters and its search.
 
 
 def _middleware_reads(key: str, url: str, query: Any, context: Context) -> bool:

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
+from django.contrib.auth.hashers import get_hashers_by_algorithm
 from django.views.debug import SafeExceptionReporterFilter, get_default_exception_reporter_filter
 
 from mcp_tools.conf import TOKEN_PREFIX
@@ -87,7 +88,8 @@ class KnownSecrets:
     def __init__(self) -> None:
         self._whole: set[str] = set()
         self._has_spaces = False
-        self._starts: set[str] = set()
+        self._openings: set[str] = set()  # Whatever is found begins with one of these.
+        self._starts: set[str] = set()  # Those, cut to one length.
         self._pattern: re.Pattern[str] | None = None  # Of those starts.
         self._lengths: dict[str, set[int]] = {}  # Those of the secrets that begin with each text.
         self._cuttable: dict[str, int] = {}  # The length of the longest that begins so.
@@ -107,6 +109,7 @@ class KnownSecrets:
         for form in {*forms_of(secret), *parts, *ends}:
             if len(form) >= SHORT:
                 self._whole.add(form)
+                self._openings.add(form[:LONG])
                 self._starts.add(form[:SHORT])
                 start = form[: SHORT if len(form) < _INDEXED else _INDEXED]
                 self._lengths.setdefault(start, set()).add(len(form))
@@ -128,7 +131,7 @@ class KnownSecrets:
 
     def find(self, text: str) -> Iterator[tuple[int, int]]:
         """Where each begins and ends, in order."""
-        if len(self._starts) <= _FEW and not any(each in text for each in self._starts):
+        if len(self._openings) <= _FEW and not any(_has(text, each) for each in self._openings):
             return  # As for most text, which then needs no pattern to be compiled and run.
         start = self._next_candidate(text, 0)
         while start >= 0:
@@ -174,6 +177,11 @@ def forms_of(secret: str) -> list[str]:
     return [secret, secret.strip(), repr(secret)[1:-1], *as_json, *as_markup, *in_url, as_csv]
 
 
+def _has(text: str, part: str) -> bool:
+    """In a long text, one character is found, or ruled out, many times as fast as several."""
+    return (len(text) < 2_000 or all(map(text.__contains__, part))) and part in text
+
+
 def _is_a_word(text: str, start: int, end: int) -> bool:
     return not (text[start - 1 : start].isalnum() or text[end : end + 1].isalnum())
 
@@ -193,15 +201,22 @@ def is_secret_header(name: str) -> bool:
     return bool(_HEADER.fullmatch(name)) and is_secret_name(name)
 
 
+def is_hash(value: Any) -> bool:
+    """Of a password, as Django stores one."""
+    if not isinstance(value, str) or value.count("$") < 2:
+        return False
+    return value.partition("$")[0] in get_hashers_by_algorithm()
+
+
 def mask_own_tokens(text: str, hide: Hide = lambda secret: MASK) -> str:
-    return _OWN_TOKEN.sub(lambda match: hide(match[0]), text) if TOKEN_PREFIX in text else text
+    return _OWN_TOKEN.sub(lambda match: hide(match[0]), text) if _has(text, TOKEN_PREFIX) else text
 
 
 def mask_webhooks(text: str, hide: Hide = lambda secret: MASK) -> str:
     def masked(url: re.Match[str]) -> str:
         return url[1] + _CODE.sub(lambda code: hide(code[0]), url[2])
 
-    return _WEBHOOK.sub(masked, text) if "://" in text else text
+    return _WEBHOOK.sub(masked, text) if _has(text, "://") else text
 
 
 def mask_text(text: str, hide: Hide = lambda secret: MASK) -> str:

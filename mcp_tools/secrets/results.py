@@ -23,7 +23,15 @@ from pydantic_core import from_json, to_json
 
 from mcp_tools.protocol import JSON
 from mcp_tools.protocol.schemas import branches, choices_of, types_of
-from mcp_tools.secrets.masking import FOLD, LONG, MASK, KnownSecrets, mask_own_tokens, mask_webhooks
+from mcp_tools.secrets.masking import (
+    FOLD,
+    LONG,
+    MASK,
+    KnownSecrets,
+    is_hash,
+    mask_own_tokens,
+    mask_webhooks,
+)
 from mcp_tools.secrets.policy import is_secret_key
 
 CHUNK = 2**24  # A file is searched in pieces of this many bytes.
@@ -114,12 +122,13 @@ class ResultMask:
         self.look_up(to_json(value, inf_nan_mode="strings").decode())
         return self._by_value(self._by_key(value))
 
-    def texts(self, values: list[Any]) -> list[Any]:
-        """As data(), for a column of text and nulls. It is quick if there is nothing to mask."""
+    def texts(self, values: list[Any]) -> list[Any] | None:
+        """As data(), for a column of text and nulls. It is quick to give None, if none changes."""
         joined = "\n".join(filter(None, values))
         if ":" in joined or "=" in joined:
             self._by_key(values)
-        return values if self._masked(joined) == joined else self._by_value(values)
+        has_hash = "$" in joined and any(map(is_hash, values))
+        return self._by_value(values) if has_hash or self._masked(joined) != joined else None
 
     def text(self, message: str) -> str:
         self.look_up(message)
@@ -207,7 +216,9 @@ class ResultMask:
             return [self._by_value(item) for item in value]
         if type(value) is int and value > 99_999 and self._masked(str(value)) == MASK:
             return MASK
-        return self._masked(value) if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        return MASK if is_hash(value) else self._masked(value)
 
     def _masked(self, text: str) -> str:
         text = mask_webhooks(mask_own_tokens(self._secrets().mask(text)))

@@ -108,7 +108,8 @@ class Table:
 
     def create_in(self, database: Database) -> None:
         self.database = database
-        database.create(self.name, {name: _affinity(kind) for name, kind in self.types.items()})
+        columns = self.wanted or self.types
+        database.create(self.name, {name: _affinity(self.types[name]) for name in columns})
 
     def learn(self, record: JSON) -> None:
         """Take up the columns of one more row."""
@@ -279,6 +280,7 @@ class Query:
             is_whole = statement.has_star and names >= table.columns.keys()
             wanted = [each for each in table.columns if each in names] or [*table.columns][:1]
             table.wanted = None if is_whole or "natural" in statement.words else wanted
+            table.create_in(self._database)  # Again, as even an empty column slows each row.
             # A column of no known type may hold either.
             types |= {table.types[each] or "decimal" for each in names & table.types.keys()}
             types |= {"datetime" for each in names if table.types.get(each) == ""}

@@ -15,6 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NoReturn
 
@@ -321,13 +322,12 @@ class Database:
 
     def insert(self, table: str, columns: Sequence[str], values: list[Any]) -> None:
         """`values` has one row after another. A statement for many rows is the fastest way in."""
-        width, names = len(columns), ", ".join(map(_name, columns))
-        most = min(self._db.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER), 3_000)
-        step, row = max(1, most // width) * width, f"({','.join('?' * width)})"
+        width = len(columns)
+        most = min(self._db.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER), 750)
+        step = max(1, most // width) * width
         for start in range(0, len(values), step):
             part = values[start : start + step]
-            rows = ",".join([row] * (len(part) // width))
-            self._change(f"INSERT INTO {_name(table)} ({names}) VALUES {rows}", part)
+            self._change(_insertion(table, tuple(columns), len(part) // width), part)
 
     def rows(self, table: str, columns: Sequence[str]) -> Iterator[tuple[Any, ...]]:
         return self._db.execute(f"SELECT {', '.join(map(_name, columns))} FROM {_name(table)}")
@@ -447,6 +447,12 @@ def _is_blank(token: str) -> bool:
 
 def _name(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
+
+
+@lru_cache(16)
+def _insertion(table: str, columns: tuple[str, ...], count: int) -> str:
+    rows = ",".join([f"({','.join('?' * len(columns))})"] * count)
+    return f"INSERT INTO {_name(table)} ({', '.join(map(_name, columns))}) VALUES {rows}"
 
 
 def _code_of(error: Exception) -> int:

@@ -161,7 +161,6 @@ class Layout:
     show: Callable[[list[Any], Collection[str]], list[JSON]] | None = None
     is_complete: bool = False  # No row has any other key.
     field_for: Callable[[str, Any], Field] = lambda key, value: Field(key)  # For any other key.
-    adjust_texts: Callable[[list[Any]], list[Any]] = lambda texts: texts  # As show() would.
     # For a table that is a list in another's rows:
     parent: str = ""  # The key under which it gets its parent's id.
     item: str = ""  # The key for each item, if they are related rows and not rows of its own.
@@ -315,7 +314,7 @@ def refuse_paging(arguments: JSON, names: Iterable[str]) -> None:
 def copy_rows(rows: QuerySet[Any], layout: Layout, wanted: dict[str, Field], sink: Sink) -> None:
     """`wanted` has the field that gives each column."""
     if all(_is_bare(name, each, layout) for name, each in wanted.items()):
-        _copy_values(rows, layout, wanted, sink)
+        _copy_values(rows, wanted, sink)
     else:
         for records in shown_rows(rows, layout, {each.key for each in wanted.values()}, sink):
             sink.add_records(records)
@@ -368,7 +367,7 @@ def _secret_holders(model: Any) -> list[str]:
     return [each.name for each in keys if _may_have_secrets(each.related_model)]
 
 
-def _copy_values(rows: QuerySet[Any], layout: Layout, wanted: dict[str, Field], sink: Sink) -> None:
+def _copy_values(rows: QuerySet[Any], wanted: dict[str, Field], sink: Sink) -> None:
     names, paths = list(wanted), [_path_of(each, rows.db) for each in wanted.values()]
     # Without its key, rows that are alike in these columns would count as one.
     extra = ["pk"] if rows.query.distinct else []
@@ -387,7 +386,8 @@ def _copy_values(rows: QuerySet[Any], layout: Layout, wanted: dict[str, Field], 
                 del flat[width :: width + 1]
             for place, (name, each) in enumerate(wanted.items()):
                 if each.type == "text":
-                    flat[place::width] = mask.texts(layout.adjust_texts(flat[place::width]))
+                    if masked := mask.texts(flat[place::width]):
+                        flat[place::width] = masked
                 elif not _is_ready(each):
                     flat[place::width] = _converted(flat[place::width], name, each, sink)
             sink.add_values(names, flat)
@@ -467,13 +467,17 @@ def _chunks(rows: Any, *, in_binary: bool = False) -> Any:
         if blocks_writers:
             yield from _ranges(rows)
             return
-    size = CHUNK if rows._iterable_class is ModelIterable else 2 * CHUNK
-    with closing(rows.iterator(size)) as every:
-        with connection.execute_wrapper(_in_binary) if in_binary else nullcontext():
-            chunk = list(islice(every, size))
-        while chunk:
-            yield chunk
-            chunk = list(islice(every, size))
+    if rows._iterable_class is ModelIterable:
+        with closing(rows.iterator(CHUNK)) as every:
+            yield from iter(lambda: list(islice(every, CHUNK)), [])
+        return
+    # As iterator() does, but that hands on one row at a time, which adds a quarter to a fetch.
+    compiler = rows.query.get_compiler(rows.db)
+    is_chunked = not connection.settings_dict.get("DISABLE_SERVER_SIDE_CURSORS")
+    with connection.execute_wrapper(_in_binary) if in_binary else nullcontext():
+        chunks = compiler.execute_sql(chunked_fetch=is_chunked, chunk_size=2 * CHUNK)
+    for chunk in chunks:
+        yield compiler.results_iter([chunk])
 
 
 def _in_binary(execute: Any, sql: str, params: Any, many: bool, context: JSON) -> Any:

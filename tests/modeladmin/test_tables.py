@@ -15,6 +15,7 @@ from django.conf import settings as django_settings
 from django.contrib import admin
 from django.contrib.admin import AdminSite
 from django.contrib.admin.views.main import ChangeList
+from django.contrib.auth.models import AnonymousUser
 from django.core.exceptions import PermissionDenied
 from django.db import connection
 from django.db.models import Count, Value
@@ -23,6 +24,7 @@ from django.db.models.signals import post_init
 from django.test.utils import CaptureQueriesContext
 from django.urls import include, path
 from django.utils.dateparse import parse_duration
+from django.utils.functional import SimpleLazyObject
 from rest_framework import exceptions, pagination, routers, serializers, viewsets
 from rest_framework.response import Response
 
@@ -222,6 +224,40 @@ class ColumnsByPage(Plain):
         return ["name"] if request.GET.get("p") == "2" else ["name", "price"]
 
 
+class FiltersByPage(ColumnsByPage):
+    class Later(admin.SimpleListFilter):
+        title = parameter_name = "later"
+
+        def lookups(self, request, model_admin):
+            self.is_later = "p" in request.GET
+            return [("any", "Any")]
+
+        def queryset(self, request, queryset):
+            return queryset.exclude(pk=203) if self.is_later else queryset
+
+    get_list_display = Plain.get_list_display
+    list_filter = [Later]
+
+
+class ComputesByPage(ColumnsByPage):
+    def get_list_display(self, request):
+        self.request = request
+        return ["name", "double"]
+
+    def double(self, book):
+        return None if self.request.GET.get("p") else book.price * 2
+
+
+class HidesAMiddlePage(ColumnsByPage):
+    get_list_display = Plain.get_list_display
+
+    def changelist_view(self, request, extra_context=None):
+        response = super().changelist_view(request, extra_context)
+        for book in response.context_data["cl"].result_list:
+            book.name = "Hidden" if request.GET.get("p") == "2" else book.name
+        return response
+
+
 class ListsMoreThanItViews(Plain):
     class Everything(ChangeList):
         def get_queryset(self, request, exclude_parameters=None):
@@ -247,6 +283,9 @@ class ListsMoreThanItViews(Plain):
         MasksItsPages,
         MasksInItsView,
         ColumnsByPage,
+        FiltersByPage,
+        ComputesByPage,
+        HidesAMiddlePage,
         ListsMoreThanItViews,
     ],
 )
@@ -287,6 +326,47 @@ def test_a_plain_admins_rows_are_not_viewed_one_by_one(serve, stock_site):
     )
 
 
+def test_a_query_counts_a_list_no_more_often_than_a_page_does(serve, stock_site):
+    client = serve({Book: Plain})
+
+    def counts(tool, **arguments):
+        with CaptureQueriesContext(connection) as queries:
+            client.value(tool, **arguments)
+        return sum("COUNT(*)" in each["sql"] and "library_book" in each["sql"] for each in queries)
+
+    assert counts("query_data", sql="SELECT name FROM library_book") == counts("list_library_book")
+
+
+def test_a_sidebar_that_is_not_rendered_is_not_worked_out(serve):
+    asked = []
+
+    class Noting(Plain):
+        def get_model_perms(self, request):
+            asked.append(request.path)
+            return super().get_model_perms(request)
+
+    client = serve({Book: Noting})
+    assert client.value("list_library_book")["count"] == 8
+    assert client.value("view_library_book", id=101)["id"] == 101
+    assert not asked
+
+
+def test_an_admin_that_was_given_the_lazy_site_leaves_it_whole(serve, rf):
+    class Given(Plain):
+        def get_urls(self):
+            urls, self.admin_site = super().get_urls(), SimpleLazyObject(lambda: sites[0])
+            return urls
+
+        def __init__(self, model, admin_site):
+            super().__init__(model, admin_site)
+            sites.append(admin_site)
+
+    sites, request = [], rf.get("/")
+    request.user = AnonymousUser()
+    assert serve({Book: Given}).value("list_library_book")["count"] == 8
+    assert sites[0].get_app_list(request) == []
+
+
 def test_an_admin_that_shows_only_its_first_page_gives_no_more(serve):
     class Preview(Plain):
         list_per_page = 3
@@ -319,6 +399,14 @@ def test_a_secret_is_masked_before_the_sql_sees_it(serve, stock_site):
     for column in ("name", "api_key", "options", "__str__"):
         where = f"{column} LIKE '%4f9a%' OR {column} LIKE '%abcd%'"
         assert select(client, f"SELECT id FROM library_terminal WHERE {where}") == []
+
+
+def test_a_hash_in_a_stored_column_is_masked(serve, stock_site):
+    Author.objects.filter(pk=102).update(name="md5$salt$4f9a")
+    Author.objects.filter(pk=103).update(name="$5 or $6")
+    sql = "SELECT name FROM library_author WHERE id IN (102, 103) ORDER BY id"
+    found = select(serve({Author: admin.ModelAdmin}), sql)
+    assert found == [{"name": "********"}, {"name": "$5 or $6"}]
 
 
 def test_text_is_masked_by_the_secrets_of_its_inlines(serve, stock_site):
@@ -458,9 +546,9 @@ def test_a_list_is_paged_only_if_middleware_can_tell_its_pages_apart(serve, sett
     class Narrowed(Plain):
         list_per_page = 3
 
-        def get_list_filter(self, request):
+        def get_actions(self, request):
             opened.add(request.META["QUERY_STRING"])
-            return []
+            return {}
 
         def get_list_display(self, request):
             return ["name"] if getattr(request, "is_brief", False) else ["name", "stars", "state"]

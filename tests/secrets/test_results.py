@@ -8,6 +8,7 @@ import zipfile
 
 import jsonschema
 import pytest
+from django.contrib.auth.hashers import make_password
 from django.core.cache import cache
 from django.db import connection
 from django.db.models import Case, F, OuterRef, Subquery, Value, When
@@ -171,6 +172,18 @@ def test_a_secret_setting_cannot_be_selected_without_its_key(registry, mcp, opti
     register_model(Setting, ["id", "key", "value"], registry=registry)
     result = mcp.call_tool("query_data", sql="SELECT upper(value) FROM setting ORDER BY id")
     assert data(result)["rows"] == [["WELCOME"], [MASK], ["TRUE"], ["TRUE"]]
+
+
+def test_secrets_are_found_at_the_end_of_a_long_text(call, gateway):
+    start, hook = "." * 5_000, "https://hooks.slack.com/services/"
+    ends = {KEY: MASK, f"mcp_{'aB3' * 14}x": MASK, hook + "aB3" * 8: hook + MASK}
+    shown = call(lambda request: {"notes": [f"{start} {end}" for end in rows.get() and ends]})
+    assert data(shown) == {"notes": [f"{start} {end}" for end in ends.values()]}
+
+
+def test_a_passwords_hash_is_masked_under_any_name(call):
+    shown = call(lambda request: {"was": [make_password("sesame")], "price": "$5 or $6"})
+    assert data(shown) == {"was": [MASK], "price": "$5 or $6"}
 
 
 def test_a_password_in_a_url_and_our_own_token_are_masked(call, clerk):
