@@ -19,6 +19,7 @@ from hypothesis.internal.conjecture import providers
 import mcp_tools
 from mcp_tools import Registry
 from mcp_tools.calls import catalog
+from mcp_tools.database import rows
 from mcp_tools.models import AccessToken, Event
 from mcp_tools.testing import MCPClient
 from tests.site.desk.models import Member
@@ -92,11 +93,11 @@ def django_db_setup(django_db_setup, django_db_blocker, pytestconfig):
     def restore(*arguments):
         ContentType.objects.clear_cache()
         with transaction.atomic(), connection.cursor() as cursor:
-            for model, rows in copies.items():
+            for model, values in copies.items():
                 columns = ", ".join(field.column for field in model._meta.fields)
                 marks = ", ".join("%s" for _ in model._meta.fields)
                 insert = f"INSERT INTO {model._meta.db_table} ({columns}) VALUES ({marks})"
-                cursor.executemany(insert, rows)
+                cursor.executemany(insert, values)
 
     with mock.patch("django.core.management.commands.flush.emit_post_migrate_signal", restore):
         yield
@@ -106,6 +107,7 @@ def django_db_setup(django_db_setup, django_db_blocker, pytestconfig):
 def _fresh_caches():
     cache.clear()
     catalog.invalidate()
+    rows._next_sweeps.clear()  # Or whether a sweep is due would depend on the tests before.
 
 
 @pytest.fixture(autouse=True, scope="module")

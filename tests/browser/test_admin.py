@@ -79,9 +79,16 @@ def test_a_changed_hint_reaches_the_client(admin, connect):
     assert connect().tools()["add_numbers"].annotations.open_world_hint is True
 
 
+def try_tool(page, name, **arguments):
+    page.get_by_role("link", name=name, exact=True).click()
+    page.get_by_role("link", name="Try it").click()
+    page.wait_for_url("**/try/")  # Until it has loaded its script, the page is an ordinary form.
+    for label, value in arguments.items():
+        page.get_by_label(label, exact=True).fill(value)
+
+
 def test_trying_a_tool_that_asks(admin, server):
-    admin.get_by_role("link", name="name_note").click()
-    admin.get_by_role("link", name="Try it").click()
+    try_tool(admin, "name_note")
     admin.get_by_label("Run it for real").check()
     admin.get_by_role("button", name="Run").click()
     expect(admin.get_by_text("Which <b>name</b>?")).to_be_visible()
@@ -92,21 +99,13 @@ def test_trying_a_tool_that_asks(admin, server):
 
 
 def test_trying_a_tool_shows_its_progress_text_and_image(admin):
-    admin.get_by_role("link", name="draw_picture").click()
-    admin.get_by_role("link", name="Try it").click()
+    try_tool(admin, "draw_picture")
     admin.get_by_role("button", name="Run").click()
     expect(
         admin.locator("#mcp-console-body").get_by_text("1 / 2 <em>Sketching</em>")
     ).to_be_visible()
     expect(admin.locator("#mcp-result")).to_contain_text("<script>alert(1)</script>")
     expect(admin.get_by_role("img", name="An image from the tool")).to_have_attribute("width", "1")
-
-
-def try_tool(page, name, **arguments):
-    page.get_by_role("link", name=name, exact=True).click()
-    page.get_by_role("link", name="Try it").click()
-    for label, value in arguments.items():
-        page.get_by_label(label, exact=True).fill(value)
 
 
 def test_a_stale_form_leaves_the_changes_of_others(admin, server):
@@ -181,7 +180,6 @@ def test_a_secret_stays_in_its_input_across_a_question(admin, server):
 @pytest.mark.parametrize("cookie", ["sessionid", "csrftoken"])
 def test_a_run_that_the_site_refuses_keeps_what_was_typed(admin, cookie):
     try_tool(admin, "add_numbers", a="41")
-    admin.wait_for_load_state()
     admin.context.clear_cookies(name=cookie)
     admin.get_by_role("button", name="Run", exact=True).click()
     expect(admin.get_by_role("alert")).to_contain_text("You may have been signed out.")
@@ -210,7 +208,9 @@ def test_a_read_only_token_is_refused_a_write_and_that_is_logged(admin, connect)
     admin.goto("/admin/mcp_tools/accesstoken/add/")
     admin.get_by_label("Name:").fill("Reader")
     admin.get_by_label("Read-only").check()
-    admin.get_by_role("button", name="Save", exact=True).click()
+    with admin.expect_navigation():
+        admin.get_by_role("button", name="Save", exact=True).click()
+    admin.evaluate("() => { setTimeout = () => {} }")  # Or it would say "Copied" only for a moment.
     admin.locator("#mcp-token").get_by_role("button", name="Copy").click()
     expect(admin.get_by_role("button", name="Copied")).to_be_visible()
     agent = connect(admin.evaluate("navigator.clipboard.readText()"))
@@ -252,7 +252,6 @@ def test_consent_in_a_popup_returns_past_form_action_and_keeps_its_opener(page, 
 
 def test_a_long_name_does_not_widen_a_phones_page(admin):
     try_tool(admin, "add_numbers")
-    admin.wait_for_load_state()
     admin.set_viewport_size({"width": 390, "height": 800})
     for text in admin.locator("#content > h1, .breadcrumbs").all():
         text.evaluate("text => text.append('long_name_'.repeat(12))")

@@ -132,8 +132,12 @@ def slow_double_click(page, button):
     box = button.bounding_box()
     x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
     name = button.get_attribute("name")
-    # The page's clock stands still, so that a busy machine cannot make the click a later one.
-    page.add_init_script("{ const now = Date.now(); Date.now = () => now; }")
+    # Each page's clock stands still, so that a busy machine cannot make the click a later one.
+    page.evaluate("() => { Date.now = () => 1e12 }")
+    page.add_init_script(
+        """Object.defineProperty(performance, "timeOrigin", { value: 1e12 + 10 });
+           Date.now = () => 1e12 + 400;"""
+    )
     with page.expect_navigation():
         page.mouse.click(x, y)
     # A notice may have pushed the buttons down, by an amount that depends on the window.

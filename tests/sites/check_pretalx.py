@@ -2,6 +2,7 @@
 
 import io
 import json
+import random
 from collections import Counter
 from functools import partial
 
@@ -57,6 +58,7 @@ def users(django_db_setup, django_db_blocker):
     with django_db_blocker.unblock():
         with scopes_disabled():
             admin = User.objects.create(email="admin@example.com", is_administrator=True)
+            random.seed(1)  # The command seeds only Faker.
             call_command("create_test_event", seed="1", stdout=io.StringIO())
             fill_empty_lists(Event.objects.get())
             speaker = User.objects.filter(profiles__submissions__isnull=False).earliest("pk")
