@@ -200,6 +200,8 @@ def names_of(
     """A Related's `load`. A table that is too large is read only in part, under a condition."""
     rows = rows.filter(condition).prefetch_related(*followed_by_str(rows.model))
     is_complete = not rows[MAX_READ:].exists()
+    if not (rows.ordered or rows.query.distinct_fields):
+        rows = rows.order_by("pk")  # Or the same refusal could list different choices each time.
     found = rows[:MAX_READ].iterator(1_000) if is_complete or condition else ()
     return {getattr(row, key.attname): name_of(row) for row in found}, is_complete
 

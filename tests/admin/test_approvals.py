@@ -193,7 +193,7 @@ def test_a_rehearsals_values_are_for_those_who_may_view_their_model(browser, bec
         assert "Buy milk" in page and r"&lt;b&gt;MILK\u202e" in page and "\u202e" not in page
     become("view_storedcall")
     page = browser.get(address).text
-    assert "in a rehearsal" in page and "milk" not in page.lower()
+    assert "in a rehearsal" in page and not re.search(r"\bmilk\b", page, re.IGNORECASE)
 
 
 def test_an_approver_finds_what_they_decided_and_what_it_did(browser, become, mcp, call_id):

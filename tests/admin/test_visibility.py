@@ -206,8 +206,10 @@ class TestRows:
             with CaptureQueriesContext(connection) as queries:
                 text = browser.get(page).text
             counts.append(len(queries))
-        assert counts[0] == counts[1] and "100 of 130 rows" in text and "red 100." not in text
-        assert "red 129." in browser.get(many, {"rows": 2}).text
+        assert counts[0] == counts[1] and "100 of 130 rows" in text
+        pages = text, browser.get(many, {"rows": 2}).text
+        first, second = ({*re.findall(r"red (\d+)\.", each)} for each in pages)
+        assert (len(first), len(second), len(first | second)) == (100, 30, 130)
         assert "0 of 130 rows" in browser.get(many, {"rows": "9" * 5_000}).text
 
 

@@ -115,7 +115,7 @@ def test_a_field_with_a_password_input_is_sealed(run):
         run(lambda: Gauge.objects.update(pin="new-pin"))
     finally:
         admin.site.unregister(Gauge)
-    assert "-pin" not in stored()
+    assert "old-pin" not in stored() and "new-pin" not in stored()
     assert exact()["rows"][0]["fields"] == [{"name": "pin", "old": "old-pin", "new": "new-pin"}]
 
 

@@ -279,16 +279,16 @@ def test_search_finds_what_the_list_shows(found, client):
 
 
 def test_values_are_only_for_staff_who_may_view_the_model(run, found, client, clerk):
-    run(lambda: Member.objects.filter(pk=clerk.pk).update(team="<b>blue</b>"))
-    assert "→ <bdi>&lt;b&gt;blue&lt;/b&gt;" in client.get(LIST).text
+    run(lambda: Member.objects.filter(pk=clerk.pk).update(team="<b>crimson</b>"))
+    assert "→ <bdi>&lt;b&gt;crimson&lt;/b&gt;" in client.get(LIST).text
     client.force_login(Member.objects.make("auditor", "view_toolcall", is_staff=True))
-    assert "Updated 1 member" in (listed := client.get(LIST).text) and "blue" not in listed
+    assert "Updated 1 member" in (listed := client.get(LIST).text) and "crimson" not in listed
     hidden = page(client)
     assert "Hidden from you: Updated 1 member" in hidden
-    assert "blue" not in hidden and str(clerk.pk) not in hidden
+    assert "crimson" not in hidden and str(clerk.pk) not in hidden
     assert found(q=f"desk.Member:{clerk.pk}") == found(q=str(clerk.pk)) == []
     client.force_login(Member.objects.make("hr", "view_toolcall", "view_member", is_staff=True))
-    assert ">red<" in page(client) and "&lt;b&gt;blue&lt;/b&gt;" in page(client)
+    assert ">red<" in page(client) and "&lt;b&gt;crimson&lt;/b&gt;" in page(client)
     assert found(q=f"desk.Member:{clerk.pk.hex}") == ["tool0"]
 
 

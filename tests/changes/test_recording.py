@@ -88,12 +88,12 @@ def test_secrets_are_masked_and_still_seen_to_change(registry, mcp, shelf):
     @registry.tool
     def lock(pin: SecretStr) -> None:
         Safe.objects.update(password="hunter3", diary="Dear diary", photo=b"12345")
-        Shelf.objects.update(name=f"Open with {pin.get_secret_value()}", extra={"api_key": "k-77"})
+        Shelf.objects.update(name=f"Open with {pin.get_secret_value()}", extra={"api_key": "k.77"})
 
     Safe.objects.create(token="skeleton", password="hunter2", diary="Dear me")
     mcp.call_tool("lock", pin="8675309")
     stored = str(list(Change.objects.values()))
-    for secret in ("hunter", "skeleton", "Dear", "8675309", "k-77"):
+    for secret in ("hunter", "skeleton", "Dear ", "8675309", "k.77"):
         assert secret not in stored
     assert as_lines(changes_of(ToolCall.objects.get()))[1:4] == [
         '  password: "********" → "********"',

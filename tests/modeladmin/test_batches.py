@@ -215,7 +215,7 @@ def test_the_user_confirms_the_rows_that_then_run(serve):
 
 def test_a_query_that_gives_no_sound_rows_runs_nothing(clerk):
     for sql, problem in [
-        (f"SELECT id, price + 1 {BOOKS}", "Unknown argument"),
+        (f"SELECT id, price + 1 {BOOKS} ORDER BY id", "Unknown argument"),
         (f"SELECT id, price, price {BOOKS}", "Two columns"),
         (f"SELECT id, 'a-hidden-pin' AS pin {BOOKS}", "A secret cannot come from"),
         (f"SELECT id, '********' || name AS name {BOOKS}", "stands for a secret"),

@@ -138,6 +138,7 @@ def test_an_argument_is_applied_or_refused(clerk, arguments, problem):
 
 def test_a_relation_is_found_by_name_among_the_forms_choices(agent):
     porter = agent("porter")
+    Author.objects.get(pk=101).save()  # PostgreSQL now has it last.
     refusal = porter.failure("add_library_book", name="Epic", author="ann")
     assert "101 = Ann Lee; 102 = Ann Roe" in refusal
     assert "Old Tom" not in porter.failure("add_library_book", name="Epic", author="tom")

@@ -59,7 +59,8 @@ def test_search_filters_and_ordering(boss, arguments, initials):
     [
         ({"band": "middle"}, "low = Under ten"),
         ({"state": "lost"}, "out = Out"),
-        ({"author": "Ann"}, "101 = Ann Lee; 102 = Ann Roe"),
+        ({"author": "Ann"}, "101 = Ann Lee"),  # The admin's filter has them in no order.
+        ({"author": "Ann"}, "102 = Ann Roe"),
         ({"ordering": "badge"}, "It orders by: name, author, price, is_new."),
         ({"ordering": "pin"}, "cannot order by"),
         ({"pin__startswith": "1"}, "Unknown argument"),

@@ -184,7 +184,7 @@ def test_the_codes_of_a_lists_columns_are_explained(serve):
 def test_a_tag_that_the_form_would_split_is_kept_or_refused(serve):
     class Names(forms.TextInput):
         def format_value(self, value):
-            return value if isinstance(value, str) else ",".join(map(str, value))
+            return value if isinstance(value, str) else ",".join(sorted(map(str, value)))
 
     class Tags(forms.CharField):  # As django-taggit's, which cannot quote every name.
         def clean(self, value):

@@ -18,7 +18,7 @@ def write(text: str, ctx: Context) -> dict:
 
 
 def notes():
-    return list(Note.objects.values_list("text", flat=True))
+    return list(Note.objects.order_by("pk").values_list("text", flat=True))
 
 
 def start(client, tool="write", **arguments):
