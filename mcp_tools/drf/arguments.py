@@ -22,7 +22,7 @@ from mcp_tools.drf.openapi import inspecting
 from mcp_tools.drf.relations import row_as_shown, shown_by, targets_of
 from mcp_tools.drf.schemas import Description, output_schema
 from mcp_tools.drf.values import NamedValues
-from mcp_tools.openapi.arguments import Layout, refuse_masks
+from mcp_tools.openapi.arguments import Layout
 from mcp_tools.openapi.query_params import BLANK, SINGLE, is_blank
 from mcp_tools.openapi.responses import Refusal, credential, result_of
 from mcp_tools.protocol import JSON
@@ -91,7 +91,7 @@ class ActionContract:
         if tidier.problems:
             raise refuse(tidier.problems)
         if self._action.method not in ("put", "patch") or not isinstance(payload.body, dict):
-            refuse_masks(payload.body)
+            layout.refuse_masks(payload.body)
         run = partial(self._call, context, payload, arguments, undescribed, names)
         call = self._action, self._send, context, payload
         return Bound(run, arguments, partial(targets_of, *call), partial(row_as_shown, *call))
@@ -118,7 +118,8 @@ class ActionContract:
         undescribed: list[str],
         names: "NamedValues",
     ) -> JSON:
-        if self._action.method == "get":  # Staff may let it write, and it may yet be refused.
+        method = self._action.method
+        if method == "get":  # Staff may let it write, and it may yet be refused.
             effects.hold()
         try:
             response = self._send(context, payload)
@@ -130,11 +131,11 @@ class ActionContract:
             self._check_reads(payload, undescribed)
         arguments_for = partial(self._layout.arguments_for, arguments, dict(payload.query.lists()))
         try:
-            result = result_of(response, context.request, payload.base_url, arguments_for)
+            result = result_of(response, context.request, method, payload.base_url, arguments_for)
         except Refusal as refusal:
             raise Refusal(refusal.status_code, names.explain(refusal.detail)) from None
         # A wrong @extend_schema must not let a write commit and then fail the client's check.
-        checked = self.output_schema and self._action.method != "get"
+        checked = self.output_schema and method != "get"
         if checked and (problems := self._check_output(result.get("structuredContent"))):
             raise TypeError(f"The response does not fit the declared schema: {problems[0]}")
         return result

@@ -23,7 +23,7 @@ from mcp_tools.calls import effects
 from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.handlers import Bound
 from mcp_tools.ninja.operations import JSON_BODY, Description, Operation
-from mcp_tools.openapi.arguments import WHOLE_BODY, Layout, Parts, refuse_masks
+from mcp_tools.openapi.arguments import WHOLE_BODY, Layout, Parts
 from mcp_tools.openapi.query_params import Parameter
 from mcp_tools.openapi.responses import (
     Auth,
@@ -73,7 +73,7 @@ class OperationContract:
         form = self._form(parts.body, tidier.problems) if self._described.is_form else None
         if tidier.problems:
             raise refuse(tidier.problems)
-        refuse_masks(parts.body, is_partial=self._operation.method == "patch")
+        layout.refuse_masks(parts.body)
         target = self._target(parts, form)
         return Bound(partial(self._call, context, arguments, parts, target), arguments)
 
@@ -135,9 +135,8 @@ class OperationContract:
         url = request.build_absolute_uri().partition("?")[0]
         response = _visit(operation, request, arguments)
         arguments_for = partial(self._layout.arguments_for, arguments, dict(parts.query.lists()))
-        if_empty = "The API answered with no content." if operation.method == "get" else "Done."
         try:
-            return result_of(response, context.request, url, arguments_for, if_empty=if_empty)
+            return result_of(response, context.request, operation.method, url, arguments_for)
         except Refusal as refusal:
             if problems := list(self._problems_in(refusal.detail, arguments)):
                 raise refuse(problems) from None

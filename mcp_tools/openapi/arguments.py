@@ -21,8 +21,6 @@ _LIST_BODY_SCHEMA = {
     "type": "array",
     "description": "Only if the API takes a list as its whole body, instead of named values.",
 }
-_UNKNOWN_SECRET = f"{MASK} stands for a secret that this tool cannot fill in."
-_IN_FULL = "the real value in full. Ask the user for it, and do not make one up."
 
 Query = dict[str, list[str]]
 
@@ -95,6 +93,14 @@ class Layout:
         if self.body is not None:
             parts.body = self._body_from(arguments, self.body, problems)
 
+    def refuse_masks(self, body: Any) -> None:
+        """For a body that replaces no values that are known to us."""
+        values = body if isinstance(body, dict) else {WHOLE_BODY: body}
+        names = {field: name for name, field in self.fields.items()}
+        problem = _mask_problem(is_optional=self._method == "patch" and values is body)
+        if masked := [names.get(field, field) for field, each in values.items() if has_mask(each)]:
+            raise refuse([f"{name}: {problem}" for name in masked])
+
     def arguments_for(self, arguments: JSON, sent: Query, query: Query) -> JSON:
         """The arguments that give the `query` of a page's link, where `arguments` gave `sent`."""
         linked = dict(arguments)
@@ -149,7 +155,8 @@ class Layout:
 
     def _place(self, parameter: Parameter, value: Any, parts: Parts) -> None:
         if self._method != "get" and has_mask(value):  # A write may store it, as it would a body.
-            raise Misfit(f"{_UNKNOWN_SECRET} Send {_IN_FULL}")
+            is_optional = self._method == "patch" and not parameter.required
+            raise Misfit(_mask_problem(is_optional=is_optional))
         if parameter.in_url:
             try:
                 parts.url[parameter.name] = self._convert(parameter.name, _segment(value))
@@ -190,13 +197,13 @@ def _segment(value: Any) -> str:
     return query_text(value)
 
 
-def refuse_masks(body: Any, *, is_partial: bool = False) -> None:
-    """For a body that replaces no values that are known to us."""
-    fix = "Leave the argument out, or send" if is_partial else "Send"
-    problem = f"{_UNKNOWN_SECRET} {fix} {_IN_FULL}"
-    values = body if isinstance(body, dict) else {WHOLE_BODY: body}
-    if problems := [f"{name}: {problem}" for name, value in values.items() if has_mask(value)]:
-        raise refuse(problems)
+def _mask_problem(*, is_optional: bool) -> str:
+    """Only a PATCH keeps what it is not sent. Any other write may reset it to a default."""
+    fix = "Leave the argument out, or send" if is_optional else "Send"
+    return (
+        f"{MASK} stands for a secret that this tool cannot fill in. {fix} the real value in full. "
+        "Ask the user for it, and do not make one up."
+    )
 
 
 def restored(name: str, sent: Any, stored: Any) -> Any:

@@ -79,12 +79,7 @@ class Refusal(APIException):
 
 
 def result_of(
-    response: Any,
-    request: HttpRequest,
-    url: str,
-    arguments_for: ArgumentsFor,
-    *,
-    if_empty: str = "Done.",
+    response: Any, request: HttpRequest, method: str, url: str, arguments_for: ArgumentsFor
 ) -> JSON:
     media_type = response.get("Content-Type", "").partition(";")[0].strip()
     if _is_file(response, media_type):
@@ -97,7 +92,7 @@ def result_of(
     if response.has_header("Location") and response.status_code >= 300:
         return text_result(f"See {response['Location']}")
     if not content or response.status_code == 204:
-        return text_result(if_empty)
+        return text_result("The API answered with no content." if method == "get" else "Done.")
     if is_json:
         if isinstance(data, list) and len(data) > get_settings().MAX_ROWS:
             raise too_many_rows()

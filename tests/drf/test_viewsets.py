@@ -294,9 +294,8 @@ def test_a_plain_viewset_with_versions_throttles_and_several_methods(register, m
     assert value(mcp.call_tool("echo_p_post", any=1)) == {"got": {"any": 1}}
     assert text_of(mcp.call_tool("forget_p")) == "a,b"
     assert [value(mcp.call_tool("retrieve_p", id=id)) for id in (1, 2, 1)] == ["1", "2", "1"]
-    assert text_of(mcp.call_tool("rare_p")) == "Done." and "throttled" in text_of(
-        mcp.call_tool("rare_p")
-    )
+    assert text_of(mcp.call_tool("rare_p")) == "The API answered with no content."
+    assert "throttled" in text_of(mcp.call_tool("rare_p"))
     assert text_of(mcp.call_tool("create_p")) == "prefix: This field is required."
     assert not Note.objects.exists()
 

@@ -110,6 +110,9 @@ def test_a_mask_is_stored_from_no_part_of_a_request(api, serve, mcp):
     def rename(request, name: str, prefix: str = "", body: Named | None = None):
         Tag.objects.update(name=prefix + (body.name if body else name))
 
+    @api.patch("/tags/{name}")
+    def amend(request, name: str, prefix: str = ""): ...
+
     @api.get("/tags")
     def find(request, name: str):
         return Tag.objects.filter(name=name).count()
@@ -119,7 +122,10 @@ def test_a_mask_is_stored_from_no_part_of_a_request(api, serve, mcp):
     for argument in ("name", "prefix"):
         problem = failure(mcp.call_tool("rename", {"name": "b", argument: MASK}))
         assert f"{argument}: {MASK} stands for a secret" in problem
-    assert "do not make one up" in failure(mcp.call_tool("rename", name="b", new_name=MASK))
+    problem = failure(mcp.call_tool("rename", name="b", new_name=MASK))
+    assert f"new_name: {MASK}" in problem and "do not make one up" in problem
+    assert "Leave" not in problem  # A PUT would reset what it is not sent.
+    assert "Leave the argument out" in failure(mcp.call_tool("amend", name="b", prefix=MASK))
     assert Tag.objects.get().name == "a"
     assert text_of(mcp.call_tool("find", name=MASK)) == "0"
 
