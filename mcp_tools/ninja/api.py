@@ -152,7 +152,7 @@ class _MayUse:
 
 
 class OperationHandler:
-    """Describes its operation on first use, or when the system checks run."""
+    """Describes its operation on first use."""
 
     is_async, is_lazy, is_from_site, has_own_request = False, True, True, True
 
@@ -178,6 +178,8 @@ class OperationHandler:
         return True
 
     def check(self) -> Iterator[checks.CheckMessage]:
+        if self.operation.looks_sound:  # Checks run before most commands, so they must be quick.
+            return
         try:
             _ = self.contract
         except DeclarationError as error:

@@ -133,6 +133,11 @@ class Operation:
         return self.route.fault
 
     @property
+    def looks_sound(self) -> bool:
+        """Whether django-ninja itself describes its body, which is then JSON or a form."""
+        return "requestBody" not in (self.declared.openapi_extra or {})
+
+    @property
     def takes_files(self) -> bool:
         return bool(self._models("file"))
 

@@ -1,5 +1,7 @@
 """Which operations register_ninja() offers, to whom, and under whose credential."""
 
+from collections.abc import Callable
+
 import pytest
 from django.contrib.auth import login
 from django.contrib.auth.models import AnonymousUser
@@ -9,7 +11,7 @@ from django.core.exceptions import ImproperlyConfigured, PermissionDenied
 from django.core.management import CommandError, call_command
 from django.http import HttpResponseForbidden
 from django.urls import path
-from ninja import Header, ModelSchema, NinjaAPI, Router
+from ninja import Header, ModelSchema, NinjaAPI, Router, Schema
 from ninja.pagination import paginate
 from ninja.security import (
     APIKeyQuery,
@@ -304,6 +306,21 @@ def test_the_checks_say_why_an_operation_is_not_offered(api, serve, mcp, warning
         "shadowed": "Django serves an earli",
     }
     assert "register_ninja('NinjaAPI'): keys, public" in warnings() and listed(mcp) == {}
+
+
+def test_a_schema_is_built_on_first_use_and_not_by_the_checks(api, serve, mcp, warnings, caplog):
+    class Odd(Schema):
+        kind: Callable[[], int]
+
+    @api.post("/odd")
+    def odd(request, data: Odd): ...
+
+    @api.get("/plain")
+    def plain(request): ...
+
+    serve()
+    assert warnings() == {}
+    assert list(listed(mcp)) == ["plain"] and "cannot be described" in caplog.text
 
 
 def test_a_stream_is_not_offered(api, serve, warnings):
