@@ -96,7 +96,7 @@ class Steps:
         self._changed: set[str] = set()
         self._session: dict[str, Any] = {}
         self._messages: list[Any] = []
-        self._has_saved = self._has_mailed = False
+        self._has_mailed = False
         self._has_acted = False  # Since the last form was submitted.
         self._outline: Any = None  # Of that form.
         self._sent: _Sent | None = None  # What the next request submits.
@@ -205,11 +205,11 @@ class Steps:
         """From here on, the page stands for those before it too."""
         says_so = any(each.level == messages.SUCCESS for each in page.messages)
         self._has_acted |= page.has_saved or page.has_mailed or says_so
-        self._has_saved = page.has_saved = self._has_saved or page.has_saved
+        self._changed |= page.changed
+        page.has_saved = bool(self._changed)
         self._has_mailed = page.has_mailed = self._has_mailed or page.has_mailed
         self._messages = page.messages = [*self._messages, *page.messages]
         self._visited.add(page.request.path)
-        self._changed |= page.changed
         if page.is_html:
             self.referer = page.request.get_full_path()
 
