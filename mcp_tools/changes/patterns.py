@@ -30,8 +30,10 @@ _TIME = (
 )
 _PREFIX = rf"[^\W\d_]+(?=(?:{_STAMP}|[12]\d{{9}})(?![^\W_]))"  # The R of R20270105102010.
 _UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+# The end of what Django signs with a time. In pieces, one might be the same twice by chance.
+_SIGNED = r"(?<=:[12][a-z\d]{5}:)[\w-]{43}(?![\w-])"
 _TOKEN = re.compile(
-    rf"{_UUID}|(?:{_TIME})(?![^\W_])|{_PREFIX}|[^\W_]+|.", re.DOTALL | re.IGNORECASE
+    rf"{_SIGNED}|{_UUID}|(?:{_TIME})(?![^\W_])|{_PREFIX}|[^\W_]+|.", re.DOTALL | re.IGNORECASE
 )
 _IS_TIME = re.compile(_TIME, re.IGNORECASE)
 # Unlike a long word, it has a digit, or capitals side by side among its small letters.

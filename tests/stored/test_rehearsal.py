@@ -6,7 +6,7 @@ import secrets
 import time
 import uuid
 from datetime import UTC, datetime, timedelta
-from itertools import count, cycle
+from itertools import chain, count, cycle, repeat
 from types import SimpleNamespace
 
 import django
@@ -299,6 +299,13 @@ class TestWhatVaries:
     def test_a_random_code_may_have_punctuation(self, approved, codes):
         each = iter(codes)
         assert approved(lambda: Note.objects.create(text=f"Use {next(each)} now").pk) == "ran"
+
+    @pytest.mark.parametrize("shape", ["_-_{}", "{}-_U", "{0:.20}-H_{0:.20}"])
+    @pytest.mark.parametrize("before, outcome", [("a:1yKffn:", "ran"), ("a:refund:", "waits")])
+    def test_only_a_signature_may_agree_in_part_by_chance(self, approved, shape, before, outcome):
+        alike = [shape.format(each * 40) for each in "ab"]
+        endings = chain(alike, repeat("c" * 43))
+        assert approved(lambda: Note.objects.create(text=before + next(endings)).pk) == outcome
 
     def test_a_long_code_that_does_not_match_is_not_tried_in_every_way(self, approved):
         def write():
