@@ -5,7 +5,6 @@ _entry_for(). Whatever can refuse it as a whole comes in Batch.admit(), before a
 """
 
 import json
-import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ from typing import Any
 
 from django.utils.crypto import salted_hmac
 
+from mcp_tools.builtin.batch_queries import rows_from
 from mcp_tools.calls import effects, failures
 from mcp_tools.calls.access import BuiltIn, Gate, Refused
 from mcp_tools.calls.batches import (
@@ -30,7 +30,6 @@ from mcp_tools.calls.batches import (
 from mcp_tools.calls.catalog import Catalog, Entry
 from mcp_tools.calls.disclosure import Disclosure, schema_of
 from mcp_tools.calls.pipeline import ToolRun
-from mcp_tools.calls.unit import Unit
 from mcp_tools.changes import comparing
 from mcp_tools.changes.undo import Reversals
 from mcp_tools.conf import get_settings
@@ -52,11 +51,9 @@ from mcp_tools.schemas.arguments import BLANKS
 from mcp_tools.schemas.errors import refuse, unknown_argument
 from mcp_tools.schemas.results import data_result, json_text
 from mcp_tools.secrets.arguments import MAX_SECRETS, SecretMap
-from mcp_tools.secrets.masking import MASK
 from mcp_tools.secrets.sealing import BrokenSeal, seal, unseal
 from mcp_tools.server import tasks
-from mcp_tools.sources.expect import EXPECT, takes_expect
-from mcp_tools.sources.queries import Answer, Query, querying
+from mcp_tools.sources.expect import EXPECT
 from mcp_tools.stored.submission import fingerprint, open_calls
 from mcp_tools.text import storable
 
@@ -259,7 +256,7 @@ class Batch:
         Says whether they are new. After a question the query has run again, and must agree.
         """
         run = self._run
-        rows = _rows_from(run, self._given, self.entries[self._given["name"]])
+        rows = rows_from(run, self._given, self.entries[self._given["name"]], MAX_CALLS)
         run.arguments = self._given = {**self._given, "rows": rows}
         self._calls = self._calls_in(self._given)
         if Disclosure.of(run.entry, {"rows": rows}).secrets:
@@ -445,58 +442,6 @@ def _embedded(entry: Entry, definitions: JSON) -> JSON:
 
 
 _UNMOVED = ("$defs", "x-mcp-header")
-
-
-# Rows from a query.
-
-
-def _rows_from(run: ToolRun, given: JSON, entry: Entry) -> list[JSON]:
-    """It is a read of its own, ahead of the batch, and under the rules of query_data."""
-    caller, filters = run.caller, given.get("filters", {})
-    name = caller.registry.built_in_name("query_data")
-    query_data = caller.catalog.find(caller.registry, name)
-    if query_data is None or run.gate.refusal(query_data):
-        raise refuse([f"sql: It needs {name}, which you cannot use here. Send rows instead."])
-    if _needs_consent(query_data):
-        raise refuse([f"sql: Each query is put to a person here. Call {name}, and send its rows."])
-    if not all(isinstance(each, dict) for each in filters.values()):
-        raise refuse(["filters: Give each table an object of its list's arguments."])
-    run.count_against(query_data)
-    with Unit.within(PartState(run.state), query_data) as unit:
-        with querying(run.state, given["sql"], filters) as query:
-            rows = _as_arguments(query.answer(MAX_CALLS, "Split the batch up with WHERE."))
-            if rows and takes_expect(entry.tool.handler.contract):
-                _add_expectations(rows, query, entry)
-        unit.end_reading()
-        unit.commit({})
-    return rows
-
-
-def _as_arguments(answer: Answer) -> list[JSON]:
-    if answer.notes:  # A hidden cell, or a rounded one, must not be written back.
-        doubt = json_text(answer.notes)
-        raise ToolError(f"Nothing has run, as the query's values may not be exact: {doubt}")
-    if any(isinstance(cell, str) and MASK in cell for row in answer.rows for cell in row):
-        raise refuse([f"sql: It gives {MASK}, which stands for a secret. Leave that column out."])
-    if twice := [name for name, count in Counter(answer.columns).items() if count > 1]:
-        raise refuse([f"sql: Two columns are called {quoted(twice[0])}. Name each with AS."])
-    if any(type(cell) is float and not math.isfinite(cell) for row in answer.rows for cell in row):
-        raise refuse(["sql: It gives a number that is infinite."])
-    return [dict(zip(answer.columns, row, strict=True)) for row in answer.rows]
-
-
-def _add_expectations(rows: list[JSON], query: Query, entry: Entry) -> None:
-    """Each change expects what the query saw in the fields that it sets."""
-    if (model := getattr(entry.tool.handler, "model", None)) is None or EXPECT in rows[0]:
-        return
-    required = entry.tool.handler.contract.input_schema.get("required", ())
-    unique = ["id", "pk", *(each.name for each in model._meta.fields if each.unique)]
-    if key := next((name for name in unique if name in required and name in rows[0]), None):
-        ids = [row[key] for row in rows]
-        seen = query.seen(model, rows[0].keys() - {key}, ids, "" if key in unique[:2] else key)
-        for row in rows:
-            if values := seen.get(str(row[key])):
-                row[EXPECT] = values
 
 
 # Keys.
