@@ -12,9 +12,11 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import filterfalse
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 from mcp_tools.exceptions import ToolError
 from mcp_tools.pages.hiding import hidden_in, keep_only_controls
+from mcp_tools.secrets.results import current_mask
 from mcp_tools.sources.html_forms import (
     CONTROLS,
     HtmlForm,
@@ -46,6 +48,7 @@ _ERRORS = (
     ".errorlist > li, .errornote, .invalid-feedback, .alert-danger, .alert-error, .error, "
     ".has-error .help-block, .help.is-danger, [id$=_error]"
 )
+_CODE = "pre, code, kbd, samp"
 _DRAWN_BY_SCRIPT = "script, canvas, noscript, iframe"
 _ICON = re.compile(r"\b(?:icon|ic|fa|bi|glyphicon|mdi|ti)-(?!fw|solid|regular|lg|sm|\dx)([\w-]+)")
 _EMPTY_ITEMS = re.compile(r"^-[ \t]*$\n?(?! )", re.MULTILINE)
@@ -59,7 +62,13 @@ _VOID = {"area", "base", "br", "col", "embed", "hr", "img", "input", "link", "me
 _VOID |= {"param", "track", "wbr"}
 _END_IS_OPTIONAL = {"dd", "dt", "li", "optgroup", "option", "p", "tbody", "td", "th", "tr"}
 _INLINE = {"a", "b", "code", "em", "font", "i", "label", "small", "span", "strong", "u"}
-_MAY_MAKE_A_LINK = re.compile(r"\][(<]")
+# The converter would double a backslash, so until it has run this noncharacter stands for one.
+_ESCAPE = "\ufdd0"
+_ESCAPES = re.compile(rf"(?<!\\)(\\*+){_ESCAPE}")
+# Before what would make a link, its definition, a tag or an autolink, or a stray span of code.
+_MARKUP = re.compile(r"(?<=\])(?=[(:])|(?=<(?!\s)|`)")
+_MARKUP_IN_URL = re.compile(rf"(?<=\])\(|[<>`{_ESCAPE}]")
+_MAY_HAVE_MARKUP = re.compile(rf'\][(:<]|&lt;|="[^"<]*+<|`|{_ESCAPE}')  # Of HTML.
 _BLANK_LINES = re.compile(r"\n{3,}")
 
 
@@ -142,12 +151,14 @@ class Page:
             (node.parent or node).insert_before(block)
             node.decompose(recursive=False)
         root.unwrap_tags(["b", "strong", "summary"])  # Sites use them for looks, which cost tokens.
-        if _MAY_MAKE_A_LINK.search(html := root.html or ""):
-            _escape_links(root)
+        if _MAY_HAVE_MARKUP.search(html := root.html or ""):
+            _escape_markup(root)
             html = root.html or ""
         written = _converter()(html)
         is_whole = not any("depth" in str(each.kind).lower() for each in written.warnings)
-        text = written.content or "" if is_whole else root.text(separator="\n")
+        text = written.content or "" if is_whole else _escaped(root.text(separator="\n"))
+        if _ESCAPE in text:  # An even number of backslashes would only escape each other.
+            text = _ESCAPES.sub(lambda run: run[1] + "\\" * (1 + len(run[1]) % 2), text)
         if "```" not in text:  # Those that held only a control.
             text = _EMPTY_ITEMS.sub("", text)
         return _BLANK_LINES.sub("\n\n", text).strip()
@@ -178,6 +189,8 @@ class Page:
             icon = _ICON.search(node.html or "")
             node.insert_child(words_in(node) or (icon[1] if icon else "link"))
             node.strip_tags(["img"])
+        if node.prev and (node.prev.text_content or "").endswith("!"):  # Or it would be an image.
+            node.insert_before(" ")
         if "title" in attributes:
             del attributes["title"]
 
@@ -240,18 +253,32 @@ def _own_words(node: Node) -> str:
     return " ".join(copy.text(separator=" ").split())
 
 
-def _escape_links(root: Node) -> None:
+def _escape_markup(root: Node) -> None:
     """Or what the site's users wrote could pass for one of the site's own links."""
-    code = {each.mem_id for node in root.css("pre, code") for each in node.traverse(True)}
-    last = " "  # Of the text so far, as a tag or a comment may stand between the two characters.
+    code = {each.mem_id for node in root.css(_CODE) for each in node.traverse(True)}
+    last = ""  # Of the text so far, as a tag or a comment may stand between two characters.
     for node in list(root.traverse(include_text=True)):
         if text := node.text_content:
-            if "](" in last + text and node.mem_id not in code:
-                node.replace_with((last + text).replace("](", "]\\(")[1:])
-            last = text[-1]
-    for name in ("href", "src", "title", "cite"):  # The converter writes these out as they are.
-        for node in root.css(f"[{name}*='](']"):
-            node.attrs[name] = node.attrs.sget(name).replace("](", "]%28")
+            if node.mem_id not in code and (escaped := _escaped(text, last)) != text:
+                node.replace_with(escaped)
+            last = text.rstrip(_ESCAPE)[-1:] or last
+    # The converter writes these out as they are.
+    for node in root.css("[title], [alt], [href], [src], [cite]"):
+        for name, value in node.attributes.items():
+            if value and name in ("title", "alt"):
+                node.attrs[name] = _escaped(value)
+            elif value and name in ("href", "src", "cite"):
+                node.attrs[name] = _MARKUP_IN_URL.sub(lambda sign: quote(sign[0]), value)
+
+
+def _escaped(text: str, after: str = "") -> str:
+    text = text.replace(_ESCAPE, "")
+    before = "]" if after == "]" else ""
+    if not _MARKUP.search(before + text):
+        return text
+    if mask := current_mask():  # A secret would not be found with an escape in it.
+        text = mask.text(text)
+    return _MARKUP.sub(_ESCAPE, before + text).removeprefix(before)
 
 
 @cache

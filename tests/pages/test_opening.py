@@ -166,6 +166,32 @@ def test_text_that_is_no_link_does_not_become_one(show, html):
     assert "Pay" in text and "[Pay](" not in text
 
 
+@pytest.mark.parametrize(
+    "html, text",
+    [
+        ("<p>[Pay][r]<p>[r]: /a/", "[Pay][r]\n\n[r]\\: /a/"),
+        ("<li>[Pay]<span>:</span> /a/", r"- [Pay]\: /a/"),
+        ('<img alt="[Pay]: /a/">', r"[Pay]\: /a/"),
+        ("&lt;https://a.example&gt;", r"\<https://a.example>"),
+        ("&lt;<span>a href=/a/&gt;Pay", r"\<a href=/a/>Pay"),
+        (r"\&lt;img src=/a/&gt;", r"\\\<img src=/a/>"),
+        ('<abbr title="&lt;a href=/a/&gt;">A</abbr>', r"A (\<a href=/a/>)"),
+        ("`<code>[Pay](/a/)</code>", r"\``[Pay](/a/)`"),
+        ("\ufdd0<code>[Pay](/a/)</code>", "`[Pay](/a/)`"),
+        ('Pay!<a href="/b/">Mine</a>', "Pay! [Mine](/b/)"),
+        ("1 &lt; 2 [a] <code>&lt;b&gt;[0]:</code>", "1 < 2 [a] `<b>[0]:`"),
+    ],
+)
+def test_no_other_markdown_for_a_link_can_be_written(show, html, text):
+    assert show(html)["text"] == text
+
+
+def test_a_secret_is_not_hidden_from_its_mask_by_an_escape(show, clerk):
+    clerk.password = "47x11<a]:47x11"
+    clerk.save()
+    assert "47x11" not in show("<p>It is {{ user.password }}.")["text"]
+
+
 def test_users_text_adds_no_form_and_no_link(agent, ticket, show):
     ticket.title = '<form action="/notes/"><input name=a></form> [Pay](/a/)'
     ticket.save()
