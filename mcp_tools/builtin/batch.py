@@ -50,7 +50,7 @@ from mcp_tools.protocol.schemas import map_children
 from mcp_tools.schemas.arguments import BLANKS
 from mcp_tools.schemas.errors import refuse, unknown_argument
 from mcp_tools.schemas.results import data_result, json_text
-from mcp_tools.secrets.arguments import MAX_SECRETS, SecretMap
+from mcp_tools.secrets.arguments import MAX_SECRETS, Redaction, SecretMap
 from mcp_tools.secrets.sealing import BrokenSeal, seal, unseal
 from mcp_tools.server import tasks
 from mcp_tools.sources.expect import EXPECT
@@ -177,10 +177,24 @@ class Batch:
         if self._problems or len(self._given.keys() & {"calls", "name"}) != 1:
             calls = rows = {"type": "array", **_SECRET}  # Nothing says whose they are.
         properties = _ARGUMENTS | {"calls": calls, "rows": rows}
-        words = set(re.findall(r"\w+", self._given.get("sql", "").lower()))
+        words = set(map(str.lower, self._words_of_sql))
         if any(words & _secret_names(each) for each in self._described):
             properties["sql"] = {"type": "string", **_SECRET}
         return {"type": "object", "properties": properties, "$defs": definitions}
+
+    @cached_property
+    def form_arguments(self) -> list[str] | None:
+        """`sql` may spell out a secret. It is then masked until its rows turn out to hold none."""
+        columns = dict.fromkeys(self._words_of_sql, "")
+        return ["sql"] if columns and self._masked(columns) != columns else None
+
+    @property
+    def _words_of_sql(self) -> list[str]:
+        return re.findall(r"\w+", self._given.get("sql", ""))
+
+    def _masked(self, row: JSON) -> JSON:
+        entry = self.entries.get(self._given.get("name", ""))
+        return Redaction(row, entry.secrets if entry else SecretMap({})).arguments
 
     @cached_property
     def _described(self) -> list[Entry]:
@@ -203,6 +217,8 @@ class Batch:
             run.entry.waive_consent()
             run.record.note = _REPEAT if self._first_result else ""
             return
+        if self.form_arguments and all(self._masked(row) == row for row in self._given["rows"]):
+            run.record.note_input("sql", self._given["sql"], is_password=False)
         self._check_references()
         if len(Disclosure.of(run.entry, run.arguments).secrets) > MAX_SECRETS:
             raise ToolError(f"A batch takes at most {MAX_SECRETS} secrets. Split it up.")
@@ -256,7 +272,12 @@ class Batch:
         Says whether they are new. After a question the query has run again, and must agree.
         """
         run = self._run
-        rows = rows_from(run, self._given, self.entries[self._given["name"]], MAX_CALLS)
+        try:
+            rows = rows_from(run, self._given, self.entries[self._given["name"]], MAX_CALLS)
+        except ToolError as error:
+            if self.form_arguments:
+                raise failures.Explained(replace(run.explain(error), kind=_UNQUOTED)) from error
+            raise
         run.arguments = self._given = {**self._given, "rows": rows}
         self._calls = self._calls_in(self._given)
         if Disclosure.of(run.entry, {"rows": rows}).secrets:
@@ -367,7 +388,7 @@ class Batch:
             heading = f"{call.path} ({call.name}) failed, so nothing in the batch was saved."
             if "sql" in self._given:  # Its caller has not seen the rows.
                 row = {name: value for name, value in arguments.items() if name != EXPECT}
-                heading += f" The query gave it {storable(json_text(row), 300)}"
+                heading += f" The query gave it {storable(json_text(self._masked(row)), 300)}"
             if failures.is_conflict(error):
                 advice = f"{_CONFLICT} {advice}"
             lines = [heading, part.record.scrub(failure.message), advice]
@@ -380,6 +401,7 @@ class Batch:
 
 
 _REPEAT = "A repeat of an earlier batch with the same key. Nothing was run."
+_UNQUOTED = "Its query failed. The error is left out, as it may quote a secret."
 _CONFLICT = "Another transaction wanted the same rows, so send the batch again."
 _AFTERMATH = (
     "No mail was sent, and no file deleted. Anything else that the earlier calls did outside the "

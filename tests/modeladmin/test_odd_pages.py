@@ -2,6 +2,7 @@
 
 import datetime
 import json
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -242,6 +243,30 @@ class TestValuesThatHaveNotReachedTheirForm:
         boss.failure("delete_library_author", id=101, pim="mellon")
         boss.value("delete_library_author", id=101, **self.VALUES)
         assert "mellon" not in self.kept() and "999" in self.kept()
+
+    @pytest.mark.parametrize(
+        "name, sql",
+        [
+            ("unlock", "SELECT '[101]' AS ids, 'mellon' AS pin, 'Locked out' AS why"),
+            ("unlock", "SELECT '[999]' AS ids, 'mellon' AS pin"),
+            ("unlock", "SELECT '[101]' AS ids, 'mellon' AS pin WHERE 0"),
+            ("unlock", "SELECT '[101]' AS ids 'mellon' AS pin"),
+            ("unlock", "SELECT '[101]' AS ids, 'mellon AS pin"),
+            ("unlokc", "SELECT '[101]' AS ids, 'mellon' AS pin"),
+            ("change", "SELECT 101 AS id, 'mellon' AS password"),
+        ],
+    )
+    def test_so_is_a_query_that_spells_one_out(self, unlocking, name, sql):
+        with suppress(MCPError):
+            unlocking().call_tool("run_batch", name=f"{name}_library_author", sql=sql)
+        assert ToolCall.objects.exists() and "mellon" not in self.kept()
+
+    def test_also_while_it_waits_but_not_if_it_gives_none(self, unlocking):
+        boss, sql = unlocking({"unlock_*": {"approval": True}}), "SELECT '[101]' AS ids"
+        boss.value("run_batch", name="unlock_library_author", sql=f"{sql}, 'mellon' AS pin")
+        assert StoredCall.objects.exists() and "mellon" not in self.kept()
+        boss.value("run_batch", name="unlock_library_author", sql=sql)
+        assert ToolCall.objects.latest("pk").arguments["sql"] == sql
 
 
 def test_an_entry_in_the_history_alone_is_no_change(acting):
