@@ -45,6 +45,7 @@ from mcp_tools.schemas.choices import Meanings, remembering
 from mcp_tools.schemas.results import error_result, with_notice
 from mcp_tools.signals import tool_called
 from mcp_tools.site.middleware import needs_site_pass
+from mcp_tools.threads.coroutines import running_loop
 
 RECHECK_AFTER = timedelta(seconds=1)
 
@@ -288,7 +289,8 @@ class ToolRun:
         result = self._with_notice(result, unit.end_reading())
         if not self.databases:
             self.kept = result
-        if self._needs_recheck:
+        # It stays on the event loop, where it cannot query, only if none was due a moment ago.
+        if self._needs_recheck and not (self.is_async and running_loop()):
             recheck(self.caller, self.entry, self.effect_of_stopping)
         finish = partial(self._resumed.finish, result) if self._resumed else None
         self.kept = self._with_notice(result, unit.commit(result, also=finish))

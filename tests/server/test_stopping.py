@@ -87,3 +87,23 @@ def test_a_coroutine_that_is_cancelled_before_it_starts_is_closed(http, declare)
     assert "cancelled" in client.start("start_writing", id="job").refusal[2]
     assert inspect.getcoroutinestate(made[0]) == inspect.CORO_CLOSED  # Or it would warn.
     assert not Note.objects.exists()
+
+
+def test_a_recheck_that_falls_due_as_an_async_tool_ends_does_not_fail_it(
+    http, declare, monkeypatch
+):
+    looks = []
+
+    class Due:
+        """Only from the second look at the clock."""
+
+        def __lt__(self, elapsed):
+            looks.append(elapsed)
+            return len(looks) > 1
+
+    @declare
+    async def end_just_in_time() -> str:
+        monkeypatch.setattr("mcp_tools.calls.pipeline.RECHECK_AFTER", Due())
+        return "done"
+
+    assert Routed(token=http.token).text("end_just_in_time") == "done" and looks
