@@ -124,7 +124,10 @@ def test_calls_fail_clearly_while_postgres_is_down_and_then_recover(tmp_path_fac
         Postgres() as postgres,
         Sites(tmp_path_factory, postgres.url) as sites,
         sites(
-            MCP_TOOLS=UNLIMITED, DATABASE={"CONN_MAX_AGE": 600 if entry == "router" else 0}
+            MCP_TOOLS=UNLIMITED,
+            DATABASE={"CONN_MAX_AGE": 600 if entry == "router" else 0},
+            # A recheck that fell in the outage would end the stream.
+            CONSTANTS={"mcp_tools.server.streams.RECHECK_INTERVAL": 3600},
         ) as site,
     ):
         site.manage("mcp", "disable", "add_numbers")

@@ -66,6 +66,7 @@ def test_a_question_has_one_ending(site, how, worker, ending):
     question = next(stream)
     if how == "answered":
         client.but(port=site.workers[1 - worker].port).answer(question, text="named")
+        assert "result" in stream.final  # A reply that was lost would go to the next such call.
     elif how == "cancelled":
         client.cancel(77)
     elif how == "dropped":
@@ -77,7 +78,11 @@ def test_a_question_has_one_ending(site, how, worker, ending):
 
 
 def test_a_question_that_is_ignored_has_one_ending(sites):
-    with sites(MCP_TOOLS={"ASK_TIMEOUT": 0.2}, DATABASE={"ATOMIC_REQUESTS": True}) as site:
+    with sites(
+        MCP_TOOLS={"ASK_TIMEOUT": 0.2},
+        DATABASE={"ATOMIC_REQUESTS": True},
+        CONSTANTS={"mcp_tools.calls.rounds.SWEEP_SIZE": 0},  # Or a sweep might end it first.
+    ) as site:
         list(site.serve(entry="view").client().but(name="ignored").on(SESSION).start("name_note"))
         ending = "cancelled: The user did not answer within 0.2 seconds."
         assert endings(site, "ignored") == [ending]

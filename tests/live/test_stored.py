@@ -36,7 +36,8 @@ for line in sys.stdin:
 
 @pytest.fixture(scope="module")
 def site(sites):
-    with sites(MORE_APPS=JOBS) as site:
+    # A run that is past its time limit ends itself, however slowly, and is not taken for hung.
+    with sites(MORE_APPS=JOBS, CONSTANTS={"mcp_tools.stored.worker.HANG_GRACE": 60}) as site:
         site.server = site.serve()
         yield site
 

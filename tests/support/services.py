@@ -53,8 +53,8 @@ def require_program(name: str) -> str:
 
 
 class Postgres:
-    def __init__(self, *, fsync: bool = True) -> None:
-        self._fsync = fsync
+    def __init__(self, *, fsync: bool = True, autovacuum: bool = True) -> None:
+        self._settings = f"-c fsync={fsync} -c autovacuum={autovacuum}"
 
     def __enter__(self) -> "Postgres":
         self.folder, self.port = Path(tempfile.mkdtemp(prefix="mcp-postgres-")), free_port()
@@ -73,7 +73,7 @@ class Postgres:
 
     def start(self) -> None:
         options = f"-h 127.0.0.1 -p {self.port} -k {self.folder} -c max_connections=300"
-        options += f" -c fsync={self._fsync}"
+        options += f" {self._settings}"
         self._run("pg_ctl", "start", "--wait", "--log=log", f"--options={options}")
 
     def stop(self) -> None:
@@ -167,7 +167,9 @@ class Redis:
 if __name__ == "__main__":
     with ExitStack() as stack:
         if not os.environ.get("DATABASE_URL"):
-            os.environ["DATABASE_URL"] = stack.enter_context(Postgres(fsync=False)).url
+            # A vacuum comes at any moment, and changes plans and the order of rows.
+            postgres = Postgres(fsync=False, autovacuum=False)
+            os.environ["DATABASE_URL"] = stack.enter_context(postgres).url
         if not os.environ.get("REDIS_URL"):
             os.environ["REDIS_URL"] = stack.enter_context(Redis()).url
         sys.exit(subprocess.run(sys.argv[1:]).returncode)

@@ -27,7 +27,9 @@ needs_services = pytest.mark.skipif(
 FAULTS = {"MORE_APPS": ["tests.site.faults"]}
 
 COMMANDS = {
-    "uvicorn": "uvicorn --host 127.0.0.1 --port {port} --no-access-log tests.site.asgi:{entry}",
+    # By default it closes an idle connection after five seconds, just as httpx may reuse it.
+    "uvicorn": "uvicorn --host 127.0.0.1 --port {port} --no-access-log --timeout-keep-alive 3600 "
+    "tests.site.asgi:{entry}",
     "daphne": "daphne -v 0 -b 127.0.0.1 -p {port} tests.site.asgi:{entry}",
     "gevent": "gunicorn -k gevent -b 127.0.0.1:{port} django.core.wsgi:get_wsgi_application()",
     "wsgi": "django runserver --noreload --skip-checks 127.0.0.1:{port}",
