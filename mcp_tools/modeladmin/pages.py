@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
+from django.contrib.admin import sites
 from django.contrib.messages import ERROR, INFO, WARNING
 from django.contrib.messages.storage.base import BaseStorage
 from django.core.exceptions import SuspiciousOperation
@@ -293,7 +294,7 @@ def _own_messages(request: Any) -> Iterator[BaseStorage]:
 def _seeing_context(request: Any) -> Iterator[dict[str, Any]]:
     if admin := getattr(request.resolver_match.func, "model_admin", None):
         hook_into(admin, *_SEE_CONTEXT)
-        if not isinstance(admin.admin_site, LazyObject):  # As admin.site is, given by hand.
+        if _has_stock_sidebar(admin.admin_site):
             hook_into(admin.admin_site, "get_app_list")
     seen: dict[str, Any] = {}
     token = _seen.set(seen)
@@ -301,6 +302,15 @@ def _seeing_context(request: Any) -> Iterator[dict[str, Any]]:
         yield seen
     finally:
         _seen.reset(token)
+
+
+def _has_stock_sidebar(site: Any) -> bool:
+    """A site's own code may need a real list, as json.dumps() does, or what making one does."""
+    if isinstance(site, LazyObject):  # As admin.site is, given by hand. It cannot hold a hook.
+        return False
+    # By their code, as sites also replace these on the instance, and on AdminSite itself.
+    codes = (getattr(each, "__code__", None) for each in (site.get_app_list, site.each_context))
+    return all(code and code.co_filename == sites.__file__ for code in codes)
 
 
 def _context_of(response: Any, seen: dict[str, Any], *, is_post: bool) -> dict[str, Any]:

@@ -67,7 +67,7 @@ SAMPLES = 3
 Read = Callable[[list[Any]], list[Any]]  # One key's value for each of some rows.
 
 # What builds a list's page, and a row's. Code of the site's in one of these may do anything to it.
-_LIST_METHODS = ("changelist_view", "get_changelist_instance")
+_LIST_METHODS = ("changelist_view", "get_changelist_instance", "get_paginator")
 _PAGE_METHODS = (
     "change_view",
     "changeform_view",

@@ -313,7 +313,9 @@ def refuse_paging(arguments: JSON, names: Iterable[str]) -> None:
 
 def copy_rows(rows: QuerySet[Any], layout: Layout, wanted: dict[str, Field], sink: Sink) -> None:
     """`wanted` has the field that gives each column."""
-    if all(_is_bare(name, each, layout) for name, each in wanted.items()):
+    # A queryset's own, such as django-modeltranslation's, may select other columns than it gives.
+    has_stock_values = is_stock(type(rows), QuerySet, "values_list", "_values")
+    if has_stock_values and all(_is_bare(name, each, layout) for name, each in wanted.items()):
         _copy_values(rows, wanted, sink)
     else:
         for records in shown_rows(rows, layout, {each.key for each in wanted.values()}, sink):

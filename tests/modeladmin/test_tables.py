@@ -18,7 +18,7 @@ from django.contrib.admin.views.main import ChangeList
 from django.contrib.auth.models import AnonymousUser
 from django.core.exceptions import PermissionDenied
 from django.db import connection
-from django.db.models import Count, Value
+from django.db.models import Count, QuerySet, Value
 from django.db.models.functions import Concat
 from django.db.models.signals import post_init
 from django.test.utils import CaptureQueriesContext
@@ -258,6 +258,13 @@ class HidesAMiddlePage(ColumnsByPage):
         return response
 
 
+class CapsItsPages(Plain):
+    def get_paginator(self, *args, **kwargs):
+        paginator = super().get_paginator(*args, **kwargs)
+        paginator.count = 6
+        return paginator
+
+
 class ListsMoreThanItViews(Plain):
     class Everything(ChangeList):
         def get_queryset(self, request, exclude_parameters=None):
@@ -286,6 +293,7 @@ class ListsMoreThanItViews(Plain):
         FiltersByPage,
         ComputesByPage,
         HidesAMiddlePage,
+        CapsItsPages,
         ListsMoreThanItViews,
     ],
 )
@@ -349,6 +357,42 @@ def test_a_sidebar_that_is_not_rendered_is_not_worked_out(serve):
     assert client.value("list_library_book")["count"] == 8
     assert client.value("view_library_book", id=101)["id"] == 101
     assert not asked
+
+
+class SendsItsMenuAsJSON(AdminSite):
+    def each_context(self, request):
+        context = super().each_context(request)
+        return {**context, "menu": json.dumps(context["available_apps"], default=repr)[:2]}
+
+
+class KeepsItsMenu(AdminSite):
+    def get_app_list(self, request, app_label=None):
+        request.menu = "[{"
+        return super().get_app_list(request, app_label)
+
+
+@pytest.mark.parametrize("site_class", [SendsItsMenuAsJSON, KeepsItsMenu])
+def test_a_sites_own_code_gets_its_real_sidebar(serve):
+    class Showing(Plain):
+        def get_list_display(self, request):
+            menu = self.admin_site.each_context(request).get("menu") or request.menu
+            return ["name" if menu == "[{" else "stars"]
+
+    assert "name" in serve({Book: Showing}).value("list_library_book")["results"][0]
+
+
+def test_a_queryset_with_its_own_values_list_gives_what_its_rows_have(serve, stock_site):
+    class Reordering(QuerySet):
+        """It selects the columns in another order, as django-modeltranslation does."""
+
+        def values_list(self, *names):
+            return super().values_list(*reversed(names))
+
+    class Own(Plain):
+        def get_queryset(self, request):
+            return Reordering(Book)
+
+    assert_parity(serve({Book: Own}), "library_book", "view_library_book")
 
 
 def test_an_admin_that_was_given_the_lazy_site_leaves_it_whole(serve, rf):
