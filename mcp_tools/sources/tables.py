@@ -23,7 +23,7 @@ from django.conf import settings
 from django.contrib.auth.base_user import AbstractBaseUser
 from django.core.exceptions import FieldDoesNotExist
 from django.db import connections, models
-from django.db.models import ExpressionWrapper, Model, QuerySet, prefetch_related_objects
+from django.db.models import Func, Model, QuerySet, prefetch_related_objects
 from django.db.models.fields.related_descriptors import ForeignKeyDeferredAttribute
 from django.db.models.functions import Cast, Round
 from django.db.models.query import ModelIterable
@@ -408,7 +408,9 @@ def _path_of(each: Field, database: str) -> Any:
     value = Round(column.attname, column.decimal_places) if vendor == "sqlite" else column.attname
     number = Cast(value, models.FloatField())
     # With a plain Field as its output, Django converts nothing. MySQL's cast is still a decimal.
-    return number if vendor == "mysql" else ExpressionWrapper(number, models.Field())
+    # An ExpressionWrapper would make that Field the cast's own type in a GROUP BY.
+    bare = Func(number, template="%(expressions)s", output_field=models.Field())
+    return number if vendor == "mysql" else bare
 
 
 def _is_ready(each: Field) -> bool:

@@ -265,6 +265,13 @@ class CapsItsPages(Plain):
         return paginator
 
 
+class CountsItsCopies(Plain):
+    list_display = ["name", "price", "bought_at", "author"]
+
+    def get_queryset(self, request):
+        return super().get_queryset(request).annotate(Count("copies"))
+
+
 class ListsMoreThanItViews(Plain):
     class Everything(ChangeList):
         def get_queryset(self, request, exclude_parameters=None):
@@ -294,6 +301,7 @@ class ListsMoreThanItViews(Plain):
         ComputesByPage,
         HidesAMiddlePage,
         CapsItsPages,
+        CountsItsCopies,
         ListsMoreThanItViews,
     ],
 )
