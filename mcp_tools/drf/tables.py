@@ -31,6 +31,7 @@ from mcp_tools.sources.querydicts import Reads
 from mcp_tools.sources.tables import (
     NAMES,
     Field,
+    GoesByPage,
     Layout,
     Listing,
     Probe,
@@ -112,15 +113,14 @@ class _Opening:
         self._layout = Layout(source.model, {})
         self._key, self._lookup = "id", ""
         self._is_paged, self._can_stream = True, False
+        self._turners: set[str] = set()  # The keys of the query that choose a page.
         self._view: Any = None  # While the list's request is under way.
 
     def listing(self) -> Listing:
         if self._payload is not None:
             reads = Reads()
             self._in_view(partial(self._inspect, reads), reads)
-        can_page = self._records is not None and (_has_link(self._first) or not self._is_paged)
-        if not (can_page or self._can_stream):
-            raise ToolError(f"{self._tool.name} is no table: its pages cannot be followed.")
+        self._check_readable()
         count = self._first.get("count") if isinstance(self._first, dict) else None
         samples = list(self._records or ())
         viewer = self._find_viewer(samples)
@@ -134,6 +134,11 @@ class _Opening:
             view_keys=[self._lookup] if viewer else [],
             stream=self._stream if self._can_stream else None,
         )
+
+    def _check_readable(self) -> None:
+        can_page = self._records is not None and (_has_link(self._first) or not self._is_paged)
+        if not (can_page or self._can_stream):
+            raise ToolError(f"{self._tool.name} is no table: its pages cannot be followed.")
 
     def _pages(self) -> Iterator[list[JSON]]:
         page, seen = self._first, set()
@@ -182,7 +187,12 @@ class _Opening:
             raise ToolError("The view answered without its handler, as from a cache. Retry.")
 
     def _stream(self, work: Callable[[Any], None]) -> None:
-        self._in_view(lambda view: work(view.filter_queryset(view.get_queryset())))
+        reads = Reads()
+        self._in_view(lambda view: work(view.filter_queryset(view.get_queryset())), reads)
+        if not self._turners.isdisjoint(reads.keys):
+            self._can_stream = False
+            self._check_readable()
+            raise GoesByPage
 
     def _inspect(self, reads: Reads, view: Any) -> None:
         self._is_paged = view.paginator is not None
@@ -205,8 +215,8 @@ class _Opening:
         if self._records:
             fields = {name: each for name, each in fields.items() if name in shown or is_plain}
         layout.show = partial(self._show, is_plain)
-        turners = {getattr(view.paginator, name, "") for name in _PAGE_PARAMETERS}
-        asks_for_page = not turners.isdisjoint(reads.keys)  # It may refuse a later one.
+        self._turners = {getattr(view.paginator, name, "") for name in _PAGE_PARAMETERS}
+        asks_for_page = not self._turners.isdisjoint(reads.keys)  # It may refuse a later one.
         self._can_stream = (
             self._reader.may_stream
             and not own_middleware()  # It may refuse or rewrite any page.

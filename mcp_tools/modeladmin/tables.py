@@ -46,10 +46,11 @@ from mcp_tools.secrets.policy import is_secret_path
 from mcp_tools.site.middleware import own_middleware
 from mcp_tools.site.passes import SitePass
 from mcp_tools.site.requests import SiteRequest
-from mcp_tools.sources.querydicts import watch_query
+from mcp_tools.sources.querydicts import Reads, watch_query
 from mcp_tools.sources.tables import (
     Failed,
     Field,
+    GoesByPage,
     Layout,
     Listing,
     Probe,
@@ -150,20 +151,26 @@ class _Opening:
         layout.is_complete = self._viewer is None and reader.may_stream
         records += self._read_view()
 
-        def stream(work: Callable[[Any], None]) -> None:
-            self._on_list(query, lambda page, changelist: work(changelist.queryset), 0)
-
         return Listing(
             layout,
             self._pages,
             found if reader.may_stream else count,
             records,
             view=self._view if self._viewer else None,
-            stream=None if self._rows is None else stream,
+            stream=None if self._rows is None else partial(self._stream, query),
         )
 
     def _on_list(self, query: Any, read: Callable[[Page, Any], Any], limit: int | None) -> Any:
         return self._reader.run(self._tool, lambda c: self._handler.open(query, c, read, limit))
+
+    def _stream(self, query: Any, work: Callable[[Any], None]) -> None:
+        def read(page: Page, changelist: Any) -> Reads:
+            reads = watch_query(page.request)
+            work(changelist.queryset)
+            return reads
+
+        if PAGE_VAR in self._on_list(query, read, 0):
+            raise GoesByPage
 
     def _are_pages_alike(self, query: Any, count: int) -> bool:
         """Middleware may refuse a later page, or show less on it."""
@@ -213,8 +220,7 @@ class _Opening:
         records = _show(self._reads, self._samples, self._reads)
         if is_plain := _pages_its_queryset(changelist, self._admin) and _is_bare(page, self._admin):
             _ask_again(changelist, page.request)
-        goes_by_page = reads.everything or PAGE_VAR in reads.keys
-        self._rows = changelist.queryset if is_plain and not goes_by_page else None
+        self._rows = changelist.queryset if is_plain and PAGE_VAR not in reads else None
         return changelist.result_count, records
 
     def _read_view(self) -> list[JSON]:
@@ -492,7 +498,7 @@ def _middleware_reads(key: str, url: str, query: Any, context: Context) -> bool:
     request.sign_in(context.user, context.auth)
     reads = watch_query(request)
     SitePass(request, lambda site_pass: None).run()
-    return reads.everything or key in reads.keys
+    return key in reads
 
 
 def _has_stock(admin: Any, *names: str) -> bool:

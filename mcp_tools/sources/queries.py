@@ -23,6 +23,7 @@ from mcp_tools.sources.lists import Lists, valid_names
 from mcp_tools.sources.sql import Database, Statement, Unknown
 from mcp_tools.sources.tables import (
     Field,
+    GoesByPage,
     Layout,
     Listing,
     copy_rows,
@@ -110,6 +111,12 @@ class Table:
         self.database = database
         columns = self.wanted or self.types
         database.create(self.name, {name: _affinity(self.types[name]) for name in columns})
+
+    def clear(self) -> None:
+        """Forget its rows."""
+        self.count, self.hidden, self.rounded, self.numbers = 0, Counter(), set(), set()
+        if self.database:
+            self.create_in(self.database)
 
     def learn(self, record: JSON) -> None:
         """Take up the columns of one more row."""
@@ -434,6 +441,26 @@ class _Loader:
         self._top, self._listing, self._lists = top, listing, lists
 
     def load(self, tables: list[Table]) -> None:
+        self._attempt(partial(self._load, tables))
+
+    def search(self) -> None:
+        def learn(records: list[JSON]) -> None:
+            for record in records:
+                self._top.learn(record)
+
+        self._attempt(partial(self._read, None, learn))
+
+    def _attempt(self, work: Callable[[], None]) -> None:
+        """And again page by page, if the queryset turns out not to stand for the pages."""
+        try:
+            work()
+        except GoesByPage:
+            self._listing.stream = None
+            for table in (self._top, *self._top.below.values()):
+                table.clear()
+            work()
+
+    def _load(self, tables: list[Table]) -> None:
         stream = self._listing.stream
         direct = [each for each in tables if stream and self._is_direct(each)]
 
@@ -446,13 +473,6 @@ class _Loader:
             stream(copy)
         if others := [each for each in tables if each not in direct]:
             self._load_records(others)
-
-    def search(self) -> None:
-        def learn(records: list[JSON]) -> None:
-            for record in records:
-                self._top.learn(record)
-
-        self._read(None, learn)
 
     def _is_direct(self, table: Table) -> bool:
         if table is not self._top and table.layout.below is None:

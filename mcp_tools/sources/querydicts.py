@@ -15,6 +15,9 @@ class Reads:
     lists: set[str] = field(default_factory=set)  # The keys of which every value was read.
     everything: bool = False
 
+    def __contains__(self, key: str) -> bool:
+        return self.everything or key in self.keys
+
 
 class WatchedDict(QueryDict):
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -185,6 +185,7 @@ class Listing:
     view: Callable[[JSON], JSON | None] | None = None  # None for a row that they may not view.
     view_keys: Collection[str] = ()  # Those of a listed row that view() needs, besides `key`.
     # Runs some work inside the list's own request, and gives it the list's queryset.
+    # It raises GoesByPage afterwards, if what the work saw cannot stand for every page.
     stream: Callable[[Callable[[QuerySet[Any]], None]], None] | None = None
 
 
@@ -194,6 +195,10 @@ class Failed(ToolError):
     def __init__(self, message: str, *, is_refusal: bool, is_invalid: bool = False) -> None:
         super().__init__(message)
         self.is_refusal, self.is_invalid = is_refusal, is_invalid
+
+
+class GoesByPage(Exception):
+    """The site's code looked at which page it was on, for a row that was not among the first."""
 
 
 class Reader(Protocol):

@@ -248,6 +248,13 @@ class ComputesByPage(ColumnsByPage):
         return None if self.request.GET.get("p") else book.price * 2
 
 
+class ComputesSomeByPage(ComputesByPage):
+    fields, inlines = ["price"], [Copies]
+
+    def double(self, book):
+        return super().double(book) if book.pk > 200 else book.price * 2
+
+
 class HidesAMiddlePage(ColumnsByPage):
     get_list_display = Plain.get_list_display
 
@@ -299,6 +306,7 @@ class ListsMoreThanItViews(Plain):
         ColumnsByPage,
         FiltersByPage,
         ComputesByPage,
+        ComputesSomeByPage,
         HidesAMiddlePage,
         CapsItsPages,
         CountsItsCopies,
@@ -699,6 +707,13 @@ class HidesByItsFirstRow(Books):
             return fields
 
 
+class HidesSomeByPage(Books):
+    class serializer_class(BookOut):
+        def get_double(self, book):
+            is_later = book.pk > 202 and "page" in self.context["request"].query_params
+            return None if is_later else book.price * 2
+
+
 class ShowsOnlyTheYear(Books):
     class serializer_class(BookOut):
         bought_at = serializers.DateTimeField(format="%Y-01-01T00:00:00Z")
@@ -719,7 +734,15 @@ def api(agent, settings, stock_site):
 
 @pytest.mark.parametrize(
     "viewset",
-    [Books, HidesByRow, HidesByPage, HidesInItsPaginator, ShowsMoreOfSome, ShowsOnlyTheYear],
+    [
+        Books,
+        HidesByRow,
+        HidesByPage,
+        HidesInItsPaginator,
+        ShowsMoreOfSome,
+        HidesSomeByPage,
+        ShowsOnlyTheYear,
+    ],
 )
 def test_an_apis_table_is_what_its_pages_show(api, viewset):
     assert_parity(api(viewset), "book", "retrieve_book")
