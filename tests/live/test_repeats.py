@@ -373,8 +373,11 @@ def test_a_write_is_replayed_only_if_the_sites_middleware_commits_it(sites):
     with sites(**APPS, MORE_MIDDLEWARE=["tests.site.faults.middleware.in_a_transaction"]) as site:
         client, gate = site.serve(entry="view").client().on(SESSION), site.gate()
         lose(site, client, gate)
+        # This waits for the rollback. On SQLite, a transaction of the middleware's cannot.
+        site.sql("UPDATE desk_note SET text = text")
         assert not is_replay(client.call("add", gate=gate.name))
         assert site.notes(gate.name) == 1
+        eventually(lambda: not marks(site))
 
         # The client leaves during a commit hook, when the view has long returned.
         leave(client, gate := site.gate(), "add_and_linger")
@@ -382,6 +385,7 @@ def test_a_write_is_replayed_only_if_the_sites_middleware_commits_it(sites):
         repeat = waiting(site, client, gate, "add_and_linger")
         gate.open()
         assert NOTICE in body_of(repeat) and site.notes(gate.name) == 1
+        eventually(lambda: not marks(site))
 
         # It stays through a slow hook, so its next call is a call of its own.
         gate = site.gate()
