@@ -40,12 +40,13 @@ def test_the_audit_log_is_searchable_and_read_only(browser, http):
         assert browser.post(page, {"post": "yes"}).status_code == 403
 
 
-def test_the_overview_counts_by_day_and_ranks_tools(browser):
+def test_the_overview_counts_by_day_and_ranks_tools(browser, monkeypatch):
     now = timezone.localtime()
+    monkeypatch.setattr(timezone, "now", lambda: now)  # Or midnight could come meanwhile.
     yesterday = now.replace(hour=0, minute=0, second=0) - timedelta(minutes=1)
     ToolCall.objects.bulk_create(
         [
-            *(ToolCall(tool="busy", outcome="ok", duration_ms=1) for _ in range(3)),
+            *(ToolCall(tool="busy", outcome="ok", duration_ms=1, started_at=now) for _ in range(3)),
             ToolCall(tool="slow", outcome="ok", duration_ms=900, started_at=yesterday),
             ToolCall(tool="frail", outcome="error", duration_ms=2, started_at=yesterday),
             ToolCall(tool="old", outcome="error", started_at=now - timedelta(days=20)),
