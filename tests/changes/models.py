@@ -20,6 +20,9 @@ class Label(Base):
     id = models.UUIDField(primary_key=True, default=uuid.uuid4)
     text = models.CharField(max_length=20)
 
+    class Meta(Base.Meta):
+        ordering = ["pk"]
+
 
 class Shelf(Base):
     code = models.CharField(max_length=20, unique=True)

@@ -204,7 +204,7 @@ def test_the_user_confirms_the_rows_that_then_run(serve):
 
     options = {"change_*": {"confirm": True, "throttle": "5/day"}}
     boss = serve({Author: admin.ModelAdmin}, options)
-    sql = "SELECT id, upper(name) AS name FROM library_author WHERE name LIKE 'Ann%'"
+    sql = "SELECT id, upper(name) AS name FROM library_author WHERE name LIKE 'Ann%' ORDER BY id"
     boss.answers = Meddling([True])
     assert "rows have changed" in boss.failure("run_batch", name="change_library_author", sql=sql)
     boss.answers = [True]

@@ -130,9 +130,12 @@ def test_values_can_be_emptied(boss):
     ],
 )
 def test_an_argument_is_applied_or_refused(clerk, arguments, problem):
-    before = list(Book.objects.values()), list(Copy.objects.values())
+    def state():
+        return [list(model.objects.order_by("pk").values()) for model in (Book, Copy)]
+
+    before = state()
     assert problem in clerk.failure("change_library_book", id=101, **arguments)
-    assert (list(Book.objects.values()), list(Copy.objects.values())) == before
+    assert state() == before
     assert not LogEntry.objects.exists()
 
 

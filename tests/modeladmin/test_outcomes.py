@@ -231,9 +231,8 @@ def test_an_approved_call_overwrites_no_later_edit(
     serve, agent, verb, arguments, edit, waits_again
 ):
     def state():
-        return list(
-            Book.objects.values("name", "notes", "state", "shelves", "copies__name").order_by("pk")
-        )
+        columns = ["name", "notes", "state", "shelves", "copies__name"]
+        return list(Book.objects.values(*columns).order_by(*columns))
 
     boss = serve({Book: BookAdmin}, {f"{verb}_*": {"approval": True}})
     arguments = arguments if verb == "lend" else {"id": 101, **arguments}

@@ -94,11 +94,10 @@ def test_a_stored_number_is_summed_as_any_other_is(shop):
         Book.objects.filter(pk=pk).update(price=Decimal(price))
     sums = "sum({0}), total({0}), avg({0}), sum({0}) FILTER (WHERE 0), total({0}) FILTER (WHERE 0)"
     for column in ("price", "b.price", "id"):
-        stored, other = (
-            rows_of(shop, f"SELECT {sums.format(each)} FROM library_book b WHERE id < 105")
-            for each in (column, f"{column} + 0")
-        )
-        assert repr(stored) == repr(other)
+        # In one query, as the last digits of an average depend on the order of the rows.
+        both = f"{sums.format(column)}, {sums.format(f'{column} + 0')}"
+        (row,) = rows_of(shop, f"SELECT {both} FROM library_book b WHERE id < 105")
+        assert repr(row[:5]) == repr(row[5:])
     assert rows_of(shop, "SELECT sum(price) FROM library_book WHERE id < 105") == [[0.3]]
 
 

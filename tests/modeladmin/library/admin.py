@@ -63,7 +63,7 @@ class BookForm(forms.ModelForm):
 
 class MoveForm(forms.Form):
     _selected_action = forms.CharField(widget=forms.MultipleHiddenInput)
-    shelf = forms.ModelChoiceField(Shelf.objects.all())
+    shelf = forms.ModelChoiceField(Shelf.objects.order_by("code"))
     note = forms.CharField(required=False, initial="Moved.")
 
 
