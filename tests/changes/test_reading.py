@@ -171,8 +171,15 @@ def test_an_objects_calls_are_paged_in_the_chosen_order(found):
     assert found(q="changes.Shelf:7", tool="t5") == ["t5"]
 
 
+@pytest.fixture
+def fresh_log():
+    """The dead rows of earlier tests would count in the costs of a plan."""
+    with connection.cursor() as cursor:
+        cursor.execute("TRUNCATE mcp_tools_toolcall, mcp_tools_change CASCADE")
+
+
 @pytest.mark.skipif(connection.vendor != "postgresql", reason="needs PostgreSQL")
-def test_an_objects_old_calls_are_found_without_going_through_the_newer_ones(found):
+def test_an_objects_old_calls_are_found_without_going_through_the_newer_ones(fresh_log, found):
     log_changes([7] * 1_000 + [8] * 2_000)
     with connection.cursor() as cursor:
         cursor.execute("ANALYZE mcp_tools_toolcall, mcp_tools_change")
@@ -185,7 +192,7 @@ def test_an_objects_old_calls_are_found_without_going_through_the_newer_ones(fou
 
 
 @pytest.mark.skipif(connection.vendor != "postgresql", reason="needs PostgreSQL")
-def test_a_search_has_an_index_for_each_look_at_the_calls():
+def test_a_search_has_an_index_for_each_look_at_the_calls(fresh_log):
     ToolCall.objects.bulk_create(ToolCall(tool="sell", username="ann") for _ in range(2_000))
     with connection.cursor() as cursor:
         cursor.execute("ANALYZE mcp_tools_toolcall")
