@@ -209,7 +209,7 @@ class Gate:
         if not declaration.access.has_plain_rules:
             return True
         caller = self.caller
-        if caller.site_request is not None or not (caller.is_in_worker or needs_site_pass()):
+        if caller.site_request is not None or not (caller.is_restored or needs_site_pass()):
             return _ask(declaration, self._context, with_own_request=False)
         if declaration not in self._in_site:
             # A call asks about one. A second question means a listing, so one pass asks about all.

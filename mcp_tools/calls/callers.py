@@ -55,7 +55,7 @@ class Caller:
     log_level: str | None = None
     can_stream: bool = True
     is_local: bool = False  # Its client runs on this computer.
-    is_in_worker: bool = False  # Its request is a copy, which no middleware has seen.
+    is_restored: bool = False  # Its request is a copy, which no middleware has seen.
     checked_at: datetime = field(default_factory=timezone.now)
     site_request: HttpRequest | None = field(init=False, default=None)  # While in the site pass.
     # The tables that its query has read, each with the tools that its rows may have come from.
@@ -256,7 +256,7 @@ def load(text: str, registry: Registry) -> Caller | None:
     revision, client = REVISIONS[data["revision"]], Client(**data["client"])
     checked_at = datetime.fromisoformat(data["checked_at"])
     then = Caller(registry, catalog.current(), request, revision, client, checked_at=checked_at)
-    then.is_local = data.get("is_local", False)
+    then.is_local, then.is_restored = data.get("is_local", False), True
     now = then.rechecked()
     # An OAuth token is refreshed when it expires. One of ours is meant to stop working.
     return None if now and now.token and now.token.is_expired else now

@@ -137,7 +137,7 @@ class StoredRun:
 
     def run_to_rest(self) -> None:
         call, state, run = self._call, self._state, self._run
-        self._claim, state.caller.is_in_worker = call.version, True
+        self._claim = call.version
         timer = Timer(self.time_limit or float("inf"), partial(state.stop, Stop.TIMEOUT))
         try:
             with recovery.beating(call, state, lambda: run.record.scrub(state.report)):

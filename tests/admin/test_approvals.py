@@ -229,6 +229,19 @@ def test_a_request_that_cannot_run_can_only_be_rejected(browser, declare, clerk,
     assert "Cannot run" in browser.get(url(LIST)).text
 
 
+def test_a_permission_that_reads_the_session_leaves_a_call_to_be_approved(browser, declare, clerk):
+    has_session = []
+
+    def permission(ctx):
+        has_session.append(hasattr(ctx.request, "session"))
+        return True
+
+    declare(write, approval=True, permission=permission)
+    address = url("approval_change", start(MCPClient(clerk), text="a"))
+    has_session.clear()
+    assert 'value="approve"' in browser.get(address).text and has_session == [True]
+
+
 def test_the_page_marks_what_is_not_held(browser, registry, mcp):
     @registry.tool(approval=True, rehearse=True)
     def invite() -> None:
