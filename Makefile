@@ -4,7 +4,9 @@ VENV ?= .venv
 DJANGO ?= django
 EXTRAS := drf,ninja,oauth,otel,pages,redis
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest
+# With a seed, so that the order of a set is the same in every run.
+SEEDED := env PYTHONHASHSEED=0
+PYTEST := $(SEEDED) $(BIN)/python -m pytest
 # Other people's clients and sites run with no network but loopback.
 ISOLATED := tests/clients/isolated
 # More workers than two cores need, as tests/live spends half its time waiting. Each takes a whole
@@ -44,10 +46,10 @@ test-clients: $(VENV)/test.stamp tests/clients/node_modules/installed.stamp
 # Each site pins Django and much else, so has an environment of its own. pretalx needs Python 3.13.
 test-sites:
 	$(MAKE) VENV=.venv-pretalx EXTRAS=drf .venv-pretalx/pretalx.stamp
-	$(ISOLATED) .venv-pretalx/bin/python -m pytest --confcutdir tests/sites \
+	$(ISOLATED) $(SEEDED) .venv-pretalx/bin/python -m pytest --confcutdir tests/sites \
 		--ds tests.sites.conference.settings tests/sites/check_pretalx.py
 	$(MAKE) VENV=.venv-wagtail EXTRAS=ninja .venv-wagtail/wagtail.stamp
-	$(ISOLATED) .venv-wagtail/bin/python -m pytest --confcutdir tests/sites \
+	$(ISOLATED) $(SEEDED) .venv-wagtail/bin/python -m pytest --confcutdir tests/sites \
 		--ds tests.sites.cms.settings tests/sites/check_wagtail.py tests/sites/check_ninja_extra.py
 
 # A new environment each time, as uv would keep a version that is installed already.
@@ -55,7 +57,7 @@ test-lowest: $(VENV)/uv.stamp
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-lowest
 	$(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct \
 		--compile-bytecode --editable '.[$(EXTRAS)]' --group test
-	.venv-lowest/bin/python -m pytest $(PARALLEL) --ignore tests/live
+	$(SEEDED) .venv-lowest/bin/python -m pytest $(PARALLEL) --ignore tests/live
 
 conformance: $(VENV)/test.stamp tests/conformance/node_modules
 	$(ISOLATED) $(PYTEST) -m node -rP
