@@ -46,7 +46,7 @@ def test_one_user_cannot_take_every_thread_and_a_full_server_says_when_to_retry(
 @pytest.mark.parametrize("age", [0, 600])
 def test_idle_streams_and_waiting_questions_hold_no_connections(sites, entry, age):
     with sites(
-        MCP_TOOLS={"MAX_STREAMS_PER_USER": 200},
+        MCP_TOOLS={"MAX_STREAMS_PER_USER": 200, "THREADS": 3, "MAX_CALLS_PER_USER": 2},
         DATABASE={"CONN_MAX_AGE": age if entry == "router" else 0},
     ) as site:
         client = site.serve(entry=entry).client()
@@ -54,6 +54,7 @@ def test_idle_streams_and_waiting_questions_hold_no_connections(sites, entry, ag
         session = client.on(SESSION)
         waiting = [(stream := session.start("name_note"), next(stream)) for _ in range(50)]
         assert all(stream.status == 200 for stream in streams)
+        # With an age, each thread that was ever needed keeps its own: at most THREADS + 5.
         eventually(lambda: site.connections() <= (8 if age else 2))
         for stream, question in waiting:
             session.answer(question, text="done")
