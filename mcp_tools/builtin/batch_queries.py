@@ -1,6 +1,7 @@
 """A batch's `sql`: from a query's answer to the arguments of each call."""
 
 import math
+import re
 from collections import Counter
 
 from mcp_tools.calls.batches import PartState
@@ -15,6 +16,8 @@ from mcp_tools.schemas.results import json_text
 from mcp_tools.secrets.masking import MASK
 from mcp_tools.sources.expect import EXPECT, takes_expect
 from mcp_tools.sources.queries import Answer, Query, querying
+
+_NAME = re.compile(r"[^\W\d][^'(]*")
 
 
 def rows_from(run: ToolRun, given: JSON, entry: Entry, limit: int) -> list[JSON]:
@@ -45,6 +48,9 @@ def _as_arguments(answer: Answer) -> list[JSON]:
         raise ToolError(f"Nothing has run, as the query's values may not be exact: {doubt}")
     if any(isinstance(cell, str) and MASK in cell for row in answer.rows for cell in row):
         raise refuse([f"sql: It gives {MASK}, which stands for a secret. Leave that column out."])
+    for number, name in enumerate(answer.columns, 1):
+        if not _NAME.fullmatch(name):  # SQLite calls it by its SQL, which may spell out a secret.
+            raise refuse([f"sql: Column {number} has no name. Give it an argument's, with AS."])
     if twice := [name for name, count in Counter(answer.columns).items() if count > 1]:
         raise refuse([f"sql: Two columns are called {quoted(twice[0])}. Name each with AS."])
     if any(type(cell) is float and not math.isfinite(cell) for row in answer.rows for cell in row):

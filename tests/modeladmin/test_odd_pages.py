@@ -252,6 +252,8 @@ class TestValuesThatHaveNotReachedTheirForm:
             ("unlock", "SELECT '[101]' AS ids, 'mellon' AS pin WHERE 0"),
             ("unlock", "SELECT '[101]' AS ids 'mellon' AS pin"),
             ("unlock", "SELECT '[101]' AS ids, 'mellon AS pin"),
+            ("unlock", "SELECT '[101]' AS ids, 'mellon'"),
+            ("unlock", "SELECT '[101]' AS ids, lower('mellon')"),
             ("unlokc", "SELECT '[101]' AS ids, 'mellon' AS pin"),
             ("change", "SELECT 101 AS id, 'mellon' AS password"),
         ],
