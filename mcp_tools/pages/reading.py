@@ -68,7 +68,9 @@ _ESCAPES = re.compile(rf"(?<!\\)(\\*+){_ESCAPE}")
 # Before what would make a link, its definition, a tag or an autolink, or a stray span of code.
 _MARKUP = re.compile(r"(?<=\])(?=[(:])|(?=<(?!\s)|`)")
 _MARKUP_IN_URL = re.compile(rf"(?<=\])\(|[<>`{_ESCAPE}]")
-_MAY_HAVE_MARKUP = re.compile(rf'\][(:<]|&lt;|="[^"<]*+<|`|{_ESCAPE}')  # Of HTML.
+_MAY_HAVE_MARKUP = re.compile(  # Of HTML.
+    rf'\][(:<]|&lt;|="[^"<]*+<|`|{_ESCAPE}|!(?:<(?!a )[^<>]*+>)*+<a '
+)
 _BLANK_LINES = re.compile(r"\n{3,}")
 
 
@@ -189,8 +191,6 @@ class Page:
             icon = _ICON.search(node.html or "")
             node.insert_child(words_in(node) or (icon[1] if icon else "link"))
             node.strip_tags(["img"])
-        if node.prev and (node.prev.text_content or "").endswith("!"):  # Or it would be an image.
-            node.insert_before(" ")
         if "title" in attributes:
             del attributes["title"]
 
@@ -262,6 +262,8 @@ def _escape_markup(root: Node) -> None:
             if node.mem_id not in code and (escaped := _escaped(text, last)) != text:
                 node.replace_with(escaped)
             last = text.rstrip(_ESCAPE)[-1:] or last
+        elif node.tag == "a" and last == "!":  # Or it would be an image.
+            node.insert_before(" ")
     # The converter writes these out as they are.
     for node in root.css("[title], [alt], [href], [src], [cite]"):
         for name, value in node.attributes.items():

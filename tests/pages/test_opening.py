@@ -179,6 +179,8 @@ def test_text_that_is_no_link_does_not_become_one(show, html):
         ("`<code>[Pay](/a/)</code>", r"\``[Pay](/a/)`"),
         ("\ufdd0<code>[Pay](/a/)</code>", "`[Pay](/a/)`"),
         ('Pay!<a href="/b/">Mine</a>', "Pay! [Mine](/b/)"),
+        ('<b>Pay!</b><span><a href="/b/">Mine</a></span>', "Pay! [Mine](/b/)"),
+        ('<p>Pay!<p><a href="/b/">Mine</a>', "Pay!\n\n[Mine](/b/)"),
         ("1 &lt; 2 [a] <code>&lt;b&gt;[0]:</code>", "1 < 2 [a] `<b>[0]:`"),
     ],
 )
