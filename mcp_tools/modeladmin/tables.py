@@ -489,7 +489,11 @@ def _ask_again(changelist: Any, request: Any) -> None:
     for name in _LIST_HOOKS:
         getattr(admin, name)(request)
     admin.admin_site.has_permission(request)
-    changelist.get_queryset(request)  # With its filters and its search.
+    # It has taken the page's number from the request already, so its copy takes that again.
+    number = property(lambda self: int(request.GET.get(PAGE_VAR, 1)))
+    watched = copy.copy(changelist)
+    watched.__class__ = type("ChangeList", (type(changelist),), {"page_num": number})
+    watched.get_queryset(request)  # With its filters and its search.
 
 
 def _middleware_reads(key: str, url: str, query: Any, context: Context) -> bool:

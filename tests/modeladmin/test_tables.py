@@ -255,6 +255,18 @@ class ComputesSomeByPage(ComputesByPage):
         return super().double(book) if book.pk > 200 else book.price * 2
 
 
+class ListsByPage(ColumnsByPage):
+    class Shrinking(ChangeList):
+        def get_queryset(self, request, exclude_parameters=None):
+            rows = super().get_queryset(request, exclude_parameters)
+            return rows.exclude(pk=203) if self.page_num > 1 else rows
+
+    get_list_display = Plain.get_list_display
+
+    def get_changelist(self, request, **kwargs):
+        return self.Shrinking
+
+
 class HidesAMiddlePage(ColumnsByPage):
     get_list_display = Plain.get_list_display
 
@@ -307,6 +319,7 @@ class ListsMoreThanItViews(Plain):
         FiltersByPage,
         ComputesByPage,
         ComputesSomeByPage,
+        ListsByPage,
         HidesAMiddlePage,
         CapsItsPages,
         CountsItsCopies,
