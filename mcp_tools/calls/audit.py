@@ -83,7 +83,7 @@ class Record:
             self._tool,
             call_id=self._answers.id,
             context=self._caller.context(),
-            arguments=self._redaction.arguments,
+            arguments=self.masked_arguments,
         )
 
     def save_in_transaction(self, result: JSON, outcome: Outcome = Outcome.OK) -> None:
@@ -232,6 +232,11 @@ class Record:
         headers: Any = SimpleLazyObject(lambda: request.headers)
         return Redaction(self._arguments, schema, headers)
 
+    @property
+    def masked_arguments(self) -> JSON:
+        """As far as is known by now. Running a tool can show that one more is a secret."""
+        return self._redaction.arguments
+
     def note_input(self, name: str, value: Any, is_password: bool) -> None:
         self._redaction.note_input(name, value, is_password)
 
@@ -261,7 +266,7 @@ class Record:
             approver=self.approver and storable(self.approver, 255),
             client=storable(caller.client.name, 200),
             revision=caller.revision.name,
-            arguments=bounded(self._redaction.arguments),
+            arguments=bounded(self.masked_arguments),
             outcome=outcome,
             detail=storable(self._redaction.scrub(detail)) if detail else note,
             reference=reference,

@@ -195,8 +195,12 @@ class ToolRun:
         return unit
 
     def in_site(self, work: Callable[[], T]) -> T:
-        with self._mask or nullcontext():
-            return self.caller.in_site(work, always=True) if self._is_in_site else work()
+        try:
+            with self._mask or nullcontext():
+                return self.caller.in_site(work, always=True) if self._is_in_site else work()
+        finally:
+            if self._mask:
+                self._mask.tell_logs_of(self.arguments)
 
     def prepare(self) -> Bound:
         """Use up the answers, validate, and only then confirm: no one confirms what cannot work."""

@@ -78,6 +78,12 @@ class CallMask(ResultMask):
     def __exit__(self, *error: object) -> None:
         self._stack.close()
 
+    def tell_logs_of(self, arguments: Any) -> None:
+        """An argument with an ordinary name may have gone into a secret field, or matched one."""
+        for secret in set(self.among(arguments)):
+            for tell in self.logs:
+                tell("", secret, True)
+
     def note_row(self, row: Any) -> None:
         if fields := self.fields.get(type(row)):
             self.plain_keys.update(fields.plain_keys)

@@ -134,6 +134,15 @@ class ResultMask:
         self.look_up(message)
         return self._masked(self._by_key(message))
 
+    def among(self, value: Any) -> Iterator[str]:
+        """Each text in JSON data that is, as a whole, one of these secrets."""
+        if isinstance(value, dict | list):
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from self.among(item)
+        elif isinstance(value, str):
+            is_secret = next(self._secrets().find(value), None) == (0, len(value))
+            yield from [value] if is_secret else self.among(_parsed(value))
+
     def refuse_secrets_in(self, file: IO[bytes]) -> None:
         for chunk in _chunks(file):
             text = chunk.replace(b"\0", b"").decode(errors="ignore")  # UTF-16 has those NULs.

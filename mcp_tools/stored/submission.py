@@ -23,7 +23,6 @@ from mcp_tools.models.audit import Outcome
 from mcp_tools.models.stored import OPEN, Status
 from mcp_tools.protocol import JSON, numbers
 from mcp_tools.protocol.schemas import type_of
-from mcp_tools.secrets.arguments import Redaction
 from mcp_tools.stored import approvals, lifecycle, queue, recovery, tracing
 from mcp_tools.text import storable
 
@@ -53,7 +52,6 @@ def store(run: ToolRun, reply: Callable[[StoredCall], JSON]) -> JSON:
 def _row(run: ToolRun) -> StoredCall:
     caller, entry = run.caller, run.entry
     status = Status.AWAITING_APPROVAL if entry.approval else Status.QUEUED
-    masked = Redaction(run.arguments, entry.secrets).arguments
     return StoredCall(
         id=run.state.answers.id,
         registry=caller.registry.key,
@@ -69,7 +67,7 @@ def _row(run: ToolRun) -> StoredCall:
         username=caller.username,
         token_name=caller.token_name,
         client=storable(caller.client.name, 200),
-        masked_arguments=json.dumps(numbers.with_digits(masked)),
+        masked_arguments=json.dumps(numbers.with_digits(run.record.masked_arguments)),
         caller=callers.dump(caller, trace=tracing.current_trace()),
         arguments=numbers.encode(run.arguments),
         answers=json.dumps(numbers.with_digits(run.state.answers.dump())),

@@ -170,8 +170,9 @@ class StoredRun:
             timer.cancel()
 
     def _finish(self, result: JSON) -> None:
+        masked = json.dumps(numbers.with_digits(self._run.record.masked_arguments))
         # If the call was cancelled, or given to another worker, this is what rolls its writes back.
-        if not self._move(Status.FINISHED, result=_dumped(result)):
+        if not self._move(Status.FINISHED, result=_dumped(result), masked_arguments=masked):
             raise Stopped
 
     def _ask(self, pending: Pending) -> None:

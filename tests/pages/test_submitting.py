@@ -317,6 +317,24 @@ def test_values_may_come_as_json_text_and_a_mask_keeps_its_secret(agent, edit, c
     assert Ticket.objects.filter(title="Leak", closed=True).exists()
 
 
+@pytest.mark.parametrize("as_sent", [dict, json.dumps])
+@pytest.mark.parametrize("approval", [False, True])
+def test_a_value_that_went_into_a_secret_field_is_not_logged(
+    visit, edit, configure, boss, registry, as_sent, approval
+):
+    configure(SECRET_FIELDS=["desk.Ticket.title"])
+    agent = visit(options={"submit_*": {"approval": approval}})
+    values = as_sent({"title": "open-sesame", "priority": "Urgent"})
+    agent.call_tool("submit_form", form=agent.form(edit), values=values)
+    for call in StoredCall.objects.all():
+        Visitor(boss, registry=registry).approve(call.pk)
+        agent.finish(call.pk)
+    assert Ticket.objects.get().title == "open-sesame"
+    logged = str(list(ToolCall.objects.values_list("arguments")))
+    assert "Urgent" in logged and "sesame" not in logged
+    assert "sesame" not in str([each.inputs for each in StoredCall.objects.all()])
+
+
 def test_staff_see_the_tool_and_its_approval(settings, declare, edit, clerk, boss, client):
     settings.ROOT_URLCONF = "tests.pages.urls"
     register_pages(["desk:edit"], options={"submit_*": {"enabled": True, "approval": True}})
