@@ -51,6 +51,7 @@ _WEBHOOK_URL = re.compile(r"\bweb ?hook url$")
 _HOLDS_A_SECRET = re.compile(
     r"\b(?:token|key|secret|credential|device|authenticator|session|grant|confirmation)s?$"
 )
+_SENDS_ALERTS = re.compile(r"\b(?:channel|integration|notifier)$")  # By a URL or a bare token.
 _SHARES = re.compile(r"\b(?:share|shared|invite|invitation)\b")
 _SWITCH = re.compile(r"^.{0,3}$|\b(?:true|false|null|none)\W{0,3}$", re.IGNORECASE)
 _ENCRYPTS = re.compile(r"encrypt|cryptography|pgcrypto|fernet", re.IGNORECASE)
@@ -217,6 +218,8 @@ def _looks_secret(field: Any, model: Any) -> bool:
     if name.removesuffix(" hash") in {"key", "code", "data", "value", "seed", "session data"} and (
         _HOLDS_A_SECRET.search(owner) or model._meta.db_table in _credential_tables()
     ):
+        return True
+    if name == "value" and _SENDS_ALERTS.search(owner):
         return True
     if name in {"slug", "uuid", "key", "code"} and _SHARES.search(owner):
         return True

@@ -22,9 +22,11 @@ SECRET = """Site.password Site.smtp_password Site.client_secret Site.refresh_tok
 Site.apiKey Site.api_key_readonly Site.private_key Site.credentials Site.invite_code
 Site.auth_psk Site.preshared_key Site.pre_shared_key ApiToken.key_hash
 Site.slack_webhook_url Webhook.url AuthToken.key Credential.data Device.seed Grant.code
+Channel.value Integration.value
 EmailConfirmation.key ShareLinkBundle.slug Invitation.uuid Project.ping_key""".split()  # noqa: SIM905
 PLAIN = """Site.sort_key Site.public_key Site.key Site.keywords Site.secretary Site.token_type
 Site.token_url Site.api_key_id Site.api_key_prefix Site.password_changed_at Site.code Site.slug
+Channel.code ChannelReading.value
 Token.name Device.model ShareLink.title Webhook.name TokenUsage.value""".split()  # noqa: SIM905
 
 
