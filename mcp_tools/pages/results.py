@@ -111,8 +111,8 @@ def _chosen(parts: list[JSON], part: int) -> JSON:
 class Presenter:
     """`tools` has the name of the tool that takes the forms of each URL name."""
 
-    def __init__(self, browser: Browser, tools: Mapping[str, str], opener: str) -> None:
-        self._browser, self._tools, self._opener = browser, tools, opener
+    def __init__(self, browser: Browser, tools: Mapping[str, str]) -> None:
+        self._browser, self._tools = browser, tools
         self._gate = Gate(browser.caller)
         self._name = secrets.token_hex(6)
         self._forms: dict[str, tuple[ShownForm, dict[str, str]]] = {}
@@ -135,7 +135,7 @@ class Presenter:
             if len(pieces) > 1:
                 parts[-1]["part"] = f"{number} of {len(pieces)}"
             if number < len(pieces):
-                parts[-1]["next"] = {"tool": self._opener, "path": path, "part": number + 1}
+                parts[-1]["next"] = {"path": path, "part": number + 1}
         result = _chosen(parts, part)
         if reply.messages:
             result["messages"] = labelled(reply.messages)

@@ -39,10 +39,16 @@ from mcp_tools.sources.bound_forms import Posted, watch_post
 from mcp_tools.sources.html_forms import Button, Field, HtmlForm, resolve
 
 _VERBS = {Action.CREATED: "added", Action.UPDATED: "changed", Action.DELETED: "deleted"}
+_TYPED = ("text", "textarea", "email", "url")  # The controls whose text is usually stored as it is.
 _CHANGED = "form: The page has changed since you opened it, so nothing was sent. Open it again."
 _REFUSED = "The site refused the form."
-_UNCONFIRMED = "No row was changed. Read the site's reply before you take this as done."
+_UNCHANGED = "No row was changed, whatever the site's reply says. If one should be, it is not done."
 _LATER = "The form itself changed no row, but the page that it led to did. Read the site's reply."
+_WARNED = "The site gave a warning, so some or all of this may not be done. Read `messages`."
+_NOT_STORED = (
+    "What you typed is in none of the rows that changed. Read the site's reply before you take "
+    "this as done."
+)
 
 
 def button_of(form: HtmlForm, wanted: str | None) -> Button | None:
@@ -141,7 +147,11 @@ class Submission:
             raise ToolError("\n".join([_REFUSED, *complaints]))
         result["changed"] += [line for each in later for line in each.changes]
         if not is_done or not (result["changed"] or seen.has_mailed):  # Saved as it was.
-            result["notice"] = _LATER if result["changed"] else _UNCONFIRMED
+            result["notice"] = _LATER if result["changed"] else _UNCHANGED
+        elif any(each.level >= WARNING for each in messages):
+            result["notice"] = _WARNED
+        elif not (messages or "sent_mail" in result or self._is_stored([seen, *later])):
+            result["notice"] = _NOT_STORED
         if page:
             return result | presenter.result(reply, page, is_reply=is_reply), None
         return result | ({"messages": labelled(messages)} if messages else {}), reply.file
@@ -212,6 +222,14 @@ class Submission:
         pairs = ((name, self.filled.given[name].values) for name in self._altered())
         return any(any(values) and query.getlist(name) == values for name, values in pairs)
 
+    def _is_stored(self, observers: "list[_Observer]") -> bool:
+        """A view that refuses a form may still write, as to the row of a rate limit."""
+        fields = (self.filled.given[name] for name in self._altered())
+        typed = [text.strip() for each in fields if each.type in _TYPED for text in each.values]
+        stored = "\n".join(text for each in observers for text in each.texts).casefold()
+        is_unknown = not typed or any(each.has_unlisted for each in observers)
+        return is_unknown or any(text.casefold() in stored for text in typed)
+
     def _altered(self) -> list[str]:
         fields = self._form.fields
         given = self.filled.given.items()
@@ -277,9 +295,10 @@ class _Observer:
     def __init__(self) -> None:
         self.posted, self.language = Posted(), translation.get_language()
         self.changes: list[str] = []
+        self.texts: list[str] = []  # The old and new values.
         self.emptied: set[str] = set()  # The names of fields that had a value.
         self.has_written = False  # Even if it saved a row as it was.
-        self.has_mailed = self._has_left_a_trace = False
+        self.has_mailed = self.has_unlisted = self._has_left_a_trace = False
 
     @property
     def has_acted(self) -> bool:
@@ -298,6 +317,9 @@ class _Observer:
         if not any(each.needs_rollback for each in connections.all(initialized_only=True)):
             changes = recorder.changes()
             self.changes, self.emptied = _summary(changes), _emptied(changes)
+            fields = (each for row in changes["rows"] for each in row["fields"])
+            self.texts = [f"{each.get('old')} {each.get('new')}" for each in fields]
+            self.has_unlisted = bool(changes["unlisted"])
             if isinstance(mask := current_mask(), CallMask) and _sets_a_secret(changes):
                 mask.has_issued = True  # The site may store a hash, and show the key itself.
 

@@ -145,7 +145,8 @@ class Field:
                     if self.is_tick_box:
                         raise Misfit("Input should be true or false.") from None
                     if not self.is_looked_up:
-                        raise Misfit(f"{quoted(str(item))} is not a choice. {error}") from None
+                        advice = str(error) or "The page offers none, unless JavaScript adds them."
+                        raise Misfit(f"{quoted(str(item))} is not a choice. {advice}") from None
                     chosen.append(str(item))
         return [each for each in dict.fromkeys(chosen) if each not in self.fixed]
 

@@ -97,7 +97,7 @@ def test_a_form_is_refused_in_a_batch(agent, edit):
 def test_a_reply_that_saved_nothing_says_so_and_comes_in_parts(agent):
     page = agent.submit(agent.form("/by-hand/"), {"text": "answer"})
     assert page["changed"] == [] and "No row was changed" in page["notice"]
-    rest = agent.open(page["next"]["path"], part=2)
+    rest = agent.open(**page["next"])
     assert (page["text"] + rest["text"]).count("A long line") == 1_000
 
 
@@ -230,6 +230,25 @@ def test_a_field_that_the_page_has_can_be_emptied(agent, edit):
 def test_a_row_that_is_saved_as_it_was_gets_a_notice(agent, edit):
     page = agent.submit(agent.form(edit))
     assert page["changed"] == [] and page["notice"].startswith("No row was changed")
+
+
+@pytest.mark.parametrize(
+    ("text", "notice"),
+    [("warn", "The site gave a warning"), ("Over the limit", "What you typed"), (" As Typed ", "")],
+)
+def test_a_write_that_may_not_be_the_forms_work_gets_a_notice(agent, text, notice):
+    page = agent.submit(agent.form("/by-hand/"), {"text": text})
+    assert (page["changed"], "notice" in page) == (["added 1 note"], bool(notice))
+    assert page.get("notice", "").startswith(notice)
+
+
+def test_what_raw_sql_has_stored_is_not_doubted(agent, ticket):
+    assert "notice" not in agent.submit(agent.form("/by-hand/"), {"text": "raw"})
+
+
+def test_an_empty_list_takes_no_value_and_says_why(agent, show):
+    (form,) = show(urls.POST + '<select name="zone"></select></form>')["forms"]
+    assert "offers none, unless JavaScript" in agent.refusal(form["form"], {"zone": "UTC"})
 
 
 def test_a_form_with_a_made_up_token_gets_nowhere(agent, show, ticket):

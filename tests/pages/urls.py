@@ -10,6 +10,7 @@ from django.contrib.auth import login
 from django.contrib.auth.decorators import login_required
 from django.contrib.auth.views import LoginView
 from django.core.mail import EmailMessage
+from django.db import connection
 from django.http import FileResponse, HttpResponse, StreamingHttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.template import engines
@@ -92,6 +93,15 @@ def by_hand(request):
         case "save":
             Note.objects.create(text="Saved")
             return redirect("/tickets/")
+        case "warn":
+            Note.objects.create(text="warn")
+            messages.warning(request, "Could not send it.")
+            return redirect("/tickets/")
+        case "Over the limit" | " As Typed " as text:
+            Note.objects.create(text="One more try" if "limit" in text else text.strip().lower())
+        case "raw":
+            with connection.cursor() as cursor:
+                cursor.execute("UPDATE desk_ticket SET title = 'raw'")
         case "save and go on":
             request.session["text"] = Note.objects.create(text="Saved").text
             return redirect("/finish/")
