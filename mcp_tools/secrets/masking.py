@@ -201,6 +201,12 @@ def is_secret_header(name: str) -> bool:
     return bool(_HEADER.fullmatch(name)) and is_secret_name(name)
 
 
+def is_secret_entry(name: str, value: Any) -> bool:
+    """In an object. A cookie is told by its value too, as a shop may sell the other kind."""
+    is_cookie = name.lower() in ("cookie", "set-cookie") and isinstance(value, str) and "=" in value
+    return is_cookie or is_secret_key(name)
+
+
 def is_hash(value: Any) -> bool:
     """Of a password, as Django stores one."""
     if not isinstance(value, str) or value.count("$") < 2:
@@ -242,7 +248,7 @@ def secrets_in(value: Any, name: str = "") -> list[str]:
         return [each for item in value for each in secrets_in(item, name)]
     if not isinstance(value, str):
         return []
-    if is_secret_key(name):
+    if is_secret_entry(name, value):
         return [value]
     with suppress(ValueError, RecursionError):
         if value.lstrip().startswith(("{", "[")):

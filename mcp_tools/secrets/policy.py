@@ -48,6 +48,8 @@ _ABOUT_A_SECRET = re.compile(
 )
 # Whoever has a webhook's address can post to it.
 _WEBHOOK_URL = re.compile(r"\bweb ?hook url$")
+# Each service names its own header, as X-Gotify-Key and Ocp-Apim-Subscription-Key do.
+_KEY_HEADER = re.compile(r"(?i:x-(?:[\w-]+-)?(?:key|auth))|(?:[A-Z][a-z]+-){2,}Key")
 _HOLDS_A_SECRET = re.compile(
     r"\b(?:token|key|secret|credential|device|authenticator|session|grant|confirmation)s?$"
 )
@@ -176,7 +178,7 @@ def _is_key(name: str, secret: tuple[str, ...], not_secret: tuple[str, ...]) -> 
 def _says_secret(name: str) -> bool:
     words = _words(name)
     is_secret = _SECRET.search(words) and not _ABOUT_A_SECRET.search(words)
-    return bool(is_secret or _WEBHOOK_URL.search(words))
+    return bool(is_secret or _WEBHOOK_URL.search(words) or _KEY_HEADER.fullmatch(name))
 
 
 def _matches(label: str, patterns: tuple[str, ...]) -> bool:

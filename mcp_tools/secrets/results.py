@@ -29,6 +29,7 @@ from mcp_tools.secrets.masking import (
     MASK,
     KnownSecrets,
     is_hash,
+    is_secret_entry,
     mask_own_tokens,
     mask_webhooks,
 )
@@ -194,7 +195,11 @@ class ResultMask:
             name = value.get("name", value.get("key")) if key == "value" else key
             if key in self._loaded and item is not None and _as_text(item) in self._loaded[key]:
                 masked[key] = self._hide(item) if isinstance(item, dict | list) else MASK
-            elif isinstance(name, str) and name not in self.plain_keys and is_secret_key(name):
+            elif (
+                isinstance(name, str)
+                and name not in self.plain_keys
+                and is_secret_entry(name, item)
+            ):
                 masked[key] = self._hide(item, has_counts=name.lower().endswith("tokens"))
             else:
                 masked[key] = self._by_key(item)

@@ -114,6 +114,13 @@ def test_a_named_secret_inside_other_text_is_masked(call, text):
     assert data(call(lambda request: {"note": text.format(KEY)})) == {"note": text.format(MASK)}
 
 
+def test_a_stored_header_is_masked_whatever_service_named_it(call):
+    names = ["X-Gotify-Key", "x-functions-key", "Ocp-Apim-Subscription-Key", "X-Auth", "Cookie"]
+    plain = {"cookie": "Ginger", "sort-key": "name", "X-Api-Version": "2", "X-Key-Id": "7"}
+    shown = data(call(lambda request: {**dict.fromkeys(names, f"id={KEY}"), **plain}))
+    assert shown == {**dict.fromkeys(names, MASK), **plain}
+
+
 def test_a_header_as_a_pair_is_masked(call):
     shown = data(
         call(lambda request: {"sent": [["X-Api-Key", KEY]], "of": ["password", "username"]})
