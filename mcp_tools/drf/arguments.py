@@ -105,9 +105,10 @@ class ActionContract:
             has_files=self._layout.has_files,
             needs_form=self._needs_form,
             renamed_paging=self._renamed_paging,
-            reads=Reads() if undescribed else None,
         )
         self._layout.fill(payload, arguments, problems, undescribed)
+        if undescribed or any(len(values) > 1 for _, values in payload.query.lists()):
+            payload.reads = Reads()
         return payload
 
     def _call(
@@ -209,12 +210,13 @@ class ActionContract:
             return
         problems: list[str] = []
         for name in undescribed:
-            values = payload.query.getlist(name)
             if name not in reads.keys:
                 names = self._layout.schema["properties"]
                 problems.append(unknown_argument((name,), names, len(problems)))
-            elif len(values) > 1 and name not in reads.lists:
-                problems.append(f"{name}: {SINGLE}")
+        for name, values in payload.query.lists():
+            if len(values) > 1 and name in reads.keys - reads.lists:
+                advice = "" if name in undescribed else " Or try one text, joined with commas."
+                problems.append(f"{name}: {SINGLE}{advice}")
         if problems:
             raise refuse(problems)
 

@@ -3,6 +3,7 @@
 import pytest
 from django.contrib.auth.models import Group
 from django.urls import path, re_path
+from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework import parsers, serializers, views, viewsets
 from rest_framework.decorators import api_view
 from rest_framework.response import Response
@@ -89,6 +90,17 @@ def test_a_field_or_a_list_of_the_projects_own_gets_what_was_sent(serve, mcp, se
 def test_a_misspelt_key_is_still_refused(serve, mcp, arguments):
     serve(at(Join))
     assert "Unknown argument" in text_of(mcp.call_tool("post_it", arguments))
+
+
+def test_a_declared_list_of_which_the_view_reads_one_value_is_refused(serve, mcp):
+    class Splitting(views.APIView):
+        @extend_schema(parameters=[OpenApiParameter(name, str, many=True) for name in "ab"])
+        def get(self, request):
+            return Response([request.GET.get("a", "").split(","), request.GET.getlist("b")])
+
+    serve(at(Splitting))
+    assert "joined with commas" in text_of(mcp.call_tool("get_it", a=["x", "y"]))
+    assert value(mcp.call_tool("get_it", a="x,y", b=["x", "y"])) == [["x", "y"]] * 2
 
 
 def test_a_view_that_reads_a_form_gets_one(serve, mcp):
