@@ -6,7 +6,14 @@ from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
-from django.contrib.admin.views.main import ERROR_FLAG, ORDER_VAR, PAGE_VAR, SEARCH_VAR, ChangeList
+from django.contrib.admin.views.main import (
+    ERROR_FLAG,
+    IGNORED_PARAMS,
+    ORDER_VAR,
+    PAGE_VAR,
+    SEARCH_VAR,
+    ChangeList,
+)
 from django.db.models import F, Q
 from django.http import QueryDict
 
@@ -132,7 +139,8 @@ class ListTool(AdminTool):
             if ERROR_FLAG in QueryDict(page.redirect.query):
                 if PAGE_VAR in query:
                     raise _NoSuchPage(["page: There is no such page."])
-                raise refuse(["A filter has a value that the admin cannot use."])
+                names = ", ".join(key for key in query if key not in IGNORED_PARAMS) or "arguments"
+                raise refuse([f"{names}: A filter has a value that the admin cannot use."])
             return _Redirect(page.redirect.query)
 
         adjusters: dict[str, Any] = {"get_search_fields": self._public}

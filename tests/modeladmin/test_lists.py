@@ -21,6 +21,14 @@ def test_columns_are_plain_values(boss):
     }
 
 
+def test_a_value_that_the_admin_cannot_use_is_refused_with_its_filters_name(serve):
+    class ByPrice(admin.ModelAdmin):
+        list_filter, search_fields = ["price"], ["name"]
+
+    said = serve({Book: ByPrice}).failure("list_library_book", price="cheap", search="a")
+    assert "- price: A filter has a value" in said
+
+
 def test_next_gives_the_arguments_of_the_following_page(boss):
     first = boss.value("list_library_book", ordering="-price")
     assert (first["count"], first["next"]) == (4, {"ordering": "-price", "page": 2})
