@@ -3,6 +3,7 @@
 That tells whether a view takes an argument that no schema lists.
 """
 
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,12 @@ class Reads:
 
 
 class WatchedDict(QueryDict):
+    """dict() and ** take each key's whole list from a QueryDict, by a shortcut that overriding
+    __iter__() closes. They then call keys() and __getitem__() within one instruction.
+    """
+
+    _keys_asked_at: Any = None
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.reads = Reads()
         super().__init__(*args, **kwargs)
@@ -33,6 +40,8 @@ class WatchedDict(QueryDict):
         return watched
 
     def __getitem__(self, key: str) -> Any:
+        if self._keys_asked_at and self._keys_asked_at == _instruction():
+            return self.getlist(key)
         self.reads.keys.add(key)
         return super().__getitem__(key)
 
@@ -54,7 +63,7 @@ class WatchedDict(QueryDict):
         return super().__iter__()
 
     def keys(self) -> Any:
-        self.reads.everything = True
+        self.reads.everything, self._keys_asked_at = True, _instruction()
         return super().keys()
 
     def lists(self) -> Any:
@@ -66,6 +75,14 @@ class WatchedDict(QueryDict):
 
     def __deepcopy__(self, memo: Any) -> "WatchedDict":
         return self.of(self, self.reads)
+
+
+def _instruction() -> tuple[int, int]:
+    """That which has called a WatchedDict, also through a subclass's method."""
+    frame = sys._getframe(2)
+    while frame.f_code.co_name == "__getitem__" and frame.f_back:
+        frame = frame.f_back
+    return id(frame.f_code), frame.f_lasti
 
 
 def watch_query(request: Any) -> Reads:

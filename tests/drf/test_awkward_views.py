@@ -103,6 +103,22 @@ def test_a_declared_list_of_which_the_view_reads_one_value_is_refused(serve, mcp
     assert value(mcp.call_tool("get_it", a="x,y", b=["x", "y"])) == [["x", "y"]] * 2
 
 
+def test_a_view_that_copies_its_query_gets_what_it_would_over_rest(serve, mcp, client):
+    class Copying(views.APIView):
+        permission_classes = []
+
+        @extend_schema(parameters=[OpenApiParameter("a", str, many=True)])
+        def get(self, request):
+            query = request.GET
+            by_key = {key: query[key] for key in query.keys()}  # noqa: SIM118
+            return Response([dict(query), {**query}, by_key, query.dict(), query["a"]])
+
+    serve(at(Copying))
+    over_rest = client.get("/api/it/?a=12&a=34", SERVER_NAME="localhost").json()
+    assert value(mcp.call_tool("get_it", a=["12", "34"])) == over_rest
+    assert over_rest[1:3] == [{"a": ["12", "34"]}, {"a": "34"}]
+
+
 def test_a_view_that_reads_a_form_gets_one(serve, mcp):
     class Form(views.APIView):
         def post(self, request):

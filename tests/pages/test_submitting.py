@@ -246,6 +246,11 @@ def test_what_raw_sql_has_stored_is_not_doubted(agent, ticket):
     assert "notice" not in agent.submit(agent.form("/by-hand/"), {"text": "raw"})
 
 
+def test_a_view_that_copies_the_post_gets_lists_as_from_a_browser(agent):
+    agent.submit(agent.form("/by-hand/"), {"text": "copied"})
+    assert notes() == ["copied"]
+
+
 def test_an_empty_list_takes_no_value_and_says_why(agent, show):
     (form,) = show(urls.POST + '<select name="zone"></select></form>')["forms"]
     assert "offers none, unless JavaScript" in agent.refusal(form["form"], {"zone": "UTC"})

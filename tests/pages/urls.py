@@ -99,6 +99,8 @@ def by_hand(request):
             return redirect("/tickets/")
         case "Over the limit" | " As Typed " as text:
             Note.objects.create(text="One more try" if "limit" in text else text.strip().lower())
+        case "copied":
+            Note.objects.create(text=dict(request.POST)["text"][0])
         case "raw":
             with connection.cursor() as cursor:
                 cursor.execute("UPDATE desk_ticket SET title = 'raw'")
