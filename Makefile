@@ -11,7 +11,8 @@ PYTEST := $(SEEDED) $(BIN)/python -m pytest
 ISOLATED := tests/clients/isolated
 # More workers than two cores need, as tests/live spends half its time waiting. Each takes a whole
 # file at a time, in the order that tests/conftest.py gives, so a file's servers start only once.
-PARALLEL ?= -n 4 --dist loadfile --no-loadscope-reorder
+WORKERS ?= 3
+PARALLEL ?= -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 # These kill, starve and race real servers, which takes a while.
 FAULTS := $(patsubst %,tests/live/test_%.py,faults host_site truthfulness withdrawal)
 # Or each server that a test starts would compile the whole package again.
@@ -34,11 +35,12 @@ test-faults: $(VENV)/test.stamp
 test-services: $(VENV)/test.stamp
 	$(BIN)/python -m tests.support.services $(PYTEST) $(PARALLEL) --migrations
 
+test-browser: WORKERS = 2
 test-browser: $(VENV)/test.stamp tests/browser/node_modules
-	$(ISOLATED) $(PYTEST) -m browser
+	$(ISOLATED) $(PYTEST) $(PARALLEL) -m browser
 
 test-install: $(VENV)/test.stamp
-	$(PYTEST) -m install
+	$(PYTEST) $(PARALLEL) -m install
 
 test-clients: $(VENV)/test.stamp tests/clients/node_modules/installed.stamp
 	$(ISOLATED) $(PYTEST) -m clients tests/clients

@@ -7,6 +7,7 @@ from unittest import mock
 
 import hypothesis
 import pytest
+from _pytest import runner
 from django.contrib.auth.models import Permission
 from django.contrib.contenttypes.models import ContentType
 from django.core.cache import cache
@@ -81,6 +82,15 @@ def _turn_of(item):
 
 def pytest_collection_finish():
     gc.freeze()  # All that has been imported is here to stay, so the collector need not visit it.
+
+
+def pytest_runtest_protocol(item, nextitem):
+    return runner.pytest_runtest_protocol(item, nextitem)
+
+
+# CPython keeps frames in blocks of 16 KB, and asks the system for one whenever a call overflows the
+# last. At a test's depths, that takes a tenth of the time. A huge frame gets a far larger block.
+pytest_runtest_protocol.__code__ = pytest_runtest_protocol.__code__.replace(co_stacksize=2**16)
 
 
 @pytest.fixture(scope="session")

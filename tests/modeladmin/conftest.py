@@ -9,7 +9,8 @@ from django.contrib.admin.sites import all_sites
 from django.contrib.auth.management import create_permissions
 from django.contrib.auth.models import Permission
 from django.contrib.contenttypes.models import ContentType
-from django.db import connection
+from django.core.management import call_command
+from django.db import connection, transaction
 from django.test import modify_settings, override_settings
 from django.urls import path
 
@@ -75,10 +76,19 @@ def registry(library):
     return registry
 
 
+@pytest.fixture(scope="module")
+def _filled(library, django_db_blocker):
+    with django_db_blocker.unblock(), transaction.atomic():
+        create_permissions(library, verbosity=0)
+        fill_library()
+    yield
+    with django_db_blocker.unblock():
+        call_command("flush", interactive=False, verbosity=0)
+
+
 @pytest.fixture(autouse=True)
-def rows(library, db):
-    create_permissions(library, verbosity=0)
-    fill_library()
+def rows(_filled, db):
+    """A file's tests share their rows, as each test's changes are rolled back."""
     yield
     ContentType.objects.clear_cache()
 
