@@ -1,8 +1,9 @@
 """One run of one tool. Every way in comes through ToolRun.run(), or its async twin:
 
-    switch and token → throttle → unit( site pass( permission → validate → confirm →
+    switch, token and permission → throttle → unit( site pass( validate → confirm →
         approve or defer → call middleware( handler → encode ) → mask ) )
 
+Where there is a site pass, the permission is asked inside it, since it may need the tenant.
 A tool that asks a question unwinds, and gets a new run, with every check, once the answer is in.
 A batch is one run, whose handler has a run for each of its calls: see run_in_batch().
 """
@@ -112,7 +113,7 @@ class ToolRun:
         # A worker has no request of its own, so even Django's middleware has to set one up.
         wants_site = self.is_resumed or needs_site_pass()
         self._is_in_site = wants_site and not handler.has_own_request
-        needs_thread = self._is_in_site or entry.is_deferrable or entry.is_rehearsed
+        needs_thread = self._is_in_site or self._mask or entry.is_deferrable or entry.is_rehearsed
         self.is_async = handler.is_async and not needs_thread and invocation.can_await()
 
     @property

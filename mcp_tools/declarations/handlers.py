@@ -4,9 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
-from pydantic import (
-    PydanticUserError,
-)
+from pydantic import PydanticUserError
 
 from mcp_tools.declarations.context import Context
 from mcp_tools.exceptions import DeclarationError
@@ -27,7 +25,7 @@ class Bound(NamedTuple):
 
     run: Callable[[], Any]
     arguments: Mapping[str, Any]  # As the handler gets them, for call middleware to read.
-    targets: Callable[[], Iterable[Target]] = tuple  # Asked only of a call that awaits approval.
+    targets: Callable[[], Iterable[Target]] = tuple  # Asked only for an approval, or for `expect`.
     shown: Callable[[], JSON] = dict  # The row that it changes, as a result would show it now.
     # What a person who confirms or approves it is shown, if its arguments would tell them nothing.
     for_review: Callable[[], JSON] | None = None
