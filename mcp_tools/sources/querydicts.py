@@ -4,6 +4,7 @@ That tells whether a view takes an argument that no schema lists.
 """
 
 import sys
+from collections.abc import Iterator, KeysView
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,10 +23,11 @@ class Reads:
 
 class WatchedDict(QueryDict):
     """dict() and ** take each key's whole list from a QueryDict, by a shortcut that overriding
-    __iter__() closes. They then call keys() and __getitem__() within one instruction.
+    __iter__() closes. They are then known by how they ask: within one instruction, they list all
+    the keys, and only then get each. Everything else that asks for an item gets its last value.
     """
 
-    _keys_asked_at: Any = None
+    _listed_at: Any = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.reads = Reads()
@@ -40,7 +42,7 @@ class WatchedDict(QueryDict):
         return watched
 
     def __getitem__(self, key: str) -> Any:
-        if self._keys_asked_at and self._keys_asked_at == _instruction():
+        if self._listed_at and self._listed_at == _instruction():
             return self.getlist(key)
         self.reads.keys.add(key)
         return super().__getitem__(key)
@@ -63,8 +65,8 @@ class WatchedDict(QueryDict):
         return super().__iter__()
 
     def keys(self) -> Any:
-        self.reads.everything, self._keys_asked_at = True, _instruction()
-        return super().keys()
+        self.reads.everything = True
+        return _Keys(self)
 
     def lists(self) -> Any:
         self.reads.everything = True
@@ -77,8 +79,20 @@ class WatchedDict(QueryDict):
         return self.of(self, self.reads)
 
 
+class _Keys(KeysView[str]):
+    _mapping: WatchedDict
+
+    def __iter__(self) -> Iterator[str]:
+        self._mapping._listed_at = None
+        yield from self._mapping
+        self._mapping._listed_at = _instruction()
+
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(self._mapping)
+
+
 def _instruction() -> tuple[int, int]:
-    """That which has called a WatchedDict, also through a subclass's method."""
+    """That which has called the caller of this, also through a subclass's method."""
     frame = sys._getframe(2)
     while frame.f_code.co_name == "__getitem__" and frame.f_back:
         frame = frame.f_back

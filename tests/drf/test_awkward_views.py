@@ -1,5 +1,7 @@
 """Views and serializers that take their input in ways of their own."""
 
+from collections import OrderedDict, UserDict
+
 import pytest
 from django.contrib.auth.models import Group
 from django.urls import path, re_path
@@ -111,7 +113,9 @@ def test_a_view_that_copies_its_query_gets_what_it_would_over_rest(serve, mcp, c
         def get(self, request):
             query = request.GET
             by_key = {key: query[key] for key in query.keys()}  # noqa: SIM118
-            return Response([dict(query), {**query}, by_key, query.dict(), query["a"]])
+            copies = [kind(query) for kind in (dict, OrderedDict, OrderedDict, UserDict, dict)]
+            keys = [query.keys(), query.keys() - {"b"}, list(reversed(query.keys()))]
+            return Response([copies, {**query}, by_key, query.dict(), query["a"], keys])
 
     serve(at(Copying))
     over_rest = client.get("/api/it/?a=12&a=34", SERVER_NAME="localhost").json()
