@@ -48,7 +48,11 @@ _ERRORS = (
     ".errorlist > li, .errornote, .invalid-feedback, .alert-danger, .alert-error, .error, "
     ".has-error .help-block, .help.is-danger, [id$=_error]"
 )
-_CODE = "pre, code, kbd, samp"
+_CODE = "pre, code, kbd, samp, tt"
+# In these, and no others, the converter is known to keep code within its backticks.
+_AROUND_BLOCKS = {"article", "blockquote", "body", "dd", "details", "div", "dl", "form", "li"}
+_AROUND_BLOCKS |= {"main", "ol", "p", "section", "span", "ul"}
+_AROUND_SPANS = _AROUND_BLOCKS | {"h1", "h2", "h3", "h4", "table", "tbody", "td", "tr"}
 _DRAWN_BY_SCRIPT = "script, canvas, noscript, iframe"
 _ICON = re.compile(r"\b(?:icon|ic|fa|bi|glyphicon|mdi|ti)-(?!fw|solid|regular|lg|sm|\dx)([\w-]+)")
 _EMPTY_ITEMS = re.compile(r"^-[ \t]*$\n?(?! )", re.MULTILINE)
@@ -69,7 +73,7 @@ _ESCAPES = re.compile(rf"(?<!\\)(\\*+){_ESCAPE}")
 _MARKUP = re.compile(r"(?<=\])(?=[(:])|(?=<(?!\s)|`)")
 _MARKUP_IN_URL = re.compile(rf"(?<=\])\(|[<>`{_ESCAPE}]")
 _MAY_HAVE_MARKUP = re.compile(  # Of HTML.
-    rf'\][(:<]|&lt;|="[^"<]*+<|`|{_ESCAPE}|!(?:<(?!a )[^<>]*+>)*+<a '
+    rf'\](?:[(:]|\s*+<)|&lt;|="[^"<]*+<|`|{_ESCAPE}|!(?:<(?!a )[^<>]*+>)*+<a '
 )
 _BLANK_LINES = re.compile(r"\n{3,}")
 
@@ -255,13 +259,13 @@ def _own_words(node: Node) -> str:
 
 def _escape_markup(root: Node) -> None:
     """Or what the site's users wrote could pass for one of the site's own links."""
-    code = {each.mem_id for node in root.css(_CODE) for each in node.traverse(True)}
+    code = _plain_code(root)
     last = ""  # Of the text so far, as a tag or a comment may stand between two characters.
     for node in list(root.traverse(include_text=True)):
         if text := node.text_content:
             if node.mem_id not in code and (escaped := _escaped(text, last)) != text:
                 node.replace_with(escaped)
-            last = text.rstrip(_ESCAPE)[-1:] or last
+            last = text.replace(_ESCAPE, "").rstrip()[-1:] or last
         elif node.tag == "a" and last == "!":  # Or it would be an image.
             node.insert_before(" ")
     # The converter writes these out as they are.
@@ -273,14 +277,50 @@ def _escape_markup(root: Node) -> None:
                 node.attrs[name] = _MARKUP_IN_URL.sub(lambda sign: quote(sign[0]), value)
 
 
+def _plain_code(root: Node) -> set[int]:
+    """The nodes that will stay within backticks. Any other code becomes ordinary text."""
+    kept = set[int]()
+    for node in root.css(_CODE):
+        if node.mem_id not in kept and _is_plain(node, root):
+            kept.update(each.mem_id for each in node.traverse(True))
+    for node in root.css(_CODE)[::-1]:
+        if node.mem_id not in kept:
+            node.unwrap(delete_empty=True)
+    return kept
+
+
+def _is_plain(code: Node, root: Node) -> bool:
+    is_block = code.tag == "pre"
+    inside = {"span", "code"} if is_block else {"span"}
+    if any(each.tag not in inside for each in list(code.traverse())[1:]):
+        return False
+    if not (is_block or _stands_apart(code)):
+        return False
+    node = code
+    while (parent := node.parent) and parent.mem_id != root.mem_id:
+        if (node := parent).tag not in (_AROUND_BLOCKS if is_block else _AROUND_SPANS):
+            return False
+    return True
+
+
+def _stands_apart(span: Node) -> bool:
+    """Straight after other code, its backticks would join that one's."""
+    before = span.prev
+    while before and before.text_content and not before.text_content.strip(_ESCAPE):
+        before = before.prev
+    return bool(before.text_content if before else span.parent and span.parent.tag != "span")
+
+
 def _escaped(text: str, after: str = "") -> str:
     text = text.replace(_ESCAPE, "")
-    before = "]" if after == "]" else ""
-    if not _MARKUP.search(before + text):
+    if after == "]" and text.lstrip().startswith(("(", ":")):  # The spaces between may be dropped.
+        start = len(text) - len(text.lstrip())
+        return text[:start] + _ESCAPE + _escaped(text[start:])
+    if not _MARKUP.search(text):
         return text
     if mask := current_mask():  # A secret would not be found with an escape in it.
         text = mask.text(text)
-    return _MARKUP.sub(_ESCAPE, before + text).removeprefix(before)
+    return _MARKUP.sub(_ESCAPE, text)
 
 
 @cache
