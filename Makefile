@@ -13,12 +13,14 @@ ISOLATED := tests/clients/isolated
 # file at a time, in the order that tests/conftest.py gives, so a file's servers start only once.
 WORKERS ?= 3
 PARALLEL ?= -n $(WORKERS) --dist loadfile --no-loadscope-reorder
-# These kill, starve and race real servers, which takes a while.
-FAULTS := $(patsubst %,tests/live/test_%.py,faults host_site truthfulness withdrawal)
+# These kill, starve and race real servers, or open many pages to compare them with tools.
+SLOW := $(patsubst %,tests/live/test_%.py, \
+	faults host_site limits locks repeats stored truthfulness withdrawal workers) \
+	tests/modeladmin/test_parity.py tests/modeladmin/test_tables.py
 # Or each server that a test starts would compile the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-faults test-services test-browser test-install test-clients test-sites \
+.PHONY: run test test-slow test-services test-browser test-install test-clients test-sites \
 	test-lowest conformance conformance-server lint docs benchmark screenshots
 
 run: $(VENV)/demo.stamp
@@ -27,10 +29,10 @@ run: $(VENV)/demo.stamp
 	$(BIN)/uvicorn --host 127.0.0.1 --port $(PORT) project.asgi:application
 
 test: $(VENV)/test.stamp
-	$(PYTEST) $(PARALLEL) $(addprefix --ignore ,$(FAULTS))
+	$(PYTEST) $(PARALLEL) $(addprefix --ignore ,$(SLOW))
 
-test-faults: $(VENV)/test.stamp
-	$(PYTEST) $(PARALLEL) $(FAULTS)
+test-slow: $(VENV)/test.stamp
+	$(PYTEST) $(PARALLEL) $(SLOW)
 
 test-services: $(VENV)/test.stamp
 	$(BIN)/python -m tests.support.services $(PYTEST) $(PARALLEL) --migrations
