@@ -79,7 +79,6 @@ def registry(library):
 @pytest.fixture(scope="module")
 def _filled(library, django_db_blocker):
     with django_db_blocker.unblock(), transaction.atomic():
-        create_permissions(library, verbosity=0)
         fill_library()
     yield
     with django_db_blocker.unblock():
@@ -89,11 +88,14 @@ def _filled(library, django_db_blocker):
 @pytest.fixture(autouse=True)
 def rows(_filled, db):
     """A file's tests share their rows, as each test's changes are rolled back."""
+    if not Book.objects.exists():  # A test with real transactions has emptied the tables.
+        fill_library()
     yield
     ContentType.objects.clear_cache()
 
 
 def fill_library():
+    create_permissions(apps.get_app_config("library"), verbosity=0)
     permissions = Permission.objects.filter(content_type__app_label="library")
     for pk, (name, branch, codenames) in enumerate(
         [
