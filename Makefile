@@ -41,6 +41,8 @@ test-browser: WORKERS = 2
 test-browser: $(VENV)/test.stamp tests/browser/node_modules
 	$(ISOLATED) $(PYTEST) $(PARALLEL) -m browser
 
+# Its few tests are long and share nothing.
+test-install: PARALLEL = -n $(WORKERS) --dist worksteal
 test-install: $(VENV)/test.stamp
 	$(PYTEST) $(PARALLEL) -m install
 
