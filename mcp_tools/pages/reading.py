@@ -50,8 +50,8 @@ _ERRORS = (
 )
 _CODE = "pre, code, kbd, samp, tt"
 # In these, and no others, the converter is known to keep code within its backticks.
-_AROUND_BLOCKS = {"article", "blockquote", "body", "dd", "details", "div", "dl", "form", "li"}
-_AROUND_BLOCKS |= {"main", "ol", "p", "section", "span", "ul"}
+_AROUND_BLOCKS = {"article", "aside", "blockquote", "body", "dd", "details", "div", "dl", "figure"}
+_AROUND_BLOCKS |= {"footer", "form", "header", "li", "main", "ol", "p", "section", "span", "ul"}
 _AROUND_SPANS = _AROUND_BLOCKS | {"h1", "h2", "h3", "h4", "table", "tbody", "td", "tr"}
 _DRAWN_BY_SCRIPT = "script, canvas, noscript, iframe"
 _ICON = re.compile(r"\b(?:icon|ic|fa|bi|glyphicon|mdi|ti)-(?!fw|solid|regular|lg|sm|\dx)([\w-]+)")
@@ -279,11 +279,11 @@ def _escape_markup(root: Node) -> None:
 
 def _plain_code(root: Node) -> set[int]:
     """The nodes that will stay within backticks. Any other code becomes ordinary text."""
-    kept = set[int]()
-    for node in root.css(_CODE):
+    found, kept = root.css(_CODE), set[int]()
+    for node in found:
         if node.mem_id not in kept and _is_plain(node, root):
             kept.update(each.mem_id for each in node.traverse(True))
-    for node in root.css(_CODE)[::-1]:
+    for node in found[::-1]:
         if node.mem_id not in kept:
             node.unwrap(delete_empty=True)
     return kept
@@ -291,16 +291,17 @@ def _plain_code(root: Node) -> set[int]:
 
 def _is_plain(code: Node, root: Node) -> bool:
     is_block = code.tag == "pre"
-    inside = {"span", "code"} if is_block else {"span"}
-    if any(each.tag not in inside for each in list(code.traverse())[1:]):
-        return False
-    if not (is_block or _stands_apart(code)):
+    if not (is_block or (_stands_apart(code) and _has_only_text(code))):
         return False
     node = code
     while (parent := node.parent) and parent.mem_id != root.mem_id:
         if (node := parent).tag not in (_AROUND_BLOCKS if is_block else _AROUND_SPANS):
             return False
     return True
+
+
+def _has_only_text(span: Node) -> bool:
+    return all(each.tag == "span" for each in list(span.traverse())[1:])
 
 
 def _stands_apart(span: Node) -> bool:

@@ -179,6 +179,8 @@ def test_text_that_is_no_link_does_not_become_one(show, html):
         ("`<code>[Pay](/a/)</code>", r"\``[Pay](/a/)`"),
         ("\ufdd0<code>[Pay](/a/)</code>", "`[Pay](/a/)`"),
         ("<pre><code>[Pay](/a/)</code></pre>", "```\n[Pay](/a/)\n```"),
+        ("<figure><pre>a &lt;b<br>  <em>c</em></pre></figure>", "```\na <b\n  c\n```"),
+        ('Pay!\n<a href="/b/">Mine</a>', "Pay! [Mine](/b/)"),
         ("<code>a</code> <code>[Pay](/a/)</code>", "`a` `[Pay](/a/)`"),
         ("<code>`a</code><code>[Pay](/a/)</code>", r"`` `a ``[Pay]\(/a/)"),
         ("<code>`a</code>\ufdd0<kbd>[Pay](/a/)</kbd>", r"`` `a ``[Pay]\(/a/)"),
