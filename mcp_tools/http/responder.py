@@ -5,10 +5,9 @@ to be JSON or a stream, and lets a handler outlive a dropped connection where th
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from django.http import HttpRequest
 
@@ -49,15 +48,11 @@ from mcp_tools.server.repeats import Delivery
 from mcp_tools.server.request import MCPRequest
 from mcp_tools.server.runners import Runner, start_task
 from mcp_tools.server.transports import Outbox
-from mcp_tools.threads.timers import Alarm
 
 SILENCE = 15  # Seconds without a byte, after which proxies and clients start to give up.
-QUICK = 0.02  # Seconds in which most calls end. Until then, only a write is watched.
 SMALL_BODY = 8_192  # Bytes that cost less to parse than a hop to a thread does.
 REQUEST_CANCELLED = -32800
 KEEP_ALIVE = b": keep-alive\n\n"
-
-Watch = Callable[["Responder"], Coroutine[Any, Any, None]]
 
 
 @dataclass(slots=True)
@@ -113,20 +108,17 @@ class Responder:
         self._id: RequestId | None = None
         self._current: MCPRequest | None = None
         self._authenticated: HttpRequest | None = None
-        self._is_disconnected = self._is_slow = False
-        self._alarm: Alarm | None = None  # A write rings it, if there is a watcher to start.
+        self._is_disconnected = False
         self._grace: float | None = None  # Set once the worker is about to exit.
         self.unsent: list[Delivery] = []  # Until sending().
         self.task: asyncio.Task[bytes | None] | None = None
-        self.watcher: asyncio.Task[None] | None = None  # For whoever sends the reply to cancel.
 
-    async def respond(self, refusal: MCPError | None = None, watch: Watch | None = None) -> Reply:
-        """`watch` looks out for the client leaving. A slow call starts it, and a write at once."""
+    async def respond(self, refusal: MCPError | None = None) -> Reply:
         try:
             self._headers = check_host_and_origin(self._request)
             if refusal:
                 raise refusal
-            reply = await self._respond(watch)
+            reply = await self._respond()
         except MCPError as error:
             reply = error_reply(self._request, self._id, error)
         reply.headers.update(self._headers)
@@ -149,7 +141,7 @@ class Responder:
         if self._current:
             self._current.shut_down(grace)
 
-    async def _respond(self, watch: Watch | None) -> Reply:
+    async def _respond(self) -> Reply:
         method, loop = self._request.method, self._runner.loop
         if method == "OPTIONS":
             return Reply(204, preflight_headers(self._request) if self._headers else {})
@@ -158,21 +150,8 @@ class Responder:
         if loop is None:
             return self._whole_reply(await self._answer())
         shutdown.watch(loop)
+        shutdown.register(self._shut_down)
         self.task = task = start_task(self._answer(), self._runner.context)
-        (alarm := Alarm()).set()
-        self._alarm = alarm if watch else None
-        task.add_done_callback(alarm.ring_on_loop)
-        try:
-            await alarm.sleep(QUICK)
-        finally:  # Even if the server cancels this, as the work may run on.
-            self._alarm = None
-            task.remove_done_callback(alarm.ring_on_loop)
-            if not task.done():
-                self._is_slow = True
-                shutdown.register(self._shut_down)
-        if watch and (self._is_slow or any(each.call for each in self.unsent)):
-            self.watcher = asyncio.create_task(watch(self))
-            await asyncio.sleep(0)  # For it to see whether the client has left already.
         outbox = self._outbox
         while not (outbox.is_open or outbox.is_closed):
             await outbox.wait(SILENCE, until_open=True)
@@ -180,7 +159,7 @@ class Responder:
             is_identified = self._current is not None and self._current.exchange.is_identified
             if self._can_stream and self._id is not None and is_identified:
                 break
-        if not outbox.is_closed or (outbox.is_open and not (task.exception() and outbox.is_empty)):
+        if outbox.is_open or not outbox.is_closed:
             return event_reply(stream=self._stream(task))
         return self._whole_reply(task.result())
 
@@ -233,8 +212,7 @@ class Responder:
             raise as_protocol_error(error, self._request.path) from None
         finally:
             self._outbox.close()
-            if self._is_slow:
-                shutdown.unregister(self._shut_down)
+            shutdown.unregister(self._shut_down)
 
     async def _get(self) -> bytes | None:
         if not self._can_stream:
@@ -275,7 +253,6 @@ class Responder:
         asked, handle = (message, dispatch) if message else (Request("GET", {}), listen_to_session)
         self._current = request = MCPRequest(asked, transport, self._runner, self._outbox, handle)
         self.unsent.append(request.delivery)
-        request.delivery.alarm = self._alarm
         if self._is_disconnected:
             self.disconnected()
         if self._grace is not None:

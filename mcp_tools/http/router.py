@@ -6,7 +6,7 @@ import io
 import threading
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 from django.conf import settings
@@ -82,8 +82,10 @@ async def serve(request: Any, receive: Receive, send: Send, skipped: frozenset[s
         refusal = error
     runner = PoolRunner(request) if skipped is None else SiteRunner(request, skipped)
     responder = Responder(request.resolver_match.func.registry, runner)
+    # A body that was refused is still unread, and to receive would be to ask for it.
+    watcher = None if refusal else asyncio.create_task(_watch(receive, responder))
     try:
-        reply = await responder.respond(refusal, partial(_watch, receive))
+        reply = await responder.respond(refusal)
         if reply.stream is None and isinstance(runner, SiteRunner) and runner.answer is not None:
             await _Sender().send_response(runner.answer, send)
         else:
@@ -94,9 +96,8 @@ async def serve(request: Any, receive: Receive, send: Send, skipped: frozenset[s
         responder.disconnected()
         raise
     finally:
-        if responder.watcher:
-            responder.watcher.cancel()
-            responder.watcher = None  # It refers back, so both would wait for the collector.
+        if watcher:
+            watcher.cancel()
 
 
 class _Sender(ASGIHandler):

@@ -43,7 +43,6 @@ from mcp_tools.server import tasks
 from mcp_tools.server.exchange import Exchange, Later
 from mcp_tools.server.runners import Runner, start_task
 from mcp_tools.threads.pool import on_pool
-from mcp_tools.threads.timers import Alarm
 
 NOTICE = (
     "This is the reply to an identical earlier call, which did not reach you. Nothing was run "
@@ -158,12 +157,12 @@ class Delivery:
     """Follows one request's reply. It has nothing to do unless that request calls a write."""
 
     call: LostCall | None = None  # What it would be stored as.
-    alarm: Alarm | None = None  # Wakes whoever has yet to look out for the client leaving.
     _run: ToolRun | None = None  # Until its round ends.
     _reply: JSON | None = None
     _keeper: asyncio.Task[None] | None = None
     _has_ended: asyncio.Event  # Wakes the keeper.
-    _is_lost = _is_marked = _is_repeat = _is_sent = False
+    _is_lost = _is_marked = _is_sent = False
+    _has_twin = False  # Whether an identical call may have run, or be running.
 
     def __init__(self, loop: asyncio.AbstractEventLoop | None) -> None:
         self._loop = loop
@@ -176,11 +175,11 @@ class Delivery:
         if self.call is None:
             self.call = LostCall(secrets.token_hex(16), credential, _digest(run))
             self._tenant, self._began = tenants.active(), time.monotonic()
+            # With no tool known, there was nothing to mark, so its repeat may have overtaken it.
+            self._has_twin = self._is_lost
         self._earlier: list[LostCall] = []  # Those that this cancels if it writes.
         self._uncommitted.clear()
         self._run = run
-        if alarm := self.alarm:  # At once, as a client can leave and repeat in milliseconds.
-            alarm.ring()
         if self._is_lost:
             self.lose()
 
@@ -217,8 +216,8 @@ class Delivery:
             lost = [*_unmarked.copy(), *lost_calls(own.credential)]
             lost = [each for each in lost if each.credential == own.credential and each != own]
             same = [each for each in lost if each.digest == own.digest]
-            self._is_repeat |= bool(same)
-            if self._is_repeat and self._is_lost:  # The reply is for a client that will read it.
+            self._has_twin |= bool(same)
+            if self._has_twin and self._is_lost:  # The reply is for a client that will read it.
                 exchange.stop(Stop.CANCELLED)
                 raise Stopped
             if same and not any(map(Gate(run.caller).refusal, run.entry.parts)):

@@ -45,10 +45,6 @@ class Outbox:
         self.is_open = False  # Whether the reply has to be a stream.
         self.is_closed = False
 
-    @property
-    def is_empty(self) -> bool:
-        return not self._messages
-
     def has_room_for(self, message: bytes) -> bool:
         return self._sent + len(message) <= BUDGET
 

@@ -72,11 +72,6 @@ class Alarm:
         self._sleeper.add_done_callback(lambda _: timer.cancel())
         return self._sleeper
 
-    def ring_on_loop(self, cause: object) -> None:
-        """A callback for a future. It spares ring()'s turn of the loop."""
-        assert self._sleeper is not None
-        _wake(self._sleeper)
-
     def ring(self) -> None:
         if (sleeper := self._sleeper) is not None and not sleeper.done():
             with suppress(RuntimeError):  # A tool's thread can outlive the loop.

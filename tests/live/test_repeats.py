@@ -151,22 +151,29 @@ def test_a_reply_that_arrives_is_not_kept(site, entry, gate, stream):
     assert site.notes(gate.name) == 5 and not replies(site)
 
 
-def test_a_client_that_leaves_at_once_is_noticed(site, client, gate):
+@pytest.mark.parametrize("is_overtaken", [False, True])
+def test_a_write_whose_client_leaves_before_it_begins_is_left_to_its_repeat(
+    site, client, gate, is_overtaken
+):
     gate.open()
     connection, pause = held(site, client, gate, "Before-Round-1")
     hang_up(connection)
+    other = client.but(port=site.workers["view"].port)
+    if is_overtaken:
+        result = other.call("add", gate=gate.name)
     pause.open()
-    eventually(lambda: replies(site))
-    assert is_replay(client.call("add", gate=gate.name)) and site.notes(gate.name) == 1
+    if not is_overtaken:
+        result = other.call("add", gate=gate.name)
+    eventually(lambda: len(site.outcomes(gate.name)) == 2)
+    assert site.notes(gate.name) == 1 and not is_replay(result)
+    assert sorted(site.outcomes(gate.name)) == ["cancelled", "ok"]
 
 
-def test_a_write_is_watched_before_it_counts_as_slow(sites):
-    with sites(**APPS, CONSTANTS={"mcp_tools.http.responder.QUICK": 3600}) as site:
-        client, gate = site.serve().client().on(SESSION), site.gate()
-        leave(client, gate, "add")
-        repeat = waiting(site, client, gate)
-        gate.open()
-        assert NOTICE in body_of(repeat) and site.notes(gate.name) == 1
+def test_a_quick_repeat_waits_for_the_first(site, client, gate):
+    leave(client, gate, "add")
+    repeat = waiting(site, client, gate)
+    gate.open()
+    assert NOTICE in body_of(repeat) and site.notes(gate.name) == 1
 
 
 @pytest.mark.parametrize(
