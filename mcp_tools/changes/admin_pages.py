@@ -18,6 +18,7 @@ from django.http import Http404
 from mcp_tools.database import watcher
 from mcp_tools.database.search import search_form
 from mcp_tools.secrets.policy import is_secret_field
+from mcp_tools.stock import module_of
 
 T = TypeVar("T")
 BATCH_SIZE = 900  # Older SQLite takes 999 parameters.
@@ -361,13 +362,13 @@ def model_of(content_type_id: Any) -> Any:
 
 def _overrides(admin: Any, *names: str) -> bool:
     methods = filter(None, (_method(admin, name) for name in names))
-    return any(getattr(m, "__module__", "") != "django.contrib.admin.options" for m in methods)
+    return any(module_of(each) != "django.contrib.admin.options" for each in methods)
 
 
 def _method(admin: Any, name: str) -> Any:
     """SimpleHistoryAdmin has view hooks of its own, which do only what Django's do."""
     method: Any = getattr(admin, name, None)
-    if name in _VIEW_HOOKS and getattr(method, "__module__", "") == "simple_history.admin":
+    if name in _VIEW_HOOKS and module_of(method) == "simple_history.admin":
         others = (kind for kind in type(admin).__mro__ if kind.__module__ != method.__module__)
         return next(vars(kind)[name] for kind in others if name in vars(kind))
     return method

@@ -46,6 +46,7 @@ from mcp_tools.schemas.results import Returns, with_files
 from mcp_tools.schemas.submissions import Submission, errors_of, keep_unsent
 from mcp_tools.schemas.type_adapter import Adapter
 from mcp_tools.schemas.values import FILE_SCHEMA, upload
+from mcp_tools.stock import module_of
 
 
 def form_argument(form_class: Any) -> Any:
@@ -54,7 +55,7 @@ def form_argument(form_class: Any) -> Any:
     if issubclass(form_class, BaseModelForm):
         fields = with_model_limits(fields, form_class._meta.model)
     schema = form_schema(fields, is_new=True) | {FORM: True}
-    if not form_class.__init__.__module__.startswith("django.forms."):
+    if not module_of(form_class.__init__).startswith("django.forms."):
         schema["additionalProperties"] = True  # It may add fields. validate() refuses the rest.
     wanted = inspect.signature(form_class).parameters.keys() & {"request", "user"}
 

@@ -10,6 +10,7 @@ from typing import Any
 from asgiref.sync import iscoroutinefunction
 
 from mcp_tools.declarations.context import Context
+from mcp_tools.stock import module_of
 from mcp_tools.threads.coroutines import wait_for
 
 Rule = str | Callable[[Context], Any] | Any  # The last is for DRF's classes and their operators.
@@ -97,7 +98,7 @@ def _is_drf(rule: Any) -> bool:
 
 def _checks_only_objects(rule: Any) -> bool:
     def is_own(method: str) -> bool:
-        return getattr(getattr(rule, method, None), "__module__", _DRF) != _DRF
+        return hasattr(rule, method) and module_of(getattr(rule, method)) != _DRF
 
     return is_own("has_object_permission") and not is_own("has_permission")
 

@@ -30,6 +30,7 @@ from mcp_tools.drf.dispatch import Payload, match_for, request_for
 from mcp_tools.protocol.clients import Client
 from mcp_tools.protocol.revisions import LATEST
 from mcp_tools.site.requests import make_request, unsaved_user
+from mcp_tools.stock import module_of
 
 
 def stand_in_contexts() -> Iterator[Context]:
@@ -202,7 +203,7 @@ def usage_of(viewset: type, action: str, helpers: list[Any]) -> Usage:
     for helper in helpers:
         for name in ("filter_queryset", "has_permission"):
             function = getattr(helper, name, None)
-            is_library = getattr(function, "__module__", "").startswith(_LIBRARIES)
+            is_library = module_of(function).startswith(_LIBRARIES)
             if function and not is_library:
                 usage.note("query", _read(function, frozenset([1])).keys["query"])
     return usage

@@ -42,6 +42,7 @@ from mcp_tools.schemas.json_schema import (
 )
 from mcp_tools.schemas.values import FILE_SCHEMA
 from mcp_tools.secrets.policy import is_secret_path
+from mcp_tools.stock import module_of
 
 # Each kind of field, the setting for its formats, and how to put those in words.
 _TEMPORAL = (
@@ -95,7 +96,7 @@ def codes_in(serializer: Any, has_live_choices: bool, above: str = "") -> Iterat
         if isinstance(field, serializers.Serializer):
             if not above:
                 yield from codes_in(field, has_live_choices, f"{name}.")
-        elif type(field).to_representation.__module__ == serializers.Field.__module__:
+        elif module_of(type(field).to_representation) == serializers.Field.__module__:
             is_own = isinstance(field, serializers.ChoiceField)
             if is_own and (not has_live_choices or _has_fixed_choices(field)):
                 choices = field.choices
@@ -146,7 +147,7 @@ def _shares_its_input(serializer: Any) -> bool:
     if isinstance(serializer.parent, serializers.ListSerializer) and input_usage(parent).opaque:
         return True
     return not all(
-        field.read_only or field.get_value.__module__.startswith("rest_framework.")
+        field.read_only or module_of(field.get_value).startswith("rest_framework.")
         for field in serializer.fields.values()
     )
 
@@ -448,7 +449,7 @@ def _converts(field: Any) -> bool:
     # One that builds its own fields may give the next caller other ones.
     builders = (kind.__init__, getattr(kind, "get_fields", kind.__init__))
     is_fixed = all(
-        each.__module__.startswith(("rest_framework.", "mcp_tools.")) for each in builders
+        module_of(each).startswith(("rest_framework.", "mcp_tools.")) for each in builders
     )
     if issubclass(kind, serializers.Serializer) and not is_fixed:
         return False

@@ -43,6 +43,7 @@ from mcp_tools.secrets.policy import (
 )
 from mcp_tools.site.passes import bare_response
 from mcp_tools.sources.querydicts import WatchedDict
+from mcp_tools.stock import module_of
 
 _NOT_IN_A_FORM = "This API takes only forms, and a form has no way to say that this is empty."
 
@@ -346,7 +347,7 @@ def _give(field: Any, value: Any) -> None:
 def companions_of(field: Any) -> list[str]:
     """The keys that only this field takes besides its own, as an amount takes its currency."""
     get_value = type(field).get_value
-    if field.read_only or get_value.__module__.startswith("rest_framework."):
+    if field.read_only or module_of(get_value).startswith("rest_framework."):
         return []
     data = WatchedDict(mutable=True)
     data[field.field_name] = "1"
@@ -384,7 +385,7 @@ def _keep_companions(field: Any, row: Any, data: Any) -> None:
 
 def _keep_exact(field: Any, row: Any, sent: Any) -> None:
     """Reading it again would trim the text, or lose the digits that its format does not show."""
-    is_stock = type(field).to_internal_value.__module__ == serializers.Field.__module__
+    is_stock = module_of(type(field).to_internal_value) == serializers.Field.__module__
     if is_stock and isinstance(field, _INEXACT) and isinstance(row, Model) and not field.write_only:
         stored = vars(row).get(str(field.source))
         if stored is not None and field.to_representation(stored) == sent:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from django.conf import settings
@@ -31,6 +31,7 @@ from mcp_tools.drf.tables import table_for
 from mcp_tools.openapi.responses import credential
 from mcp_tools.site.middleware import needs_site_pass
 from mcp_tools.site.passes import SitePass
+from mcp_tools.stock import Unknown
 from mcp_tools.threads.coroutines import wait_for
 
 _REFUSALS = (PermissionDenied, exceptions.PermissionDenied, exceptions.NotAuthenticated)
@@ -217,7 +218,7 @@ class _Trial:
         self._action, self.may_be_scoped = action, may_be_scoped
         self.is_refused = False
         self.looks: list[object] = []  # One item for each look at an argument.
-        self.unknown: Any = _Unknown(self.looks)
+        self.unknown: Any = Unknown(self.looks)
 
     def run(self, context: Context, like: HttpRequest, from_url: Any) -> None:
         action, unknown = self._action, self.unknown
@@ -286,7 +287,7 @@ class _OnTrial:
                 return rows
         model = (self.queryset if rows is None else rows).model
         del looks[count:]
-        return _Unknown(looks, model=model)
+        return Unknown(looks, model=model)
 
     def permission_denied(self, *args: Any, **kwargs: Any) -> None:
         self.mcp_trial.is_refused = vars(self).get(
@@ -309,17 +310,3 @@ def _lacks_a_right_of_djangos(rule: Any, view: Any) -> bool:
     if not all(path.startswith("django.") for path in settings.AUTHENTICATION_BACKENDS):
         return False
     return not stock.has_permission(rule, view.request, view)
-
-
-class _Unknown:
-    """What is yet to be given. A look at it is noted, in case the code catches the error."""
-
-    def __init__(self, looks: list[object], **known: Any) -> None:
-        vars(self).update(known, _looks=looks)
-
-    def __getattr__(self, *anything: Any) -> NoReturn:
-        self._looks.append(anything)
-        raise LookupError("The arguments are not known yet.")
-
-    __getitem__ = __contains__ = __iter__ = __len__ = __bool__ = __index__ = __getattr__
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = __str__ = __getattr__

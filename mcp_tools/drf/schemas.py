@@ -29,6 +29,7 @@ from mcp_tools.protocol import JSON
 from mcp_tools.schemas.json_schema import DURATION, LABELS, RELATED, SLUG
 from mcp_tools.schemas.values import FILE_SCHEMA
 from mcp_tools.secrets.policy import is_secret_path
+from mcp_tools.stock import is_stock, module_of
 
 
 class Parameters:
@@ -208,11 +209,8 @@ def rename_paging(paginator: Any, taken: set[str]) -> dict[str, str]:
 
 def is_idle_search(backend: Any, view: Any) -> bool:
     """A default SearchFilter offers its parameter even where it has no fields to search."""
-    is_stock = all(
-        getattr(type(backend), hook, None) is getattr(filters.SearchFilter, hook)
-        for hook in ("filter_queryset", "get_search_fields")
-    )
-    return is_stock and not getattr(view, "search_fields", None)
+    is_plain = is_stock(type(backend), filters.SearchFilter, "filter_queryset", "get_search_fields")
+    return is_plain and not getattr(view, "search_fields", None)
 
 
 def _described(helper: Any, inspector: Any) -> list[JSON]:
@@ -280,8 +278,8 @@ def _as_list(parameter: JSON, rule: Any, filterset: Any) -> JSON:
     """A filter that splits its own text declares nothing of that, and often skips a wrong item."""
     method = getattr(filterset, rule.method, None) if isinstance(rule.method, str) else rule.method
     function = method or type(rule).filter
-    is_stock = getattr(function, "__module__", "").startswith("django_filters.")
-    if is_stock or "style" in parameter or not (found := list_read_by(function)):
+    is_library = module_of(function).startswith("django_filters.")
+    if is_library or "style" in parameter or not (found := list_read_by(function)):
         return parameter
     delimiter, are_integers = found
     item = {"type": "integer" if are_integers else "string"}
@@ -427,7 +425,7 @@ class Description:
 def output_schema(described: Description) -> JSON | None:
     action, view = described.action, described.view
     is_plain_json = type(view.request.accepted_renderer) is renderers.JSONRenderer
-    if not is_plain_json or _overrides(action.viewset, views.APIView, "finalize_response"):
+    if not is_plain_json or not is_stock(action.viewset, views.APIView, "finalize_response"):
         return None
     serializer = described.inspector.declared_by("get_response_serializers")
     if isinstance(serializer, dict):
@@ -452,7 +450,7 @@ def output_schema(described: Description) -> JSON | None:
 def _has_one_serializer(described: Description) -> bool:
     """Whether every caller gets the serializer that was described."""
     viewset = described.action.viewset
-    if _overrides(viewset, generics.GenericAPIView, "get_serializer"):
+    if not is_stock(viewset, generics.GenericAPIView, "get_serializer"):
         return False
     # Choosing by action alone is the common case, and the same for everyone.
     used = usage_of(viewset, "get_serializer_class", []).calls - {"action", "__class__"}
@@ -461,12 +459,12 @@ def _has_one_serializer(described: Description) -> bool:
 
 def _pages_as_stock(described: Description) -> bool:
     paginator, hooks = described.view.paginator, ("paginate_queryset", "get_paginated_response")
-    if paginator is None or _overrides(described.action.viewset, generics.GenericAPIView, *hooks):
+    if paginator is None or not is_stock(described.action.viewset, generics.GenericAPIView, *hooks):
         return False
     methods = inspect.getmembers(type(paginator), inspect.isfunction)
     # With no default size, a paginator stands aside and the result is a bare list.
     size = getattr(paginator, "page_size", None) or getattr(paginator, "default_limit", None)
-    return bool(size) and all(method.__module__ == pagination.__name__ for _, method in methods)
+    return bool(size) and all(module_of(method) == pagination.__name__ for _, method in methods)
 
 
 def _page_of(row: JSON, paginator: Any) -> JSON | None:
@@ -479,10 +477,6 @@ def _page_of(row: JSON, paginator: Any) -> JSON | None:
     if not isinstance(paginator, pagination.CursorPagination):
         fields = {"count": {"type": "integer"}, **fields}
     return None if "$defs" in row else {"type": "object", "properties": fields}
-
-
-def _overrides(viewset: type, stock: type, *names: str) -> bool:
-    return any(getattr(viewset, name) is not getattr(stock, name) for name in names)
 
 
 def _is_success(code: Any) -> bool:

@@ -34,14 +34,13 @@ from mcp_tools.sources.tables import (
     GoesByPage,
     Layout,
     Listing,
-    Probe,
     Reader,
     as_stored,
     can_stream,
-    is_stock,
     model_field,
     refuse_paging,
 )
+from mcp_tools.stock import UnknownRow, is_stock
 
 SAMPLES = 3
 
@@ -346,7 +345,7 @@ def _makes_plain_pages(action: Action, view: Any) -> bool:
         return False
     # Many a site wraps the rows in its own way, which is harmless if it leaves them alone.
     looks: list[str] = []
-    rows = [Probe(looks)]
+    rows = [UnknownRow(looks)]
     with suppress(Exception):
         data = view.get_paginated_response(rows).data
         return not looks and _holds(data, rows)
@@ -362,7 +361,7 @@ def _looks_at_rows(view: Any) -> bool:
     """Whether the rows have a say in which fields their serializer has."""
     looks: list[str] = []
     try:
-        _ = view.get_serializer(Probe(looks), many=True).child.fields
+        _ = view.get_serializer(UnknownRow(looks), many=True).child.fields
     except Exception:
         return True
     return bool(looks)

@@ -27,7 +27,7 @@ from mcp_tools.modeladmin.records import ViewTool
 from mcp_tools.modeladmin.settings_pages import ChangePageTool, ViewPageTool
 from mcp_tools.secrets.policy import is_credential_table, is_secret_model
 from mcp_tools.sources.bulk import Bulk
-from mcp_tools.sources.tables import is_stock
+from mcp_tools.stock import is_stock
 
 _STANDARD = (ListTool, ViewTool, AddTool, ChangeTool, DeleteTool)
 _CREDENTIALS = "It holds credentials."

@@ -53,15 +53,14 @@ from mcp_tools.sources.tables import (
     GoesByPage,
     Layout,
     Listing,
-    Probe,
     Reader,
     as_stored,
     can_stream,
     has_real_secrets,
-    is_stock,
     model_field,
     refuse_paging,
 )
+from mcp_tools.stock import UnknownRow, is_stock
 
 SAMPLES = 3
 
@@ -573,7 +572,7 @@ def _looks_at_row(request: Any, ask: Callable[[Any, Any], None]) -> bool:
     vars(watched)["mcp_looks"] = looks
     watched.__class__ = _watching(request.__class__)
     try:
-        ask(watched, Probe(looks))
+        ask(watched, UnknownRow(looks))
     except ToolError:
         raise
     except Exception:

@@ -22,6 +22,7 @@ from django.forms import BaseModelForm, modelform_factory
 from django.http import HttpRequest
 
 from mcp_tools.conf import get_settings
+from mcp_tools.stock import module_of
 
 _WORD = re.compile(r"[A-Z]{2,}s(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 # These two are matched against words joined by spaces. Words are also run together: "authtoken".
@@ -340,7 +341,7 @@ def _widgets_set_by_code(admin: Any) -> dict[str, Any]:
     """As far as that code runs for nobody in particular, and without a query."""
     widgets: dict[str, Any] = {}
     hooks = (getattr(admin, name) for name in _FORM_HOOKS if hasattr(admin, name))
-    has_hooks = any(not getattr(hook, "__module__", "").startswith("django.") for hook in hooks)
+    has_hooks = any(not module_of(hook).startswith("django.") for hook in hooks)
     admin = copy(admin)  # A get_form() may set attributes, which real requests must not meet.
     with _as_nobody() as request:
         for field in filter(holds_text, admin.model._meta.fields) if has_hooks else ():

@@ -17,7 +17,7 @@ from decimal import Decimal
 from functools import reduce
 from itertools import islice
 from operator import iadd
-from typing import Any, NoReturn, Protocol
+from typing import Any, Protocol
 
 from django.conf import settings
 from django.contrib.auth.base_user import AbstractBaseUser
@@ -42,6 +42,7 @@ from mcp_tools.schemas.forms import text_of
 from mcp_tools.schemas.results import json_text
 from mcp_tools.secrets.masking import MASK
 from mcp_tools.secrets.policy import is_secret_field, is_secret_key, secret_fields, setting_fields
+from mcp_tools.stock import is_stock
 
 CHUNK = 1_000  # Rows that are read, masked and loaded at a time.
 NAMES = ("name", "value", "display", "title")  # The parts that may stand for a nested object.
@@ -244,35 +245,6 @@ class Sink(Protocol):
 
 
 # Telling whether the site's code has a say.
-
-
-class Probe:
-    """Stands for any row. If the site's code never looks at it, its answer holds for them all."""
-
-    def __init__(self, looks: list[str]) -> None:
-        self.looks = looks
-
-    def __getattribute__(self, name: Any) -> NoReturn:
-        # Noted as well as raised, since the code may catch the error.
-        object.__getattribute__(self, "looks").append(name)
-        raise LookupError("This stands for any row.")
-
-    def _look(self, *others: Any) -> NoReturn:
-        Probe.__getattribute__(self, "")
-
-    __eq__ = __hash__ = __str__ = __repr__ = __iter__ = __len__ = __getitem__ = _look
-
-    def __bool__(self) -> bool:
-        return True
-
-
-def is_stock(kind: type, base: type, *names: str) -> bool:
-    """Whether a class has these attributes from the base, just as they are there."""
-
-    def found(owner: type, name: str) -> Any:
-        return next((vars(each)[name] for each in owner.__mro__ if name in vars(each)), None)
-
-    return issubclass(kind, base) and all(found(kind, n) is found(base, n) for n in names)
 
 
 def can_stream(rows: Any) -> bool:

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from functools import wraps
 from types import SimpleNamespace
 
 import pytest
@@ -116,7 +117,11 @@ class TestRows:
         assert found("leaking") == found(f"desk.Ticket:{desk.red}") == ["tool0"]
         assert found("merger") == found(f"desk.Ticket:{desk.blue}") == found(f"#{desk.blue}") == []
 
-    def test_a_permission_for_each_object_decides(self, browser, become, show, run, found):
+    @pytest.mark.parametrize("decorate", [lambda f: f, wraps(admin.ModelAdmin.has_view_permission)])
+    def test_a_permission_for_each_object_decides(
+        self, browser, become, show, run, found, decorate
+    ):
+        @decorate
         def has_view_permission(self, request, obj=None):
             return obj is None or obj.team == "red"
 
@@ -230,7 +235,11 @@ class TestFields:
         assert "Urgent (2)" in text and "are left out" in text
         assert not re.search(r"\b2031\b", text) and "Merger" not in text and found("merger") == []
 
-    def test_fields_may_differ_by_row_and_include_the_lists(self, browser, become, show, run):
+    @pytest.mark.parametrize("decorate", [lambda f: f, wraps(admin.ModelAdmin.get_fields)])
+    def test_fields_may_differ_by_row_and_include_the_lists(
+        self, browser, become, show, run, decorate
+    ):
+        @decorate
         def get_fields(self, request, obj=None):
             return ["title", "due"] if obj.team == "red" else ["title"]
 

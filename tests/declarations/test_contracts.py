@@ -1,6 +1,7 @@
 """What a declaration publishes."""
 
 import functools
+from functools import wraps
 from typing import Annotated, Literal
 
 import pytest
@@ -308,6 +309,10 @@ class IsOwner(BasePermission):
         return False
 
 
+class IsOwnerByDecorator(BasePermission):
+    has_object_permission = wraps(BasePermission.has_object_permission)(lambda *arguments: False)
+
+
 @pytest.mark.parametrize(
     "handler, options, fix",
     [
@@ -322,6 +327,7 @@ class IsOwner(BasePermission):
         (fine, {"permission": "view_note"}, "needs its app's label"),
         (fine, {"permission": True}, "not a codename"),
         (fine, {"permission": IsOwner}, "checks only objects"),
+        (fine, {"permission": IsOwnerByDecorator}, "checks only objects"),
         (fine, {"enabled": lambda: False}, "take no function"),
         (leaks, {}, "no declared shape"),
         (fine, {"input_schema": {"type": "object", "properties": {"a": {}}}}, "or **kwargs"),

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import wraps
 
 import pytest
 from django import forms
@@ -83,6 +84,11 @@ def get_form(self, request, obj=None, **kwargs):
     return admin.ModelAdmin.get_form(self, request, obj, **kwargs)
 
 
+@wraps(admin.ModelAdmin.formfield_for_dbfield)
+def decorated(self, field, request, **kwargs):
+    return formfield_for_dbfield(self, field, request, **kwargs)
+
+
 def formfield_for_dbfield(self, field, request, **kwargs):
     if field.name == "host":
         self.admin_site.counted.append(Gateway.objects.count())
@@ -97,6 +103,7 @@ def formfield_for_dbfield(self, field, request, **kwargs):
         {"form": forms.modelform_factory(Gateway, fields=[], widgets={"pin": forms.PasswordInput})},
         {"get_form": get_form},
         {"formfield_for_dbfield": formfield_for_dbfield},
+        {"formfield_for_dbfield": decorated},
     ],
 )
 def test_a_password_input_on_any_admin_site_makes_a_secret(call, options):
