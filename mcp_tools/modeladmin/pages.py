@@ -8,7 +8,6 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
-from django.contrib.admin import sites
 from django.contrib.messages import ERROR, INFO, WARNING
 from django.contrib.messages.storage.base import BaseStorage
 from django.core.exceptions import SuspiciousOperation
@@ -18,7 +17,6 @@ from django.template.response import SimpleTemplateResponse
 from django.urls import reverse
 from django.utils import translation
 from django.utils.datastructures import MultiValueDict
-from django.utils.functional import LazyObject, SimpleLazyObject
 
 from mcp_tools.calls import batches, effects
 from mcp_tools.changes.data import LOG_ENTRY, find_model
@@ -236,10 +234,7 @@ def hook_into(admin: Any, *names: str) -> None:
     """On this one object, and not its class. Outside a call, a hook only calls the method."""
 
     def hook(name: str, own: Any, /, *args: Any, **kwargs: Any) -> Any:
-        call = partial(own or getattr(type(admin), name).__get__(admin), *args, **kwargs)
-        if name == "get_app_list" and _seen.get() is not None:
-            return SimpleLazyObject(call)  # It is slow, and only a rendered sidebar reads it.
-        value = call()
+        value = (own or getattr(type(admin), name).__get__(admin))(*args, **kwargs)
         if name in _SEE_CONTEXT and (seen := _seen.get()) is not None:
             is_list = name == "get_changelist_instance"
             seen.update({"cl": value} if is_list else kwargs.get("context") or args[1])
@@ -294,23 +289,12 @@ def _own_messages(request: Any) -> Iterator[BaseStorage]:
 def _seeing_context(request: Any) -> Iterator[dict[str, Any]]:
     if admin := getattr(request.resolver_match.func, "model_admin", None):
         hook_into(admin, *_SEE_CONTEXT)
-        if _has_stock_sidebar(admin.admin_site):
-            hook_into(admin.admin_site, "get_app_list")
     seen: dict[str, Any] = {}
     token = _seen.set(seen)
     try:
         yield seen
     finally:
         _seen.reset(token)
-
-
-def _has_stock_sidebar(site: Any) -> bool:
-    """A site's own code may need a real list, as json.dumps() does, or what making one does."""
-    if isinstance(site, LazyObject):  # As admin.site is, given by hand. It cannot hold a hook.
-        return False
-    # By their code, as sites also replace these on the instance, and on AdminSite itself.
-    codes = (getattr(each, "__code__", None) for each in (site.get_app_list, site.each_context))
-    return all(code and code.co_filename == sites.__file__ for code in codes)
 
 
 def _context_of(response: Any, seen: dict[str, Any], *, is_post: bool) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from django.conf import settings as django_settings
 from django.contrib import admin
 from django.contrib.admin import AdminSite
 from django.contrib.admin.views.main import ChangeList
-from django.contrib.auth.models import AnonymousUser
 from django.core.exceptions import PermissionDenied
 from django.db import connection
 from django.db.models import Count, QuerySet, Value
@@ -24,7 +23,6 @@ from django.db.models.signals import post_init
 from django.test.utils import CaptureQueriesContext
 from django.urls import include, path
 from django.utils.dateparse import parse_duration
-from django.utils.functional import SimpleLazyObject
 from rest_framework import exceptions, pagination, routers, serializers, viewsets
 from rest_framework.response import Response
 
@@ -374,42 +372,6 @@ def test_a_query_counts_a_list_no_more_often_than_a_page_does(serve, stock_site)
     assert counts("query_data", sql="SELECT name FROM library_book") == counts("list_library_book")
 
 
-def test_a_sidebar_that_is_not_rendered_is_not_worked_out(serve):
-    asked = []
-
-    class Noting(Plain):
-        def get_model_perms(self, request):
-            asked.append(request.path)
-            return super().get_model_perms(request)
-
-    client = serve({Book: Noting})
-    assert client.value("list_library_book")["count"] == 8
-    assert client.value("view_library_book", id=101)["id"] == 101
-    assert not asked
-
-
-class SendsItsMenuAsJSON(AdminSite):
-    def each_context(self, request):
-        context = super().each_context(request)
-        return {**context, "menu": json.dumps(context["available_apps"], default=repr)[:2]}
-
-
-class KeepsItsMenu(AdminSite):
-    def get_app_list(self, request, app_label=None):
-        request.menu = "[{"
-        return super().get_app_list(request, app_label)
-
-
-@pytest.mark.parametrize("site_class", [SendsItsMenuAsJSON, KeepsItsMenu])
-def test_a_sites_own_code_gets_its_real_sidebar(serve):
-    class Showing(Plain):
-        def get_list_display(self, request):
-            menu = self.admin_site.each_context(request).get("menu") or request.menu
-            return ["name" if menu == "[{" else "stars"]
-
-    assert "name" in serve({Book: Showing}).value("list_library_book")["results"][0]
-
-
 def test_a_queryset_with_its_own_values_list_gives_what_its_rows_have(serve, stock_site):
     class Reordering(QuerySet):
         """It selects the columns in another order, as django-modeltranslation does."""
@@ -422,22 +384,6 @@ def test_a_queryset_with_its_own_values_list_gives_what_its_rows_have(serve, sto
             return Reordering(Book)
 
     assert_parity(serve({Book: Own}), "library_book", "view_library_book")
-
-
-def test_an_admin_that_was_given_the_lazy_site_leaves_it_whole(serve, rf):
-    class Given(Plain):
-        def get_urls(self):
-            urls, self.admin_site = super().get_urls(), SimpleLazyObject(lambda: sites[0])
-            return urls
-
-        def __init__(self, model, admin_site):
-            super().__init__(model, admin_site)
-            sites.append(admin_site)
-
-    sites, request = [], rf.get("/")
-    request.user = AnonymousUser()
-    assert serve({Book: Given}).value("list_library_book")["count"] == 8
-    assert sites[0].get_app_list(request) == []
 
 
 def test_an_admin_that_shows_only_its_first_page_gives_no_more(serve):
