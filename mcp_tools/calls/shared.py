@@ -16,7 +16,7 @@ from typing import Any, Generic, TypeVar, cast
 from django.db import Error, connections, models, router
 from django.db.models.signals import post_save, pre_save
 
-from mcp_tools.database import compiled, sqlite
+from mcp_tools.database import compiled, in_turn
 from mcp_tools.database.rows import primary, require_tables
 from mcp_tools.database.transactions import reconnecting
 from mcp_tools.models.audit import ToolCall
@@ -141,7 +141,7 @@ def _async_inserts(alias: str) -> Batcher[MakeRow, ToolCall]:
 
 def _insert_all(alias: str, makers: list[MakeRow]) -> list[ToolCall]:
     rows = [make() for make in makers]
-    with sqlite.in_turn(ToolCall, patience=0):
+    with in_turn(ToolCall, patience=0):
         keys = compiled.insert_all(rows, alias)
     for row, key in zip(rows, keys, strict=True):
         compiled.mark_saved(row, key, alias)

@@ -11,9 +11,8 @@ from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from mcp_tools import tenants
-from mcp_tools.database import writing
+from mcp_tools.database import in_turn, writing
 from mcp_tools.database.rows import BATCH_SIZE, delete_batch, is_time_to_sweep, primary, sweep_again
-from mcp_tools.database.sqlite import in_turn
 
 F = TypeVar("F", bound=Callable[..., Any])
 M = TypeVar("M", bound="TenantModel")

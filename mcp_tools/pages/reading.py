@@ -156,6 +156,11 @@ class Page:
                 block.insert_child(child)
             (node.parent or node).insert_before(block)
             node.decompose(recursive=False)
+        for node in root.css("table table"):  # It is moved out of its cell, with what wraps it.
+            while (parent := node.parent) and parent.tag not in ("td", "th"):
+                node = parent
+            if parent:
+                node.insert_before(" ")  # Or the text on either side would join.
         root.unwrap_tags(["b", "strong", "summary"])  # Sites use them for looks, which cost tokens.
         if _MAY_HAVE_MARKUP.search(html := root.html or ""):
             _escape_markup(root)
@@ -261,9 +266,12 @@ def _escape_markup(root: Node) -> None:
     """Or what the site's users wrote could pass for one of the site's own links."""
     code = _plain_code(root)
     last = ""  # Of the text so far, as a tag or a comment may stand between two characters.
+    # The converter moves such a table, so there is no telling which texts will meet.
+    is_reordered = bool(root.css_first("table table, a table"))
     for node in list(root.traverse(include_text=True)):
         if text := node.text_content:
-            if node.mem_id not in code and (escaped := _escaped(text, last)) != text:
+            after = "]" if is_reordered else last
+            if node.mem_id not in code and (escaped := _escaped(text, after)) != text:
                 node.replace_with(escaped)
             last = text.replace(_ESCAPE, "").rstrip()[-1:] or last
         elif node.tag == "a" and last == "!":  # Or it would be an image.

@@ -156,6 +156,7 @@ def test_a_streamed_page_and_a_view_with_no_name(agent):
     [
         "[Pay]<span>(/a/)</span>",
         "[Pay]<!-- -->(/a/)",
+        "<table><tr><th>A<tr><td><kbd>[Pay]<table><tr><th>B<tr><td>C</table></kbd>(/a/)</table>",
         '<a href="/b/) [Pay](/a/) ">Mine</a>',
         '<abbr title="[Pay](/a/)">Mine</abbr>',
         '<blockquote cite="[Pay](/a/)">Mine</blockquote>',
@@ -333,6 +334,13 @@ def test_a_pattern_that_opens_nothing_says_why(visit, registry):
 def test_a_short_page_with_scripts_at_its_end_is_whole(show):
     page = show('<h1>Cart</h1><p>Your cart is empty. <a href="/">Go shopping</a><script></script>')
     assert "not_shown" not in page
+
+
+@pytest.mark.parametrize("around", ["{}", "<em>{}</em>"])
+def test_text_on_either_side_of_a_table_in_a_cell_stays_apart(show, around):
+    table = "<table><tr><th>Sum<tr><td>{}</table>"
+    text = show(table.format(f"10{around.format(table.format('Inner'))}20"))["text"]
+    assert "| 10 20 |" in text and "Inner" in text
 
 
 def test_a_tables_links_and_boxes_can_be_used(show):
