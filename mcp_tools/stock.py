@@ -32,7 +32,7 @@ def module_of(function: Any) -> str:
 class Unknown:
     """Stands for any value. If the site's code never looks at it, its answer holds for them all."""
 
-    def __init__(self, looks: list[Any], **known: Any) -> None:
+    def __init__(self, looks: list[object], **known: Any) -> None:
         object.__getattribute__(self, "__dict__").update(known, _looks=looks)
 
     def __getattr__(self, *anything: Any) -> NoReturn:

@@ -340,8 +340,8 @@ def _fields_set(action: Action, view: Any, row: Model, body: Any) -> set[str] | 
 def is_drfs(method: Any) -> bool:
     """Or ours. @extend_schema_view wraps a method without changing what it does."""
 
-    def module_of(function: Any) -> str:
+    def written_in(function: Any) -> str:
         return str(getattr(function, "__globals__", {}).get("__name__"))
 
-    method = inspect.unwrap(method, stop=lambda f: not module_of(f).startswith("drf_spectacular."))
-    return module_of(method).startswith((mixins.__name__, generics.__name__, "mcp_tools."))
+    method = inspect.unwrap(method, stop=lambda f: not written_in(f).startswith("drf_spectacular."))
+    return written_in(method).startswith((mixins.__name__, generics.__name__, "mcp_tools."))

@@ -344,7 +344,7 @@ def _makes_plain_pages(action: Action, view: Any) -> bool:
     if not any(is_stock(type(paginator), base, *_PAGINATOR_METHODS) for base in _PAGINATORS):
         return False
     # Many a site wraps the rows in its own way, which is harmless if it leaves them alone.
-    looks: list[str] = []
+    looks: list[object] = []
     rows = [UnknownRow(looks)]
     with suppress(Exception):
         data = view.get_paginated_response(rows).data
@@ -359,7 +359,7 @@ def _holds(data: Any, rows: list[Any]) -> bool:
 
 def _looks_at_rows(view: Any) -> bool:
     """Whether the rows have a say in which fields their serializer has."""
-    looks: list[str] = []
+    looks: list[object] = []
     try:
         _ = view.get_serializer(UnknownRow(looks), many=True).child.fields
     except Exception:

@@ -567,7 +567,7 @@ def _is_plain_form(form: Any) -> bool:
 
 def _looks_at_row(request: Any, ask: Callable[[Any, Any], None]) -> bool:
     """By its argument, or by the id in the request's URL."""
-    looks: list[str] = []
+    looks: list[object] = []
     watched = copy.copy(request)
     vars(watched)["mcp_looks"] = looks
     watched.__class__ = _watching(request.__class__)

@@ -40,7 +40,7 @@ class Outbox:
 
     def __init__(self) -> None:
         self._messages: list[bytes] = []
-        self._alarm: Alarm | None = None  # Until someone waits.
+        self._alarm = Alarm()
         self._sent = 0
         self.is_open = False  # Whether the reply has to be a stream.
         self.is_closed = False
@@ -56,13 +56,11 @@ class Outbox:
 
     def open(self) -> None:
         self.is_open = True
-        if self._alarm:
-            self._alarm.ring()
+        self._alarm.ring()
 
     def close(self) -> None:
         self.is_closed = True
-        if self._alarm:
-            self._alarm.ring()
+        self._alarm.ring()
 
     def take(self) -> list[bytes]:
         # Not a swap for a new list: another thread may be about to append to this one.
@@ -72,7 +70,6 @@ class Outbox:
 
     def wait(self, timeout: float, *, until_open: bool = False) -> Awaitable[None]:
         """Until there is something to send, or the time is up."""
-        self._alarm = self._alarm or Alarm()
         self._alarm.set()  # First, so that a message added after the look below rings.
         if self._messages or self.is_closed or (until_open and self.is_open):
             self._alarm.ring()
