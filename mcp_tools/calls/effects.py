@@ -33,6 +33,8 @@ from django.core.mail import EmailMessage
 from django.core.mail.backends.base import BaseEmailBackend
 from django.utils.log import AdminEmailHandler
 
+from mcp_tools.stock import module_of
+
 MAX_IN_MEMORY = 1_000_000  # Bytes of a held file.
 
 Place = tuple[type, str, str, str]  # Of a stored file, whichever instance of its storage is used.
@@ -275,8 +277,7 @@ def _available_name(
     effects: Effects, choose: Any, storage: Any, /, name: str, *args: Any, **kwargs: Any
 ) -> Any:
     """A well-known recipe for overwriting makes room here, with os.remove(). That is held too."""
-    is_stock = inspect.unwrap(choose).__module__.startswith("django.")
-    is_own = not is_stock and isinstance(storage, FileSystemStorage)
+    is_own = not module_of(choose).startswith("django.") and isinstance(storage, FileSystemStorage)
     is_old = is_own and _place(storage, name) not in effects.new_files
     if not (is_old and os.path.isfile(path := storage.path(name))):
         return choose(storage, name, *args, **kwargs)
@@ -388,7 +389,8 @@ def _wrap_family(base: Any, stand_ins: dict[str, Callable[..., Any]]) -> None:
 
     def wrap(kind: Any) -> None:
         for name, stand_in in stand_ins.items():
-            if (method := getattr(kind, name, None)) and not hasattr(method, "mcp_holds"):
+            method = getattr(kind, name, None)
+            if method and getattr(method, "mcp_holds", None) is not method:
                 setattr(kind, name, _holding(method, stand_in))
         for subclass in kind.__subclasses__():
             wrap(subclass)
@@ -411,5 +413,5 @@ def _holding(method: Any, stand_in: Callable[..., Any]) -> Callable[..., Any]:
             return method(*args, **kwargs)
         return stand_in(effects, method, *args, **kwargs)
 
-    vars(wrapper)["mcp_holds"] = True
+    vars(wrapper)["mcp_holds"] = wrapper  # Not a flag, which a decorator would copy to its own.
     return wrapper

@@ -6,6 +6,7 @@ import secrets
 import time
 import uuid
 from datetime import UTC, datetime, timedelta
+from functools import wraps
 from itertools import chain, count, cycle, repeat
 from types import SimpleNamespace
 
@@ -375,9 +376,21 @@ class Overwriting(FileSystemStorage):
         return name
 
 
-@pytest.mark.parametrize("how", ["overwrite", "remove", "delete first"])
+def decorated_storage():
+    class Decorated(FileSystemStorage):
+        @wraps(FileSystemStorage.get_available_name)
+        def get_available_name(self, name, max_length=None):
+            if self.exists(name):
+                os.remove(self.path(name))
+            return name
+
+    return Decorated
+
+
+@pytest.mark.parametrize("how", ["overwrite", "remove", "remove in a decorator", "delete first"])
 def test_a_rehearsal_leaves_the_storage_as_it_was(registry, mcp, approver, tmp_path, how):
-    kind = Overwriting if how == "remove" else FileSystemStorage
+    kinds = {"remove": Overwriting, "remove in a decorator": decorated_storage()}
+    kind = kinds.get(how, FileSystemStorage)
     storage = kind(tmp_path, allow_overwrite=how == "overwrite")
     (tmp_path / "old.txt").write_text("old")
 
