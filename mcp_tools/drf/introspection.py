@@ -222,6 +222,16 @@ def input_usage(serializer: type) -> Usage:
     return usage
 
 
+def is_drfs(method: Any) -> bool:
+    """Or ours. @extend_schema_view wraps a method without changing what it does."""
+
+    def written_in(function: Any) -> str:
+        return str(getattr(function, "__globals__", {}).get("__name__"))
+
+    method = inspect.unwrap(method, stop=lambda f: not written_in(f).startswith("drf_spectacular."))
+    return written_in(method).startswith((mixins.__name__, generics.__name__, "mcp_tools."))
+
+
 def api_view_function(handler: Any) -> Any:
     """The function that @api_view made this method for, or None."""
     handler = inspect.unwrap(handler)

@@ -4,7 +4,6 @@ Related rows are those that `related` gives, or else those that the caller's own
 """
 
 import copy
-import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -16,7 +15,7 @@ from django import db
 from django.db import models
 from django.db.models import Model, Q, QuerySet
 from pydantic_core import from_json, to_json
-from rest_framework import exceptions, generics, mixins, serializers
+from rest_framework import exceptions, serializers
 from rest_framework.renderers import JSONRenderer
 from rest_framework.request import override_method
 
@@ -26,6 +25,7 @@ from mcp_tools.declarations.registry import Registry
 from mcp_tools.declarations.tools import Tool
 from mcp_tools.drf.actions import STANDARD_ACTIONS, Action
 from mcp_tools.drf.dispatch import Payload, Send, dispatch, keeping_nothing
+from mcp_tools.drf.introspection import is_drfs
 from mcp_tools.drf.overrides import object_of
 from mcp_tools.exceptions import ToolError
 from mcp_tools.protocol import JSON
@@ -335,13 +335,3 @@ def _fields_set(action: Action, view: Any, row: Model, body: Any) -> set[str] | 
         return None
     # If its lookup changes, the same arguments may find another row.
     return {*sources, action.lookup[0].partition("__")[0]}
-
-
-def is_drfs(method: Any) -> bool:
-    """Or ours. @extend_schema_view wraps a method without changing what it does."""
-
-    def written_in(function: Any) -> str:
-        return str(getattr(function, "__globals__", {}).get("__name__"))
-
-    method = inspect.unwrap(method, stop=lambda f: not written_in(f).startswith("drf_spectacular."))
-    return written_in(method).startswith((mixins.__name__, generics.__name__, "mcp_tools."))

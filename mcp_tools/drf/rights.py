@@ -11,8 +11,9 @@ from typing import Any
 from mcp_tools.declarations.context import Context
 from mcp_tools.drf.actions import Action
 from mcp_tools.drf.dispatch import Payload, Send
+from mcp_tools.drf.introspection import is_drfs
 from mcp_tools.drf.overrides import object_of
-from mcp_tools.drf.relations import found_by, is_drfs, row_as_shown
+from mcp_tools.drf.relations import found_by, row_as_shown
 from mcp_tools.exceptions import ToolError
 from mcp_tools.protocol import JSON
 

@@ -15,13 +15,13 @@ from django.utils.choices import CallableChoiceIterator, flatten_choices
 from drf_spectacular.contrib.django_filters import DjangoFilterExtension
 from drf_spectacular.extensions import OpenApiFilterExtension
 from drf_spectacular.utils import OpenApiRequest, OpenApiResponse
-from rest_framework import filters, generics, mixins, pagination, renderers, views
+from rest_framework import filters, generics, pagination, renderers, views
 from rest_framework.parsers import FileUploadParser, JSONParser, MultiPartParser
 from rest_framework.settings import api_settings
 
 from mcp_tools.database.watcher import without_queries
-from mcp_tools.drf.actions import WRITES, Action
-from mcp_tools.drf.introspection import VIEWS_OWN, Usage, list_read_by, model_of, usage_of
+from mcp_tools.drf.actions import STANDARD_ACTIONS, WRITES, Action
+from mcp_tools.drf.introspection import VIEWS_OWN, Usage, is_drfs, list_read_by, model_of, usage_of
 from mcp_tools.drf.openapi import UNDECLARED, codes_in, id_or_name, slug_or_name
 from mcp_tools.openapi.query_params import Parameter
 from mcp_tools.openapi.schemas import without_null
@@ -305,7 +305,7 @@ class Description:
 
     def __init__(self, action: Action, view: Any, inspector: Any) -> None:
         self.action, self.view, self.inspector = action, view, inspector
-        self.is_stock = inspect.unwrap(getattr(view, action.name)).__module__ == mixins.__name__
+        self.is_stock = action.name in STANDARD_ACTIONS and is_drfs(getattr(view, action.name))
         helpers = [*getattr(view, "filter_backends", ()), *view.permission_classes]
         self._usage = usage_of(action.viewset, action.name, helpers)
 
@@ -433,7 +433,7 @@ def output_schema(described: Description) -> JSON | None:
         serializer = successes[0] if len(successes) == 1 else None
     if isinstance(serializer, OpenApiResponse):
         serializer = serializer.response
-    if serializer is UNDECLARED or (described.is_stock and action.serializer):
+    if serializer is UNDECLARED or (action.name in STANDARD_ACTIONS and action.serializer):
         # A custom action may return anything: its serializer_class is only for its input.
         known = described.is_stock and action.name != "destroy" and _has_one_serializer(described)
         serializer = described.serializer() if known else None

@@ -21,8 +21,8 @@ from mcp_tools.declarations.context import Context
 from mcp_tools.declarations.tools import Tool
 from mcp_tools.drf.actions import Action
 from mcp_tools.drf.dispatch import Payload, dispatch, exchanges
-from mcp_tools.drf.introspection import models_of
-from mcp_tools.drf.relations import LabelField, is_drfs
+from mcp_tools.drf.introspection import is_drfs, models_of
+from mcp_tools.drf.relations import LabelField
 from mcp_tools.exceptions import ToolError
 from mcp_tools.protocol import JSON
 from mcp_tools.schemas.forms import text_of

@@ -1,6 +1,7 @@
 import base64
 import json
 import re
+from functools import wraps
 
 import pytest
 from django.core import checks
@@ -9,6 +10,7 @@ from django.db import connection, transaction
 from django.http import HttpResponse
 from django.utils.decorators import method_decorator
 from django.views.decorators.cache import cache_page
+from drf_spectacular.utils import extend_schema, extend_schema_view
 from rest_framework import mixins, pagination, serializers, throttling, versioning, viewsets
 from rest_framework.decorators import action
 from rest_framework.response import Response
@@ -315,6 +317,27 @@ def test_a_serializer_chosen_by_user_takes_its_own_fields_and_promises_no_output
     assert "Unknown argument" in text_of(mcp.call_tool("create_ticket", title="T", closed=True))
     mcp.user = boss
     assert value(mcp.call_tool("create_ticket", title="T", closed=True))["closed"]
+
+
+def test_an_action_under_a_decorator_of_the_sites_promises_no_output(register, mcp):
+    def with_a_key(view):
+        @wraps(view)
+        def wrapper(*args, **kwargs):
+            response = view(*args, **kwargs)
+            response.data["id"] = f"T-{response.data['id']}"
+            return response
+
+        return wrapper
+
+    @extend_schema_view(retrieve=extend_schema(summary="One ticket"))
+    @method_decorator(with_a_key, name="create")
+    class Keyed(api.TicketViewSet):
+        pass
+
+    register(Keyed)
+    assert value(mcp.call_tool("create_ticket", title="T"))["id"].startswith("T-")
+    tools = listed(mcp)
+    assert tools["create_ticket"].output_schema is None and tools["retrieve_ticket"].output_schema
 
 
 def test_a_viewset_that_cannot_be_described_fails_a_check_and_hides_nothing_else(
